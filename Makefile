@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-cuda properties lint bench
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/tenure demo
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-cuda: $(READY)
+	$(BIN)/pytest -q -rs -m cuda
+
+properties: $(READY)
+	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/actors/ledger tests/actors/coordinator
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py

@@ -1,0 +1,1 @@
+"""Consumers: the user's `train(run)`, one per rank."""

@@ -1,0 +1,1 @@
+"""Which sample has which ID, and how samples lie in shared memory."""

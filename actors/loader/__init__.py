@@ -1,0 +1,1 @@
+"""Loader workers: `dataset[index]` into a slot."""

@@ -1,0 +1,1 @@
+"""Generic actors: processes, pipes, messages and supervision. Knows nothing of training."""

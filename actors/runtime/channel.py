@@ -1,0 +1,131 @@
+"""Pickled objects and descriptors over one end of a pipe.
+
+Nothing here blocks unless it says so: what the pipe cannot take yet waits in an outbox, and half a
+message waits in an inbox. A peer that dies in mid-message loses that message and no other.
+"""
+
+import array
+import pickle
+import select
+import socket
+import struct
+from collections import deque
+
+from .descriptors import Descriptor, parcel
+
+_HEADER = struct.Struct("<QH")  # The pickle's size in bytes, and how many descriptors go with it.
+_MOST_DESCRIPTORS = 253  # The kernel's limit for one message.
+_ANCILLARY_BYTES = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
+_READ_BYTES = 1 << 16
+_SEND = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_RECEIVE_OR_WAIT = int(socket.MSG_CMSG_CLOEXEC)
+_RECEIVE = _RECEIVE_OR_WAIT | int(socket.MSG_DONTWAIT)
+
+
+class Channel:
+    def __init__(self, end: Descriptor) -> None:
+        self._socket = socket.socket(fileno=end.detach())
+        self._socket.setblocking(True)
+        self._outbox: deque[tuple[bytes | memoryview, list[Descriptor]]] = deque()
+        self._inbox = bytearray()
+        self._arrived: deque[Descriptor] = deque()
+        self.ended = False
+        """The peer has closed its end, and all that it sent has been received."""
+        self.broken = False
+        """The peer takes nothing more. What is sent from now on is dropped."""
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def backlog(self) -> int:
+        """How many messages wait in the outbox."""
+        return len(self._outbox)
+
+    def send(self, item: object) -> bool:
+        """Queues `item` and sends what fits. Returns whether the outbox is now empty."""
+        descriptors: list[Descriptor] = []
+        parcel.outgoing = descriptors
+        try:
+            body = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        finally:
+            parcel.outgoing = None
+        if len(descriptors) > _MOST_DESCRIPTORS:
+            raise ValueError(f"a message can carry at most {_MOST_DESCRIPTORS} descriptors")
+        self._outbox.append((_HEADER.pack(len(body), len(descriptors)) + body, descriptors))
+        return self.flush()
+
+    def flush(self) -> bool:
+        """Sends what fits. Returns whether the outbox is now empty."""
+        while self._outbox and not self.broken:
+            data, descriptors = self._outbox[0]
+            try:
+                if descriptors:
+                    fds = array.array("i", [descriptor.fileno() for descriptor in descriptors])
+                    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
+                    sent = self._socket.sendmsg([data], rights, _SEND)
+                else:
+                    sent = self._socket.send(data, _SEND)
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                self.broken = True
+                break
+            if sent == len(data):
+                self._outbox.popleft()
+            else:
+                self._outbox[0] = (memoryview(data)[sent:], [])
+        self._outbox.clear()
+        return True
+
+    def receive(self, *, block: bool = False) -> list[object]:
+        """Reads once, and returns the messages that this completes."""
+        return self._parse() if self._read(_RECEIVE_OR_WAIT if block else _RECEIVE) else []
+
+    def receive_all(self) -> list[object]:
+        """Every whole message that is in the pipe, such as a dead peer's last words."""
+        while self._read(_RECEIVE):
+            pass
+        return self._parse()
+
+    def wait(self, timeout_s: float | None) -> bool:
+        """Blocks until there is something to read, or room for the outbox; False on a timeout."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+        return bool(poller.poll(None if timeout_s is None else max(timeout_s, 0) * 1000))
+
+    def close(self) -> None:
+        self.ended = self.broken = True
+        self._outbox.clear()
+        self._arrived.clear()
+        self._socket.close()
+
+    def _read(self, flags: int) -> bool:
+        if self.ended:
+            return False
+        try:
+            data, ancillary, _, _ = self._socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, flags)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data, ancillary = b"", []
+        for _, _, rights in ancillary:
+            self._arrived.extend(Descriptor(fd) for fd in array.array("i", rights))
+        self._inbox += data
+        self.ended = not data
+        return bool(data)
+
+    def _parse(self) -> list[object]:
+        items: list[object] = []
+        inbox = self._inbox
+        while len(inbox) >= _HEADER.size:
+            size, descriptors = _HEADER.unpack_from(inbox)
+            end = _HEADER.size + size
+            if len(inbox) < end:
+                break
+            body = inbox[_HEADER.size : end]
+            del inbox[:end]
+            if descriptors:
+                parcel.incoming = self._arrived
+            items.append(pickle.loads(body))
+        return items

@@ -1,0 +1,32 @@
+"""An actor that does the slow imports once, so that others can start as forks of it."""
+
+import gc
+import os
+from typing import Any
+
+import attrs
+
+from .actor import Actor
+from .birth import Birth, fork
+from .descriptors import open_descriptors
+
+
+@attrs.frozen
+class Fork:
+    birth: Birth
+
+
+class Template(Actor):
+    accepts = (Fork,)
+
+    def __init__(self) -> None:
+        before = open_descriptors()
+        self.prepare()
+        self._inherited = self._mailroom.inherited | (open_descriptors() - before)
+        gc.freeze()  # A collection in a fork would copy every page that holds an object.
+
+    def prepare(self) -> None:
+        """Loads what the forks are to find in place. Files opened here stay open in them."""
+
+    def receive(self, message: Any) -> None:
+        os.waitpid(fork(message.birth, self._inherited), 0)

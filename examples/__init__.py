@@ -1,0 +1,1 @@
+"""Example programs. Each runs on its own."""

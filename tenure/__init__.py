@@ -1,0 +1,59 @@
+"""Supervised PyTorch training. What this module exports is the whole public API.
+
+Names load on first use, so that `import tenure` is quick and does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .actors.consumer.evaluation import EvaluationPhase
+    from .actors.consumer.run import Run
+    from .actors.consumer.step import Step
+    from .actors.job import Evaluation, Job, JobError, Policy
+    from .actors.runtime.actor import Actor
+    from .actors.runtime.descriptors import Descriptor
+    from .actors.runtime.errors import (
+        ActorDied,
+        ActorError,
+        AskTimeout,
+        RemoteError,
+        UndeclaredMessage,
+    )
+    from .actors.runtime.ref import Ref
+    from .actors.runtime.tree import ActorSpec, Supervisor
+    from .supervisor.client import Client, Request, RequestFailed, connect
+    from .supervisor.reports import Report
+
+_MODULES = {
+    "actors.consumer.evaluation": "EvaluationPhase",
+    "actors.consumer.run": "Run",
+    "actors.consumer.step": "Step",
+    "actors.job": "Evaluation Job JobError Policy",
+    "actors.runtime.actor": "Actor",
+    "actors.runtime.descriptors": "Descriptor",
+    "actors.runtime.errors": "ActorDied ActorError AskTimeout RemoteError UndeclaredMessage",
+    "actors.runtime.ref": "Ref",
+    "actors.runtime.tree": "ActorSpec Supervisor",
+    "supervisor.client": "Client Request RequestFailed connect",
+    "supervisor.reports": "Report",
+}
+
+__all__ = [
+    "Actor", "ActorDied", "ActorError", "ActorSpec", "AskTimeout", "Client", "Descriptor",
+    "Evaluation", "EvaluationPhase", "Job", "JobError", "Policy", "Ref", "RemoteError", "Report",
+    "Request", "RequestFailed", "Run", "Step", "Supervisor", "UndeclaredMessage", "connect",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        for module, names in _MODULES.items():
+            if name in names.split():
+                value = getattr(importlib.import_module(f".{module}", __name__), name)
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,1 @@
+"""The dashboard: it draws the client's status and sends its requests."""
