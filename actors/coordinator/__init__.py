@@ -1,0 +1,1 @@
+"""The rank coordinator: commits and phase changes, once all ranks agree."""

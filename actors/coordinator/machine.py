@@ -1,0 +1,81 @@
+"""The coordinator as a pure state machine: one term's commits and phase changes.
+
+Invariants:
+- A position is agreed only when every rank has reached it, and positions are agreed in order.
+- With several ranks, a step begins only on `Go`, which waits until every rank has its samples. So
+  no rank enters a collective that a peer cannot join, and a halt never cuts a step in two.
+- A lone rank has nobody to agree with. It waits for no answer, and halts at its next boundary.
+- An illegal event raises and changes nothing. A stale one is ignored.
+"""
+
+from ..schedule import Position
+from .protocol import Agreed, Command, Event, Finished, Go, Halt, HaltAsked, IllegalMove, Ready
+
+
+class Coordinator:
+    def __init__(self, term: int, ranks: int, position: Position) -> None:
+        self.term = term
+        self.ranks = ranks
+        self.position = position
+        self.granted = position.step
+        self._finished: dict[int, Finished] = {}
+        self._ready: dict[int, int] = {}
+        self._halting = self._halted = False
+
+    def handle(self, event: Event) -> list[Command]:
+        if event.term != self.term or (self._halted and self.ranks > 1):
+            return []
+        commands: list[Command] = []
+        match event:
+            case Finished():
+                self._check(event)
+                self._finished[event.rank] = event
+                if len(self._finished) == self.ranks:
+                    commands.append(self._agree())
+            case Ready(_, rank, step):
+                following = self.position.step + 1
+                if rank in self._finished and not self._finished[rank].evaluation:
+                    following += 1
+                if rank not in range(self.ranks) or step != following:
+                    raise IllegalMove(f"rank {rank} is ready for step {step}, not {following}")
+                self._ready[rank] = step
+            case HaltAsked():
+                self._halting = True
+        if self.granted <= self.position.step:
+            commands.extend(self._between_steps())
+        return commands
+
+    def _check(self, event: Finished) -> None:
+        position = self.position
+        if event.evaluation:
+            legal = event.step == position.step >= self.granted and not position.evaluated
+        else:
+            permitted = self.ranks == 1 or event.step == self.granted
+            legal = event.step == position.step + 1 and permitted and not position.stopping
+        if not legal or event.rank in self._finished or event.rank not in range(self.ranks):
+            what = "the evaluation after step" if event.evaluation else "step"
+            raise IllegalMove(f"rank {event.rank} cannot finish {what} {event.step} at {position}")
+
+    def _agree(self) -> Agreed:
+        events = [self._finished.pop(rank) for rank in range(self.ranks)]
+        left = any(event.left for event in events)
+        stopping = left or self.position.stopping or any(event.stop for event in events)
+        self.position = Position(events[0].step, events[0].evaluation or left, stopping)
+        totals: dict[str, tuple[float, int]] = {}
+        for event in events:
+            for name, (total, count) in event.logged.items():
+                before = totals.get(name, (0.0, 0))
+                totals[name] = before[0] + total, before[1] + count
+        means = {name: total / count for name, (total, count) in totals.items()}
+        return Agreed(self.position, events[0].evaluation, means)
+
+    def _between_steps(self) -> list[Command]:
+        if self._halting:
+            told, self._halted = self._halted, True
+            return [] if told else [Halt()]
+        following = self.position.step + 1
+        everyone = sum(step == following for step in self._ready.values()) == self.ranks
+        if everyone and not self.position.stopping and not self._finished:
+            self.granted = following
+            return [Go(following)]
+        return []

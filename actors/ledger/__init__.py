@@ -1,0 +1,1 @@
+"""The ledger: slots, leases and the frontier."""

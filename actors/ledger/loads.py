@@ -1,0 +1,142 @@
+"""Which worker is loading what, and what happens to a sample that will not load.
+
+Invariant: a slot that is taken and not ready is in exactly one of three places: the queue, one
+live worker's hands, or `bad`.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+import attrs
+
+from ..schedule import TRAINING
+from .protocol import BadSample, Command, IllegalMove, Load, Loaded, Substituted, WorkerLost
+
+_LOADS_IN_HAND = 2  # A worker has its next load at hand when it finishes one.
+_LOAD_S = 0.01  # Long enough to make messages cheap, short enough to spread a batch over workers.
+_MOST_SUBSTITUTES = 8
+
+
+@attrs.frozen
+class Errand:
+    source: str
+    first: int
+    count: int
+    slot: int
+    substitute: int = 0
+    attempts: int = 0
+    original: BadSample | None = None
+
+    def part(self, first: int, end: int) -> "Errand":
+        slot = self.slot + first - self.first
+        return attrs.evolve(self, first=first, count=end - first, slot=slot)
+
+
+class Loads:
+    def __init__(self, attempts: int, substitute: bool) -> None:
+        self.attempts = attempts
+        self._substitute = substitute
+        self.queue: deque[Errand] = deque()
+        self.in_hand: dict[int, deque[Errand]] = {}
+        self.bad: dict[tuple[str, int], Errand] = {}
+        self.active: set[int] = set()
+        # The active workers with room, by how many loads they hold. Dicts serve as ordered sets.
+        self._with_room: list[dict[int, None]] = [{} for _ in range(_LOADS_IN_HAND)]
+        self._sample_s: dict[str, float] = {}
+
+    def hire(self, worker: int) -> None:
+        if worker in self.in_hand:
+            raise IllegalMove(f"worker {worker} is hired already")
+        self.in_hand[worker] = deque()
+
+    def park(self, worker: int, parked: bool) -> None:
+        if worker in self.in_hand:
+            (self.active.discard if parked else self.active.add)(worker)
+            self._file(worker)
+
+    @property
+    def has_room(self) -> bool:
+        return any(self._with_room)
+
+    def size(self, source: str, most: int) -> int:
+        """How many samples to put in one load."""
+        sample_s = self._sample_s.get(source, _LOAD_S)
+        return max(1, min(most, int(_LOAD_S / max(sample_s, 1e-7))))
+
+    def assign(self, errand: Errand) -> Load:
+        worker = next(iter(next(filter(None, self._with_room))))
+        self.in_hand[worker].append(errand)
+        self._file(worker)
+        return Load(
+            worker, errand.source, errand.first, errand.count, errand.slot, errand.substitute
+        )
+
+    def on_loaded(self, event: Loaded, commands: list[Command]) -> list[Errand]:
+        """Returns the parts that are now ready."""
+        errands = self.in_hand.get(event.worker)
+        if errands is None:
+            return []
+        if not errands:
+            raise IllegalMove(f"worker {event.worker} had nothing to load")
+        errand = errands[0]
+        ids = [failure.id for failure in event.failures]
+        if ids and ids != sorted({n for n in ids if 0 <= n - errand.first < errand.count}):
+            raise IllegalMove(f"worker {event.worker} was not loading samples {ids}")
+        errands.popleft()
+        self._file(event.worker)
+        sample_s = event.took_s / errand.count
+        self._sample_s[errand.source] = (sample_s + self._sample_s.get(errand.source, sample_s)) / 2
+        if errand.original and errand.substitute and not ids:
+            commands.append(Substituted(errand.original, event.last_index))
+        return list(self._set_apart(errand, event.failures)) if ids else [errand]
+
+    def on_lost(self, event: WorkerLost) -> None:
+        self.park(event.worker, True)
+        errands = list(self.in_hand.pop(event.worker, ()))
+        if errands and event.blame and 0 <= event.blame.id - errands[0].first < errands[0].count:
+            blame = attrs.evolve(event.blame, source=errands[0].source)
+            errands[:1] = list(self._set_apart(errands[0], (blame,)))
+        self.queue.extendleft(reversed(errands))
+
+    def forgive(self) -> None:
+        """Gives the samples that failed a fresh set of attempts."""
+        self.queue.extend(Errand(e.source, e.first, 1, e.slot) for e in self.bad.values())
+        self.bad.clear()
+
+    def drop_training(self) -> bool:
+        """Forgets all training loads, unless a worker is writing one. Returns whether it did."""
+        if any(e.source == TRAINING for errands in self.in_hand.values() for e in errands):
+            return False
+        self.queue = deque(errand for errand in self.queue if errand.source != TRAINING)
+        self.bad = {key: errand for key, errand in self.bad.items() if key[0] != TRAINING}
+        return True
+
+    def _set_apart(self, errand: Errand, failures: tuple[BadSample, ...]) -> Iterator[Errand]:
+        """Deals with the failed samples, and yields the parts between them."""
+        start = errand.first
+        for failure in failures:
+            if start < failure.id:
+                yield errand.part(start, failure.id)
+            start = failure.id + 1
+            self._retry(errand.part(failure.id, start), failure)
+        if start < errand.first + errand.count:
+            yield errand.part(start, errand.first + errand.count)
+
+    def _retry(self, errand: Errand, failure: BadSample) -> None:
+        original = errand.original if errand.substitute else failure
+        errand = attrs.evolve(errand, attempts=errand.attempts + 1, original=original)
+        if errand.attempts < self.attempts:
+            self.queue.appendleft(errand)
+        elif self._substitute and errand.substitute < _MOST_SUBSTITUTES:
+            self.queue.appendleft(
+                attrs.evolve(errand, substitute=errand.substitute + 1, attempts=0)
+            )
+        else:
+            self.bad[errand.source, errand.first] = errand
+
+    def _file(self, worker: int) -> None:
+        for workers in self._with_room:
+            workers.pop(worker, None)
+        held = len(self.in_hand[worker])
+        if worker in self.active and held < _LOADS_IN_HAND:
+            self._with_room[held][worker] = None

@@ -1,0 +1,240 @@
+"""The ledger as a pure state machine: an event in, commands out, no I/O and no clock.
+
+Invariants:
+- `mark <= frontier`, and the training samples from the mark up to `placement.end` have slots.
+- The frontier moves on by one batch per commit, and back only to a snapshot.
+- A training slot is freed only when an acknowledged snapshot covers it. (One exception: samples
+  that were loaded ahead give way to an evaluation that nobody foresaw and that has no room.)
+- A read is granted only when all of it is ready. A reader's training reads are granted in order.
+- An illegal event raises and changes nothing. A stale one is ignored.
+"""
+
+from collections import deque
+
+import attrs
+
+from ..schedule import TRAINING
+from .evaluation import EvaluationTable
+from .loads import Errand, Loads
+from .protocol import (
+    Command,
+    Committed,
+    Covered,
+    Event,
+    Grant,
+    Hired,
+    IllegalMove,
+    Loaded,
+    Parked,
+    Read,
+    Released,
+    Rewound,
+    Stuck,
+    Withdrew,
+    WorkerLost,
+)
+from .slots import Placement, Slots
+
+
+@attrs.frozen
+class Terms:
+    """What stays the same for a ledger's whole life."""
+
+    batch_size: int
+    slots: int
+    ahead: int
+    """How many samples to keep loaded beyond the frontier. The other slots are for retention."""
+    first_step: int = 0
+    set_sizes: dict[str, int] = attrs.Factory(dict)
+    attempts: int = 4
+    substitute: bool = False
+
+
+@attrs.define
+class Claim:
+    """A training read, waiting or granted."""
+
+    reader: int
+    first: int
+    end: int
+    since_s: float = 0.0
+
+
+class Ledger:
+    def __init__(self, terms: Terms) -> None:
+        if terms.slots < terms.batch_size:
+            raise IllegalMove(f"{terms.slots} slots cannot hold a batch of {terms.batch_size}")
+        self.terms = terms
+        self.term = 0
+        self.frontier = self.limit = self.end = terms.first_step * terms.batch_size
+        self.slots = Slots(terms.slots)
+        self.placement = Placement(self.slots, self.frontier)
+        self.loads = Loads(terms.attempts, terms.substitute)
+        self.evaluation = EvaluationTable(self.slots, self.loads)
+        self.reads: dict[int, deque[Claim]] = {}
+        self.leases: list[Claim] = []
+        self._wanted = 0  # The end of the furthest read.
+        self._told_stuck = False
+
+    @property
+    def mark(self) -> int:
+        """The first sample that no acknowledged snapshot covers."""
+        return self.placement.start
+
+    def handle(self, event: Event, now_s: float = 0.0) -> list[Command]:
+        commands: list[Command] = []
+        match event:
+            case Loaded():
+                for errand in self.loads.on_loaded(event, commands):
+                    self.slots.fill(errand.slot, errand.count)
+                    if errand.source != TRAINING:
+                        self.evaluation.on_ready(errand)
+            case Read() | Committed() | Covered() | Released() | Withdrew():
+                if event.term != self.term:
+                    return []
+                self._on_term_event(event)
+            case Rewound():
+                if event.term <= self.term:
+                    return []
+                self._on_rewound(event)
+            case Hired(worker):
+                self.loads.hire(worker)
+            case Parked(worker, parked):
+                self.loads.park(worker, parked)
+            case WorkerLost():
+                self.loads.on_lost(event)
+        self._advance(commands, now_s)
+        return commands
+
+    def _on_term_event(self, event: Read | Committed | Covered | Released | Withdrew) -> None:
+        match event:
+            case Read():
+                self._on_read(event)
+            case Committed():
+                self._on_committed(event)
+            case Covered():
+                self._cover(event.step, event.limit_step)
+            case Released():
+                self.evaluation.on_released(event)
+            case Withdrew():
+                self.reads.pop(event.reader, None)
+                self.leases = [lease for lease in self.leases if lease.reader != event.reader]
+
+    def _on_read(self, read: Read) -> None:
+        end = read.first + read.count
+        if read.source == TRAINING:
+            allowed = range(self.frontier, self.end)
+        elif read.phase * self.terms.batch_size < self.frontier:
+            raise IllegalMove(f"the evaluation after step {read.phase} is over")
+        else:
+            allowed = range(self.terms.set_sizes.get(read.source, 0))
+        if not allowed.start <= read.first < end <= allowed.stop or read.count > self.slots.total:
+            raise IllegalMove(
+                f"rank {read.reader} asked for {read.source or 'training'} samples "
+                f"{range(read.first, end)}; it may read up to {self.slots.total} of {allowed}"
+            )
+        if read.source == TRAINING:
+            self.reads.setdefault(read.reader, deque()).append(Claim(read.reader, read.first, end))
+            self._wanted = max(self._wanted, end)
+        else:
+            self.evaluation.queued.append(read)
+
+    def _on_committed(self, event: Committed) -> None:
+        frontier = self.frontier + self.terms.batch_size
+        if event.step * self.terms.batch_size != frontier or frontier > self.limit:
+            raise IllegalMove(f"step {event.step} is not the next; the frontier is {self.frontier}")
+        if not self._is_ready(self.frontier, frontier):
+            raise IllegalMove(f"step {event.step} cannot have run: its samples are not loaded")
+        self.frontier = frontier
+        if event.last:
+            self.limit = frontier
+        self.leases = [lease for lease in self.leases if lease.end > frontier]
+        for reader, reads in self.reads.items():
+            self.reads[reader] = deque(read for read in reads if read.end > frontier)
+        for claims in (self.leases, *self.reads.values()):
+            for claim in claims:
+                claim.first = max(claim.first, frontier)
+        self.evaluation.finished.clear()
+
+    def _cover(self, step: int, limit_step: int) -> None:
+        mark = step * self.terms.batch_size
+        if not self.mark <= mark <= self.frontier or limit_step < step:
+            raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
+        self.placement.free_before(mark)
+        self.limit = max(limit_step * self.terms.batch_size, self.frontier)
+
+    def _on_rewound(self, event: Rewound) -> None:
+        # The news of the last commits and their snapshot may have died with the coordinator.
+        mark = event.step * self.terms.batch_size
+        if mark < self.mark or not self._is_ready(self.mark, mark) or event.limit_step < event.step:
+            raise IllegalMove(f"no snapshot can be at step {event.step}: the mark is {self.mark}")
+        self.term = event.term
+        self.frontier = self._wanted = mark
+        self.end = event.end_step * self.terms.batch_size
+        self._cover(event.step, event.limit_step)
+        self.reads.clear()
+        self.leases.clear()
+        self.evaluation.revoke()
+        self.evaluation.drop_unwanted_failures()
+        self.loads.forgive()
+        self._told_stuck = False
+
+    def _is_ready(self, first: int, end: int) -> bool:
+        if end > self.placement.end:
+            return False
+        return self.slots.are_ready(self.placement.runs(first, end - first))
+
+    def _advance(self, commands: list[Command], now_s: float) -> None:
+        if self.loads.bad:
+            self.evaluation.drop_unwanted_failures()
+        if self.evaluation.queued:
+            self._place_evaluation()
+        if self.evaluation.placed:
+            commands.extend(self.evaluation.grants(now_s))
+        for reads in self.reads.values():
+            while reads and self._is_ready(reads[0].first, reads[0].end):
+                lease = reads.popleft()
+                lease.since_s, count = now_s, lease.end - lease.first
+                self.leases.append(lease)
+                runs = self.placement.runs(lease.first, count)
+                commands.append(Grant(lease.reader, TRAINING, lease.first, count, runs))
+        while self.loads.has_room:
+            errand = self.loads.queue.popleft() if self.loads.queue else self._admit()
+            if errand is None:
+                break
+            commands.append(self.loads.assign(errand))
+        if self.loads.bad and not self._told_stuck:
+            self._report_stuck(commands)
+
+    def _place_evaluation(self) -> None:
+        """Serves an evaluation once the step before it is committed and covered."""
+        table = self.evaluation
+        while table.queued:
+            if not self.mark == self.frontier == table.queued[0].phase * self.terms.batch_size:
+                return
+            if table.place_next():
+                continue
+            if table.cells or self.leases or not self.loads.drop_training():
+                return
+            self.placement.free_all()
+
+    def _admit(self) -> Errand | None:
+        workers = len(self.loads.active)
+        ahead = max(self.terms.ahead, 2 * workers)
+        admitted = self.placement.end
+        room = min(max(self.frontier + ahead, self._wanted), self.limit) - admitted
+        if room <= 0 or not self.slots.free or self.evaluation.queued:
+            return None
+        size = self.loads.size(TRAINING, ahead // (2 * workers))
+        needed = max(self._wanted, self.frontier + self.terms.batch_size)
+        if room < size and admitted >= needed and admitted + room < self.limit:
+            return None  # Commits will make room for a whole load before anyone needs these.
+        return Errand(TRAINING, *self.placement.extend(min(room, size)))
+
+    def _report_stuck(self, commands: list[Command]) -> None:
+        next_batch = range(self.frontier, min(self.frontier + self.terms.batch_size, self.limit))
+        for (source, sample), errand in sorted(self.loads.bad.items()):
+            if errand.original and (source != TRAINING or sample in next_batch):
+                self._told_stuck = True
+                commands.append(Stuck(self.term, errand.original, self.loads.attempts))
+                return

@@ -1,0 +1,195 @@
+"""The ledger's events and commands.
+
+A *term* is one life of the consumers as a group. A *worker* number is one incarnation of a loader
+worker. Events that name an earlier one are stale, and are ignored.
+"""
+
+import attrs
+
+Runs = tuple[tuple[int, int], ...]
+"""Slots in sample order, as (first slot, count) for each consecutive run."""
+
+
+class IllegalMove(Exception):
+    """The event breaks the ledger's rules. It has changed nothing."""
+
+
+@attrs.frozen
+class BadSample:
+    source: str
+    id: int
+    index: int
+    """In the dataset."""
+    cause: str
+    detail: str = ""
+
+
+@attrs.frozen
+class Rewound:
+    """A new term begins at a snapshot. All of the last term's leases are revoked."""
+
+    term: int
+    step: int
+    limit_step: int
+    """The last step whose samples may be admitted."""
+    end_step: int
+
+
+@attrs.frozen
+class Committed:
+    term: int
+    step: int
+    last: bool = False
+    """The run has chosen to stop here, so nothing more is admitted."""
+
+
+@attrs.frozen
+class Covered:
+    """A snapshot at this step has been acknowledged."""
+
+    term: int
+    step: int
+    limit_step: int
+
+
+@attrs.frozen
+class Read:
+    term: int
+    reader: int
+    source: str
+    first: int
+    count: int
+    phase: int = 0
+    """For an evaluation set, the step after which the evaluation runs."""
+
+
+@attrs.frozen
+class Released:
+    """One reader is done with evaluation samples. Training leases end with a commit instead."""
+
+    term: int
+    reader: int
+    source: str
+    first: int
+    count: int
+
+
+@attrs.frozen
+class Withdrew:
+    """A reader gives up its training reads and leases, since it will train no further."""
+
+    term: int
+    reader: int
+
+
+@attrs.frozen
+class Hired:
+    """A new worker, which starts parked."""
+
+    worker: int
+
+
+@attrs.frozen
+class Parked:
+    worker: int
+    parked: bool
+
+
+@attrs.frozen
+class Loaded:
+    """A worker has finished the oldest of its loads."""
+
+    worker: int
+    took_s: float
+    failures: tuple[BadSample, ...] = ()
+    last_index: int = 0
+
+
+@attrs.frozen
+class WorkerLost:
+    """A worker is known to be dead, so the slots that it was writing may be written again."""
+
+    worker: int
+    blame: BadSample | None = None
+    """What it was loading. Its `source` is not known to the sender, and is not used."""
+
+
+Event = (
+    Rewound
+    | Committed
+    | Covered
+    | Read
+    | Released
+    | Withdrew
+    | Hired
+    | Parked
+    | Loaded
+    | WorkerLost
+)
+
+
+@attrs.frozen
+class Load:
+    """Consecutive samples into consecutive slots."""
+
+    worker: int
+    source: str
+    first: int
+    count: int
+    slot: int
+    substitute: int = 0
+    """Which of the sample's substitutes to load; 0 for the sample itself."""
+
+
+@attrs.frozen
+class Grant:
+    reader: int
+    source: str
+    first: int
+    count: int
+    runs: Runs
+
+
+@attrs.frozen
+class Substituted:
+    sample: BadSample
+    index: int
+    """The dataset index that took its place."""
+
+
+@attrs.frozen
+class Stuck:
+    """The run has reached a sample that cannot be loaded."""
+
+    term: int
+    sample: BadSample
+    attempts: int
+
+
+Command = Load | Grant | Substituted | Stuck
+
+
+@attrs.frozen
+class Lease:
+    holder: str
+    kind: str
+    source: str
+    first: int
+    count: int
+    readers: int
+    age_s: float
+
+
+@attrs.frozen
+class View:
+    """The ledger at a glance. Its size does not grow with the number of slots."""
+
+    frontier: int
+    mark: int
+    limit: int
+    counts: dict[str, int]
+    spans: tuple[tuple[str, int], ...]
+    """(state, count) in sample order from the mark, then evaluation slots, then free ones."""
+    leases: tuple[Lease, ...]
+    evaluated: dict[str, int]
+    """How many samples of each set the present evaluation has finished."""

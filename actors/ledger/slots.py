@@ -1,0 +1,89 @@
+"""Which slots are taken, and which of those hold a whole sample."""
+
+import bisect
+
+import attrs
+
+from .protocol import Runs
+
+
+class Slots:
+    """Hands out the lowest free slots, so that as few pages as possible are ever touched."""
+
+    def __init__(self, total: int) -> None:
+        self.total = self.free = total
+        self.taken = bytearray(total)
+        self.ready = bytearray(total)
+
+    def take(self, most: int) -> tuple[int, int]:
+        """Up to `most` consecutive slots, as (first, count). One must be free."""
+        first = self.taken.index(0)
+        end = self.taken.find(1, first, first + most)
+        count = min(most, self.total - first) if end < 0 else end - first
+        self.taken[first : first + count] = b"\1" * count
+        self.free -= count
+        return first, count
+
+    def fill(self, first: int, count: int) -> None:
+        self.ready[first : first + count] = b"\1" * count
+
+    def give_back(self, first: int, count: int) -> None:
+        self.taken[first : first + count] = self.ready[first : first + count] = bytes(count)
+        self.free += count
+
+    def are_ready(self, runs: Runs) -> bool:
+        return all(self.ready.find(0, first, first + count) < 0 for first, count in runs)
+
+
+@attrs.define
+class _Extent:
+    first: int
+    count: int
+    slot: int
+
+
+class Placement:
+    """The slots of the training samples from `start` up to `end`, which has no gaps."""
+
+    def __init__(self, slots: Slots, start: int) -> None:
+        self._slots = slots
+        self._extents: list[_Extent] = []
+        self.start = self.end = start
+
+    def extend(self, most: int) -> tuple[int, int, int]:
+        """Gives slots to up to `most` more samples. Returns (first ID, count, first slot)."""
+        slot, count = self._slots.take(most)
+        last = self._extents[-1] if self._extents else None
+        if last and last.slot + last.count == slot:
+            last.count += count
+        else:
+            self._extents.append(_Extent(self.end, count, slot))
+        self.end += count
+        return self.end - count, count, slot
+
+    def runs(self, first: int, count: int) -> Runs:
+        runs = []
+        at = bisect.bisect_right(self._extents, first, key=lambda extent: extent.first) - 1
+        while count:
+            extent = self._extents[at]
+            skip = first - extent.first
+            size = min(count, extent.count - skip)
+            runs.append((extent.slot + skip, size))
+            first, count, at = first + size, count - size, at + 1
+        return tuple(runs)
+
+    def free_before(self, start: int) -> None:
+        while self.start < start:
+            extent = self._extents[0]
+            size = min(extent.count, start - self.start)
+            self._slots.give_back(extent.slot, size)
+            extent.slot += size
+            extent.count -= size
+            self.start = extent.first = self.start + size
+            if not extent.count:
+                del self._extents[0]
+
+    def free_all(self) -> None:
+        start = self.start
+        self.free_before(self.end)
+        self.start = self.end = start

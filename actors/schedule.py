@@ -1,0 +1,71 @@
+"""Where a run is, and what comes next."""
+
+import attrs
+
+TRAINING = ""
+"""The source of training samples. Any other source is the name of an evaluation set."""
+
+
+@attrs.frozen
+class Position:
+    """A boundary between steps. One with an evaluation has two positions: before it and after."""
+
+    step: int = 0
+    evaluated: bool = False
+    stopping: bool = False
+    """`run.stop()` or `break` has made this step the last."""
+
+    @property
+    def order(self) -> tuple[int, bool]:
+        return self.step, self.evaluated
+
+
+@attrs.frozen
+class Schedule:
+    batch_size: int
+    total_steps: int
+    epoch_steps: int | None = None
+    """None for an endless dataset."""
+    evaluates: bool = False
+    evaluate_every: int | None = None
+    evaluate_initially: bool = False
+
+    def is_last(self, position: Position) -> bool:
+        return position.stopping or position.step >= self.total_steps
+
+    def evaluation_due(self, position: Position) -> bool:
+        if position.evaluated or not self.evaluates:
+            return False
+        if self.is_last(position):
+            return True
+        if position.step == 0:
+            return self.evaluate_initially
+        return self.evaluate_every is not None and position.step % self.evaluate_every == 0
+
+    def is_final(self, position: Position) -> bool:
+        return self.is_last(position) and not self.evaluation_due(position)
+
+    def horizon(self, position: Position) -> int:
+        """The last step that can run from here without an evaluation coming first."""
+        if self.is_last(position) or self.evaluation_due(position):
+            return position.step
+        if self.evaluate_every is None:
+            return self.total_steps
+        following = (position.step // self.evaluate_every + 1) * self.evaluate_every
+        return min(following, self.total_steps)
+
+    def epoch(self, step: int) -> int:
+        return max(step - 1, 0) // self.epoch_steps if self.epoch_steps else 0
+
+
+def share(batch_size: int, ranks: int, rank: int) -> range:
+    """A rank's places within a batch. Shares are contiguous and differ by at most one."""
+    size, extra = divmod(batch_size, ranks)
+    first = rank * size + min(rank, extra)
+    return range(first, first + size + (rank < extra))
+
+
+def split(samples: range, size: int | None) -> list[range]:
+    """Consecutive parts of `size`, of which the last may be short."""
+    size = size or len(samples)
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
