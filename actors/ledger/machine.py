@@ -74,7 +74,7 @@ class Ledger:
         self.reads: dict[int, deque[Claim]] = {}
         self.leases: list[Claim] = []
         self._wanted = 0  # The end of the furthest read.
-        self._told_stuck = False
+        self._told_stuck = self._stopped = False
 
     @property
     def mark(self) -> int:
@@ -147,7 +147,7 @@ class Ledger:
             raise IllegalMove(f"step {event.step} cannot have run: its samples are not loaded")
         self.frontier = frontier
         if event.last:
-            self.limit = frontier
+            self.limit, self._stopped = frontier, True
         self.leases = [lease for lease in self.leases if lease.end > frontier]
         for reader, reads in self.reads.items():
             self.reads[reader] = deque(read for read in reads if read.end > frontier)
@@ -161,14 +161,17 @@ class Ledger:
         if not self.mark <= mark <= self.frontier or limit_step < step:
             raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
         self.placement.free_before(mark)
-        self.limit = max(limit_step * self.terms.batch_size, self.frontier)
+        if not self._stopped:  # A snapshot from before the stop may be acknowledged after it.
+            self.limit = max(limit_step * self.terms.batch_size, self.frontier)
 
     def _on_rewound(self, event: Rewound) -> None:
         # The news of the last commits and their snapshot may have died with the coordinator.
         mark = event.step * self.terms.batch_size
         if mark < self.mark or not self._is_ready(self.mark, mark) or event.limit_step < event.step:
             raise IllegalMove(f"no snapshot can be at step {event.step}: the mark is {self.mark}")
-        self.term = event.term
+        self.term, self._stopped = event.term, False
+        if mark != self.frontier:
+            self.evaluation.finished.clear()
         self.frontier = self._wanted = mark
         self.end = event.end_step * self.terms.batch_size
         self._cover(event.step, event.limit_step)
