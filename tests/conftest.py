@@ -1,0 +1,24 @@
+"""Hypothesis profiles, and the skip for tests that need a GPU."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+_COMMON = settings(deadline=None, stateful_step_count=20, suppress_health_check=list(HealthCheck))
+
+# The counts are for each of the five state machines.
+settings.register_profile("quick", _COMMON, max_examples=300, derandomize=True, database=None)
+settings.register_profile("long", _COMMON, max_examples=20_000, derandomize=False, print_blob=True)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(trylast=True)  # After `-m` and `-k` have deselected.
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    marked = [item for item in items if item.get_closest_marker("cuda")]
+    if not marked:
+        return
+    import torch
+
+    # Unlike `is_available`, this asks NVML, so the test process can still fork.
+    if not torch.cuda.device_count():
+        for item in marked:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
