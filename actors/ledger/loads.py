@@ -14,7 +14,7 @@ from .protocol import BadSample, Command, IllegalMove, Load, Loaded, Substituted
 
 _LOADS_IN_HAND = 2  # A worker has its next load at hand when it finishes one.
 _LOAD_S = 0.01  # Long enough to make messages cheap, short enough to spread a batch over workers.
-_MOST_SUBSTITUTES = 8
+MOST_SUBSTITUTES = 8
 
 
 @attrs.frozen
@@ -127,7 +127,7 @@ class Loads:
         errand = attrs.evolve(errand, attempts=errand.attempts + 1, original=original)
         if errand.attempts < self.attempts:
             self.queue.appendleft(errand)
-        elif self._substitute and errand.substitute < _MOST_SUBSTITUTES:
+        elif self._substitute and errand.substitute < MOST_SUBSTITUTES:
             self.queue.appendleft(
                 attrs.evolve(errand, substitute=errand.substitute + 1, attempts=0)
             )

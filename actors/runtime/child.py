@@ -66,7 +66,7 @@ class Child:
         self.on_hang: Callable[[Child, str], object] | None = None
         self.stopped = False
         self._on_born = on_born
-        self._on_message: Handler = lambda message: None
+        self.on_message: Handler = lambda message: None
         self._accepts: Accepts = ()
         self._monitor = Monitor()
         self._outputs: dict[Descriptor, Sink] = {}
@@ -88,7 +88,7 @@ class Child:
 
     def begin(self, blueprint: Blueprint, on_message: Handler, *args: object) -> None:
         self._accepts = (*blueprint.accepts, Introduce)
-        self._on_message = on_message
+        self.on_message = on_message
         self._port.send(Begin(blueprint.factory, args, blueprint.reports))
 
     @property
@@ -119,8 +119,9 @@ class Child:
     async def stop(self, grace_s: float) -> Exit:
         """Asks the actor to exit, and kills it if it has not after `grace_s`."""
         self._verdict = self._verdict or Exit("stopped", expected=True)
-        self._port.send(Quit())
-        await asyncio.wait([self.exited], timeout=0 if self.stopped else grace_s)
+        if grace_s and not self.stopped:
+            self._port.send(Quit())
+            await asyncio.wait([self.exited], timeout=grace_s)
         self.kill()
         return await self.wait()
 
@@ -228,7 +229,7 @@ class Child:
             case Crashed(fault):
                 self._fault = fault
             case _:
-                return self._on_message(message)
+                return self.on_message(message)
         return None
 
     def _on_end(self) -> None:

@@ -2,13 +2,14 @@
 
 import gc
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
 from .actor import Actor
 from .birth import Birth, fork
 from .descriptors import open_descriptors
+from .link import Accepts
 
 
 @attrs.frozen
@@ -17,7 +18,7 @@ class Fork:
 
 
 class Template(Actor):
-    accepts = (Fork,)
+    accepts: ClassVar[Accepts] = (Fork,)
 
     def __init__(self) -> None:
         before = open_descriptors()

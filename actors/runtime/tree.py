@@ -146,7 +146,10 @@ class _Tree:
         closing = asyncio.Event()
 
         def on_message(message: object) -> object:
-            return closing.set() if isinstance(message, _Close) else self._serve(message, True)
+            if not isinstance(message, _Close):
+                return self._serve(message, True)
+            closing.set()
+            return None
 
         Port("the owner", Channel(end), on_message, closing.set)
         restarts = self._nursery.background(self._restart())

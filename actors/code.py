@@ -1,0 +1,132 @@
+"""One generation of the user's code: imported from source, and recorded as it is imported.
+
+A module that a generation has seen once is never read from disk again, so a restart runs the code
+that was running, whatever has been saved since. No `.pyc` is read or written, since a quick edit of
+the same size would hit a stale one.
+"""
+
+import importlib.util
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+
+import attrs
+
+from .job import Job, JobError
+
+
+@attrs.frozen
+class Source:
+    module: str
+    path: str
+    text: bytes
+
+
+@attrs.frozen
+class Code:
+    path: str
+    name: str = "job"
+    args: tuple[str, ...] = ()
+    sources: dict[str, Source] = attrs.Factory(dict)
+    """By module name. It grows when a running actor imports another of the user's modules."""
+    aliases: tuple[str, ...] = ()
+    """Earlier generations' names for the job module, which pickled objects may still use."""
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.module, source.path)
+        self._text = source.text
+
+    def get_code(self, fullname: str) -> CodeType:
+        code = compile(self._text, self.path, "exec", dont_inherit=True)
+        # With no time stamp in the entry, tracebacks keep these lines when the file changes.
+        lines = importlib.util.decode_source(self._text).splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self._text), None, lines, self.path)
+        return code
+
+
+class Importer:
+    """Finds the user's modules: all that are neither installed nor in the standard library."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+        self.on_new: Callable[[Source], None] = lambda source: None
+        self.module = ""
+        self.job: Job | None = None
+        roots = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+        self._installed = tuple(os.path.join(root, "") for root in roots)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.sources:
+            others = (finder for finder in sys.meta_path if finder is not self)
+            found = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
+            spec = next(filter(None, found), None)
+            if spec is None or type(spec.loader) is not SourceFileLoader:
+                return spec
+            origin = spec.loader.path
+            if origin.startswith(self._installed) or name.partition(".")[0] == "tenure":
+                return spec
+            self._record(name, origin)
+        return self._spec(name)
+
+    def load(self, code: Code) -> Job:
+        """The generation's job. It is imported unless the process was forked with it in place."""
+        self.sources.update(code.sources)
+        if self.job is None:
+            sys.meta_path.insert(0, self)
+            sys.path.insert(0, os.path.dirname(code.path))
+            sys.argv = [code.path, *code.args]
+            importlib.invalidate_caches()
+            self.job = _find_job(self._import(code), code)
+        return self.job
+
+    def _import(self, code: Code) -> ModuleType:
+        stem = os.path.splitext(os.path.basename(code.path))[0]
+        taken = stem in sys.modules or stem in sys.stdlib_module_names or not stem.isidentifier()
+        self.module = "tenure_job" if taken else stem
+        if self.module not in self.sources:
+            self._record(self.module, code.path)
+        spec = self._spec(self.module)
+        module = sys.modules[self.module] = importlib.util.module_from_spec(spec)
+        _Loader(self.sources[self.module]).exec_module(module)
+        for alias in code.aliases:
+            sys.modules.setdefault(alias, module)
+        return module
+
+    def _record(self, name: str, path: str) -> None:
+        with open(path, "rb") as file:
+            self.sources[name] = Source(name, path, file.read())
+        self.on_new(self.sources[name])
+
+    def _spec(self, name: str) -> ModuleSpec:
+        source = self.sources[name]
+        spec = importlib.util.spec_from_file_location(name, source.path, loader=_Loader(source))
+        if spec is None:
+            raise ImportError(f"cannot import {source.path}")
+        return spec
+
+
+def _find_job(module: ModuleType, code: Code) -> Job:
+    found = getattr(module, code.name, None)
+    if found is None:
+        others = [name for name, value in vars(module).items() if isinstance(value, Job)]
+        hint = f"{code.path}:{others[0]}" if others else f"`{code.name} = tenure.Job(...)`"
+        raise JobError(f"{code.path} has no job called {code.name!r}; try {hint}")
+    job = found() if callable(found) else found
+    if not isinstance(job, Job):
+        raise JobError(
+            f"{code.name!r} in {code.path} must be a tenure.Job or a function that returns one, "
+            f"but it gives {type(job).__name__}"
+        )
+    return job
+
+
+importer = Importer()

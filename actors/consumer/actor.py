@@ -1,0 +1,52 @@
+"""The consumer: runs the user's `train` once, and says how that ended."""
+
+import contextlib
+
+import torch
+
+from ..code import importer
+from ..messages import CONSUMER, Appointment, Imported, Phase, Returned
+from ..runtime.actor import Actor, Quit
+from ..runtime.birth import flush_output
+from ..templates import Threads, import_job
+from .failure import describe
+from .host import Leave
+from .run import Run
+from .supervised import SupervisedHost
+
+
+class Consumer(Actor):
+    accepts = CONSUMER.accepts
+
+    def __init__(self, appointment: Appointment) -> None:
+        self._appointment = appointment
+
+    def _serve(self) -> None:
+        mailroom, appointment = self._mailroom, self._appointment
+        host: SupervisedHost | None = None
+        outcome: object
+        try:
+            job = import_job(appointment.code)
+            importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
+            torch.set_num_threads(Threads.per_rank(appointment.setting.ranks))
+            host = SupervisedHost(job, appointment, mailroom)
+            run = Run(host)
+            host.seed("train")
+            job.train(run)
+            outcome = Returned(run._conclude())
+        except Leave:
+            return
+        except BaseException as error:
+            outcome = describe(error, Phase(mailroom.vitals.phase))
+        flush_output()
+        if host:
+            with contextlib.suppress(RuntimeError):  # The GPU may be past asking.
+                host.meter(force=True)
+        mailroom.parent.tell(outcome)
+        self._linger()
+
+    def _linger(self) -> None:
+        """Keeps our connections open, so no peer fails for want of them and takes the blame."""
+        parent = self._mailroom.parent
+        while not parent.channel.ended and Quit() not in parent.unread:
+            parent.unread.extend(parent.channel.receive(block=True))

@@ -1,0 +1,207 @@
+"""From slots to a batch that the user owns, on the rank's device.
+
+`Stager.stage` may run on the preparation thread, so it never touches the global generators.
+`Stager.deliver` runs in the loop's own thread, and does whatever might.
+"""
+
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+
+from ..data.layout import Field
+from ..data.packing import ALIGNMENT, Bytes, bytes_of, fresh_bytes, is_plain, tensor_over
+from ..data.ring import Ring
+from ..data.seeds import seed_generators
+from ..job import Collate, Job
+from ..ledger.protocol import Runs
+from ..messages import Phase
+from ..runtime.vitals import Vitals
+from ..schedule import TRAINING
+from .trees import map_leaves
+
+_POOLED_FROM_BYTES = 1 << 16  # Below this, malloc reuses its pages by itself.
+_POOL_BYTES = 1 << 30
+_POOL_COUNT = 8
+
+
+class Pool:
+    """Buffers that are reused once nothing refers to them: fresh pages cost five times as much."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, list[Bytes]] = defaultdict(list)
+        self._lock = threading.Lock()
+        self._unused_references = self._references([np.empty(0, np.uint8)], 0)
+
+    def take(self, size_bytes: int) -> Bytes:
+        if size_bytes < _POOLED_FROM_BYTES:
+            return fresh_bytes(size_bytes)
+        step = 1 << (size_bytes.bit_length() - 3)  # Ragged sizes share buffers, wasting a quarter.
+        rounded = -(-size_bytes // step) * step
+        with self._lock:
+            buffers = self._by_size[rounded]
+            unused = (
+                at
+                for at in range(len(buffers))
+                if self._references(buffers, at) == self._unused_references
+            )
+            at = next(unused, None)
+            buffer = np.empty(rounded + ALIGNMENT, np.uint8) if at is None else buffers.pop(at)
+            buffers.append(buffer)
+            # If the user keeps every batch, forget the oldest: it is theirs to free.
+            del buffers[: -max(_POOL_COUNT, min(_POOL_BYTES // rounded, 1024))]
+            start = -buffer.ctypes.data % ALIGNMENT
+            return buffer[start : start + size_bytes]
+
+    @staticmethod
+    def _references(buffers: list[Bytes], at: int) -> int:
+        # Every view of an array, and so every tensor's storage over one, refers to the array.
+        return sys.getrefcount(buffers[at])
+
+
+@attrs.frozen
+class Unit:
+    """A microbatch or an evaluation group, and the slots that it is in."""
+
+    source: str
+    ids: range
+    runs: Runs
+
+
+@attrs.define
+class Staged:
+    value: Any = None
+    copied: torch.cuda.Event | None = None
+    error: Exception | None = None
+    phase: Phase = Phase.LOADING
+
+
+class Stager:
+    def __init__(
+        self, job: Job, ring: Ring, device: torch.device, vitals: Vitals, seconds: dict[str, float]
+    ) -> None:
+        self.ring = ring
+        self._job = job
+        self._device = device
+        self._vitals = vitals
+        self._seconds = seconds
+        self._pool = Pool()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._collators = {**default_collate_fn_map, torch.Tensor: self._stack}
+
+    def stage(self, unit: Unit, on_copied: Callable[[Unit], None] | None = None) -> Staged:
+        """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""
+        staged, started_s = Staged(), time.perf_counter()
+        try:
+            if self._stream:
+                torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
+            staged.value = self._copy_out(unit)
+            if on_copied:
+                on_copied(unit)
+            self._seconds["staging"] += time.perf_counter() - started_s
+            if self._stream and self._collate_of(unit.source) is None:
+                staged.phase = Phase.TRANSFER
+                with torch.cuda.stream(self._stream):
+                    staged.value = self._transfer(staged.value)
+                staged.copied = self._stream.record_event()
+        except Exception as error:
+            staged.error = error
+        return staged
+
+    def deliver(self, source: str, staged: Staged, seed: int) -> Any:
+        if staged.error:
+            self._vitals.phase = staged.phase
+            raise staged.error
+        batch = staged.value
+        if own_collate := self._collate_of(source):
+            started_s = time.perf_counter()
+            seed_generators(seed)
+            batch = own_collate(batch)
+            self._seconds["collate"] += time.perf_counter() - started_s
+            self._vitals.phase = Phase.TRANSFER
+            return self._transfer(batch)
+        if staged.copied:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(staged.copied)
+            map_leaves(batch, lambda leaf: _record_stream(leaf, stream))
+        return batch
+
+    def _collate_of(self, source: str) -> Collate | None:
+        owner = self._job if source == TRAINING else self._job.evaluation
+        return owner.collate if owner else None
+
+    def _copy_out(self, unit: Unit) -> Any:
+        ring = self.ring
+        layout = ring.check(unit.source, unit.ids.start, unit.runs)
+        slots = (slot for first, count in unit.runs for slot in range(first, first + count))
+        if self._collate_of(unit.source):
+            return [ring.sample(slot, self._pool.take) for slot in slots]
+        if layout:
+            return layout.build(lambda field: self._gather(field, unit), batched=True)
+        # Stacking copies. A collator that the user has registered with torch might not.
+        borrow = all(fn.__module__ == collate.__module__ for fn in default_collate_fn_map.values())
+        samples = [ring.sample(slot, self._pool.take, borrow=borrow) for slot in slots]
+        try:
+            return collate(samples, collate_fn_map=self._collators)
+        except (RuntimeError, TypeError, KeyError) as error:
+            raise TypeError(
+                f"samples {unit.ids.start} to {unit.ids[-1]} cannot be stacked into a batch, so "
+                f"they need a collate function: {error}"
+            ) from None
+
+    def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, Bytes]:
+        size_bytes = torch.Size(shape).numel() * dtype.itemsize
+        if self._stream:  # Torch pools page-locked memory, and knows when a copy from it has ended.
+            data = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        elif size_bytes < _POOLED_FROM_BYTES:
+            data = torch.empty(size_bytes, dtype=torch.uint8)
+        else:
+            pooled = self._pool.take(size_bytes)
+            return tensor_over(pooled, dtype, shape), pooled
+        batch = data.view(dtype).view(shape) if size_bytes else torch.empty(shape, dtype=dtype)
+        return batch, data.numpy()
+
+    def _gather(self, field: Field, unit: Unit) -> torch.Tensor:
+        batch, data = self._empty(field.dtype, (len(unit.ids), *field.shape))
+        if len(data):
+            self.ring.gather(field, unit.runs, data)
+        return batch
+
+    def _stack(self, tensors: list[torch.Tensor], **options: Any) -> Any:
+        first = tensors[0]
+        alike = all(
+            is_plain(t) and t.dtype == first.dtype and t.shape == first.shape for t in tensors
+        )
+        if not alike or not first.numel():
+            return collate_tensor_fn(tensors, **options)
+        batch, data = self._empty(first.dtype, (len(tensors), *first.shape))
+        for row, tensor in zip(data.reshape(len(tensors), -1), tensors, strict=True):
+            row[:] = bytes_of(tensor)  # NumPy's copy, since torch's would start a thread pool.
+        return batch
+
+    def _transfer(self, batch: Any) -> Any:
+        started_s = time.perf_counter()
+        batch = map_leaves(batch, self._move)
+        self._seconds["transfer"] += time.perf_counter() - started_s
+        return batch
+
+    def _move(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+        if self._stream and leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested:
+            leaf = leaf.pin_memory()
+        return leaf.to(self._device, non_blocking=bool(self._stream))
+
+
+def _record_stream(leaf: Any, stream: torch.cuda.Stream) -> Any:
+    """Keeps the allocator from reusing a batch's memory while the loop's stream still reads it."""
+    if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+        leaf.record_stream(stream)
+    return leaf

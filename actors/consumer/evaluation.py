@@ -1,0 +1,110 @@
+"""What `evaluate` is given: a way to map a function over an evaluation set, on all ranks."""
+
+import contextlib
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from ..data.packing import Packed, unpack_copy
+from ..job import JobError
+from ..messages import Clock, Phase, RowFinished, RowKey
+from ..schedule import split
+from .host import Host
+
+Row = TypeVar("Row")
+
+
+class EvaluationPhase:
+    def __init__(
+        self, host: Host, name: str | None = None, calls: Iterator[int] | None = None
+    ) -> None:
+        self.step = host.position.step
+        """The step after which this evaluation runs; 0 for the initial one."""
+        self._host = host
+        self._sizes = host.setting.lengths.sets
+        self._name = name
+        self._calls = calls or itertools.count()
+
+    def __getitem__(self, name: str) -> "EvaluationPhase":
+        if name not in self._sizes:
+            raise JobError(f"there is no evaluation set {name!r}, only {list(self._sizes)}")
+        return EvaluationPhase(self._host, name, self._calls)
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the sets."""
+        return iter(self._sizes)
+
+    @property
+    def size(self) -> int:
+        """How many samples the set has."""
+        return self._sizes[self._source()]
+
+    def map(self, fn: Callable[[Any], Row]) -> list[Row]:
+        """`fn(batch)` for every group of the set, in order, on every rank.
+
+        Only what `fn` returns counts: after a restart it is not called for groups that it finished.
+        """
+        host, source, call = self._host, self._source(), next(self._calls)
+        if host.position.evaluated or host.position.step != self.step or not host.job.evaluation:
+            raise JobError(f"the evaluation after step {self.step} is over")
+        groups = split(range(self.size), host.job.evaluation.batch_size)
+        keys = [(call, source, at) for at in range(host.group.rank, len(groups), host.group.ranks)]
+        with torch.no_grad(), _in_eval_mode(host):
+            self._compute(fn, [key for key in keys if key not in host.rows], groups)
+        by_rank = host.group.gather([host.rows.pop(key) for key in keys])
+        host.seed("mapped", self.step, call)  # Alike, whichever groups were reused.
+        ranks = len(by_rank)
+        return [unpack_copy(by_rank[at % ranks][at // ranks]) for at in range(len(groups))]
+
+    def _compute(self, fn: Callable[[Any], Any], keys: list[RowKey], groups: list[range]) -> None:
+        host, source = self._host, self._source()
+        staged = host.groups(source, [groups[key[2]] for key in keys])
+        with contextlib.closing(staged):
+            for key, group in zip(keys, staged, strict=True):
+                host.vitals.begin(Clock.FIRST_GROUP if key is keys[0] else Clock.GROUP, self.step)
+                try:
+                    batch = host.batch(source, group, "group", self.step, *key)
+                    host.vitals.phase = Phase.EVALUATION
+                    host.rows[key] = _pack(fn(batch))
+                finally:
+                    host.vitals.rest()
+                host.report(RowFinished(self.step, key, host.rows[key]))
+
+    def _source(self) -> str:
+        if self._name is None and len(self._sizes) > 1:
+            raise JobError(f"choose a set, as in evaluation[{next(iter(self._sizes))!r}]")
+        return self._name or next(iter(self._sizes))
+
+
+def _pack(row: object) -> bytes:
+    try:
+        return bytes(Packed(row))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise JobError(f"what evaluation.map's function returns must pickle: {error}") from None
+
+
+@contextlib.contextmanager
+def _in_eval_mode(host: Host) -> Iterator[None]:
+    roots = [*host.kept.of_type(torch.nn.Module), *host.group.models]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    # A buffer that is not persistent is a cache: no part of the state, and each rank's own.
+    places = [
+        (module, name, buffer, buffer.clone())
+        for module in modes
+        for name, buffer in module._buffers.items()
+        if name not in module._non_persistent_buffers_set
+        if buffer is not None and not torch.nn.parameter.is_lazy(buffer)
+    ]
+    host.group.broadcast(buffer for _, _, buffer, _ in places)
+    for root in roots:
+        root.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for module, name, buffer, before in places:
+            module._buffers[name] = buffer.copy_(before)

@@ -1,0 +1,56 @@
+"""What kind of failure an exception from `train` is."""
+
+import re
+
+import torch
+import torch.distributed as dist
+
+from ..job import JobError
+from ..memory import free_bytes
+from ..messages import Failed, Phase
+from ..runtime.errors import Fault
+
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+_SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"
+_GPU_REFUSAL = re.compile(rf"Tried to allocate {_SIZE}.*? of which {_SIZE} is free", re.DOTALL)
+_GPU_ALLOWANCE = re.compile(
+    rf"{_SIZE} allowed; Of the allocated memory {_SIZE} is allocated.*? {_SIZE} is reserved"
+)
+_CPU_REFUSAL = re.compile(r"DefaultCPUAllocator: .*you tried to allocate (\d+) bytes")
+_CONNECTION = re.compile(r"gloo.*(Connection|Socket|Broken pipe)|remote process exited", re.I)
+
+
+def describe(error: BaseException, phase: Phase) -> Failed:
+    fault, text = Fault.of(error), str(error)
+    if isinstance(error, SystemExit):
+        kind = "exit" if error.code else "clean exit"
+        return Failed(Fault(f"sys.exit({error.code!r})", fault.traceback), phase, kind)
+    if isinstance(error, JobError):
+        theirs = "" if phase in (Phase.RESTORE, Phase.SNAPSHOT) else fault.traceback
+        return Failed(Fault(text, theirs), phase, "refusal")
+    if refused := _CPU_REFUSAL.search(text):
+        shortfall = int(refused[1]) - free_bytes()
+        return Failed(fault, phase, "memory", shortfall if shortfall > 0 else None)
+    if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text:
+        return Failed(fault, phase, "memory", _gpu_shortfall(text), on_gpu=True)
+    if isinstance(error, MemoryError):
+        return Failed(fault, phase, "memory")
+    if isinstance(error, dist.DistNetworkError) or _CONNECTION.search(text):
+        return Failed(fault, phase, "connection")
+    return Failed(fault, phase)
+
+
+def _gpu_shortfall(text: str) -> int | None:
+    """The part of the refused allocation that did not fit, from the allocator's own message."""
+    if not (refused := _GPU_REFUSAL.search(text)):
+        return None
+    wanted, free = _sizes(refused)
+    if allowance := _GPU_ALLOWANCE.search(text):  # set_per_process_memory_fraction
+        allowed, allocated, reserved = _sizes(allowance)
+        free = min(free, allowed - allocated - reserved)
+    return max(round(wanted - free), 0)
+
+
+def _sizes(match: re.Match[str]) -> list[float]:
+    parts = match.groups()
+    return [float(size) * _UNITS[unit] for size, unit in zip(parts[::2], parts[1::2], strict=True)]

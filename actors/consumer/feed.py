@@ -1,0 +1,131 @@
+"""A rank's reads, asked for ahead, and the preparation stage that copies them from the slots."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ..ledger.protocol import Grant, Read, Released, Runs, Withdrew
+from ..messages import Appointment
+from ..runtime.link import Link
+from ..schedule import TRAINING, Position, share, split
+from .batches import Staged, Stager, Unit
+
+_READS_AHEAD = 3
+_STAGED_AHEAD = 2
+_THREADED_FROM_BYTES = 1 << 19  # Handing a smaller unit to a thread costs more than copying it.
+
+Key = tuple[str, int]
+
+
+def part_of(runs: Runs, skip: int, count: int) -> Runs:
+    """The slots of `count` samples, after the first `skip`."""
+    part = []
+    for slot, size in runs:
+        taken = min(size - skip, count)
+        if taken > 0:
+            part.append((slot + skip, taken))
+            count -= taken
+        skip = max(skip - size, 0)
+    return tuple(part)
+
+
+class Feed:
+    def __init__(self, appointment: Appointment, ledger: Link, stager: Stager) -> None:
+        setting = self._setting = appointment.setting
+        self._address = appointment.term, appointment.rank
+        self._share = share(setting.schedule.batch_size, setting.ranks, appointment.rank)
+        self._ledger = ledger
+        self._sending = threading.Lock()
+        self._stager = stager
+        self._threaded_from = 0 if setting.cuda else _THREADED_FROM_BYTES
+        self._slot_bytes = appointment.ring.slot_bytes
+        self._thread = ThreadPoolExecutor(1, "preparation")
+        self._asked_step = setting.position.step
+        self._withdrawn = False
+        self._units: dict[Key, Unit] = {}
+        self._waiting: dict[Key, Unit] = {}
+        self._staged: dict[Key, Future[Staged]] = {}
+        self._groups: deque[Read] = deque()
+
+    def advance(self, position: Position) -> None:
+        """Asks for the steps that follow `position`."""
+        if position.stopping and not self._withdrawn:
+            self.forget(self._asked_step)
+            self._withdrawn = True
+            self._send(Withdrew(*self._address))
+        last = min(position.step + _READS_AHEAD, self._setting.schedule.horizon(position))
+        while self._asked_step < last:
+            self._asked_step += 1
+            first = self.first_id(self._asked_step)
+            self._send(Read(*self._address, TRAINING, first, len(self._share)))
+
+    def first_id(self, step: int) -> int:
+        return (step - 1) * self._setting.schedule.batch_size + self._share.start
+
+    def forget(self, step: int) -> None:
+        """Stops reading the slots of the steps up to this one, which a commit may then free."""
+        end = step * self._setting.schedule.batch_size
+        for key in [key for key in self._units if key[0] == TRAINING and key[1] < end]:
+            del self._units[key]
+            self._waiting.pop(key, None)
+            if unused := self._staged.pop(key, None):
+                unused.result()
+        self._top_up()
+
+    def expect_groups(self, phase: int, source: str, groups: Iterable[range]) -> None:
+        self._groups.extend(Read(*self._address, source, g.start, len(g), phase) for g in groups)
+        for _ in range(_READS_AHEAD):
+            self._ask_for_group()
+
+    def abandon_groups(self) -> set[int]:
+        """Asks for no more groups. Returns the first sample of each that was never asked for."""
+        dropped = {read.first for read in self._groups}
+        self._groups.clear()
+        return dropped
+
+    def on_grant(self, grant: Grant) -> None:
+        ids = range(grant.first, grant.first + grant.count)
+        if grant.source == TRAINING and self._withdrawn:
+            return
+        for part in split(ids, self._setting.microbatch if grant.source == TRAINING else None):
+            runs = part_of(grant.runs, part.start - ids.start, len(part))
+            unit = self._units[grant.source, part.start] = Unit(grant.source, part, runs)
+            if len(part) * self._slot_bytes >= self._threaded_from:
+                self._waiting[grant.source, part.start] = unit
+        self._top_up()
+
+    def unit(self, source: str, first: int) -> Unit | None:
+        """The unit that starts at this sample, once it is granted."""
+        return self._units.get((source, first))
+
+    def take(self, unit: Unit) -> Staged:
+        key = unit.source, unit.ids.start
+        self._waiting.pop(key, None)
+        future = self._staged.pop(key, None)
+        self._top_up()
+        staged = future.result() if future else self._stage(unit)
+        if unit.source != TRAINING:
+            del self._units[key]
+            self._ask_for_group()
+        return staged
+
+    def _top_up(self) -> None:
+        while self._waiting and len(self._staged) < _STAGED_AHEAD:
+            key = next(iter(self._waiting))
+            self._staged[key] = self._thread.submit(self._stage, self._waiting.pop(key))
+
+    def _stage(self, unit: Unit) -> Staged:
+        return self._stager.stage(unit, None if unit.source == TRAINING else self._release)
+
+    def _release(self, unit: Unit) -> None:
+        self._send(Released(*self._address, unit.source, unit.ids.start, len(unit.ids)))
+
+    def _ask_for_group(self) -> None:
+        if self._groups:
+            self._send(self._groups.popleft())
+
+    def _send(self, message: object) -> None:
+        # Only a few reads are ever outstanding, so the pipe cannot fill.
+        with self._sending:
+            self._ledger.post(message)

@@ -1,0 +1,86 @@
+"""What the training loop needs of the process that it runs in: a consumer, or `--inline`."""
+
+import abc
+from collections import defaultdict
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from ..coordinator.protocol import Sums
+from ..data.ring import Ring
+from ..data.seeds import derive, seed_generators
+from ..job import Job
+from ..messages import Entered, RowKey, Setting
+from ..runtime.descriptors import Descriptor
+from ..runtime.vitals import Vitals
+from .batches import Staged, Stager, Unit
+from .group import Group
+from .kept import Kept
+
+
+class Leave(BaseException):
+    """Unwinds `train` when the consumer is to exit without the run being complete."""
+
+
+class Host(abc.ABC):
+    def __init__(
+        self,
+        job: Job,
+        setting: Setting,
+        group: Group,
+        ring: Ring,
+        vitals: Vitals,
+        snapshot: Descriptor | None,
+    ) -> None:
+        self.job = job
+        self.setting = setting
+        self.group = group
+        self.vitals = vitals
+        self.position = setting.position
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.rows: dict[RowKey, bytes] = {}
+        self.kept = Kept(setting.generation, group.device, snapshot)
+        self.stager = Stager(job, ring, group.device, vitals, self.seconds)
+        self._generator = None
+        if setting.cuda:
+            self._generator = torch.cuda.default_generators[group.device.index]
+
+    def seed(self, *purpose: int | str) -> None:
+        seed_generators(derive(self.job.seed, *purpose), self._generator)
+
+    def batch(self, source: str, staged: Staged, *purpose: int | str) -> Any:
+        """The batch, with the generators seeded for the user's work on it."""
+        batch = self.stager.deliver(source, staged, derive(self.job.seed, "collate", *purpose))
+        self.seed(*purpose)
+        return batch
+
+    @abc.abstractmethod
+    def enter(self, entered: Entered) -> None:
+        """The kept objects are restored, and the loop begins."""
+
+    @abc.abstractmethod
+    def await_step(self, step: int) -> None:
+        """Returns when the step may begin, or raises `Leave`."""
+
+    @abc.abstractmethod
+    def unit(self, first: int) -> Unit:
+        """The present step's microbatch that starts at this sample."""
+
+    @abc.abstractmethod
+    def microbatch(self, first: int) -> Staged: ...
+
+    @abc.abstractmethod
+    def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
+        """Yields these evaluation groups in order. May raise `Leave` between them."""
+
+    @abc.abstractmethod
+    def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
+        """Completes a step or an evaluation, and moves `position`. May raise `Leave`."""
+
+    @abc.abstractmethod
+    def report(self, message: object) -> None:
+        """Tells the supervisor."""
+
+    def before_update(self) -> None:  # noqa: B027
+        """An optimizer is about to step."""

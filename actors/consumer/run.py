@@ -1,0 +1,212 @@
+"""What `train` is given."""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import checkpoint
+from ..coordinator.protocol import Sums
+from ..data.seeds import generators_preserved
+from ..job import JobError
+from ..loader.datasets import build
+from ..messages import Clock, Entered, Phase, Warned
+from ..schedule import TRAINING
+from .audit import Audit
+from .evaluation import EvaluationPhase
+from .host import Host
+from .step import Step
+
+Evaluate = Callable[[EvaluationPhase], object]
+
+
+class Run:
+    """One incarnation's view of the run."""
+
+    def __init__(self, host: Host) -> None:
+        setting = host.setting
+        self.device: torch.device = host.group.device
+        self.rank: int = host.group.rank
+        self.ranks: int = setting.ranks
+        self.dir = Path(setting.directory)
+        self.id: str = setting.run_id
+        self.total_steps: int = setting.schedule.total_steps
+        self.epoch_steps: int | None = setting.schedule.epoch_steps
+        self._host = host
+        self._logged: dict[str, list[float | torch.Tensor]] = defaultdict(list)
+        self._step: Step | None = None
+        self._entered = self._stop = False
+        self._warned: set[str] = set()
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain values that survive, such as the best score. Restored before `train` is called."""
+        return self._host.kept.run_state
+
+    @state.setter
+    def state(self, values: dict[str, Any]) -> None:
+        self._host.kept.run_state = values
+
+    @property
+    def completed_steps(self) -> int:
+        return self._host.position.step
+
+    @functools.cached_property
+    def dataset(self) -> Any:
+        """The training dataset, built in this process on first use."""
+        with generators_preserved():
+            return build(self._host.job, TRAINING)
+
+    def keep(self, **objects: Any) -> None:
+        """Names what survives. The objects are restored on entering `run.steps()`."""
+        if self._entered:
+            raise JobError("run.keep must come before the loop over run.steps()")
+        for name, value in objects.items():
+            self._host.kept.add(name, value)
+
+    def parallel(self, model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
+        """The model under DistributedDataParallel; the model itself when there is one rank."""
+        return self._host.group.parallel(model, ddp_options)
+
+    def log(self, **numbers: Any) -> None:
+        """Records numbers or scalar tensors, averaged over the step's calls and the ranks."""
+        for name, value in numbers.items():
+            if name in ("step", "phase"):
+                raise JobError(f"run.log records {name!r} itself; choose another name")
+            if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_cpu:
+                self._logged[name].append(value.detach().clone())  # Read at the step's end.
+                continue
+            try:
+                if isinstance(value, str | bytes):
+                    raise TypeError
+                self._logged[name].append(
+                    float(value.detach() if torch.is_tensor(value) else value)
+                )
+            except (TypeError, ValueError, RuntimeError):
+                kind = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+                raise JobError(f"run.log takes single numbers, but {name} is {kind}") from None
+
+    def stop(self) -> None:
+        """Completes the run, on every rank, when this step or evaluation ends."""
+        self._stop = True
+
+    def save(self, name: str) -> Path:
+        """Writes the kept state, atomically, to `NAME.pt` in the run folder. Rank 0 does it."""
+        if not name or Path(name).name != name:
+            raise JobError(f"run.save takes a name without a folder, not {name!r}")
+        path = self.dir / f"{name.removesuffix('.pt')}.pt"
+        if self.rank == 0:
+            host = self._host
+            step = self._step.number if self._step else host.position.step
+            position = {"step": step, "evaluated": True, "stopping": False}
+            at_boundary = host.vitals.phase == Phase.AFTER_THE_LOOP
+            block = host.setting.facts | position | {"at_boundary": at_boundary}
+            checkpoint.write(path, host.kept.capture(), block)
+        return path
+
+    def steps(self, evaluate: Evaluate | None = None) -> Iterator[Step]:
+        """Yields the steps that are left. Asking for the next one completes the last."""
+        host, schedule = self._host, self._host.setting.schedule
+        self._enter(evaluate)
+        audit = Audit(host) if host.setting.audit else None
+        clock = Clock.FIRST_STEP
+        if self._stop:  # Before the loop, where the ranks have not agreed on anything yet.
+            self._warn("run.stop() came before the loop, so it takes effect after the next step")
+        while not schedule.is_final(host.position):
+            if schedule.evaluation_due(host.position):
+                self._evaluate(evaluate)
+                continue
+            number = host.position.step + 1
+            host.await_step(number)
+            step = self._step = Step(host, number)
+            if audit:
+                audit.before(step)
+            host.vitals.begin(clock, number)
+            host.vitals.phase = Phase.FORWARD
+            started_s = time.perf_counter()
+            host.group.begin_step()
+            host.seed("step", number)
+            try:
+                yield step
+            finally:
+                host.vitals.rest()
+                host.seconds["training"] += time.perf_counter() - started_s
+            self._finish_step(step, left=False)
+            clock = Clock.STEP
+        if audit:
+            audit.after()
+        host.seed("end")
+        host.vitals.phase = Phase.AFTER_THE_LOOP
+
+    def _enter(self, evaluate: Evaluate | None) -> None:
+        host = self._host
+        if self._entered:
+            raise JobError("train may loop over run.steps() only once")
+        self._entered = True
+        if host.setting.schedule.evaluates and evaluate is None:
+            self._warn("the job has an Evaluation, but run.steps() was given no function for it")
+        if self.ranks > 1 and not host.group.models and self.total_steps:
+            self._warn("run.parallel was not called, so the ranks do not share their gradients")
+        host.vitals.phase = Phase.RESTORE
+        done = host.kept.restore()
+        register_optimizer_step_pre_hook(self._before_update)
+        host.enter(Entered(str(self.device), done, self._take_logged()))
+
+    def _evaluate(self, evaluate: Evaluate | None) -> None:
+        host, started_s = self._host, time.perf_counter()
+        host.vitals.phase = Phase.EVALUATION
+        host.seed("evaluation", host.position.step)
+        if evaluate:
+            evaluate(EvaluationPhase(host))
+        host.rows.clear()
+        host.seconds["evaluation"] += time.perf_counter() - started_s
+        host.finish(host.position.step, True, self._take_logged(), self._stop, False)
+
+    def _finish_step(self, step: Step, left: bool) -> None:
+        step._over = True
+        self._host.finish(step.number, False, self._take_logged(), self._stop, left)
+        self._step = None
+
+    def _conclude(self) -> Sums:
+        """`train` has returned. Returns what it logged after the loop."""
+        if not self._entered:
+            raise JobError("train returned without looping over run.steps()")
+        if self._step:
+            self._finish_step(self._step, left=True)
+        elif not self._host.setting.schedule.is_final(self._host.position):
+            raise JobError("train caught an error from run.steps(), and returned in mid-run")
+        return self._take_logged()
+
+    def _take_logged(self) -> Sums:
+        sums = {name: (sum(map(float, calls)), len(calls)) for name, calls in self._logged.items()}
+        self._logged.clear()
+        return sums
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        host = self._host
+        host.before_update()
+        if self._step is None:
+            return
+        host.vitals.phase = Phase.UPDATE
+        # A kept wrapper, such as Lookahead, shares the groups of the optimizer inside it.
+        groups = (getattr(kept, "param_groups", None) for kept in host.kept.objects.values())
+        if not any(kept is optimizer.param_groups for kept in groups):
+            self._warn(
+                f"an optimizer ({type(optimizer).__name__}) steps but is not kept, so a restart "
+                "would lose its state; add it to run.keep"
+            )
+        elif self._step._is_between_microbatches():
+            raise JobError(
+                "a kept optimizer stepped between two microbatches; call optimizer.step() after "
+                "`for batch in step.microbatches():`"
+            )
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._host.report(Warned(text))

@@ -1,0 +1,149 @@
+"""When rank 0 takes a snapshot, and how it gets one off a GPU without holding up the next step."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+import attrs
+import torch
+from torch.optim import Optimizer
+
+from ..messages import Setting, Snapshotted, Spare
+from ..schedule import Position
+from . import snapshot
+from .kept import Kept
+
+_BUDGET = 0.02  # The share of the time that optional snapshots may take.
+_GPU_BYTES_PER_S = 20e9  # About what PCIe 4 carries.
+
+
+@attrs.frozen
+class _InFlight:
+    """A snapshot that the GPU is still copying, while the next forward pass runs."""
+
+    message: Snapshotted
+    spare: Spare
+    before: Position | None
+    copied: torch.cuda.Event
+    sources: list[torch.Tensor]
+    versions: list[int]
+
+
+class Snapshotter:
+    def __init__(
+        self, setting: Setting, kept: Kept, publish: Callable[[Snapshotted], None]
+    ) -> None:
+        self.spare: Spare | None = None
+        self.last: Position | None = None
+        self.asked = False
+        self._setting = setting
+        self._kept = kept
+        self._publish = publish
+        self._buffers: dict[int, snapshot.Buffer] = {}
+        self._gap = min(setting.retained_steps, setting.policy.snapshot_every or 1 << 62)
+        self._costs_s: deque[float] = deque(maxlen=3)
+        self._taken_s = 0.0
+        self._in_flight: _InFlight | None = None
+        self._stream = torch.cuda.Stream() if setting.cuda else None
+        self._overlap = True
+
+    def on_spare(self, spare: Spare) -> None:
+        self.spare = spare
+        for number in self._buffers.keys() - set(spare.alive):
+            self._buffers.pop(number).release()
+
+    def is_needed(self, position: Position) -> bool:
+        """Whether the run cannot go on, or would break a promise, without a snapshot here."""
+        schedule, every = self._setting.schedule, self._setting.policy.checkpoint_every
+        return position != self.last and (
+            self.last is None
+            or self.asked
+            or position.step - self.last.step >= self._gap
+            or position.evaluated
+            or schedule.horizon(position) == position.step
+            or (every is not None and position.step % every == 0)
+        )
+
+    def is_affordable(self, position: Position) -> bool:
+        if self.spare is None or position == self.last:
+            return False
+        # A buffer's first use costs several times its later ones, so go by the least.
+        cost_s = min(self._costs_s) if len(self._costs_s) == self._costs_s.maxlen else 0.0
+        return cost_s <= _BUDGET * (time.perf_counter() - self._taken_s)
+
+    def take(self, position: Position, spare: Spare) -> None:
+        started_s = time.perf_counter()
+        if spare.buffer not in self._buffers:
+            self._buffers[spare.buffer] = snapshot.Buffer(spare.memory)
+        targets, sources = self._buffers[spare.buffer].lay_out(self._kept.capture())
+        message = Snapshotted(position, spare.buffer)
+        if self._stream is None:
+            snapshot.copy(targets, sources)
+            self._publish(message)
+        else:
+            self._start_copy(self._stream, message, spare, targets, sources)
+        self.spare, self.last, self.asked = None, position, False
+        self._taken_s = time.perf_counter()
+        # What overlaps the forward pass is not free: it holds up the optimizer if it is slow.
+        on_gpu_s = sum(source.nbytes for source in sources if source.is_cuda) / _GPU_BYTES_PER_S
+        self._costs_s.append(self._taken_s - started_s + on_gpu_s)
+
+    def before_update(self) -> None:
+        """Keeps an optimizer from changing what is still being copied."""
+        flight = self._in_flight
+        if flight is None:
+            return
+        torch.cuda.current_stream().wait_event(flight.copied)
+        self._check(flight)
+        if self._in_flight:
+            self._in_flight = attrs.evolve(flight, sources=[], versions=[])
+
+    def settle(self, wait: bool) -> None:
+        """Publishes the snapshot in flight, if its copy has ended or we are to wait for that."""
+        if self._in_flight:
+            self._check(self._in_flight)
+        if (flight := self._in_flight) and (wait or flight.copied.query()):
+            flight.copied.synchronize()
+            self._in_flight = None
+            self._publish(flight.message)
+
+    def _check(self, flight: _InFlight) -> None:
+        if [source._version for source in flight.sources] != flight.versions:
+            # The step changed a parameter outside the optimizer, so the copy may be torn.
+            flight.copied.synchronize()
+            self._in_flight, self._overlap = None, False
+            self.spare, self.last, self.asked = flight.spare, flight.before, True
+
+    def _start_copy(
+        self,
+        stream: torch.cuda.Stream,
+        message: Snapshotted,
+        spare: Spare,
+        targets: list[torch.Tensor],
+        sources: list[torch.Tensor],
+    ) -> None:
+        # Only what waits for an optimizer may be copied late. Buffers change in the forward pass.
+        guarded = self._optimized() if self._overlap else set()
+        late = [source.is_cuda and source.data_ptr() in guarded for source in sources]
+
+        def pick(tensors: list[torch.Tensor], wanted: bool) -> list[torch.Tensor]:
+            return [t for t, is_late in zip(tensors, late, strict=True) if is_late == wanted]
+
+        snapshot.copy(pick(targets, False), pick(sources, False), wait=False)
+        stream.wait_stream(torch.cuda.current_stream())
+        overlapping = pick(sources, True)
+        with torch.cuda.stream(stream):
+            snapshot.copy(pick(targets, True), overlapping, wait=False)
+        versions = [source._version for source in overlapping]
+        copied = stream.record_event()
+        self._in_flight = _InFlight(message, spare, self.last, copied, overlapping, versions)
+
+    def _optimized(self) -> set[int]:
+        addresses: set[int] = set()
+        for optimizer in self._kept.of_type(Optimizer):
+            for parameter, state in optimizer.state.items():
+                tensors = (
+                    value for value in (parameter, *state.values()) if torch.is_tensor(value)
+                )
+                addresses.update(t.data_ptr() for t in tensors if t.layout is torch.strided)
+        return addresses

@@ -1,0 +1,208 @@
+"""One optimizer update, in microbatches whose gradients add up to the whole batch's."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..job import JobError
+from ..messages import Phase
+from ..schedule import TRAINING, share, split
+from .host import Host
+
+
+class LossLimitExceeded(ArithmeticError):
+    pass
+
+
+class Step:
+    """What `run.steps()` yields."""
+
+    def __init__(self, host: Host, number: int) -> None:
+        setting, schedule = host.setting, host.setting.schedule
+        self.number = number
+        self.epoch = schedule.epoch(number)
+        self.ends_epoch = bool(schedule.epoch_steps and number % schedule.epoch_steps == 0)
+        self.replayed = number <= setting.highest_step
+        places = share(schedule.batch_size, setting.ranks, host.group.rank)
+        first = (number - 1) * schedule.batch_size
+        self._parts = split(range(first + places.start, first + places.stop), setting.microbatch)
+        self._host = host
+        self._passes = 0
+        self._pass: _Pass | None = None
+        self._weighted = self._over = False
+
+    def microbatches(self) -> Iterator[Any]:
+        """This rank's share of the batch, on `run.device`. Call it again for another pass."""
+        host, number = self._host, self._passes
+        self._passes += 1
+        current = self._pass = _Pass(host)
+        host.group.begin_pass()
+        try:
+            for ids in self._parts:
+                if self._over:
+                    raise JobError(f"step {self.number} is over, so its samples are gone")
+                current.begin(len(ids), last=ids is self._parts[-1])
+                host.vitals.phase = Phase.LOADING
+                staged = host.microbatch(ids.start)
+                batch = host.batch(TRAINING, staged, "microbatch", ids.start, number)
+                del staged
+                host.vitals.phase = Phase.FORWARD
+                yield batch
+                del batch
+            current.end()
+            host.seed("pass", self.number, number)
+            host.vitals.phase = Phase.UPDATE
+        finally:
+            host.group.synchronise_gradients(True)
+            if self._pass is current and len(self._parts) > 1:
+                self._pass = None
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        weight: float | torch.Tensor | None = None,
+        scaler: Any = None,
+        **options: Any,
+    ) -> None:
+        """Adds this microbatch's part of the gradient of the whole batch's mean loss.
+
+        `loss` is a mean over the microbatch's samples, or over `weight` items such as tokens.
+        `scaler` is a `GradScaler`, and `options` go to `Tensor.backward`.
+        """
+        if self._pass is None or self._over:
+            raise JobError("step.backward belongs inside `for batch in step.microbatches():`")
+        if weight is not None and self._pass.weight is None:
+            if self._weighted:
+                raise JobError("step.backward takes a weight in only one pass of a step")
+            self._weighted = True
+        self._host.vitals.phase = Phase.BACKWARD
+        self._pass.backward(loss, None if weight is None else float(weight), scaler, options)
+        self._host.vitals.phase = Phase.FORWARD
+
+    def _is_between_microbatches(self) -> bool:
+        return self._pass is not None and self._pass.is_partial
+
+
+class _Pass:
+    """One trip through a step's microbatches.
+
+    With weights the divisor is known only at the last microbatch. Until then gradients accumulate
+    in units of the largest weight so far, which keeps each factor near 1 for fp16's sake.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.weight: float | None = None
+        self._host = host
+        self._size = self._calls = self._calls_before = 0
+        self._last = self._normalised = False
+        self._unit = 0.0
+        self._leaves: dict[int, torch.Tensor] = {}
+        self._witness: tuple[torch.Tensor, torch.Tensor, int] | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        """Some of the gradient is there, and more is to come."""
+        return self._calls > 0 and (not self._last or self._calls == self._calls_before)
+
+    def begin(self, size: int, last: bool) -> None:
+        self._check_gradients()
+        self._size, self._last, self._calls_before = size, last, self._calls
+        self._host.group.synchronise_gradients(last)
+
+    def end(self) -> None:
+        if self.is_partial and self._host.group.ranks > 1:
+            raise JobError(
+                "with several ranks the last microbatch must call step.backward, since that is "
+                "when gradients are synchronised; give weight=0 if it is to add nothing"
+            )
+        if self.weight and not self._normalised:
+            self._rescale(self.weight)
+        self._calls = 0
+
+    def backward(
+        self, loss: torch.Tensor, weight: float | None, scaler: Any, options: dict[str, Any]
+    ) -> None:
+        group = self._host.group
+        if self._calls and (weight is None) != (self.weight is None):
+            raise JobError("give step.backward a weight in every call of a pass, or in none")
+        self._check_gradients()
+        limit = self._host.setting.policy.loss_limit
+        if limit is not None and weight != 0:
+            value = loss.item()
+            if not math.isfinite(value) or value > limit:
+                raise LossLimitExceeded(f"the loss is {value:g}, and loss_limit is {limit:g}")
+        if weight is not None:
+            factor = self._weigh(loss, weight)
+        else:
+            factor = self._size * group.ranks / self._host.job.batch_size  # DDP averages.
+            if limit is not None and self._last:
+                group.sum(0)  # No rank goes on to its optimizer until all have passed the limit.
+        self._calls += 1
+        scaled = loss if factor == 1 else loss * factor
+        # A mean over no items is NaN, so multiplying by 0 is not enough. DDP needs the call itself.
+        muted = [] if factor else [p.register_hook(torch.zeros_like) for p in self._leaves.values()]
+        (scaler.scale(scaled) if scaler else scaled).backward(**options)
+        for hook in muted:
+            hook.remove()
+        if not self._last:
+            self._choose_witness(loss)
+
+    def _weigh(self, loss: torch.Tensor, weight: float) -> float:
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"step.backward's weight must be finite and not negative: {weight}")
+        if self._normalised:
+            raise JobError("with a weight, call step.backward once per microbatch: sum the losses")
+        self.weight = (self.weight or 0.0) + weight
+        if not weight or not self._last:
+            self._find_leaves(loss)
+        if self._last:
+            self._normalised = True
+            self._rescale(self._host.group.sum(self.weight) / self._host.group.ranks)
+        elif weight > 2 * self._unit:
+            self._rescale(weight)
+        return weight / self._unit if weight else 0.0
+
+    def _find_leaves(self, loss: torch.Tensor) -> None:
+        found = list(_leaves(loss))
+        if not self._leaves:  # Re-entrant checkpointing hides parameters from the graph.
+            found += self._host.kept.parameters()
+            found += (p for model in self._host.group.models for p in model.parameters())
+        self._leaves.update((id(p), p) for p in found if p.requires_grad and p.is_leaf)
+
+    def _rescale(self, unit: float) -> None:
+        if self._unit and unit != self._unit:
+            gradients = [p.grad for p in self._leaves.values() if p.grad is not None]
+            if gradients:
+                torch._foreach_mul_(gradients, self._unit / unit)
+        self._unit, self._witness = unit, None
+
+    def _choose_witness(self, loss: torch.Tensor) -> None:
+        """Notes one gradient, whose loss will show that they have all been cleared."""
+        candidates = [self._witness[0]] if self._witness else _leaves(loss)
+        for leaf in candidates:
+            if leaf.grad is not None:
+                self._witness = leaf, leaf.grad, leaf.grad._version
+                return
+
+    def _check_gradients(self) -> None:
+        if self._witness is None or not self.is_partial:
+            return
+        leaf, gradient, version = self._witness
+        if leaf.grad is None or (gradient._version != version and not leaf.grad.any()):
+            raise JobError(
+                "gradients were cleared between two microbatches; call zero_grad() outside "
+                "`for batch in step.microbatches():`"
+            )
+
+
+def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    stack, seen = [loss.grad_fn], set()
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                yield node.variable
+            stack.extend(parent for parent, _ in node.next_functions)

@@ -1,0 +1,225 @@
+"""The loop's host in a consumer: its side of the protocol with the ledger and the coordinator."""
+
+import time
+from collections.abc import Generator
+
+import torch
+
+from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready, Sums
+from ..data.ring import Ring
+from ..job import Job
+from ..ledger.protocol import Grant
+from ..messages import (
+    COORDINATOR,
+    LEDGER,
+    Appointment,
+    Entered,
+    GpuMemory,
+    Halted,
+    Metered,
+    Phase,
+    Spare,
+    TakeSnapshot,
+)
+from ..runtime.actor import Mailroom, Quit
+from ..schedule import TRAINING, Position
+from .batches import Staged, Unit
+from .feed import Feed
+from .group import Group
+from .host import Host, Leave
+from .snapshotter import Snapshotter
+
+_METER_S = 0.1
+
+
+class SupervisedHost(Host):
+    def __init__(self, job: Job, appointment: Appointment, mailroom: Mailroom) -> None:
+        setting = appointment.setting
+        group = Group(appointment.rank, setting.ranks, setting.cuda, appointment.rendezvous)
+        ring = Ring(appointment.ring)
+        super().__init__(job, setting, group, ring, mailroom.vitals, appointment.snapshot)
+        self.rows.update(appointment.rows)
+        self._mailroom = mailroom
+        self._address = appointment.term, appointment.rank
+        self._coordinator = mailroom.connect(
+            "the coordinator", appointment.coordinator, COORDINATOR.accepts
+        )
+        ledger = mailroom.connect("the ledger", appointment.ledger, LEDGER.accepts)
+        self._feed = Feed(appointment, ledger, self.stager)
+        self._snapshotter = Snapshotter(setting, self.kept, self._to_coordinator)
+        self._abandoned: list[tuple[str, int]] = []
+        self._halting = appointment.halt_on_entry
+        self._ready = self._permitted = self._steps = 0
+        self._metered_s = 0.0
+        self._feed.advance(self.position)
+
+    def enter(self, entered: Entered) -> None:
+        self.report(entered)
+        if self.kept.is_same_code and self.kept.is_as_saved():
+            self._snapshotter.last = self.position
+        self._at_boundary()
+
+    def await_step(self, step: int) -> None:
+        self.vitals.phase = Phase.WAITING
+        self._say_if_ready(step)
+        if self._permitted < step:
+            started_s = time.perf_counter()
+            self._snapshotter.settle(wait=not self._feed.unit(TRAINING, self._feed.first_id(step)))
+            while self._permitted < step:
+                self._pump(_METER_S * 5)
+                self._obey()
+                self._say_if_ready(step)
+                now_s = time.perf_counter()
+                self.seconds["waiting" if self._ready < step else "agreeing"] += now_s - started_s
+                started_s = now_s
+                self.meter()
+
+    def unit(self, first: int) -> Unit:
+        return self._await_unit(TRAINING, first)
+
+    def microbatch(self, first: int) -> Staged:
+        self._pump(0)
+        return self._feed.take(self.unit(first))
+
+    def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
+        self._return_abandoned()
+        self._feed.expect_groups(self.position.step, source, groups)
+        taken = 0
+        try:
+            for ids in groups:
+                self._pump(0)
+                self._obey()
+                staged = self._feed.take(self._await_unit(source, ids.start))
+                taken += 1
+                self.meter()
+                yield staged
+        except GeneratorExit:  # The function raised. `evaluate` may catch that and map again.
+            never_asked = self._feed.abandon_groups()
+            self._abandoned += [
+                (source, g.start) for g in groups[taken:] if g.start not in never_asked
+            ]
+            raise
+
+    def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
+        self._return_abandoned()
+        self._feed.forget(step)
+        self._steps += not evaluation
+        self._to_coordinator(Finished(*self._address, step, evaluation, logged, stop, left))
+        if self.group.ranks == 1:
+            stopping = stop or left or self.position.stopping
+            self.position = Position(step, evaluation or left, stopping)
+            self._pump(0)
+        else:
+            started_s, before = time.perf_counter(), self.position
+            self.vitals.phase = Phase.WAITING
+            self._say_if_ready(step + 1)
+            while self.position is before:
+                if self._halting:  # In mid-evaluation: the coordinator agrees to nothing more.
+                    self._leave()
+                self._pump(None)
+            self.seconds["agreeing"] += time.perf_counter() - started_s
+        self._at_boundary()
+
+    def report(self, message: object) -> None:
+        self._mailroom.parent.tell(message)
+
+    def before_update(self) -> None:
+        self._snapshotter.before_update()
+
+    def meter(self, force: bool = False) -> None:
+        now_s = time.perf_counter()
+        if force or now_s - self._metered_s > _METER_S:
+            self._metered_s = now_s
+            self.report(Metered(self._steps, dict(self.seconds), self._gpu_memory()))
+
+    def _gpu_memory(self) -> GpuMemory | None:
+        if not self.setting.cuda:
+            return None
+        device, stats = self.group.device, torch.cuda.memory_stats(self.group.device)
+        properties = torch.cuda.get_device_properties(device)
+        names = (
+            "allocated_bytes.all.current",
+            "reserved_bytes.all.current",
+            "allocated_bytes.all.peak",
+        )
+        sizes = [stats.get(name, 0) for name in names]
+        return GpuMemory(f"GPU-{properties.uuid}", properties.total_memory, *sizes)
+
+    def _at_boundary(self) -> None:
+        position, snapshotter = self.position, self._snapshotter
+        self._feed.advance(position)
+        if self.group.rank == 0:
+            snapshotter.settle(wait=False)
+            if snapshotter.is_needed(position) or snapshotter.is_affordable(position):
+                self._snapshot(wait=self.setting.schedule.horizon(position) == position.step)
+        self.meter()
+        if not self.setting.schedule.is_final(position):
+            self._obey()
+
+    def _obey(self) -> None:
+        """Acts on the orders that have come. In an evaluation the snapshot is there already."""
+        if self.group.rank == 0 and (self._halting or self._snapshotter.asked):
+            self._snapshot(wait=True)
+            self._snapshotter.asked = False
+        if self._halting:
+            self._leave()
+
+    def _leave(self) -> None:
+        self.meter(force=True)
+        self.report(Halted())
+        raise Leave
+
+    def _snapshot(self, wait: bool) -> None:
+        snapshotter, phase, started_s = self._snapshotter, self.vitals.phase, time.perf_counter()
+        self.vitals.phase = Phase.SNAPSHOT
+        snapshotter.settle(wait=True)
+        if snapshotter.last != self.position:
+            while snapshotter.spare is None:
+                self._pump(None)
+            snapshotter.take(self.position, snapshotter.spare)
+            snapshotter.settle(wait=wait)
+        self.vitals.phase = phase
+        self.seconds["snapshot"] += time.perf_counter() - started_s
+
+    def _say_if_ready(self, step: int) -> None:
+        if self._ready < step and self._feed.unit(TRAINING, self._feed.first_id(step)):
+            self._ready = step
+            if self.group.ranks == 1:
+                self._permitted = step
+            else:
+                self._to_coordinator(Ready(*self._address, step))
+
+    def _await_unit(self, source: str, first: int) -> Unit:
+        while (unit := self._feed.unit(source, first)) is None:
+            self._pump(None)
+            self._obey()
+        return unit
+
+    def _return_abandoned(self) -> None:
+        """Reads, and so releases, the groups that a failed `map` had asked for."""
+        while self._abandoned:
+            self._feed.take(self._await_unit(*self._abandoned.pop(0)))
+
+    def _to_coordinator(self, message: object) -> None:
+        self._coordinator.post(message)
+        while not self._coordinator.channel.flush():
+            self._coordinator.channel.wait(None)
+
+    def _pump(self, timeout_s: float | None) -> None:
+        for link in self._mailroom.collect(timeout_s):
+            while link.unread:
+                match link.unread.popleft():
+                    case Grant() as grant:
+                        self._feed.on_grant(grant)
+                    case Spare() as spare:
+                        self._snapshotter.on_spare(spare)
+                    case Agreed(position):
+                        self.position = position
+                    case Go(step):
+                        self._permitted = step
+                    case Halt():
+                        self._halting = True
+                    case TakeSnapshot():
+                        self._snapshotter.asked = True
+                    case Quit():
+                        raise Leave

@@ -1,0 +1,104 @@
+"""Any picklable tree as plain bytes, with its tensors' and arrays' data kept out of the pickle.
+
+A tensor that went through `multiprocessing`'s pickler would become a handle that dies with its
+sender. Here it becomes its bytes, which are copied once and can be read in place.
+"""
+
+import io
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+Bytes = npt.NDArray[np.uint8]
+ALIGNMENT = 64  # As torch's own allocator has it. Some kernels' rounding depends on alignment.
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor that its dtype, shape and bytes describe in full."""
+    return (
+        type(value) is torch.Tensor
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+    )
+
+
+def bytes_of(tensor: torch.Tensor) -> Bytes:
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def tensor_over(data: Any, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor that shares `data`'s memory and keeps it alive."""
+    if not len(data):
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(data, dtype=dtype).view(shape)
+
+
+def _rebuild(data: Any, dtype: torch.dtype, shape: tuple[int, ...], cuda: bool) -> torch.Tensor:
+    tensor = tensor_over(data, dtype, shape)
+    return tensor.cuda() if cuda else tensor
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_plain(value):
+            data = pickle.PickleBuffer(bytes_of(value).data)
+            return _rebuild, (data, value.dtype, tuple(value.shape), value.is_cuda)
+        if type(value) is np.ndarray and not (value.flags.c_contiguous and value.flags.writeable):
+            return value.copy().__reduce_ex__(5)
+        return NotImplemented
+
+
+class Packed:
+    """A count, each part's size, then the parts on aligned offsets: the pickle and its buffers."""
+
+    def __init__(self, tree: object) -> None:
+        file = io.BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
+        _Pickler(file, 5, buffer_callback=buffers.append).dump(tree)
+        parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        table = struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts))
+        self.pieces = [(0, memoryview(table))]
+        self.size_bytes = len(table)
+        for part in parts:
+            self.pieces.append((aligned(self.size_bytes), part))
+            self.size_bytes = aligned(self.size_bytes) + len(part)
+
+    def write(self, target: memoryview) -> None:
+        for offset, piece in self.pieces:
+            target[offset : offset + len(piece)] = piece
+
+    def __bytes__(self) -> bytes:
+        data = bytearray(self.size_bytes)
+        self.write(memoryview(data))
+        return bytes(data)
+
+
+def unpack(data: Bytes) -> Any:
+    """The tree, whose tensors and arrays share `data`'s memory."""
+    (count,) = struct.unpack_from("<q", data.data)
+    end = 8 * (count + 1)
+    parts = []
+    for size in struct.unpack_from(f"<{count}q", data.data, 8):
+        parts.append(data[aligned(end) : aligned(end) + size])
+        end = aligned(end) + size
+    return pickle.loads(parts[0].data, buffers=parts[1:])
+
+
+def fresh_bytes(size_bytes: int) -> Bytes:
+    return torch.empty(size_bytes, dtype=torch.uint8).numpy()
+
+
+def unpack_copy(data: bytes) -> Any:
+    own = fresh_bytes(len(data))
+    own[:] = np.frombuffer(data, np.uint8)
+    return unpack(own)

@@ -1,0 +1,161 @@
+"""The slots: one sample each, in shared memory.
+
+A slot is a header and a payload. The header names the sample, so that a reader can check what it
+was given. The payload is the sample's fields followed by their layout, or, for a sample of any
+other shape, the packed sample. One that outgrows its slot goes to that slot's part of a sparse
+spill file, so no sample is too large and the ring never has to be rebuilt.
+"""
+
+import ctypes
+import mmap
+import os
+import pickle
+import struct
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .. import memory
+from ..job import JobError
+from ..ledger.protocol import Runs
+from ..messages import RingHandle
+from .layout import Field, Layout, Writer
+from .packing import Bytes, Packed, aligned, unpack
+
+HEADER_BYTES = 64
+_HEADER = struct.Struct("5q")
+_ID, _SOURCE, _FORM, _SIZE, _SPILLED = range(5)
+_PACKED = 0  # Any other form is a layout's digest.
+_SPILL_BYTES = 1 << 43  # Within what the file systems that may stand in for memfd allow.
+_PUNCH_HOLE = 3
+_CHECKED_SPILL_BYTES = 1 << 24
+_MOST_LAYOUTS = 256
+
+Allocate = Callable[[int], Bytes]
+
+
+def slot_bytes_for(sample: object) -> int:
+    """A slot size for samples like this one, with room to spare if they may be ragged."""
+    layout = Layout.of(sample)
+    packed = Packed(sample).size_bytes
+    payload = max(layout.size_bytes + len(layout.blob), packed) if layout else packed * 5 // 4
+    return HEADER_BYTES + aligned(payload)
+
+
+class Ring:
+    def __init__(self, handle: RingHandle) -> None:
+        self._handle = handle
+        self._slot_bytes = handle.slot_bytes
+        self._room = handle.slot_bytes - HEADER_BYTES
+        self._stride = _SPILL_BYTES // handle.slots // mmap.PAGESIZE * mmap.PAGESIZE
+        self._map = mmap.mmap(handle.memory.fileno(), handle.slots * handle.slot_bytes)
+        self._bytes = np.frombuffer(self._map, np.uint8)
+        self._rows = self._bytes.reshape(handle.slots, handle.slot_bytes)
+        self._headers = self._rows[:, : _HEADER.size].view(np.int64)
+        self._layouts: dict[int, Layout] = {}
+
+    def writer(self, source: str, first_sample: object) -> Callable[[int, int, object], None]:
+        """`write(slot, id, sample)`, quickest for samples that are shaped like the first."""
+        tag, view, slot_bytes = zlib.crc32(source.encode()), memoryview(self._map), self._slot_bytes
+        words, pack_into = view.cast("q"), _HEADER.pack_into
+        layout = Layout.of(first_sample)
+        if layout is None or layout.size_bytes + len(layout.blob) > self._room:
+            return lambda slot, sample_id, sample: self._write_packed(slot, sample_id, tag, sample)
+        write_fields: Writer = layout.writer(self._bytes)
+        size, digest, blob = layout.size_bytes, layout.digest, layout.blob
+
+        def write(slot: int, sample_id: int, sample: object) -> None:
+            at = slot * slot_bytes
+            if not write_fields(sample, at + HEADER_BYTES):
+                self._write_packed(slot, sample_id, tag, sample)
+                return
+            end = at + HEADER_BYTES + size
+            view[end : end + len(blob)] = blob
+            if words[at // 8 + _SPILLED]:
+                self._trim_spill(slot, 0)
+            pack_into(view, at, sample_id, tag, digest, size, 0)
+
+        return write
+
+    def _write_packed(self, slot: int, sample_id: int, tag: int, sample: object) -> None:
+        packed = Packed(sample)
+        spilled = packed.size_bytes if packed.size_bytes > self._room else 0
+        if spilled < self._headers[slot, _SPILLED] // 2:
+            self._trim_spill(slot, spilled)
+        held = max(spilled, int(self._headers[slot, _SPILLED]))
+        if spilled:
+            self._spill(slot, sample_id, packed)
+        else:
+            packed.write(self._rows[slot, HEADER_BYTES:].data)
+        self._headers[slot] = sample_id, tag, _PACKED, packed.size_bytes, held
+
+    def _spill(self, slot: int, sample_id: int, packed: Packed) -> None:
+        purpose = f"sample {sample_id}"
+        if packed.size_bytes > self._stride:
+            raise JobError(f"{purpose} is too large for a run with so many slots; use fewer")
+        growth = packed.size_bytes - int(self._headers[slot, _SPILLED])
+        if growth > _CHECKED_SPILL_BYTES:
+            memory.require(growth, purpose, "use fewer slots")
+        memory.allocate(self._handle.spill, slot * self._stride, packed.size_bytes, purpose)
+        for offset, piece in packed.pieces:
+            done = 0
+            while done < len(piece):
+                at = slot * self._stride + offset + done
+                done += os.pwrite(self._handle.spill.fileno(), piece[done:], at)
+
+    def _trim_spill(self, slot: int, keep_bytes: int) -> None:
+        """Gives back the pages of an unusually large sample."""
+        start, size = slot * self._stride + keep_bytes, self._stride - keep_bytes
+        fallocate = ctypes.CDLL(None).fallocate
+        fallocate(self._handle.spill.fileno(), _PUNCH_HOLE, *map(ctypes.c_int64, (start, size)))
+        self._headers[slot, _SPILLED] = keep_bytes
+
+    def check(self, source: str, first: int, runs: Runs) -> Layout | None:
+        """Raises unless the slots hold these samples. Returns their layout, if they share one."""
+        headers = np.concatenate([self._headers[slot : slot + count] for slot, count in runs])
+        ids = np.arange(first, first + len(headers))
+        wrong = (headers[:, _ID] != ids) | (headers[:, _SOURCE] != zlib.crc32(source.encode()))
+        if wrong.any():
+            at = int(wrong.argmax())
+            raise RuntimeError(
+                f"the slot granted for {source or 'training'} sample {ids[at]} is stale or "
+                f"misordered: it holds a sample {headers[at, _ID]}"
+            )
+        forms: npt.NDArray[np.int64] = headers[:, _FORM]
+        return self._layout(runs[0][0]) if (forms == forms[0]).all() else None
+
+    def gather(self, field: Field, runs: Runs, target: Bytes) -> None:
+        """Copies one field of each slot into `target`, back to back."""
+        start, size = HEADER_BYTES + field.offset, field.size_bytes
+        rows, row = target.reshape(-1, size), 0
+        for slot, count in runs:
+            rows[row : row + count] = self._rows[slot : slot + count, start : start + size]
+            row += count
+
+    def sample(self, slot: int, allocate: Allocate, *, borrow: bool = False) -> Any:
+        """The sample in memory from `allocate`; or, if it may borrow, perhaps in the slot's own."""
+        size = int(self._headers[slot, _SIZE])
+        payload = self._rows[slot, HEADER_BYTES : HEADER_BYTES + size]
+        if size > self._room:
+            payload, done = allocate(size), 0
+            while done < size:
+                at = slot * self._stride + done
+                done += os.preadv(self._handle.spill.fileno(), [payload[done:].data], at)
+        elif not borrow:
+            own = allocate(size)
+            own[:] = payload
+            payload = own
+        layout = self._layout(slot)
+        return layout.build(lambda field: field.read(payload)) if layout else unpack(payload)
+
+    def _layout(self, slot: int) -> Layout | None:
+        form, size = self._headers[slot, _FORM : _SIZE + 1].tolist()
+        if form != _PACKED and form not in self._layouts:
+            if len(self._layouts) > _MOST_LAYOUTS:
+                self._layouts.clear()
+            blob = self._rows[slot, HEADER_BYTES + size :]
+            self._layouts[form] = Layout(*pickle.loads(blob.data))
+        return self._layouts.get(form)

@@ -1,0 +1,48 @@
+"""Seeds that depend on nothing but the job's seed and what they are for.
+
+Stored runs continue bit for bit only while these functions stay as they are.
+"""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+Words = npt.NDArray[np.uint64]
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit seed, unrelated to that of any other `parts`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def scramble(words: Words, key: int) -> Words:
+    """The SplitMix64 generator's outputs at these positions of the stream `key`."""
+    words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def seed_generators(seed: int, device: torch.Generator | None = None) -> None:
+    """Seeds torch, NumPy and `random`. `torch.manual_seed` would take a hundred times as long."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed >> 32)  # Torch's is the same generator, and uses the low half.
+    random.seed(seed)
+    if device is not None:
+        device.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def generators_preserved() -> Iterator[None]:
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

@@ -1,0 +1,54 @@
+"""The ledger owner: the ledger, its pipes and a clock."""
+
+import time
+from typing import Any
+
+from ..messages import CONSUMER, LEDGER, WORKER, Hire, Inspect, Rewind
+from ..runtime.actor import Actor
+from ..runtime.link import Link
+from .machine import Ledger, Terms
+from .protocol import Grant, Hired, Load, WorkerLost
+from .view import view
+
+
+class LedgerOwner(Actor):
+    accepts = LEDGER.accepts
+
+    def __init__(self, terms: Terms) -> None:
+        self._ledger = Ledger(terms)
+        self._workers: dict[int, Link] = {}
+        self._readers: list[Link] = []
+        self._term_links: list[Link] = []
+
+    def receive(self, message: Any) -> object:
+        mailroom = self._mailroom
+        match message:
+            case Inspect():
+                return view(self._ledger, time.monotonic())
+            case Hire(worker, end):
+                self._workers[worker] = mailroom.connect("a worker", end, WORKER.accepts)
+                self._apply(Hired(worker))
+            case WorkerLost(worker):
+                if worker in self._workers:
+                    for loaded in mailroom.disconnect(self._workers[worker]):
+                        self._apply(loaded)
+                    self._apply(message)
+                    del self._workers[worker]
+            case Rewind(event, coordinator, readers):
+                for link in self._term_links:
+                    mailroom.disconnect(link)
+                self._readers = [mailroom.connect("a rank", e, CONSUMER.accepts) for e in readers]
+                self._term_links = [*self._readers, mailroom.connect("coordinator", coordinator)]
+                self._apply(event)
+            case _:
+                self._apply(message)
+        return None
+
+    def _apply(self, event: Any) -> None:
+        for command in self._ledger.handle(event, time.monotonic()):
+            if isinstance(command, Load):
+                self._mailroom.post(self._workers[command.worker], command)
+            elif isinstance(command, Grant):
+                self._mailroom.post(self._readers[command.reader], command)
+            else:
+                self._mailroom.post(self._mailroom.parent, command)

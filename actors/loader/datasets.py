@@ -1,0 +1,113 @@
+"""A job's datasets, and which index and seed each sample ID has."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..data.order import permute
+from ..data.seeds import Words, derive, scramble, seed_generators
+from ..job import Job, JobError, check_dataset, is_factory
+from ..messages import Lengths
+from ..schedule import TRAINING
+
+_BLOCK = 4096  # IDs are looked up this many at a time.
+
+
+def build(job: Job, source: str) -> Any:
+    data = job.evaluation.sets[source] if source and job.evaluation else job.data
+    if is_factory(data):
+        seed_generators(derive(job.seed, "dataset", source))
+        data = data()
+        check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data)
+    return data
+
+
+class Datasets:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        names = [TRAINING, *(job.evaluation.sets if job.evaluation else ())]
+        self.by_source = {name: build(job, name) for name in names}
+        self._sizes = {
+            name: len(data) if hasattr(type(data), "__len__") else None
+            for name, data in self.by_source.items()
+        }
+        self._sampled = functools.lru_cache(maxsize=2)(self._sample_epoch)
+        self._block = functools.lru_cache(maxsize=4)(self._look_up_block)
+        self._epoch_length: int | None = None
+        order = ""
+        if job.sampler is None:
+            self._epoch_length = self._sizes[TRAINING]
+        else:
+            self._epoch_length = len(self._sampled(0))
+            order = hashlib.sha256(self._sampled(0).tobytes()).hexdigest()[:16]
+        self.lengths = Lengths(self._sizes[TRAINING], self._epoch_length, order, self._set_sizes())
+
+    def look_up(
+        self, source: str, first: int, count: int, substitute: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        """The dataset index and the seed of each of these samples."""
+        if substitute:
+            for sample_id in range(first, first + count):
+                yield self._substitute(source, sample_id, substitute)
+            return
+        period = self._period(source)
+        while count:
+            epoch, place = divmod(first, period) if period else (0, first)
+            block, skip = divmod(place, _BLOCK)
+            entries = self._block(source, epoch, block)[skip : skip + count]
+            yield from entries
+            first, count = first + len(entries), count - len(entries)
+
+    def _period(self, source: str) -> int | None:
+        """How many IDs an epoch has."""
+        if source != TRAINING or self._epoch_length is None:
+            return None
+        return self._epoch_length - self._epoch_length % self._job.batch_size
+
+    def _look_up_block(self, source: str, epoch: int, block: int) -> list[tuple[int, int]]:
+        job, period, start = self._job, self._period(source), block * _BLOCK
+        places = np.arange(start, min(start + _BLOCK, period or start + _BLOCK), dtype=np.uint64)
+        ids = places + np.uint64(epoch * (period or 0))
+        indices = places
+        if period and job.sampler:
+            indices = self._sampled(epoch)[places]
+        elif period and job.shuffle:
+            indices = permute(places, self._epoch_length or 0, derive(job.seed, "order", epoch))
+        seeds = scramble(ids, derive(job.seed, "sample", source))
+        return list(zip(indices.tolist(), seeds.tolist(), strict=True))
+
+    def _substitute(self, source: str, sample_id: int, depth: int) -> tuple[int, int]:
+        seed = derive(self._job.seed, "substitute", source, sample_id, depth)
+        period, size = self._period(source), self._sizes[source]
+        if period:  # From the same epoch's samples, so that a sampler's choice is respected.
+            other = sample_id - sample_id % period + derive(seed) % period
+            return next(self.look_up(source, other, 1))[0], seed
+        return derive(seed) % (size or sample_id + _BLOCK), seed
+
+    def _sample_epoch(self, epoch: int) -> Words:
+        sampler, size = self._job.sampler, self._sizes[TRAINING]
+        seed_generators(derive(self._job.seed, "sampler", epoch))
+        given: Any = sampler(epoch, self.by_source[TRAINING]) if sampler else ()
+        indices = np.asarray(given if hasattr(given, "__array__") else list(given))
+        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise JobError(f"the sampler must return whole numbers, not {indices[:3].tolist()}")
+        if self._epoch_length not in (None, len(indices)):
+            raise JobError(
+                f"the sampler gave {len(indices)} indices for epoch {epoch}, but "
+                f"{self._epoch_length} for epoch 0; every epoch must have the same length"
+            )
+        outside = indices[(indices < 0) | (indices >= (np.inf if size is None else size))]
+        if outside.size:
+            raise JobError(f"the sampler gave index {outside[0]} for a dataset of {size} samples")
+        return indices.astype(np.uint64)
+
+    def _set_sizes(self) -> dict[str, int]:
+        sets = {name: size for name, size in self._sizes.items() if name != TRAINING}
+        for name, size in sets.items():
+            if not size:
+                flaw = "has no __len__" if size is None else "is empty"
+                raise JobError(f"the evaluation set {name!r} {flaw}")
+        return {name: size for name, size in sets.items() if size}

@@ -1,0 +1,121 @@
+"""The loader worker: builds the datasets once, then loads what the ledger hands it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import threadpoolctl
+
+from .. import memory
+from ..code import Code, importer
+from ..data.packing import Packed, fresh_bytes, unpack
+from ..data.ring import Ring, slot_bytes_for
+from ..data.seeds import seed_generators
+from ..job import JobError
+from ..ledger.protocol import BadSample, Load, Loaded
+from ..messages import LEDGER, WORKER, Clock, Employ, Imported, Prime, Survey
+from ..runtime.actor import Actor
+from ..runtime.errors import Fault
+from ..templates import import_job, refusal_of
+from .datasets import Datasets
+
+_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "OPENCV_FOR")
+
+
+def cap_threads() -> None:
+    """One thread per pool, in the libraries that are loaded and in those yet to be."""
+    os.environ.update({f"{prefix}_NUM_THREADS": "1" for prefix in _THREAD_VARIABLES})
+    threadpoolctl.threadpool_limits(1)
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)
+
+
+class Worker(Actor):
+    accepts = WORKER.accepts
+
+    def __init__(self, code: Code) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only consumers may create a CUDA context.
+        self._job = import_job(code)
+        importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
+        self._writers: dict[str, Callable[[int, int, object], None]] = {}
+
+    def receive(self, message: Any) -> object:
+        self._mailroom.vitals.rest()
+        match message:
+            case Load():
+                self._on_load(message)
+            case Survey():
+                cap_threads()
+                try:
+                    self._datasets = Datasets(self._job)
+                except (Exception, SystemExit) as error:
+                    return refusal_of(error, "building the dataset")
+                return self._datasets.lengths
+            case Prime():
+                return self._prime(message)
+            case Employ():
+                self._number, self._primed = message.worker, message.primed
+                self._ring = Ring(message.ring)
+                self._ledger = self._mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
+        return None
+
+    def _prime(self, prime: Prime) -> int:
+        index, seed = next(self._datasets.look_up(prime.source, prime.id, 1))
+        self._mailroom.vitals.begin(Clock.SAMPLE, prime.id, index)
+        seed_generators(seed)
+        sample = self._datasets.by_source[prime.source][index]
+        self._mailroom.vitals.rest()
+        packed = Packed(sample)
+        if packed.size_bytes < memory.free_bytes() // 4:  # Else the slots will be refused anyway.
+            with open(prime.memory.fileno(), "wb", closefd=False) as file:
+                for offset, piece in packed.pieces:
+                    file.seek(offset)
+                    file.write(piece)
+                file.truncate(packed.size_bytes)
+        return slot_bytes_for(sample)
+
+    def _primed_sample(self, primed: Prime) -> Any:
+        data = fresh_bytes(os.fstat(primed.memory.fileno()).st_size)
+        with open(f"/proc/self/fd/{primed.memory.fileno()}", "rb") as file:
+            file.readinto(data.data)
+        return unpack(data)
+
+    def _on_load(self, load: Load) -> None:
+        try:
+            entries = list(
+                self._datasets.look_up(load.source, load.first, load.count, load.substitute)
+            )
+            loaded = self._load(load, entries)
+        except Exception as error:  # The sampler's fault or the machine's, and not a sample's.
+            self._mailroom.parent.tell(refusal_of(error, "the sampler"))
+        else:
+            self._mailroom.post(self._ledger, loaded)
+
+    def _load(self, load: Load, entries: list[tuple[int, int]]) -> Loaded:
+        started_s = time.perf_counter()
+        source, primed, shift = load.source, self._primed, load.slot - load.first
+        dataset, write = self._datasets.by_source[source], self._writers.get(source)
+        begin, clock = self._mailroom.vitals.begin, int(Clock.SAMPLE)
+        primed_id = primed.id if primed and primed.source == source and not load.substitute else -1
+        failures = []
+        for sample_id, (index, seed) in enumerate(entries, load.first):
+            begin(clock, sample_id, index)
+            seed_generators(seed)
+            try:
+                if sample_id == primed_id and primed:
+                    sample = self._primed_sample(primed)
+                else:
+                    sample = dataset[index]
+                if write is None:
+                    write = self._writers[source] = self._ring.writer(source, sample)
+                write(sample_id + shift, sample_id, sample)
+            except JobError:
+                raise
+            except (Exception, SystemExit) as error:
+                fault = Fault.of(error)
+                failures.append(BadSample(source, sample_id, index, fault.summary, fault.traceback))
+        self._mailroom.vitals.rest()
+        took_s = time.perf_counter() - started_s
+        return Loaded(self._number, took_s, tuple(failures), entries[-1][0])

@@ -1,0 +1,71 @@
+"""How much memory is left, and shared memory that is known to exist before it is touched."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from .job import JobError
+from .runtime.descriptors import Descriptor
+
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+}
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def free_bytes() -> int:
+    """What the machine can still give, or less if a cgroup of ours has less."""
+    return min([psutil.virtual_memory().available, *cgroup_room()])
+
+
+def cgroup_room(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
+    """The room under each limit from our cgroup up. Cached files count as room."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, cached = _CGROUP_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for group in (root / controller / part for part in (own, *own.parents)):
+            try:
+                room = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
+                stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            except (OSError, ValueError):
+                continue  # No such group in this namespace, or no limit on it.
+            yield max(room + sum(int(stat.get(name, 0)) for name in cached), 0)
+
+
+def require(size_bytes: int, purpose: str, advice: str = "") -> None:
+    free = free_bytes()
+    if size_bytes > free:
+        raise JobError(
+            f"not enough shared memory for {purpose}: {format_bytes(size_bytes)} needed, "
+            f"{format_bytes(free)} free{advice and '; '}{advice}"
+        )
+
+
+def allocate(memory: Descriptor, offset: int, size_bytes: int, purpose: str) -> None:
+    """Backs a range with pages now, so that a shortage is an error here and no bus error later."""
+    try:
+        os.posix_fallocate(memory.fileno(), offset, size_bytes)
+    except OSError as error:
+        raise JobError(
+            f"not enough shared memory for {purpose}: {format_bytes(size_bytes)} needed, "
+            f"{format_bytes(free_bytes())} free ({error.strerror})"
+        ) from None

@@ -1,0 +1,357 @@
+"""What the supervisor and a run's actors say to each other, and who accepts what.
+
+The ledger's and the coordinator's own events and commands are in their `protocol` modules.
+"""
+
+import enum
+from typing import Any
+
+import attrs
+
+from .code import Code, Source
+from .coordinator import protocol as coordinator
+from .job import Outline, Policy
+from .ledger import protocol as ledger
+from .runtime.child import Blueprint
+from .runtime.descriptors import Descriptor
+from .runtime.errors import Fault
+from .runtime.template import Fork
+from .schedule import Position, Schedule
+
+
+class Clock(enum.IntEnum):
+    """The time limits that an actor's vitals can name."""
+
+    SAMPLE = 2
+    FIRST_STEP = 3
+    STEP = 4
+    FIRST_GROUP = 5
+    GROUP = 6
+
+
+class Phase(enum.IntEnum):
+    """What a consumer is doing, in the order in which a step does it."""
+
+    SETUP = 0
+    RESTORE = 1
+    WAITING = 2
+    LOADING = 3
+    TRANSFER = 4
+    FORWARD = 5
+    BACKWARD = 6
+    UPDATE = 7
+    SNAPSHOT = 8
+    EVALUATION = 9
+    AFTER_THE_LOOP = 10
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+@attrs.frozen
+class Refusal:
+    """What was asked cannot be done, and trying again would not help."""
+
+    reason: str
+    detail: str = ""
+
+
+# Templates
+
+
+@attrs.frozen
+class Describe:
+    """Asks a template for its `Description`, or a `Refusal`."""
+
+
+@attrs.frozen
+class Description:
+    outline: Outline
+    module: str
+    sources: dict[str, Source]
+    spoiled: str
+    """Why forks of this template would not work; empty if they do."""
+    gpus: int
+
+
+@attrs.frozen
+class Imported:
+    source: Source
+
+
+# Loader workers
+
+
+@attrs.frozen
+class RingHandle:
+    memory: Descriptor
+    spill: Descriptor
+    slots: int
+    slot_bytes: int
+
+
+@attrs.frozen
+class Survey:
+    """Asks a worker to build its datasets, for their `Lengths` or a `Refusal`."""
+
+
+@attrs.frozen
+class Lengths:
+    dataset: int | None
+    epoch: int | None
+    """Samples per epoch, the remainder included."""
+    order: str
+    """A digest of the sampler's first epoch."""
+    sets: dict[str, int]
+
+
+@attrs.frozen
+class Prime:
+    """Asks a worker to load one sample into `memory`, for the size of slot that it needs."""
+
+    source: str
+    id: int
+    memory: Descriptor
+
+
+@attrs.frozen
+class Employ:
+    worker: int
+    ring: RingHandle
+    ledger: Descriptor
+    primed: Prime | None
+    """The sample that sized the slots, so that nobody loads it again."""
+
+
+# The ledger
+
+
+@attrs.frozen
+class Hire:
+    worker: int
+    end: Descriptor
+
+
+@attrs.frozen
+class Rewind:
+    """Begins a term. Its pipes come with it, so nothing of that term can arrive before it."""
+
+    event: ledger.Rewound
+    coordinator: Descriptor
+    readers: tuple[Descriptor, ...]
+
+
+@attrs.frozen
+class Inspect:
+    """Asks the ledger for its `View`."""
+
+
+# The coordinator
+
+
+@attrs.frozen
+class Form:
+    term: int
+    position: Position
+    ledger: Descriptor
+    ranks: tuple[Descriptor, ...]
+
+
+@attrs.frozen
+class Disband:
+    """Asks the coordinator to read what the term's dead consumers left, and to answer after it."""
+
+
+# Consumers
+
+
+@attrs.frozen
+class Setting:
+    """What a consumer needs to know of its run."""
+
+    directory: str
+    run_id: str
+    generation: str
+    """Differs between any two imports of the job's code."""
+    schedule: Schedule
+    lengths: Lengths
+    policy: Policy
+    ranks: int
+    microbatch: int | None
+    cuda: bool
+    position: Position
+    highest_step: int
+    """The highest ever committed."""
+    retained_steps: int
+    """How many steps the slots can hold for replay, and so the most between two snapshots."""
+    facts: dict[str, Any]
+    """What every checkpoint records of the run."""
+    audit: str = ""
+    """A file in which `tenure check` wants a trace."""
+    kill_after: tuple[int, ...] = ()
+
+
+RowKey = tuple[int, str, int]
+"""Which call of `map` in the evaluation, which set, and which group."""
+
+
+@attrs.frozen
+class Appointment:
+    code: Code
+    setting: Setting
+    term: int
+    rank: int
+    ring: RingHandle
+    ledger: Descriptor
+    coordinator: Descriptor
+    rendezvous: Descriptor | None
+    snapshot: Descriptor | None
+    rows: dict[RowKey, bytes]
+    halt_on_entry: bool
+
+
+@attrs.frozen
+class Spare:
+    """The buffer for the next snapshot. It also says that the last one was acknowledged."""
+
+    buffer: int
+    memory: Descriptor
+    alive: tuple[int, ...]
+    """The consumer may keep these buffers mapped."""
+
+
+@attrs.frozen
+class TakeSnapshot:
+    pass
+
+
+@attrs.frozen
+class Snapshotted:
+    position: Position
+    buffer: int
+
+
+@attrs.frozen
+class Restoration:
+    changes: list[str] = attrs.Factory(list)
+    """The edited settings that won over the restored ones."""
+    restored: list[str] = attrs.Factory(list)
+    missing: list[str] = attrs.Factory(list)
+    """Kept, but not in the saved state."""
+    unused: list[str] = attrs.Factory(list)
+    """In the saved state, but not kept."""
+
+
+@attrs.frozen
+class Entered:
+    """The rank has restored what it keeps, and is in the loop."""
+
+    device: str
+    restoration: Restoration
+    logged: coordinator.Sums
+
+
+@attrs.frozen
+class RowFinished:
+    step: int
+    key: RowKey
+    row: bytes
+
+
+@attrs.frozen
+class GpuMemory:
+    uuid: str
+    total_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+
+
+@attrs.frozen
+class Metered:
+    """What an incarnation has spent so far."""
+
+    steps: int = 0
+    seconds: dict[str, float] = attrs.Factory(dict)
+    gpu: GpuMemory | None = None
+
+
+@attrs.frozen
+class Warned:
+    text: str
+
+
+@attrs.frozen
+class Failed:
+    fault: Fault
+    phase: Phase
+    kind: str = "error"
+    """`error`, `refusal`, `exit`, `clean exit`, `memory`, or `connection` (a peer's doing)."""
+    shortfall_bytes: int | None = None
+    on_gpu: bool = False
+
+
+@attrs.frozen
+class Halted:
+    pass
+
+
+@attrs.frozen
+class Returned:
+    logged: coordinator.Sums
+
+
+# Checkpoints
+
+
+@attrs.frozen
+class Write:
+    """Asks for a snapshot to be written to disk. The answer is None or a `Refusal`."""
+
+    snapshot: Descriptor
+    path: str
+    block: dict[str, Any]
+
+
+@attrs.frozen
+class Open:
+    """Asks to read a checkpoint into a snapshot buffer, for its block, `Torn` or a `Refusal`."""
+
+    path: str
+    snapshot: Descriptor
+    advance_scheduler: bool = False
+
+
+@attrs.frozen
+class Torn:
+    reason: str
+
+
+_PACKAGE = __name__.rpartition(".")[0]
+BASE = Blueprint(f"{_PACKAGE}.templates:TorchTemplate", (Fork,))
+TEMPLATE = Blueprint(f"{_PACKAGE}.templates:JobTemplate", (Fork, Describe))
+ARCHIVIST = Blueprint(f"{_PACKAGE}.archivist:Archivist", (Write, Open))
+WORKER = Blueprint(
+    f"{_PACKAGE}.loader.worker:Worker", (Survey, Prime, Employ, ledger.Load), (Imported, Refusal)
+)
+LEDGER = Blueprint(
+    f"{_PACKAGE}.ledger.actor:LedgerOwner",
+    (
+        *(Hire, Rewind, Inspect, ledger.Parked, ledger.WorkerLost, ledger.Loaded),
+        *(ledger.Committed, ledger.Covered, ledger.Read, ledger.Released, ledger.Withdrew),
+    ),
+    (ledger.Substituted, ledger.Stuck),
+)
+COORDINATOR = Blueprint(
+    f"{_PACKAGE}.coordinator.actor:RankCoordinator",
+    (
+        *(Form, Disband, Snapshotted, ledger.Covered),
+        *(coordinator.Finished, coordinator.Ready, coordinator.HaltAsked),
+    ),
+    (coordinator.Agreed, Snapshotted),
+)
+CONSUMER = Blueprint(
+    f"{_PACKAGE}.consumer.actor:Consumer",
+    (Spare, TakeSnapshot, ledger.Grant, coordinator.Agreed, coordinator.Go, coordinator.Halt),
+    (Imported, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
+)

@@ -1,0 +1,165 @@
+"""Which checkpoint a run continues from, and writing and pruning new ones."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ..actors.job import JobError
+from ..actors.messages import Open, Refusal, Restoration, Torn, Write
+from ..actors.schedule import Position
+from .folder import RunFolder
+from .journal import Journal
+from .launch import Launch
+from .plan import Plan, sample_difference
+from .snapshots import Snapshot, Snapshots
+
+PERIOD_S = 600.0
+_KEPT = 3
+
+Archivist = Callable[[Write | Open], Awaitable[Any]]
+
+
+@attrs.frozen
+class Resumption:
+    """The checkpoint that this start of the run came from."""
+
+    path: Path
+    block: dict[str, Any]
+    position: Position
+    completed: bool
+    plan: Plan
+    """With the microbatch as the earlier start had halved it."""
+    doubts: tuple[str, ...]
+    """Why the continuation may not be bit for bit."""
+
+    def describe_completion(self) -> str:
+        return (
+            f"this run is already completed, at step {self.position.step} ({self.path}); "
+            "--steps N extends it, and --fresh starts again"
+        )
+
+    def announce(self, journal: Journal, done: Restoration) -> None:
+        doubts = [*self.doubts, *(f"{name} is missing" for name in done.missing)]
+        doubts += [f"{name} is not kept any more" for name in done.unused if self.block]
+        doubts += done.changes
+        quality = f"not exact: {'; '.join(doubts)}" if doubts else "exact"
+        journal.say(
+            "resumed",
+            f"continuing from step {self.position.step} of {self.path} "
+            f"(restored {', '.join(done.restored) or 'nothing'}; {quality})",
+            path=str(self.path),
+            step=self.position.step,
+            exact=not doubts,
+            **attrs.asdict(done),
+        )
+
+
+class Checkpoints:
+    def __init__(
+        self, folder: RunFolder, journal: Journal, snapshots: Snapshots, archivist: Archivist
+    ) -> None:
+        self.last: dict[str, Any] | None = None
+        """The step, path and time of the newest."""
+        self.tried_s = time.monotonic()
+        self._folder = folder
+        self._journal = journal
+        self._snapshots = snapshots
+        self._archivist = archivist
+        self._written: tuple[object, bool] | None = None
+        self._turn = asyncio.Lock()
+
+    async def resume(
+        self, launch: Launch, plan: Plan, identity: dict[str, Any]
+    ) -> Resumption | None:
+        """Makes the newest whole checkpoint the current snapshot, or else the `--from` file."""
+        paths = [path for _, path in self._folder.checkpoint_files()]
+        from_source = launch.source is not None and not paths
+        if launch.source and paths and identity.get("source") != str(launch.source):
+            raise JobError(
+                f"{self._folder.path} has checkpoints of its own; add --fresh to set them aside, "
+                "or leave out --from to continue from them"
+            )
+        if from_source:  # So that the same command, run again, continues and does not start over.
+            identity["source"] = str(launch.source)
+        for path in [launch.source] if from_source and launch.source else paths:
+            buffer = self._snapshots.spare_buffer()
+            advance = from_source and launch.advance_scheduler
+            block = await self._archivist(Open(str(path), buffer.memory, advance))
+            if isinstance(block, Refusal):
+                raise JobError(block.reason)
+            if isinstance(block, Torn):
+                if from_source:
+                    raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
+                self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
+                continue
+            found = _judge(path, block, plan, launch.source_step if from_source else None)
+            snapshot = self._snapshots.accept(buffer.number, found.position, found.plan.facts())
+            if not from_source:
+                self._written = snapshot.taken_s, found.completed
+                self.last = {
+                    "step": found.position.step,
+                    "path": str(path),
+                    "time": path.stat().st_mtime,
+                }
+            return attrs.evolve(found, completed=found.completed and not from_source)
+        return None
+
+    def save(
+        self, snapshot: Snapshot, completed: bool = False
+    ) -> Coroutine[Any, Any, Path | Refusal]:
+        """Pins the snapshot now, and writes it when the result is awaited."""
+        self.tried_s = time.monotonic()
+        pin = contextlib.ExitStack()
+        pin.enter_context(self._snapshots.pinned(snapshot))
+        return self._save(snapshot, completed, pin)
+
+    async def _save(
+        self, snapshot: Snapshot, completed: bool, pin: contextlib.ExitStack
+    ) -> Path | Refusal:
+        step = snapshot.position.step
+        path = self._folder.checkpoint(step)
+        block = snapshot.facts | attrs.asdict(snapshot.position) | {"completed": completed}
+        with pin:
+            async with self._turn:
+                if self._written == (snapshot.taken_s, completed) and path.exists():
+                    return path
+                refusal = await self._archivist(Write(snapshot.buffer.memory, str(path), block))
+        if isinstance(refusal, Refusal):
+            reason = f"could not write the checkpoint for step {step}: {refusal.reason}"
+            self._journal.warn(f"{reason}; the older ones are kept")
+            return Refusal(reason)
+        self._written = snapshot.taken_s, completed
+        self.last = {"step": step, "path": str(path), "time": time.time()}
+        self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
+        # Newer files than this one are torn, or we would have continued from them.
+        for old in [file for at, file in self._folder.checkpoint_files() if at <= step][_KEPT:]:
+            with contextlib.suppress(OSError):
+                old.unlink()
+        return path
+
+
+def _judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:
+    if not block:
+        doubts = [] if source_step is not None else ["no --from-step, so it counts as step 0"]
+        return Resumption(path, block, Position(source_step or 0), False, plan, tuple(doubts))
+    if source_step not in (None, block["step"]):
+        raise JobError(f"{path} is from step {block['step']}, so leave out --from-step")
+    now, doubts = plan.facts(), []
+    if difference := sample_difference(block, now):
+        raise JobError(f"cannot continue from {path}: {difference}; use --fresh to start again")
+    if block["asked_microbatch"] == now["asked_microbatch"]:
+        plan = attrs.evolve(plan, microbatch=block["microbatch"])
+    if (block["ranks"], block["microbatch"]) != (plan.outline.ranks, plan.microbatch):
+        doubts.append("the batch is split differently")
+    if not block.get("at_boundary", True):
+        doubts.append("it was saved within a step or an evaluation")
+    total = plan.schedule.total_steps
+    extended = total != block["total_steps"] and total > block["step"]
+    position = Position(block["step"], block["evaluated"], block["stopping"] and not extended)
+    completed = block.get("completed", False) and not extended
+    return Resumption(path, block, position, completed, plan, tuple(doubts))

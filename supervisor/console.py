@@ -1,0 +1,117 @@
+"""What `tenure start` shows: its own lines, rank 0's output, and the progress under them."""
+
+import contextlib
+import datetime
+import math
+import sys
+import time
+from collections.abc import Mapping
+
+import rich.console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+_PLAIN_LINE_S = 5.0
+_MOST_NUMBERS = 6
+
+
+def duration(seconds: float | None) -> str:
+    return (
+        "-:--:--" if seconds is None else str(datetime.timedelta(seconds=round(min(seconds, 1e9))))
+    )
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+class Console:
+    """Nothing here raises when the terminal has gone: that must not end a run."""
+
+    def __init__(self, bar: bool = True, most_bytes: int | None = None) -> None:
+        self._room_bytes = math.inf if most_bytes is None else most_bytes
+        self._rich = rich.console.Console(highlight=False, markup=False, soft_wrap=True)
+        self._rich.on_broken_pipe = lambda: None  # type: ignore[method-assign]
+        self._bar = bar and sys.stdout.isatty() and not self._rich.is_dumb_terminal
+        self._live: Live | None = None
+        self._line = self._printed = ""
+        self._printed_s = time.monotonic()
+
+    def say(self, text: str, style: str = "", error: bool = False) -> None:
+        if self._bar and (not error or sys.stderr.isatty()):
+            self._print(Text.assemble(("tenure: ", "dim"), (text, style)))
+        else:
+            self.echo(f"tenure: {text}\n".encode(errors="replace"), error)
+
+    def echo(self, lines: bytes, error: bool) -> None:
+        stream = sys.stderr if error else sys.stdout
+        if self._room_bytes < 0:
+            return
+        self._room_bytes -= len(lines)
+        with contextlib.suppress(OSError, ValueError):
+            if self._live and stream.isatty():
+                shown = (line.rpartition(b"\r")[2] for line in lines.rstrip(b"\r\n").split(b"\n"))
+                self._print(Text.from_ansi(b"\n".join(shown).decode(errors="replace")))
+            else:
+                stream.flush()
+                stream.buffer.write(lines)
+                stream.buffer.flush()
+
+    def progress(
+        self,
+        step: int,
+        total: int,
+        samples_per_s: float,
+        left_s: float | None,
+        logged: Mapping[str, float | None],
+        note: str = "",
+    ) -> None:
+        numbers = [f"{name} {number(value)}" for name, value in logged.items()][:_MOST_NUMBERS]
+        parts = [f"{number(samples_per_s)} samples/s", note or f"{duration(left_s)} left", *numbers]
+        line = "  ".join([f"step {step}/{total}", *parts])
+        if line == self._line:
+            return
+        self._line = line
+        if self._bar:
+            row = Table.grid(padding=(0, 1))
+            row.add_column(min_width=20)
+            row.add_column(no_wrap=True, overflow="ellipsis", max_width=self._rich.width - 21)
+            row.add_row(ProgressBar(max(total, 1), step, width=20), Text(line))
+            self._draw(row)
+        elif time.monotonic() - self._printed_s > _PLAIN_LINE_S:
+            self._print_plain()
+
+    def close(self) -> None:
+        """Leaves the last progress on the screen."""
+        if self._live:
+            with contextlib.suppress(OSError, ValueError):
+                self._live.stop()
+            self._live = None
+        elif not self._bar:
+            self._print_plain()
+
+    def _print_plain(self) -> None:
+        if self._line != self._printed:
+            self._printed, self._printed_s = self._line, time.monotonic()
+            self.echo(f"{self._line}\n".encode(errors="replace"), False)
+
+    def _print(self, text: Text) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._rich.print(text)
+
+    def _draw(self, row: Table) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self._live is None:
+                self._live = Live(
+                    console=self._rich,
+                    auto_refresh=False,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+                self._rich.show_cursor()  # We may be killed, and could not put it back.
+            self._live.update(row, refresh=True)

@@ -1,0 +1,100 @@
+"""Writes each consumer incarnation's report, and keeps the run's totals."""
+
+import copy
+import json
+import time
+from collections import deque
+
+import attrs
+
+from ..actors.messages import Failed, Halted, Returned
+from .folder import RunFolder
+from .journal import Journal, append
+from .recovery import Failure
+from .reports import GpuCost, Incarnation, Report, read_report
+from .term import Member, Term
+
+_RECENT = 256
+
+
+class Costs:
+    def __init__(self, folder: RunFolder, journal: Journal) -> None:
+        self._folder = folder
+        self._journal = journal
+        self._totals = read_report(folder.reports, journal.warn).totals
+        self._recent: deque[Incarnation] = deque(maxlen=_RECENT)
+        self.ended = 0
+        """How many incarnations have ended since the supervisor started."""
+
+    def close(self, term: Term, ending: Failure | Halted | Returned) -> None:
+        for rank, member in enumerate(term.members):
+            cost = _cost(term, rank, member)
+            if not isinstance(ending, Failure):
+                cost.outcome = "completed" if isinstance(ending, Returned) else "halted"
+            else:
+                _blame(cost, member, ending)
+                self._journal.note(member.seat.name, f"{cost.cause}\n{cost.detail or ''}")
+            if member.seat.last_exit:
+                cause, detail = cost.cause or cost.outcome or "", cost.detail or ""
+                member.seat.last_exit = attrs.evolve(
+                    member.seat.last_exit, cause=cause, detail=detail
+                )
+            self._totals.add(cost)
+            self._recent.append(cost)
+            self.ended += 1
+            append(self._folder.reports, json.dumps(cost.to_json()).encode() + b"\n")
+
+    def report(self, since: int, live: Term | None) -> Report:
+        """The incarnations that ended after the first `since`, the live ones, and the totals."""
+        ended = list(self._recent)[max(len(self._recent) - (self.ended - since), 0) :]
+        report = Report(incarnations=ended, totals=copy.copy(self._totals))
+        if live:
+            for rank, member in enumerate(live.members):
+                report.incarnations.append(_cost(live, rank, member))
+                report.totals.add(report.incarnations[-1])
+        return report
+
+
+def _cost(term: Term, rank: int, member: Member) -> Incarnation:
+    child, gpu = member.child, member.metered.gpu
+    steps = term.position.step - term.setting.position.step
+    cost = Incarnation(
+        actor=member.seat.name,
+        rank=rank,
+        incarnation=member.seat.incarnations,
+        generation=term.generation.number,
+        pid=child.pid,
+        outcome="running",
+        step=term.position.step,
+        runtime_s=time.monotonic() - member.began_s,
+        steps=steps,
+        seconds=member.metered.seconds,
+        peak_host_bytes=None if child.alive else child.exited.result().peak_memory_bytes,
+        gpus=[],
+        recovery_s=term.recovery_s,
+        samples_reused=term.reused if term.recovery_s is not None else None,
+        steps_replayed=max(min(term.setting.highest_step - term.setting.position.step, steps), 0),
+    )
+    if gpu:
+        percent = round(100 * gpu.peak_bytes / gpu.total_bytes, 1)
+        cost.gpus = [GpuCost(uuid=gpu.uuid, peak_bytes=gpu.peak_bytes, peak_percent=percent)]
+    return cost
+
+
+def _blame(cost: Incarnation, member: Member, failure: Failure) -> None:
+    if failure.rank is None:
+        cost.outcome, cost.cause = "ended", str(failure)
+    elif failure.rank != cost.rank:
+        cost.outcome = cost.cause = "peer rank failed"
+        cost.detail = failure.stacks.get(cost.rank or 0)
+    else:
+        cost.outcome = "ended" if failure.kind in ("requested", "clean exit") else "failed"
+        cost.cause, cost.detail = failure.cause, failure.detail or None
+        cost.phase, cost.step = str(failure.phase), failure.step
+    outcome = member.outcome
+    if isinstance(outcome, Failed) and outcome.kind == "memory":
+        if not outcome.on_gpu:
+            cost.host_shortfall_bytes = outcome.shortfall_bytes
+            return
+        cost.gpus = cost.gpus or [GpuCost()]
+        cost.gpus[0].shortfall_bytes = outcome.shortfall_bytes

@@ -1,0 +1,183 @@
+"""The run folder: its lock and its files, and how commands find one."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import socket
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..actors.job import JobError
+from ..actors.runtime.descriptors import Descriptor
+
+DEFAULT_PARENT = Path("runs")
+_OWN = ("run.json", "status.json", "events.jsonl*", "metrics*.jsonl", "reports.jsonl", "*.pt")
+_CHECKPOINT = re.compile(r"step-(\d{9,})\.pt")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.logs = self.path / "logs"
+        self.checkpoints = self.path / "checkpoints"
+        self.events = self.path / "events.jsonl"
+        self.metrics = self.path / "metrics.jsonl"
+        self.reports = self.path / "reports.jsonl"
+        self.status = self.path / "status.json"
+        self.record = self.path / "run.json"
+        self._lock: Descriptor | None = None
+
+    def claim(self) -> None:
+        """Locks the folder until this process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = Descriptor(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600))
+        except OSError as error:
+            raise JobError(f"cannot use {self.path} as a run folder: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise JobError(
+                f"a run is already live in {self.path}; stop it, or choose another --run-dir"
+            ) from None
+        self._lock = lock
+        os.ftruncate(lock.fileno(), 0)
+        os.write(lock.fileno(), b"%d\n" % os.getpid())
+
+    def await_release(self, timeout_s: float = 10.0) -> None:
+        """Returns when the supervisor has exited, so that a `start` will not be refused."""
+        deadline_s = time.monotonic() + timeout_s
+        with open(self.path / "lock", "rb") as lock:
+            while time.monotonic() < deadline_s:
+                with contextlib.suppress(BlockingIOError):
+                    return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                time.sleep(0.01)
+
+    def set_aside(self) -> Path | None:
+        """Moves the last run's files into a folder of their own, and returns that."""
+        if not self.record.exists() and not self.checkpoint_files():
+            return None
+        files = [
+            file for pattern in (*_OWN, "logs", "checkpoints") for file in self.path.glob(pattern)
+        ]
+        number = 1
+        while (aside := self.path / f"earlier-{number}").exists():
+            number += 1
+        aside.mkdir()
+        for file in files:
+            file.rename(aside / file.name)
+        return aside
+
+    def identity(self) -> dict[str, Any]:
+        """What `run.json` holds, or a new run's."""
+        return {"id": uuid.uuid4().hex[:12], **(read_json(self.record) or {})}
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}.pt"
+
+    def checkpoint_files(self) -> list[tuple[int, Path]]:
+        """(step, path), newest first."""
+        named = ((_CHECKPOINT.fullmatch(p.name), p) for p in self.checkpoints.glob("step-*.pt"))
+        return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+
+    @contextlib.contextmanager
+    def socket_address(self) -> Iterator[str]:
+        """A short name for the control socket. A real path may be too long for a socket address."""
+        folder = Descriptor(os.open(self.path, os.O_PATH | os.O_DIRECTORY))
+        try:
+            yield f"/proc/self/fd/{folder.fileno()}/control.sock"
+        finally:
+            folder.close()
+
+    def dial(self) -> socket.socket | None:
+        """A connection to the run's supervisor, or None if it has none."""
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            with self.socket_address() as address:
+                connection.connect(address)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, PermissionError):
+                raise JobError(f"the run in {self.path} belongs to another user") from None
+            return None
+        return connection
+
+    def is_live(self) -> bool:
+        connection = self.dial()
+        if connection:
+            connection.close()
+        return connection is not None
+
+    @contextlib.contextmanager
+    def registered(self) -> Iterator[None]:
+        """Lets commands find the run from any directory."""
+        name = hashlib.sha256(bytes(self.path)).hexdigest()[:16]
+        link = registry / name if (registry := _registry()) else None
+        if link:
+            with contextlib.suppress(OSError):
+                link.symlink_to(self.path)
+        try:
+            yield
+        finally:
+            if link:
+                link.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def write_json(path: Path, value: object) -> None:
+    """Atomic. With a full disk the old contents stay, which is no reason to end a run."""
+    partial = path.with_name(f".{path.name}.partial")
+    with contextlib.suppress(OSError):
+        partial.write_text(json.dumps(value))
+        partial.replace(path)
+
+
+def _registry() -> Path | None:
+    folder = Path(tempfile.gettempdir()) / f"tenure-{os.getuid()}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid == os.getuid():
+            return folder
+    return None
+
+
+def known_runs() -> list[RunFolder]:
+    """This user's live runs, and every run under `./runs`."""
+    registry = _registry()
+    paths = {link.resolve() for link in registry.iterdir()} if registry else set()
+    live = {path for path in paths if RunFolder(path).is_live()}
+    local = {lock.parent.resolve() for lock in DEFAULT_PARENT.glob("*/lock")}
+    return [RunFolder(path) for path in sorted(live | local)]
+
+
+def find_run(directory: str | os.PathLike[str] | None) -> RunFolder:
+    """The run in `directory`; or else the one live run; or else the last one under `./runs`."""
+    if directory is not None:
+        folder = RunFolder(Path(directory))
+        if not any(path.exists() for path in (folder.path / "lock", folder.reports, folder.status)):
+            raise JobError(f"there is no run in {directory}")
+        return folder
+    runs = known_runs()
+    live = [run for run in runs if run.is_live()]
+    live = [run for run in live if run.path.is_relative_to(Path.cwd())] or live
+    if len(live) > 1:
+        listing = "".join(f"\n  {run.path}" for run in live)
+        raise JobError(f"several runs are live; choose one with --run-dir:{listing}")
+    ended = sorted((r for r in runs if r.status.exists()), key=lambda r: -r.status.stat().st_mtime)
+    if not live and not ended:
+        raise JobError("no run is live, and there is none under ./runs; name one with --run-dir")
+    return (live or ended)[0]

@@ -1,0 +1,166 @@
+"""Versions of the job's code, each with a template that its actors fork from."""
+
+import asyncio
+import os
+import uuid
+
+import attrs
+
+from ..actors.code import Code
+from ..actors.job import JobError
+from ..actors.messages import BASE, TEMPLATE, Describe, Description, Imported, Refusal
+from ..actors.runtime.child import Blueprint, Child
+from ..actors.runtime.errors import ActorDied
+from ..actors.runtime.nursery import Nursery
+from ..actors.runtime.port import Handler
+from .journal import Journal
+
+_ATTEMPTS = 3
+
+
+class Refused(JobError):
+    """A `JobError` that another process met, with the user's traceback if there is one."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.reason)
+        self.detail = refusal.detail
+
+
+@attrs.define(eq=False)
+class Generation:
+    number: int
+    code: Code
+    description: Description
+    template: Child | None
+    tag: str = attrs.Factory(lambda: uuid.uuid4().hex)
+    standing_by: dict[str, Child] = attrs.Factory(dict)
+    """Forks that were made ahead of need, by the name that they will have."""
+    retired: bool = False
+    reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
+
+
+def actor_environment() -> dict[str, str]:
+    hash_seed = os.environ.get("PYTHONHASHSEED", "")
+    # OpenMP's threads spin while they wait. When a worker has taken a core from one of them, the
+    # default spin makes a CPU step ten times slower.
+    spin = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "5000"}
+    return {
+        **spin,
+        **os.environ,
+        "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else "0",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+
+
+class Templates:
+    """A template that dies is made again from the recorded code when it is next needed."""
+
+    def __init__(self, nursery: Nursery, journal: Journal) -> None:
+        self._nursery = nursery
+        self._journal = journal
+        self._base: Child | None = None
+        self._generations: list[Generation] = []
+
+    def helpers(self) -> list[tuple[str, Child]]:
+        """(role, process) for those that are alive."""
+        found = [("template", self._base)]
+        for generation in self._generations:
+            found.append(("template", generation.template))
+            found += (("standby", child) for child in generation.standing_by.values())
+        return [(role, child) for role, child in found if child and child.alive]
+
+    async def load(self, code: Code, number: int) -> Generation:
+        """Imports the code as it is on disk now."""
+        template, description = await self._import(code, f"template-{number}", echo=True)
+        aliases = tuple({*code.aliases, description.module})
+        code = attrs.evolve(code, sources=description.sources, aliases=aliases)
+        generation = Generation(number, code, description, template)
+        if description.spoiled:
+            self._journal.warn_once(
+                f"importing the job spoils forking ({description.spoiled}), so each process will "
+                "import it anew and restarts will be slower; move that work into a function"
+            )
+            template.kill()
+            generation.template = None
+        self._generations.append(generation)
+        return generation
+
+    def retire(self, *, keep: set[Generation]) -> None:
+        for generation in self._generations:
+            if generation not in keep:
+                generation.retired = True
+                for child in (generation.template, *generation.standing_by.values()):
+                    if child:
+                        child.kill()
+        self._generations = [g for g in self._generations if not g.retired]
+
+    async def fork(
+        self,
+        generation: Generation,
+        name: str,
+        blueprint: Blueprint,
+        on_message: Handler,
+        *args: object,
+        echo: bool = False,
+    ) -> Child:
+        def receive(message: object) -> None:
+            if isinstance(message, Imported):
+                generation.code.sources.setdefault(message.source.module, message.source)
+            else:
+                on_message(message)
+
+        child = generation.standing_by.pop(name, None)
+        if child is None or not child.alive or child.stopped:
+            if child:
+                child.kill()
+            child = self._spawn(await self._template_of(generation), name, echo)
+        child.begin(blueprint, receive, *args)
+        return child
+
+    def stand_by(self, generation: Generation, name: str, echo: bool) -> None:
+        """Forks now, so that the next restart need not."""
+        template = generation.template
+        if template and template.alive and name not in generation.standing_by:
+            generation.standing_by[name] = self._spawn(template, name, echo)
+
+    def _spawn(self, template: Child, name: str, echo: bool) -> Child:
+        return self._nursery.spawn(name, template=template, sinks=self._journal.sinks(name, echo))
+
+    async def _template_of(self, generation: Generation) -> Child:
+        async with generation.reviving:
+            if generation.template is None or generation.retired:
+                return self._base_template()  # Its fork will import the recorded code itself.
+            if not generation.template.alive:
+                name = generation.template.name
+                generation.template, _ = await self._import(generation.code, name, echo=False)
+            return generation.template
+
+    def _base_template(self) -> Child:
+        if self._base is None or not self._base.alive:
+            sinks = self._journal.sinks("template")
+            self._base = self._nursery.spawn(
+                "template", environment=actor_environment(), sinks=sinks
+            )
+            self._base.begin(BASE, lambda message: None)
+        return self._base
+
+    async def _import(self, code: Code, name: str, echo: bool) -> tuple[Child, Description]:
+        for _ in range(_ATTEMPTS):
+            base = self._base_template()
+            sinks = self._journal.sinks("template", echo)
+            template = self._nursery.spawn(name, template=base, sinks=sinks)
+            template.begin(TEMPLATE, lambda message: None, code)
+            try:
+                answer = await template.ask(Describe())
+            except ActorDied:
+                exit = await template.wait()
+                exit = exit if base.alive or template.pid else await base.wait()
+                continue
+            except asyncio.CancelledError:
+                template.kill()
+                raise
+            if isinstance(answer, Description):
+                return template, answer
+            await template.stop(1)
+            raise Refused(answer)
+        raise Refused(Refusal(f"importing {code.path} failed: {exit.cause}", exit.detail))

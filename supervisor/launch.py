@@ -1,0 +1,35 @@
+"""What `tenure start` was asked for."""
+
+from pathlib import Path
+
+import attrs
+
+from ..actors.code import Code
+from ..actors.job import JobError
+
+
+@attrs.frozen(kw_only=True)
+class Launch:
+    code: Code
+    directory: Path
+    overrides: dict[str, int] = attrs.Factory(dict)
+    """Values from the command line for the job's `ranks`, `workers`, `microbatch` and so on."""
+    hold: bool = False
+    fresh: bool = False
+    source: Path | None = None
+    source_step: int | None = None
+    advance_scheduler: bool = False
+    audit: str = ""
+    kill_after: tuple[int, ...] = ()
+
+
+def parse_job(target: str, args: tuple[str, ...], base: Path | None = None) -> Code:
+    """Reads `FILE[:NAME]`."""
+    base = base or Path.cwd()
+    file, name = target, "job"
+    if not (base / target).exists() and target.rpartition(":")[2].isidentifier() and ":" in target:
+        file, _, name = target.rpartition(":")
+    path = base / file
+    if not path.is_file():
+        raise JobError(f"{file} is a folder" if path.is_dir() else f"there is no job file {file}")
+    return Code(str(path.resolve()), name, args)

@@ -1,0 +1,188 @@
+"""From a job's declaration to the numbers that a run goes by, refusing those that cannot work."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ..actors import memory
+from ..actors.job import JobError, Outline
+from ..actors.messages import Lengths, Setting
+from ..actors.schedule import Position, Schedule, share
+
+_AHEAD_BATCHES = 4
+_AHEAD_BYTES = 4 << 20  # Small samples are loaded further ahead, so that loads can be long.
+_MOST_AHEAD_BATCHES = 32
+_RETAINED_BATCHES = 64
+_RETAINED_BYTES = 2 << 30
+
+
+@attrs.frozen
+class Plan:
+    outline: Outline
+    """With the command line's values in place."""
+    lengths: Lengths
+    schedule: Schedule
+    cuda: bool
+    microbatch: int | None
+    """The outline's, or less once it has been halved."""
+
+    @property
+    def largest_share(self) -> int:
+        return len(share(self.outline.batch_size, self.outline.ranks, 0))
+
+    def facts(self) -> dict[str, Any]:
+        """What a checkpoint's block records, besides where the run stood."""
+        outline = self.outline
+        return {
+            "seed": outline.seed,
+            "batch_size": outline.batch_size,
+            "dataset_length": self.lengths.dataset,
+            "order": self.lengths.order or ("shuffled" if outline.shuffle else "sequential"),
+            "ranks": outline.ranks,
+            "microbatch": self.microbatch,
+            "asked_microbatch": outline.microbatch,
+            "total_steps": self.schedule.total_steps,
+        }
+
+    def setting(self, directory: Path, run_id: str, generation: str, position: Position) -> Setting:
+        return Setting(
+            directory=str(directory),
+            run_id=run_id,
+            generation=generation,
+            schedule=self.schedule,
+            lengths=self.lengths,
+            policy=self.outline.policy,
+            ranks=self.outline.ranks,
+            microbatch=self.microbatch,
+            cuda=self.cuda,
+            position=position,
+            highest_step=position.step,
+            retained_steps=1,
+            facts=self.facts(),
+        )
+
+    def describe(self) -> str:
+        outline, largest = self.outline, self.largest_share
+        smallest = outline.batch_size // outline.ranks
+        text = f"batches of {outline.batch_size} on {count(outline.ranks, 'rank')}"
+        if outline.ranks > 1:
+            text += f" ({largest}{f' or {smallest}' * (smallest != largest)} samples each)"
+        if self.microbatch and self.microbatch < largest:
+            text += f", in {-(-largest // self.microbatch)} microbatches of "
+            text += f"{'up to ' * bool(largest % self.microbatch)}{self.microbatch}"
+        else:
+            text += ", not split into microbatches"
+        if self.lengths.epoch is None or self.schedule.epoch_steps is None:
+            return f"{text}; the dataset is endless"
+        return (
+            f"{text}; an epoch is {count(self.schedule.epoch_steps, 'step')} and leaves out "
+            f"{self.lengths.epoch % outline.batch_size} of {self.lengths.epoch:,} samples"
+        )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def override(outline: Outline, values: dict[str, Any]) -> Outline:
+    if values.get("steps") is not None:
+        outline = attrs.evolve(outline, epochs=None)
+    return attrs.evolve(outline, **values)
+
+
+def default_workers() -> int:
+    return max(2, min(len(os.sched_getaffinity(0)) - 1, 8))
+
+
+def check_outline(outline: Outline, gpus: int) -> None:
+    """What can be refused before any dataset is built."""
+    if outline.ranks > outline.batch_size:
+        raise JobError(
+            f"{outline.ranks} ranks cannot share a batch of {outline.batch_size}: "
+            "each needs at least one sample"
+        )
+    if gpus and outline.ranks > gpus:
+        raise JobError(f"{outline.ranks} ranks need as many GPUs, but only {gpus} can be seen")
+    if outline.slots is not None:
+        check_slots(outline, outline.slots)
+
+
+def check_slots(outline: Outline, slots: int) -> None:
+    if slots < max(outline.batch_size, outline.group_size):
+        what = "a batch" if outline.batch_size >= outline.group_size else "an evaluation group"
+        raise JobError(
+            f"too few slots: {slots} cannot hold {what} of "
+            f"{max(outline.batch_size, outline.group_size)} samples"
+        )
+
+
+def make_plan(outline: Outline, lengths: Lengths, gpus: int) -> Plan:
+    check_outline(outline, gpus)
+    epoch_steps = None if lengths.epoch is None else lengths.epoch // outline.batch_size
+    if epoch_steps == 0 and outline.steps != 0:
+        if lengths.dataset == 0:
+            raise JobError("the dataset is empty")
+        what = "the sampler gives" if outline.has_sampler else "the dataset has"
+        raise JobError(
+            f"{what} {count(lengths.epoch or 0, 'sample')}, fewer than one batch of "
+            f"{outline.batch_size}"
+        )
+    if outline.epochs is not None and epoch_steps is None:
+        raise JobError("a dataset with no __len__ is endless, so the job needs steps, not epochs")
+    every = outline.evaluate_every if outline.sets else None
+    schedule = Schedule(
+        batch_size=outline.batch_size,
+        total_steps=outline.steps or (outline.epochs or 0) * (epoch_steps or 0),
+        epoch_steps=epoch_steps,
+        evaluates=bool(outline.sets),
+        evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
+        evaluate_initially=outline.evaluate_initially,
+    )
+    return Plan(outline, lengths, schedule, gpus > 0, outline.microbatch)
+
+
+def sample_difference(was: dict[str, Any], now: dict[str, Any]) -> str:
+    """The first of these facts that would give a sample ID another sample, if any."""
+    names = {
+        "seed": "seed",
+        "batch_size": "batch size",
+        "dataset_length": "dataset length",
+        "order": "sample order",
+    }
+    for key, name in names.items():
+        if key in was and key in now and was[key] != now[key]:
+            return f"the {name} was {was[key]} and is now {now[key]}"
+    return ""
+
+
+@attrs.frozen
+class Sizing:
+    slots: int
+    slot_bytes: int
+    ahead: int
+    """How many samples are kept loaded beyond the frontier."""
+
+    def retained_steps(self, batch_size: int) -> int:
+        return max((self.slots - self.ahead) // batch_size, 1)
+
+
+def size_slots(outline: Outline, workers: int, slot_bytes: int) -> Sizing:
+    """Enough slots to load ahead, and more for replay. Those are touched only when needed."""
+    batch = outline.batch_size
+    least = max(batch, outline.group_size)
+    wanted = min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_BATCHES * batch)
+    ahead = max(_AHEAD_BATCHES * batch, wanted, 4 * workers)
+    slots = outline.slots
+    if slots is None:
+        retained = max(min(_RETAINED_BATCHES * batch, _RETAINED_BYTES // slot_bytes), batch)
+        slots = max(ahead + retained, 2 * outline.ranks * outline.group_size)
+        slots = max(min(slots, memory.free_bytes() // 4 // slot_bytes) // batch * batch, least)
+    memory.require(
+        slots * slot_bytes,
+        f"{slots:,} slots of {memory.format_bytes(slot_bytes)}",
+        "use fewer slots" if slots > least else "use a smaller batch or smaller samples",
+    )
+    # Half of a short ring goes to retention, but never at the cost of the next batch.
+    return Sizing(slots, slot_bytes, min(ahead, max(slots // 2, min(slots, 2 * batch))))

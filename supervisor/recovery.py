@@ -1,0 +1,134 @@
+"""What a failure is, whose fault it was, and what to do about it. Pure: no I/O and no clock."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ..actors.job import Policy
+from ..actors.memory import format_bytes
+from ..actors.messages import Clock, Phase
+from ..actors.runtime.restart import backoff_s
+
+_DERIVED_LEAST_S = 60.0
+_DERIVED_FACTOR = 20
+_COMPILE_S = 1800.0
+_FIRST = {Clock.FIRST_STEP: Clock.STEP, Clock.FIRST_GROUP: Clock.GROUP}
+_IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parallel/)")
+
+
+@attrs.frozen
+class Failure:
+    actor: str
+    cause: str
+    detail: str = ""
+    """A traceback or a stack."""
+    kind: str = "error"
+    """A consumer's `Failed.kind`; or `death`, `hang`, `data` or `requested`."""
+    rank: int | None = None
+    phase: Phase | None = None
+    step: int = 0
+    in_step: bool = False
+    """In that step, and not after it."""
+    shortfall_bytes: int | None = None
+    on_gpu: bool = False
+    stacks: dict[int, str] = attrs.Factory(dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return attrs.asdict(self) | {"phase": None if self.phase is None else str(self.phase)}
+
+    def __str__(self) -> str:
+        if self.kind == "data":
+            return self.cause
+        where = f"{'in' if self.in_step else 'after'} step {self.step}"
+        if self.phase is None:
+            return f"the {self.actor} failed {where}: {self.cause}"
+        text = f"rank {self.rank} failed {where} ({self.phase}): {self.cause}"
+        if self.shortfall_bytes:
+            text += f" ({format_bytes(self.shortfall_bytes)} short)"
+        return text
+
+
+@attrs.frozen
+class Retry:
+    delay_s: float = 0.0
+
+
+@attrs.frozen
+class Shrink:
+    microbatch: int
+
+
+@attrs.frozen
+class GiveUp:
+    pass
+
+
+class RecoveryPolicy:
+    def __init__(self, highest_step: int) -> None:
+        self.highest_step = highest_step
+        self.streak: list[Failure] = []
+        """The failures since the run last passed its highest step."""
+
+    def on_commit(self, step: int) -> None:
+        if step > self.highest_step:
+            self.highest_step = step
+            self.streak.clear()
+
+    def on_failure(
+        self, failure: Failure, retries: int, microbatch: int | None, share: int
+    ) -> Retry | Shrink | GiveUp:
+        if failure.kind == "requested":
+            return Retry()
+        splittable = failure.kind == "memory" and failure.in_step and microbatch is not None
+        if splittable and (size := min(microbatch or 0, share)) > 1:
+            return Shrink(-(-size // 2))
+        self.streak.append(failure)
+        final = splittable or failure.kind in ("refusal", "exit", "clean exit", "data")
+        if final or len(self.streak) > retries:
+            return GiveUp()
+        return Retry(backoff_s(len(self.streak), 0.05))
+
+
+def hung_rank(stopped: Sequence[bool], phases: Sequence[int], stacks: Sequence[str]) -> int:
+    """Which rank the others are waiting for: all of them run out of time together."""
+
+    def innocence(rank: int) -> tuple[bool, bool, bool, int]:
+        main_thread = stacks[rank].rpartition("most recent call first")[2].splitlines()
+        waits = len(main_thread) > 1 and bool(_IN_A_COLLECTIVE.search(main_thread[1]))
+        return not stopped[rank], phases[rank] == Phase.WAITING, waits, phases[rank]
+
+    return min(range(len(stacks)), key=innocence)
+
+
+class Timeouts:
+    """The policy's time limits, or generous ones derived from the times seen."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._longest_s: dict[int, float] = {}
+        self._least_s: dict[int, float] = {}
+
+    def limit_s(self, clock: int) -> float:
+        if clock not in set(Clock):
+            return math.inf
+        fixed = self.policy.sample_timeout if clock == Clock.SAMPLE else self.policy.step_timeout
+        if fixed is not None:
+            return fixed
+        if clock in _FIRST:
+            return self.limit_s(_FIRST[Clock(clock)]) + _COMPILE_S
+        longest_s = self._longest_s.get(clock, 0.0)
+        return max(self._least_s.get(clock, _DERIVED_LEAST_S), round(_DERIVED_FACTOR * longest_s))
+
+    def observe(self, clock: int, took_s: float) -> None:
+        self._longest_s[clock] = max(took_s, self._longest_s.get(clock, 0.0))
+        if clock in _FIRST:  # Until a second step has run, the first is all there is to go by.
+            later = _FIRST[Clock(clock)]
+            self._least_s[later] = max(2 * took_s, self._least_s.get(later, _DERIVED_LEAST_S))
+
+    def on_hang(self, clock: int) -> None:
+        """A derived limit may have been wrong, so the next attempt gets longer."""
+        if clock in (Clock.SAMPLE, Clock.STEP, Clock.GROUP):
+            self._least_s[clock] = 3 * self.limit_s(clock)

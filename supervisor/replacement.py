@@ -1,0 +1,147 @@
+"""Getting new code ready while the old still trains, and deciding whether it may take over."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ..actors.code import Code
+from ..actors.job import JobError, Outline, whole
+from ..actors.messages import WORKER, Lengths, Refusal, RowKey
+from .context import Context
+from .generations import Generation, Refused
+from .launch import parse_job
+from .plan import Plan, check_slots, make_plan, override, sample_difference
+from .supply import survey
+
+
+@attrs.frozen
+class Wish:
+    """What `tenure replace` was asked for."""
+
+    job: str | None = None
+    args: list[str] | None = None
+    microbatch: int | None = None
+    ranks: int | None = None
+    data: bool = False
+
+
+@attrs.frozen
+class Setup:
+    """The code and the plan that consumers run under, and the code that workers do."""
+
+    generation: Generation
+    plan: Plan
+    data_generation: Generation
+
+
+@attrs.define
+class Replacement:
+    setup: Setup
+    before: Setup
+    changes: list[str]
+    same_code: bool
+    verdict: asyncio.Future[dict[str, Any] | JobError] = attrs.Factory(asyncio.Future)
+    halted_s: float = 0.0
+    pause_s: float = 0.0
+    rows_before: dict[RowKey, bytes] = attrs.Factory(dict)
+
+
+async def prepare(context: Context, old: Setup, wish: Wish, number: int, slots: int) -> Replacement:
+    """Raises `JobError` if the new code cannot take over. The run is then none the worse."""
+    was = old.generation.code
+    args = was.args if wish.args is None else tuple(map(str, wish.args))
+    code = parse_job(wish.job or f"{was.path}:{was.name}", args)
+    generation = await context.templates.load(attrs.evolve(code, aliases=was.aliases), number)
+    outline = _merge(old, generation.description.outline, wish)
+    plan = make_plan(
+        outline, await _lengths(context, old, generation, wish), generation.description.gpus
+    )
+    if difference := sample_difference(old.plan.facts(), plan.facts()):
+        raise JobError(f"{difference}, which would change the run's samples")
+    if not wish.data:
+        check_slots(outline, slots)
+    if wish.microbatch is None and outline.microbatch == old.plan.outline.microbatch:
+        plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
+    edits = _edits(was, generation.code)
+    setup = Setup(generation, plan, generation if wish.data else old.data_generation)
+    same_code = not (edits or wish.data) and outline.group_size == old.plan.outline.group_size
+    return Replacement(setup, old, edits + _differences(old.plan, plan, wish), same_code)
+
+
+def _merge(old: Setup, declared: Outline, wish: Wish) -> Outline:
+    """An earlier flag still holds, unless the request or an edit of the file names a new value."""
+    was_declared, was = old.generation.description.outline, old.plan.outline
+    values = {
+        name: getattr(was, name)
+        for name in ("ranks", "microbatch", "workers", "slots")
+        if getattr(declared, name) == getattr(was_declared, name)
+    }
+    if (declared.steps, declared.epochs) == (was_declared.steps, was_declared.epochs):
+        values |= {"steps": was.steps, "epochs": was.epochs}
+    for name in ("ranks", "microbatch"):
+        if getattr(wish, name) is not None:
+            values[name] = whole(name, getattr(wish, name))
+    return override(declared, values)
+
+
+async def _lengths(context: Context, old: Setup, generation: Generation, wish: Wish) -> Lengths:
+    declared, lengths = generation.description.outline, old.plan.lengths
+    if not wish.data and not set(declared.sets) <= set(lengths.sets):
+        raise JobError("the workers do not have the new evaluation sets; add --data")
+    if wish.data or declared.has_sampler or old.plan.outline.has_sampler:
+        child = await context.templates.fork(
+            generation, "surveyor", WORKER, lambda message: None, generation.code
+        )
+        try:
+            found = await survey(child)
+        finally:
+            await child.stop(0)
+        if isinstance(found, Refusal):
+            raise Refused(found)
+        return found if wish.data else attrs.evolve(found, sets=_only(lengths.sets, declared))
+    dataset = lengths.dataset if declared.length is None else declared.length
+    return attrs.evolve(lengths, dataset=dataset, sets=_only(lengths.sets, declared))
+
+
+def _only(sets: dict[str, int], outline: Outline) -> dict[str, int]:
+    return {name: sets[name] for name in outline.sets}
+
+
+def _edits(old: Code, new: Code) -> list[str]:
+    now = {source.path: source.text for source in new.sources.values()}
+    edits = []
+    if (old.path, old.name) != (new.path, new.name):
+        edits.append(f"job: {new.path}:{new.name}")
+    for source in old.sources.values():
+        path = Path(source.path)
+        # A module that `train` imports has not been imported by the new code yet.
+        text = now.get(source.path) or (path.read_bytes() if path.is_file() else None)
+        if text != source.text:
+            edits.append(f"edited {os.path.relpath(path, os.path.dirname(new.path))}")
+    if old.args != new.args:
+        edits.append(f"arguments: {list(old.args)} → {list(new.args)}")
+    return edits
+
+
+def _differences(old: Plan, new: Plan, wish: Wish) -> list[str]:
+    def settings(plan: Plan) -> dict[str, object]:
+        return {
+            "ranks": plan.outline.ranks,
+            "microbatch": plan.microbatch,
+            "steps": plan.schedule.total_steps,
+            "steps between evaluations": plan.schedule.evaluate_every,
+            **attrs.asdict(plan.outline.policy),
+        }
+
+    was, now = settings(old), settings(new)
+    changes = [f"{name}: {was[name]} → {now[name]}" for name in was if was[name] != now[name]]
+    for name, before, after in (
+        ("slots", old.outline.slots, new.outline.slots),
+        ("on_bad_sample", was["on_bad_sample"], now["on_bad_sample"]),
+    ):
+        if before != after and not wish.data:
+            changes.append(f"the new {name} takes effect only with --data")
+    return [*changes, "new workers"] if wish.data else changes

@@ -1,0 +1,64 @@
+"""The commands that change a live run."""
+
+from typing import Annotated
+
+import typer
+
+from ..supervisor.client import Request, connect
+from ..supervisor.folder import RunFolder
+from ..supervisor.launch import parse_job
+from .options import JobArgs, Microbatch, Ranks, RunDir, job_arguments
+
+
+def replace(
+    args: JobArgs = None,
+    run_dir: RunDir = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="FILE[:NAME]", help="Another job file.")
+    ] = None,
+    microbatch: Microbatch = None,
+    ranks: Ranks = None,
+    data: Annotated[bool, typer.Option("--data", help="Swap the loader workers too.")] = False,
+) -> None:
+    """Swap the consumers for the job file as it is now, and go on from the same step."""
+    if job is not None:
+        code = parse_job(job, ())
+        job = f"{code.path}:{code.name}"
+    arguments = job_arguments(args)
+    client = connect(run_dir)
+    _follow(client.replace(job=job, args=arguments, microbatch=microbatch, ranks=ranks, data=data))
+
+
+def workers(
+    count: Annotated[int, typer.Argument(min=0, metavar="N")], run_dir: RunDir = None
+) -> None:
+    """Park or start loader workers, so that N are loading."""
+    _follow(connect(run_dir).workers(count))
+
+
+def pause(run_dir: RunDir = None) -> None:
+    """End the consumers and free their GPUs. Samples and state stay in memory."""
+    _follow(connect(run_dir).pause())
+
+
+def resume(run_dir: RunDir = None) -> None:
+    """Continue a paused run, or try a held one again."""
+    _follow(connect(run_dir).resume())
+
+
+def checkpoint(run_dir: RunDir = None) -> None:
+    """Write a checkpoint now."""
+    _follow(connect(run_dir).checkpoint())
+
+
+def stop(run_dir: RunDir = None) -> None:
+    """Write a checkpoint at the next boundary, and end the run."""
+    client = connect(run_dir)
+    _follow(client.stop())
+    RunFolder(client.dir).await_release()
+
+
+def _follow(request: Request) -> None:
+    for update in request:
+        typer.secho(f"{update}…", dim=True, err=True)
+    typer.echo(request.wait()["message"])

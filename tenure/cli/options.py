@@ -1,0 +1,29 @@
+"""Options that several commands take."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..actors.job import JobError
+
+RunDir = Annotated[Path | None, typer.Option("--run-dir", metavar="DIR", help="The run folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JobFile = Annotated[str, typer.Argument(metavar="FILE[:NAME]", help="The job file.")]
+JobArgs = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The job's sys.argv[1:].")
+]
+Ranks = Annotated[int | None, typer.Option(min=1, metavar="N", help="How many consumers.")]
+Microbatch = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most samples in one forward pass.")
+]
+
+
+def job_arguments(args: list[str] | None) -> list[str] | None:
+    """What follows `--`, which may be nothing; None if there is no `--`."""
+    if "--" in sys.argv:
+        return args or []
+    if args:
+        raise JobError(f"unexpected argument {args[0]!r}; the job's own arguments go after --")
+    return None

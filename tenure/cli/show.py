@@ -1,0 +1,189 @@
+"""The commands that only look at runs."""
+
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..actors.job import JobError
+from ..actors.memory import format_bytes
+from ..supervisor.client import Client, RequestFailed, connect
+from ..supervisor.console import duration, number
+from ..supervisor.folder import RunFolder, known_runs
+from ..supervisor.reports import Incarnation
+from .options import AsJson, RunDir
+
+Actor = Annotated[str | None, typer.Argument(help="Such as consumer-0, loader-1 or ledger.")]
+_SLOT_STATES = ("retained", "leased", "ready", "loading", "evaluation", "free")
+
+
+def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
+    """Show where a run stands."""
+    now = connect(run_dir).status()
+    print(json.dumps(now, indent=2) if as_json else "\n".join(_status_lines(now)))
+
+
+def _status_lines(now: dict[str, Any]) -> Iterator[str]:
+    yield f"{now['state']}: {now['job']} in {now['dir']}"
+    if now["total_steps"] is None:
+        return
+    speed = f", {number(now['samples_per_s'])} samples/s, {duration(now['left_s'])} left"
+    yield (
+        f"step {now['step']} of {now['total_steps']}, epoch {now['epoch']}, "
+        f"generation {now['generation']}{speed if now['state'] == 'running' else ''}"
+    )
+    logged = "  ".join(f"{name} {number(value)}" for name, value in now["logged"].items())
+    yield from filter(None, (logged, now["failure"], now["bottleneck"]))
+    if slots := now["slots"]:
+        states = ", ".join(f"{slots[state]} {state}" for state in _SLOT_STATES if slots[state])
+        yield f"frontier {now['frontier']}; {slots['total']} slots: {states}"
+    for gpu in now["gpus"]:
+        yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
+    columns = ("name", "state", "pid", "restarts", "last_exit")
+    yield ""
+    yield from _table(columns, ([actor[key] for key in columns] for actor in now["actors"]))
+
+
+def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:
+    """List your live runs, and those under ./runs."""
+    folders = known_runs()
+    if run_dir:  # A run folder, or a folder of them.
+        locks = [*run_dir.glob("lock"), *sorted(run_dir.glob("*/lock"))]
+        folders = [RunFolder(lock.parent) for lock in locks]
+    keys, rows = ("state", "step", "total_steps", "dir", "job"), []
+    for folder in folders:
+        try:
+            now = Client(folder).status(timeout=5)
+        except (RequestFailed, TimeoutError, JobError):
+            continue
+        rows.append({key: now[key] for key in keys})
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print("\n".join(_table(keys, (list(row.values()) for row in rows))) if rows else "no runs")
+
+
+def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
+    """Show what each consumer incarnation cost, and the run's totals."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = connect(run_dir).report()
+    for warning in caught:
+        print(f"tenure: warning: {warning.message}", file=sys.stderr)
+    if as_json:
+        return print(json.dumps(found.to_json(), indent=2))
+    columns = ("actor", "generation", "steps", "runtime", "peak_host", "peak_gpu", "outcome")
+    print("\n".join(_table(columns, map(_cost_row, found.incarnations))))
+    totals = found.totals
+    print(
+        f"\ntraining {totals.training_s:.1f} s, evaluating {totals.evaluating_s:.1f} s, "
+        f"waiting for data {totals.waiting_s:.1f} s, snapshotting {totals.snapshotting_s:.1f} s, "
+        f"recovering {totals.recovering_s:.2f} s\n{totals.samples_reused:,} samples reused, "
+        f"{totals.steps_replayed:,} steps replayed"
+    )
+    first = next((c for c in found.incarnations if c.outcome == "failed" and c.detail), None)
+    if first and first.detail:
+        print(f"\nThe first error, in {first.actor}:\n{first.detail.rstrip()}")
+
+
+def _cost_row(cost: Incarnation) -> list[object]:
+    gpus = cost.gpus or []
+    outcome = cost.outcome or "-"
+    if cost.cause and cost.cause != outcome:
+        outcome += f" at step {cost.step} ({cost.phase})" * bool(cost.phase) + f": {cost.cause}"
+    for short in filter(None, (cost.host_shortfall_bytes, *(g.shortfall_bytes for g in gpus))):
+        outcome += f" ({format_bytes(short)} short)"
+    on_gpus = ", ".join(f"{_size(gpu.peak_bytes)} ({gpu.peak_percent}%)" for gpu in gpus)
+    runtime = None if cost.runtime_s is None else f"{cost.runtime_s:.1f} s"
+    host = _size(cost.peak_host_bytes)
+    return [cost.actor, cost.generation, cost.steps, runtime, host, on_gpus or None, outcome]
+
+
+def stack(actor: Actor = None, run_dir: RunDir = None) -> None:
+    """Show what an actor, or each of them, is doing now."""
+    for name, text in connect(run_dir).stack(actor).items():
+        print(f"== {name} ==\n{text}\n")
+
+
+def logs(
+    actor: Actor = None,
+    run_dir: RunDir = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+) -> None:
+    """Show an actor's output; or the run's events and every actor's output."""
+    client = connect(run_dir)
+    folder = RunFolder(client.dir)
+    if actor:
+        names = {path.stem for path in folder.logs.glob("*.log")}
+        names |= {each["name"] for each in client.status()["actors"]}
+        actor = f"{actor}-0" if f"{actor}-0" in names else actor
+        if actor not in names:
+            raise JobError(f"there is no actor {actor!r}, only {', '.join(sorted(names))}")
+    tails: dict[Path, _Tail] = {}
+    while True:
+        live = follow and client.live
+        everything = [folder.events, *sorted(folder.logs.glob("*.log"))]
+        for path in [folder.logs / f"{actor}.log"] if actor else everything:
+            for line in tails.setdefault(path, _Tail(path)).lines(final=not live):
+                print(
+                    _event(line)
+                    if path == folder.events
+                    else line
+                    if actor
+                    else f"{path.stem}: {line}"
+                )
+        sys.stdout.flush()
+        if not live:
+            return
+        time.sleep(0.2)
+
+
+class _Tail:
+    """A growing file's new lines, also when it has been rotated."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._inode = self._offset = 0
+        self._rest = b""
+
+    def lines(self, final: bool) -> list[str]:
+        for path in (self._path.with_name(f"{self._path.name}.1"), self._path):
+            try:
+                with open(path, "rb") as file:
+                    inode = os.fstat(file.fileno()).st_ino
+                    if inode != self._inode and path != self._path:
+                        continue
+                    file.seek(self._offset if inode == self._inode else 0)
+                    self._rest += file.read()
+                    self._inode, self._offset = inode, file.tell()
+            except FileNotFoundError:
+                continue
+        *whole, self._rest = self._rest.split(b"\n")
+        whole += [self._rest] if final and self._rest else []
+        return [line.decode(errors="replace") for line in whole]
+
+
+def _event(line: str) -> str:
+    try:
+        event = json.loads(line)
+        return f"{time.strftime('%H:%M:%S', time.localtime(event['time']))} {event['message']}"
+    except (ValueError, LookupError, TypeError):
+        return line
+
+
+def _size(size_bytes: int | None) -> str:
+    return "-" if size_bytes is None else format_bytes(size_bytes)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    cells = [[name.replace("_", " ").upper() for name in columns]]
+    cells += [["-" if value is None else str(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,0 +1,139 @@
+"""`tenure start` and `tenure demo`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..actors.job import JobError
+from ..supervisor.client import Client, RequestFailed
+from ..supervisor.folder import DEFAULT_PARENT, RunFolder
+from ..supervisor.launch import Launch, parse_job
+from .options import JobArgs, JobFile, Microbatch, Ranks, RunDir, job_arguments
+
+_DETACHED = "TENURE_DETACHED"
+
+
+def start(
+    file: JobFile,
+    args: JobArgs = None,
+    run_dir: RunDir = None,
+    ranks: Ranks = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Loader workers.")] = None,
+    microbatch: Microbatch = None,
+    slots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Sample slots.")] = None,
+    steps: Annotated[int | None, typer.Option(min=0, metavar="N", help="Steps in all.")] = None,
+    hold: Annotated[bool, typer.Option("--hold", help="After a lasting failure, wait.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
+    inline: Annotated[bool, typer.Option("--inline", help="One process, to debug.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")] = False,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Start from this checkpoint.")
+    ] = None,
+    from_step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The step of an untagged --from file.")
+    ] = None,
+    advance_scheduler: Annotated[
+        bool,
+        typer.Option("--advance-scheduler", help="It was saved before its scheduler stepped."),
+    ] = False,
+) -> None:
+    """Run a job, or continue it from the newest checkpoint in its run folder."""
+    code = parse_job(file, tuple(job_arguments(args) or ()))
+    if source is None and (from_step is not None or advance_scheduler):
+        raise JobError("--from-step and --advance-scheduler go with --from FILE")
+    if source is not None and not source.is_file():
+        raise JobError(f"there is no checkpoint file {source}")
+    if inline and (hold or detach or (ranks or 1) > 1):
+        raise JobError("--inline runs in one process, so it rules out --hold, --detach and --ranks")
+    name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
+    given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
+    launch = Launch(
+        code=code,
+        directory=run_dir or DEFAULT_PARENT / name,
+        overrides={key: n for key, n in (given | {"steps": steps}).items() if n is not None},
+        hold=hold,
+        fresh=fresh,
+        source=source and source.resolve(),
+        source_step=from_step,
+        advance_scheduler=advance_scheduler,
+    )
+    raise typer.Exit(_inline(launch) if inline else _run(launch, detach))
+
+
+def demo(
+    steps: Annotated[int, typer.Option(min=2, metavar="N", help="Steps in all.")] = 600,
+    run_dir: RunDir = None,
+    ranks: Ranks = None,
+    kill: Annotated[bool, typer.Option(help="Kill the consumer half-way.")] = True,
+) -> None:
+    """Train a small transformer on Python's own source, and survive a SIGKILL half-way."""
+    file = Path(__file__).parent.parent / "examples" / "char_transformer.py"
+    launch = Launch(
+        code=parse_job(str(file), ("--kill",) if kill else ()),
+        directory=run_dir or DEFAULT_PARENT / "demo",
+        overrides={"steps": steps, "ranks": ranks or 1},
+        fresh=True,
+    )
+    raise typer.Exit(_run(launch, detach=False))
+
+
+def _run(launch: Launch, detach: bool) -> int:
+    # Imported here, so that the commands that only ask a run something start quickly.
+    from ..supervisor.main import supervise
+
+    detached = bool(os.environ.pop(_DETACHED, ""))
+    if detached or not detach:
+        return supervise(launch, detached)
+    status = start_detached(launch)
+    if status is None:
+        folder = launch.directory.resolve()
+        print(f"tenure: running in {folder}; see `tenure status`, `tenure logs -f`, `tenure stop`")
+    return status or 0
+
+
+def start_detached(launch: Launch) -> int | None:
+    """Runs this same command in a session of its own. Returns its status if it ended at once."""
+    folder = RunFolder(launch.directory)
+    with tempfile.TemporaryFile() as output:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tenure", *sys.argv[1:]],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, _DETACHED: "1"},
+            start_new_session=True,
+        )
+        try:
+            while supervisor.poll() is None and not _has_begun(Client(folder), supervisor.pid):
+                time.sleep(0.05)
+        except KeyboardInterrupt:
+            supervisor.terminate()
+            raise
+        said = os.pread(output.fileno(), 1 << 20, 0).decode(errors="replace")
+    print(said, end="", file=sys.stderr if supervisor.returncode else sys.stdout)
+    return supervisor.returncode
+
+
+def _has_begun(client: Client, pid: int) -> bool:
+    try:
+        status = client.status()
+    except (RequestFailed, TimeoutError):
+        return False
+    return bool(status["pid"] == pid and status["state"] in ("running", "paused", "held"))
+
+
+def _inline(launch: Launch) -> int:
+    from ..supervisor.generations import actor_environment
+
+    environment = actor_environment()
+    if environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED"):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    from .inline import run_inline
+
+    return run_inline(launch)
