@@ -60,21 +60,23 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
                 if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                     raise zipfile.BadZipFile("its checksums do not match")
         contents = torch.load(path, "cpu", weights_only=True, mmap=zipped)
+    except (PermissionError, MemoryError):
+        raise  # The file may be whole, and skipping it would throw its steps away.
     except Exception as error:
         if zipfile.is_zipfile(path) and "Unsupported global" in str(error):
             raise JobError(
-                f"{path} holds pickled objects; save a dict of state dicts, which "
+                "it holds pickled objects; save a dict of state dicts, which "
                 "torch.load(weights_only=True) accepts"
             ) from None
         raise TornFile(str(error).strip().split(". ")[0] or type(error).__name__) from None
     if not isinstance(contents, dict):
-        raise JobError(f"{path} must hold a dict by kept name, not a {type(contents).__name__}")
+        raise JobError(f"it must hold a dict by kept name, not a {type(contents).__name__}")
     block = contents.get("tenure")
     if not isinstance(block, dict):
         return {"state": contents, "run_state": {}, "constructed": {}}, None
     if block.get("format", 0) > FORMAT:
         raise JobError(
-            f"{path} has format version {block['format']}, and this Tenure reads up to version "
+            f"it has format version {block['format']}, and this Tenure reads up to version "
             f"{FORMAT}; upgrade Tenure"
         )
     return {key: _decode(contents[key]) for key in ("state", "run_state", "constructed")}, block

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class Resumption:
             path=str(self.path),
             step=self.position.step,
             exact=not doubts,
+            doubts=doubts,
             **attrs.asdict(done),
         )
 
@@ -71,7 +72,13 @@ class Checkpoints:
         self._snapshots = snapshots
         self._archivist = archivist
         self._written: tuple[object, bool] | None = None
+        self._imported: tuple[object, Path] | None = None
+        self._torn: set[Path] = set()
         self._turn = asyncio.Lock()
+
+    def is_due(self) -> bool:
+        """Never while one is being written, or a disk that hangs would stall training."""
+        return time.monotonic() - self.tried_s > PERIOD_S and not self._turn.locked()
 
     async def resume(
         self, launch: Launch, plan: Plan, identity: dict[str, Any]
@@ -91,15 +98,20 @@ class Checkpoints:
             advance = from_source and launch.advance_scheduler
             block = await self._archivist(Open(str(path), buffer.memory, advance))
             if isinstance(block, Refusal):
-                raise JobError(block.reason)
+                raise JobError(f"cannot continue from {path}: {block.reason}")
             if isinstance(block, Torn):
                 if from_source:
                     raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
                 self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
+                self._torn.add(path)
                 continue
+            if not (block or from_source):
+                raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
             found = _judge(path, block, plan, launch.source_step if from_source else None)
             snapshot = self._snapshots.accept(buffer.number, found.position, found.plan.facts())
-            if not from_source:
+            if from_source:
+                self._imported = snapshot.taken_s, path
+            else:
                 self._written = snapshot.taken_s, found.completed
                 self.last = {
                     "step": found.position.step,
@@ -126,8 +138,13 @@ class Checkpoints:
         block = snapshot.facts | attrs.asdict(snapshot.position) | {"completed": completed}
         with pin:
             async with self._turn:
-                if self._written == (snapshot.taken_s, completed) and path.exists():
+                # No consumer has restored it yet. A copy would lose --advance-scheduler.
+                if self._imported and self._imported[0] == snapshot.taken_s:
+                    return self._imported[1]
+                written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
+                if self._written in written and path.exists():
                     return path
+                _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
                 refusal = await self._archivist(Write(snapshot.buffer.memory, str(path), block))
         if isinstance(refusal, Refusal):
             reason = f"could not write the checkpoint for step {step}: {refusal.reason}"
@@ -136,11 +153,17 @@ class Checkpoints:
         self._written = snapshot.taken_s, completed
         self.last = {"step": step, "path": str(path), "time": time.time()}
         self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
+        self._torn.discard(path)
         # Newer files than this one are torn, or we would have continued from them.
-        for old in [file for at, file in self._folder.checkpoint_files() if at <= step][_KEPT:]:
-            with contextlib.suppress(OSError):
-                old.unlink()
+        files = [file for at, file in self._folder.checkpoint_files() if at <= step]
+        _remove([file for file in files if file not in self._torn][_KEPT:])
         return path
+
+
+def _remove(files: Iterable[Path]) -> None:
+    for file in files:
+        with contextlib.suppress(OSError):
+            file.unlink()
 
 
 def _judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:

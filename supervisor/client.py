@@ -1,11 +1,13 @@
 """Talks to a run through its control socket. The commands and the dashboard use this too."""
 
 import asyncio
+import contextlib
 import json
 import os
 import select
 import socket
 import time
+import warnings
 from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,14 @@ class RequestFailed(RuntimeError):
         self.detail = detail
         self.exit_status = exit_status
         self.report = report
+
+
+def _parse_report(value: object) -> Report | None:
+    try:
+        return Report.from_json(value)
+    except Exception:
+        warnings.warn("dropped an unreadable report from the run", stacklevel=2)
+        return None
 
 
 class Request:
@@ -125,7 +135,7 @@ class Request:
                 self.progress.append(reply["progress"])
                 continue
             if "report" in reply:
-                self.report = Report.from_json(reply["report"])
+                self.report = _parse_report(reply["report"])
             if "error" in reply:
                 detail, status = reply.get("detail", ""), reply.get("status", 1)
                 self._error = RequestFailed(reply["error"], detail, status, self.report)
@@ -153,7 +163,11 @@ class Client:
     @property
     def last_report(self) -> Report | None:
         """The report of the latest request; None until that has ended."""
-        return self._last.report if self._last else None
+        if self._last is None:
+            return None
+        with contextlib.suppress(RequestFailed):
+            self._last.poll()
+        return self._last.report
 
     def status(self, timeout: float = 30.0) -> dict[str, Any]:
         """What `tenure status --json` prints. For a run that has ended, its last state."""
@@ -174,7 +188,7 @@ class Client:
 
     def report(self) -> Report:
         """Every consumer incarnation so far, and the run's totals."""
-        live = Report.from_json(self._look("report", 30) or {})
+        live = _parse_report(self._look("report", 30) or {}) or Report()
         report = read_report(self._folder.reports)
         ended = {(cost.actor, cost.incarnation, cost.pid) for cost in report.incarnations}
         for cost in live.incarnations:
@@ -209,10 +223,12 @@ class Client:
         ranks: int | None = None,
         data: bool = False,
     ) -> Request:
+        if isinstance(args, str):
+            raise TypeError(f"args is a list of arguments, such as {args.split()}")
         return self._request(
             "replace",
             job=None if job is None else os.path.abspath(job),
-            args=None if args is None else list(args),
+            args=None if args is None else list(map(str, args)),
             microbatch=microbatch,
             ranks=ranks,
             data=data,

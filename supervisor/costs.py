@@ -1,5 +1,6 @@
 """Writes each consumer incarnation's report, and keeps the run's totals."""
 
+import contextlib
 import copy
 import json
 import time
@@ -22,6 +23,9 @@ class Costs:
         self._folder = folder
         self._journal = journal
         self._totals = read_report(folder.reports, journal.warn).totals
+        with contextlib.suppress(OSError):  # A torn last line must not spoil the next report.
+            if folder.reports.read_bytes()[-1:] not in (b"", b"\n"):
+                append(folder.reports, b"\n")
         self._recent: deque[Incarnation] = deque(maxlen=_RECENT)
         self.ended = 0
         """How many incarnations have ended since the supervisor started."""
@@ -72,7 +76,7 @@ def _cost(term: Term, rank: int, member: Member) -> Incarnation:
         peak_host_bytes=None if child.alive else child.exited.result().peak_memory_bytes,
         gpus=[],
         recovery_s=term.recovery_s,
-        samples_reused=term.reused if term.recovery_s is not None else None,
+        samples_reused=term.reused if term.number > 1 and term.entered else None,
         steps_replayed=max(min(term.setting.highest_step - term.setting.position.step, steps), 0),
     )
     if gpu:

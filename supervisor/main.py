@@ -13,7 +13,6 @@ import attrs
 
 from ..actors.job import JobError
 from ..actors.runtime.birth import GROUP_SIGNALS
-from .checkpoints import PERIOD_S
 from .console import Console
 from .context import Context
 from .control import Control
@@ -24,9 +23,8 @@ from .requests import Requests
 from .status import Status
 from .training import ENDED, Training
 
-_DETACHED_BYTES = (
-    1 << 20
-)  # Nobody reads a detached run's output once it has begun; the logs have it.
+# Nobody reads a detached run's output once it has begun; the logs have it.
+_DETACHED_BYTES = 1 << 20
 _TICK_S = 0.2
 _STATUS_FILE_S = 30.0
 
@@ -80,7 +78,7 @@ class _Supervisor:
                     await self._finish()
         finally:
             await context.nursery.close()
-        return int(training.state == "failed" or self._bug is not None)
+        return int(training.state == "failed" or training.unsaved or self._bug is not None)
 
     async def _train(self) -> None:
         training, context = self._training, self._context
@@ -93,7 +91,12 @@ class _Supervisor:
         elif preparing.result():
             context.nursery.background(self._tick())
             context.notify()
-            await training.run()
+            try:
+                await training.run()
+            except Exception:  # Even an error of our own must not cost the user's work.
+                if (snapshot := training.durable) and snapshot.position.step:
+                    await training.save(snapshot)
+                raise
         else:
             training.state = "completed"
 
@@ -107,7 +110,7 @@ class _Supervisor:
             await self._write_status()
         console.close()
         if training.summary:
-            console.say(training.summary, error=training.state == "failed")
+            console.say(training.summary, error=training.state == "failed" or training.unsaved)
         if coordinator := self._context.seat("coordinator").occupant:
             await coordinator.stop(1)
         if training.supplied:
@@ -122,8 +125,9 @@ class _Supervisor:
             training.pace.sample(now_s, training.setup.plan.outline.batch_size, seconds)
             training.metrics.flush()
             self._show_progress()
-            if now_s - training.checkpoints.tried_s > PERIOD_S and training.durable:
-                training.save_in_background(training.durable)
+            snapshot = training.durable
+            if snapshot and snapshot.position.step and training.checkpoints.is_due():
+                training.save_in_background(snapshot)
             if written[0] != training.state or now_s - written[1] > _STATUS_FILE_S:
                 written = training.state, now_s
                 await self._write_status()

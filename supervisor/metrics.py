@@ -13,6 +13,10 @@ _MOST_POINTS = 256
 _MOST_CURVES = 32
 
 
+def means(sums: Sums) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}
+
+
 class Curve:
     """Means over equal stretches of a series. The stretches double in length as it grows."""
 
@@ -56,7 +60,7 @@ class Metrics:
             self._note(step, finite)
 
     def add_sums(self, step: int, phase: str, sums: Sums) -> None:
-        self.add(step, phase, {name: total / count for name, (total, count) in sums.items()})
+        self.add(step, phase, means(sums))
 
     def flush(self) -> None:
         if self._pending:

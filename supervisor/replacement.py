@@ -9,7 +9,7 @@ import attrs
 
 from ..actors.code import Code
 from ..actors.job import JobError, Outline, whole
-from ..actors.messages import WORKER, Lengths, Refusal, RowKey
+from ..actors.messages import WORKER, Lengths, Refusal
 from .context import Context
 from .generations import Generation, Refused
 from .launch import parse_job
@@ -37,16 +37,14 @@ class Setup:
     data_generation: Generation
 
 
-@attrs.define
+@attrs.frozen
 class Replacement:
+    """New code that has been imported, and waits for its trial."""
+
     setup: Setup
-    before: Setup
     changes: list[str]
     same_code: bool
     verdict: asyncio.Future[dict[str, Any] | JobError] = attrs.Factory(asyncio.Future)
-    halted_s: float = 0.0
-    pause_s: float = 0.0
-    rows_before: dict[RowKey, bytes] = attrs.Factory(dict)
 
 
 async def prepare(context: Context, old: Setup, wish: Wish, number: int, slots: int) -> Replacement:
@@ -65,10 +63,12 @@ async def prepare(context: Context, old: Setup, wish: Wish, number: int, slots: 
         check_slots(outline, slots)
     if wish.microbatch is None and outline.microbatch == old.plan.outline.microbatch:
         plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
+    for rank in range(outline.ranks):  # So that the pause does not include the forks.
+        context.templates.stand_by(generation, f"consumer-{rank}", rank == 0)
     edits = _edits(was, generation.code)
     setup = Setup(generation, plan, generation if wish.data else old.data_generation)
     same_code = not (edits or wish.data) and outline.group_size == old.plan.outline.group_size
-    return Replacement(setup, old, edits + _differences(old.plan, plan, wish), same_code)
+    return Replacement(setup, edits + _differences(old.plan, plan, wish), same_code)
 
 
 def _merge(old: Setup, declared: Outline, wish: Wish) -> Outline:

@@ -50,8 +50,17 @@ class Requests:
             case {"request": "stop"}:
                 self.stop()
                 await self._context.until(lambda: training.state in ENDED)
+                if training.unsaved:
+                    raise JobError(training.summary)
                 return {"message": training.summary, "step": training.step}
-            case {"request": "replace" | "pause" | "resume" | "checkpoint" | "workers" | "restart"}:
+            # These two take no turn: an earlier request may be waiting for samples, or be stuck.
+            case {"request": "workers", "count": workers}:
+                await self._until(lambda: training.prepared)
+                return self._workers(workers)
+            case {"request": "restart", "actor": str(name)}:
+                await self._until(lambda: training.prepared)
+                return await self._restart(name)
+            case {"request": "replace" | "pause" | "resume" | "checkpoint"}:
                 if self._turn.locked():
                     progress("waiting for an earlier request")
                 async with self._turn:
@@ -73,10 +82,6 @@ class Requests:
                 return await self._resume()
             case {"request": "checkpoint"}:
                 return await self._checkpoint(progress)
-            case {"request": "workers", "count": workers}:
-                return self._workers(workers)
-            case {"request": "restart", "actor": str(name)}:
-                return await self._restart(name)
         raise BadRequest(f"not a request: {str(request)[:100]}")
 
     async def _until(self, condition: Callable[[], object]) -> None:
@@ -162,7 +167,7 @@ class Requests:
     def _workers(self, workers: Any) -> Result:
         if type(workers) is not int or not 0 <= workers <= _MOST_WORKERS:
             raise BadRequest(f"workers must be from 0 to {_MOST_WORKERS}, not {workers!r}")
-        self._training.supply.resize(workers)
+        self._training.set_workers(workers)
         message = f"{count(workers, 'worker')} now"
         self._context.journal.say("workers", message, workers=workers)
         return {"message": message, "workers": workers}

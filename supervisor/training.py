@@ -5,7 +5,6 @@ and waits for the loop to act on it. So requests and faults cannot interleave.
 """
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections import deque
@@ -17,7 +16,6 @@ import attrs
 from ..actors.coordinator.protocol import Agreed
 from ..actors.job import JobError
 from ..actors.messages import (
-    ARCHIVIST,
     Entered,
     Halted,
     Open,
@@ -28,24 +26,25 @@ from ..actors.messages import (
     Setting,
     Write,
 )
-from ..actors.runtime.errors import ActorError
+from .archive import archive
 from .checkpoints import Checkpoints, Resumption
 from .context import Context
 from .costs import Costs
 from .folder import write_json
 from .generations import Refused
 from .launch import Launch
-from .metrics import Metrics
+from .metrics import Metrics, means
+from .outage import Outage
 from .pace import Pace
-from .plan import check_outline, count, default_workers, make_plan, override
+from .plan import check_outline, default_workers, make_plan, override
 from .recovery import Failure, GiveUp, RecoveryPolicy, Retry, Shrink, Timeouts
 from .replacement import Replacement, Setup
 from .snapshots import Snapshot, Snapshots
 from .supply import Supply
 from .term import Term
+from .trial import Trial
 
 ENDED = ("completed", "stopped", "failed")
-_ARCHIVIST_ATTEMPTS = 3
 
 
 class Training:
@@ -55,6 +54,8 @@ class Training:
         self.state = "starting"
         self.supplied = self.prepared = False
         self.summary = ""
+        self.unsaved = False
+        """Whether the run has ended without the checkpoint that it should have left."""
         self.failure: Failure | None = None
         """Why the run is held or has failed."""
         self.term: Term | None = None
@@ -62,8 +63,7 @@ class Training:
         self.parked: str | None = None
         """`paused` or `held`, while no consumer is to run."""
         self.waiting: Replacement | None = None
-        self.trial: Replacement | None = None
-        """A replacement whose consumers have not committed a step yet."""
+        self.trial: Trial | None = None
         self.marks: deque[dict[str, Any]] = deque(maxlen=64)
         self.snapshots = Snapshots()
         self.checkpoints = Checkpoints(
@@ -76,9 +76,8 @@ class Training:
         self._terms = itertools.count(1)
         self._rows: dict[RowKey, bytes] = {}
         self._resumption: Resumption | None = None
-        self._recovering: tuple[Failure, float] | None = None
-        self._pin = contextlib.ExitStack()
-        self._pinned: Snapshot | None = None
+        self._outage = Outage(context.journal)
+        self._swapping = False
         self._left_s = 0.0
 
     async def prepare(self) -> bool:
@@ -112,10 +111,13 @@ class Training:
     async def run(self) -> None:
         while self.state not in ENDED:
             if self.stopping:
+                self._roll_back(JobError("the run was stopped before the new code had committed"))
+                self._outage.abandon()
                 await self._end("failed" if self.parked == "held" else "stopped")
             elif self.waiting:
                 self._begin_trial(self.waiting)
             elif self.parked and not self.trial:
+                self._outage.abandon()
                 self._set_state(self.parked)
                 await self.context.until(lambda: self.stopping or self.waiting or not self.parked)
             else:
@@ -138,7 +140,13 @@ class Training:
     @property
     def durable(self) -> Snapshot | None:
         """The newest snapshot that no rollback can undo."""
-        return self._pinned if self.trial else self.snapshots.current
+        return self.trial.pinned if self.trial else self.snapshots.current
+
+    def set_workers(self, workers: int) -> None:
+        if self._swapping:  # The old supply is closed. The new one takes the number from it.
+            self.supply.workers = workers
+        else:
+            self.supply.resize(workers)
 
     async def save(self, snapshot: Snapshot, completed: bool = False) -> Path | Refusal:
         self.metrics.flush()
@@ -165,11 +173,11 @@ class Training:
                 self.supply,
                 self.snapshots,
                 self.timeouts,
-                self._rows,
+                self.trial.rows if self.trial else self._rows,
                 halt_on_entry=self.parked == "paused" and self.trial is not None,
             )
             self.snapshots.on_room = term.offer_spare
-            if self.stopping or self.waiting:
+            if self.stopping or self.waiting or (self.parked and not self.trial):
                 term.halt()
             ending = await term.run(ledger)
         except JobError as error:
@@ -185,67 +193,64 @@ class Training:
 
     def _setting(self) -> Setting:
         plan = self.setup.plan
+        retained_steps = self.supply.sizing.retained_steps(plan.outline.batch_size)
         path, tag = self.context.folder.path, self.setup.generation.tag
         return attrs.evolve(
             plan.setting(path, self.identity["id"], tag, self.snapshots.position),
             highest_step=self.policy.highest_step,
-            retained_steps=self.supply.sizing.retained_steps(plan.outline.batch_size),
+            # A replay would rebuild the unkept state that `tenure check` is looking for.
+            retained_steps=1 if self.launch.audit else retained_steps,
             audit=self.launch.audit,
             kill_after=tuple(n for n in self.launch.kill_after if n > self.policy.highest_step),
         )
 
     async def _swap_supply(self, setup: Setup) -> None:
-        await self.supply.close()
-        supply = Supply(self.context, setup.data_generation, self.supply.workers, self.timeouts)
+        old, self._swapping = self.supply, True
+        await old.close()
+        # One worker is needed to size the slots, even if it is parked afterwards.
+        supply = Supply(self.context, setup.data_generation, max(old.workers, 1), self.timeouts)
         try:
             await supply.begin()
             await supply.size(setup.plan, self.snapshots.position.step)
+            self.supply = supply
         except JobError:
             await supply.close()
-            self.supply.resize(self.supply.workers)
             raise
-        self.supply = supply
+        finally:
+            self._swapping = False
+            self.supply.resize(old.workers)
 
     async def _after_term(self, ending: Failure | Halted | Returned) -> None:
         if isinstance(ending, Returned):
-            self.metrics.add_sums(self.step, "end", ending.logged)
+            self._log(self.step, "end", means(ending.logged))
             await self._end("completed")
         elif isinstance(ending, Failure):
             await self._on_failure(ending)
-        elif self.trial:
-            self._roll_back(JobError("the run was stopped before the new code had committed"))
 
     async def _on_failure(self, failure: Failure) -> None:
-        plan, journal, failed_s = self.setup.plan, self._journal, time.monotonic()
-        retries = plan.outline.policy.retries
+        plan = self.setup.plan
+        retries = plan.outline.policy.retries + len(self.launch.kill_after)
         verdict = self.policy.on_failure(failure, retries, plan.microbatch, plan.largest_share)
-        journal.record("failure", str(failure), **failure.to_json())
+        self._journal.record("failure", str(failure), **failure.to_json())
         if isinstance(verdict, Shrink):
-            self.setup = attrs.evolve(
-                self.setup, plan=attrs.evolve(plan, microbatch=verdict.microbatch)
-            )
-            journal.say(
-                "halved",
-                f"step {failure.step} ran out of memory, so the microbatch is now "
-                f"{verdict.microbatch}; batch norm and dropout results may change",
-                "yellow",
-                microbatch=verdict.microbatch,
-            )
+            halved = attrs.evolve(plan, microbatch=verdict.microbatch)
+            self.setup = attrs.evolve(self.setup, plan=halved)
+            self._outage.on_halved(failure, verdict.microbatch)
+            if self.trial:
+                self.trial.on_halved(verdict.microbatch)
         elif self.trial:
             self.policy.streak.clear()
             return self._roll_back(Refused(Refusal(str(failure), failure.detail)))
-        elif isinstance(verdict, GiveUp):
+        elif isinstance(verdict, GiveUp) and not self.waiting:  # What is waiting may be the cure.
             return await self._give_up(failure)
-        if failure.phase == Phase.AFTER_THE_LOOP:  # The rerun may well pass, with no steps to take.
-            journal.show_once(failure.detail)
-        if self._recovering:
-            journal.console.say(f"{self._recovering[0]}; trying again", "yellow")
-        self._recovering = failure, self._recovering[1] if self._recovering else failed_s
+        self._outage.on_retry(failure)
+        if self.launch.kill_after:  # New workers expose a dataset that depends on earlier calls.
+            await self.supply.close()
+            self.supply.resize(self.supply.workers)
         if isinstance(verdict, Retry) and verdict.delay_s:
             await asyncio.sleep(verdict.delay_s)
 
     async def _give_up(self, failure: Failure) -> None:
-        self._recovering = None
         if failure.kind == "clean exit":
             self._journal.say("exited", f"the job called {failure.cause}")
             final = self.setup.plan.schedule.is_final(self.snapshots.position)
@@ -258,12 +263,9 @@ class Training:
             and not self.launch.hold
         ):
             raise Refused(Refusal(failure.cause, failure.detail))
-        streak, self.failure = self.policy.streak, failure
-        for each in streak:
-            self._journal.show_once(each.detail)
-        times = f" ({len(streak)} failures in a row)" if len(streak) > 1 else ""
-        self._journal.console.say(f"{failure}{times}", "red", error=True)
-        streak.clear()
+        self.failure = failure
+        self._outage.on_lasting(self.policy.streak, failure)
+        self.policy.streak.clear()
         if not self.launch.hold:
             return await self._end("failed")
         self.parked = "held"
@@ -278,7 +280,8 @@ class Training:
         # A checkpoint of nothing learnt would only tie the mended job to this one's shapes.
         if snapshot and (snapshot.position.step or state == "completed"):
             written = await self.save(snapshot, completed=state == "completed")
-            saved = f"; saved {written}" if isinstance(written, Path) else "; not saved"
+            self.unsaved = isinstance(written, Refusal)
+            saved = ", but that could not be saved" if self.unsaved else f"; saved {written}"
         self._set_state(state)
         self.summary = f"{state} at step {self.step}{saved}"
         self._journal.record(state, self.summary, step=self.step)
@@ -290,78 +293,49 @@ class Training:
         self.context.notify()
 
     def _begin_trial(self, replacement: Replacement) -> None:
-        self.waiting, self.trial, self._pinned = None, replacement, self.snapshots.current
-        self._pin.enter_context(self.snapshots.pinned(self._pinned))
-        replacement.rows_before = self._rows
-        self._rows = dict(self._rows) if replacement.same_code else {}
-        replacement.before, self.setup = self.setup, replacement.setup
-        replacement.halted_s = time.monotonic()
-        if self.state == "running":  # The pause began when the old consumers left the loop.
-            replacement.halted_s = self._left_s
+        # The pause began when the old consumers left the loop, if they were running.
+        halted_s = self._left_s if self.state == "running" else time.monotonic()
+        self.trial = Trial(replacement, self.setup, self.snapshots, self._rows, halted_s)
+        self.waiting, self.setup = None, replacement.setup
 
     def _adopt(self, term: Term) -> None:
         if (trial := self.trial) is None:
             return
-        self.trial = self.failure = None
-        self._pin.close()
+        setup, step = self.setup, term.setting.position.step
+        self.trial, self.failure, self._rows = None, None, trial.rows
         self.parked = None if self.parked == "held" else self.parked
-        self.context.templates.retire(keep={self.setup.generation, self.setup.data_generation})
-        if self.setup.plan.outline.workers != trial.before.plan.outline.workers:
-            self.supply.resize(self.setup.plan.outline.workers or default_workers())
-        step, number = term.setting.position.step, self.setup.generation.number
-        reused = term.reused if self.setup.data_generation is trial.before.data_generation else 0
-        result = {"generation": number, "step": step, "changes": trial.changes}
-        result |= {"pause_s": round(trial.pause_s, 4), "samples_reused": reused}
-        message = (
-            f"generation {number} took over after step {step}: paused {trial.pause_s:.2f} s, "
-            f"{count(reused, 'sample')} reused; {'; '.join(trial.changes) or 'nothing changed'}"
-        )
+        self.policy.streak.clear()
+        self.context.templates.retire(keep={setup.generation, setup.data_generation})
+        if setup.plan.outline.workers != trial.before.plan.outline.workers:
+            self.supply.resize(setup.plan.outline.workers or default_workers())
         self.marks.append({"step": step, "kind": "replacement"})
-        self._journal.say("replaced", message, "green", **result)
-        trial.verdict.set_result({"message": message, **result})
+        trial.adopt(setup, step, term.reused, self._journal, self.metrics)
 
     def _roll_back(self, error: JobError) -> None:
-        if (trial := self.trial) is None:
-            return
-        self.snapshots.return_to(self._pinned)
-        self._pin.close()
-        self.trial, self.setup, self._rows = None, trial.before, trial.rows_before
-        self._journal.say(
-            "rolled_back",
-            f"back to generation {self.setup.generation.number}: {error}",
-            "yellow",
-            detail=getattr(error, "detail", ""),
-        )
-        trial.verdict.set_result(error)
+        if trial := self.trial:
+            self.trial, self.setup = None, trial.before
+            trial.roll_back(error, self._journal)
+
+    def _log(self, step: int, phase: str, logged: dict[str, float]) -> None:
+        if self.trial:
+            self.trial.logged.append((step, phase, logged))
+        else:
+            self.metrics.add(step, phase, logged)
 
     def on_entered(self, term: Term, entered: Entered) -> None:
-        now_s, step = time.monotonic(), term.position.step
-        self.pace.on_start(now_s)
-        self.metrics.add_sums(step, "start", entered.logged)
+        step = term.position.step
+        self.pace.on_start(time.monotonic())
+        self._log(step, "start", means(entered.logged))
         if self.trial:
-            self.trial.pause_s = now_s - self.trial.halted_s
-            self.trial.changes += entered.restoration.changes
-            self.trial.changes += [f"{name} starts fresh" for name in entered.restoration.missing]
-            self.trial.changes += [f"{name} is dropped" for name in entered.restoration.unused]
+            self.trial.on_entered(entered.restoration)
         elif not self.parked:
             self._set_state("running")
         if self._resumption:
             self._resumption.announce(self._journal, entered.restoration)
             self._resumption = None
-        if self._recovering:
-            (failure, since_s), self._recovering = self._recovering, None
-            term.recovery_s = now_s - since_s
+        term.recovery_s = self._outage.on_entered(step, term.reused)
+        if term.recovery_s is not None:
             self.marks.append({"step": step, "kind": "restart"})
-            self._journal.say(
-                "recovered",
-                f"{failure}; continued from step {step} in {term.recovery_s:.2f} s, "
-                f"{count(term.reused, 'sample')} reused",
-                "yellow",
-                cause=failure.cause,
-                step=step,
-                seconds=round(term.recovery_s, 4),
-                samples_reused=term.reused,
-            )
 
     def on_agreed(self, term: Term, agreed: Agreed) -> None:
         step = agreed.position.step
@@ -377,30 +351,17 @@ class Training:
                     self.context.templates.stand_by(
                         term.generation, name, member is term.members[0]
                     )
-        self.metrics.add(step, "evaluation" if agreed.evaluation else "train", agreed.logged)
+        self._log(step, "evaluation" if agreed.evaluation else "train", agreed.logged)
 
     def on_snapshot(self, term: Term, snapshot: Snapshot) -> None:
         position, setting = snapshot.position, term.setting
         if setting.schedule.evaluation_due(position):
             return
-        self._rows.clear()
         every = setting.policy.checkpoint_every
         periodic = every and position.step % every == 0 and position != setting.position
         if periodic and position.step and not self.trial:
             self.save_in_background(snapshot)
 
     async def _archive(self, message: Write | Open) -> Any:
-        for _ in range(_ARCHIVIST_ATTEMPTS):
-            generation = self.setup.generation
-            try:
-                child = await self.context.templates.fork(
-                    generation, "archivist", ARCHIVIST, lambda message: None, generation.code
-                )
-                self.context.seat("archivist").fill(child)
-                try:
-                    return await child.ask(message)
-                finally:
-                    await child.stop(0)
-            except (ActorError, JobError) as error:
-                reason = str(error)
-        return Refusal(reason)
+        setup = self.trial.before if self.trial else self.setup
+        return await archive(self.context, setup.generation, message)

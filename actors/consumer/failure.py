@@ -17,6 +17,7 @@ _GPU_ALLOWANCE = re.compile(
     rf"{_SIZE} allowed; Of the allocated memory {_SIZE} is allocated.*? {_SIZE} is reserved"
 )
 _CPU_REFUSAL = re.compile(r"DefaultCPUAllocator: .*you tried to allocate (\d+) bytes")
+_GPU_FULL = re.compile(r"CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
 _CONNECTION = re.compile(r"gloo.*(Connection|Socket|Broken pipe)|remote process exited", re.I)
 
 
@@ -31,9 +32,9 @@ def describe(error: BaseException, phase: Phase) -> Failed:
     if refused := _CPU_REFUSAL.search(text):
         shortfall = int(refused[1]) - free_bytes()
         return Failed(fault, phase, "memory", shortfall if shortfall > 0 else None)
-    if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text:
+    if isinstance(error, torch.OutOfMemoryError) or _GPU_FULL.search(text):
         return Failed(fault, phase, "memory", _gpu_shortfall(text), on_gpu=True)
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) or text == "std::bad_alloc":
         return Failed(fault, phase, "memory")
     if isinstance(error, dist.DistNetworkError) or _CONNECTION.search(text):
         return Failed(fault, phase, "connection")

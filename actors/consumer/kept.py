@@ -118,7 +118,9 @@ class Kept:
             return done
         edited = set()
         for name, value in self.objects.items():
-            if name not in saved["state"]:
+            if name not in saved["state"] or (
+                saved.get("imported") and saved["state"][name] is None
+            ):
                 done.missing.append(name)
                 continue
             state, before = saved["state"][name], saved["constructed"].get(name)
@@ -136,13 +138,21 @@ class Kept:
                 f"{done.unused[:5]}"
             )
         self._on_gpu.clear()
-        for scheduler in self.of_type(LRScheduler):
-            if edited & {id(scheduler), id(scheduler.optimizer)}:
-                settings.realign(scheduler, id(scheduler) in edited)
-            if saved.get("advance_scheduler") and not isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.optimizer._opt_called = True  # Or torch warns of the order of steps.
-                scheduler.step()
+        if not self.is_same_code:
+            self._align_schedulers(done, edited, saved.get("advance_scheduler", False))
         return done
+
+    def _align_schedulers(self, done: Restoration, edited: set[int], advance: bool) -> None:
+        optimizers = [scheduler.optimizer for scheduler in self.of_type(LRScheduler)]
+        for name in done.restored:
+            if not isinstance(scheduler := self.objects[name], LRScheduler):
+                continue
+            is_edited = bool(edited & {id(scheduler), id(scheduler.optimizer)})
+            alone = optimizers.count(scheduler.optimizer) == 1
+            done.changes.extend(settings.realign(name, scheduler, is_edited, alone))
+            if advance and not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
+                scheduler.step()  # Without the flag, torch warns of the order of steps.
 
     def _note(self, view: torch.Tensor, on_gpu: bool) -> torch.Tensor:
         if on_gpu:
