@@ -10,9 +10,11 @@ from ..actors.code import Code
 from ..actors.job import JobError
 from ..actors.messages import BASE, TEMPLATE, Describe, Description, Imported, Refusal
 from ..actors.runtime.child import Blueprint, Child
+from ..actors.runtime.descriptors import Descriptor
 from ..actors.runtime.errors import ActorDied
 from ..actors.runtime.nursery import Nursery
 from ..actors.runtime.port import Handler
+from . import sweeper
 from .journal import Journal
 
 _ATTEMPTS = 3
@@ -60,6 +62,8 @@ class Templates:
         self._journal = journal
         self._base: Child | None = None
         self._generations: list[Generation] = []
+        self._mark = uuid.uuid4().hex
+        self._sweeper = Descriptor(sweeper.start(self._mark))
 
     def helpers(self) -> list[tuple[str, Child]]:
         """(role, process) for those that are alive."""
@@ -138,9 +142,8 @@ class Templates:
     def _base_template(self) -> Child:
         if self._base is None or not self._base.alive:
             sinks = self._journal.sinks("template")
-            self._base = self._nursery.spawn(
-                "template", environment=actor_environment(), sinks=sinks
-            )
+            environment = actor_environment() | {sweeper.MARK: self._mark}
+            self._base = self._nursery.spawn("template", environment=environment, sinks=sinks)
             self._base.begin(BASE, lambda message: None)
         return self._base
 
