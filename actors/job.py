@@ -1,5 +1,6 @@
 """What a job file declares. Bad values are refused here, where the user wrote them."""
 
+import contextlib
 import math
 import operator
 import os
@@ -22,9 +23,10 @@ class JobError(ValueError):
 
 def whole(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise JobError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    raise JobError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def _normalise(spec: object, least: int, *names: str, optional: bool = True) -> None:
@@ -101,6 +103,8 @@ class Evaluation:
 
     def __attrs_post_init__(self) -> None:
         _normalise(self, 1, "batch_size", optional=False)
+        if isinstance(self.every, str) and self.every != "epoch":
+            raise JobError(f"Evaluation's every must be 'epoch' or a number, not {self.every!r}")
         if self.every != "epoch":
             _normalise(self, 1, "every", optional=False)
         _check_callable(self, "collate")
@@ -157,6 +161,8 @@ class Job:
         names = sys._getframe(1).f_globals
         if names["__name__"] != "__main__":
             return  # Tenure itself is importing the file.
+        if "__file__" not in names:
+            raise JobError("job.main() needs a job file: a restart imports the job from there")
         name = next((name for name, value in names.items() if value is self), "job")
         sys.stdout.flush()
         command = ["-P", "-m", "tenure", "start", f"{names['__file__']}:{name}", "--"]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .code import Code, importer
+from .data.seeds import derive, seed_generators
 from .job import Job, JobError, Outline
 from .messages import TEMPLATE, Describe, Description, Refusal
 from .runtime.errors import Fault
@@ -52,6 +53,8 @@ def import_job(code: Code) -> Job:
     def remember(count: int, /) -> None:
         Threads.asked = count
 
+    if importer.job is None:  # What it draws must be the same in every process that imports it.
+        seed_generators(derive("import"))
     set_num_threads = torch.set_num_threads
     set_num_threads(1)
     torch.set_num_threads = remember  # type: ignore[assignment]

@@ -186,6 +186,8 @@ class Supply:
         child.exited.add_done_callback(context.notify)
         lengths = await survey(child)
         if isinstance(lengths, Refusal):
+            if not child.alive and self.lengths:
+                self._on_lost(seat, await child.wait())
             return lengths
         if self.lengths not in (None, lengths):
             return Refusal(f"the datasets differ between workers: {lengths}, and {self.lengths}")
@@ -203,7 +205,8 @@ class Supply:
         exit = await child.wait()
         self._surveyed.discard(child)
         self._on_lost(seat, exit)
-        by_itself = exit.reading.clock != Clock.SAMPLE and exit.detail.startswith("Traceback")
+        crashed = exit.detail.startswith(("Traceback", "Fatal")) or exit.cause.startswith("exited")
+        by_itself = crashed and exit.reading.clock != Clock.SAMPLE
         return Refusal(f"{seat.name} failed: {exit.cause}", exit.detail) if by_itself else None
 
     def _on_lost(self, seat: Seat, exit: Exit) -> None:

@@ -109,7 +109,7 @@ class Stager:
             if self._stream and self._collate_of(unit.source) is None:
                 staged.phase = Phase.TRANSFER
                 with torch.cuda.stream(self._stream):
-                    staged.value = self._transfer(staged.value)
+                    staged.value = self._transfer(staged.value, self._move_plain)
                 staged.copied = self._stream.record_event()
         except Exception as error:
             staged.error = error
@@ -126,11 +126,15 @@ class Stager:
             batch = own_collate(batch)
             self._seconds["collate"] += time.perf_counter() - started_s
             self._vitals.phase = Phase.TRANSFER
-            return self._transfer(batch)
+            return self._transfer(batch, self._move)
         if staged.copied:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(staged.copied)
-            map_leaves(batch, lambda leaf: _record_stream(leaf, stream))
+            self._vitals.phase = Phase.TRANSFER
+            return self._transfer(
+                batch,
+                lambda leaf: _record_stream(leaf, stream) if is_plain(leaf) else self._move(leaf),
+            )
         return batch
 
     def _collate_of(self, source: str) -> Collate | None:
@@ -159,13 +163,13 @@ class Stager:
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, Bytes]:
         size_bytes = torch.Size(shape).numel() * dtype.itemsize
         if self._stream:  # Torch pools page-locked memory, and knows when a copy from it has ended.
-            data = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+            data = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         elif size_bytes < _POOLED_FROM_BYTES:
-            data = torch.empty(size_bytes, dtype=torch.uint8)
+            data = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         else:
             pooled = self._pool.take(size_bytes)
             return tensor_over(pooled, dtype, shape), pooled
-        batch = data.view(dtype).view(shape) if size_bytes else torch.empty(shape, dtype=dtype)
+        batch = data.view(dtype).view(shape) if size_bytes else data.new_empty(shape, dtype=dtype)
         return batch, data.numpy()
 
     def _gather(self, field: Field, unit: Unit) -> torch.Tensor:
@@ -186,22 +190,27 @@ class Stager:
             row[:] = bytes_of(tensor)  # NumPy's copy, since torch's would start a thread pool.
         return batch
 
-    def _transfer(self, batch: Any) -> Any:
+    def _transfer(self, batch: Any, move: Callable[[Any], Any]) -> Any:
         started_s = time.perf_counter()
-        batch = map_leaves(batch, self._move)
+        batch = map_leaves(batch, move)
         self._seconds["transfer"] += time.perf_counter() - started_s
         return batch
 
+    def _move_plain(self, leaf: Any) -> Any:
+        """Only these may move on the side stream: `_record_stream` cannot reach into the others."""
+        return self._move(leaf) if is_plain(leaf) else leaf
+
     def _move(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+            moved = leaf.to(self._device) if callable(getattr(leaf, "to", None)) else None
+            return leaf if moved is None else moved  # Some objects move in place.
         if self._stream and leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested:
             leaf = leaf.pin_memory()
         return leaf.to(self._device, non_blocking=bool(self._stream))
 
 
-def _record_stream(leaf: Any, stream: torch.cuda.Stream) -> Any:
+def _record_stream(leaf: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:
     """Keeps the allocator from reusing a batch's memory while the loop's stream still reads it."""
-    if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+    if leaf.is_cuda:
         leaf.record_stream(stream)
     return leaf

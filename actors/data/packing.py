@@ -39,7 +39,7 @@ def bytes_of(tensor: torch.Tensor) -> Bytes:
 def tensor_over(data: Any, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     """A tensor that shares `data`'s memory and keeps it alive."""
     if not len(data):
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
@@ -95,7 +95,7 @@ def unpack(data: Bytes) -> Any:
 
 
 def fresh_bytes(size_bytes: int) -> Bytes:
-    return torch.empty(size_bytes, dtype=torch.uint8).numpy()
+    return torch.empty(size_bytes, dtype=torch.uint8, device="cpu").numpy()
 
 
 def unpack_copy(data: bytes) -> Any:

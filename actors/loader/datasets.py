@@ -91,6 +91,8 @@ class Datasets:
         sampler, size = self._job.sampler, self._sizes[TRAINING]
         seed_generators(derive(self._job.seed, "sampler", epoch))
         given: Any = sampler(epoch, self.by_source[TRAINING]) if sampler else ()
+        if given is None or isinstance(given, int):
+            raise JobError(f"the sampler must return an epoch's indices, not {given!r}")
         indices = np.asarray(given if hasattr(given, "__array__") else list(given))
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise JobError(f"the sampler must return whole numbers, not {indices[:3].tolist()}")

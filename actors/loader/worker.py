@@ -21,12 +21,15 @@ from ..runtime.errors import Fault
 from ..templates import import_job, refusal_of
 from .datasets import Datasets
 
-_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "OPENCV_FOR")
+_THREAD_VARIABLES = (
+    *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")),
+    "OPENCV_FOR_THREADS_NUM",
+)
 
 
 def cap_threads() -> None:
     """One thread per pool, in the libraries that are loaded and in those yet to be."""
-    os.environ.update({f"{prefix}_NUM_THREADS": "1" for prefix in _THREAD_VARIABLES})
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
     threadpoolctl.threadpool_limits(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
@@ -40,11 +43,12 @@ class Worker(Actor):
         self._job = import_job(code)
         importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
         self._writers: dict[str, Callable[[int, int, object], None]] = {}
+        self._refused = False
 
     def receive(self, message: Any) -> object:
         self._mailroom.vitals.rest()
         match message:
-            case Load():
+            case Load() if not self._refused:
                 self._on_load(message)
             case Survey():
                 cap_threads()
@@ -88,7 +92,8 @@ class Worker(Actor):
                 self._datasets.look_up(load.source, load.first, load.count, load.substitute)
             )
             loaded = self._load(load, entries)
-        except Exception as error:  # The sampler's fault or the machine's, and not a sample's.
+        except (Exception, SystemExit) as error:  # The sampler's fault or the machine's.
+            self._refused = True  # The ledger would take our next answer for this load's.
             self._mailroom.parent.tell(refusal_of(error, "the sampler"))
         else:
             self._mailroom.post(self._ledger, loaded)
