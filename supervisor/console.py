@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import math
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -52,7 +53,7 @@ class Console:
         if self._room_bytes < 0:
             return
         self._room_bytes -= len(lines)
-        with contextlib.suppress(OSError, ValueError):
+        try:
             if self._live and stream.isatty():
                 shown = (line.rpartition(b"\r")[2] for line in lines.rstrip(b"\r\n").split(b"\n"))
                 self._print(Text.from_ansi(b"\n".join(shown).decode(errors="replace")))
@@ -60,6 +61,11 @@ class Console:
                 stream.flush()
                 stream.buffer.write(lines)
                 stream.buffer.flush()
+        except BrokenPipeError:  # What is left in the buffer would spoil our exit status.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+        except (OSError, ValueError):
+            pass
 
     def progress(
         self,
@@ -79,7 +85,9 @@ class Console:
         if self._bar:
             row = Table.grid(padding=(0, 1))
             row.add_column(min_width=20)
-            row.add_column(no_wrap=True, overflow="ellipsis", max_width=self._rich.width - 21)
+            row.add_column(
+                no_wrap=True, overflow="ellipsis", max_width=max(self._rich.width - 21, 1)
+            )
             row.add_row(ProgressBar(max(total, 1), step, width=20), Text(line))
             self._draw(row)
         elif time.monotonic() - self._printed_s > _PLAIN_LINE_S:

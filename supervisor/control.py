@@ -18,7 +18,7 @@ from .training import Training
 
 _REQUEST_BYTES = 1 << 16
 _PATIENCE_S = 10.0
-_MOST_IDLE = 32
+_MOST_IDLE = 256  # Well above the backlog, which is accepted at once before any of it is read.
 _READ_ONLY = ("status", "history", "report", "stack", "actor")
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import socket
+import struct
 import tempfile
 import time
 import uuid
@@ -19,6 +20,7 @@ from ..actors.runtime.descriptors import Descriptor
 
 DEFAULT_PARENT = Path("runs")
 _OWN = ("run.json", "status.json", "events.jsonl*", "metrics*.jsonl", "reports.jsonl", "*.pt")
+_DIAL_S = 5
 _CHECKPOINT = re.compile(r"step-(\d{9,})\.pt")
 
 
@@ -97,8 +99,13 @@ class RunFolder:
             folder.close()
 
     def dial(self) -> socket.socket | None:
-        """A connection to the run's supervisor, or None if it has none."""
+        """A connection to the run's supervisor, or None if it has none.
+
+        Raises `TimeoutError` if it takes none, as when it is suspended and its backlog is full.
+        """
         connection = socket.socket(socket.AF_UNIX)
+        # With `settimeout`, a Unix socket would not wait for room in the backlog at all.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _DIAL_S, 0))
         try:
             with self.socket_address() as address:
                 connection.connect(address)
@@ -106,11 +113,16 @@ class RunFolder:
             connection.close()
             if isinstance(error, PermissionError):
                 raise JobError(f"the run in {self.path} belongs to another user") from None
+            if isinstance(error, BlockingIOError):
+                raise TimeoutError(f"the run in {self.path} does not answer") from None
             return None
         return connection
 
     def is_live(self) -> bool:
-        connection = self.dial()
+        try:
+            connection = self.dial()
+        except TimeoutError:
+            return True
         if connection:
             connection.close()
         return connection is not None

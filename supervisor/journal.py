@@ -13,7 +13,8 @@ from .folder import RunFolder
 
 _LOG_BYTES = 8 << 20
 _EVENTS_BYTES = 64 << 20
-_LINE_BYTES = 1 << 13
+_LINE_BYTES = 1 << 20
+_REDRAWN_BYTES = 1 << 13  # A bar that redraws itself after a carriage return never ends its line.
 _RECENT = 40
 # Tenure sets this option itself, for a reason that the warning does not know of.
 _NOISE = b"find_unused_parameters=True was specified in DDP constructor"
@@ -83,7 +84,9 @@ class Journal:
         def sink(data: bytes) -> None:
             self._log(actor, data)
             pending.extend(data)
-            if pending and (not data or len(pending) - pending.rfind(b"\n") > _LINE_BYTES):
+            unended = pending[pending.rfind(b"\n") + 1 :]
+            most_bytes = _REDRAWN_BYTES if b"\r" in unended else _LINE_BYTES
+            if unended and (not data or len(unended) > most_bytes):
                 pending.extend(b"\n")
             end = pending.rfind(b"\n") + 1
             lines = bytes(pending[:end]).splitlines(keepends=True)

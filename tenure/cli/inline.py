@@ -9,6 +9,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import threadpoolctl
 import torch
 
 from ..actors import archivist
@@ -20,10 +21,10 @@ from ..actors.consumer.run import Run
 from ..actors.coordinator.protocol import Sums
 from ..actors.data.ring import Ring
 from ..actors.data.seeds import seed_generators
-from ..actors.job import Job, Outline
+from ..actors.job import Job, JobError, Outline
 from ..actors.ledger.loads import MOST_SUBSTITUTES
 from ..actors.loader.datasets import Datasets
-from ..actors.messages import Entered, Open, RingHandle, Warned, Write
+from ..actors.messages import Entered, Open, Phase, RingHandle, Warned, Write
 from ..actors.runtime.descriptors import shared_memory
 from ..actors.runtime.errors import Fault
 from ..actors.runtime.vitals import Vitals
@@ -63,7 +64,12 @@ def run_inline(launch: Launch) -> int:
         job.train(run)
         host.log("end", run._conclude())
         host.save(completed=True)
-    except (Exception, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt, SystemExit) as error:
+        if isinstance(error, JobError) and host.vitals.phase <= Phase.RESTORE:
+            raise
+        if isinstance(error, SystemExit) and not error.code:
+            journal.say("exited", f"the job called sys.exit({error.code!r})")
+            return 0
         fault = Fault.of(error)
         if not isinstance(error, bdb.BdbQuit):
             print(fault.traceback, end="", file=sys.stderr)
@@ -80,7 +86,7 @@ def run_inline(launch: Launch) -> int:
 def _as_refusal(doing: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Refused(refusal_of(error, doing)) from None
 
 
@@ -99,6 +105,7 @@ class _InlineHost(Host):
         journal: Journal,
     ) -> None:
         self._datasets, self._journal, self._pace = datasets, journal, Pace()
+        self._thread_pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
         snapshots = self._snapshots = Snapshots()
         self._checkpoints = Checkpoints(folder, journal, snapshots, _archive)
         identity = folder.identity()
@@ -123,6 +130,7 @@ class _InlineHost(Host):
         self._pace.on_start(time.monotonic())
 
     def await_step(self, step: int) -> None:
+        self.vitals.phase = Phase.WAITING
         ids = range((step - 1) * self.job.batch_size, step * self.job.batch_size)
         self._load(TRAINING, ids)
         self._units = {
@@ -181,10 +189,11 @@ class _InlineHost(Host):
         torch.set_num_threads(1)  # As in a worker, since it can change a sum's rounding.
         try:
             write = None
-            for slot, sample_id in enumerate(ids):
-                sample = self._sample(source, sample_id)
-                write = write or self.stager.ring.writer(source, sample)
-                write(slot, sample_id, sample)
+            with self._thread_pools.limit(limits=1):
+                for slot, sample_id in enumerate(ids):
+                    sample = self._sample(source, sample_id)
+                    write = write or self.stager.ring.writer(source, sample)
+                    write(slot, sample_id, sample)
         finally:
             torch.set_num_threads(threads)
 
