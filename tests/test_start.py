@@ -163,6 +163,7 @@ def test_inline_stops_at_a_breakpoint_and_does_not_retry(tmp_path):
         assert "(Pdb) (333, [])" in output
         assert "failed after step 2: ValueError: a bug of mine" in output
         assert (lab.path / "incarnations").read_text() == "one\n"
+        assert lab.tenure("status").stdout.startswith("failed")
 
 
 def test_a_long_line_passes_through_whole(tmp_path, capfd):

@@ -68,17 +68,17 @@ def run_inline(launch: Launch) -> int:
         if isinstance(error, JobError) and host.vitals.phase <= Phase.RESTORE:
             raise
         if isinstance(error, SystemExit) and not error.code:
-            journal.say("exited", f"the job called sys.exit({error.code!r})")
+            host.end("stopped", f"the job called sys.exit({error.code!r})")
             return 0
         fault = Fault.of(error)
         if not isinstance(error, bdb.BdbQuit):
             print(fault.traceback, end="", file=sys.stderr)
-        journal.say("failed", f"failed after step {host.position.step}: {fault.summary}")
+        host.end("failed", f"failed after step {host.position.step}: {fault.summary}")
         return 1
     finally:
         host.metrics.flush()
         journal.console.close()
-    journal.say("completed", f"completed at step {host.position.step}", step=host.position.step)
+    host.end("completed", f"completed at step {host.position.step}")
     return 0
 
 
@@ -106,6 +106,7 @@ class _InlineHost(Host):
     ) -> None:
         self._datasets, self._journal, self._pace = datasets, journal, Pace()
         self._thread_pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
+        self._folder, self._job_path = folder, launch.code.path
         snapshots = self._snapshots = Snapshots()
         self._checkpoints = Checkpoints(folder, journal, snapshots, _archive)
         identity = folder.identity()
@@ -176,6 +177,23 @@ class _InlineHost(Host):
     def save(self, completed: bool = False) -> None:
         if self._snapshots.current:
             asyncio.run(self._checkpoints.save(self._snapshots.current, completed))
+
+    def end(self, state: str, summary: str) -> None:
+        """Says how the run ended, and leaves that for `tenure status` and `tenure list`."""
+        step = self.position.step
+        self._journal.console.close()
+        self._journal.say(state, summary, step=step)
+        status: dict[str, Any] = {
+            "state": state,
+            "dir": str(self._folder.path),
+            "job": self._job_path,
+            "step": step,
+            "frontier": step * self.job.batch_size,
+            "slots": {},
+            **dict.fromkeys(("pid", "generation", "microbatch", "ranks", "total_steps")),
+            **dict.fromkeys(("leases", "gpus", "actors", "events"), ()),
+        }
+        write_json(self._folder.status, status)
 
     def _take_snapshot(self) -> None:
         buffer = self._snapshots.spare_buffer()
