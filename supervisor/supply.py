@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import time
 
 from ..actors import memory
 from ..actors.job import JobError
@@ -33,6 +34,7 @@ from .recovery import Failure, Timeouts
 
 _UNSIZED_SLOT_BYTES = 1 << 16
 _BUILD_ATTEMPTS = 4
+_HEALTHY_S = 600.0  # A crash after a life this long is not one of a series.
 
 
 def name_sample(sample: BadSample) -> str:
@@ -202,11 +204,13 @@ class Supply:
             self._ledger.tell(Hire(number, far))
             self._ledger.tell(Parked(number, seat.parked))
             del near, far
+        employed_s = time.monotonic()
         exit = await child.wait()
         self._surveyed.discard(child)
         self._on_lost(seat, exit)
         crashed = exit.detail.startswith(("Traceback", "Fatal")) or exit.cause.startswith("exited")
-        by_itself = crashed and exit.reading.clock != Clock.SAMPLE
+        soon = time.monotonic() - employed_s < _HEALTHY_S
+        by_itself = crashed and soon and exit.reading.clock != Clock.SAMPLE
         return Refusal(f"{seat.name} failed: {exit.cause}", exit.detail) if by_itself else None
 
     def _on_lost(self, seat: Seat, exit: Exit) -> None:
