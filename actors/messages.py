@@ -4,7 +4,7 @@ The ledger's and the coordinator's own events and commands are in their `protoco
 """
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -191,8 +191,12 @@ class Setting:
     kill_after: tuple[int, ...] = ()
 
 
-RowKey = tuple[int, str, int]
-"""Which call of `map` in the evaluation, which set, and which group."""
+class RowKey(NamedTuple):
+    step: int
+    call: int
+    """Which call of `map` in the evaluation after that step."""
+    source: str
+    group: int
 
 
 @attrs.frozen
@@ -253,7 +257,6 @@ class Entered:
 
 @attrs.frozen
 class RowFinished:
-    step: int
     key: RowKey
     row: bytes
 

@@ -96,8 +96,11 @@ def hung_rank(stopped: Sequence[bool], phases: Sequence[int], stacks: Sequence[s
     """Which rank the others are waiting for: all of them run out of time together."""
 
     def innocence(rank: int) -> tuple[bool, bool, bool, int]:
-        main_thread = stacks[rank].rpartition("most recent call first")[2].splitlines()
-        waits = len(main_thread) > 1 and bool(_IN_A_COLLECTIVE.search(main_thread[1]))
+        *others, main = stacks[rank].split("\n\n")
+        frames = main.splitlines()[1:]
+        waits = bool(frames and _IN_A_COLLECTIVE.search(frames[0]))
+        # On a GPU the user's backward hooks run in a thread that Python did not start.
+        waits &= not any('File "' in thread and "_bootstrap" not in thread for thread in others)
         return not stopped[rank], phases[rank] == Phase.WAITING, waits, phases[rank]
 
     return min(range(len(stacks)), key=innocence)

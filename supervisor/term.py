@@ -8,16 +8,18 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import attrs
 
-from ..actors.coordinator.protocol import Agreed, HaltAsked
+from ..actors.coordinator.protocol import Agreed, HaltAsked, Sums
 from ..actors.ledger.protocol import Covered, Rewound
 from ..actors.messages import (
     CONSUMER,
     COORDINATOR,
     Appointment,
+    Clock,
     Disband,
     Entered,
     Failed,
@@ -78,7 +80,7 @@ class Term:
     snapshots: Snapshots
     timeouts: Timeouts
     rows: dict[RowKey, bytes]
-    """The finished rows of the evaluation that is due at the current snapshot."""
+    """The finished rows of the evaluations that no snapshot has passed."""
     halt_on_entry: bool = False
 
     def __attrs_post_init__(self) -> None:
@@ -124,6 +126,7 @@ class Term:
             horizon = self.setting.schedule.horizon(position)
             self._coordinator.tell(Covered(self.number, position.step, horizon))
             self._owed_spare = True
+            self._keep_rows(lambda step: (step, False) >= position.order)
             self.listener.on_snapshot(self, snapshot)
             self.offer_spare()
             self.context.notify()
@@ -132,6 +135,10 @@ class Term:
         if self._owed_spare and self.members and (spare := self.snapshots.offer()):
             self._owed_spare = False
             self.members[0].child.tell(spare)
+
+    def _keep_rows(self, is_wanted: Callable[[int], bool]) -> None:
+        for key in [key for key in self.rows if not is_wanted(key.step)]:
+            del self.rows[key]
 
     async def _form(self, ledger: Child) -> None:
         context, setting, position = self.context, self.setting, self.position
@@ -155,6 +162,8 @@ class Term:
         context.nursery.background(self._count_reused())
         rendezvous = shared_memory("rendezvous") if setting.ranks > 1 else None
         current = self.snapshots.current
+        # Steps that are replayed under another split end in other weights, so later rows go too.
+        self._keep_rows(lambda step: (step, False) == position.order)
         for rank in range(setting.ranks):
             appointment = Appointment(
                 self.generation.code,
@@ -166,7 +175,7 @@ class Term:
                 votes[rank][1],
                 rendezvous,
                 current.buffer.memory if current else None,
-                {key: row for key, row in self.rows.items() if key[2] % setting.ranks == rank},
+                {key: row for key, row in self.rows.items() if key.group % setting.ranks == rank},
                 self.halt_on_entry,
             )
             await self._appoint(appointment)
@@ -194,7 +203,7 @@ class Term:
             case Metered():
                 member.metered = message
                 return
-            case RowFinished(_, key, row):
+            case RowFinished(key, row):
                 self.rows[key] = row
                 return
             case Warned(text):
@@ -202,8 +211,12 @@ class Term:
             case Entered():
                 member.entered = message
                 self.entered = all(other.entered for other in self.members)
-                if self.entered and self.members[0].entered:
-                    self.listener.on_entered(self, self.members[0].entered)
+                self.entered &= len(self.members) == self.setting.ranks
+                if self.entered and (first := self.members[0].entered):
+                    logged = _total(m.entered.logged for m in self.members if m.entered)
+                    self.listener.on_entered(self, attrs.evolve(first, logged=logged))
+            case Failed(_, Phase.AFTER_THE_LOOP, "clean exit"):
+                member.outcome = Returned({})  # Its peers may still have the model to save.
             case Failed(fault, phase, kind):
                 member.outcome = message
                 failure = Failure(
@@ -238,7 +251,9 @@ class Term:
         stopped = [child.stopped for child in children]
         self.timeouts.on_hang(0 if any(stopped) else readings[rank].clock)
         stacks = await asyncio.gather(*(child.stack() for child in children))
-        rank = hung_rank(stopped, [reading.phase for reading in readings], stacks)
+        # Evaluation groups do not wait for each other, so there the clock names the right rank.
+        if any(stopped) or readings[rank].clock not in (Clock.FIRST_GROUP, Clock.GROUP):
+            rank = hung_rank(stopped, [reading.phase for reading in readings], stacks)
         cause = "stopped by a signal" if stopped[rank] else cause
         failure = Failure(
             children[rank].name, cause, stacks[rank], "hang", rank, Phase(readings[rank].phase)
@@ -307,8 +322,9 @@ class Term:
             failure = Failure(
                 "coordinator", "it died before the last step was committed", kind="death"
             )
-        elif returned and isinstance(outcome := self.members[0].outcome, Returned):
-            return outcome
+        elif returned:
+            outcomes = (member.outcome for member in self.members)
+            return Returned(_total(o.logged for o in outcomes if isinstance(o, Returned)))
         return self._place(failure) if failure else Halted()
 
     def _place(self, failure: Failure) -> Failure:
@@ -316,6 +332,15 @@ class Term:
         phase = failure.phase
         in_step = phase is not None and Phase.LOADING <= phase <= Phase.UPDATE and not evaluating
         return attrs.evolve(failure, step=self.position.step + in_step, in_step=in_step)
+
+
+def _total(by_rank: Iterable[Sums]) -> Sums:
+    totals: Sums = {}
+    for sums in by_rank:
+        for name, (total, count) in sums.items():
+            before = totals.get(name, (0.0, 0))
+            totals[name] = before[0] + total, before[1] + count
+    return totals
 
 
 def _grace_s(member: Member, returned: bool) -> float:

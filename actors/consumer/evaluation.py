@@ -12,6 +12,7 @@ from ..data.packing import Packed, unpack_copy
 from ..job import JobError
 from ..messages import Clock, Phase, RowFinished, RowKey
 from ..schedule import split
+from .group import persistent_buffers
 from .host import Host
 
 Row = TypeVar("Row")
@@ -51,27 +52,32 @@ class EvaluationPhase:
         if host.position.evaluated or host.position.step != self.step or not host.job.evaluation:
             raise JobError(f"the evaluation after step {self.step} is over")
         groups = split(range(self.size), host.job.evaluation.batch_size)
-        keys = [(call, source, at) for at in range(host.group.rank, len(groups), host.group.ranks)]
+        own = range(host.group.rank, len(groups), host.group.ranks)
+        keys = [RowKey(self.step, call, source, at) for at in own]
+        host.return_abandoned()  # Before any collective: a peer may be waiting for those slots.
         with torch.no_grad(), _in_eval_mode(host):
             self._compute(fn, [key for key in keys if key not in host.rows], groups)
-        by_rank = host.group.gather([host.rows.pop(key) for key in keys])
+        rows = [host.rows.pop(key) for key in keys]
+        calls, by_rank = zip(*host.group.gather(((call, source), rows)), strict=True)
+        if len(set(calls)) > 1:
+            raise JobError("every rank must make the same calls of evaluation.map, in one order")
         host.seed("mapped", self.step, call)  # Alike, whichever groups were reused.
         ranks = len(by_rank)
         return [unpack_copy(by_rank[at % ranks][at // ranks]) for at in range(len(groups))]
 
     def _compute(self, fn: Callable[[Any], Any], keys: list[RowKey], groups: list[range]) -> None:
         host, source = self._host, self._source()
-        staged = host.groups(source, [groups[key[2]] for key in keys])
+        staged = host.groups(source, [groups[key.group] for key in keys])
         with contextlib.closing(staged):
             for key, group in zip(keys, staged, strict=True):
                 host.vitals.begin(Clock.FIRST_GROUP if key is keys[0] else Clock.GROUP, self.step)
                 try:
-                    batch = host.batch(source, group, "group", self.step, *key)
+                    batch = host.batch(source, group, "group", *key)
                     host.vitals.phase = Phase.EVALUATION
                     host.rows[key] = _pack(fn(batch))
                 finally:
                     host.vitals.rest()
-                host.report(RowFinished(self.step, key, host.rows[key]))
+                host.report(RowFinished(key, host.rows[key]))
 
     def _source(self) -> str:
         if self._name is None and len(self._sizes) > 1:
@@ -90,13 +96,10 @@ def _pack(row: object) -> bytes:
 def _in_eval_mode(host: Host) -> Iterator[None]:
     roots = [*host.kept.of_type(torch.nn.Module), *host.group.models]
     modes = {module: module.training for root in roots for module in root.modules()}
-    # A buffer that is not persistent is a cache: no part of the state, and each rank's own.
     places = [
         (module, name, buffer, buffer.clone())
         for module in modes
-        for name, buffer in module._buffers.items()
-        if name not in module._non_persistent_buffers_set
-        if buffer is not None and not torch.nn.parameter.is_lazy(buffer)
+        for name, buffer in persistent_buffers(module)
     ]
     host.group.broadcast(buffer for _, _, buffer, _ in places)
     for root in roots:
@@ -105,6 +108,9 @@ def _in_eval_mode(host: Host) -> Iterator[None]:
         yield
     finally:
         for module, training in modes.items():
-            module.training = training
+            if module.training != training:
+                module.train(training)  # It may have more to undo, as a merged LoRA layer does.
+        for module, training in modes.items():
+            module.training = training  # One with two parents has followed the later of them.
         for module, name, buffer, before in places:
             module._buffers[name] = buffer.copy_(before)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..ledger.protocol import Grant, Read, Released, Runs, Withdrew
-from ..messages import Appointment
+from ..messages import Appointment, Phase
 from ..runtime.link import Link
 from ..schedule import TRAINING, Position, share, split
 from .batches import Staged, Stager, Unit
@@ -116,7 +116,12 @@ class Feed:
             self._staged[key] = self._thread.submit(self._stage, self._waiting.pop(key))
 
     def _stage(self, unit: Unit) -> Staged:
-        return self._stager.stage(unit, None if unit.source == TRAINING else self._release)
+        if unit.source == TRAINING:
+            return self._stager.stage(unit)
+        staged = self._stager.stage(unit, self._release)
+        if staged.error and staged.phase == Phase.LOADING:  # `evaluate` may catch it and go on.
+            self._release(unit)
+        return staged
 
     def _release(self, unit: Unit) -> None:
         self._send(Released(*self._address, unit.source, unit.ids.start, len(unit.ids)))

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ..data.packing import is_plain
 from ..job import JobError
 from ..runtime.descriptors import Descriptor
 
@@ -18,13 +19,26 @@ _TIMEOUT = datetime.timedelta(days=7)
 _BROADCAST_BYTES = 1 << 26
 
 
+def persistent_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The module's own. Any other buffer is a cache, whose shape may differ between ranks."""
+    for name, buffer in module._buffers.items():
+        kept = name not in module._non_persistent_buffers_set
+        if kept and buffer is not None and not torch.nn.parameter.is_lazy(buffer):
+            yield name, buffer
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return int(flat.view(torch.uint8).sum(dtype=torch.uint8))
+
+
 class Group:
     def __init__(self, rank: int, ranks: int, cuda: bool, rendezvous: Descriptor | None) -> None:
         self.rank = rank
         self.ranks = ranks
         self.device = torch.device("cuda", rank) if cuda else torch.device("cpu")
         self.models: list[DistributedDataParallel] = []
-        self._sharing_buffers: list[torch.nn.Module] = []
+        self._sharing_buffers: list[DistributedDataParallel] = []
         self._rendezvous = rendezvous
         if cuda:
             torch.cuda.set_device(self.device)
@@ -55,13 +69,29 @@ class Group:
         # DDP would share buffers in some forward passes and not others, which ranks with unequal
         # numbers of microbatches or evaluation groups do not agree on. We do it once per step.
         if wrapped.broadcast_buffers:
-            self._sharing_buffers.append(model)
+            self._sharing_buffers.append(wrapped)
         wrapped.broadcast_buffers = False
         self.models.append(wrapped)
         return wrapped
 
     def begin_step(self) -> None:
-        self.broadcast(buffer for model in self._sharing_buffers for buffer in model.buffers())
+        self.broadcast(
+            buffer
+            for model in self._sharing_buffers
+            for prefix, module in model.module.named_modules()
+            for name, buffer in persistent_buffers(module)
+            if f"{prefix}.{name}".removeprefix(".") not in model.parameters_to_ignore
+        )
+
+    def parameters_agree(self) -> bool:
+        """Whether every rank has the same bits in the parameters that DDP is to keep alike."""
+        sums = [
+            _checksum(parameter.detach())
+            for model in self.models
+            for name, parameter in model.module.named_parameters()
+            if name not in model.parameters_to_ignore and is_plain(parameter.detach())
+        ]
+        return len(set(self.gather(bytes(sums)))) == 1
 
     def begin_pass(self) -> None:
         for model in self.models:
@@ -75,10 +105,13 @@ class Group:
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every rank rank 0's values."""
-        if self.ranks > 1 and (shared := [t for t in tensors if t.device == self.device]):
-            c10d._broadcast_coalesced(
-                dist.distributed_c10d._get_default_group(), shared, _BROADCAST_BYTES, 0
-            )
+        if self.ranks == 1:
+            return
+        tensors, world = list(tensors), dist.distributed_c10d._get_default_group()
+        carriers = {torch.device("cpu"): self._control or world, self.device: world}
+        for device, carrier in carriers.items():
+            if shared := [tensor for tensor in tensors if tensor.device == device]:
+                c10d._broadcast_coalesced(carrier, shared, _BROADCAST_BYTES, 0)
 
     def sum(self, value: float) -> float:
         if self.ranks == 1:

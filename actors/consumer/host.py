@@ -82,5 +82,8 @@ class Host(abc.ABC):
     def report(self, message: object) -> None:
         """Tells the supervisor."""
 
+    def return_abandoned(self) -> None:  # noqa: B027
+        """Gives back the slots of the groups that a failed `map` had asked for."""
+
     def before_update(self) -> None:  # noqa: B027
         """An optimizer is about to step."""

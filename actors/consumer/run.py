@@ -24,6 +24,8 @@ from .step import Step
 
 Evaluate = Callable[[EvaluationPhase], object]
 
+_COMPARED_AFTER_STEPS = (2, 100)  # Of an incarnation. A warm-up's first update may be zero.
+
 
 class Run:
     """One incarnation's view of the run."""
@@ -84,12 +86,11 @@ class Run:
             try:
                 if isinstance(value, str | bytes):
                     raise TypeError
-                self._logged[name].append(
-                    float(value.detach() if torch.is_tensor(value) else value)
-                )
+                number = float(value.detach() if torch.is_tensor(value) else value)
             except (TypeError, ValueError, RuntimeError):
                 kind = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
                 raise JobError(f"run.log takes single numbers, but {name} is {kind}") from None
+            self._logged[name].append(number)
 
     def stop(self) -> None:
         """Completes the run, on every rank, when this step or evaluation ends."""
@@ -114,7 +115,7 @@ class Run:
         host, schedule = self._host, self._host.setting.schedule
         self._enter(evaluate)
         audit = Audit(host) if host.setting.audit else None
-        clock = Clock.FIRST_STEP
+        clock, first = Clock.FIRST_STEP, host.position.step + 1
         if self._stop:  # Before the loop, where the ranks have not agreed on anything yet.
             self._warn("run.stop() came before the loop, so it takes effect after the next step")
         while not schedule.is_final(host.position):
@@ -129,10 +130,13 @@ class Run:
             host.vitals.begin(clock, number)
             host.vitals.phase = Phase.FORWARD
             started_s = time.perf_counter()
+            if number - first in _COMPARED_AFTER_STEPS and host.group.models:
+                self._compare_ranks()
             host.group.begin_step()
             host.seed("step", number)
             try:
                 yield step
+                self._read_logged()  # This waits for the GPU, so the clock must still be running.
             finally:
                 host.vitals.rest()
                 host.seconds["training"] += time.perf_counter() - started_s
@@ -167,6 +171,14 @@ class Run:
         host.seconds["evaluation"] += time.perf_counter() - started_s
         host.finish(host.position.step, True, self._take_logged(), self._stop, False)
 
+    def _compare_ranks(self) -> None:
+        if not self._host.group.parameters_agree():
+            self._warn(
+                "the ranks' parameters have drifted apart; run every forward pass through what "
+                "run.parallel returned, call step.backward once after each, and do not leave "
+                "step.microbatches() early"
+            )
+
     def _finish_step(self, step: Step, left: bool) -> None:
         step._over = True
         self._host.finish(step.number, False, self._take_logged(), self._stop, left)
@@ -181,6 +193,10 @@ class Run:
         elif not self._host.setting.schedule.is_final(self._host.position):
             raise JobError("train caught an error from run.steps(), and returned in mid-run")
         return self._take_logged()
+
+    def _read_logged(self) -> None:
+        for calls in self._logged.values():
+            calls[:] = map(float, calls)
 
     def _take_logged(self) -> Sums:
         sums = {name: (sum(map(float, calls)), len(calls)) for name, calls in self._logged.items()}

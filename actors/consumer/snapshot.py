@@ -4,6 +4,7 @@ The buffer holds the offset of a pickle, the tensors' data, and then that pickle
 tensor is a reference to its data. So a snapshot carries its own layout, and a buffer can grow.
 """
 
+import contextlib
 import io
 import mmap
 import os
@@ -33,7 +34,7 @@ class Place(NamedTuple):
 def _view(data: mmap.mmap, place: Place) -> torch.Tensor:
     count = torch.Size(place.shape).numel()
     if not count:
-        return torch.empty(place.shape, dtype=place.dtype)
+        return torch.empty(place.shape, dtype=place.dtype, device="cpu")
     flat = torch.frombuffer(data, dtype=place.dtype, count=count, offset=place.offset)
     return flat.as_strided(place.shape, place.stride)
 
@@ -67,6 +68,7 @@ class Buffer:
         self._places = b""
         self._end = ALIGNMENT
         self._locked = 0
+        self._lockable = True
 
     def lay_out(self, tree: object) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Writes all but the tensors' data. Returns their places in the buffer, and the tensors."""
@@ -86,7 +88,7 @@ class Buffer:
             places = self._place(tensors)
         if places is not None:
             self._shapes, self._views = shapes, [_view(self._data, place) for place in places]
-        if not self._locked and any(shape[3] for shape in shapes):
+        if self._lockable and not self._locked and any(shape[3] for shape in shapes):
             self._lock_pages(self._data)
         _OFFSET.pack_into(self._data, 0, self._end)
         self._data[self._end : size_bytes] = description
@@ -123,8 +125,15 @@ class Buffer:
     def _lock_pages(self, data: mmap.mmap) -> None:
         """Lets the GPU copy into the buffer without the CPU waiting."""
         address = torch.frombuffer(data, dtype=torch.uint8).data_ptr()
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(data), 0))
-        self._locked = address
+        try:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(data), 0))
+        except torch.cuda.CudaError:  # Some hosts cannot lock this memory. Copies then block.
+            self._lockable = False
+            # The runtime remembers the error, and torch would raise it at the user's next kernel.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+        else:
+            self._locked = address
 
 
 def copy(targets: list[torch.Tensor], sources: list[torch.Tensor], wait: bool = True) -> None:

@@ -8,12 +8,15 @@ import attrs
 import torch
 from torch.optim import Optimizer
 
-from ..messages import Setting, Snapshotted, Spare
+from ..data.packing import is_plain
+from ..messages import Clock, Setting, Snapshotted, Spare
+from ..runtime.vitals import Vitals
 from ..schedule import Position
 from . import snapshot
 from .kept import Kept
 
 _BUDGET = 0.02  # The share of the time that optional snapshots may take.
+_QUICK_S = 0.05
 _GPU_BYTES_PER_S = 20e9  # About what PCIe 4 carries.
 
 
@@ -24,6 +27,7 @@ class _InFlight:
     message: Snapshotted
     spare: Spare
     before: Position | None
+    computed: torch.cuda.Event
     copied: torch.cuda.Event
     sources: list[torch.Tensor]
     versions: list[int]
@@ -31,13 +35,14 @@ class _InFlight:
 
 class Snapshotter:
     def __init__(
-        self, setting: Setting, kept: Kept, publish: Callable[[Snapshotted], None]
+        self, setting: Setting, kept: Kept, vitals: Vitals, publish: Callable[[Snapshotted], None]
     ) -> None:
         self.spare: Spare | None = None
         self.last: Position | None = None
         self.asked = False
         self._setting = setting
         self._kept = kept
+        self._vitals = vitals
         self._publish = publish
         self._buffers: dict[int, snapshot.Buffer] = {}
         self._gap = min(setting.retained_steps, setting.policy.snapshot_every or 1 << 62)
@@ -46,6 +51,7 @@ class Snapshotter:
         self._in_flight: _InFlight | None = None
         self._stream = torch.cuda.Stream() if setting.cuda else None
         self._overlap = True
+        self._updated = False
 
     def on_spare(self, spare: Spare) -> None:
         self.spare = spare
@@ -71,6 +77,10 @@ class Snapshotter:
         cost_s = min(self._costs_s) if len(self._costs_s) == self._costs_s.maxlen else 0.0
         return cost_s <= _BUDGET * (time.perf_counter() - self._taken_s)
 
+    def is_quick(self) -> bool:
+        """Whether a snapshot at the next boundary is known to take next to no time."""
+        return self.spare is not None and max(self._costs_s, default=_QUICK_S) < _QUICK_S
+
     def take(self, position: Position, spare: Spare) -> None:
         started_s = time.perf_counter()
         if spare.buffer not in self._buffers:
@@ -90,6 +100,7 @@ class Snapshotter:
 
     def before_update(self) -> None:
         """Keeps an optimizer from changing what is still being copied."""
+        self._updated = True
         flight = self._in_flight
         if flight is None:
             return
@@ -103,9 +114,16 @@ class Snapshotter:
         if self._in_flight:
             self._check(self._in_flight)
         if (flight := self._in_flight) and (wait or flight.copied.query()):
-            flight.copied.synchronize()
+            self._await(flight)
             self._in_flight = None
             self._publish(flight.message)
+
+    def _await(self, flight: _InFlight) -> None:
+        # The GPU may still be at the step's own work, and that can hang like any other.
+        self._vitals.begin(Clock.STEP, flight.message.position.step)
+        flight.computed.synchronize()
+        self._vitals.rest()
+        flight.copied.synchronize()
 
     def _check(self, flight: _InFlight) -> None:
         if [source._version for source in flight.sources] != flight.versions:
@@ -123,7 +141,10 @@ class Snapshotter:
         sources: list[torch.Tensor],
     ) -> None:
         # Only what waits for an optimizer may be copied late. Buffers change in the forward pass.
-        guarded = self._optimized() if self._overlap else set()
+        # An update that is replayed from a CUDA graph calls no hook, and so would not wait.
+        guarded = self._optimized() if self._overlap and self._updated else set()
+        self._updated = False
+        computed = torch.cuda.current_stream().record_event()
         late = [source.is_cuda and source.data_ptr() in guarded for source in sources]
 
         def pick(tensors: list[torch.Tensor], wanted: bool) -> list[torch.Tensor]:
@@ -136,14 +157,15 @@ class Snapshotter:
             snapshot.copy(pick(targets, True), overlapping, wait=False)
         versions = [source._version for source in overlapping]
         copied = stream.record_event()
-        self._in_flight = _InFlight(message, spare, self.last, copied, overlapping, versions)
+        self._in_flight = _InFlight(
+            message, spare, self.last, computed, copied, overlapping, versions
+        )
 
     def _optimized(self) -> set[int]:
         addresses: set[int] = set()
         for optimizer in self._kept.of_type(Optimizer):
-            for parameter, state in optimizer.state.items():
-                tensors = (
-                    value for value in (parameter, *state.values()) if torch.is_tensor(value)
-                )
-                addresses.update(t.data_ptr() for t in tensors if t.layout is torch.strided)
+            groups = (group for group in optimizer.param_groups if not group.get("capturable"))
+            for parameter in (parameter for group in groups for parameter in group["params"]):
+                values = parameter.detach(), *optimizer.state.get(parameter, {}).values()
+                addresses.update(value.data_ptr() for value in values if is_plain(value))
         return addresses

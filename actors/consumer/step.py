@@ -37,7 +37,7 @@ class Step:
         """This rank's share of the batch, on `run.device`. Call it again for another pass."""
         host, number = self._host, self._passes
         self._passes += 1
-        current = self._pass = _Pass(host)
+        current = self._pass = _Pass(host, is_first=number == 0)
         host.group.begin_pass()
         try:
             for ids in self._parts:
@@ -92,13 +92,15 @@ class _Pass:
     in units of the largest weight so far, which keeps each factor near 1 for fp16's sake.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, is_first: bool) -> None:
         self.weight: float | None = None
         self._host = host
+        self._is_first = is_first
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
         self._unit = 0.0
         self._leaves: dict[int, torch.Tensor] = {}
+        self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._witness: tuple[torch.Tensor, torch.Tensor, int] | None = None
 
     @property
@@ -115,10 +117,11 @@ class _Pass:
         if self.is_partial and self._host.group.ranks > 1:
             raise JobError(
                 "with several ranks the last microbatch must call step.backward, since that is "
-                "when gradients are synchronised; give weight=0 if it is to add nothing"
+                "when gradients are synchronised; if it is to add nothing, give it a weight of 0 "
+                "and every other microbatch its own weight"
             )
-        if self.weight and not self._normalised:
-            self._rescale(self.weight)
+        if self.weight is not None and not self._normalised:
+            self._normalise(self.weight)
         self._calls = 0
 
     def backward(
@@ -140,12 +143,16 @@ class _Pass:
             if limit is not None and self._last:
                 group.sum(0)  # No rank goes on to its optimizer until all have passed the limit.
         self._calls += 1
+        if not factor and not loss.requires_grad and not (self._last and group.ranks > 1):
+            return
         scaled = loss if factor == 1 else loss * factor
         # A mean over no items is NaN, so multiplying by 0 is not enough. DDP needs the call itself.
-        muted = [] if factor else [p.register_hook(torch.zeros_like) for p in self._leaves.values()]
-        (scaler.scale(scaled) if scaler else scaled).backward(**options)
-        for hook in muted:
-            hook.remove()
+        muted = [] if factor else [leaf.register_hook(_mute) for leaf in self._leaves.values()]
+        try:
+            (scaler.scale(scaled) if scaler else scaled).backward(**options)
+        finally:
+            for hook in muted:
+                hook.remove()
         if not self._last:
             self._choose_witness(loss)
 
@@ -158,8 +165,7 @@ class _Pass:
         if not weight or not self._last:
             self._find_leaves(loss)
         if self._last:
-            self._normalised = True
-            self._rescale(self._host.group.sum(self.weight) / self._host.group.ranks)
+            self._normalise(self._host.group.sum(self.weight) / self._host.group.ranks)
         elif weight > 2 * self._unit:
             self._rescale(weight)
         return weight / self._unit if weight else 0.0
@@ -169,7 +175,20 @@ class _Pass:
         if not self._leaves:  # Re-entrant checkpointing hides parameters from the graph.
             found += self._host.kept.parameters()
             found += (p for model in self._host.group.models for p in model.parameters())
-        self._leaves.update((id(p), p) for p in found if p.requires_grad and p.is_leaf)
+        for leaf in found:
+            if leaf.requires_grad and leaf.is_leaf and id(leaf) not in self._leaves:
+                self._leaves[id(leaf)] = leaf
+                if not self._is_first and leaf.grad is not None:
+                    # What an earlier pass left is whole already, so it must not be rescaled.
+                    self._earlier.append((leaf, leaf.grad))
+                    leaf.grad = None
+
+    def _normalise(self, weight: float) -> None:
+        self._normalised = True
+        self._rescale(weight)
+        while self._earlier:
+            leaf, gradient = self._earlier.pop()
+            leaf.grad = gradient if leaf.grad is None else gradient + leaf.grad
 
     def _rescale(self, unit: float) -> None:
         if self._unit and unit != self._unit:
@@ -182,9 +201,14 @@ class _Pass:
         """Notes one gradient, whose loss will show that they have all been cleared."""
         candidates = [self._witness[0]] if self._witness else _leaves(loss)
         for leaf in candidates:
-            if leaf.grad is not None:
+            # An input may have a gradient too, for a penalty, and nobody clears that.
+            if leaf.grad is not None and self._is_trained(leaf):
                 self._witness = leaf, leaf.grad, leaf.grad._version
                 return
+
+    def _is_trained(self, leaf: torch.Tensor) -> bool:
+        kept = self._host.kept.parameters()
+        return isinstance(leaf, torch.nn.Parameter) or any(leaf is other for other in kept)
 
     def _check_gradients(self) -> None:
         if self._witness is None or not self.is_partial:
@@ -195,6 +219,11 @@ class _Pass:
                 "gradients were cleared between two microbatches; call zero_grad() outside "
                 "`for batch in step.microbatches():`"
             )
+
+
+def _mute(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """DDP sends None to the parameters behind an output that the loss does not use."""
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -46,7 +46,7 @@ class SupervisedHost(Host):
         )
         ledger = mailroom.connect("the ledger", appointment.ledger, LEDGER.accepts)
         self._feed = Feed(appointment, ledger, self.stager)
-        self._snapshotter = Snapshotter(setting, self.kept, self._to_coordinator)
+        self._snapshotter = Snapshotter(setting, self.kept, self.vitals, self._to_coordinator)
         self._abandoned: list[tuple[str, int]] = []
         self._halting = appointment.halt_on_entry
         self._ready = self._permitted = self._steps = 0
@@ -67,6 +67,7 @@ class SupervisedHost(Host):
             self._snapshotter.settle(wait=not self._feed.unit(TRAINING, self._feed.first_id(step)))
             while self._permitted < step:
                 self._pump(_METER_S * 5)
+                self._snapshotter.settle(wait=False)  # A peer's samples may need the slots.
                 self._obey()
                 self._say_if_ready(step)
                 now_s = time.perf_counter()
@@ -82,7 +83,6 @@ class SupervisedHost(Host):
         return self._feed.take(self.unit(first))
 
     def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
-        self._return_abandoned()
         self._feed.expect_groups(self.position.step, source, groups)
         taken = 0
         try:
@@ -100,8 +100,12 @@ class SupervisedHost(Host):
             ]
             raise
 
+    def return_abandoned(self) -> None:
+        while self._abandoned:
+            self._feed.take(self._await_unit(*self._abandoned.pop(0)))
+
     def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
-        self._return_abandoned()
+        self.return_abandoned()
         self._feed.forget(step)
         self._steps += not evaluation
         self._to_coordinator(Finished(*self._address, step, evaluation, logged, stop, left))
@@ -112,7 +116,9 @@ class SupervisedHost(Host):
         else:
             started_s, before = time.perf_counter(), self.position
             self.vitals.phase = Phase.WAITING
-            self._say_if_ready(step + 1)
+            # Once we are ready our peers' clocks may start, and a long snapshot would run them out.
+            if self.group.rank or self._snapshotter.is_quick():
+                self._say_if_ready(step + 1)
             while self.position is before:
                 if self._halting:  # In mid-evaluation: the coordinator agrees to nothing more.
                     self._leave()
@@ -194,11 +200,6 @@ class SupervisedHost(Host):
             self._pump(None)
             self._obey()
         return unit
-
-    def _return_abandoned(self) -> None:
-        """Reads, and so releases, the groups that a failed `map` had asked for."""
-        while self._abandoned:
-            self._feed.take(self._await_unit(*self._abandoned.pop(0)))
 
     def _to_coordinator(self, message: object) -> None:
         self._coordinator.post(message)
