@@ -6,7 +6,7 @@ import typer
 
 from ..actors.job import JobError
 from ..supervisor.client import RequestFailed
-from . import check, operate, show, start
+from . import check, operate, show, start, top
 
 app = typer.Typer(
     help="Supervised PyTorch training that survives crashes and code changes.",
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(start.start, show.status, show.logs, show.stack, show.report),
+    *(start.start, show.status, top.top, show.logs, show.stack, show.report),
     *(operate.replace, operate.workers, operate.pause, operate.resume, operate.checkpoint),
     *(operate.stop, check.check, start.demo),
 ):

@@ -15,8 +15,10 @@ from ..supervisor.client import Client, RequestFailed
 from ..supervisor.folder import DEFAULT_PARENT, RunFolder
 from ..supervisor.launch import Launch, parse_job
 from .options import JobArgs, JobFile, Microbatch, Ranks, RunDir, job_arguments
+from .top import attach, require_terminal
 
 _DETACHED = "TENURE_DETACHED"
+Tui = Annotated[bool, typer.Option("--tui", help="Run inside the dashboard. Implies --hold.")]
 
 
 def start(
@@ -29,6 +31,7 @@ def start(
     slots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Sample slots.")] = None,
     steps: Annotated[int | None, typer.Option(min=0, metavar="N", help="Steps in all.")] = None,
     hold: Annotated[bool, typer.Option("--hold", help="After a lasting failure, wait.")] = False,
+    tui: Tui = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
     inline: Annotated[bool, typer.Option("--inline", help="One process, to debug.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")] = False,
@@ -49,27 +52,30 @@ def start(
         raise JobError("--from-step and --advance-scheduler go with --from FILE")
     if source is not None and not source.is_file():
         raise JobError(f"there is no checkpoint file {source}")
-    if inline and (hold or detach or (ranks or 1) > 1):
-        raise JobError("--inline runs in one process, so it rules out --hold, --detach and --ranks")
+    if inline and (hold or tui or detach or (ranks or 1) > 1):
+        raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")
+    if tui and detach:
+        raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
     given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
     launch = Launch(
         code=code,
         directory=run_dir or DEFAULT_PARENT / name,
         overrides={key: n for key, n in (given | {"steps": steps}).items() if n is not None},
-        hold=hold,
+        hold=hold or tui,
         fresh=fresh,
         source=source and source.resolve(),
         source_step=from_step,
         advance_scheduler=advance_scheduler,
     )
-    raise typer.Exit(_inline(launch) if inline else _run(launch, detach))
+    raise typer.Exit(_inline(launch) if inline else _run(launch, detach, tui))
 
 
 def demo(
     steps: Annotated[int, typer.Option(min=2, metavar="N", help="Steps in all.")] = 600,
     run_dir: RunDir = None,
     ranks: Ranks = None,
+    tui: Tui = False,
     kill: Annotated[bool, typer.Option(help="Kill the consumer half-way.")] = True,
 ) -> None:
     """Train a small transformer on Python's own source, and survive a SIGKILL half-way."""
@@ -78,26 +84,34 @@ def demo(
         code=parse_job(str(file), ("--kill",) if kill else ()),
         directory=run_dir or DEFAULT_PARENT / "demo",
         overrides={"steps": steps, "ranks": ranks or 1},
+        hold=tui,
         fresh=True,
     )
-    raise typer.Exit(_run(launch, detach=False))
+    raise typer.Exit(_run(launch, False, tui))
 
 
-def _run(launch: Launch, detach: bool) -> int:
+def _run(launch: Launch, detach: bool, tui: bool) -> int:
     # Imported here, so that the commands that only ask a run something start quickly.
     from ..supervisor.main import supervise
 
     detached = bool(os.environ.pop(_DETACHED, ""))
-    if detached or not detach:
+    if detached or not (detach or tui):
         return supervise(launch, detached)
-    status = start_detached(launch)
+    if tui:
+        require_terminal("use --detach")
+        print("tenure: importing the job…")
+    status = _start_detached(launch)
+    if tui and status is None:
+        client = Client(RunFolder(launch.directory))
+        attach(client)
+        return int(not client.live and client.status()["state"] == "failed")
     if status is None:
         folder = launch.directory.resolve()
         print(f"tenure: running in {folder}; see `tenure status`, `tenure logs -f`, `tenure stop`")
     return status or 0
 
 
-def start_detached(launch: Launch) -> int | None:
+def _start_detached(launch: Launch) -> int | None:
     """Runs this same command in a session of its own. Returns its status if it ended at once."""
     folder = RunFolder(launch.directory)
     with tempfile.TemporaryFile() as output:

@@ -1,0 +1,48 @@
+"""`tenure top`."""
+
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from ..actors.job import JobError
+from ..supervisor.client import Client, connect
+from .options import RunDir
+
+
+def top(
+    run_dir: RunDir = None,
+    once: Annotated[bool, typer.Option("--once", help="Print one frame, and exit.")] = False,
+    readonly: Annotated[bool, typer.Option("--readonly", help="Look, and never act.")] = False,
+) -> None:
+    """Attach the dashboard to a run."""
+    client = connect(run_dir)
+    if once:
+        from ..tui.once import print_once
+
+        return print_once(client)
+    require_terminal("use --once, or `tenure status`")
+    attach(client, readonly)
+
+
+def require_terminal(advice: str) -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise JobError(f"the dashboard needs a terminal; {advice}")
+
+
+def attach(client: Client, readonly: bool = False) -> None:
+    """Shows the dashboard until the user leaves it. That never ends the run."""
+    from ..tui.app import Dashboard  # Textual is slow to import, and the other commands need none.
+
+    dashboard = Dashboard(client, readonly)
+    dashboard.run()
+    where = f"--run-dir {shlex.quote(str(client.dir))}"
+    if client.live:
+        print("The run goes on.")
+        print(f"  attach again:  tenure top {where}")
+        print(f"  stop it:       tenure stop {where}")
+    else:
+        print(f"The run has ended. See: tenure report {where}")
+    if dashboard.return_code:
+        raise typer.Exit(1)

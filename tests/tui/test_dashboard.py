@@ -1,0 +1,151 @@
+"""The dashboard, driven by Textual's pilot against a real run."""
+
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+
+from harness import JOBS, Lab, gone
+from tenure.tui.app import Dashboard
+
+SHOWN = "[bold red]x[/nope]␛[2J"
+
+
+def screen_text(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+async def see(pilot, *words):
+    deadline = time.monotonic() + 60
+    while not all(word in (text := screen_text(pilot.app)) for word in words):
+        assert time.monotonic() < deadline, text
+        await pilot.pause(0.05)
+    return screen_text(pilot.app)
+
+
+def drive(lab, script, size=(80, 24), **options):
+    async def run():
+        async with Dashboard(lab.client, **options).run_test(size=size) as pilot:
+            await script(pilot)
+
+    asyncio.run(run())
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("dashboard")) as lab:
+        lab.start(JOBS / "watched.py")
+        lab.until(lambda status: status["step"] > 5)
+        yield lab
+
+
+@pytest.mark.parametrize("size", [(80, 24), (120, 40), (200, 55)])
+def test_every_panel_is_on_the_screen(lab, size):
+    async def script(pilot):
+        text = await see(pilot, "RUNNING", "×1", SHOWN, "samples/s", "of the time")
+        for word in ("Slots 96", "frontier", "limit", "leased", "retained", "free", "No GPU"):
+            assert word in text
+        for actor in lab.client.status()["actors"]:
+            assert f"{actor['name']} " in text
+            assert f" {actor['pid']} " in text
+        assert any("⠀" < character <= "⣿" for character in text), "no curve is drawn"
+
+    drive(lab, script, size)
+
+
+def test_a_death_is_shown_with_its_cause_and_the_details_open(lab):
+    async def script(pilot):
+        await see(pilot, "consumer-0")
+        os.kill(lab.pids("consumer")[0], signal.SIGKILL)
+        await see(pilot, "killed by SIGKILL", "continued from step", "✕ restart", "failure")
+        await pilot.press("enter")
+        await see(pilot, SHOWN, "Traceback")
+        for words in (["killed by SIGKILL"], ["runtime_s", "peak_host_bytes"], ["watched.py"]):
+            await pilot.press("right")
+            await see(pilot, *words)
+
+    drive(lab, script, (170, 45))
+
+
+def test_the_form_replaces_or_shows_the_rollbacks_traceback(lab):
+    async def script(pilot):
+        await see(pilot, "RUNNING")
+        await pilot.press("r", "4", "enter")
+        await see(pilot, "took over", "microbatch: None → 4")
+        (lab.path / "broken").touch()
+        await pilot.press("enter")
+        await see(pilot, "Not replaced", f"ValueError: {SHOWN}")
+        await pilot.press("escape")
+        await see(pilot, "generation 2", "▲ replacement")
+
+    drive(lab, script, (170, 45))
+    assert (lab.path / "fired-broken").exists()
+    assert lab.client.status()["microbatch"] == 4
+
+
+def test_keys_act_and_the_disruptive_ones_ask_first(lab):
+    async def script(pilot):
+        await see(pilot, "RUNNING")
+        for key, question in (("s", "Stop the run?"), ("k", "Restart consumer-0?"), ("p", "Pause")):
+            await pilot.press(key)
+            await see(pilot, question, "y yes")
+            await pilot.press("n")
+        assert lab.pids("consumer") == [consumer]
+        await pilot.press("plus")
+        await see(pilot, "loader-2")
+        await pilot.press("minus")
+        await see(pilot, "parked")
+        await pilot.press("c")
+        await see(pilot, "saved step-")
+        await pilot.press("k", "y")
+        await see(pilot, "restarted on request")
+        assert gone(consumer)
+        await pilot.press("p", "y")
+        await see(pilot, "PAUSED")
+        await pilot.press("p")
+        await see(pilot, "RUNNING")
+        await pilot.press("question_mark")
+        await see(pilot, "Pause or resume", "the run goes on")
+
+    (consumer,) = lab.pids("consumer")
+    drive(lab, script, (120, 40))
+
+
+def test_readonly_offers_no_action(lab):
+    async def script(pilot):
+        await see(pilot, "RUNNING", "leave")
+        await pilot.press("s", "y", "p", "y", "k", "y", "plus", "r", "c", "question_mark")
+        assert "Pause" not in await see(pilot, "This list")
+
+    before = lab.events()
+    drive(lab, script, readonly=True)
+    assert lab.events() == before
+
+
+def test_once_prints_a_frame_without_torch_or_escape_codes(lab):
+    lab.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    output = lab.tenure("top", "--once").stdout
+    del lab.env["PYTHONPROFILEIMPORTTIME"]
+    assert all(word in output for word in ("RUNNING", "frontier", "loader-1", "No GPU", SHOWN))
+    assert "\x1b" not in output
+    assert " torch\n" not in output
+
+
+def test_it_waits_out_a_silent_run_shows_its_end_and_finds_it_again(tmp_path):
+    async def script(pilot):
+        await see(pilot, "RUNNING")
+        lab.process.send_signal(signal.SIGSTOP)
+        await see(pilot, "reconnecting")
+        lab.process.send_signal(signal.SIGCONT)
+        await pilot.press("s", "y")
+        await see(pilot, "STOPPED", "exited", SHOWN)
+        lab.finish()
+        lab.start(JOBS / "watched.py")
+        await see(pilot, "RUNNING")
+
+    with Lab(tmp_path) as lab:
+        lab.start(JOBS / "watched.py")
+        lab.until(lambda status: status["step"] > 5)
+        drive(lab, script)

@@ -1,0 +1,81 @@
+import json
+
+import attrs
+
+from tenure.actors.ledger.machine import Ledger, Terms
+from tenure.actors.ledger.protocol import Hired, Load, Loaded, Parked, Rewound
+from tenure.actors.ledger.view import view
+from tenure.supervisor.metrics import Curve
+from tenure.supervisor.pace import Pace
+from tenure.tui import panels, slots
+
+GIB = 1 << 30
+
+
+def gpu(index):
+    own = {"allocated_bytes": 20 * GIB, "reserved_bytes": 24 * GIB, "peak_bytes": 22 * GIB}
+    sizes = {"total_bytes": 80 * GIB, "used_bytes": 40 * GIB, "run_bytes": 25 * GIB}
+    return {"index": index, "uuid": f"GPU-{index}", "name": "H100", "consumers": [own], **sizes}
+
+
+def test_the_gpu_panel_gives_each_figure_and_the_history():
+    lines = panels.memory({"gpus": [gpu(0)]}, {"GPU-0": [0, 40 * GIB, 80 * GIB]}, 38, 3)
+    assert [line.plain.strip() for line in lines] == [
+        "GPU0 ███▒▒▒───── 40.0G/80.0G run 25.0G",
+        "alloc 20.0G reserved 24.0G peak 22.0G",
+        "▁▅█",
+    ]
+
+
+def test_eight_gpus_fit_three_rows_and_unknown_figures_are_not_invented():
+    lines = panels.memory({"gpus": [gpu(index) for index in range(8)]}, {}, 38, 3)
+    assert len(lines) == 3
+    assert all(line.cell_len <= 38 for line in lines)
+    assert "7:40/80G" in lines[2].plain
+    unknown = gpu(0) | {"run_bytes": None, "consumers": []}
+    first, second = panels.memory({"gpus": [unknown]}, {}, 38, 2)
+    assert first.plain.endswith("run -")
+    assert second.plain.strip() == "alloc - reserved - peak -"
+
+
+def test_the_map_has_one_cell_per_slot_with_a_glyph_per_state_and_the_marks_in_place():
+    spans = [("retained", 2), ("leased", 2), ("ready", 1), ("loading", 1), ("evaluation", 1)]
+    ring = {"total": 9, "map": [*spans, ("free", 2)], "mark": 10, "frontier": 12, "limit": 16}
+    assert [row.plain for row in slots.slot_map(ring, 40, 2)] == ["[▪▪┃●●■○]◆··"]
+
+
+def test_a_huge_run_has_a_small_status_and_a_map_that_fits():
+    ledger = Ledger(Terms(batch_size=64, slots=100_000, ahead=100_000))
+    commands = ledger.handle(Rewound(1, 0, 10**6, 10**6))
+    for worker in range(1000):
+        commands += ledger.handle(Hired(worker)) + ledger.handle(Parked(worker, False))
+    for load in commands[:2000:2]:  # Loading and ready slots alternate.
+        assert isinstance(load, Load)
+        ledger.handle(Loaded(load.worker, 0.001))
+    seen = view(ledger, 0.0)
+    assert len(json.dumps(attrs.asdict(seen))) < 5000
+    assert sum(count for _, count in seen.spans) == 100_000
+    ring = {"total": 100_000, "map": seen.spans, "mark": 0, "frontier": 0, "limit": seen.limit}
+    rows = slots.slot_map(ring, 78, 2)
+    assert len(rows) == 2
+    assert max(row.cell_len for row in rows) == 78
+    assert rows[0].plain.startswith("[┃○")
+
+
+def test_a_curve_of_a_million_steps_has_few_points_and_keeps_its_shape():
+    curve = Curve()
+    for step in range(1, 1_000_001):
+        curve.add(step, step)
+    points = curve.points()
+    assert 128 <= len(points) <= 256
+    assert points[-1][0] == 1_000_000
+    assert all(0 <= step - value <= 4096 for step, value in points)
+
+
+def test_the_bottleneck_is_named_from_the_recent_time():
+    pace = Pace()
+    pace.sample(100.0, 8, {"training": 90.0, "waiting": 0.0})
+    assert "the model is the limit" in pace.bottleneck(2)
+    pace.sample(105.0, 8, {"training": 91.9, "waiting": 3.1})
+    assert pace.bottleneck(2) == "waiting for data 62% of the time: try more workers"
+    assert "no worker" in pace.bottleneck(0)

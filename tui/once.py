@@ -1,0 +1,43 @@
+"""`tenure top --once`: the dashboard's panels, printed one below the other."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..supervisor.client import Client
+from ..supervisor.console import number
+from . import panels, slots
+from .text import FAINT, line, plain, sparkline
+
+_ROWS = 32
+
+
+def print_once(client: Client) -> None:
+    status, history = client.status(), client.history()
+    console = Console(highlight=False)
+    width = console.width
+
+    def section(title: str | Text, *contents: Text | Table) -> None:
+        console.rule(line(title), align="left", style=FAINT)
+        for content in contents:
+            console.print(content, no_wrap=True, overflow="ellipsis")
+
+    for text in panels.header(status, history.get("samples_per_s", ()), width):
+        console.print(text)
+    if ring := status["slots"]:
+        title = slots.slots_title(ring, slots.slots_per_cell(ring, width, 3))
+        section(title, *slots.slot_map(ring, width, 3), slots.legend(ring, width))
+    actors = Table(*panels.ACTOR_COLUMNS, box=None, header_style=FAINT, pad_edge=False)
+    for cells in panels.actor_rows(status).values():
+        actors.add_row(*cells)
+    section("Supervisor", actors)
+    section("Leases", *panels.leases(status, width, _ROWS))
+    section("Memory", *filter(None, panels.memory(status, {}, width, _ROWS)))
+    curves = []
+    for name, points in history.get("curves", {}).items():
+        label = line(plain(name[:30]), (f" {number(status['logged'].get(name))} ", "bold"))
+        room = max(width - label.cell_len, 1)
+        values = [value for _, value in points[:: max(-(-len(points) // room), 1)]]
+        curves.append(line(label, sparkline([value - min(values) for value in values], room)))
+    section("Logged", *curves)
+    section("Events", *panels.events(status, 5))

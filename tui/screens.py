@@ -1,0 +1,180 @@
+"""The dialogs: confirming, replacing, an actor's details, and the keys."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.screen import ModalScreen
+from textual.widgets import Button, Input, Label, Static, TabbedContent, TabPane
+
+from ..supervisor.client import Client, RequestFailed
+from .text import ACCENT, BAD, FAINT, GOOD, line, plain
+
+_MOST_CHARACTERS = 20_000
+
+
+class Dialog(ModalScreen[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "close", "Close")]
+
+    def action_close(self) -> None:
+        self.dismiss(False)
+
+    @staticmethod
+    def frame(title: str, hint: str, classes: str = "") -> Vertical:
+        box = Vertical(classes=f"dialog {classes}")
+        box.border_title, box.border_subtitle = title, hint
+        return box
+
+
+class Confirm(Dialog):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "agree"), Binding("n", "close")]
+
+    def __init__(self, question: str, consequence: str) -> None:
+        super().__init__()
+        self._question, self._consequence = question, consequence
+
+    def compose(self) -> ComposeResult:
+        with self.frame(self._question, "y yes · n no"):
+            yield Static(plain(self._consequence))
+            with Horizontal(classes="buttons"):
+                yield Button("No", id="no", compact=True)
+                yield Button("Yes", id="yes", variant="warning", compact=True)
+
+    def action_agree(self) -> None:
+        self.dismiss(True)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self.dismiss(event.button.id == "yes")
+
+
+class Keys(Dialog):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "close")]
+
+    def __init__(self, keys: Sequence[tuple[str, str]]) -> None:
+        super().__init__()
+        self._keys = keys
+
+    def compose(self) -> ComposeResult:
+        with self.frame("Keys", "esc closes"):
+            for key, meaning in self._keys:
+                yield Static(line((f"{key:>7}  ", f"bold {ACCENT}"), meaning))
+
+
+class Replace(Dialog):
+    def __init__(self, client: Client, status: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._client, self._status = client, status
+
+    def compose(self) -> ComposeResult:
+        with self.frame("Replace the consumers?", "enter replaces · esc closes", "wide"):
+            yield Static(plain(f"Runs {self._status['job']} as it is on disk now.", FAINT))
+            for name in ("microbatch", "ranks"):
+                with Horizontal(classes="field"):
+                    yield Label(name)
+                    now = f"{self._status[name] or 'not split'} (unchanged)"
+                    yield Input(placeholder=now, restrict=r"[0-9]{0,9}", id=name, compact=True)
+            with Horizontal(classes="buttons"):
+                yield Button("Replace", variant="warning", compact=True)
+            with VerticalScroll(id="outcome"):
+                yield Static(id="result")
+
+    def on_input_submitted(self) -> None:
+        self.query_one(Button).press()
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        event.button.disabled = True
+        self._replace()
+
+    @work
+    async def _replace(self) -> None:
+        result = self.query_one("#result", Static)
+        microbatch, ranks = (
+            int(field.value) if field.value else None for field in self.query(Input)
+        )
+        try:
+            request = self._client.replace(microbatch=microbatch, ranks=ranks)
+            async for update in request:
+                result.update(plain(f"{update}…", FAINT))
+            result.update(plain((await request)["message"], GOOD))
+        except RequestFailed as error:
+            result.update(plain(error.detail) + plain(f"Not replaced: {error}", BAD))
+        self.query_one(Button).disabled = False
+        self.query_one("#outcome").scroll_end(animate=False)
+
+
+class Details(Dialog):
+    """One actor's log, last traceback, cost reports and present stack."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load", "Refresh")]
+
+    def __init__(self, client: Client, actor: str) -> None:
+        super().__init__()
+        self._client, self._actor = client, actor
+        self._readers: dict[str, Callable[[], str]] = {
+            "log": lambda: client.log(actor) or "It has printed nothing.",
+            "traceback": self._traceback,
+            "cost": self._cost,
+            "stack": lambda: client.stack(actor).get(actor) or "It is not running.",
+        }
+
+    def compose(self) -> ComposeResult:
+        with (
+            self.frame(self._actor, "←→ tabs · enter refreshes · esc closes", "full"),
+            TabbedContent(),
+        ):
+            for name in self._readers:
+                with TabPane(name.capitalize(), id=name), VerticalScroll():
+                    yield Static(id=f"{name}-text")
+
+    def on_tabbed_content_tab_activated(self) -> None:
+        self.action_load()
+
+    @work(exclusive=True)
+    async def action_load(self) -> None:
+        name = self.query_one(TabbedContent).active
+        try:
+            text = await asyncio.to_thread(self._readers[name])
+        except (RequestFailed, TimeoutError) as error:
+            text = str(error)
+        self.query_one(f"#{name}-text", Static).update(plain(text[-_MOST_CHARACTERS:]))
+        if name == "log":
+            self.query_one("#log VerticalScroll").scroll_end(animate=False)
+
+    def _incarnations(self) -> list[dict[str, Any]]:
+        return [c.to_json() for c in self._client.report().incarnations if c.actor == self._actor]
+
+    def _traceback(self) -> str:
+        ends = [
+            cost for cost in self._incarnations() if cost["outcome"] == "failed" or cost["detail"]
+        ]
+        last = (
+            ends[-1] if ends else self._client.last_exit(self._actor) if self._client.live else {}
+        )
+        return (
+            f"{last['cause']}\n\n{last['detail'] or ''}"
+            if last.get("cause")
+            else "It has not failed."
+        )
+
+    def _cost(self) -> str:
+        reports = [
+            "\n".join(
+                f"{key:21}{_short(value)}"
+                for key, value in cost.items()
+                if value not in (None, [], {}) and key not in ("actor", "detail")
+            )
+            for cost in self._incarnations()[:-11:-1]
+        ]
+        return "\n\n".join(reports) or "Only consumers have cost reports."
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_short(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list):
+        return "; ".join(map(_short, value))
+    return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,82 @@
+"""The dashboard's widgets. Each redraws only when what it shows has changed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.text import Text
+from textual.content import Content
+from textual.strip import Strip
+from textual.widget import Widget
+from textual.widgets import DataTable
+
+from . import panels
+from .text import line
+
+
+def entitle(widget: Widget, title: Text) -> None:
+    if getattr(widget, "_shown_title", None) != title:
+        widget._shown_title = title  # type: ignore[attr-defined]
+        widget.border_title = Content.from_rich_text(title)
+
+
+class Lines(Widget):
+    """Shows what `draw(width, rows)` returns."""
+
+    def __init__(self, draw: Callable[[int, int], list[Text]], id: str, title: str = "") -> None:
+        super().__init__(id=id)
+        self.border_title = title
+        self.lines: list[Text] = []
+        self._draw = draw
+
+    def redraw(self) -> None:
+        lines = self._draw(*self.size) if self.size.area else []
+        if lines != self.lines:
+            self.lines = lines
+            self.refresh()
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def render_line(self, y: int) -> Strip:
+        text = self.lines[y].copy() if y < len(self.lines) else Text()
+        text.truncate(self.size.width, overflow="ellipsis", pad=True)
+        segments = line(text).render(self.app.console)
+        return Strip(segments, self.size.width).apply_style(self.rich_style)
+
+
+class Actors(DataTable[Text]):
+    def __init__(self) -> None:
+        super().__init__(id="actors", cursor_type="row", cursor_foreground_priority="renderable")
+        self.border_title = "Supervisor"
+        self._rows: dict[str, list[Text]] = {}
+
+    @property
+    def selected(self) -> str | None:
+        return list(self._rows)[self.cursor_row] if self._rows else None
+
+    def show(self, status: Mapping[str, Any]) -> None:
+        rows = panels.actor_rows(status)
+        if list(rows) != list(self._rows):
+            self._lay_out(rows)
+        for name, cells in rows.items():
+            for column, cell, before in zip(
+                panels.ACTOR_COLUMNS, cells, self._rows[name], strict=True
+            ):
+                if cell != before:
+                    self.update_cell(name, column, cell)
+        self._rows = rows
+
+    def on_resize(self) -> None:
+        self._lay_out(self._rows)
+
+    def _lay_out(self, rows: dict[str, list[Text]]) -> None:
+        selected, self._rows = self.selected, rows
+        self.clear(columns=True)
+        taken = sum(width + 2 for width in panels.ACTOR_COLUMNS.values()) + 1
+        for column, width in panels.ACTOR_COLUMNS.items():
+            label = Text(column, justify="right" if 0 < width < 8 else "left")
+            self.add_column(label, key=column, width=width or max(self.size.width - taken, 9))
+        for name, cells in rows.items():
+            self.add_row(*cells, key=name)
+        if selected in rows:
+            self.move_cursor(row=list(rows).index(selected))
