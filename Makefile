@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-cuda properties lint bench
+.PHONY: demo test test-cuda properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -20,6 +20,9 @@ test-cuda: $(READY)
 
 properties: $(READY)
 	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/actors/ledger tests/actors/coordinator
+
+chaos: $(READY)
+	$(BIN)/python tests/chaos.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

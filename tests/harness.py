@@ -23,7 +23,7 @@ def wait_for(condition, timeout=90):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError("the condition never held")
-        time.sleep(0.01)
+        time.sleep(0.02)
     return result
 
 
@@ -71,6 +71,7 @@ class Lab:
             "TMPDIR": str(self.path),  # So that commands see no other test's runs.
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONDONTWRITEBYTECODE": "",  # Or every command would compile Tenure again.
         }
 
     def __enter__(self):

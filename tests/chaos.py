@@ -1,0 +1,141 @@
+"""A seeded soak with real processes: `python tests/chaos.py [--faults N] [--seed N]`.
+
+The seed fixes the draws of victims, faults and delays. Where a fault lands is up to the scheduler.
+"""
+
+import argparse
+import contextlib
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+import tenure
+from harness import JOBS, Lab, gone, same_bits, wait_for
+
+JOB = JOBS / "chaotic.py"
+PAUSE_S = 0.003
+FAULTS = {"SIGKILL": 12, "SIGSEGV": 5, "exception": 6, "SIGSTOP": 1}  # A stop takes 2 s to notice.
+ROLES = {
+    "consumer": 12,
+    "loader": 4,
+    "coordinator": 3,
+    "ledger": 3,
+    "archivist": 12,
+    "standby": 1,
+    "template": 0.5,
+}
+EXCEPTION = signal.SIGUSR2
+
+
+class Soak:
+    def __init__(self, lab, seed):
+        self.lab = lab
+        self.random = random.Random(seed)
+        self.fired = Counter()
+        self.moments = Counter()
+        self.request = None
+        self.unconfirmed = []
+
+    def strike(self):
+        status = self.lab.until(lambda status: True)
+        live = [each for each in status["actors"] + status["helpers"] if each["pid"]]
+        present = sorted({each["role"] for each in live} & ROLES.keys())
+        (role,) = self.random.choices(present, [ROLES[role] for role in present])
+        pid = self.random.choice([each["pid"] for each in live if each["role"] == role])
+        (fault,) = self.random.choices(list(FAULTS), FAULTS.values())
+        try:
+            victim = psutil.Process(pid)
+            if victim.ppid() != status["pid"] or gone(pid):
+                return
+            if fault == "exception" and not catches(pid, EXCEPTION):
+                return
+            victim.send_signal(EXCEPTION if fault == "exception" else signal.Signals[fault])
+        except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            return
+        busy = self.request is not None and not self.request.done
+        moments = [status["phase"] or "between terms", *["a request"] * busy]
+        self.unconfirmed.append((pid, role, fault, moments))
+
+    def confirm(self):
+        """Counts the faults that have fired. An exception may be overtaken by another death."""
+        for pid, role, fault, moments in self.unconfirmed:
+            wait_for(lambda pid=pid, fault=fault: gone(pid) or self.raised(pid, fault))
+            if fault != "exception" or self.raised(pid, fault):
+                self.fired[role, fault] += 1
+                self.moments.update(moments)
+        self.unconfirmed.clear()
+
+    def raised(self, pid, fault):
+        notes = self.lab.path / "raised"
+        return fault == "exception" and notes.exists() and str(pid) in notes.read_text().split()
+
+    def operate(self):
+        client = self.lab.client
+        self.request = self.random.choice([client.replace, client.replace, client.checkpoint])()
+        time.sleep(self.random.uniform(0, 0.2))
+
+    def settle(self):
+        """Waits for the request, which a fault may rightly fail, and for a new step."""
+        if self.request:
+            with contextlib.suppress(tenure.RequestFailed):
+                self.request.wait(90)
+        self.confirm()
+        step = self.lab.until(lambda status: True)["step"]
+        self.lab.until(lambda status: status["step"] > step + 2)
+
+    def run(self, faults):
+        while self.fired.total() < faults:
+            if self.random.random() < 0.25:
+                self.operate()
+            for _ in range(self.random.choice([1, 1, 2, 3])):  # Later ones land in the recovery.
+                time.sleep(self.random.uniform(0, 0.06))
+                self.strike()
+            self.settle()
+
+
+def catches(pid, number):
+    mask = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return int(mask, 16) >> (number - 1) & 1
+
+
+def soak(path, ranks, faults, seed):
+    """Raises unless a run with this many faults ends as a clean one does."""
+    with Lab(path / "chaos") as rough, Lab(path / "clean") as clean:
+        rough.start(JOB, "--ranks", ranks, "--", 10**9, PAUSE_S)
+        rough.until(lambda status: status["step"] > 0)
+        storm = Soak(rough, seed)
+        storm.run(faults)
+        rough.client.pause().wait(90)
+        steps = rough.client.status()["step"] + 10
+        rough.client.replace(args=[str(steps), str(PAUSE_S)]).wait(90)
+        rough.client.resume()
+        rough.finish()
+        wait_for(lambda: not rough.processes(), 5)
+        clean.tenure("start", JOB, "--ranks", ranks, "--", steps, 0)
+        assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]
+        assert rough.metrics() == clean.metrics(), "the committed samples differ"
+        for key in ("state", "run_state"):
+            assert same_bits(rough.checkpoint()[key], clean.checkpoint()[key]), f"{key} differs"
+        assert not rough.events("substituted")
+    return storm, steps
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=500, help="for each rank count")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 3])
+    options = parser.parse_args()
+    for ranks in options.ranks:
+        folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
+        print(f"{ranks} rank(s), seed {options.seed}, in {folder}", flush=True)
+        with open(folder / "output", "w") as output, contextlib.redirect_stdout(output):
+            storm, steps = soak(folder, ranks, options.faults, options.seed)
+        print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
+        print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))
+        print("  during " + ", ".join(f"{key} {n}" for key, n in storm.moments.most_common()))
