@@ -113,7 +113,7 @@ class Training:
             if self.stopping:
                 self._roll_back(JobError("the run was stopped before the new code had committed"))
                 self._outage.abandon()
-                await self._end("failed" if self.parked == "held" else "stopped")
+                await self._end("stopped")
             elif self.waiting:
                 self._begin_trial(self.waiting)
             elif self.parked and not self.trial:
