@@ -1,0 +1,127 @@
+"""Starts contenders as real commands, follows their steps, and kills what it started."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+HERE = Path(__file__).parent
+Command = Callable[[Path], list[str]]
+"""Makes a command line, given a scratch folder."""
+
+
+def tenure(job: str, *options: object, args: tuple[object, ...] = ()) -> Command:
+    start = [sys.executable, "-m", "tenure", "start", str(HERE / job), *map(str, options)]
+    return lambda scratch: [*start, "--run-dir", str(scratch / "run"), "--", *map(str, args)]
+
+
+def python(script: str, *args: object) -> Command:
+    return lambda scratch: [sys.executable, str(HERE / script), *map(str, args)]
+
+
+def torchrun(ranks: int) -> Command:
+    def command(scratch: Path) -> list[str]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        return [
+            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+            *("--max-restarts=1000", "--master-addr=127.0.0.1", f"--master-port={port}"),
+            *(str(HERE / "train_peers.py"), "elastic", str(scratch / "checkpoint.pt")),
+        ]
+
+    return command
+
+
+def results(command: Command) -> list[float]:
+    """Runs the command to its end, and returns the numbers on its `result` line."""
+    with running(command) as run:
+        run.process.wait(600)
+        for line in run.output.read_text().splitlines():
+            if line.startswith("result "):
+                return [float(word) for word in line.split()[1:]]
+        raise RuntimeError(f"{run.process.args} gave no result:\n{run.output.read_text()}")
+
+
+class Finished(NamedTuple):
+    step: int
+    pid: int
+    at_s: float
+
+
+class Running:
+    def __init__(self, command: Command, scratch: Path) -> None:
+        self.dir = scratch / "run"
+        self.output = scratch / "output"
+        self.steps: list[Finished] = []
+        self._trace = scratch / "trace"
+        self._trace.touch()
+        self._offset = 0
+        env = {**os.environ, "BENCH_TRACE": str(self._trace), "GLOO_SOCKET_IFNAME": "lo"}
+        self.started_s = time.monotonic()
+        with open(self.output, "w") as output:
+            self.process = subprocess.Popen(command(scratch), env=env, stdout=output, stderr=output)
+        self._family: set[psutil.Process] = set()
+
+    def read(self) -> list[Finished]:
+        with open(self._trace) as file:
+            file.seek(self._offset)
+            text = file.read().rpartition("\n")[0]
+        self._offset += len(text) + bool(text)
+        lines = map(str.split, text.splitlines())
+        self.steps += (Finished(int(step), int(pid), float(at_s)) for step, pid, at_s in lines)
+        return self.steps
+
+    def until(self, condition: Callable[[Finished], bool]) -> Finished:
+        """The first step, of those not read yet, that meets the condition."""
+        deadline_s = time.monotonic() + 300
+        while time.monotonic() < deadline_s:
+            seen, ended = len(self.steps), self.process.poll() is not None
+            if found := next(filter(condition, self.read()[seen:]), None):
+                return found
+            if ended:
+                break
+            time.sleep(0.02)
+        raise RuntimeError(f"{self.process.args} made no progress:\n{self.output.read_text()}")
+
+    def kill_rank_0(self) -> float:
+        """Returns the seconds until a step that nobody had finished before is finished."""
+        victim = self.read()[-1].pid
+        self._note_family()
+        killed_s = time.monotonic()
+        os.kill(victim, signal.SIGKILL)
+        seen = len(self.steps)
+        self.until(lambda step: step.pid != victim)
+        highest = max(step.step for step in self.steps if step.pid == victim)
+        new = [step for step in self.steps[seen:] if step.step > highest]
+        return (new[0] if new else self.until(lambda step: step.step > highest)).at_s - killed_s
+
+    def close(self) -> None:
+        self._note_family()
+        self.process.kill()
+        for process in self._family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    def _note_family(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._family.update(psutil.Process(self.process.pid).children(recursive=True))
+
+
+@contextlib.contextmanager
+def running(command: Command) -> Iterator[Running]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        run = Running(command, Path(scratch))
+        try:
+            yield run
+        finally:
+            run.close()

@@ -1,0 +1,146 @@
+"""Tenure beside its peers, interleaved in one run: `python benchmarks/run.py [MEASURE ...]`."""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from driving import Command, python, results, running, tenure, torchrun
+
+from tenure import connect
+
+Figures = dict[str, dict[str, list[float]]]
+"""Each round's figure, by measure and contender. Tenure is the first contender."""
+
+PEERS = ("DataLoader", "StatefulDataLoader", "Grain", "SPDL", "DataLoader(num_workers=0)")
+WORKLOADS = ("volumes", "images", "tokens", "jpegs", "stalls")
+
+
+def feed(workload: str, figures: Figures) -> None:
+    row = figures[f"{workload}, samples/s"]
+    row["Tenure"] += results(tenure("feed_job.py", args=(workload,)))
+    for peer in PEERS:
+        row[peer] += results(python("feed_peers.py", peer, workload))
+
+
+def recovery(ranks: int, figures: Figures) -> None:
+    ours = tenure("train_job.py", "--ranks", ranks, args=("light",))
+    for name, command, kills in (("Tenure", ours, 34), ("torchrun", torchrun(ranks), 2)):
+        with running(command) as run:
+            first_s = run.until(lambda step: True).at_s - run.started_s
+            figures[f"start to first step, {ranks} rank(s), s"][name].append(first_s)
+            for _ in range(kills):
+                time.sleep(random.uniform(0.3, 0.5))
+                figures[f"SIGKILL to next new step, {ranks} rank(s), s"][name].append(
+                    run.kill_rank_0()
+                )
+
+
+def replacement(figures: Figures) -> None:
+    row = figures["gap between steps at a replace, s"]
+    with running(tenure("train_job.py", args=("light",))) as run:
+        cold_s = run.until(lambda step: True).at_s - run.started_s
+        for _ in range(5):
+            time.sleep(0.3)
+            old = run.read()[-1].pid
+            connect(run.dir).replace().wait()
+            first = next(
+                at for at, step in enumerate(run.read()) if step.pid == run.steps[-1].pid != old
+            )
+            row["Tenure"].append(run.steps[first].at_s - run.steps[first - 1].at_s)
+        row["a cold start"].append(cold_s)
+
+
+def overhead(figures: Figures) -> None:
+    """The time for a number of steps: under Tenure, with kills, and in a bare loop."""
+
+    def step_s(command: Command, kill_every_s: float | None = None) -> float:
+        with running(command) as run:
+            first = run.until(lambda step: step.step == 10)
+            ends_s = first.at_s + 15.5
+            while kill_every_s and time.monotonic() + kill_every_s < ends_s:
+                time.sleep(kill_every_s - (time.monotonic() - first.at_s) % kill_every_s - 0.4)
+                run.kill_rank_0()
+                time.sleep(0.4)
+            time.sleep(max(ends_s - time.monotonic(), 0))
+            last = run.until(lambda step: step.at_s > ends_s - 0.5)
+            return (last.at_s - first.at_s) / (last.step - first.step)
+
+    ours = tenure("train_job.py", args=("heavy",))
+    clean, killed = step_s(ours), step_s(ours, 5.0)
+    figures["step time, s"]["Tenure"].append(clean)
+    figures["step time, s"]["a bare loop"].append(step_s(python("train_peers.py", "bare", 10**6)))
+    figures["step time with a kill every 5 s, s"]["Tenure"].append(killed)
+    figures["step time with a kill every 5 s, s"]["a clean run"].append(clean)
+
+
+def snapshots(figures: Figures) -> None:
+    for megabytes in (1, 100, 1000):
+        ours, bare = results(tenure("train_job.py", args=("snapshot", megabytes)))
+        figures[f"snapshot of {megabytes} MB, s"]["Tenure"].append(ours)
+        figures[f"snapshot of {megabytes} MB, s"]["a bare copy"].append(bare)
+
+
+def ask(figures: Figures) -> None:
+    ours, bare = results(python("ask.py"))
+    figures["ask round trip, µs"]["Tenure"].append(ours)
+    figures["ask round trip, µs"]["a bare Pipe"].append(bare)
+
+
+def memory(figures: Figures) -> None:
+    source, target = np.ones(1 << 27, np.uint8), np.ones(1 << 27, np.uint8)
+    for name, copy in (
+        ("reused pages", lambda: np.copyto(target, source)),
+        ("fresh pages", source.tobytes),
+    ):
+        started_s = time.perf_counter()
+        copy()
+        figures["memory copy, GB/s"][name].append(
+            len(source) / (time.perf_counter() - started_s) / 1e9
+        )
+
+
+MEASURES: dict[str, Callable[[Figures], None]] = {
+    **{name: lambda figures, name=name: feed(name, figures) for name in WORKLOADS},
+    "recovery": lambda figures: recovery(1, figures),
+    "recovery2": lambda figures: recovery(2, figures),
+    **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
+}
+
+
+def show(figures: Figures) -> None:
+    for measure, row in figures.items():
+        print(f"\n{measure}")
+        ours = statistics.median(next(iter(row.values())))
+        for name, values in row.items():
+            median = statistics.median(values)
+            tail = f", p99 {np.percentile(values, 99):.4g}" if len(values) >= 100 else ""
+            spread = f"({min(values):.4g} to {max(values):.4g}, n={len(values)}{tail})"
+            print(f"  {name:27}{median:>10.4g} {spread:44}first/this {ours / median:.3g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="write every round's figures here")
+    options = parser.parse_args()
+    if unknown := set(options.measures) - MEASURES.keys():
+        parser.error(f"no such measure: {', '.join(sorted(unknown))}")
+    figures: Figures = defaultdict(lambda: defaultdict(list))
+    for number in range(options.rounds):
+        for name in options.measures or MEASURES:
+            print(f"round {number + 1}: {name}", flush=True)
+            MEASURES[name](figures)
+            if options.json:
+                options.json.write_text(json.dumps(figures))
+    show(figures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Tenure's side of the training benchmarks: `tenure start train_job.py -- MODE`."""
+
+import sys
+import time
+
+import model as parts
+import torch
+
+import tenure
+
+
+def train(run: tenure.Run) -> None:
+    model = parts.make_heavy_model() if sys.argv[1] == "heavy" else parts.make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    run.keep(model=model, optimizer=optimizer)
+    net = run.parallel(model)
+    for step in run.steps():
+        for x, y in step.microbatches():
+            loss = torch.nn.functional.cross_entropy(net(x), y)
+            step.backward(loss)
+            run.log(loss=loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        if run.rank == 0:
+            parts.trace(step.number)
+
+
+def keep_state(run: tenure.Run) -> None:
+    """Prints the time between steps that do nothing, with this many MB kept, and a bare copy's."""
+    tensors = [torch.ones(int(sys.argv[2]) * 2500) for _ in range(100)]
+    run.keep(**{f"tensor{at}": tensor for at, tensor in enumerate(tensors)})
+    targets = [tensor.clone() for tensor in tensors]
+    gaps, copies, left_s = [], [], 0.0
+    for _ in run.steps():
+        entered_s = time.perf_counter()
+        gaps.append(entered_s - left_s)
+        torch._foreach_copy_(targets, tensors)
+        copies.append(time.perf_counter() - entered_s)
+        time.sleep(0.01)
+        left_s = time.perf_counter()
+    print("result", *(sorted(times[4:])[len(times[4:]) // 2] for times in (gaps, copies)))
+
+
+def job() -> tenure.Job:
+    snapshots = sys.argv[1] == "snapshot"
+    return tenure.Job(
+        train=keep_state if snapshots else train,
+        data=parts.make_data,
+        batch_size=parts.BATCH_SIZE,
+        steps=15 if snapshots else 10**9,
+        workers=2,
+        policy=tenure.Policy(snapshot_every=1 if snapshots else None),
+    )
