@@ -155,6 +155,8 @@ class Form:
     position: Position
     ledger: Descriptor
     ranks: tuple[Descriptor, ...]
+    slack_steps: int
+    """How many steps a lone rank can take before it needs anything to have heard of them."""
 
 
 @attrs.frozen
@@ -186,6 +188,8 @@ class Setting:
     """How many steps the slots can hold for replay, and so the most between two snapshots."""
     facts: dict[str, Any]
     """What every checkpoint records of the run."""
+    ahead_steps: int = 1
+    """How many steps are kept loaded beyond the frontier."""
     audit: str = ""
     """A file in which `tenure check` wants a trace."""
     kill_after: tuple[int, ...] = ()

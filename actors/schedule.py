@@ -6,7 +6,7 @@ TRAINING = ""
 """The source of training samples. Any other source is the name of an evaluation set."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Position:
     """A boundary between steps. One with an evaluation has two positions: before it and after."""
 

@@ -18,6 +18,7 @@ from . import sweeper
 from .journal import Journal
 
 _ATTEMPTS = 3
+_STREAMING = "glibc.cpu.x86_non_temporal_threshold"
 
 
 class Refused(JobError):
@@ -46,10 +47,16 @@ def actor_environment() -> dict[str, str]:
     # OpenMP's threads spin while they wait. When a worker has taken a core from one of them, the
     # default spin makes a CPU step ten times slower.
     spin = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "5000"}
+    # A large sample is copied for another core to read. Streaming it past this core's cache, as
+    # glibc does only for far larger copies, is nearly twice as fast.
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if _STREAMING not in tunables:
+        tunables = f"{tunables}:{_STREAMING}=0x80000".lstrip(":")
     return {
         **spin,
         **os.environ,
         "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else "0",
+        "GLIBC_TUNABLES": tunables,
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
 
@@ -107,18 +114,41 @@ class Templates:
         *args: object,
         echo: bool = False,
     ) -> Child:
+        """Returns once the actor has started, or has died of its own code.
+
+        A template or a standby that dies on the way is no failure of the actor's: we try again.
+        """
+        early: list[object] = []
+
         def receive(message: object) -> None:
             if isinstance(message, Imported):
                 generation.code.sources.setdefault(message.source.module, message.source)
             else:
                 on_message(message)
 
-        child = generation.standing_by.pop(name, None)
-        if child is None or not child.alive or child.stopped:
-            if child:
+        def catch_up() -> None:
+            child.on_message = receive
+            for message in early:
+                receive(message)
+
+        for _ in range(_ATTEMPTS):
+            standby = generation.standing_by.pop(name, None)
+            if standby and standby.stopped:
+                standby.kill()
+                standby = None
+            child = standby or self._spawn(await self._template_of(generation), name, echo)
+            child.begin(blueprint, early.append, *args)
+            try:
+                if await asyncio.shield(child.started) or (await child.wait()).detail.startswith(
+                    "Traceback"
+                ):
+                    break
+            except asyncio.CancelledError:
                 child.kill()
-            child = self._spawn(await self._template_of(generation), name, echo)
-        child.begin(blueprint, receive, *args)
+                raise
+            if child.pid is None and generation.template:  # Its death may not be known yet.
+                await asyncio.wait([generation.template.exited], timeout=1)
+        asyncio.get_running_loop().call_soon(catch_up)  # When the caller has taken note of it.
         return child
 
     def stand_by(self, generation: Generation, name: str, echo: bool) -> None:

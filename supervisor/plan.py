@@ -12,7 +12,7 @@ from ..actors.messages import Lengths, Setting
 from ..actors.schedule import Position, Schedule, share
 
 _AHEAD_BATCHES = 4
-_AHEAD_BYTES = 4 << 20  # Small samples are loaded further ahead, so that loads can be long.
+_AHEAD_BYTES = 16 << 20  # Small samples are loaded further ahead, so that loads can be long.
 _MOST_AHEAD_BATCHES = 32
 _RETAINED_BATCHES = 64
 _RETAINED_BYTES = 2 << 30

@@ -7,6 +7,7 @@ only then is the cause chosen: a peer's connection error may arrive before the d
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -156,7 +157,11 @@ class Term:
             self.number, position.step, schedule.horizon(position), schedule.total_steps
         )
         ledger.tell(Rewind(rewound, commits[0], tuple(ends[0] for ends in reads)))
-        coordinator.tell(Form(self.number, position, commits[1], tuple(ends[0] for ends in votes)))
+        slack = min(
+            setting.ahead_steps, setting.retained_steps, setting.policy.snapshot_every or math.inf
+        )
+        ranks = tuple(ends[0] for ends in votes)
+        coordinator.tell(Form(self.number, position, commits[1], ranks, int(slack)))
         if self._halting:
             coordinator.tell(HaltAsked(self.number))
         context.nursery.background(self._count_reused())
@@ -210,7 +215,7 @@ class Term:
                 self.context.journal.warn_once(text)
             case Entered():
                 member.entered = message
-                self.entered = all(other.entered for other in self.members)
+                self.entered = sum(bool(m.entered) for m in self.members) == self.setting.ranks
                 self.entered &= len(self.members) == self.setting.ranks
                 if self.entered and (first := self.members[0].entered):
                     logged = _total(m.entered.logged for m in self.members if m.entered)

@@ -200,6 +200,7 @@ class Training:
             highest_step=self.policy.highest_step,
             # A replay would rebuild the unkept state that `tenure check` is looking for.
             retained_steps=1 if self.launch.audit else retained_steps,
+            ahead_steps=self.supply.sizing.ahead // plan.outline.batch_size,
             audit=self.launch.audit,
             kill_after=tuple(n for n in self.launch.kill_after if n > self.policy.highest_step),
         )

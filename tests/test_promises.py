@@ -183,3 +183,9 @@ def test_the_other_actors_deaths_were_noticed(helper_faults, supply_faults):
     assert [event["actor"] for event in supply_faults.events("failure")] == ["ledger"] * 2
     causes = Counter(event["cause"] for event in supply_faults.events("worker_restarted"))
     assert causes >= Counter({"killed by SIGKILL": 2, "stopped by a signal": 2})
+
+
+def test_a_standby_or_a_template_that_dies_with_the_consumer_costs_no_retry(tmp_path):
+    with Lab(tmp_path) as lab:
+        run_with_strikes(lab, {3: ("consumer standby template", signal.SIGKILL)})
+        assert [event["cause"] for event in lab.events("failure")] == ["killed by SIGKILL"]

@@ -19,7 +19,7 @@ from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_
 from ..data.layout import Field
 from ..data.packing import ALIGNMENT, Bytes, bytes_of, fresh_bytes, is_plain, tensor_over
 from ..data.ring import Ring
-from ..data.seeds import seed_generators
+from ..data.seeds import derive, seed_generators
 from ..job import Collate, Job
 from ..ledger.protocol import Runs
 from ..messages import Phase
@@ -49,7 +49,7 @@ class Pool:
             buffers = self._by_size[rounded]
             unused = (
                 at
-                for at in range(len(buffers))
+                for at in reversed(range(len(buffers)))  # The last used may still be in the cache.
                 if self._references(buffers, at) == self._unused_references
             )
             at = next(unused, None)
@@ -115,14 +115,14 @@ class Stager:
             staged.error = error
         return staged
 
-    def deliver(self, source: str, staged: Staged, seed: int) -> Any:
+    def deliver(self, source: str, staged: Staged, purpose: tuple[int | str, ...] = ()) -> Any:
         if staged.error:
             self._vitals.phase = staged.phase
             raise staged.error
         batch = staged.value
         if own_collate := self._collate_of(source):
             started_s = time.perf_counter()
-            seed_generators(seed)
+            seed_generators(derive(self._job.seed, *purpose))
             batch = own_collate(batch)
             self._seconds["collate"] += time.perf_counter() - started_s
             self._vitals.phase = Phase.TRANSFER

@@ -54,11 +54,15 @@ class Feed:
             self.forget(self._asked_step)
             self._withdrawn = True
             self._send(Withdrew(*self._address))
-        last = min(position.step + _READS_AHEAD, self._setting.schedule.horizon(position))
-        while self._asked_step < last:
-            self._asked_step += 1
-            first = self.first_id(self._asked_step)
-            self._send(Read(*self._address, TRAINING, first, len(self._share)))
+        if self._asked_step >= position.step + _READS_AHEAD:
+            return
+        # When many steps are loaded ahead they may be very quick, so ask for several at a time.
+        extra = max(self._setting.ahead_steps // 4 - 1, 0)
+        last = min(position.step + _READS_AHEAD + extra, self._setting.schedule.horizon(position))
+        steps = range(self._asked_step + 1, last + 1)
+        self._asked_step += len(steps)
+        count = len(self._share)
+        self._send(*(Read(*self._address, TRAINING, self.first_id(s), count) for s in steps))
 
     def first_id(self, step: int) -> int:
         return (step - 1) * self._setting.schedule.batch_size + self._share.start
@@ -130,7 +134,9 @@ class Feed:
         if self._groups:
             self._send(self._groups.popleft())
 
-    def _send(self, message: object) -> None:
+    def _send(self, *messages: object) -> None:
         # Only a few reads are ever outstanding, so the pipe cannot fill.
         with self._sending:
-            self._ledger.post(message)
+            for message in messages:
+                self._ledger.queue(message)
+            self._ledger.channel.flush()

@@ -51,7 +51,7 @@ class Host(abc.ABC):
 
     def batch(self, source: str, staged: Staged, *purpose: int | str) -> Any:
         """The batch, with the generators seeded for the user's work on it."""
-        batch = self.stager.deliver(source, staged, derive(self.job.seed, "collate", *purpose))
+        batch = self.stager.deliver(source, staged, ("collate", *purpose))
         self.seed(*purpose)
         return batch
 

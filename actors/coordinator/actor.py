@@ -4,6 +4,7 @@ Snapshots and their acknowledgements pass through here, so that the supervisor a
 hear of a commit before they hear of the snapshot that covers it.
 """
 
+import time
 from typing import Any
 
 from ..ledger.protocol import Committed, Covered
@@ -13,6 +14,9 @@ from ..runtime.link import Link
 from .machine import Coordinator
 from .protocol import Agreed
 
+_QUICK_S = 0.002
+_LONGEST_NAP_S = 0.005
+
 
 class RankCoordinator(Actor):
     accepts = COORDINATOR.accepts
@@ -20,11 +24,14 @@ class RankCoordinator(Actor):
     def __init__(self) -> None:
         self._machine: Coordinator | None = None
         self._ranks: list[Link] = []
+        self._slack_steps = self._agreed = 0
+        self._round_s = 0.0
 
     def receive(self, message: Any) -> None:
         mailroom = self._mailroom
         if isinstance(message, Form):
             self._machine = Coordinator(message.term, len(message.ranks), message.position)
+            self._slack_steps = message.slack_steps if len(message.ranks) == 1 else 0
             self._ledger = mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
             self._ranks = [mailroom.connect("a rank", e, CONSUMER.accepts) for e in message.ranks]
         elif self._machine is None:
@@ -42,6 +49,19 @@ class RankCoordinator(Actor):
         else:
             self._apply(self._machine, message)
 
+    def _between_rounds(self) -> None:
+        """Lets a lone rank's very quick steps gather in the pipe, where they are just as safe.
+
+        Waking three processes for each one would cost more than the step itself.
+        """
+        if not self._agreed:
+            return
+        now_s = time.monotonic()
+        step_s = (now_s - self._round_s) / self._agreed
+        self._round_s, self._agreed = now_s, 0
+        if step_s < _QUICK_S and self._slack_steps >= 16:
+            time.sleep(min(step_s * self._slack_steps / 4, _LONGEST_NAP_S))
+
     def _apply(self, machine: Coordinator, event: Any) -> None:
         mailroom = self._mailroom
         for command in machine.handle(event):
@@ -50,6 +70,7 @@ class RankCoordinator(Actor):
                     mailroom.post(link, command)
             if isinstance(command, Agreed):
                 position = command.position
+                self._agreed += 1
                 if not command.evaluation:
                     commit = Committed(machine.term, position.step, position.stopping)
                     mailroom.post(self._ledger, commit)

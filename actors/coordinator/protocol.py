@@ -12,7 +12,7 @@ class IllegalMove(Exception):
     """The event breaks the coordinator's rules. It has changed nothing."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Finished:
     """A rank has finished a step, or the evaluation after it."""
 
@@ -26,7 +26,7 @@ class Finished:
     """It broke out of the loop, so that no evaluation can follow."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Ready:
     """A rank holds a lease on its share of a step, and asks to begin it."""
 
@@ -43,7 +43,7 @@ class HaltAsked:
 Event = Finished | Ready | HaltAsked
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Agreed:
     """Every rank has reached this position."""
 
@@ -53,7 +53,7 @@ class Agreed:
     logged: dict[str, float]
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Go:
     step: int
 

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from .. import memory
 from ..job import JobError
@@ -115,17 +114,17 @@ class Ring:
 
     def check(self, source: str, first: int, runs: Runs) -> Layout | None:
         """Raises unless the slots hold these samples. Returns their layout, if they share one."""
-        headers = np.concatenate([self._headers[slot : slot + count] for slot, count in runs])
-        ids = np.arange(first, first + len(headers))
-        wrong = (headers[:, _ID] != ids) | (headers[:, _SOURCE] != zlib.crc32(source.encode()))
-        if wrong.any():
-            at = int(wrong.argmax())
+        parts = [self._headers[slot : slot + count] for slot, count in runs]
+        headers = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        ids, tags, forms = headers[:, :_SIZE].T.tolist()
+        expected, tag = list(range(first, first + len(ids))), zlib.crc32(source.encode())
+        if ids != expected or tags.count(tag) != len(tags):
+            at = next(at for at in range(len(ids)) if (ids[at], tags[at]) != (expected[at], tag))
             raise RuntimeError(
-                f"the slot granted for {source or 'training'} sample {ids[at]} is stale or "
-                f"misordered: it holds a sample {headers[at, _ID]}"
+                f"the slot granted for {source or 'training'} sample {expected[at]} is stale or "
+                f"misordered: it holds a sample {ids[at]}"
             )
-        forms: npt.NDArray[np.int64] = headers[:, _FORM]
-        return self._layout(runs[0][0]) if (forms == forms[0]).all() else None
+        return self._layout(runs[0][0]) if forms.count(forms[0]) == len(forms) else None
 
     def gather(self, field: Field, runs: Runs, target: Bytes) -> None:
         """Copies one field of each slot into `target`, back to back."""

@@ -13,7 +13,7 @@ from ..schedule import TRAINING
 from .protocol import BadSample, Command, IllegalMove, Load, Loaded, Substituted, WorkerLost
 
 _LOADS_IN_HAND = 2  # A worker has its next load at hand when it finishes one.
-_LOAD_S = 0.01  # Long enough to make messages cheap, short enough to spread a batch over workers.
+_LOAD_S = 0.03  # Long enough to make messages cheap, short enough to spread a batch over workers.
 MOST_SUBSTITUTES = 8
 
 

@@ -2,6 +2,8 @@
 
 A *term* is one life of the consumers as a group. A *worker* number is one incarnation of a loader
 worker. Events that name an earlier one are stale, and are ignored.
+
+The classes that are sent at every step have no `__slots__`, which halves the time to pickle them.
 """
 
 import attrs
@@ -35,7 +37,7 @@ class Rewound:
     end_step: int
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Committed:
     term: int
     step: int
@@ -43,7 +45,7 @@ class Committed:
     """The run has chosen to stop here, so nothing more is admitted."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Covered:
     """A snapshot at this step has been acknowledged."""
 
@@ -52,7 +54,7 @@ class Covered:
     limit_step: int
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Read:
     term: int
     reader: int
@@ -95,7 +97,7 @@ class Parked:
     parked: bool
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Loaded:
     """A worker has finished the oldest of its loads."""
 
@@ -128,7 +130,7 @@ Event = (
 )
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Load:
     """Consecutive samples into consecutive slots."""
 
@@ -141,7 +143,7 @@ class Load:
     """Which of the sample's substitutes to load; 0 for the sample itself."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Grant:
     reader: int
     source: str

@@ -1,9 +1,11 @@
 """The loader worker: builds the datasets once, then loads what the ledger hands it."""
 
+import ctypes
+import itertools
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import threadpoolctl
@@ -12,7 +14,7 @@ from .. import memory
 from ..code import Code, importer
 from ..data.packing import Packed, fresh_bytes, unpack
 from ..data.ring import Ring, slot_bytes_for
-from ..data.seeds import seed_generators
+from ..data.sample_seeds import SampleSeeder
 from ..job import JobError
 from ..ledger.protocol import BadSample, Load, Loaded
 from ..messages import LEDGER, WORKER, Clock, Employ, Imported, Prime, Survey
@@ -25,6 +27,7 @@ _THREAD_VARIABLES = (
     *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")),
     "OPENCV_FOR_THREADS_NUM",
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def cap_threads() -> None:
@@ -33,6 +36,13 @@ def cap_threads() -> None:
     threadpoolctl.threadpool_limits(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
+
+
+def keep_freed_pages() -> None:
+    """Has malloc reuse one sample's memory for the next. It would give large blocks back."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 class Worker(Actor):
@@ -44,6 +54,8 @@ class Worker(Actor):
         importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
         self._writers: dict[str, Callable[[int, int, object], None]] = {}
         self._refused = False
+        self._seeder = SampleSeeder()
+        keep_freed_pages()
 
     def receive(self, message: Any) -> object:
         self._mailroom.vitals.rest()
@@ -68,7 +80,7 @@ class Worker(Actor):
     def _prime(self, prime: Prime) -> int:
         index, seed = next(self._datasets.look_up(prime.source, prime.id, 1))
         self._mailroom.vitals.begin(Clock.SAMPLE, prime.id, index)
-        seed_generators(seed)
+        self._seeder.seed(seed)
         sample = self._datasets.by_source[prime.source][index]
         self._mailroom.vitals.rest()
         packed = Packed(sample)
@@ -88,26 +100,25 @@ class Worker(Actor):
 
     def _on_load(self, load: Load) -> None:
         try:
-            entries = list(
-                self._datasets.look_up(load.source, load.first, load.count, load.substitute)
-            )
-            loaded = self._load(load, entries)
+            entries = self._datasets.look_up(load.source, load.first, load.count, load.substitute)
+            loaded = self._load(load, *zip(*entries, strict=True))
         except (Exception, SystemExit) as error:  # The sampler's fault or the machine's.
             self._refused = True  # The ledger would take our next answer for this load's.
             self._mailroom.parent.tell(refusal_of(error, "the sampler"))
         else:
             self._mailroom.post(self._ledger, loaded)
+            self._mailroom.flush()
 
-    def _load(self, load: Load, entries: list[tuple[int, int]]) -> Loaded:
+    def _load(self, load: Load, indices: Sequence[int], seeds: Sequence[int]) -> Loaded:
         started_s = time.perf_counter()
         source, primed, shift = load.source, self._primed, load.slot - load.first
         dataset, write = self._datasets.by_source[source], self._writers.get(source)
         begin, clock = self._mailroom.vitals.begin, int(Clock.SAMPLE)
         primed_id = primed.id if primed and primed.source == source and not load.substitute else -1
         failures = []
-        for sample_id, (index, seed) in enumerate(entries, load.first):
+        seeding = self._seeder.each(seeds)
+        for sample_id, index, _ in zip(itertools.count(load.first), indices, seeding):
             begin(clock, sample_id, index)
-            seed_generators(seed)
             try:
                 if sample_id == primed_id and primed:
                     sample = self._primed_sample(primed)
@@ -123,4 +134,4 @@ class Worker(Actor):
                 failures.append(BadSample(source, sample_id, index, fault.summary, fault.traceback))
         self._mailroom.vitals.rest()
         took_s = time.perf_counter() - started_s
-        return Loaded(self._number, took_s, tuple(failures), entries[-1][0])
+        return Loaded(self._number, took_s, tuple(failures), indices[-1])

@@ -44,6 +44,7 @@ class Mailroom:
         self._poller = select.epoll()
         self._links: dict[int, Link] = {}
         self._clogged: set[Link] = set()
+        self._posted: dict[Link, None] = {}
         self._add(parent)
 
     def connect(self, peer: str, end: Descriptor, accepts: Accepts = ()) -> Link:
@@ -51,6 +52,7 @@ class Mailroom:
 
     def disconnect(self, link: Link) -> list[object]:
         """Closes the pipe, and returns the messages that were still in it."""
+        self.flush()
         last_words = [*link.unread, *link.channel.receive_all()]
         link.unread.clear()
         if self._links.pop(link.channel.fileno(), None):
@@ -60,9 +62,16 @@ class Mailroom:
         return last_words
 
     def post(self, link: Link, message: object) -> None:
-        """Sends without ever blocking."""
-        link.post(message)
-        self.mind(link)
+        """Sends at the next `flush`, with whatever else is for that peer by then."""
+        link.queue(message)
+        self._posted[link] = None
+
+    def flush(self) -> None:
+        """Sends what has been posted, without ever blocking."""
+        for link in self._posted:
+            if not link.channel.flush():
+                self.mind(link)
+        self._posted.clear()
 
     def mind(self, link: Link) -> None:
         """Arranges for what did not fit in the pipe to follow when there is room."""
@@ -134,6 +143,11 @@ class Actor:
                     mailroom.vitals.begin(HANDLING)
                     self._handle(link, link.unread.popleft())
                     mailroom.vitals.rest()
+            mailroom.flush()
+            self._between_rounds()
+
+    def _between_rounds(self) -> None:
+        """All the mail that had come is handled, and the answers are sent."""
 
     def _handle(self, link: Link, item: object) -> None:
         if type(item) is Introduce:

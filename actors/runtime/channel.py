@@ -17,6 +17,7 @@ _HEADER = struct.Struct("<QH")  # The pickle's size in bytes, and how many descr
 _MOST_DESCRIPTORS = 253  # The kernel's limit for one message.
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
 _READ_BYTES = 1 << 16
+_JOINED_BYTES = 1 << 13
 _SEND = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _RECEIVE_OR_WAIT = int(socket.MSG_CMSG_CLOEXEC)
 _RECEIVE = _RECEIVE_OR_WAIT | int(socket.MSG_DONTWAIT)
@@ -39,11 +40,16 @@ class Channel:
 
     @property
     def backlog(self) -> int:
-        """How many messages wait in the outbox."""
+        """How many writes wait in the outbox."""
         return len(self._outbox)
 
     def send(self, item: object) -> bool:
         """Queues `item` and sends what fits. Returns whether the outbox is now empty."""
+        self.queue(item)
+        return self.flush()
+
+    def queue(self, item: object) -> None:
+        """Adds `item` to the outbox. Small messages that wait together go in one write."""
         descriptors: list[Descriptor] = []
         parcel.outgoing = descriptors
         try:
@@ -52,8 +58,15 @@ class Channel:
             parcel.outgoing = None
         if len(descriptors) > _MOST_DESCRIPTORS:
             raise ValueError(f"a message can carry at most {_MOST_DESCRIPTORS} descriptors")
-        self._outbox.append((_HEADER.pack(len(body), len(descriptors)) + body, descriptors))
-        return self.flush()
+        data = _HEADER.pack(len(body), len(descriptors)) + body
+        if (
+            self._outbox
+            and not descriptors
+            and len(data) + len(self._outbox[-1][0]) < _JOINED_BYTES
+        ):
+            earlier, descriptors = self._outbox.pop()
+            data = b"".join((earlier, data))
+        self._outbox.append((data, descriptors))
 
     def flush(self) -> bool:
         """Sends what fits. Returns whether the outbox is now empty."""

@@ -48,8 +48,13 @@ class Link:
 
     def post(self, message: object) -> None:
         """Never blocks: what does not fit in the pipe waits for the actor's loop to flush it."""
+        self.queue(message)
+        self.channel.flush()
+
+    def queue(self, message: object) -> None:
+        """Holds the message until the channel is next flushed."""
         check_message(self.peer, self.accepts, message)
-        self.channel.send(message)
+        self.channel.queue(message)
 
     def tell(self, message: object) -> None:
         """Returns once the whole message is in the pipe, where it outlives this process."""

@@ -20,7 +20,7 @@ from ..actors.consumer.host import Host
 from ..actors.consumer.run import Run
 from ..actors.coordinator.protocol import Sums
 from ..actors.data.ring import Ring
-from ..actors.data.seeds import seed_generators
+from ..actors.data.sample_seeds import SampleSeeder
 from ..actors.job import Job, JobError, Outline
 from ..actors.ledger.loads import MOST_SUBSTITUTES
 from ..actors.loader.datasets import Datasets
@@ -120,6 +120,7 @@ class _InlineHost(Host):
         saved = snapshots.current.buffer.memory if snapshots.current else None
         super().__init__(job, setting, Group(0, 1, plan.cuda, None), Ring(handle), Vitals(), saved)
         self._units: dict[int, Unit] = {}
+        self._seeder = SampleSeeder()
         if not (found and found.completed):
             self.metrics = Metrics(folder.metrics, found.position if found else None)
             journal.say("started", plan.describe(), job=launch.code.path, **plan.facts())
@@ -217,7 +218,7 @@ class _InlineHost(Host):
 
     def _sample(self, source: str, sample_id: int, substitute: int = 0) -> Any:
         index, seed = next(self._datasets.look_up(source, sample_id, 1, substitute))
-        seed_generators(seed)
+        self._seeder.seed(seed)
         try:
             return self._datasets.by_source[source][index]
         except Exception as error:

@@ -39,7 +39,7 @@ class Slots:
     def batch(self, samples, ids=range(4)):
         for sample_id, (slot, sample) in enumerate(zip((6, 7, 1, 2), samples, strict=True)):
             self.write(slot, sample_id, sample)
-        return self.stager.deliver("", self.stager.stage(Unit("", ids, RUNS)), seed=0)
+        return self.stager.deliver("", self.stager.stage(Unit("", ids, RUNS)))
 
 
 def assert_same(got, wanted):
