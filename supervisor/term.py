@@ -216,7 +216,6 @@ class Term:
             case Entered():
                 member.entered = message
                 self.entered = sum(bool(m.entered) for m in self.members) == self.setting.ranks
-                self.entered &= len(self.members) == self.setting.ranks
                 if self.entered and (first := self.members[0].entered):
                     logged = _total(m.entered.logged for m in self.members if m.entered)
                     self.listener.on_entered(self, attrs.evolve(first, logged=logged))

@@ -23,6 +23,7 @@ CONSUMER_FAULTS = {
     "25:copy:stop": "stopped by a signal",
     "29:update:kill": "killed by SIGKILL",
     "28:restore:segfault": "killed by SIGSEGV",
+    "34:snapshot:gil": "hung for more than 1.5 s",
     "40:update:kill": "killed by SIGKILL",
     "40:after:kill": "killed by SIGKILL",
 }

@@ -5,6 +5,7 @@ import contextlib
 import torch
 
 from ..code import importer
+from ..memory import keep_freed_pages
 from ..messages import CONSUMER, Appointment, Imported, Phase, Returned
 from ..runtime.actor import Actor, Quit
 from ..runtime.birth import flush_output
@@ -20,6 +21,7 @@ class Consumer(Actor):
 
     def __init__(self, appointment: Appointment) -> None:
         self._appointment = appointment
+        keep_freed_pages()
 
     def _serve(self) -> None:
         mailroom, appointment = self._mailroom, self._appointment

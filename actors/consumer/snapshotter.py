@@ -85,7 +85,10 @@ class Snapshotter:
         started_s = time.perf_counter()
         if spare.buffer not in self._buffers:
             self._buffers[spare.buffer] = snapshot.Buffer(spare.memory)
-        targets, sources = self._buffers[spare.buffer].lay_out(self._kept.capture())
+        self._vitals.begin(Clock.STEP, position.step)  # This runs the user's code, which may hang.
+        state = self._kept.capture()
+        self._vitals.rest()
+        targets, sources = self._buffers[spare.buffer].lay_out(state)
         message = Snapshotted(position, spare.buffer)
         if self._stream is None:
             snapshot.copy(targets, sources)

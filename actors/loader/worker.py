@@ -1,6 +1,5 @@
 """The loader worker: builds the datasets once, then loads what the ledger hands it."""
 
-import ctypes
 import itertools
 import os
 import sys
@@ -27,7 +26,6 @@ _THREAD_VARIABLES = (
     *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")),
     "OPENCV_FOR_THREADS_NUM",
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def cap_threads() -> None:
@@ -36,13 +34,6 @@ def cap_threads() -> None:
     threadpoolctl.threadpool_limits(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
-
-
-def keep_freed_pages() -> None:
-    """Has malloc reuse one sample's memory for the next. It would give large blocks back."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 class Worker(Actor):
@@ -55,7 +46,7 @@ class Worker(Actor):
         self._writers: dict[str, Callable[[int, int, object], None]] = {}
         self._refused = False
         self._seeder = SampleSeeder()
-        keep_freed_pages()
+        memory.keep_freed_pages()
 
     def receive(self, message: Any) -> object:
         self._mailroom.vitals.rest()
