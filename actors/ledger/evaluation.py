@@ -54,7 +54,7 @@ class EvaluationTable:
         if len(missing) > self._slots.free:
             return False
         self.placed.append(self.queued.popleft())
-        most = self._loads.size(read.source, read.count // max(len(self._loads.active), 1))
+        most = self._loads.size(read.source, read.count)
         for first, count in _consecutive(missing):
             while count:
                 slot, size = self._slots.take(min(count, most))

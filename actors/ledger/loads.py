@@ -14,6 +14,7 @@ from .protocol import BadSample, Command, IllegalMove, Load, Loaded, Substituted
 
 _LOADS_IN_HAND = 2  # A worker has its next load at hand when it finishes one.
 _LOAD_S = 0.03  # Long enough to make messages cheap, short enough to spread a batch over workers.
+_SHORTEST_LOAD_S = 0.003  # Spreading quicker work over more workers would only add messages.
 MOST_SUBSTITUTES = 8
 
 
@@ -58,10 +59,12 @@ class Loads:
     def has_room(self) -> bool:
         return any(self._with_room)
 
-    def size(self, source: str, most: int) -> int:
-        """How many samples to put in one load."""
-        sample_s = self._sample_s.get(source, _LOAD_S)
-        return max(1, min(most, int(_LOAD_S / max(sample_s, 1e-7))))
+    def size(self, source: str, total: int) -> int:
+        """How many samples to put in one load, when the workers are to share `total`."""
+        sample_s = max(self._sample_s.get(source, _LOAD_S), 1e-7)
+        fair = total // max(len(self.active), 1)
+        worthwhile = min(total // 2, int(_SHORTEST_LOAD_S / sample_s))
+        return max(1, min(max(fair, worthwhile), int(_LOAD_S / sample_s)))
 
     def assign(self, errand: Errand) -> Load:
         worker = next(iter(next(filter(None, self._with_room))))

@@ -222,13 +222,12 @@ class Ledger:
             self.placement.free_all()
 
     def _admit(self) -> Errand | None:
-        workers = len(self.loads.active)
-        ahead = max(self.terms.ahead, 2 * workers)
+        ahead = max(self.terms.ahead, 2 * len(self.loads.active))
         admitted = self.placement.end
         room = min(max(self.frontier + ahead, self._wanted), self.limit) - admitted
         if room <= 0 or not self.slots.free or self.evaluation.queued:
             return None
-        size = self.loads.size(TRAINING, ahead // (2 * workers))
+        size = self.loads.size(TRAINING, ahead // 2)
         needed = max(self._wanted, self.frontier + self.terms.batch_size)
         if room < size and admitted >= needed and admitted + room < self.limit:
             return None  # Commits will make room for a whole load before anyone needs these.
