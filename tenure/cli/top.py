@@ -1,6 +1,7 @@
 """`tenure top`."""
 
 import shlex
+import signal
 import sys
 from typing import Annotated
 
@@ -35,6 +36,8 @@ def attach(client: Client, readonly: bool = False) -> None:
     """Shows the dashboard until the user leaves it. That never ends the run."""
     from ..tui.app import Dashboard  # Textual is slow to import, and the other commands need none.
 
+    # Even under nohup: without its terminal the dashboard would only spin on the dead input.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     dashboard = Dashboard(client, readonly)
     dashboard.run()
     where = f"--run-dir {shlex.quote(str(client.dir))}"

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import select
+import signal
 import subprocess
 
 from harness import JOBS, Lab, wait_for
@@ -16,7 +17,7 @@ class Terminal:
         self.process = subprocess.Popen(
             lab.argv(*command),
             env={**lab.env, "TERM": "xterm-256color", "COLUMNS": "80", "LINES": "24", **env},
-            preexec_fn=lambda: os.login_tty(theirs),
+            preexec_fn=lambda: (os.login_tty(theirs), signal.signal(signal.SIGHUP, signal.SIG_IGN)),
             pass_fds=[theirs],
         )
         os.close(theirs)
