@@ -5,13 +5,14 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
 if TYPE_CHECKING:
     from .consumer.run import Run
+    from .data.augmentation.recipe import ValueAugmentation
 
 Collate = Callable[[list[Any]], Any]
 ONLY_SET = "evaluation"
@@ -41,6 +42,19 @@ def _check_callable(spec: object, *names: str) -> None:
         value = getattr(spec, name)
         if value is not None and not callable(value):
             raise JobError(f"{type(spec).__name__}'s {name} must be a function, not {value!r}")
+
+
+def _check_preparation(spec: "Job | Evaluation") -> None:
+    from .data.augmentation.recipe import ValueAugmentation  # It needs JobError, from here.
+
+    _check_callable(spec, "collate", "prepare")
+    owner, augment = type(spec).__name__, spec.augment
+    if not isinstance(augment, ValueAugmentation | None):
+        raise JobError(f"{owner}'s augment must be a tenure.ValueAugmentation, not {augment!r}")
+    if not isinstance(spec.on_cpu, list | tuple | set | frozenset):
+        raise JobError(f"{owner}'s on_cpu must be a list of fields, not {spec.on_cpu!r}")
+    if augment and augment.defer != "none" and augment.volume in spec.on_cpu:
+        raise JobError(f"{augment.volume!r} is augmented on the device, so it cannot be on_cpu")
 
 
 def check_dataset(name: str, data: object) -> None:
@@ -100,6 +114,9 @@ class Evaluation:
     every: int | Literal["epoch"] = "epoch"
     initial: bool = False
     collate: Collate | None = None
+    augment: "ValueAugmentation | None" = None
+    prepare: Callable[[Any], Any] | None = None
+    on_cpu: Collection[str | int] = ()
 
     def __attrs_post_init__(self) -> None:
         _normalise(self, 1, "batch_size", optional=False)
@@ -107,7 +124,7 @@ class Evaluation:
             raise JobError(f"Evaluation's every must be 'epoch' or a number, not {self.every!r}")
         if self.every != "epoch":
             _normalise(self, 1, "every", optional=False)
-        _check_callable(self, "collate")
+        _check_preparation(self)
         if not self.sets or not all(name and isinstance(name, str) for name in self.sets):
             raise JobError("Evaluation's data must be a dataset, or a dict of them by name")
         for name, data in self.sets.items():
@@ -136,13 +153,17 @@ class Job:
     shuffle: bool = True
     sampler: Callable[[int, Any], Iterable[int]] | None = None
     collate: Collate | None = None
+    augment: "ValueAugmentation | None" = None
+    prepare: Callable[[Any], Any] | None = None
+    on_cpu: Collection[str | int] = ()
     evaluation: Evaluation | None = None
     policy: Policy = Policy()
 
     def __attrs_post_init__(self) -> None:
         if not callable(self.train):
             raise JobError(f"Job's train must be a function, not {self.train!r}")
-        _check_callable(self, "sampler", "collate")
+        _check_callable(self, "sampler")
+        _check_preparation(self)
         _normalise(self, 1, "batch_size", "ranks", optional=False)
         _normalise(self, 1, "epochs", "microbatch", "workers", "slots")
         _normalise(self, 0, "steps")
@@ -155,6 +176,10 @@ class Job:
             raise JobError(f"Job's evaluation must be a tenure.Evaluation, not {self.evaluation!r}")
         if not isinstance(self.policy, Policy):
             raise JobError(f"Job's policy must be a tenure.Policy, not {self.policy!r}")
+
+    def _spec_of(self, source: str) -> "Job | Evaluation":
+        """What says how the samples of this source are made into batches."""
+        return self.evaluation if source and self.evaluation else self
 
     def main(self) -> None:
         """Makes `python job.py ARGS` do `tenure start job.py -- ARGS`."""
@@ -186,6 +211,8 @@ class Outline:
     has_sampler: bool
     length: int | None
     """Of the dataset, if that is known without building it."""
+    augmentations: str = ""
+    """As text. The workers and the consumers must agree on them."""
     sets: tuple[str, ...] = ()
     group_size: int = 0
     evaluate_every: int | Literal["epoch"] = "epoch"
@@ -197,6 +224,7 @@ class Outline:
         outline = cls(
             **{name: getattr(job, name) for name in shared},
             has_sampler=job.sampler is not None,
+            augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),
             length=len(job.data) if hasattr(type(job.data), "__len__") else None,
         )
         if job.evaluation is None:

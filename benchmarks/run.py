@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from blurs import blurs
 from driving import Command, python, results, running, tenure, torchrun
 
 from tenure import connect
@@ -86,6 +87,14 @@ def snapshots(figures: Figures) -> None:
         figures[f"snapshot of {megabytes} MB, s"]["a bare copy"].append(bare)
 
 
+def augmentation(figures: Figures) -> None:
+    measures = "samples/s", "workers' CPU a sample, ms", "bytes a slot"
+    for defer in ("none", "blur", "all"):
+        values = results(tenure("augment_job.py", args=(defer,)))
+        for measure, value in zip(measures, values, strict=True):
+            figures[f"augmentation, {measure}"][f"defer={defer}"].append(value)
+
+
 def ask(figures: Figures) -> None:
     ours, bare = results(python("ask.py"))
     figures["ask round trip, µs"]["Tenure"].append(ours)
@@ -110,6 +119,7 @@ MEASURES: dict[str, Callable[[Figures], None]] = {
     "recovery": lambda figures: recovery(1, figures),
     "recovery2": lambda figures: recovery(2, figures),
     **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
+    **{measure.__name__: measure for measure in (augmentation, blurs)},
 }
 
 

@@ -75,5 +75,6 @@ _BOTTLENECKS = (
     ("evaluation", 0.5, "evaluating {} of the time"),
     ("snapshot", 0.1, "taking snapshots {} of the time: try more slots"),
     ("agreeing", 0.2, "waiting for other ranks {} of the time"),
+    ("augmentation", 0.5, "augmenting {} of the time: try deferring less"),
     ("collate", 0.3, "collating {} of the time: move that work into the dataset"),
 )

@@ -91,6 +91,8 @@ async def _lengths(context: Context, old: Setup, generation: Generation, wish: W
     declared, lengths = generation.description.outline, old.plan.lengths
     if not wish.data and not set(declared.sets) <= set(lengths.sets):
         raise JobError("the workers do not have the new evaluation sets; add --data")
+    if not wish.data and declared.augmentations != old.plan.outline.augmentations:
+        raise JobError("the workers draw the augmentation, so a change of it needs --data")
     if wish.data or declared.has_sampler or old.plan.outline.has_sampler:
         child = await context.templates.fork(
             generation, "surveyor", WORKER, lambda message: None, generation.code

@@ -152,11 +152,13 @@ class Supply:
             prime = Prime(source, sample_id, shared_memory("first"))
             worker = next(iter(self._surveyed))
             try:
-                slot_bytes: int = await worker.ask(prime)
+                slot_bytes: int | Refusal = await worker.ask(prime)
             except ActorError as error:  # The ledger will meet this sample too, and deal with it.
                 if isinstance(error, ActorDied):
                     self._surveyed.discard(worker)
                 continue
+            if isinstance(slot_bytes, Refusal):
+                raise Refused(slot_bytes)
             self._primed = prime if os.fstat(prime.memory.fileno()).st_size else None
             return slot_bytes
         return None

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from .actors.consumer.evaluation import EvaluationPhase
     from .actors.consumer.run import Run
     from .actors.consumer.step import Step
+    from .actors.data.augmentation.blur import directional_blur_3d, gaussian_blur_3d
+    from .actors.data.augmentation.recipe import ValueAugmentation
     from .actors.job import Evaluation, Job, JobError, Policy
     from .actors.runtime.actor import Actor
     from .actors.runtime.descriptors import Descriptor
@@ -29,6 +31,8 @@ _MODULES = {
     "actors.consumer.evaluation": "EvaluationPhase",
     "actors.consumer.run": "Run",
     "actors.consumer.step": "Step",
+    "actors.data.augmentation.blur": "directional_blur_3d gaussian_blur_3d",
+    "actors.data.augmentation.recipe": "ValueAugmentation",
     "actors.job": "Evaluation Job JobError Policy",
     "actors.runtime.actor": "Actor",
     "actors.runtime.descriptors": "Descriptor",
@@ -42,7 +46,8 @@ _MODULES = {
 __all__ = [
     "Actor", "ActorDied", "ActorError", "ActorSpec", "AskTimeout", "Client", "Descriptor",
     "Evaluation", "EvaluationPhase", "Job", "JobError", "Policy", "Ref", "RemoteError", "Report",
-    "Request", "RequestFailed", "Run", "Step", "Supervisor", "UndeclaredMessage", "connect",
+    "Request", "RequestFailed", "Run", "Step", "Supervisor", "UndeclaredMessage",
+    "ValueAugmentation", "connect", "directional_blur_3d", "gaussian_blur_3d",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

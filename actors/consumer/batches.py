@@ -16,54 +16,18 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
+from ..data.augmentation.values import on_device
+from ..data.fields import field, with_field
 from ..data.layout import Field
 from ..data.packing import ALIGNMENT, Bytes, bytes_of, fresh_bytes, is_plain, tensor_over
 from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
-from ..job import Collate, Job
+from ..job import Evaluation, Job, JobError
 from ..ledger.protocol import Runs
 from ..messages import Phase
 from ..runtime.vitals import Vitals
-from ..schedule import TRAINING
+from .pool import POOLED_FROM_BYTES, Pool
 from .trees import map_leaves
-
-_POOLED_FROM_BYTES = 1 << 16  # Below this, malloc reuses its pages by itself.
-_POOL_BYTES = 1 << 30
-_POOL_COUNT = 8
-
-
-class Pool:
-    """Buffers that are reused once nothing refers to them: fresh pages cost five times as much."""
-
-    def __init__(self) -> None:
-        self._by_size: dict[int, list[Bytes]] = defaultdict(list)
-        self._lock = threading.Lock()
-        self._unused_references = self._references([np.empty(0, np.uint8)], 0)
-
-    def take(self, size_bytes: int) -> Bytes:
-        if size_bytes < _POOLED_FROM_BYTES:
-            return fresh_bytes(size_bytes)
-        step = 1 << (size_bytes.bit_length() - 3)  # Ragged sizes share buffers, wasting a quarter.
-        rounded = -(-size_bytes // step) * step
-        with self._lock:
-            buffers = self._by_size[rounded]
-            unused = (
-                at
-                for at in reversed(range(len(buffers)))  # The last used may still be in the cache.
-                if self._references(buffers, at) == self._unused_references
-            )
-            at = next(unused, None)
-            buffer = np.empty(rounded + ALIGNMENT, np.uint8) if at is None else buffers.pop(at)
-            buffers.append(buffer)
-            # If the user keeps every batch, forget the oldest: it is theirs to free.
-            del buffers[: -max(_POOL_COUNT, min(_POOL_BYTES // rounded, 1024))]
-            start = -buffer.ctypes.data % ALIGNMENT
-            return buffer[start : start + size_bytes]
-
-    @staticmethod
-    def _references(buffers: list[Bytes], at: int) -> int:
-        # Every view of an array, and so every tensor's storage over one, refers to the array.
-        return sys.getrefcount(buffers[at])
 
 
 @attrs.frozen
@@ -94,23 +58,21 @@ class Stager:
         self._seconds = seconds
         self._pool = Pool()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.generator = torch.cuda.default_generators[device.index] if self._stream else None
         self._collators = {**default_collate_fn_map, torch.Tensor: self._stack}
 
     def stage(self, unit: Unit, on_copied: Callable[[Unit], None] | None = None) -> Staged:
         """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""
-        staged, started_s = Staged(), time.perf_counter()
+        staged, spec = Staged(), self._job._spec_of(unit.source)
         try:
             if self._stream:
                 torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
-            staged.value = self._copy_out(unit)
+            staged.value = self._timed("staging", self._copy_out, unit)
             if on_copied:
                 on_copied(unit)
-            self._seconds["staging"] += time.perf_counter() - started_s
-            if self._stream and self._collate_of(unit.source) is None:
-                staged.phase = Phase.TRANSFER
-                with torch.cuda.stream(self._stream):
-                    staged.value = self._transfer(staged.value, self._move_plain)
-                staged.copied = self._stream.record_event()
+            staged.phase = Phase.TRANSFER
+            if spec.collate is None:
+                self._move_ahead(spec, staged)
         except Exception as error:
             staged.error = error
         return staged
@@ -119,36 +81,59 @@ class Stager:
         if staged.error:
             self._vitals.phase = staged.phase
             raise staged.error
-        batch = staged.value
-        if own_collate := self._collate_of(source):
-            started_s = time.perf_counter()
-            seed_generators(derive(self._job.seed, *purpose))
-            batch = own_collate(batch)
-            self._seconds["collate"] += time.perf_counter() - started_s
+        batch, spec = staged.value, self._job._spec_of(source)
+        if spec.collate or spec.prepare:
+            seed_generators(derive(self._job.seed, *purpose), self.generator)
+        if spec.collate:
+            descriptors = torch.stack([pair[1] for pair in batch]) if _defers(spec) else None
+            samples = batch if descriptors is None else [pair[0] for pair in batch]
+            batch = self._timed("collate", spec.collate, samples)
             self._vitals.phase = Phase.TRANSFER
-            return self._transfer(batch, self._move)
-        if staged.copied:
+            batch = self._augment(spec, self._transfer(spec, batch, self._move), descriptors)
+        elif staged.copied:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(staged.copied)
             self._vitals.phase = Phase.TRANSFER
-            return self._transfer(
+            batch = self._transfer(
+                spec,
                 batch,
                 lambda leaf: _record_stream(leaf, stream) if is_plain(leaf) else self._move(leaf),
             )
+        if spec.prepare and (batch := self._timed("prepare", spec.prepare, batch)) is None:
+            raise JobError("prepare must return the batch")
         return batch
 
-    def _collate_of(self, source: str) -> Collate | None:
-        owner = self._job if source == TRAINING else self._job.evaluation
-        return owner.collate if owner else None
+    def _move_ahead(self, spec: Job | Evaluation, staged: Staged) -> None:
+        batch, descriptors = staged.value if _defers(spec) else (staged.value, None)
+        if self._stream is None:
+            for key in spec.on_cpu:  # So that a misspelt field is an error without a GPU too.
+                field(batch, key)
+            staged.value = self._augment(spec, batch, descriptors)
+            return
+        with torch.cuda.stream(self._stream):
+            batch = self._transfer(spec, batch, self._move_plain)
+            staged.value = self._augment(spec, batch, descriptors)
+        staged.copied = self._stream.record_event()
+
+    def _augment(self, spec: Job | Evaluation, batch: Any, descriptors: Any) -> Any:
+        if spec.augment is None or descriptors is None:
+            return batch
+        return self._timed("augmentation", on_device, spec.augment, batch, descriptors)
+
+    def _timed(self, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
+        started_s = time.perf_counter()
+        result = work(*arguments)
+        self._seconds[part] += time.perf_counter() - started_s
+        return result
 
     def _copy_out(self, unit: Unit) -> Any:
         ring = self.ring
         layout = ring.check(unit.source, unit.ids.start, unit.runs)
         slots = (slot for first, count in unit.runs for slot in range(first, first + count))
-        if self._collate_of(unit.source):
+        if self._job._spec_of(unit.source).collate:
             return [ring.sample(slot, self._pool.take) for slot in slots]
         if layout:
-            return layout.build(lambda field: self._gather(field, unit), batched=True)
+            return layout.build(lambda leaf: self._gather(leaf, unit), batched=True)
         # Stacking copies. A collator that the user has registered with torch might not.
         borrow = all(fn.__module__ == collate.__module__ for fn in default_collate_fn_map.values())
         samples = [ring.sample(slot, self._pool.take, borrow=borrow) for slot in slots]
@@ -164,7 +149,7 @@ class Stager:
         size_bytes = torch.Size(shape).numel() * dtype.itemsize
         if self._stream:  # Torch pools page-locked memory, and knows when a copy from it has ended.
             data = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        elif size_bytes < _POOLED_FROM_BYTES:
+        elif size_bytes < POOLED_FROM_BYTES:
             data = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         else:
             pooled = self._pool.take(size_bytes)
@@ -190,10 +175,13 @@ class Stager:
             row[:] = bytes_of(tensor)  # NumPy's copy, since torch's would start a thread pool.
         return batch
 
-    def _transfer(self, batch: Any, move: Callable[[Any], Any]) -> Any:
-        started_s = time.perf_counter()
-        batch = map_leaves(batch, move)
-        self._seconds["transfer"] += time.perf_counter() - started_s
+    def _transfer(self, spec: Job | Evaluation, batch: Any, move: Callable[[Any], Any]) -> Any:
+        staying = {key: field(batch, key) for key in spec.on_cpu}
+        for key in staying:
+            batch = with_field(batch, key, None)
+        batch = self._timed("transfer", map_leaves, batch, move)
+        for key, value in staying.items():
+            batch = with_field(batch, key, value)
         return batch
 
     def _move_plain(self, leaf: Any) -> Any:
@@ -207,6 +195,10 @@ class Stager:
         if self._stream and leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested:
             leaf = leaf.pin_memory()
         return leaf.to(self._device, non_blocking=bool(self._stream))
+
+
+def _defers(spec: Job | Evaluation) -> bool:
+    return spec.augment is not None and spec.augment.defer != "none"
 
 
 def _record_stream(leaf: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:

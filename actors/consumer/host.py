@@ -42,12 +42,9 @@ class Host(abc.ABC):
         self.rows: dict[RowKey, bytes] = {}
         self.kept = Kept(setting.generation, group.device, snapshot)
         self.stager = Stager(job, ring, group.device, vitals, self.seconds)
-        self._generator = None
-        if setting.cuda:
-            self._generator = torch.cuda.default_generators[group.device.index]
 
     def seed(self, *purpose: int | str) -> None:
-        seed_generators(derive(self.job.seed, *purpose), self._generator)
+        seed_generators(derive(self.job.seed, *purpose), self.stager.generator)
 
     def batch(self, source: str, staged: Staged, *purpose: int | str) -> Any:
         """The batch, with the generators seeded for the user's work on it."""

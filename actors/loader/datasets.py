@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ..data.augmentation.values import in_worker
 from ..data.order import permute
 from ..data.seeds import Words, derive, scramble, seed_generators
 from ..job import Job, JobError, check_dataset, is_factory
@@ -14,6 +15,9 @@ from ..messages import Lengths
 from ..schedule import TRAINING
 
 _BLOCK = 4096  # IDs are looked up this many at a time.
+
+Fetch = Callable[[int, int, int], Any]
+"""Makes a sample from its ID, its dataset index and its seed."""
 
 
 def build(job: Job, source: str) -> Any:
@@ -44,6 +48,12 @@ class Datasets:
             self._epoch_length = len(self._sampled(0))
             order = hashlib.sha256(self._sampled(0).tobytes()).hexdigest()[:16]
         self.lengths = Lengths(self._sizes[TRAINING], self._epoch_length, order, self._set_sizes())
+
+    def fetcher(self, source: str) -> Fetch:
+        dataset, recipe = self.by_source[source], self._job._spec_of(source).augment
+        if recipe is None:
+            return lambda sample_id, index, seed: dataset[index]
+        return lambda sample_id, index, seed: in_worker(recipe, dataset[index], seed)
 
     def look_up(
         self, source: str, first: int, count: int, substitute: int = 0

@@ -16,7 +16,7 @@ from ..data.ring import Ring, slot_bytes_for
 from ..data.sample_seeds import SampleSeeder
 from ..job import JobError
 from ..ledger.protocol import BadSample, Load, Loaded
-from ..messages import LEDGER, WORKER, Clock, Employ, Imported, Prime, Survey
+from ..messages import LEDGER, WORKER, Clock, Employ, Imported, Prime, Refusal, Survey
 from ..runtime.actor import Actor
 from ..runtime.errors import Fault
 from ..templates import import_job, refusal_of
@@ -68,11 +68,14 @@ class Worker(Actor):
                 self._ledger = self._mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
         return None
 
-    def _prime(self, prime: Prime) -> int:
+    def _prime(self, prime: Prime) -> int | Refusal:
         index, seed = next(self._datasets.look_up(prime.source, prime.id, 1))
         self._mailroom.vitals.begin(Clock.SAMPLE, prime.id, index)
         self._seeder.seed(seed)
-        sample = self._datasets.by_source[prime.source][index]
+        try:
+            sample = self._datasets.fetcher(prime.source)(prime.id, index, seed)
+        except JobError as error:
+            return Refusal(str(error))
         self._mailroom.vitals.rest()
         packed = Packed(sample)
         if packed.size_bytes < memory.free_bytes() // 4:  # Else the slots will be refused anyway.
@@ -103,18 +106,18 @@ class Worker(Actor):
     def _load(self, load: Load, indices: Sequence[int], seeds: Sequence[int]) -> Loaded:
         started_s = time.perf_counter()
         source, primed, shift = load.source, self._primed, load.slot - load.first
-        dataset, write = self._datasets.by_source[source], self._writers.get(source)
+        fetch, write = self._datasets.fetcher(source), self._writers.get(source)
         begin, clock = self._mailroom.vitals.begin, int(Clock.SAMPLE)
         primed_id = primed.id if primed and primed.source == source and not load.substitute else -1
         failures = []
         seeding = self._seeder.each(seeds)
-        for sample_id, index, _ in zip(itertools.count(load.first), indices, seeding):
+        for sample_id, index, seed, _ in zip(itertools.count(load.first), indices, seeds, seeding):
             begin(clock, sample_id, index)
             try:
                 if sample_id == primed_id and primed:
                     sample = self._primed_sample(primed)
                 else:
-                    sample = dataset[index]
+                    sample = fetch(sample_id, index, seed)
                 if write is None:
                     write = self._writers[source] = self._ring.writer(source, sample)
                 write(sample_id + shift, sample_id, sample)

@@ -220,7 +220,9 @@ class _InlineHost(Host):
         index, seed = next(self._datasets.look_up(source, sample_id, 1, substitute))
         self._seeder.seed(seed)
         try:
-            return self._datasets.by_source[source][index]
+            return self._datasets.fetcher(source)(sample_id, index, seed)
+        except JobError:
+            raise
         except Exception as error:
             error.add_note(f"while loading sample {sample_id} (dataset index {index})")
             substitutes = self.setting.policy.on_bad_sample == "substitute"

@@ -1,0 +1,1 @@
+"""Value augmentation of 3D volumes, in the workers or deferred to the device."""
