@@ -6,7 +6,7 @@ READY := .venv/.ready
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,examples]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,examples,streams]"
 	touch $@
 
 demo: $(READY)

@@ -53,6 +53,8 @@ def _check_preparation(spec: "Job | Evaluation") -> None:
         raise JobError(f"{owner}'s augment must be a tenure.ValueAugmentation, not {augment!r}")
     if not isinstance(spec.on_cpu, list | tuple | set | frozenset):
         raise JobError(f"{owner}'s on_cpu must be a list of fields, not {spec.on_cpu!r}")
+    if augment and hasattr(spec.data, "streams") and is_factory(spec.data):
+        raise JobError(f"{owner}'s augment is for volumes, and cannot be used with Streams")
     if augment and augment.defer != "none" and augment.volume in spec.on_cpu:
         raise JobError(f"{augment.volume!r} is augmented on the device, so it cannot be on_cpu")
 

@@ -101,8 +101,10 @@ class Lengths:
     epoch: int | None
     """Samples per epoch, the remainder included."""
     order: str
-    """A digest of the sampler's first epoch."""
+    """A digest of the sampler's first epoch, and how streams are grouped."""
     sets: dict[str, int]
+    groups: dict[str, int] = attrs.Factory(dict)
+    """The length of each pairing group of streams."""
 
 
 @attrs.frozen

@@ -63,6 +63,14 @@ class Plan:
             facts=self.facts(),
         )
 
+    def warnings(self) -> list[str]:
+        drawn = (self.schedule.epoch_steps or 0) * self.outline.batch_size
+        return [
+            f"an epoch covers only {drawn:,} of the {length:,} start times of the stream group {name}"
+            for name, length in self.lengths.groups.items()
+            if drawn < length / 2
+        ]
+
     def describe(self) -> str:
         outline, largest = self.outline, self.largest_share
         smallest = outline.batch_size // outline.ranks
@@ -74,6 +82,8 @@ class Plan:
             text += f"{'up to ' * bool(largest % self.microbatch)}{self.microbatch}"
         else:
             text += ", not split into microbatches"
+        if groups := self.lengths.groups:
+            text += "; stream groups " + ", ".join(f"{name} ({n:,})" for name, n in groups.items())
         if self.lengths.epoch is None or self.schedule.epoch_steps is None:
             return f"{text}; the dataset is endless"
         return (

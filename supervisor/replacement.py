@@ -93,7 +93,7 @@ async def _lengths(context: Context, old: Setup, generation: Generation, wish: W
         raise JobError("the workers do not have the new evaluation sets; add --data")
     if not wish.data and declared.augmentations != old.plan.outline.augmentations:
         raise JobError("the workers draw the augmentation, so a change of it needs --data")
-    if wish.data or declared.has_sampler or old.plan.outline.has_sampler:
+    if wish.data or declared.has_sampler or lengths.order:
         child = await context.templates.fork(
             generation, "surveyor", WORKER, lambda message: None, generation.code
         )

@@ -106,6 +106,8 @@ class Training:
         self._journal.say(
             "started", self.setup.plan.describe(), job=launch.code.path, **self.setup.plan.facts()
         )
+        for warning in plan.warnings():
+            self._journal.warn(warning)
         return True
 
     async def run(self) -> None:

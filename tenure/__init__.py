@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from .actors.consumer.step import Step
     from .actors.data.augmentation.blur import directional_blur_3d, gaussian_blur_3d
     from .actors.data.augmentation.recipe import ValueAugmentation
+    from .actors.data.streams.batch import StreamBatch
+    from .actors.data.streams.declaration import Stream, Streams
+    from .actors.data.streams.needs import Needs
     from .actors.job import Evaluation, Job, JobError, Policy
     from .actors.runtime.actor import Actor
     from .actors.runtime.descriptors import Descriptor
@@ -33,6 +36,9 @@ _MODULES = {
     "actors.consumer.step": "Step",
     "actors.data.augmentation.blur": "directional_blur_3d gaussian_blur_3d",
     "actors.data.augmentation.recipe": "ValueAugmentation",
+    "actors.data.streams.batch": "StreamBatch",
+    "actors.data.streams.declaration": "Stream Streams",
+    "actors.data.streams.needs": "Needs",
     "actors.job": "Evaluation Job JobError Policy",
     "actors.runtime.actor": "Actor",
     "actors.runtime.descriptors": "Descriptor",
@@ -47,6 +53,7 @@ __all__ = [
     "Actor", "ActorDied", "ActorError", "ActorSpec", "AskTimeout", "Client", "Descriptor",
     "Evaluation", "EvaluationPhase", "Job", "JobError", "Policy", "Ref", "RemoteError", "Report",
     "Request", "RequestFailed", "Run", "Step", "Supervisor", "UndeclaredMessage",
+    "Needs", "Stream", "StreamBatch", "Streams",
     "ValueAugmentation", "connect", "directional_blur_3d", "gaussian_blur_3d",
 ]  # fmt: skip
 

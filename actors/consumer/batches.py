@@ -6,6 +6,7 @@
 
 import sys
 import threading
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from ..data.layout import Field
 from ..data.packing import ALIGNMENT, Bytes, bytes_of, fresh_bytes, is_plain, tensor_over
 from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
+from ..data.streams.batch import StreamBatch, stack_streams
 from ..job import Evaluation, Job, JobError
 from ..ledger.protocol import Runs
 from ..messages import Phase
@@ -60,6 +62,9 @@ class Stager:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.generator = torch.cuda.default_generators[device.index] if self._stream else None
         self._collators = {**default_collate_fn_map, torch.Tensor: self._stack}
+        self._collators[StreamBatch] = lambda samples, **options: stack_streams(
+            samples, functools.partial(collate, **options)
+        )
 
     def stage(self, unit: Unit, on_copied: Callable[[Unit], None] | None = None) -> Staged:
         """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""

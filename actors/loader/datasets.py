@@ -10,6 +10,7 @@ import numpy as np
 from ..data.augmentation.values import in_worker
 from ..data.order import permute
 from ..data.seeds import Words, derive, scramble, seed_generators
+from ..data.streams.declaration import Streams
 from ..job import Job, JobError, check_dataset, is_factory
 from ..messages import Lengths
 from ..schedule import TRAINING
@@ -25,6 +26,8 @@ def build(job: Job, source: str) -> Any:
     if is_factory(data):
         seed_generators(derive(job.seed, "dataset", source))
         data = data()
+        if isinstance(data, Streams):
+            raise JobError("give tenure.Streams as the data itself, not a function that returns it")
         check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data)
     return data
 
@@ -47,10 +50,18 @@ class Datasets:
         else:
             self._epoch_length = len(self._sampled(0))
             order = hashlib.sha256(self._sampled(0).tobytes()).hexdigest()[:16]
-        self.lengths = Lengths(self._sizes[TRAINING], self._epoch_length, order, self._set_sizes())
+        self._has_streams, groups = isinstance(job.data, Streams), {}
+        if self._has_streams:
+            groups = {"+".join(names): n for names, n in self.by_source[TRAINING].groups.items()}
+            order = f"{order} {'shuffled' if job.shuffle else 'sequential'} {groups}".strip()
+        sets = self._set_sizes()
+        self.lengths = Lengths(self._sizes[TRAINING], self._epoch_length, order, sets, groups)
 
     def fetcher(self, source: str) -> Fetch:
         dataset, recipe = self.by_source[source], self._job._spec_of(source).augment
+        if source == TRAINING and self._has_streams:
+            period, seed = self._period(source) or 1, self._job.seed if self._job.shuffle else None
+            return lambda sample_id, index, _: dataset.draw(index, sample_id // period, seed)
         if recipe is None:
             return lambda sample_id, index, seed: dataset[index]
         return lambda sample_id, index, seed: in_worker(recipe, dataset[index], seed)

@@ -124,6 +124,8 @@ class _InlineHost(Host):
         if not (found and found.completed):
             self.metrics = Metrics(folder.metrics, found.position if found else None)
             journal.say("started", plan.describe(), job=launch.code.path, **plan.facts())
+            for warning in plan.warnings():
+                journal.warn(warning)
 
     def enter(self, entered: Entered) -> None:
         if self.resumption:

@@ -1,0 +1,1 @@
+"""Named data streams, paired by time."""

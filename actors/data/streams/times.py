@@ -1,0 +1,72 @@
+"""Time axes, alike for NumPy's calendar, cftime's and plain numbers."""
+
+import datetime
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ...job import JobError
+
+Timestep = datetime.timedelta | np.timedelta64 | float | None
+"""Months and years are a `numpy.timedelta64` in months. None when there is no one step."""
+
+
+class TimeAxis:
+    def __init__(self, stream: str, values: Any) -> None:
+        self.values = values
+        exact = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(values.dtype.kind, values.dtype)
+        self.moments: list[Any] = values.astype(exact).tolist()
+        if values.dtype.kind in "US" or any(m is None or m != m for m in self.moments):
+            raise JobError(f"the times of the stream {stream!r} must all be dates, or numbers")
+        for at, (before, after) in enumerate(itertools.pairwise(self.moments), 1):
+            if not before < after:
+                flaw = "repeated" if before == after else "unsorted"
+                raise JobError(
+                    f"the times of the stream {stream!r} are {flaw}: index {at} is {after}, "
+                    f"after {before}"
+                )
+        self.step, self.first_gap = _step(self.moments)
+
+    def label(self, at: int) -> object:
+        """Equal for the same date in any two calendars."""
+        moment = self.moments[at]
+        return (*moment.timetuple()[:6], moment.microsecond) if _is_date(moment) else moment
+
+
+def same_step(left: Timestep, right: Timestep) -> bool:
+    return describe_step(left) == describe_step(right)
+
+
+def describe_step(step: Timestep) -> str:
+    return "none" if step is None else f"{step:.9g}" if isinstance(step, int | float) else str(step)
+
+
+def _is_date(moment: object) -> bool:
+    return hasattr(moment, "timetuple")
+
+
+def _step(moments: list[Any]) -> tuple[Timestep, int | None]:
+    """The step; or None, and the first index that is out of step."""
+    pairs = list(itertools.pairwise(moments))
+    if not pairs:
+        return None, None
+    gaps = [after - before for before, after in pairs]
+    gap = _first_unlike([describe_step(each) for each in gaps])
+    if not _is_date(moments[0]) or min(gaps) < datetime.timedelta(days=28):
+        return (gaps[0], None) if gap is None else (None, gap)
+    months = [12 * (b.year - a.year) + b.month - a.month for a, b in pairs]
+    month_gap = _first_unlike(months)
+    # Monthly means are stamped at the start, the middle or the end. A step of 30 days drifts.
+    if month_gap is None and (gap is not None or _keeps_its_day(moments)):
+        return np.timedelta64(months[0], "M"), None
+    return (gaps[0], None) if gap is None else (None, max(gap, month_gap or 0))
+
+
+def _keeps_its_day(moments: list[Any]) -> bool:
+    days = [moment.day for moment in moments]
+    return max(days) - min(days) <= 1 or min(days) >= 28
+
+
+def _first_unlike(gaps: list[Any]) -> int | None:
+    return next((at for at, gap in enumerate(gaps, 1) if gap != gaps[0]), None)

@@ -1,0 +1,123 @@
+"""Downscales North American air temperature, beside a forecast. It needs two extras.
+
+    pip install ".[examples,streams]"
+    tenure start examples/climate_downscaling.py
+
+One scenario is read at three resolutions, paired by year. The other is an independent group.
+
+The data is the Met Office Hadley Centre's yearly projection for the A1B and E1 scenarios, 1860 to
+2099 in a 360-day calendar, as the iris-sample-data package ships it: © British Crown copyright, Met
+Office, under the Open Government Licence.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tenure
+
+T = "air_temperature"
+TRAINING_YEARS, HELD_OUT_YEARS = slice(0, 200), slice(200, None)
+FACTORS = {"half": 2, "quarter": 4}
+
+
+def open_scenario(scenario: str, years: slice, factor: int = 1) -> Any:
+    import iris_sample_data
+    import xarray
+
+    data = xarray.open_dataset(Path(iris_sample_data.path, f"{scenario}_north_america.nc"))[[T]]
+    data = data.isel(time=years, latitude=slice(36), longitude=slice(48))  # Multiples of 4.
+    blocks: Any = data.coarsen(latitude=factor, longitude=factor)
+    return blocks.mean(keep_attrs=True) if factor > 1 else data
+
+
+def streams(years: slice, window: int | dict[int, int]) -> tenure.Streams:
+    def stream(scenario: str, factor: int = 1, domain: str | None = None) -> tenure.Stream:
+        return tenure.Stream(functools.partial(open_scenario, scenario, years, factor), domain=domain)
+
+    coarse = {name: stream("A1B", factor) for name, factor in FACTORS.items()}
+    once = tenure.Needs([T])
+    return tenure.Streams(
+        {"fine": stream("A1B"), **coarse, "other": stream("E1", domain="fine")},
+        objectives=[
+            *({"fine": once, name: once} for name in FACTORS),
+            {"other": tenure.Needs([T], window=window)},
+        ],
+    )
+
+
+class Correction(nn.Module):
+    """Adds to a first guess a map of its own for each place, and what it sees round about."""
+
+    def __init__(self, grid: tuple[int, ...]) -> None:
+        super().__init__()
+        self.places = nn.Parameter(torch.zeros(grid))
+        self.around = nn.Sequential(
+            nn.Conv2d(2, 16, 3, padding=1, padding_mode="replicate"),
+            nn.GELU(),
+            nn.Conv2d(16, 1, 3, padding=1, padding_mode="replicate"),
+        )
+
+    def forward(self, guess: Tensor) -> Tensor:
+        features = torch.cat([(guess - 285) / 10, self.places.expand_as(guess)], dim=1)
+        correction: Tensor = self.around(features)
+        return guess + 5 * self.places + correction
+
+
+class Model(nn.Module):
+    def __init__(self, grid: tuple[int, ...]) -> None:
+        super().__init__()
+        self.heads = nn.ModuleDict({name: Correction(grid) for name in (*FACTORS, "other")})
+
+    def forward(self, batch: tenure.StreamBatch) -> dict[str, Tensor]:
+        """The mean squared error of each objective, and of its plain first guess."""
+        fine, other = batch["fine"][T], batch["other"][T]
+        tasks = {
+            name: (nn.functional.interpolate(batch[name][T], fine.shape[2:], mode="bilinear"), fine)
+            for name in FACTORS
+        }
+        tasks["other"] = other[:, :-1].mean(1, keepdim=True), other[:, -1:]
+        error = nn.functional.mse_loss
+        errors = {name: error(self.heads[name](guess), truth) for name, (guess, truth) in tasks.items()}
+        return errors | {f"{name}_plain": error(*task) for name, task in tasks.items()}
+
+
+def train(run: tenure.Run) -> None:
+    model = Model(run.dataset.domains["fine"].variables[T].shape).to(run.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(run.total_steps, 1))
+    run.keep(model=model, optimizer=optimizer, schedule=schedule)
+    net = run.parallel(model)
+
+    def summed_errors(batch: tenure.StreamBatch) -> dict[str, float]:
+        return {name: error.item() * len(batch["fine"][T]) for name, error in model(batch).items()}
+
+    def evaluate(evaluation: tenure.EvaluationPhase) -> None:
+        rows = evaluation.map(summed_errors)
+        kelvin = {name: (sum(row[name] for row in rows) / evaluation.size) ** 0.5 for name in rows[0]}
+        run.log(**{f"rmse_{name}": value for name, value in kelvin.items()})
+
+    for step in run.steps(evaluate):
+        for batch in step.microbatches():
+            errors = net(batch)
+            loss = sum(errors[name] for name in model.heads)
+            step.backward(loss)
+            run.log(loss=loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+job = tenure.Job(
+    train=train,
+    data=streams(TRAINING_YEARS, window={0: 2, 5: 4}),
+    batch_size=8,
+    epochs=20,
+    evaluation=tenure.Evaluation(data=streams(HELD_OUT_YEARS, window=4), batch_size=16),
+)
+
+if __name__ == "__main__":
+    job.main()

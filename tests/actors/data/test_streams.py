@@ -1,0 +1,191 @@
+import datetime
+import itertools
+
+import numpy as np
+import pytest
+import xarray
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tenure
+from harness import JOBS, ROOT, Lab, read_lines
+from tenure import Needs, Stream, Streams
+from tenure.actors.data.streams import dataset
+from tenure.actors.data.streams.needs import merge, pairing_groups
+from tenure.actors.loader.datasets import Datasets
+
+ONE = Needs(["t"])
+
+
+def series(count=12, freq="D", start="2000-01-01", calendar="standard", x=(0.0, 1.0), units="K"):
+    cftime = calendar != "standard"
+    times = xarray.date_range(start, periods=count, freq=freq, calendar=calendar, use_cftime=cftime)
+    values = np.arange(count, dtype="float32")[:, None] * np.ones(len(x or "ab"), "float32")
+    coordinates = {"time": times} | ({"x": list(x)} if x else {})
+    return xarray.Dataset({"t": (("time", "x"), values, {"units": units})}, coordinates)
+
+
+def declare(*objectives, domain=None, **data):
+    streams = {name: Stream(lambda d=d: d, domain=domain) for name, d in data.items()}
+    return Streams(streams, objectives or [{name: ONE} for name in data])
+
+
+def epochs(streams, count=2, seed=0):
+    """The start index that each stream has in each sample, by epoch."""
+    datasets = Datasets(tenure.Job(train=print, data=streams, batch_size=1, epochs=9, seed=seed))
+    length, fetch = datasets.lengths.epoch, datasets.fetcher("")
+    entries = enumerate(datasets.look_up("", 0, count * length))
+    samples = [fetch(sample_id, *entry) for sample_id, entry in entries]
+    starts = {name: [int(s[name]["t"][0, 0]) for s in samples] for name in streams.streams}
+    return {name: np.reshape(values, (count, length)).tolist() for name, values in starts.items()}
+
+
+schedules = st.dictionaries(st.integers(1, 6), st.integers(1, 5)).flatmap(
+    lambda later: st.integers(1, 5).map(lambda first: {0: first, **later})
+)
+
+
+@given(st.lists(st.tuples(st.lists(st.sampled_from("uvwt"), min_size=1), schedules), min_size=1))
+def test_merged_needs_are_the_ordered_union_and_the_largest_window(asked):
+    merged = merge([Needs(*each) for each in asked])
+    named = [name for names, _ in asked for name in names]
+    assert list(merged.variables) == sorted(set(named), key=named.index)
+    windows = [max(w[max(e for e in w if e <= epoch)] for _, w in asked) for epoch in range(8)]
+    assert [merged.window_at(epoch) for epoch in range(8)] == windows
+    assert merged.longest == max(windows)
+
+
+@given(st.lists(st.sets(st.sampled_from("abcdefg"), min_size=1, max_size=3), max_size=6))
+def test_groups_are_the_connected_components_in_any_order(objectives):
+    linked = {pair for each in objectives for pair in itertools.product(each, each)}
+    for _ in range(3):
+        linked |= {(a, d) for a, b in linked for c, d in linked if b == c}
+    groups = pairing_groups(objectives)
+    assert {pair for group in groups for pair in itertools.product(group, group)} == linked
+    assert sum(map(len, groups)) == len(set().union(*objectives))
+    assert groups == pairing_groups(objectives[::-1])
+
+
+def test_chained_objectives_share_an_index_and_longer_groups_are_reshuffled():
+    data = {"a": series(20), "b": series(22), "c": series(25), "d": series(60)}
+    drawn = epochs(declare({"a": ONE, "b": ONE}, {"b": ONE, "c": ONE}, {"d": ONE}, **data))
+    assert drawn["a"] == drawn["b"] == drawn["c"]
+    assert [sorted(epoch) for epoch in drawn["a"]] == [list(range(20))] * 2
+    assert [len(set(epoch)) for epoch in drawn["d"]] == [20, 20]
+    assert set(drawn["d"][0]) != set(drawn["d"][1])
+
+
+def assert_not_in_lockstep():
+    streams = declare(a=series(30), b=series(30))
+    orders = [tuple(o) for seed in (0, 1) for each in epochs(streams, 3, seed).values() for o in each]
+    assert len(set(orders)) == 12
+    assert sum(np.equal(orders[0], orders[3])) < 6
+
+
+def test_independent_groups_of_equal_length_are_not_in_lockstep():
+    assert_not_in_lockstep()
+
+
+def test_that_check_fails_when_the_groups_seeds_are_equal(monkeypatch):
+    monkeypatch.setattr(dataset, "group_key", lambda seed, group, epoch: seed + 100 * epoch)
+    with pytest.raises(AssertionError):
+        assert_not_in_lockstep()
+
+
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ({"freq": "6h"}, datetime.timedelta(hours=6)),
+        ({"freq": "30D", "count": 30}, datetime.timedelta(days=30)),
+        ({"freq": "MS"}, np.timedelta64(1, "M")),
+        ({"freq": "ME", "calendar": "noleap"}, np.timedelta64(1, "M")),
+        ({"freq": "MS", "calendar": "360_day"}, np.timedelta64(1, "M")),
+        ({"freq": "YS", "calendar": "360_day"}, np.timedelta64(12, "M")),
+    ],
+)
+def test_calendars_and_monthly_data_work_from_files_and_stores(tmp_path, options, step):
+    data = series(**options)
+    data.to_netcdf(tmp_path / "a.nc")
+    data.transpose("x", "time").to_zarr(tmp_path / "b.zarr", zarr_format=2)
+    streams = {"a": Stream(tmp_path / "a.nc"), "b": Stream(str(tmp_path / "b.zarr"), domain="a")}
+    opened = Streams(streams, [{"a": Needs(["t"], 3), "b": ONE}])()
+    assert len(opened) == data.sizes["time"] - 2
+    assert opened[4]["a"]["t"].tolist() == [[4, 4], [5, 5], [6, 6]]
+    assert opened[4]["b"]["t"].tolist() == [[4, 4]]
+    assert (opened[4].times["a"] == data.time.values[4:7]).all()
+    assert list(opened.domains) == ["a"]
+    assert str(opened.domains["a"].timestep) == str(step)
+
+
+def test_a_domain_unites_what_its_streams_hold():
+    other = series(x=None).rename(t="u")
+    objectives = {"a": Needs(["u"])}, {"b": ONE}
+    domain = declare(*objectives, domain="grid", a=other, b=series())().domains["grid"]
+    assert domain.coordinates["x"].tolist() == [0, 1]
+    assert {name: (v.shape, v.attrs) for name, v in domain.variables.items()} == {
+        name: ((2,), {"units": "K"}) for name in "ut"
+    }
+
+
+PAIR = {"a": ONE, "b": ONE}
+REFUSALS = {
+    "timesteps differ: 1 day, 0:00:00 and 6:00:00": lambda: declare(PAIR, a=series(), b=series(freq="6h")),
+    "differ at index 0: 2000-01-01 00:00:00 and 2000-01-02": lambda: declare(
+        PAIR, a=series(), b=series(start="2000-01-02")
+    ),
+    "differ at index 2: 2000-02-29 00:00:00 and 2000-03-01": lambda: declare(
+        PAIR, a=series(start="2000-02-27"), b=series(start="2000-02-27", calendar="noleap")
+    ),
+    "no objective uses the stream 'b'": lambda: declare({"a": ONE}, a=series(), b=series()),
+    "unknown stream 'b'": lambda: declare(PAIR, a=series()),
+    "has no variable 'u'": lambda: declare({"a": Needs(["u"])}, a=series()),
+    "has no variables": lambda: Needs([]),
+    "a window must be a whole number of at least 1": lambda: Needs(["t"], {0: 1, 3: 0}),
+    "must begin at epoch 0": lambda: Needs(["t"], {3: 2}),
+    "a window of 13 is longer": lambda: declare({"a": Needs(["t"], {0: 1, 9: 13})}, a=series()),
+    "are unsorted: index 2": lambda: declare(a=series().isel(time=[0, 2, 1])),
+    "are repeated: index 2": lambda: declare(a=series().isel(time=[0, 1, 1])),
+    "no one timestep.*index 3": lambda: declare({"a": Needs(["t"], 2)}, a=series().drop_isel(time=3)),
+    "'b' and 'c' share the domain 'g', but their coordinates 'x' differ": lambda: declare(
+        domain="g", a=series(x=None), b=series(), c=series(x=(0.0, 2.0))
+    ),
+    "domain 'g', but their timesteps": lambda: declare(domain="g", a=series(), b=series(freq="MS")),
+    "sizes of 'x' differ": lambda: declare(domain="g", a=series(x=None), b=series(x=(1, 2, 3))),
+    "units of 't' differ": lambda: declare(domain="g", a=series(), b=series(units="degC")),
+    "needs a `time` dimension": lambda: declare(a=series().rename(time="date")),
+    "cannot open the stream 'a'": lambda: Streams({"a": Stream("/no/file.nc")}, [{"a": ONE}]),
+}
+
+
+@pytest.mark.parametrize("words", REFUSALS)
+def test_what_cannot_be_drawn_is_refused_with_the_cause(words):
+    with pytest.raises(tenure.JobError, match=words):
+        REFUSALS[words]()()
+
+
+def test_pairing_and_windows_survive_three_ranks_and_a_killed_consumer(tmp_path):
+    with Lab(tmp_path) as lab:
+        output = lab.tenure("start", JOBS / "streamed.py", "--ranks", 3).stdout
+        assert [event["cause"] for event in lab.events("recovered")] == ["killed by SIGKILL"]
+    assert "stream groups coarse+fine (14), other (47)" in output
+    assert "an epoch covers only 14 of the 47 start times of the stream group other" in output
+    seen = {tuple(row) for row in read_lines(tmp_path / "seen")}  # A replay adds nothing new.
+    for epoch, window in enumerate([2, 2, 4]):
+        rows = [row for row in seen if row[0] == epoch]
+        assert sorted(fine for _, fine, _, _, _ in rows) == list(range(14))
+        assert all(fine == coarse and size == window for _, fine, coarse, _, size in rows)
+        assert len({other for _, _, _, other, _ in rows}) == 14
+
+
+def test_streams_that_do_not_pair_are_refused_with_status_2(tmp_path):
+    with Lab(tmp_path) as lab:
+        output = lab.tenure("start", JOBS / "streamed.py", "--", "2000-01-05", expect=2).stdout
+    assert output.startswith("tenure: the streams 'coarse' and 'fine' share an objective, but")
+
+
+def test_the_climate_example_beats_plain_interpolation(tmp_path):
+    with Lab(tmp_path) as lab:
+        lab.tenure("start", ROOT / "examples/climate_downscaling.py", "--steps", 130)
+        last = lab.metrics()[-1]
+    for name in ("half", "quarter"):
+        assert last[f"rmse_{name}"] < last[f"rmse_{name}_plain"] / 2
