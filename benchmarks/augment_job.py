@@ -1,4 +1,4 @@
-"""`tenure start augment_job.py -- DEFER`: prints samples/s, workers' CPU ms a sample, slot bytes."""
+"""`tenure start augment_job.py -- DEFER`: samples/s, workers' CPU ms a sample, and slot bytes."""
 
 import sys
 
@@ -43,7 +43,12 @@ job = tenure.Job(
         volume=0,
         valid=1,
         defer=sys.argv[1],
-        **{"contrast": (0.8, 1.25), "brightness": (-0.2, 0.2), "gamma": (0.8, 1.25)},
-        **{"noise": (0, 0.1), "blur": (0.5, 1.5), "blur_along": (1, 2), "blur_across": (0.3, 0.6)},
+        contrast=(0.8, 1.25),
+        brightness=(-0.2, 0.2),
+        gamma=(0.8, 1.25),
+        noise=(0, 0.1),
+        blur=(0.5, 1.5),
+        blur_along=(1, 2),
+        blur_across=(0.3, 0.6),
     ),
 )

@@ -19,7 +19,9 @@ def contenders() -> dict[str, dict[str, Callable[[], object]]]:
     arrays, sigmas = volumes[:, 0].numpy(), torch.linspace(0.5, 1.5, 8).tolist()
     directions = torch.randn(8, 3, generator=generator, dtype=torch.float64)
     lines = [blur.gaussian_kernel(sigma) for sigma in sigmas]
-    boxes = [blur.directional_kernel(d, s + 0.5, 0.5) for d, s in zip(directions, sigmas, strict=True)]
+    boxes = [
+        blur.directional_kernel(d, s + 0.5, 0.5) for d, s in zip(directions, sigmas, strict=True)
+    ]
 
     def by_fft(array: np.ndarray, box: torch.Tensor) -> np.ndarray:
         padded = np.pad(array, [(size // 2,) for size in box.shape], mode="edge")

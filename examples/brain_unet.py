@@ -48,10 +48,16 @@ class Brain:
             slice(max(start, 0), min(start + SIDE, size))
             for start, size in zip(corner, self.volume.shape, strict=True)
         )
-        target = tuple(slice(s.start - at, s.stop - at) for s, at in zip(inside, corner, strict=True))
+        target = tuple(
+            slice(s.start - at, s.stop - at) for s, at in zip(inside, corner, strict=True)
+        )
         volume, labels = torch.zeros(2, SIDE, SIDE, SIDE, dtype=torch.uint8)
         valid = torch.zeros(SIDE, SIDE, SIDE, dtype=torch.bool)
-        volume[target], labels[target], valid[target] = self.volume[inside], self.labels[inside], True
+        volume[target], labels[target], valid[target] = (
+            self.volume[inside],
+            self.labels[inside],
+            True,
+        )
         return {"volume": volume[None], "labels": labels, "valid": valid}
 
 
@@ -141,7 +147,9 @@ def train(run: tenure.Run) -> None:
 def job() -> tenure.Job:
     parser = argparse.ArgumentParser(description="Segment grey and white matter.")
     parser.add_argument("--defer", choices=["none", "blur", "all"], default="none")
-    recipe = functools.partial(tenure.ValueAugmentation, valid="valid", defer=parser.parse_args().defer)
+    recipe = functools.partial(
+        tenure.ValueAugmentation, valid="valid", defer=parser.parse_args().defer
+    )
     return tenure.Job(
         train=train,
         data=RandomCrops,

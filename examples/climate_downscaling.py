@@ -5,9 +5,8 @@
 
 One scenario is read at three resolutions, paired by year. The other is an independent group.
 
-The data is the Met Office Hadley Centre's yearly projection for the A1B and E1 scenarios, 1860 to
-2099 in a 360-day calendar, as the iris-sample-data package ships it: © British Crown copyright, Met
-Office, under the Open Government Licence.
+The data is the Met Office's yearly series for the A1B and E1 scenarios, in a 360-day calendar, as
+the iris-sample-data package ships it: © British Crown copyright, under the Open Government Licence.
 """
 
 import functools
@@ -21,7 +20,7 @@ import tenure
 
 T = "air_temperature"
 TRAINING_YEARS, HELD_OUT_YEARS = slice(0, 200), slice(200, None)
-FACTORS = {"half": 2, "quarter": 4}
+FACTORS = {"by2": 2, "by4": 4}
 
 
 def open_scenario(scenario: str, years: slice, factor: int = 1) -> Any:
@@ -36,7 +35,9 @@ def open_scenario(scenario: str, years: slice, factor: int = 1) -> Any:
 
 def streams(years: slice, window: int | dict[int, int]) -> tenure.Streams:
     def stream(scenario: str, factor: int = 1, domain: str | None = None) -> tenure.Stream:
-        return tenure.Stream(functools.partial(open_scenario, scenario, years, factor), domain=domain)
+        return tenure.Stream(
+            functools.partial(open_scenario, scenario, years, factor), domain=domain
+        )
 
     coarse = {name: stream("A1B", factor) for name, factor in FACTORS.items()}
     once = tenure.Needs([T])
@@ -81,7 +82,9 @@ class Model(nn.Module):
         }
         tasks["other"] = other[:, :-1].mean(1, keepdim=True), other[:, -1:]
         error = nn.functional.mse_loss
-        errors = {name: error(self.heads[name](guess), truth) for name, (guess, truth) in tasks.items()}
+        errors = {
+            name: error(self.heads[name](guess), truth) for name, (guess, truth) in tasks.items()
+        }
         return errors | {f"{name}_plain": error(*task) for name, task in tasks.items()}
 
 
@@ -97,13 +100,15 @@ def train(run: tenure.Run) -> None:
 
     def evaluate(evaluation: tenure.EvaluationPhase) -> None:
         rows = evaluation.map(summed_errors)
-        kelvin = {name: (sum(row[name] for row in rows) / evaluation.size) ** 0.5 for name in rows[0]}
+        kelvin = {
+            name: (sum(row[name] for row in rows) / evaluation.size) ** 0.5 for name in rows[0]
+        }
         run.log(**{f"rmse_{name}": value for name, value in kelvin.items()})
 
     for step in run.steps(evaluate):
         for batch in step.microbatches():
             errors = net(batch)
-            loss = sum(errors[name] for name in model.heads)
+            loss = torch.stack([errors[name] for name in model.heads]).sum()
             step.backward(loss)
             run.log(loss=loss)
         optimizer.step()

@@ -66,7 +66,7 @@ class Plan:
     def warnings(self) -> list[str]:
         drawn = (self.schedule.epoch_steps or 0) * self.outline.batch_size
         return [
-            f"an epoch covers only {drawn:,} of the {length:,} start times of the stream group {name}"
+            f"an epoch covers only {drawn:,} of the {length:,} start times of the group {name}"
             for name, length in self.lengths.groups.items()
             if drawn < length / 2
         ]

@@ -4,23 +4,19 @@
 `Stager.deliver` runs in the loop's own thread, and does whatever might.
 """
 
-import sys
-import threading
 import functools
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from ..data.augmentation.values import on_device
 from ..data.fields import field, with_field
 from ..data.layout import Field
-from ..data.packing import ALIGNMENT, Bytes, bytes_of, fresh_bytes, is_plain, tensor_over
+from ..data.packing import Bytes, bytes_of, is_plain, tensor_over
 from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
 from ..data.streams.batch import StreamBatch, stack_streams

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Generator
 from typing import Any
 
-import torch
-
 from ..coordinator.protocol import Sums
 from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators

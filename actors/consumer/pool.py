@@ -45,5 +45,3 @@ class Pool:
     def _references(buffers: list[Bytes], at: int) -> int:
         # Every view of an array, and so every tensor's storage over one, refers to the array.
         return sys.getrefcount(buffers[at])
-
-

@@ -1,8 +1,13 @@
 import torch
 
 RANGES = {
-    **{"contrast": (0.5, 2), "brightness": (-1, 1), "gamma": (0.5, 2), "noise": (0.1, 0.3)},
-    **{"blur": (0.2, 1), "blur_along": (0.5, 1.5), "blur_across": (0.3, 0.6)},
+    "contrast": (0.5, 2),
+    "brightness": (-1, 1),
+    "gamma": (0.5, 2),
+    "noise": (0.1, 0.3),
+    "blur": (0.2, 1),
+    "blur_along": (0.5, 1.5),
+    "blur_across": (0.3, 0.6),
 }
 
 

@@ -4,9 +4,9 @@ import sys
 
 import faults
 import torch
+from volume_data import RANGES, Volumes
 
 import tenure
-from volume_data import RANGES, Volumes
 
 
 def train(run):

@@ -1,7 +1,7 @@
 """Gaussian blurs of a batch of volumes, each sample with its own kernel.
 
-On a GPU a batch is a few grouped convolutions. The CPU's grouped `conv3d` is slow, so there the same
-kernels are applied one sample at a time, by shifted sums or through the FFT.
+On a GPU a batch is a few grouped convolutions. The CPU's grouped `conv3d` is slow, so there the
+same kernels are applied one sample at a time, by shifted sums or through the FFT.
 """
 
 import math
@@ -57,7 +57,7 @@ def directional_kernel(direction: Tensor, along: float, across: float) -> Tensor
     on_axis = (offsets * unit).sum(-1)
     off_axis = (offsets - on_axis[..., None] * unit).norm(dim=-1)
     distances = (on_axis / max(along, _THINNEST)) ** 2 + (off_axis / max(across, _THINNEST)) ** 2
-    weights = (-0.5 * distances).exp()
+    weights: Tensor = (-0.5 * distances).exp()
     return (weights / weights.sum()).float()
 
 
@@ -66,7 +66,8 @@ def group_kernels(shapes: Sequence[Sequence[int]]) -> list[list[int]]:
     left = sorted(range(len(shapes)), key=lambda at: -math.prod(shapes[at]))
     groups = []
     while left:
-        group, rest = left[:1], []
+        group = left[:1]
+        rest: list[int] = []
         for candidate in left[1:]:
             members = [shapes[at] for at in (*group, candidate)]
             padded = math.prod(_box(members)) * len(members)
@@ -138,7 +139,10 @@ def _convolve(volumes: Tensor, kernels: list[Tensor]) -> Tensor:
     """One convolution with a group for each sample and channel. Smaller kernels are centred."""
     box, channels = _box([kernel.shape for kernel in kernels]), volumes.shape[1]
     centred = [
-        pad(kernel, _margins([outer - inner for outer, inner in zip(box, kernel.shape, strict=True)]))
+        pad(
+            kernel,
+            _margins([outer - inner for outer, inner in zip(box, kernel.shape, strict=True)]),
+        )
         for kernel in kernels
     ]
     weights = torch.stack(centred).repeat_interleave(channels, 0)[:, None].to(volumes)
@@ -146,7 +150,19 @@ def _convolve(volumes: Tensor, kernels: list[Tensor]) -> Tensor:
     # `conv3d`, with TF32 off for this call alone: the global switch is the training loop's too.
     ones, zeros = [1, 1, 1], [0, 0, 0]
     blurred = torch._convolution(
-        padded, weights, None, ones, zeros, ones, False, zeros, len(weights), False, True, True, False
+        padded,
+        weights,
+        None,
+        ones,
+        zeros,
+        ones,
+        False,
+        zeros,
+        len(weights),
+        False,
+        True,
+        True,
+        False,
     )
     return blurred.reshape(volumes.shape)
 
@@ -177,14 +193,20 @@ def _quick_size(size: int) -> int:
 
 def _check_volumes(volumes: Tensor) -> None:
     if not isinstance(volumes, Tensor) or volumes.ndim != 5 or not volumes.is_floating_point():
-        given = f"{volumes.dtype} {tuple(volumes.shape)}" if isinstance(volumes, Tensor) else type(volumes)
+        given = (
+            f"{volumes.dtype} {tuple(volumes.shape)}"
+            if isinstance(volumes, Tensor)
+            else type(volumes)
+        )
         raise ValueError(f"volumes must be a floating-point (N, C, D, H, W) tensor, not {given}")
 
 
 def _per_sample(name: str, values: Any, shape: tuple[int, ...]) -> Tensor:
     tensor = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()
     if tensor.shape not in (shape, shape[1:]):
-        raise ValueError(f"{name} must have shape {shape} or {shape[1:]}, not {tuple(tensor.shape)}")
+        raise ValueError(
+            f"{name} must have shape {shape} or {shape[1:]}, not {tuple(tensor.shape)}"
+        )
     return tensor.expand(shape)
 
 

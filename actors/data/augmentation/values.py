@@ -1,7 +1,7 @@
 """The recipe's steps, and which of them run in the worker and which on the device.
 
-In the deferred modes a worker's sample is the pair (sample, descriptor), where the descriptor is the
-sample's `Draw` as a tensor. The preparation stage takes the pair apart again.
+In the deferred modes a worker's sample is the pair (sample, descriptor), where the descriptor is
+the sample's `Draw` as a tensor. The preparation stage takes the pair apart again.
 """
 
 import math
@@ -38,7 +38,9 @@ class Draw(NamedTuple):
         *wholes, noise_seed = (words >> np.uint64(11)).tolist()
         ranges = [*(getattr(recipe, name) for name in cls._fields[:7]), (-1, 1), (0, math.tau)]
         pairs = zip(ranges, wholes, strict=True)
-        return cls._make([*(low + (high - low) * n / 2**53 for (low, high), n in pairs), noise_seed])
+        return cls._make(
+            [*(low + (high - low) * n / 2**53 for (low, high), n in pairs), noise_seed]
+        )
 
     @property
     def direction(self) -> tuple[float, float, float]:

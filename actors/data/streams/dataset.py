@@ -39,7 +39,7 @@ class StreamDataset:
 
     def draw(self, index: int, epoch: int | None, seed: int | None) -> StreamBatch:
         """With a seed, each group sends the index through its own permutation for the epoch."""
-        starts = {}
+        starts: dict[str, int] = {}
         for group, length in self.groups.items():
             start = index
             if seed is not None:

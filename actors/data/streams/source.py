@@ -57,7 +57,9 @@ class OpenStream:
             )
         self.variables = {key: _describe(array) for key, array in self._arrays.items()}
         self.sizes = {
-            dim: size for v in self.variables.values() for dim, size in zip(v.dims, v.shape, strict=True)
+            dim: size
+            for v in self.variables.values()
+            for dim, size in zip(v.dims, v.shape, strict=True)
         }
         self.coordinates = {
             str(key): coordinate.values
@@ -74,7 +76,8 @@ class OpenStream:
     def _array(self, data: xarray.Dataset, variable: str) -> xarray.Variable:
         if variable not in data.variables:
             raise JobError(
-                f"the stream {self.name!r} has no variable {variable!r}, only {list(data.data_vars)}"
+                f"the stream {self.name!r} has no variable {variable!r}, "
+                f"only {list(data.data_vars)}"
             )
         array = data.variables[variable]
         if "time" not in array.dims or array.dtype.kind not in "biufc":
@@ -136,7 +139,9 @@ def unite(name: str, streams: Sequence[OpenStream]) -> Domain:
 
     steps = (stream.time.step for stream in streams if stream.time.step is not None)
     names = tuple(stream.name for stream in streams)
-    return Domain(names, united("sizes"), united("coordinates"), next(steps, None), united("variables"))
+    return Domain(
+        names, united("sizes"), united("coordinates"), next(steps, None), united("variables")
+    )
 
 
 def _step_difference(left: OpenStream, right: OpenStream) -> str:
@@ -164,7 +169,9 @@ def _grid_difference(left: OpenStream, right: OpenStream) -> str:
 
 
 def _same_values(left: Any, right: Any) -> bool:
-    if left.dtype.kind == right.dtype.kind == "f":  # One file may store in float32 what another does not.
+    if (
+        left.dtype.kind == right.dtype.kind == "f"
+    ):  # One file may store in float32 what another does not.
         coarser = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
         return np.array_equal(left.astype(coarser), right.astype(coarser), equal_nan=True)
     return np.array_equal(left, right)

@@ -64,7 +64,7 @@ def _step(moments: list[Any]) -> tuple[Timestep, int | None]:
 
 
 def _keeps_its_day(moments: list[Any]) -> bool:
-    days = [moment.day for moment in moments]
+    days: list[int] = [moment.day for moment in moments]
     return max(days) - min(days) <= 1 or min(days) >= 28
 
 

@@ -131,7 +131,9 @@ def test_queued_batches_are_the_direct_ones_through_evaluations_and_a_kill(tmp_p
             torch.testing.assert_close(batch["valid"][at], sample["valid"])
             assert source or batch["peak"][at] == batch["volume"][at].max()
             seen.append((source, index))
-    assert sorted(seen) == sorted([("", n) for n in range(40)] + [("evaluation", n % 3) for n in range(6)])
+    assert sorted(seen) == sorted(
+        [("", n) for n in range(40)] + [("evaluation", n % 3) for n in range(6)]
+    )
 
 
 def test_the_brain_example_trains_and_a_new_recipe_needs_new_workers(tmp_path):

@@ -45,7 +45,9 @@ def test_the_gaussian_blur_is_scipys(volumes, formulation, device):
     assert torch.equal(blurred[0], volumes[0])
     for result, volume, sigma in zip(blurred, volumes.numpy(), SIGMAS, strict=True):
         options = {"mode": "nearest", "radius": math.ceil(3 * sigma), "axes": (1, 2, 3)}
-        np.testing.assert_allclose(result, ndimage.gaussian_filter(volume, sigma, **options), atol=2e-6)
+        np.testing.assert_allclose(
+            result, ndimage.gaussian_filter(volume, sigma, **options), atol=2e-6
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -59,11 +61,13 @@ def test_the_directional_blur_is_scipys(volumes, formulation, device):
 
 
 def test_kernels_that_share_a_convolution_keep_their_own_weights(volumes):
-    directions = torch.tensor([(1, 1, 0), (1, -1, 0), (1, 1, 0.1), (-1, 1, 0.1), (1, 1, 0.6)])
+    directions = torch.tensor([(1, 1, 0), (1, -1, 0.6), (1, 1, -0.5), (-1, 1, 0.5), (1, 1, 0.6)])
     kernels = [blur.directional_kernel(each.double(), 1.5, 0.6) for each in directions]
     assert len(blur.group_kernels([kernel.shape for kernel in kernels])) == 1
     assert len({kernel.shape for kernel in kernels}) > 1
-    torch.testing.assert_close(blur.grouped_convolutions(volumes, kernels), blur.fourier(volumes, kernels))
+    torch.testing.assert_close(
+        blur.grouped_convolutions(volumes, kernels), blur.fourier(volumes, kernels)
+    )
 
 
 def test_a_constant_volume_stays_constant_even_under_a_line_with_no_width(formulation):

@@ -77,7 +77,9 @@ def test_chained_objectives_share_an_index_and_longer_groups_are_reshuffled():
 
 def assert_not_in_lockstep():
     streams = declare(a=series(30), b=series(30))
-    orders = [tuple(o) for seed in (0, 1) for each in epochs(streams, 3, seed).values() for o in each]
+    orders = [
+        tuple(o) for seed in (0, 1) for each in epochs(streams, 3, seed).values() for o in each
+    ]
     assert len(set(orders)) == 12
     assert sum(np.equal(orders[0], orders[3])) < 6
 
@@ -129,7 +131,9 @@ def test_a_domain_unites_what_its_streams_hold():
 
 PAIR = {"a": ONE, "b": ONE}
 REFUSALS = {
-    "timesteps differ: 1 day, 0:00:00 and 6:00:00": lambda: declare(PAIR, a=series(), b=series(freq="6h")),
+    "timesteps differ: 1 day, 0:00:00 and 6:00:00": lambda: declare(
+        PAIR, a=series(), b=series(freq="6h")
+    ),
     "differ at index 0: 2000-01-01 00:00:00 and 2000-01-02": lambda: declare(
         PAIR, a=series(), b=series(start="2000-01-02")
     ),
@@ -145,7 +149,9 @@ REFUSALS = {
     "a window of 13 is longer": lambda: declare({"a": Needs(["t"], {0: 1, 9: 13})}, a=series()),
     "are unsorted: index 2": lambda: declare(a=series().isel(time=[0, 2, 1])),
     "are repeated: index 2": lambda: declare(a=series().isel(time=[0, 1, 1])),
-    "no one timestep.*index 3": lambda: declare({"a": Needs(["t"], 2)}, a=series().drop_isel(time=3)),
+    "no one timestep.*index 3": lambda: declare(
+        {"a": Needs(["t"], 2)}, a=series().drop_isel(time=3)
+    ),
     "'b' and 'c' share the domain 'g', but their coordinates 'x' differ": lambda: declare(
         domain="g", a=series(x=None), b=series(), c=series(x=(0.0, 2.0))
     ),
@@ -168,7 +174,7 @@ def test_pairing_and_windows_survive_three_ranks_and_a_killed_consumer(tmp_path)
         output = lab.tenure("start", JOBS / "streamed.py", "--ranks", 3).stdout
         assert [event["cause"] for event in lab.events("recovered")] == ["killed by SIGKILL"]
     assert "stream groups coarse+fine (14), other (47)" in output
-    assert "an epoch covers only 14 of the 47 start times of the stream group other" in output
+    assert "an epoch covers only 14 of the 47 start times of the group other" in output
     seen = {tuple(row) for row in read_lines(tmp_path / "seen")}  # A replay adds nothing new.
     for epoch, window in enumerate([2, 2, 4]):
         rows = [row for row in seen if row[0] == epoch]
@@ -187,5 +193,5 @@ def test_the_climate_example_beats_plain_interpolation(tmp_path):
     with Lab(tmp_path) as lab:
         lab.tenure("start", ROOT / "examples/climate_downscaling.py", "--steps", 130)
         last = lab.metrics()[-1]
-    for name in ("half", "quarter"):
+    for name in ("by2", "by4"):
         assert last[f"rmse_{name}"] < last[f"rmse_{name}_plain"] / 2
