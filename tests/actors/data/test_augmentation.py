@@ -10,6 +10,7 @@ import tenure
 from harness import JOBS, ROOT, Lab
 from tenure.actors.data.augmentation.values import Draw, in_worker, on_device
 from tenure.actors.loader.datasets import Datasets
+from tenure.examples import brain_unet
 
 DATA = runpy.run_path(JOBS / "volume_data.py")
 RANGES, Volumes = DATA["RANGES"], DATA["Volumes"]
@@ -134,6 +135,19 @@ def test_queued_batches_are_the_direct_ones_through_evaluations_and_a_kill(tmp_p
     assert sorted(seen) == sorted(
         [("", n) for n in range(40)] + [("evaluation", n % 3) for n in range(6)]
     )
+
+
+def test_the_brain_examples_crops_avoid_the_held_out_slab_and_mark_the_edge():
+    crops = brain_unet.RandomCrops()
+    rows = crops.corners[:, 1]
+    assert ((rows + 32 <= 72) | (rows >= 104)).all()
+    corner = crops.corners[crops.corners[:, 2].argmin()].tolist()
+    crop = crops.crop(corner)
+    assert corner[2] < 0
+    assert crop["valid"].all(0).all(0).tolist() == [corner[2] + at >= 0 for at in range(32)]
+    assert crop["volume"].dtype == torch.uint8
+    assert not crop["volume"][0][~crop["valid"]].any()
+    assert crops.labels.unique().tolist() == [0, 1, 2]
 
 
 def test_the_brain_example_trains_and_a_new_recipe_needs_new_workers(tmp_path):

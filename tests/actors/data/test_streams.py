@@ -6,11 +6,14 @@ import pytest
 import xarray
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import default_collate
 
 import tenure
 from harness import JOBS, ROOT, Lab, read_lines
 from tenure import Needs, Stream, Streams
+from tenure.actors.consumer.trees import map_leaves
 from tenure.actors.data.streams import dataset
+from tenure.actors.data.streams.batch import stack_streams
 from tenure.actors.data.streams.needs import merge, pairing_groups
 from tenure.actors.loader.datasets import Datasets
 
@@ -117,6 +120,15 @@ def test_calendars_and_monthly_data_work_from_files_and_stores(tmp_path, options
     assert (opened[4].times["a"] == data.time.values[4:7]).all()
     assert list(opened.domains) == ["a"]
     assert str(opened.domains["a"].timestep) == str(step)
+
+
+def test_a_batch_moves_to_a_device_with_its_epoch_and_times():
+    opened = declare({"a": Needs(["t"], 2)}, a=series())()
+    batch = stack_streams([opened.draw(index, 3, None) for index in (0, 5)], default_collate)
+    moved = map_leaves(batch, lambda leaf: leaf.to("meta"))
+    assert (moved["a"]["t"].device.type, moved["a"]["t"].shape) == ("meta", (2, 2, 2))
+    assert moved.epoch == 3
+    assert moved.times["a"][1].astype("M8[D]").astype(str).tolist() == ["2000-01-06", "2000-01-07"]
 
 
 def test_a_domain_unites_what_its_streams_hold():
