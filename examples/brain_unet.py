@@ -38,7 +38,10 @@ def read(kind: str) -> Tensor:
 
 class Brain:
     def __init__(self) -> None:
-        self.volume, grey, white = map(read, ("t1", "gm", "wm"))
+        volume, grey, white = map(read, ("t1", "gm", "wm"))
+        brain = volume.nonzero()  # Without its empty margin, as scans are often stored.
+        box = tuple(map(slice, brain.amin(0).tolist(), (brain.amax(0) + 1).tolist()))
+        self.volume, grey, white = volume[box], grey[box], white[box]
         rest = 255 - grey.short() - white.short()
         self.labels = torch.where(grey > white, 1, 2).byte() * (grey.maximum(white) > rest)
 
@@ -77,7 +80,7 @@ class RandomCrops(Brain):
 class HeldOutSlab(Brain):
     def __init__(self) -> None:
         super().__init__()
-        tiles = itertools.product(range(18, 178, SIDE), range(0, 160, SIDE))
+        tiles = itertools.product(*(range(0, size, SIDE) for size in self.volume.shape[::2]))
         self.corners = [[x, HELD_OUT.start, z] for x, z in tiles]
 
     def __len__(self) -> int:
