@@ -211,7 +211,17 @@ def _live(
     except BaseException as error:
         flush_output()
         parent.tell(Crashed(Fault.of(error)))
+        _follow_supervisor(parent)
         os._exit(1)
+    finally:
+        _follow_supervisor(parent)
+
+
+def _follow_supervisor(parent: Link) -> None:
+    """If we see its death before the lifeline does, our exit would cut that and spare our group."""
+    if parent.channel.ended or parent.channel.broken:
+        flush_output()
+        os.killpg(0, signal.SIGKILL)
 
 
 def _import(path: str) -> Any:

@@ -1,9 +1,10 @@
+import contextlib
 import ctypes
 import os
 import signal
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import attrs
 import psutil
@@ -183,14 +184,18 @@ def test_a_stopped_actor_is_replaced(ref):
     assert ref.ask(Echo(2)) == 2
 
 
-def test_killing_the_supervisor_kills_the_actors_and_what_they_started(ref):
+@pytest.mark.parametrize("first_to_notice", ["either", "the actor"])
+def test_killing_the_supervisor_kills_the_actors_and_what_they_started(ref, first_to_notice):
     pid, grandchild = ref.pid, ref.ask(Do("start a process"))
     actor = psutil.Process(pid)
     wait_for(lambda: actor.parent().ppid() == os.getpid())
-    started = time.monotonic()
-    actor.parent().kill()
-    wait_for(lambda: gone(pid) and gone(grandchild))
-    assert time.monotonic() - started < 5
+    with contextlib.ExitStack() as held:
+        if first_to_notice == "the actor":  # Holding the lifeline open keeps the kernel out of it.
+            for link in Path(f"/proc/{actor.ppid()}/fd").iterdir():
+                if os.readlink(link).startswith("pipe:"):
+                    held.callback(os.close, os.open(link, os.O_RDWR))
+        actor.parent().kill()
+        wait_for(lambda: gone(pid) and gone(grandchild), 5)
 
 
 def test_the_example_runs_without_torch():
