@@ -78,9 +78,9 @@ class Datasets:
         while count:
             epoch, place = divmod(first, period) if period else (0, first)
             block, skip = divmod(place, _BLOCK)
-            entries = self._block(source, epoch, block)[skip : skip + count]
-            yield from entries
-            first, count = first + len(entries), count - len(entries)
+            indices = self._block(source, epoch, block)[skip : skip + count].tolist()
+            yield from zip(indices, self._seeds(source, first, len(indices)), strict=True)
+            first, count = first + len(indices), count - len(indices)
 
     def _period(self, source: str) -> int | None:
         """How many IDs an epoch has."""
@@ -88,17 +88,19 @@ class Datasets:
             return None
         return self._epoch_length - self._epoch_length % self._job.batch_size
 
-    def _look_up_block(self, source: str, epoch: int, block: int) -> list[tuple[int, int]]:
+    def _seeds(self, source: str, first: int, count: int) -> list[int]:
+        ids = np.arange(first, first + count, dtype=np.uint64)
+        seeds: list[int] = scramble(ids, derive(self._job.seed, "sample", source)).tolist()
+        return seeds
+
+    def _look_up_block(self, source: str, epoch: int, block: int) -> Words:
         job, period, start = self._job, self._period(source), block * _BLOCK
         places = np.arange(start, min(start + _BLOCK, period or start + _BLOCK), dtype=np.uint64)
-        ids = places + np.uint64(epoch * (period or 0))
-        indices = places
         if period and job.sampler:
-            indices = self._sampled(epoch)[places]
-        elif period and job.shuffle:
-            indices = permute(places, self._epoch_length or 0, derive(job.seed, "order", epoch))
-        seeds = scramble(ids, derive(job.seed, "sample", source))
-        return list(zip(indices.tolist(), seeds.tolist(), strict=True))
+            return self._sampled(epoch)[places]
+        if period and job.shuffle:
+            return permute(places, self._epoch_length or 0, derive(job.seed, "order", epoch))
+        return places
 
     def _substitute(self, source: str, sample_id: int, depth: int) -> tuple[int, int]:
         seed = derive(self._job.seed, "substitute", source, sample_id, depth)
