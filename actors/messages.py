@@ -16,7 +16,7 @@ from .runtime.child import Blueprint
 from .runtime.descriptors import Descriptor
 from .runtime.errors import Fault
 from .runtime.template import Fork
-from .schedule import Position, Schedule
+from .schedule import Portion, Position, Schedule
 
 
 class Clock(enum.IntEnum):
@@ -123,6 +123,7 @@ class Employ:
     ledger: Descriptor
     primed: Prime | None
     """The sample that sized the slots, so that nobody loads it again."""
+    portion: Portion
 
 
 # The ledger
@@ -140,7 +141,7 @@ class Rewind:
 
     event: ledger.Rewound
     coordinator: Descriptor
-    readers: tuple[Descriptor, ...]
+    readers: dict[int, Descriptor]
 
 
 @attrs.frozen
@@ -159,11 +160,66 @@ class Form:
     ranks: tuple[Descriptor, ...]
     slack_steps: int
     """How many steps a lone rank can take before it needs anything to have heard of them."""
+    all_ranks: int
+    envoy: Descriptor | None = None
+    relays: bool = False
+    """Another host's coordinator decides, and this one only passes messages on."""
 
 
 @attrs.frozen
 class Disband:
     """Asks the coordinator to read what the term's dead consumers left, and to answer after it."""
+
+
+# Hosts
+
+
+@attrs.frozen
+class Meeting:
+    """Where in the store to meet the other hosts, and the network interface that leads to them."""
+
+    address: str
+    port: int
+    prefix: str
+    interface: str = ""
+
+
+@attrs.frozen
+class Listen:
+    """Asks the envoy to reach the store, for the IP address that answered or a `Refusal`."""
+
+    meeting: Meeting
+    inbox: str
+    serve: bool
+
+
+@attrs.frozen
+class Send:
+    inboxes: tuple[str, ...]
+    text: str
+
+
+@attrs.frozen
+class Arrived:
+    text: str
+
+
+@attrs.frozen
+class Attach:
+    """Joins this term's coordinator to those behind the inboxes."""
+
+    term: int
+    coordinator: Descriptor
+    inboxes: tuple[str, ...]
+
+
+@attrs.frozen
+class Carry:
+    """Asks a courier to make `memory` what it is on the source host. May answer a `Refusal`."""
+
+    source: int
+    memory: Descriptor
+    size_bytes: int
 
 
 # Consumers
@@ -181,6 +237,8 @@ class Setting:
     lengths: Lengths
     policy: Policy
     ranks: int
+    own_ranks: range
+    """Those on this host."""
     microbatch: int | None
     cuda: bool
     position: Position
@@ -214,7 +272,7 @@ class Appointment:
     ring: RingHandle
     ledger: Descriptor
     coordinator: Descriptor
-    rendezvous: Descriptor | None
+    rendezvous: Descriptor | Meeting | None
     snapshot: Descriptor | None
     rows: dict[RowKey, bytes]
     halt_on_entry: bool
@@ -228,6 +286,8 @@ class Spare:
     memory: Descriptor
     alive: tuple[int, ...]
     """The consumer may keep these buffers mapped."""
+    carried_s: float = 0.0
+    """How long the last snapshot took to reach the other hosts."""
 
 
 @attrs.frozen
@@ -356,9 +416,19 @@ COORDINATOR = Blueprint(
     (
         *(Form, Disband, Snapshotted, ledger.Covered),
         *(coordinator.Finished, coordinator.Ready, coordinator.HaltAsked),
+        *(coordinator.Agreed, coordinator.Go, coordinator.Halt),
     ),
     (coordinator.Agreed, Snapshotted),
 )
+ENVOY = Blueprint(
+    f"{_PACKAGE}.hosts.envoy:Envoy",
+    (
+        *(Listen, Send, Attach, ledger.Covered, coordinator.Finished, coordinator.Ready),
+        *(coordinator.Agreed, coordinator.Go, coordinator.Halt),
+    ),
+    (Arrived,),
+)
+COURIER = Blueprint(f"{_PACKAGE}.hosts.courier:Courier", (Carry,))
 CONSUMER = Blueprint(
     f"{_PACKAGE}.consumer.actor:Consumer",
     (Spare, TakeSnapshot, ledger.Grant, coordinator.Agreed, coordinator.Go, coordinator.Halt),

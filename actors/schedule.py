@@ -1,5 +1,7 @@
 """Where a run is, and what comes next."""
 
+from collections.abc import Iterator
+
 import attrs
 
 TRAINING = ""
@@ -69,3 +71,36 @@ def split(samples: range, size: int | None) -> list[range]:
     """Consecutive parts of `size`, of which the last may be short."""
     size = size or len(samples)
     return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+@attrs.frozen
+class Portion:
+    """One host's part of every batch. Its ledger numbers those samples without gaps, by *place*."""
+
+    batch_size: int
+    first: int
+    count: int
+
+    @classmethod
+    def of(cls, batch_size: int, ranks: int, own: range) -> "Portion":
+        first = share(batch_size, ranks, own[0]).start
+        return cls(batch_size, first, share(batch_size, ranks, own[-1]).stop - first)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count == self.batch_size
+
+    def id_at(self, place: int) -> int:
+        steps, at = divmod(place, self.count)
+        return steps * self.batch_size + self.first + at
+
+    def place_of(self, sample_id: int) -> int:
+        steps, at = divmod(sample_id, self.batch_size)
+        return steps * self.count + at - self.first
+
+    def ids(self, place: int, count: int) -> Iterator[range]:
+        """The IDs at `count` places from this one, as consecutive runs."""
+        while count:
+            size = count if self.is_whole else min(count, self.count - place % self.count)
+            yield range(self.id_at(place), self.id_at(place) + size)
+            place, count = place + size, count - size

@@ -80,11 +80,18 @@ class Checkpoints:
         """Never while one is being written, or a disk that hangs would stall training."""
         return time.monotonic() - self.tried_s > PERIOD_S and not self._turn.locked()
 
+    def source_of(self, snapshot: Snapshot) -> Path | None:
+        """The `--from` file, if that is all it is. A copy would lose --advance-scheduler."""
+        taken_s, path = self._imported or (None, None)
+        return path if taken_s == snapshot.taken_s else None
+
     async def resume(
         self, launch: Launch, plan: Plan, identity: dict[str, Any]
     ) -> Resumption | None:
         """Makes the newest whole checkpoint the current snapshot, or else the `--from` file."""
-        paths = [path for _, path in self._folder.checkpoint_files()]
+        if launch.fresh:
+            self._folder.disown_relatives()
+        paths = [path for _, path in self._folder.reachable_checkpoints()]
         from_source = launch.source is not None and not paths
         if launch.source and paths and identity.get("source") != str(launch.source):
             raise JobError(
@@ -107,7 +114,7 @@ class Checkpoints:
                 continue
             if not (block or from_source):
                 raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
-            found = _judge(path, block, plan, launch.source_step if from_source else None)
+            found = judge(path, block, plan, launch.source_step if from_source else None)
             snapshot = self._snapshots.accept(buffer.number, found.position, found.plan.facts())
             if from_source:
                 self._imported = snapshot.taken_s, path
@@ -138,9 +145,8 @@ class Checkpoints:
         block = snapshot.facts | attrs.asdict(snapshot.position) | {"completed": completed}
         with pin:
             async with self._turn:
-                # No consumer has restored it yet. A copy would lose --advance-scheduler.
-                if self._imported and self._imported[0] == snapshot.taken_s:
-                    return self._imported[1]
+                if source := self.source_of(snapshot):
+                    return source
                 written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
                 if self._written in written and path.exists():
                     return path
@@ -166,7 +172,7 @@ def _remove(files: Iterable[Path]) -> None:
             file.unlink()
 
 
-def _judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:
+def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:
     if not block:
         doubts = [] if source_step is not None else ["no --from-step, so it counts as step 0"]
         return Resumption(path, block, Position(source_step or 0), False, plan, tuple(doubts))
@@ -177,7 +183,7 @@ def _judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | Non
         raise JobError(f"cannot continue from {path}: {difference}; use --fresh to start again")
     if block["asked_microbatch"] == now["asked_microbatch"]:
         plan = attrs.evolve(plan, microbatch=block["microbatch"])
-    if (block["ranks"], block["microbatch"]) != (plan.outline.ranks, plan.microbatch):
+    if (block["ranks"], block["microbatch"]) != (plan.ranks, plan.microbatch):
         doubts.append("the batch is split differently")
     if not block.get("at_boundary", True):
         doubts.append("it was saved within a step or an evaluation")

@@ -11,9 +11,10 @@ import attrs
 from ..actors.messages import Failed, Halted, Returned
 from .folder import RunFolder
 from .journal import Journal, append
+from .member import Member
 from .recovery import Failure
 from .reports import GpuCost, Incarnation, Report, read_report
-from .term import Member, Term
+from .term import Term
 
 _RECENT = 256
 
@@ -31,8 +32,8 @@ class Costs:
         """How many incarnations have ended since the supervisor started."""
 
     def close(self, term: Term, ending: Failure | Halted | Returned) -> None:
-        for rank, member in enumerate(term.members):
-            cost = _cost(term, rank, member)
+        for member in term.members:
+            cost = _cost(term, member)
             if not isinstance(ending, Failure):
                 cost.outcome = "completed" if isinstance(ending, Returned) else "halted"
             else:
@@ -53,18 +54,18 @@ class Costs:
         ended = list(self._recent)[max(len(self._recent) - (self.ended - since), 0) :]
         report = Report(incarnations=ended, totals=copy.copy(self._totals))
         if live:
-            for rank, member in enumerate(live.members):
-                report.incarnations.append(_cost(live, rank, member))
+            for member in live.members:
+                report.incarnations.append(_cost(live, member))
                 report.totals.add(report.incarnations[-1])
         return report
 
 
-def _cost(term: Term, rank: int, member: Member) -> Incarnation:
+def _cost(term: Term, member: Member) -> Incarnation:
     child, gpu = member.child, member.metered.gpu
     steps = term.position.step - term.setting.position.step
     cost = Incarnation(
         actor=member.seat.name,
-        rank=rank,
+        rank=member.rank,
         incarnation=member.seat.incarnations,
         generation=term.generation.number,
         pid=child.pid,

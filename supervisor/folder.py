@@ -21,6 +21,7 @@ from ..actors.runtime.descriptors import Descriptor
 DEFAULT_PARENT = Path("runs")
 _OWN = ("run.json", "status.json", "events.jsonl*", "metrics*.jsonl", "reports.jsonl", "*.pt")
 _DIAL_S = 5
+_HOST_FOLDER = re.compile(r"node-\d+")
 _CHECKPOINT = re.compile(r"step-(\d{9,})\.pt")
 
 
@@ -79,7 +80,10 @@ class RunFolder:
 
     def identity(self) -> dict[str, Any]:
         """What `run.json` holds, or a new run's."""
-        return {"id": uuid.uuid4().hex[:12], **(read_json(self.record) or {})}
+        return {"id": uuid.uuid4().hex[:12], **self.recorded()}
+
+    def recorded(self) -> dict[str, Any]:
+        return read_json(self.record) or {}
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09d}.pt"
@@ -88,6 +92,27 @@ class RunFolder:
         """(step, path), newest first."""
         named = ((_CHECKPOINT.fullmatch(p.name), p) for p in self.checkpoints.glob("step-*.pt"))
         return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+
+    def host_folders(self) -> list["RunFolder"]:
+        """Those that other hosts of this run have made inside it."""
+        paths = sorted(self.path.glob("node-*/"))
+        return [RunFolder(path) for path in paths if _HOST_FOLDER.fullmatch(path.name)]
+
+    def relatives(self) -> list["RunFolder"]:
+        """The run's other folders on this disk. A host may get another node rank at each start."""
+        top = RunFolder(self.path.parent) if _HOST_FOLDER.fullmatch(self.path.name) else self
+        return [folder for folder in (top, *top.host_folders()) if folder.path != self.path]
+
+    def reachable_checkpoints(self) -> list[tuple[int, Path]]:
+        """Our own and our relatives', newest first, and ours first among those of one step."""
+        files = [file for each in (self, *self.relatives()) for file in each.checkpoint_files()]
+        return sorted(files, key=lambda file: -file[0])
+
+    def disown_relatives(self) -> None:
+        """Sets their checkpoints aside, so that a fresh run never continues from them."""
+        for folder in self.relatives():
+            with contextlib.suppress(FileNotFoundError):  # Its own host may be doing the same.
+                folder.checkpoints.rename(folder.path / f"earlier-{uuid.uuid4().hex[:8]}")
 
     @contextlib.contextmanager
     def socket_address(self) -> Iterator[str]:
@@ -172,17 +197,23 @@ def known_runs() -> list[RunFolder]:
     registry = _registry()
     paths = {link.resolve() for link in registry.iterdir()} if registry else set()
     live = {path for path in paths if RunFolder(path).is_live()}
-    local = {lock.parent.resolve() for lock in DEFAULT_PARENT.glob("*/lock")}
+    locks = (*DEFAULT_PARENT.glob("*/lock"), *DEFAULT_PARENT.glob("*/node-*/lock"))
+    local = {lock.parent.resolve() for lock in locks}
     return [RunFolder(path) for path in sorted(live | local)]
 
 
 def find_run(directory: str | os.PathLike[str] | None) -> RunFolder:
     """The run in `directory`; or else the one live run; or else the last one under `./runs`."""
     if directory is not None:
-        folder = RunFolder(Path(directory))
-        if not any(path.exists() for path in (folder.path / "lock", folder.reports, folder.status)):
+        top = RunFolder(Path(directory))
+        used = [
+            folder
+            for folder in (top, *top.host_folders())
+            if any(path.exists() for path in (folder.path / "lock", folder.reports, folder.status))
+        ]
+        if not used:
             raise JobError(f"there is no run in {directory}")
-        return folder
+        return next((folder for folder in used if len(used) == 1 or folder.is_live()), used[0])
     runs = known_runs()
     live = [run for run in runs if run.is_live()]
     live = [run for run in live if run.path.is_relative_to(Path.cwd())] or live

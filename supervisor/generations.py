@@ -107,7 +107,7 @@ class Templates:
 
     async def fork(
         self,
-        generation: Generation,
+        generation: Generation | None,
         name: str,
         blueprint: Blueprint,
         on_message: Handler,
@@ -117,11 +117,12 @@ class Templates:
         """Returns once the actor has started, or has died of its own code.
 
         A template or a standby that dies on the way is no failure of the actor's: we try again.
+        With no generation, the actor has torch and none of the user's code.
         """
         early: list[object] = []
 
         def receive(message: object) -> None:
-            if isinstance(message, Imported):
+            if isinstance(message, Imported) and generation:
                 generation.code.sources.setdefault(message.source.module, message.source)
             else:
                 on_message(message)
@@ -132,7 +133,7 @@ class Templates:
                 receive(message)
 
         for _ in range(_ATTEMPTS):
-            standby = generation.standing_by.pop(name, None)
+            standby = generation.standing_by.pop(name, None) if generation else None
             if standby and standby.stopped:
                 standby.kill()
                 standby = None
@@ -146,8 +147,9 @@ class Templates:
             except asyncio.CancelledError:
                 child.kill()
                 raise
-            if child.pid is None and generation.template:  # Its death may not be known yet.
-                await asyncio.wait([generation.template.exited], timeout=1)
+            template = generation.template if generation else self._base
+            if child.pid is None and template:  # Its death may not be known yet.
+                await asyncio.wait([template.exited], timeout=1)
         asyncio.get_running_loop().call_soon(catch_up)  # When the caller has taken note of it.
         return child
 
@@ -160,7 +162,9 @@ class Templates:
     def _spawn(self, template: Child, name: str, echo: bool) -> Child:
         return self._nursery.spawn(name, template=template, sinks=self._journal.sinks(name, echo))
 
-    async def _template_of(self, generation: Generation) -> Child:
+    async def _template_of(self, generation: Generation | None) -> Child:
+        if generation is None:
+            return self._base_template()
         async with generation.reviving:
             if generation.template is None or generation.retired:
                 return self._base_template()  # Its fork will import the recorded code itself.

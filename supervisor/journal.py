@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ class Journal:
     def __init__(self, folder: RunFolder, console: Console) -> None:
         self.console = console
         self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT)
+        self.on_said: Callable[[str, str, str, dict[str, Any]], None] = lambda *_: None
         self._folder = folder
         self._shown: deque[str] = deque(maxlen=64)
         folder.logs.mkdir(exist_ok=True)
@@ -44,6 +46,7 @@ class Journal:
     def say(self, event: str, message: str, style: str = "", **fields: Any) -> None:
         self.record(event, message, **fields)
         self.console.say(message, style)
+        self.on_said(event, message, style, fields)
 
     def warn(self, message: str, **fields: Any) -> None:
         self.record("warning", message, **fields)

@@ -6,6 +6,7 @@ import attrs
 
 from ..actors.code import Code
 from ..actors.job import JobError
+from .hosts.cluster import Cluster
 
 
 @attrs.frozen(kw_only=True)
@@ -19,6 +20,7 @@ class Launch:
     source: Path | None = None
     source_step: int | None = None
     advance_scheduler: bool = False
+    cluster: Cluster = attrs.Factory(Cluster)
     audit: str = ""
     kill_after: tuple[int, ...] = ()
 

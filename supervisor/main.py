@@ -5,6 +5,7 @@ import contextlib
 import os
 import resource
 import signal
+import sys
 import time
 import traceback
 from typing import Any
@@ -17,6 +18,8 @@ from .console import Console
 from .context import Context
 from .control import Control
 from .folder import RunFolder, write_json
+from .hosts.follower import Follower, RelayedRequests
+from .hosts.leader import Leader
 from .journal import Journal
 from .launch import Launch
 from .requests import Requests
@@ -52,6 +55,19 @@ def supervise(launch: Launch, detached: bool = False) -> int:
         return asyncio.run(_Supervisor(launch, folder, journal).run())
 
 
+def _assemble(context: Context, launch: Launch) -> tuple[Training, Status, Requests]:
+    if launch.cluster.node:
+        follower = Follower(context, launch)
+        status = Status(follower)
+        return follower, status, RelayedRequests(follower, status)
+    training = Leader(context, launch) if launch.cluster.nodes > 1 else Training(context, launch)
+    status = Status(training)
+    requests = Requests(training, status)
+    if isinstance(training, Leader):
+        training.requests = requests
+    return training, status, requests
+
+
 class _Supervisor:
     def __init__(self, launch: Launch, folder: RunFolder, journal: Journal) -> None:
         self._launch = launch
@@ -62,9 +78,8 @@ class _Supervisor:
 
     async def run(self) -> int:
         context = self._context = Context(self._folder, self._journal)
-        training = self._training = Training(context, self._launch)
-        self._status = Status(training)
-        self._requests = Requests(training, self._status)
+        training, self._status, self._requests = _assemble(context, self._launch)
+        self._training = training
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._on_bug)
         for number in GROUP_SIGNALS:
@@ -75,6 +90,7 @@ class _Supervisor:
                 try:
                     await self._train()
                 finally:
+                    await training.take_leave(sys.exception())
                     await self._finish()
         finally:
             await context.nursery.close()
@@ -97,8 +113,6 @@ class _Supervisor:
                 if (snapshot := training.durable) and snapshot.position.step:
                     await training.save(snapshot)
                 raise
-        else:
-            training.state = "completed"
 
     async def _finish(self) -> None:
         training, console = self._training, self._journal.console

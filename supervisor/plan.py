@@ -9,7 +9,7 @@ import attrs
 from ..actors import memory
 from ..actors.job import JobError, Outline
 from ..actors.messages import Lengths, Setting
-from ..actors.schedule import Position, Schedule, share
+from ..actors.schedule import Portion, Position, Schedule, share
 
 _AHEAD_BATCHES = 4
 _AHEAD_BYTES = 16 << 20  # Small samples are loaded further ahead, so that loads can be long.
@@ -27,10 +27,30 @@ class Plan:
     cuda: bool
     microbatch: int | None
     """The outline's, or less once it has been halved."""
+    nodes: int = 1
+    node: int = 0
+
+    @property
+    def ranks(self) -> int:
+        """On all hosts. The outline's are one host's."""
+        return self.outline.ranks * self.nodes
+
+    @property
+    def own_ranks(self) -> range:
+        return range(self.node * self.outline.ranks, (self.node + 1) * self.outline.ranks)
+
+    @property
+    def portion(self) -> Portion:
+        return Portion.of(self.outline.batch_size, self.ranks, self.own_ranks)
+
+    @property
+    def own_outline(self) -> Outline:
+        """With this host's portion for a batch, which is what its slots must hold."""
+        return attrs.evolve(self.outline, batch_size=self.portion.count)
 
     @property
     def largest_share(self) -> int:
-        return len(share(self.outline.batch_size, self.outline.ranks, 0))
+        return len(share(self.outline.batch_size, self.ranks, 0))
 
     def facts(self) -> dict[str, Any]:
         """What a checkpoint's block records, besides where the run stood."""
@@ -40,7 +60,7 @@ class Plan:
             "batch_size": outline.batch_size,
             "dataset_length": self.lengths.dataset,
             "order": self.lengths.order or ("shuffled" if outline.shuffle else "sequential"),
-            "ranks": outline.ranks,
+            "ranks": self.ranks,
             "microbatch": self.microbatch,
             "asked_microbatch": outline.microbatch,
             "total_steps": self.schedule.total_steps,
@@ -54,7 +74,8 @@ class Plan:
             schedule=self.schedule,
             lengths=self.lengths,
             policy=self.outline.policy,
-            ranks=self.outline.ranks,
+            ranks=self.ranks,
+            own_ranks=self.own_ranks,
             microbatch=self.microbatch,
             cuda=self.cuda,
             position=position,
@@ -73,9 +94,10 @@ class Plan:
 
     def describe(self) -> str:
         outline, largest = self.outline, self.largest_share
-        smallest = outline.batch_size // outline.ranks
-        text = f"batches of {outline.batch_size} on {count(outline.ranks, 'rank')}"
-        if outline.ranks > 1:
+        smallest = outline.batch_size // self.ranks
+        text = f"batches of {outline.batch_size} on {count(self.ranks, 'rank')}"
+        text += f" of {self.nodes} hosts" * (self.nodes > 1)
+        if self.ranks > 1:
             text += f" ({largest}{f' or {smallest}' * (smallest != largest)} samples each)"
         if self.microbatch and self.microbatch < largest:
             text += f", in {-(-largest // self.microbatch)} microbatches of "
@@ -106,16 +128,16 @@ def default_workers() -> int:
     return max(2, min(len(os.sched_getaffinity(0)) - 1, 8))
 
 
-def check_outline(outline: Outline, gpus: int) -> None:
+def check_outline(outline: Outline, gpus: int, nodes: int = 1) -> None:
     """What can be refused before any dataset is built."""
-    if outline.ranks > outline.batch_size:
+    if outline.ranks * nodes > outline.batch_size:
         raise JobError(
-            f"{outline.ranks} ranks cannot share a batch of {outline.batch_size}: "
+            f"{outline.ranks * nodes} ranks cannot share a batch of {outline.batch_size}: "
             "each needs at least one sample"
         )
     if gpus and outline.ranks > gpus:
         raise JobError(f"{outline.ranks} ranks need as many GPUs, but only {gpus} can be seen")
-    if outline.slots is not None:
+    if outline.slots is not None and nodes == 1:
         check_slots(outline, outline.slots)
 
 
@@ -128,8 +150,8 @@ def check_slots(outline: Outline, slots: int) -> None:
         )
 
 
-def make_plan(outline: Outline, lengths: Lengths, gpus: int) -> Plan:
-    check_outline(outline, gpus)
+def make_plan(outline: Outline, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0) -> Plan:
+    check_outline(outline, gpus, nodes)
     epoch_steps = None if lengths.epoch is None else lengths.epoch // outline.batch_size
     if epoch_steps == 0 and outline.steps != 0:
         if lengths.dataset == 0:
@@ -150,7 +172,10 @@ def make_plan(outline: Outline, lengths: Lengths, gpus: int) -> Plan:
         evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
         evaluate_initially=outline.evaluate_initially,
     )
-    return Plan(outline, lengths, schedule, gpus > 0, outline.microbatch)
+    plan = Plan(outline, lengths, schedule, gpus > 0, outline.microbatch, nodes, node)
+    if outline.slots is not None:
+        check_slots(plan.own_outline, outline.slots)
+    return plan
 
 
 def sample_difference(was: dict[str, Any], now: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from ..actors.job import Policy
+from ..actors.job import JobError, Policy
 from ..actors.memory import format_bytes
 from ..actors.messages import Clock, Phase
 from ..actors.runtime.restart import backoff_s
@@ -19,6 +19,13 @@ _FIRST = {Clock.FIRST_STEP: Clock.STEP, Clock.FIRST_GROUP: Clock.GROUP}
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parallel/)")
 
 
+class HostLost(JobError):
+    def __init__(self, node: int, cause: str) -> None:
+        super().__init__(f"host {node} was lost: {cause}")
+        self.node = node
+        self.cause = cause
+
+
 @attrs.frozen
 class Failure:
     actor: str
@@ -26,7 +33,7 @@ class Failure:
     detail: str = ""
     """A traceback or a stack."""
     kind: str = "error"
-    """A consumer's `Failed.kind`; or `death`, `hang`, `data` or `requested`."""
+    """A consumer's `Failed.kind`; or `death`, `hang`, `data`, `requested`, or `host`."""
     rank: int | None = None
     phase: Phase | None = None
     step: int = 0
@@ -36,6 +43,13 @@ class Failure:
     on_gpu: bool = False
     stacks: dict[int, str] = attrs.Factory(dict)
 
+    @classmethod
+    def of(cls, error: JobError) -> "Failure":
+        """Of an error that kept the consumers from starting."""
+        if isinstance(error, HostLost):
+            return cls(f"host {error.node}", error.cause, kind="host")
+        return cls("job", str(error), getattr(error, "detail", ""), "data")
+
     def to_json(self) -> dict[str, Any]:
         return attrs.asdict(self) | {"phase": None if self.phase is None else str(self.phase)}
 
@@ -43,6 +57,8 @@ class Failure:
         if self.kind == "data":
             return self.cause
         where = f"{'in' if self.in_step else 'after'} step {self.step}"
+        if self.kind == "host":
+            return f"{self.actor} was lost {where}: {self.cause}"
         if self.phase is None:
             return f"the {self.actor} failed {where}: {self.cause}"
         text = f"rank {self.rank} failed {where} ({self.phase}): {self.cause}"
@@ -80,7 +96,7 @@ class RecoveryPolicy:
     def on_failure(
         self, failure: Failure, retries: int, microbatch: int | None, share: int
     ) -> Retry | Shrink | GiveUp:
-        if failure.kind == "requested":
+        if failure.kind in ("requested", "host"):
             return Retry()
         splittable = failure.kind == "memory" and failure.in_step and microbatch is not None
         if splittable and (size := min(microbatch or 0, share)) > 1:
@@ -90,6 +106,33 @@ class RecoveryPolicy:
         if final or len(self.streak) > retries:
             return GiveUp()
         return Retry(backoff_s(len(self.streak), 0.05))
+
+
+@attrs.frozen
+class Sighting:
+    rank: int
+    stopped: bool
+    phase: int
+    stack: str
+
+
+def blame_hang(suspect: int, cause: str, clock: int, sightings: Sequence[Sighting]) -> Failure:
+    """The failure behind the suspect's running out of time on this clock."""
+    blamed = next(each for each in sightings if each.rank == suspect)
+    stopped = [each.stopped for each in sightings]
+    # Evaluation groups do not wait for each other, so there the clock names the right rank.
+    if any(stopped) or clock not in (Clock.FIRST_GROUP, Clock.GROUP):
+        phases, stacks = [each.phase for each in sightings], [each.stack for each in sightings]
+        blamed = sightings[hung_rank(stopped, phases, stacks)]
+    return Failure(
+        f"consumer-{blamed.rank}",
+        "stopped by a signal" if blamed.stopped else cause,
+        blamed.stack,
+        "hang",
+        blamed.rank,
+        Phase(blamed.phase),
+        stacks={each.rank: each.stack for each in sightings},
+    )
 
 
 def hung_rank(stopped: Sequence[bool], phases: Sequence[int], stacks: Sequence[str]) -> int:

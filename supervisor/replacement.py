@@ -54,16 +54,15 @@ async def prepare(context: Context, old: Setup, wish: Wish, number: int, slots: 
     code = parse_job(wish.job or f"{was.path}:{was.name}", args)
     generation = await context.templates.load(attrs.evolve(code, aliases=was.aliases), number)
     outline = _merge(old, generation.description.outline, wish)
-    plan = make_plan(
-        outline, await _lengths(context, old, generation, wish), generation.description.gpus
-    )
+    lengths = await _lengths(context, old, generation, wish)
+    plan = make_plan(outline, lengths, generation.description.gpus, old.plan.nodes, old.plan.node)
     if difference := sample_difference(old.plan.facts(), plan.facts()):
         raise JobError(f"{difference}, which would change the run's samples")
     if not wish.data:
-        check_slots(outline, slots)
+        check_slots(plan.own_outline, slots)
     if wish.microbatch is None and outline.microbatch == old.plan.outline.microbatch:
         plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
-    for rank in range(outline.ranks):  # So that the pause does not include the forks.
+    for rank in plan.own_ranks:  # So that the pause does not include the forks.
         context.templates.stand_by(generation, f"consumer-{rank}", rank == 0)
     edits = _edits(was, generation.code)
     setup = Setup(generation, plan, generation if wish.data else old.data_generation)
@@ -131,7 +130,7 @@ def _edits(old: Code, new: Code) -> list[str]:
 def _differences(old: Plan, new: Plan, wish: Wish) -> list[str]:
     def settings(plan: Plan) -> dict[str, object]:
         return {
-            "ranks": plan.outline.ranks,
+            "ranks": plan.ranks,
             "microbatch": plan.microbatch,
             "steps": plan.schedule.total_steps,
             "steps between evaluations": plan.schedule.evaluate_every,

@@ -11,7 +11,7 @@ from ..actors.messages import Refusal
 from ..actors.runtime.child import Child
 from .context import Seat
 from .plan import count
-from .replacement import Wish, prepare
+from .replacement import Wish
 from .status import ROLES, Status
 from .term import REQUESTED
 from .training import ENDED, Training
@@ -100,8 +100,7 @@ class Requests:
             raise BadRequest(str(error)) from None
         progress("importing the new code")
         try:
-            number, slots = training.setup.generation.number + 1, training.supply.sizing.slots
-            replacement = await prepare(self._context, training.setup, wish, number, slots)
+            replacement = await training.stage(wish)
             if (total := replacement.setup.plan.schedule.total_steps) < training.step:
                 raise JobError(f"the new job has {total} steps, and the run is at {training.step}")
             progress("waiting for a boundary between steps")
@@ -118,8 +117,7 @@ class Requests:
                 raise verdict
             return verdict
         finally:
-            setup = training.setup
-            self._context.templates.retire(keep={setup.generation, setup.data_generation})
+            training.retire_others()
 
     async def _pause(self) -> Result:
         training = self._training
@@ -195,6 +193,6 @@ class Requests:
     def _seat(self, name: str) -> Seat:
         seats = self._seats()
         for seat in seats:
-            if name in (seat.name, seat.name.removesuffix("-0")):
+            if name in (seat.name, seat.role):
                 return seat
         raise BadRequest(f"there is no actor {name!r}, only {', '.join(s.name for s in seats)}")

@@ -68,7 +68,9 @@ class Status:
             "helpers": [{"name": c.name, "role": role, "pid": c.pid} for role, c in helpers],
             "events": list(context.journal.recent),
         }
-        return status | self._progress() | self._slots() if training.prepared else status
+        if training.prepared:
+            status |= self._progress() | self._slots()
+        return status | training.shared_status()
 
     def history(self) -> dict[str, Any]:
         training = self._training
@@ -103,7 +105,7 @@ class Status:
             "batch_size": plan.outline.batch_size,
             "generation": setup.generation.number,
             "microbatch": plan.microbatch,
-            "ranks": plan.outline.ranks,
+            "ranks": plan.ranks,
             "workers": training.supply.workers,
             "samples_per_s": round(speed * plan.outline.batch_size, 1),
             "left_s": round(max(plan.schedule.total_steps - step, 0) / speed, 1) if speed else None,
@@ -122,6 +124,7 @@ class Status:
             return {}
         slots = {**view.counts, "slot_bytes": training.supply.sizing.slot_bytes, "map": view.spans}
         slots |= {"mark": view.mark, "frontier": view.frontier, "limit": view.limit}
+        slots["portion"] = training.supply.portion.count, training.supply.portion.batch_size
         sets = training.setup.plan.lengths.sets
         return {
             "slots": slots,
@@ -136,7 +139,7 @@ class Status:
         """Fewer ranks leave seats behind."""
         if seat.role != "consumer" or seat.occupant:
             return True
-        return int(seat.name.rpartition("-")[2]) < self._training.setup.plan.outline.ranks
+        return int(seat.name.rpartition("-")[2]) in self._training.setup.plan.own_ranks
 
     def _actor(self, seat: Seat) -> dict[str, Any]:
         child = None if self._training.state in ENDED else seat.occupant

@@ -82,18 +82,24 @@ class Supply:
 
     async def size(self, plan: Plan, step: int) -> Sizing:
         """Makes the slots, to fit the sample that will be needed first."""
-        slot_bytes, first = _UNSIZED_SLOT_BYTES, step * plan.outline.batch_size
+        slot_bytes, portion = _UNSIZED_SLOT_BYTES, plan.portion
         if step < plan.schedule.total_steps:
-            slot_bytes = await self._prime(TRAINING, first, first + 1) or slot_bytes
+            first = (portion.id_at(step * portion.count + at) for at in (0, 1))
+            slot_bytes = await self._prime(TRAINING, *first) or slot_bytes
         elif plan.lengths.sets:
             slot_bytes = await self._prime(next(iter(plan.lengths.sets)), 0) or slot_bytes
-        sizing = self.sizing = size_slots(plan.outline, self.workers, slot_bytes)
+        self.portion = portion
+        sizing = self.sizing = size_slots(plan.own_outline, self.workers, slot_bytes)
         ring = shared_memory("slots")
         os.ftruncate(ring.fileno(), sizing.slots * slot_bytes)
         if "memfd:" not in os.readlink(f"/proc/self/fd/{ring.fileno()}"):  # Its disk may fill.
             memory.allocate(ring, 0, sizing.slots * slot_bytes, "the slots")
         self.ring = RingHandle(ring, shared_memory("spill"), sizing.slots, slot_bytes)
         return sizing
+
+    @property
+    def retained_steps(self) -> int:
+        return self.sizing.retained_steps(self.portion.count)
 
     async def open(self, plan: Plan, step: int) -> Child:
         """The ledger. If it has died, or the workers are in trouble, all of them start again."""
@@ -104,7 +110,7 @@ class Supply:
         if self._ledger is None:
             policy = plan.outline.policy
             terms = Terms(
-                plan.outline.batch_size,
+                self.portion.count,
                 self.sizing.slots,
                 self.sizing.ahead,
                 step,
@@ -112,7 +118,9 @@ class Supply:
                 attempts=max(policy.retries, 1) + 1,
                 substitute=policy.on_bad_sample == "substitute",
             )
-            self._ledger = self._context.start_own(self._seat, LEDGER, self._on_message, terms)
+            self._ledger = self._context.start_own(
+                self._seat, LEDGER, self._on_message, terms, self.portion
+            )
             self._context.notify()
         return self._ledger
 
@@ -202,7 +210,7 @@ class Supply:
         if self._ledger and child.alive:
             number = self._employed[seat.name] = next(self._numbers)
             near, far = pipe()
-            child.tell(Employ(number, self.ring, near, self._primed))
+            child.tell(Employ(number, self.ring, near, self._primed, self.portion))
             self._ledger.tell(Hire(number, far))
             self._ledger.tell(Parked(number, seat.parked))
             del near, far

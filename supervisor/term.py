@@ -6,7 +6,6 @@ only then is the cause chosen: a peer's connection error may arrive before the d
 
 import asyncio
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -15,17 +14,18 @@ from typing import Protocol
 import attrs
 
 from ..actors.coordinator.protocol import Agreed, HaltAsked, Sums
+from ..actors.job import JobError
 from ..actors.ledger.protocol import Covered, Rewound
 from ..actors.messages import (
     CONSUMER,
     COORDINATOR,
     Appointment,
-    Clock,
     Disband,
     Entered,
     Failed,
     Form,
     Halted,
+    Meeting,
     Metered,
     Phase,
     Returned,
@@ -38,28 +38,18 @@ from ..actors.messages import (
     Warned,
 )
 from ..actors.runtime.child import Child, Exit
-from ..actors.runtime.descriptors import pipe, shared_memory
+from ..actors.runtime.descriptors import Descriptor, pipe, shared_memory
 from ..actors.runtime.errors import ActorDied
-from .context import Context, Seat
+from ..actors.schedule import Position
+from .context import Context
 from .generations import Generation
-from .recovery import Failure, Timeouts, hung_rank
+from .member import Member
+from .recovery import Failure, Sighting, Timeouts, blame_hang
 from .snapshots import Snapshot, Snapshots
 from .supply import Supply, name_sample
 
 _BLAME_S = 0.5  # How long a connection error waits for the death that would explain it.
-_HALT_GRACE_S = 5.0
-_EXIT_GRACE_S = 60.0  # For the user's exit handlers, which may be uploading a run's records.
 REQUESTED = "restarted on request"
-
-
-@attrs.define
-class Member:
-    seat: Seat
-    child: Child
-    began_s: float = attrs.Factory(time.monotonic)
-    entered: Entered | None = None
-    metered: Metered = attrs.Factory(Metered)
-    outcome: Failed | Halted | Returned | None = None
 
 
 class Listener(Protocol):
@@ -87,12 +77,16 @@ class Term:
     def __attrs_post_init__(self) -> None:
         self.position = self.setting.position
         self.members: list[Member] = []
+        """The consumers on this host."""
         self.reused = 0
         self.recovery_s: float | None = None
         self.left_s = 0.0
         self.entered = False
         self._failures: list[Failure] = []
-        self._halting = self._owed_spare = self._over = False
+        self._entries: dict[int, Entered] = {}
+        self._outcomes: dict[int, Halted | Returned] = {}
+        self._halting = self._owed_spare = self._over = self._hung = False
+        self._carried_s = 0.0
         self._coordinator: Child | None = None
 
     async def run(self, ledger: Child) -> Failure | Halted | Returned:
@@ -117,25 +111,58 @@ class Term:
         if self.members:
             self.members[0].child.tell(TakeSnapshot())
 
+    def fail(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        self.context.notify()
+
+    def hear(self, rank: int, news: Entered | Halted | Returned) -> None:
+        if isinstance(news, Entered):
+            self._entries[rank] = news
+            self.entered = len(self._entries) == self.setting.ranks
+            if self.entered:
+                logged = _total(self._entries[rank].logged for rank in sorted(self._entries))
+                self.listener.on_entered(self, attrs.evolve(self._entries[0], logged=logged))
+        else:
+            self._outcomes[rank] = news
+        self.context.notify()
+
+    def suspect(self, rank: int, cause: str, clock: int) -> None:
+        """A rank has run out of time. It may only be waiting for the one that hangs."""
+        if not self._hung:
+            self._hung = True
+            self.context.nursery.background(self._diagnose(rank, cause, clock))
+
+    async def sight(self, clock: int) -> list[Sighting]:
+        self.timeouts.on_hang(0 if any(m.child.stopped for m in self.members) else clock)
+        return await asyncio.gather(*(member.sight() for member in self.members))
+
     def _on_coordinator(self, message: object) -> None:
         if isinstance(message, Agreed):
             self.position = message.position
             self.listener.on_agreed(self, message)
-        elif isinstance(message, Snapshotted) and self._coordinator:
+        elif isinstance(message, Snapshotted):
             position = message.position
             snapshot = self.snapshots.accept(message.buffer, position, self.setting.facts)
+            self.forget_rows(position)
+            self.listener.on_snapshot(self, snapshot)
+            self._acknowledge(position)
+            self.context.notify()
+
+    def _acknowledge(self, position: Position) -> None:
+        """Frees the slots that the newest snapshot covers, and lets rank 0 take another."""
+        if self._coordinator:
             horizon = self.setting.schedule.horizon(position)
             self._coordinator.tell(Covered(self.number, position.step, horizon))
-            self._owed_spare = True
-            self._keep_rows(lambda step: (step, False) >= position.order)
-            self.listener.on_snapshot(self, snapshot)
-            self.offer_spare()
-            self.context.notify()
+        self._owed_spare = True
+        self.offer_spare()
 
     def offer_spare(self) -> None:
         if self._owed_spare and self.members and (spare := self.snapshots.offer()):
             self._owed_spare = False
-            self.members[0].child.tell(spare)
+            self.members[0].child.tell(attrs.evolve(spare, carried_s=self._carried_s))
+
+    def forget_rows(self, covered: Position) -> None:
+        self._keep_rows(lambda step: (step, False) >= covered.order)
 
     def _keep_rows(self, is_wanted: Callable[[int], bool]) -> None:
         for key in [key for key in self.rows if not is_wanted(key.step)]:
@@ -148,28 +175,27 @@ class Term:
             coordinator = context.start_own(seat, COORDINATOR, self._on_coordinator)
         coordinator.on_message = self._on_coordinator
         self._coordinator = coordinator
-        commits, reads, votes = pipe(), [], []
-        for _ in range(setting.ranks):
-            reads.append(pipe())
-            votes.append(pipe())
-        schedule = setting.schedule
+        commits, schedule = pipe(), setting.schedule
+        reads = {rank: pipe() for rank in setting.own_ranks}
+        votes = {rank: pipe() for rank in setting.own_ranks}
         rewound = Rewound(
             self.number, position.step, schedule.horizon(position), schedule.total_steps
         )
-        ledger.tell(Rewind(rewound, commits[0], tuple(ends[0] for ends in reads)))
+        ledger.tell(Rewind(rewound, commits[0], {rank: ends[0] for rank, ends in reads.items()}))
         slack = min(
             setting.ahead_steps, setting.retained_steps, setting.policy.snapshot_every or math.inf
         )
-        ranks = tuple(ends[0] for ends in votes)
-        coordinator.tell(Form(self.number, position, commits[1], ranks, int(slack)))
+        ranks = tuple(ends[0] for ends in votes.values())
+        self._convene(
+            coordinator, Form(self.number, position, commits[1], ranks, int(slack), setting.ranks)
+        )
         if self._halting:
             coordinator.tell(HaltAsked(self.number))
         context.nursery.background(self._count_reused())
-        rendezvous = shared_memory("rendezvous") if setting.ranks > 1 else None
-        current = self.snapshots.current
+        rendezvous, current = self._rendezvous(), self.snapshots.current
         # Steps that are replayed under another split end in other weights, so later rows go too.
         self._keep_rows(lambda step: (step, False) == position.order)
-        for rank in range(setting.ranks):
+        for rank in setting.own_ranks:
             appointment = Appointment(
                 self.generation.code,
                 setting,
@@ -183,93 +209,85 @@ class Term:
                 {key: row for key, row in self.rows.items() if key.group % setting.ranks == rank},
                 self.halt_on_entry,
             )
-            await self._appoint(appointment)
-        self._owed_spare = True
+            try:
+                await self._appoint(appointment)
+            except JobError as error:
+                return self.fail(Failure.of(error))
+        self._owed_spare = 0 in setting.own_ranks
         self.offer_spare()
+
+    def _convene(self, coordinator: Child, form: Form) -> None:
+        coordinator.tell(form)
+
+    def _rendezvous(self) -> Descriptor | Meeting | None:
+        return shared_memory("rendezvous") if self.setting.ranks > 1 else None
 
     async def _appoint(self, appointment: Appointment) -> None:
         rank, seat = appointment.rank, self.context.seat("consumer", appointment.rank)
-        on_message = functools.partial(self._on_consumer, rank)
         child = await self.context.templates.fork(
-            self.generation, seat.name, CONSUMER, on_message, appointment, echo=rank == 0
+            self.generation,
+            seat.name,
+            CONSUMER,
+            lambda message: self._on_consumer(member, message),
+            appointment,
+            echo=rank == 0,
         )
-        self.members.append(Member(seat, seat.fill(child)))
+        member = Member(rank, seat, seat.fill(child))
+        self.members.append(member)
         child.patience = self.timeouts
-        child.on_hang = lambda _, cause: self.context.nursery.background(self._on_hang(rank, cause))
-        child.exited.add_done_callback(lambda done: self._on_exit(rank, done.result()))
+        child.on_hang = lambda _, cause: self._on_overdue(member, cause)
+        child.exited.add_done_callback(lambda done: self._on_exit(member, done.result()))
 
     async def _count_reused(self) -> None:
         if view := await self.supply.view():
             self.reused = sum(view.counts[state] for state in ("ready", "leased", "retained"))
 
-    def _on_consumer(self, rank: int, message: object) -> None:
-        member = self.members[rank]
+    def _on_consumer(self, member: Member, message: object) -> None:
         match message:
             case Metered():
                 member.metered = message
-                return
             case RowFinished(key, row):
                 self.rows[key] = row
-                return
             case Warned(text):
                 self.context.journal.warn_once(text)
             case Entered():
-                member.entered = message
-                self.entered = sum(bool(m.entered) for m in self.members) == self.setting.ranks
-                if self.entered and (first := self.members[0].entered):
-                    logged = _total(m.entered.logged for m in self.members if m.entered)
-                    self.listener.on_entered(self, attrs.evolve(first, logged=logged))
+                self.hear(member.rank, message)
             case Failed(_, Phase.AFTER_THE_LOOP, "clean exit"):
-                member.outcome = Returned({})  # Its peers may still have the model to save.
-            case Failed(fault, phase, kind):
+                self._on_consumer(member, Returned({}))  # Its peers may have the model to save.
+            case Failed(fault, phase, kind, shortfall_bytes, on_gpu):
                 member.outcome = message
                 failure = Failure(
-                    member.seat.name, fault.summary, fault.traceback, kind, rank, phase
+                    member.seat.name, fault.summary, fault.traceback, kind, member.rank, phase
                 )
-                self._failures.append(
-                    attrs.evolve(
-                        failure, shortfall_bytes=message.shortfall_bytes, on_gpu=message.on_gpu
-                    )
-                )
+                self.fail(attrs.evolve(failure, shortfall_bytes=shortfall_bytes, on_gpu=on_gpu))
             case Halted() | Returned():
                 member.outcome = message
-        self.context.notify()
+                self.hear(member.rank, message)
 
-    def _on_exit(self, rank: int, exit: Exit) -> None:
-        member = self.members[rank]
+    def _on_exit(self, member: Member, exit: Exit) -> None:
         if member.outcome is None and not exit.expected and not self._over:
-            kind = "requested" if exit.cause == REQUESTED else "death"
-            phase = Phase(exit.reading.phase)
-            self._failures.append(
-                Failure(member.seat.name, exit.cause, exit.detail, kind, rank, phase)
-            )
+            failure = _death(member.seat.name, exit)
+            self.fail(attrs.evolve(failure, rank=member.rank, phase=Phase(exit.reading.phase)))
         self.context.notify()
 
-    async def _on_hang(self, rank: int, cause: str) -> None:
-        children = [member.child for member in self.members]
-        if self.members[rank].outcome or self._over:
-            return children[rank].kill()
-        for child in children:
-            child.on_hang = lambda *_: None
-        readings = [child.reading() for child in children]
-        stopped = [child.stopped for child in children]
-        self.timeouts.on_hang(0 if any(stopped) else readings[rank].clock)
-        stacks = await asyncio.gather(*(child.stack() for child in children))
-        # Evaluation groups do not wait for each other, so there the clock names the right rank.
-        if any(stopped) or readings[rank].clock not in (Clock.FIRST_GROUP, Clock.GROUP):
-            rank = hung_rank(stopped, [reading.phase for reading in readings], stacks)
-        cause = "stopped by a signal" if stopped[rank] else cause
-        failure = Failure(
-            children[rank].name, cause, stacks[rank], "hang", rank, Phase(readings[rank].phase)
-        )
-        self._failures.append(attrs.evolve(failure, stacks=dict(enumerate(stacks))))
-        self.context.notify()
+    def _on_overdue(self, member: Member, cause: str) -> None:
+        if member.outcome or self._over:
+            member.child.kill()
+        else:
+            self.suspect(
+                member.rank, cause, 0 if member.child.stopped else member.child.reading().clock
+            )
+
+    async def _diagnose(self, rank: int, cause: str, clock: int) -> None:
+        sightings = await self.sight(clock)
+        if any(each.rank == rank for each in sightings):  # Or else its host has been lost.
+            self.fail(blame_hang(rank, cause, clock, sightings))
 
     def _causes(self) -> list[Failure]:
         return [failure for failure in self._failures if failure.kind != "connection"]
 
     def _count(self, kind: type) -> int:
-        return sum(isinstance(member.outcome, kind) for member in self.members)
+        return sum(isinstance(outcome, kind) for outcome in self._outcomes.values())
 
     def _data_failure(self) -> Failure | None:
         stuck = self.supply.stuck
@@ -285,7 +303,7 @@ class Term:
         return bool(
             self._failures
             or self._count(Halted)
-            or self._count(Returned) == len(self.members)
+            or self._count(Returned) == self.setting.ranks
             or (self._halting and not self.entered)
             or not (ledger.alive and self._coordinator and self._coordinator.alive)
         )
@@ -303,23 +321,14 @@ class Term:
 
         await self.context.until(is_saved)
         await self.context.until(
-            lambda: self._failures or all(m.outcome for m in self.members), 1.0
+            lambda: self._failures or len(self._outcomes) == self.setting.ranks, 1.0
         )
 
     async def _disband(self, ledger: Child) -> Failure | Halted | Returned:
-        returned = self._count(Returned) == len(self.members)
-        coordinator = self._coordinator
-        dead = [child for child in (ledger, coordinator) if child and not child.alive]
-        self._over = True
-        await asyncio.gather(*(m.child.stop(_grace_s(m, returned)) for m in reversed(self.members)))
-        if coordinator:
-            with contextlib.suppress(ActorDied):
-                await coordinator.ask(Disband())
-        if not returned:
-            for child in dead:
-                exit = await child.wait()
-                kind = "requested" if exit.cause == REQUESTED else "death"
-                self._failures.insert(0, Failure(child.name, exit.cause, exit.detail, kind))
+        returned = self._count(Returned) == self.setting.ranks
+        deaths = [] if returned else self._deaths(ledger)
+        await self._stop_consumers(returned)
+        self._failures[:0] = deaths
         failures = self._causes() or ([] if self._count(Halted) else self._failures)
         failure = failures[0] if failures else self._data_failure() if self.entered else None
         if returned and not self.setting.schedule.is_final(self.snapshots.position):
@@ -327,15 +336,31 @@ class Term:
                 "coordinator", "it died before the last step was committed", kind="death"
             )
         elif returned:
-            outcomes = (member.outcome for member in self.members)
+            outcomes = (self._outcomes[rank] for rank in sorted(self._outcomes))
             return Returned(_total(o.logged for o in outcomes if isinstance(o, Returned)))
         return self._place(failure) if failure else Halted()
+
+    def _deaths(self, ledger: Child) -> list[Failure]:
+        dead = (child for child in (self._coordinator, ledger) if child and not child.alive)
+        return [_death(child.name, child.exited.result()) for child in dead]
+
+    async def _stop_consumers(self, returned: bool) -> None:
+        self._over = True
+        await asyncio.gather(*(member.stop(returned) for member in reversed(self.members)))
+        if self._coordinator:
+            with contextlib.suppress(ActorDied):
+                await self._coordinator.ask(Disband())
 
     def _place(self, failure: Failure) -> Failure:
         evaluating = self.setting.schedule.evaluation_due(self.position)
         phase = failure.phase
         in_step = phase is not None and Phase.LOADING <= phase <= Phase.UPDATE and not evaluating
         return attrs.evolve(failure, step=self.position.step + in_step, in_step=in_step)
+
+
+def _death(actor: str, exit: Exit) -> Failure:
+    kind = "requested" if exit.cause == REQUESTED else "death"
+    return Failure(actor, exit.cause, exit.detail, kind)
 
 
 def _total(by_rank: Iterable[Sums]) -> Sums:
@@ -345,10 +370,3 @@ def _total(by_rank: Iterable[Sums]) -> Sums:
             before = totals.get(name, (0.0, 0))
             totals[name] = before[0] + total, before[1] + count
     return totals
-
-
-def _grace_s(member: Member, returned: bool) -> float:
-    outcome = member.outcome
-    if returned or (isinstance(outcome, Failed) and outcome.kind == "clean exit"):
-        return _EXIT_GRACE_S
-    return _HALT_GRACE_S if isinstance(outcome, Halted) else 0.0

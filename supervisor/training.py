@@ -26,6 +26,8 @@ from ..actors.messages import (
     Setting,
     Write,
 )
+from ..actors.runtime.child import Child
+from ..actors.schedule import Position
 from .archive import archive
 from .checkpoints import Checkpoints, Resumption
 from .context import Context
@@ -38,7 +40,7 @@ from .outage import Outage
 from .pace import Pace
 from .plan import check_outline, default_workers, make_plan, override
 from .recovery import Failure, GiveUp, RecoveryPolicy, Retry, Shrink, Timeouts
-from .replacement import Replacement, Setup
+from .replacement import Replacement, Setup, Wish, prepare
 from .snapshots import Snapshot, Snapshots
 from .supply import Supply
 from .term import Term
@@ -48,6 +50,8 @@ ENDED = ("completed", "stopped", "failed")
 
 
 class Training:
+    setup: Setup
+
     def __init__(self, context: Context, launch: Launch) -> None:
         self.context = context
         self.launch = launch
@@ -81,49 +85,78 @@ class Training:
         self._left_s = 0.0
 
     async def prepare(self) -> bool:
-        """Raises `JobError` for bad input. Returns False if the run is complete already."""
-        launch, folder = self.launch, self.context.folder
+        """Raises `JobError` for bad input. Returns False if the run has ended without beginning."""
+        await self._load()
+        found = self._resumption = await self._resume()
+        if found and found.completed:
+            self.state, self.summary = "completed", found.describe_completion()
+            return False
+        if found:
+            self.setup = attrs.evolve(self.setup, plan=found.plan)
+        await self._begin(found.position if found else None)
+        return True
+
+    async def _load(self) -> None:
+        launch, cluster = self.launch, self.launch.cluster
         generation = await self.context.templates.load(launch.code, 1)
         outline = override(generation.description.outline, launch.overrides)
-        check_outline(outline, generation.description.gpus)
+        gpus = generation.description.gpus
+        check_outline(outline, gpus, cluster.nodes)
         self.timeouts = Timeouts(outline.policy)
         workers = outline.workers or default_workers()
         self.supply = Supply(self.context, generation, workers, self.timeouts)
         self.supplied = True
-        plan = make_plan(outline, await self.supply.begin(), generation.description.gpus)
+        plan = make_plan(outline, await self.supply.begin(), gpus, cluster.nodes, cluster.node)
         self.setup = Setup(generation, plan, generation)
-        found = self._resumption = await self.checkpoints.resume(launch, plan, self.identity)
-        if found and found.completed:
-            self._journal.console.say(found.describe_completion())
-            return False
-        if found:
-            self.setup = attrs.evolve(self.setup, plan=found.plan)
-        await self.supply.size(plan, self.snapshots.position.step)
-        self.policy = RecoveryPolicy(self.snapshots.position.step)
-        self.metrics = Metrics(folder.metrics, found.position if found else None)
+
+    async def _resume(self) -> Resumption | None:
+        return await self.checkpoints.resume(self.launch, self.setup.plan, self.identity)
+
+    async def _begin(self, start: Position | None) -> None:
+        plan, folder, step = self.setup.plan, self.context.folder, start.step if start else 0
+        await self.supply.size(plan, step)
+        self.policy = RecoveryPolicy(step)
+        self.metrics = Metrics(folder.metrics, start)
         write_json(folder.record, self.identity)
         self.prepared = True
-        self._journal.say(
-            "started", self.setup.plan.describe(), job=launch.code.path, **self.setup.plan.facts()
-        )
+        self._journal.say("started", plan.describe(), job=self.launch.code.path, **plan.facts())
         for warning in plan.warnings():
             self._journal.warn(warning)
-        return True
 
     async def run(self) -> None:
         while self.state not in ENDED:
-            if self.stopping:
-                self._roll_back(JobError("the run was stopped before the new code had committed"))
-                self._outage.abandon()
-                await self._end("stopped")
-            elif self.waiting:
-                self._begin_trial(self.waiting)
-            elif self.parked and not self.trial:
-                self._outage.abandon()
-                self._set_state(self.parked)
-                await self.context.until(lambda: self.stopping or self.waiting or not self.parked)
-            else:
-                await self._after_term(await self._run_term())
+            await self._advance()
+
+    async def _advance(self) -> None:
+        if self.stopping:
+            self._roll_back(JobError("the run was stopped before the new code had committed"))
+            self._outage.abandon()
+            await self._end("stopped")
+        elif self.waiting:
+            self._begin_trial(self.waiting)
+        elif self.parked and not self.trial:
+            self._outage.abandon()
+            self._set_state(self.parked)
+            await self.context.until(self._is_roused)
+        else:
+            await self._after_term(await self._run_term())
+
+    def _is_roused(self) -> bool:
+        return bool(self.stopping or self.waiting or not self.parked)
+
+    async def take_leave(self, error: BaseException | None) -> None:
+        """The supervisor is about to exit, perhaps because of this error."""
+
+    def shared_status(self) -> dict[str, Any]:
+        """What the status says of the run's hosts."""
+        return {"nodes": 1, "node": 0, "hosts": []}
+
+    async def stage(self, wish: Wish) -> Replacement:
+        number = self.setup.generation.number + 1
+        return await prepare(self.context, self.setup, wish, number, self.supply.sizing.slots)
+
+    def retire_others(self) -> None:
+        self.context.templates.retire(keep={self.setup.generation, self.setup.data_generation})
 
     def interrupt(self) -> None:
         """Has `run` look at the flags, at the next boundary."""
@@ -159,31 +192,26 @@ class Training:
         self.context.nursery.background(self.checkpoints.save(snapshot))
 
     async def _run_term(self) -> Failure | Halted | Returned:
-        setup, position = self.setup, self.snapshots.position
-        plan = setup.plan
-        self.timeouts.policy = plan.outline.policy
         try:
-            if self.supply.generation is not setup.data_generation:
-                await self._swap_supply(setup)
-            ledger = await self.supply.open(plan, position.step)
-            term = self.term = Term(
+            ledger = await self._open_supply()
+            term = self.term = self._new_term(
                 self.context,
                 self,
                 next(self._terms),
-                setup.generation,
+                self.setup.generation,
                 self._setting(),
                 self.supply,
                 self.snapshots,
                 self.timeouts,
                 self.trial.rows if self.trial else self._rows,
-                halt_on_entry=self.parked == "paused" and self.trial is not None,
+                self.parked == "paused" and self.trial is not None,
             )
             self.snapshots.on_room = term.offer_spare
             if self.stopping or self.waiting or (self.parked and not self.trial):
                 term.halt()
             ending = await term.run(ledger)
         except JobError as error:
-            return Failure("job", str(error), getattr(error, "detail", ""), "data")
+            return attrs.evolve(Failure.of(error), step=self.snapshots.position.step)
         finally:
             self.term = None
         self.costs.close(term, ending)
@@ -193,16 +221,26 @@ class Training:
             self._adopt(term)
         return ending
 
+    def _new_term(self, *fields: Any) -> Term:
+        return Term(*fields)
+
+    async def _open_supply(self) -> Child:
+        """The ledger, of a supply that suits the present setup."""
+        setup, supply = self.setup, self.supply
+        self.timeouts.policy = setup.plan.outline.policy
+        if supply.generation is not setup.data_generation or supply.portion != setup.plan.portion:
+            await self._swap_supply(setup)
+        return await self.supply.open(setup.plan, self.snapshots.position.step)
+
     def _setting(self) -> Setting:
-        plan = self.setup.plan
-        retained_steps = self.supply.sizing.retained_steps(plan.outline.batch_size)
+        plan, retained_steps = self.setup.plan, self.supply.retained_steps
         path, tag = self.context.folder.path, self.setup.generation.tag
         return attrs.evolve(
             plan.setting(path, self.identity["id"], tag, self.snapshots.position),
             highest_step=self.policy.highest_step,
             # A replay would rebuild the unkept state that `tenure check` is looking for.
             retained_steps=1 if self.launch.audit else retained_steps,
-            ahead_steps=self.supply.sizing.ahead // plan.outline.batch_size,
+            ahead_steps=self.supply.sizing.ahead // plan.portion.count,
             audit=self.launch.audit,
             kill_after=tuple(n for n in self.launch.kill_after if n > self.policy.highest_step),
         )
@@ -308,7 +346,7 @@ class Training:
         self.trial, self.failure, self._rows = None, None, trial.rows
         self.parked = None if self.parked == "held" else self.parked
         self.policy.streak.clear()
-        self.context.templates.retire(keep={setup.generation, setup.data_generation})
+        self.retire_others()
         if setup.plan.outline.workers != trial.before.plan.outline.workers:
             self.supply.resize(setup.plan.outline.workers or default_workers())
         self.marks.append({"step": step, "kind": "replacement"})
@@ -350,10 +388,8 @@ class Training:
                 self._set_state("running")
             if step == term.setting.position.step + 1:
                 for member in term.members:
-                    name = member.seat.name
-                    self.context.templates.stand_by(
-                        term.generation, name, member is term.members[0]
-                    )
+                    name, echo = member.seat.name, member.rank == 0
+                    self.context.templates.stand_by(term.generation, name, echo)
         self._log(step, "evaluation" if agreed.evaluation else "train", agreed.logged)
 
     def on_snapshot(self, term: Term, snapshot: Snapshot) -> None:

@@ -62,6 +62,7 @@ class Lab:
         self.path.mkdir(parents=True, exist_ok=True)
         self.dir = self.path / run_dir
         self.process = None
+        self.launcher = []
         self._mark = uuid.uuid4().hex
         self.env = {
             **os.environ,
@@ -113,7 +114,7 @@ class Lab:
         """Begins `tenure start`, in a process group of its own."""
         with open(self.path / "output", "w") as output:
             self.process = subprocess.Popen(
-                self.argv("start", *args),
+                [*self.launcher, *self.argv("start", *args)],
                 cwd=self.path,
                 env=self.env,
                 stdout=output,

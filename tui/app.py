@@ -15,7 +15,7 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer
 
 from ..supervisor.client import Client, Request, RequestFailed
-from . import panels, slots
+from . import hosts, panels, slots
 from .curves import Curves
 from .screens import Confirm, Details, Keys, Replace
 from .text import FAINT, line, plain
@@ -64,6 +64,7 @@ class Overview(Screen[None]):
             return lambda width, rows: draw(width, rows) if self.status else []
 
         yield Lines(self._draw_header, "header")
+        yield Lines(self._draw_hosts, "hosts")
         with Grid():
             yield Lines(self._draw_slots, "slots", "Slots")
             yield Actors()
@@ -116,6 +117,7 @@ class Overview(Screen[None]):
                     self._memory[actor["name"]].append(actor["memory_bytes"] or 0)
 
     def _show(self, curves: bool) -> None:
+        self._fit_hosts()
         for panel in self.query(Lines):
             panel.redraw()
         if self.status:
@@ -131,6 +133,17 @@ class Overview(Screen[None]):
             return [line(plain(self._notice, FAINT))]
         speeds = self._history.get("samples_per_s", ())
         return panels.header(self.status, speeds, width, self._notice)
+
+    def _fit_hosts(self) -> None:
+        panel, count = self.query_one("#hosts"), len(self.status.get("hosts", ()))
+        panel.display = bool(count)
+        if count:
+            entitle(panel, hosts.title(self.status))
+            rows = min(count, 8 if self.has_class("-tall") else 3)
+            panel.styles.height = rows + panel.styles.gutter.height
+
+    def _draw_hosts(self, width: int, rows: int) -> list[Text]:
+        return hosts.lines(self.status["hosts"], width, rows) if self.status.get("hosts") else []
 
     def _draw_slots(self, width: int, rows: int) -> list[Text]:
         if not (ring := self.status.get("slots")):

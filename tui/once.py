@@ -6,7 +6,7 @@ from rich.text import Text
 
 from ..supervisor.client import Client
 from ..supervisor.console import number
-from . import panels, slots
+from . import hosts, panels, slots
 from .text import FAINT, line, plain, sparkline
 
 _ROWS = 32
@@ -24,6 +24,8 @@ def print_once(client: Client) -> None:
 
     for text in panels.header(status, history.get("samples_per_s", ()), width):
         console.print(text)
+    if status.get("hosts"):
+        section(hosts.title(status), *hosts.lines(status["hosts"], width, _ROWS))
     if ring := status["slots"]:
         title = slots.slots_title(ring, slots.slots_per_cell(ring, width, 3))
         section(title, *slots.slot_map(ring, width, 3), slots.legend(ring, width))

@@ -15,9 +15,11 @@ Status = Mapping[str, Any]
 ACTOR_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 4, "memory": 6, "last exit": 0}
 _ROLES = ("consumer", "coordinator", "ledger", "loader")
 _COLOURS = {
-    **dict.fromkeys(("running", "completed", "replaced", "resumed"), GOOD),
+    **dict.fromkeys(("running", "completed", "replaced", "resumed", "host_joined"), GOOD),
     **dict.fromkeys(("starting", "paused", "recovered", "warning", "halved", "substituted"), WARN),
     **dict.fromkeys(("held", "failed", "failure", "rolled_back", "worker_restarted"), BAD),
+    "waiting": WARN,
+    "host_lost": BAD,
     **dict.fromkeys(("parked", "exited", "checkpoint"), FAINT),
 }
 
@@ -27,7 +29,8 @@ def header(status: Status, speeds: Sequence[float], width: int, notice: str = ""
     badge = (f" {state.upper()} ", f"bold reverse {_COLOURS.get(state, ACCENT)}")
     name = plain(Path(status["job"]).name[:24], "bold")
     if total is None:
-        return [line(badge, " ", name), line((notice or "importing the job", FAINT))]
+        doing = notice or status.get("bottleneck") or "importing the job"
+        return [line(badge, " ", name), line((doing, FAINT))]
     done = status["step"] / total if total else 1.0
     left = line(
         badge, " ", name, ("  step ", FAINT), (f"{status['step']:,}", "bold"), f"/{total:,} "
@@ -45,7 +48,7 @@ def header(status: Status, speeds: Sequence[float], width: int, notice: str = ""
     if notice or status["failure"]:
         return [first, second, line(plain(notice or status["failure"], BAD))]
     words = status["bottleneck"] or {"paused": "p resumes it"}.get(state, "")
-    verdict = line((words, WARN if "try" in words else ""))
+    verdict = line((words, WARN if "try" in words or "host" in words else ""))
     losses = _losses(status, width - verdict.cell_len - 2)
     return [
         first,

@@ -75,7 +75,9 @@ class Replace(Dialog):
             for name in ("microbatch", "ranks"):
                 with Horizontal(classes="field"):
                     yield Label(name)
-                    now = f"{self._status[name] or 'not split'} (unchanged)"
+                    value, nodes = self._status[name], self._status.get("nodes", 1)
+                    value = f"{value // nodes} a host" if name == "ranks" and nodes > 1 else value
+                    now = f"{value or 'not split'} (unchanged)"
                     yield Input(placeholder=now, restrict=r"[0-9]{0,9}", id=name, compact=True)
             with Horizontal(classes="buttons"):
                 yield Button("Replace", variant="warning", compact=True)

@@ -32,7 +32,8 @@ def slot_map(slots: dict[str, Any], width: int, rows: int) -> list[Text]:
             states[cell] = min(states[cell], state, key=claims.index)
         at += count
     cells = [STATES[state] for state in states]
-    frontier, limit = (slots[key] - slots["mark"] for key in ("frontier", "limit"))
+    held, of = slots.get("portion", (1, 1))
+    frontier, limit = ((slots[key] - slots["mark"]) * held // of for key in ("frontier", "limit"))
     cells.insert(-(-limit // group), (LIMIT if limit <= slots["total"] else LIMIT_BEYOND, _MARKER))
     cells.insert(frontier // group, (FRONTIER, _MARKER))
     cells.insert(0, (MARK, _MARKER))

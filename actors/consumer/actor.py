@@ -25,12 +25,15 @@ class Consumer(Actor):
 
     def _serve(self) -> None:
         mailroom, appointment = self._mailroom, self._appointment
+        setting = appointment.setting
         host: SupervisedHost | None = None
         outcome: object
         try:
             job = import_job(appointment.code)
             importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
-            torch.set_num_threads(Threads.per_rank(appointment.setting.ranks))
+            # On the CPU the number of threads changes the bits, so it must not depend on the hosts.
+            sharing = len(setting.own_ranks) if setting.cuda else setting.ranks
+            torch.set_num_threads(Threads.per_rank(sharing))
             host = SupervisedHost(job, appointment, mailroom)
             run = Run(host)
             host.seed("train")

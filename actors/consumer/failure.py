@@ -36,7 +36,7 @@ def describe(error: BaseException, phase: Phase) -> Failed:
         return Failed(fault, phase, "memory", _gpu_shortfall(text), on_gpu=True)
     if isinstance(error, MemoryError) or text == "std::bad_alloc":
         return Failed(fault, phase, "memory")
-    if isinstance(error, dist.DistNetworkError) or _CONNECTION.search(text):
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _CONNECTION.search(text):
         return Failed(fault, phase, "connection")
     return Failed(fault, phase)
 

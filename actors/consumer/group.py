@@ -1,6 +1,5 @@
 """A rank's device and process group. With one rank there is no group, and nothing to agree on."""
 
-import datetime
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,11 +10,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.packing import is_plain
+from ..hosts.store import TIMEOUT, connect
 from ..job import JobError
+from ..messages import Meeting
 from ..runtime.descriptors import Descriptor
 
-# The supervisor ends a group whose member is dead or hung, so torch's own limit would only misfire.
-_TIMEOUT = datetime.timedelta(days=7)
 _BROADCAST_BYTES = 1 << 26
 
 
@@ -33,10 +32,17 @@ def _checksum(tensor: torch.Tensor) -> int:
 
 
 class Group:
-    def __init__(self, rank: int, ranks: int, cuda: bool, rendezvous: Descriptor | None) -> None:
+    def __init__(
+        self,
+        rank: int,
+        ranks: int,
+        cuda: bool,
+        rendezvous: Descriptor | Meeting | None,
+        local_rank: int = 0,
+    ) -> None:
         self.rank = rank
         self.ranks = ranks
-        self.device = torch.device("cuda", rank) if cuda else torch.device("cpu")
+        self.device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
         self.models: list[DistributedDataParallel] = []
         self._sharing_buffers: list[DistributedDataParallel] = []
         self._rendezvous = rendezvous
@@ -45,16 +51,19 @@ class Group:
             torch.cuda.init()
         if rendezvous is None:
             return
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        # A store in nameless memory: there is no port to guard, and no file to leave behind.
-        store = c10d.FileStore(f"/proc/self/fd/{rendezvous.fileno()}", ranks)
-        store.set_timeout(_TIMEOUT)
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
+        if isinstance(rendezvous, Meeting):
+            store = connect(rendezvous)
+        else:
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+            # A store in nameless memory: there is no port to guard, and no file to leave behind.
+            store = c10d.FileStore(f"/proc/self/fd/{rendezvous.fileno()}", ranks)
+            store.set_timeout(TIMEOUT)
         dist.init_process_group(
-            "nccl" if cuda else "gloo", store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT
+            "nccl" if cuda else "gloo", store=store, rank=rank, world_size=ranks, timeout=TIMEOUT
         )
         # Our own small agreements go through the CPU, so that they never wait for the GPU.
-        self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT) if cuda else None
+        self._control = dist.new_group(backend="gloo", timeout=TIMEOUT) if cuda else None
 
     def parallel(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
         if self.ranks == 1:

@@ -16,6 +16,7 @@ from . import snapshot
 from .kept import Kept
 
 _BUDGET = 0.02  # The share of the time that optional snapshots may take.
+_CARRYING_BUDGET = 0.1  # Their way to other hosts holds nobody up, but shares the network.
 _QUICK_S = 0.05
 _GPU_BYTES_PER_S = 20e9  # About what PCIe 4 carries.
 
@@ -75,7 +76,8 @@ class Snapshotter:
             return False
         # A buffer's first use costs several times its later ones, so go by the least.
         cost_s = min(self._costs_s) if len(self._costs_s) == self._costs_s.maxlen else 0.0
-        return cost_s <= _BUDGET * (time.perf_counter() - self._taken_s)
+        since_s = time.perf_counter() - self._taken_s
+        return cost_s <= _BUDGET * since_s and self.spare.carried_s <= _CARRYING_BUDGET * since_s
 
     def is_quick(self) -> bool:
         """Whether a snapshot at the next boundary is known to take next to no time."""

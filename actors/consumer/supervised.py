@@ -34,8 +34,9 @@ _METER_S = 0.1
 
 class SupervisedHost(Host):
     def __init__(self, job: Job, appointment: Appointment, mailroom: Mailroom) -> None:
-        setting = appointment.setting
-        group = Group(appointment.rank, setting.ranks, setting.cuda, appointment.rendezvous)
+        setting, rank = appointment.setting, appointment.rank
+        local_rank = setting.own_ranks.index(rank)
+        group = Group(rank, setting.ranks, setting.cuda, appointment.rendezvous, local_rank)
         ring = Ring(appointment.ring)
         super().__init__(job, setting, group, ring, mailroom.vitals, appointment.snapshot)
         self.rows.update(appointment.rows)

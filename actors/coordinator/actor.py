@@ -2,17 +2,20 @@
 
 Snapshots and their acknowledgements pass through here, so that the supervisor and the ledger each
 hear of a commit before they hear of the snapshot that covers it.
+
+With several hosts, host 0's coordinator decides for all ranks. The others relay their ranks' votes
+to it, and carry out its commands.
 """
 
 import time
 from typing import Any
 
 from ..ledger.protocol import Committed, Covered
-from ..messages import CONSUMER, COORDINATOR, LEDGER, Disband, Form, Snapshotted
+from ..messages import CONSUMER, COORDINATOR, ENVOY, LEDGER, Disband, Form, Snapshotted
 from ..runtime.actor import Actor
 from ..runtime.link import Link
-from .machine import Coordinator
-from .protocol import Agreed
+from .machine import Coordinator, Relay
+from .protocol import Agreed, Command, Finished, Go, Halt, Ready
 
 _QUICK_S = 0.002
 _LONGEST_NAP_S = 0.005
@@ -22,7 +25,8 @@ class RankCoordinator(Actor):
     accepts = COORDINATOR.accepts
 
     def __init__(self) -> None:
-        self._machine: Coordinator | None = None
+        self._machine: Coordinator | Relay | None = None
+        self._envoy: Link | None = None
         self._ranks: list[Link] = []
         self._slack_steps = self._agreed = 0
         self._round_s = 0.0
@@ -30,24 +34,41 @@ class RankCoordinator(Actor):
     def receive(self, message: Any) -> None:
         mailroom = self._mailroom
         if isinstance(message, Form):
-            self._machine = Coordinator(message.term, len(message.ranks), message.position)
-            self._slack_steps = message.slack_steps if len(message.ranks) == 1 else 0
-            self._ledger = mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
-            self._ranks = [mailroom.connect("a rank", e, CONSUMER.accepts) for e in message.ranks]
+            self._form(message)
         elif self._machine is None:
             return  # Late news of a term that is over.
         elif isinstance(message, Snapshotted):
             mailroom.post(mailroom.parent, message)
         elif isinstance(message, Covered):
             mailroom.post(self._ledger, message)
+            self._announce(message)
         elif isinstance(message, Disband):
-            for link in self._ranks:
+            for link in filter(None, (*self._ranks, self._envoy)):
                 for last_word in mailroom.disconnect(link):
                     self.receive(last_word)
             mailroom.disconnect(self._ledger)
             self._machine = None
+        elif isinstance(self._machine, Coordinator):
+            for command in self._machine.handle(message):
+                self._announce(command)
+                self._carry_out(command)
+        elif isinstance(message, Agreed | Go | Halt):
+            self._carry_out(message)
+        elif isinstance(message, Finished | Ready) and self._envoy:
+            for vote in self._machine.handle(message):
+                mailroom.post(self._envoy, vote)
+
+    def _form(self, form: Form) -> None:
+        connect = self._mailroom.connect
+        self._term, self._lone = form.term, form.all_ranks == 1
+        self._slack_steps = form.slack_steps if self._lone else 0
+        self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
+        self._ranks = [connect("a rank", end, CONSUMER.accepts) for end in form.ranks]
+        self._envoy = connect("the envoy", form.envoy, ENVOY.accepts) if form.envoy else None
+        if form.relays:
+            self._machine = Relay(len(form.ranks))
         else:
-            self._apply(self._machine, message)
+            self._machine = Coordinator(form.term, form.all_ranks, form.position)
 
     def _between_rounds(self) -> None:
         """Lets a lone rank's very quick steps gather in the pipe, where they are just as safe.
@@ -62,16 +83,18 @@ class RankCoordinator(Actor):
         if step_s < _QUICK_S and self._slack_steps >= 16:
             time.sleep(min(step_s * self._slack_steps / 4, _LONGEST_NAP_S))
 
-    def _apply(self, machine: Coordinator, event: Any) -> None:
+    def _announce(self, message: Command | Covered) -> None:
+        if self._envoy and isinstance(self._machine, Coordinator):
+            self._mailroom.post(self._envoy, message)
+
+    def _carry_out(self, command: Command) -> None:
         mailroom = self._mailroom
-        for command in machine.handle(event):
-            if not isinstance(command, Agreed) or machine.ranks > 1:
-                for link in self._ranks:
-                    mailroom.post(link, command)
-            if isinstance(command, Agreed):
-                position = command.position
-                self._agreed += 1
-                if not command.evaluation:
-                    commit = Committed(machine.term, position.step, position.stopping)
-                    mailroom.post(self._ledger, commit)
-                mailroom.post(mailroom.parent, command)
+        if not (isinstance(command, Agreed) and self._lone):
+            for link in self._ranks:
+                mailroom.post(link, command)
+        if isinstance(command, Agreed):
+            position = command.position
+            self._agreed += 1
+            if not command.evaluation:
+                mailroom.post(self._ledger, Committed(self._term, position.step, position.stopping))
+            mailroom.post(mailroom.parent, command)

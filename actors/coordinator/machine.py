@@ -79,3 +79,20 @@ class Coordinator:
             self.granted = following
             return [Go(following)]
         return []
+
+
+class Relay:
+    """Holds one host's votes until all its ranks have cast them, so that they travel together."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._held: list[Finished | Ready] = []
+        self._cast = {Finished: 0, Ready: 0}
+
+    def handle(self, vote: Finished | Ready) -> list[Finished | Ready]:
+        self._held.append(vote)
+        self._cast[type(vote)] += 1
+        if self._cast[type(vote)] % self._ranks:
+            return []
+        votes, self._held = self._held, []
+        return votes

@@ -6,7 +6,9 @@ from typing import Any
 from ..messages import CONSUMER, LEDGER, WORKER, Hire, Inspect, Rewind
 from ..runtime.actor import Actor
 from ..runtime.link import Link
+from ..schedule import Portion
 from .machine import Ledger, Terms
+from .portion import PortionLedger, by_id
 from .protocol import Grant, Hired, Load, WorkerLost
 from .view import view
 
@@ -14,17 +16,18 @@ from .view import view
 class LedgerOwner(Actor):
     accepts = LEDGER.accepts
 
-    def __init__(self, terms: Terms) -> None:
-        self._ledger = Ledger(terms)
+    def __init__(self, terms: Terms, portion: Portion) -> None:
+        self._ledger = Ledger(terms) if portion.is_whole else PortionLedger(terms, portion)
+        self._portion = portion
         self._workers: dict[int, Link] = {}
-        self._readers: list[Link] = []
+        self._readers: dict[int, Link] = {}
         self._term_links: list[Link] = []
 
     def receive(self, message: Any) -> object:
         mailroom = self._mailroom
         match message:
             case Inspect():
-                return view(self._ledger, time.monotonic())
+                return by_id(view(self._ledger, time.monotonic()), self._portion)
             case Hire(worker, end):
                 self._workers[worker] = mailroom.connect("a worker", end, WORKER.accepts)
                 self._apply(Hired(worker))
@@ -37,8 +40,12 @@ class LedgerOwner(Actor):
             case Rewind(event, coordinator, readers):
                 for link in self._term_links:
                     mailroom.disconnect(link)
-                self._readers = [mailroom.connect("a rank", e, CONSUMER.accepts) for e in readers]
-                self._term_links = [*self._readers, mailroom.connect("coordinator", coordinator)]
+                self._readers = {
+                    rank: mailroom.connect("a rank", end, CONSUMER.accepts)
+                    for rank, end in readers.items()
+                }
+                commits = mailroom.connect("coordinator", coordinator)
+                self._term_links = [*self._readers.values(), commits]
                 self._apply(event)
             case _:
                 self._apply(message)

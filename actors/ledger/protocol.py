@@ -132,7 +132,7 @@ Event = (
 
 @attrs.frozen(slots=False)
 class Load:
-    """Consecutive samples into consecutive slots."""
+    """Consecutive samples into consecutive slots. Training samples go by their place here."""
 
     worker: int
     source: str

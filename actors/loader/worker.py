@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import threadpoolctl
@@ -19,6 +19,7 @@ from ..ledger.protocol import BadSample, Load, Loaded
 from ..messages import LEDGER, WORKER, Clock, Employ, Imported, Prime, Refusal, Survey
 from ..runtime.actor import Actor
 from ..runtime.errors import Fault
+from ..schedule import TRAINING
 from ..templates import import_job, refusal_of
 from .datasets import Datasets
 
@@ -64,7 +65,7 @@ class Worker(Actor):
                 return self._prime(message)
             case Employ():
                 self._number, self._primed = message.worker, message.primed
-                self._ring = Ring(message.ring)
+                self._ring, self._portion = Ring(message.ring), message.portion
                 self._ledger = self._mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
         return None
 
@@ -93,9 +94,14 @@ class Worker(Actor):
         return unpack(data)
 
     def _on_load(self, load: Load) -> None:
+        runs = [range(load.first, load.first + load.count)]
+        if load.source == TRAINING:
+            runs = list(self._portion.ids(load.first, load.count))
         try:
-            entries = self._datasets.look_up(load.source, load.first, load.count, load.substitute)
-            loaded = self._load(load, *zip(*entries, strict=True))
+            look_up = self._datasets.look_up
+            entries = (look_up(load.source, ids.start, len(ids), load.substitute) for ids in runs)
+            indices, seeds = zip(*itertools.chain(*entries), strict=True)
+            loaded = self._load(load, itertools.chain(*runs), indices, seeds)
         except (Exception, SystemExit) as error:  # The sampler's fault or the machine's.
             self._refused = True  # The ledger would take our next answer for this load's.
             self._mailroom.parent.tell(refusal_of(error, "the sampler"))
@@ -103,15 +109,17 @@ class Worker(Actor):
             self._mailroom.post(self._ledger, loaded)
             self._mailroom.flush()
 
-    def _load(self, load: Load, indices: Sequence[int], seeds: Sequence[int]) -> Loaded:
+    def _load(
+        self, load: Load, ids: Iterable[int], indices: Sequence[int], seeds: Sequence[int]
+    ) -> Loaded:
         started_s = time.perf_counter()
-        source, primed, shift = load.source, self._primed, load.slot - load.first
+        source, primed = load.source, self._primed
         fetch, write = self._datasets.fetcher(source), self._writers.get(source)
         begin, clock = self._mailroom.vitals.begin, int(Clock.SAMPLE)
         primed_id = primed.id if primed and primed.source == source and not load.substitute else -1
         failures = []
-        seeding = self._seeder.each(seeds)
-        for sample_id, index, seed, _ in zip(itertools.count(load.first), indices, seeds, seeding):
+        slots, seeding = itertools.count(load.slot), self._seeder.each(seeds)
+        for slot, sample_id, index, seed, _ in zip(slots, ids, indices, seeds, seeding):  # noqa: B905
             begin(clock, sample_id, index)
             try:
                 if sample_id == primed_id and primed:
@@ -120,7 +128,7 @@ class Worker(Actor):
                     sample = fetch(sample_id, index, seed)
                 if write is None:
                     write = self._writers[source] = self._ring.writer(source, sample)
-                write(sample_id + shift, sample_id, sample)
+                write(slot, sample_id, sample)
             except JobError:
                 raise
             except (Exception, SystemExit) as error:

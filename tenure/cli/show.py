@@ -32,6 +32,8 @@ def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
 def _status_lines(now: dict[str, Any]) -> Iterator[str]:
     yield f"{now['state']}: {now['job']} in {now['dir']}"
     if now["total_steps"] is None:
+        yield from filter(None, [now.get("bottleneck")])
+        yield from _host_lines(now)
         return
     speed = f", {number(now['samples_per_s'])} samples/s, {duration(now['left_s'])} left"
     yield (
@@ -45,9 +47,20 @@ def _status_lines(now: dict[str, Any]) -> Iterator[str]:
         yield f"frontier {now['frontier']}; {slots['total']} slots: {states}"
     for gpu in now["gpus"]:
         yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
+    yield from _host_lines(now)
     columns = ("name", "state", "pid", "restarts", "last_exit")
     yield ""
     yield from _table(columns, ([actor[key] for key in columns] for actor in now["actors"]))
+
+
+def _host_lines(now: dict[str, Any]) -> Iterator[str]:
+    columns = ("node", "name", "state", "step", "ranks", "workers", "restarts", "dir")
+    hosts = [
+        host | {"ranks": ",".join(map(str, host["ranks"])) or None} for host in now.get("hosts", ())
+    ]
+    if hosts:
+        yield ""
+        yield from _table(columns, ([host[key] for key in columns] for host in hosts))
 
 
 def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:

@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import typer
 
 from ..actors.job import JobError
 from ..supervisor.client import Client, RequestFailed
 from ..supervisor.folder import DEFAULT_PARENT, RunFolder
+from ..supervisor.hosts.cluster import WAIT_S, find_cluster
 from ..supervisor.launch import Launch, parse_job
 from .options import JobArgs, JobFile, Microbatch, Ranks, RunDir, job_arguments
 from .top import attach, require_terminal
@@ -45,11 +47,25 @@ def start(
         bool,
         typer.Option("--advance-scheduler", help="It was saved before its scheduler stepped."),
     ] = False,
+    nodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many hosts.")] = None,
+    node_rank: Annotated[
+        int | None, typer.Option(min=0, metavar="I", help="Which host this is, from 0.")
+    ] = None,
+    rendezvous: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where host 0 listens.")
+    ] = None,
+    host_timeout: Annotated[
+        int, typer.Option(min=2, metavar="SECONDS", help="How long to wait for a missing host.")
+    ] = int(WAIT_S),
 ) -> None:
     """Run a job, or continue it from the newest checkpoint in its run folder."""
     code = parse_job(file, tuple(job_arguments(args) or ()))
     if source is None and (from_step is not None or advance_scheduler):
         raise JobError("--from-step and --advance-scheduler go with --from FILE")
+    cluster = find_cluster(nodes, node_rank, rendezvous, os.environ)
+    if inline and cluster.nodes > 1:
+        raise JobError("--inline is one process, so it cannot run on several hosts")
+    source = None if cluster.node else source  # Host 0 reads it for all.
     if source is not None and not source.is_file():
         raise JobError(f"there is no checkpoint file {source}")
     if inline and (hold or tui or detach or (ranks or 1) > 1):
@@ -58,9 +74,13 @@ def start(
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
     given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
+    directory = run_dir or DEFAULT_PARENT / name
+    if cluster.node and (run_dir is None or node_rank is None):  # The hosts may share that folder.
+        directory /= f"node-{cluster.node}"
     launch = Launch(
         code=code,
-        directory=run_dir or DEFAULT_PARENT / name,
+        directory=directory,
+        cluster=attrs.evolve(cluster, wait_s=host_timeout),
         overrides={key: n for key, n in (given | {"steps": steps}).items() if n is not None},
         hold=hold or tui,
         fresh=fresh,
@@ -139,7 +159,9 @@ def _has_begun(client: Client, pid: int) -> bool:
         status = client.status()
     except (RequestFailed, TimeoutError):
         return False
-    return bool(status["pid"] == pid and status["state"] in ("running", "paused", "held"))
+    # The command that starts the next host may be waiting for this one to return.
+    begun = status["state"] in ("running", "paused", "held")
+    return bool(status["pid"] == pid and (begun or status.get("phase") == "waiting for hosts"))
 
 
 def _inline(launch: Launch) -> int:

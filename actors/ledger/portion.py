@@ -1,0 +1,79 @@
+"""The ledger of one host among several, which holds only that host's portion of each batch.
+
+Inside, and in a `Load`, a training sample goes by its place. Everything else names it by its ID.
+"""
+
+import attrs
+
+from ..schedule import TRAINING, Portion
+from .machine import Ledger, Terms
+from .protocol import (
+    BadSample,
+    Command,
+    Event,
+    Grant,
+    IllegalMove,
+    Loaded,
+    Read,
+    Stuck,
+    Substituted,
+    View,
+    WorkerLost,
+)
+
+
+class PortionLedger(Ledger):
+    def __init__(self, terms: Terms, portion: Portion) -> None:
+        super().__init__(terms)
+        self._portion = portion
+
+    def handle(self, event: Event, now_s: float = 0.0) -> list[Command]:
+        return [self._by_id(command) for command in super().handle(self._by_place(event), now_s)]
+
+    def _by_place(self, event: Event) -> Event:
+        portion = self._portion
+        match event:
+            case Read(_, reader, source, first, count) if source == TRAINING:
+                if not 0 <= first % portion.batch_size - portion.first <= portion.count - count:
+                    raise IllegalMove(
+                        f"rank {reader} asked for samples {range(first, first + count)}, "
+                        "which another host loads"
+                    )
+                return attrs.evolve(event, first=portion.place_of(first))
+            case Loaded(worker, _, failures) if failures and self._is_loading_training(worker):
+                return attrs.evolve(event, failures=tuple(map(self._placed, failures)))
+            case WorkerLost(worker, blame) if blame and self._is_loading_training(worker):
+                return WorkerLost(worker, self._placed(blame))
+        return event
+
+    def _by_id(self, command: Command) -> Command:
+        if isinstance(command, Grant) and command.source == TRAINING:
+            return attrs.evolve(command, first=self._portion.id_at(command.first))
+        if isinstance(command, Substituted | Stuck) and command.sample.source == TRAINING:
+            sample = attrs.evolve(command.sample, id=self._portion.id_at(command.sample.id))
+            return attrs.evolve(command, sample=sample)
+        return command
+
+    def _placed(self, sample: BadSample) -> BadSample:
+        return attrs.evolve(sample, id=self._portion.place_of(sample.id))
+
+    def _is_loading_training(self, worker: int) -> bool:
+        errands = self.loads.in_hand.get(worker)
+        return bool(errands and errands[0].source == TRAINING)
+
+
+def by_id(view: View, portion: Portion) -> View:
+    def boundary(place: int) -> int:
+        return place // portion.count * portion.batch_size
+
+    leases = (
+        attrs.evolve(lease, first=portion.id_at(lease.first)) if lease.source == TRAINING else lease
+        for lease in view.leases
+    )
+    return attrs.evolve(
+        view,
+        frontier=boundary(view.frontier),
+        mark=boundary(view.mark),
+        limit=boundary(view.limit),
+        leases=tuple(leases),
+    )

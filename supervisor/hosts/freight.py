@@ -1,0 +1,156 @@
+"""Getting a snapshot into the memory of every host.
+
+Only rank 0 takes snapshots, so every host holds the very same state. The slots that one covers are
+freed only when all hosts have it.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable
+
+from ...actors.job import JobError
+from ...actors.messages import COURIER, Carry, Meeting, Refusal
+from ...actors.runtime.child import Child
+from ...actors.runtime.errors import ActorError
+from ..context import Context
+from ..generations import Refused
+from ..recovery import HostLost
+from ..snapshots import Snapshot, Snapshots
+from .cluster import Cluster
+from .letters import Deliver, Done
+from .roster import Host, Roster
+
+_ATTEMPTS = 4
+
+
+def size_bytes(snapshot: Snapshot) -> int:
+    return os.fstat(snapshot.buffer.memory.fileno()).st_size
+
+
+class Dock:
+    """One host's part in a delivery."""
+
+    def __init__(self, context: Context, cluster: Cluster, snapshots: Snapshots) -> None:
+        self._context = context
+        self._cluster = cluster
+        self._snapshots = snapshots
+        self._courier: Child | None = None
+        self._meeting: Meeting | None = None
+        self._turn = asyncio.Lock()
+
+    async def handle(self, order: Deliver, meeting: Meeting) -> Snapshot:
+        """Returns the snapshot, which is then the current one. Raises `JobError` otherwise."""
+        if meeting != self._meeting:
+            self.dismiss()
+            self._meeting = meeting
+        snapshots = self._snapshots
+        own = snapshots.current if order.source == self._cluster.node else None
+        with snapshots.pinned(own):
+            async with self._turn:
+                buffer = own.buffer if own else snapshots.spare_buffer()
+                await self._carry(meeting, Carry(order.source, buffer.memory, order.size_bytes))
+                return own or snapshots.accept(buffer.number, order.position, order.facts)
+
+    def dismiss(self) -> None:
+        """Ends the courier, and with it any delivery that is under way."""
+        courier, self._courier, self._meeting = self._courier, None, None
+        if courier:
+            courier.kill()
+
+    async def _carry(self, meeting: Meeting, carry: Carry) -> None:
+        """Returns or raises only when the courier has stopped writing."""
+        context, place = self._context, (meeting, self._cluster.node, self._cluster.nodes)
+        courier = self._courier if meeting == self._meeting else None
+        if courier is None:
+            courier = await context.templates.fork(None, "courier", COURIER, lambda _: None, *place)
+            context.seat("courier").fill(courier)
+            if meeting == self._meeting:
+                self._courier = courier
+            else:
+                courier.kill()
+        try:
+            refusal = await courier.ask(carry)
+        except ActorError as error:
+            await courier.stop(0)
+            refusal = Refusal(str(error).partition("\n")[0])
+        if refusal:
+            raise Refused(refusal)
+
+
+class Freight:
+    """The leader's deliveries, one at a time."""
+
+    def __init__(
+        self,
+        dock: Dock,
+        roster: Roster,
+        snapshots: Snapshots,
+        is_durable: Callable[[Snapshot], bool],
+    ) -> None:
+        self.took_s = 0.0
+        self._dock = dock
+        self._roster = roster
+        self._snapshots = snapshots
+        self._is_durable = is_durable
+        self._groups = itertools.count()
+        self._group: tuple[int, list[Host]] | None = None
+        self._turn = asyncio.Lock()
+
+    async def level(self) -> None:
+        """Gives every host the current snapshot. Raises `HostLost`, or another `JobError`."""
+        async with self._turn:
+            hosts = self._roster.everyone()
+            if (snapshot := self._snapshots.current) is None:
+                for host in hosts:
+                    host.snapshot = None
+            elif any(host.snapshot != self._key(snapshot) for host in hosts):
+                with self._snapshots.pinned(snapshot):
+                    await self._send(hosts, snapshot)
+
+    async def level_if_possible(self) -> None:
+        with contextlib.suppress(JobError):  # The next term will say what is wrong.
+            await self.level()
+
+    async def fetch(self, make_order: Callable[[int], Deliver]) -> None:
+        """Gives every host the snapshot of the follower that the order names."""
+        async with self._turn:
+            hosts = self._roster.hosts
+            snapshot = await self._deliver(hosts, make_order)
+            for host in hosts:
+                host.snapshot = snapshot.taken_s, True
+
+    def _key(self, snapshot: Snapshot) -> tuple[float, bool]:
+        return snapshot.taken_s, self._is_durable(snapshot)
+
+    async def _send(self, hosts: list[Host], snapshot: Snapshot) -> None:
+        key, started_s, formed = self._key(snapshot), time.monotonic(), self._group
+        cargo = size_bytes(snapshot), snapshot.position, snapshot.facts, key[1]
+        for host in hosts:
+            host.snapshot = None
+        await self._deliver(hosts, lambda group: Deliver(group, 0, *cargo))
+        for host in hosts:
+            host.snapshot = key
+        if formed is self._group:
+            self.took_s = time.monotonic() - started_s
+
+    async def _deliver(self, hosts: list[Host], make_order: Callable[[int], Deliver]) -> Snapshot:
+        for _ in range(_ATTEMPTS):
+            if self._group is None or self._group[1] != hosts:
+                self._group = next(self._groups), hosts
+            order = make_order(self._group[0])
+            meeting = self._roster.meeting(f"couriers-{order.group}")
+            own = asyncio.ensure_future(self._dock.handle(order, meeting))
+            try:
+                await asyncio.gather(own, *(self._roster.ask(h, order, Done) for h in hosts))
+                return own.result()
+            except JobError as error:
+                self._group = None
+                self._dock.dismiss()
+                await asyncio.wait([own])
+                if isinstance(error, HostLost):
+                    raise
+                reason = str(error)
+        raise JobError(f"a snapshot could not be copied to every host: {reason}")

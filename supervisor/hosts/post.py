@@ -1,0 +1,132 @@
+"""Tell and ask between supervisors, through this host's envoy."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import attrs
+
+from ...actors.job import JobError
+from ...actors.messages import ENVOY, Arrived, Attach, Listen, Refusal, Send
+from ...actors.runtime.child import Child
+from ...actors.runtime.descriptors import Descriptor, pipe
+from ...actors.runtime.errors import ActorError
+from ..context import Context
+from ..generations import Refused
+from .cluster import Cluster
+from .letters import CODEC, Done, Progress
+
+LEADER = "leader"
+"""Host 0's inbox. A follower has a new one each time that it says `Hello`."""
+
+Answer = TypeVar("Answer")
+Report = Callable[[str], None]
+Handler = Callable[[str, Any, Report], Awaitable[object]]
+"""Takes the sender's inbox, the letter and a way to report progress. A `JobError` refuses."""
+
+
+@attrs.frozen
+class _Pending:
+    inbox: str
+    answer: asyncio.Future[Any]
+    report: Report
+
+
+class Post:
+    def __init__(self, context: Context, cluster: Cluster, handler: Handler) -> None:
+        self.envoy: Child | None = None
+        self.on_heard: Callable[[str], None] = lambda inbox: None
+        self._context = context
+        self._cluster = cluster
+        self._handler = handler
+        self._inbox = ""
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+
+    async def open(self, inbox: str) -> str | None:
+        """Returns the store's IP address once a new envoy has reached it; None if that died."""
+        cluster, context, self._inbox = self._cluster, self._context, inbox
+        envoy = self.envoy = await context.templates.fork(None, "envoy", ENVOY, self._receive)
+        context.seat("envoy").fill(envoy).exited.add_done_callback(context.notify)
+        serve = cluster.node == 0 and not cluster.has_store
+        try:
+            reached: str | Refusal = await envoy.ask(Listen(cluster.meeting("post"), inbox, serve))
+        except ActorError:
+            await envoy.stop(0)
+            return None
+        if isinstance(reached, Refusal):
+            raise JobError(
+                f"cannot listen on {cluster.rendezvous}: {reached.reason}; node rank 0 belongs on "
+                "that host, and must not be repeated"
+            )
+        return reached
+
+    async def close(self) -> None:
+        """Sends what has been told, if that can be done soon."""
+        if self.envoy:
+            await self.envoy.stop(1)
+
+    def attach(self, term: int, *inboxes: str) -> Descriptor:
+        """A pipe for this term's coordinator, which leads to those of the other hosts."""
+        near, far = pipe()
+        if self.envoy:
+            self.envoy.tell(Attach(term, near, inboxes))
+        return far
+
+    def tell(self, letter: object, *inboxes: str) -> None:
+        self._send(inboxes, letter)
+
+    async def ask(
+        self, inbox: str, letter: object, kind: type[Answer], report: Report = lambda text: None
+    ) -> Answer:
+        """Raises `Refused`, or whatever the inbox is abandoned with."""
+        number = next(self._numbers)
+        pending = self._pending[number] = _Pending(inbox, asyncio.Future(), report)
+        try:
+            self._send((inbox,), letter, asks=number)
+            answer = await pending.answer
+        finally:
+            del self._pending[number]
+        if not isinstance(answer, kind):
+            raise Refused(answer if isinstance(answer, Refusal) else Refusal(f"answered {answer}"))
+        return answer
+
+    def abandon(self, inbox: str, error: JobError) -> None:
+        for pending in self._pending.values():
+            if pending.inbox == inbox and not pending.answer.done():
+                pending.answer.set_exception(error)
+
+    def _send(self, inboxes: tuple[str, ...], letter: object, **numbers: int) -> None:
+        if self.envoy and inboxes:
+            envelope = {"from": self._inbox, "letter": CODEC.encode(letter), **numbers}
+            self.envoy.tell(Send(inboxes, json.dumps(envelope)))
+
+    def _receive(self, arrived: Arrived) -> None:
+        try:
+            envelope = json.loads(arrived.text)
+            sender, letter = str(envelope["from"]), CODEC.decode(envelope["letter"])
+            pending = self._pending.get(envelope.get("answers"))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return self._context.journal.warn_once("ignored an unreadable message in the store")
+        self.on_heard(sender)
+        if "answers" not in envelope:
+            self._context.nursery.background(self._answer(sender, letter, envelope.get("asks")))
+        elif pending and pending.inbox == sender and not pending.answer.done():
+            if isinstance(letter, Progress):
+                pending.report(letter.text)
+            else:
+                pending.answer.set_result(letter)
+
+    async def _answer(self, sender: str, letter: object, number: int | None) -> None:
+        envoy = self.envoy
+
+        def reply(answer: object) -> None:
+            if number is not None and self.envoy is envoy:
+                self._send((sender,), answer, answers=number)
+
+        try:
+            reply(await self._handler(sender, letter, lambda text: reply(Progress(text))) or Done())
+        except JobError as error:
+            reply(Refusal(str(error), getattr(error, "detail", "")))

@@ -1,0 +1,101 @@
+"""What a host tells the others of itself, and how two hosts may differ."""
+
+import hashlib
+import importlib.metadata
+import os
+import socket
+from pathlib import Path
+
+import attrs
+
+from ..folder import RunFolder
+from ..replacement import Setup, Wish
+from ..training import Training
+from .letters import Brief, Profile
+
+VERSION = importlib.metadata.version("tenure")
+
+
+def profile(setup: Setup) -> Profile:
+    plan, generation = setup.plan, setup.generation
+    facts = {
+        "seed": plan.outline.seed,
+        "batch size": plan.outline.batch_size,
+        "dataset length": plan.lengths.dataset,
+        "sample order": plan.facts()["order"],
+        "size of the evaluation sets": plan.lengths.sets,
+        "evaluation batch size": plan.outline.group_size,
+        "number of steps between evaluations": plan.schedule.evaluate_every,
+        "initial evaluation": plan.schedule.evaluate_initially,
+        "number of steps": plan.schedule.total_steps if plan.outline.steps is not None else None,
+        "number of epochs": plan.outline.epochs,
+        "number of ranks": plan.outline.ranks,
+        "microbatch": plan.outline.microbatch,
+        "device": "CUDA" if plan.cuda else "the CPU",
+    }
+    code = {
+        "" if module == generation.description.module else module: (
+            Path(source.path).name,
+            hashlib.sha256(source.text.replace(b"\r\n", b"\n")).hexdigest(),
+        )
+        for module, source in generation.code.sources.items()
+    }
+    return Profile(facts, code, list(generation.code.args))
+
+
+def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
+    if fresh or not (files := folder.reachable_checkpoints()):
+        return attrs.evolve(found, fresh=fresh)
+    step, path = files[0]
+    return attrs.evolve(found, newest_step=step, record=RunFolder(path.parent.parent).recorded())
+
+
+def difference(ours: Profile, theirs: Profile, node: int) -> str:
+    """Empty if they agree. A module that only one of them has imported so far is not compared."""
+    parts = [
+        f"the {name} is {theirs.facts.get(name)} on host {node} and {value} on host 0"
+        for name, value in ours.facts.items()
+        if theirs.facts.get(name) != value
+    ]
+    files = [
+        name
+        for key, (name, digest) in ours.code.items()
+        if theirs.code.get(key, (name, digest))[1] != digest
+    ]
+    if files:
+        parts.append(f"the job code ({', '.join(files)}) differs between host {node} and host 0")
+    return "; ".join(parts)
+
+
+def brief(training: Training) -> Brief:
+    context, term = training.context, training.term
+    found = Brief(
+        training.launch.cluster.node,
+        "joining",
+        socket.gethostname(),
+        str(context.folder.path),
+        os.getpid(),
+    )
+    if not training.prepared:
+        return found
+    gpus = [member.metered.gpu for member in term.members if member.metered.gpu] if term else []
+    return attrs.evolve(
+        found,
+        state="present",
+        step=training.step,
+        ranks=list(training.setup.plan.own_ranks),
+        workers=training.supply.workers,
+        restarts=sum(seat.restarts for seat in context.seats.values() if seat.role != "archivist"),
+        waiting_share=training.pace.shares.get("waiting", 0.0),
+        gpu_bytes=sum(gpu.reserved_bytes for gpu in gpus) if gpus else None,
+    )
+
+
+def portable(job: str | None, training: Training) -> str | None:
+    """A job file's path from the folder of the one that was started, which hosts may not share."""
+    return job and os.path.relpath(job, os.path.dirname(training.launch.code.path))
+
+
+def localised(wish: Wish, training: Training) -> Wish:
+    folder = os.path.dirname(training.launch.code.path)
+    return attrs.evolve(wish, job=wish.job and os.path.join(folder, wish.job))
