@@ -19,31 +19,35 @@ Command = Callable[[Path], list[str]]
 """Makes a command line, given a scratch folder."""
 
 
-def tenure(job: str, *options: object, args: tuple[object, ...] = ()) -> Command:
+def tenure(
+    job: str, *options: object, args: tuple[object, ...] = (), folder: str = "run"
+) -> Command:
     start = [sys.executable, "-m", "tenure", "start", str(HERE / job), *map(str, options)]
-    return lambda scratch: [*start, "--run-dir", str(scratch / "run"), "--", *map(str, args)]
+    return lambda scratch: [*start, "--run-dir", str(scratch / folder), "--", *map(str, args)]
 
 
 def python(script: str, *args: object) -> Command:
     return lambda scratch: [sys.executable, str(HERE / script), *map(str, args)]
 
 
-def torchrun(ranks: int) -> Command:
-    def command(scratch: Path) -> list[str]:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        return [
-            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-            *("--max-restarts=1000", "--master-addr=127.0.0.1", f"--master-port={port}"),
-            *(str(HERE / "train_peers.py"), "elastic", str(scratch / "checkpoint.pt")),
-        ]
-
-    return command
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
-def results(command: Command) -> list[float]:
+def torchrun(ranks: int, *meeting: str) -> Command:
+    """On one host, unless `meeting` has other rendezvous flags."""
+    return lambda scratch: [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *(meeting or ("--master-addr=127.0.0.1", f"--master-port={free_port()}")),
+        *("--max-restarts=1000", str(HERE / "train_peers.py"), "elastic"),
+        str(scratch / "checkpoint.pt"),
+    ]
+
+
+def results(*hosts: Command) -> list[float]:
     """Runs the command to its end, and returns the numbers on its `result` line."""
-    with running(command) as run:
+    with running(*hosts) as run:
         run.process.wait(600)
         for line in run.output.read_text().splitlines():
             if line.startswith("result "):
@@ -66,8 +70,10 @@ class Running:
         self._trace.touch()
         self._offset = 0
         env = {**os.environ, "BENCH_TRACE": str(self._trace), "GLOO_SOCKET_IFNAME": "lo"}
+        # Hosts count their restarts apart, so with several each attempt needs a store of its own.
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self.started_s = time.monotonic()
-        with open(self.output, "w") as output:
+        with open(self.output, "a") as output:
             self.process = subprocess.Popen(command(scratch), env=env, stdout=output, stderr=output)
         self._family: set[psutil.Process] = set()
 
@@ -118,10 +124,12 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(command: Command) -> Iterator[Running]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        run = Running(command, Path(scratch))
-        try:
-            yield run
-        finally:
-            run.close()
+def running(command: Command, *other_hosts: Command) -> Iterator[Running]:
+    """The hosts share a scratch folder, and so the trace and the output."""
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        runs = [
+            stack.enter_context(contextlib.closing(Running(each, scratch)))
+            for each in (command, *other_hosts)
+        ]
+        yield runs[0]

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from blurs import blurs
 from driving import Command, python, results, running, tenure, torchrun
+from hosts import hosts
 
 from tenure import connect
 
@@ -119,7 +120,7 @@ MEASURES: dict[str, Callable[[Figures], None]] = {
     "recovery": lambda figures: recovery(1, figures),
     "recovery2": lambda figures: recovery(2, figures),
     **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
-    **{measure.__name__: measure for measure in (augmentation, blurs)},
+    **{measure.__name__: measure for measure in (augmentation, blurs, hosts)},
 }
 
 

@@ -1,5 +1,7 @@
 """Tenure's side of the training benchmarks: `tenure start train_job.py -- MODE`."""
 
+import itertools
+import statistics
 import sys
 import time
 
@@ -41,8 +43,17 @@ def keep_state(run: tenure.Run) -> None:
     print("result", *(sorted(times[4:])[len(times[4:]) // 2] for times in (gaps, copies)))
 
 
+def idle(run: tenure.Run) -> None:
+    """Prints the median time of steps that do nothing, which is what agreeing on them takes."""
+    times_s = [time.perf_counter() for _ in run.steps()][500:]
+    if run.rank == 0:
+        print("result", statistics.median(b - a for a, b in itertools.pairwise(times_s)))
+
+
 def job() -> tenure.Job:
     snapshots = sys.argv[1] == "snapshot"
+    if sys.argv[1] == "idle":
+        return tenure.Job(train=idle, data=range(1 << 20), batch_size=4, steps=2500, workers=1)
     return tenure.Job(
         train=keep_state if snapshots else train,
         data=parts.make_data,

@@ -323,6 +323,9 @@ class Training:
             written = await self.save(snapshot, completed=state == "completed")
             self.unsaved = isinstance(written, Refusal)
             saved = ", but that could not be saved" if self.unsaved else f"; saved {written}"
+        self._announce_end(state, saved)
+
+    def _announce_end(self, state: str, saved: str = "") -> None:
         self._set_state(state)
         self.summary = f"{state} at step {self.step}{saved}"
         self._journal.record(state, self.summary, step=self.step)

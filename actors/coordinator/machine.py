@@ -19,7 +19,8 @@ class Coordinator:
         self.position = position
         self.granted = position.step
         self._finished: dict[int, Finished] = {}
-        self._ready: dict[int, int] = {}
+        self._ready: set[int] = set()
+        """The ranks that have asked to begin the step after the last one granted."""
         self._halting = self._halted = False
 
     def handle(self, event: Event) -> list[Command]:
@@ -38,7 +39,8 @@ class Coordinator:
                     following += 1
                 if rank not in range(self.ranks) or step != following:
                     raise IllegalMove(f"rank {rank} is ready for step {step}, not {following}")
-                self._ready[rank] = step
+                if step > self.granted:
+                    self._ready.add(rank)
             case HaltAsked():
                 self._halting = True
         if self.granted <= self.position.step:
@@ -74,9 +76,9 @@ class Coordinator:
             told, self._halted = self._halted, True
             return [] if told else [Halt()]
         following = self.position.step + 1
-        everyone = sum(step == following for step in self._ready.values()) == self.ranks
-        if everyone and not self.position.stopping and not self._finished:
+        if len(self._ready) == self.ranks and not self.position.stopping and not self._finished:
             self.granted = following
+            self._ready.clear()
             return [Go(following)]
         return []
 

@@ -15,7 +15,7 @@ import torch._C._distributed_c10d as c10d
 
 from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready
 from ..ledger.protocol import Covered
-from ..messages import COORDINATOR, ENVOY, Arrived, Attach, Listen, Refusal, Send
+from ..messages import COORDINATOR, ENVOY, Arrived, Attach, Listen, Meeting, Refusal, Send
 from ..runtime.actor import Actor
 from ..runtime.channel import Channel
 from ..runtime.descriptors import pipe
@@ -95,17 +95,18 @@ class Envoy(Actor):
             except OSError as error:
                 return Refusal((error.strerror or str(error)).partition(" (")[0])
         reached = store.await_server(meeting.address, meeting.port)
-        self._store, waiting = store.connect(meeting), store.connect(meeting)
+        meeting = attrs.evolve(meeting, address=reached)
+        self._store = store.connect(meeting)
         near, far = pipe()
         self._mailroom.connect("the inbox", near)
         link = Link("the envoy", Channel(far), (_Popped,))
-        threading.Thread(target=_read, args=(waiting, order.inbox, link), daemon=True).start()
+        threading.Thread(target=_read, args=(meeting, order.inbox, link), daemon=True).start()
         return reached
 
 
-def _read(waiting: c10d.Store, inbox: str, envoy: Link) -> None:
+def _read(meeting: Meeting, inbox: str, envoy: Link) -> None:
     try:
-        while True:
-            envoy.tell(_Popped(bytes(waiting.queue_pop(inbox))))
+        for data in store.follow(meeting, inbox):
+            envoy.tell(_Popped(data))
     except RuntimeError as error:
         envoy.tell(_Popped(b"", str(error).partition("\n")[0] or type(error).__name__))

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 import time
+from collections.abc import Iterator
 
 import torch._C._distributed_c10d as c10d
 
@@ -14,6 +15,7 @@ from ..messages import Meeting
 TIMEOUT = datetime.timedelta(days=7)
 _DIAL_S = 2.0
 _REDIAL_S = 0.05
+_POPS_PER_CONNECTION = 1024
 
 
 def serve(address: str, port: int) -> c10d.TCPStore:
@@ -54,3 +56,12 @@ def connect(meeting: Meeting) -> c10d.Store:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", meeting.interface)
     store = c10d.TCPStore(meeting.address, meeting.port, timeout=TIMEOUT)
     return c10d.PrefixStore(meeting.prefix, store)
+
+
+def follow(meeting: Meeting, queue: str) -> Iterator[bytes]:
+    """Everything that is pushed to the queue, of which this must be the only reader."""
+    while True:
+        # The server remembers each wait on a queue, and is the slower for it, until we hang up.
+        store = connect(meeting)
+        for _ in range(_POPS_PER_CONNECTION):
+            yield bytes(store.queue_pop(queue))

@@ -86,10 +86,8 @@ class Follower(Training):
         if ending.state == "failed":
             self.failure = Failure("host 0", ending.reason, kind="data")
             self._journal.console.say(ending.reason, "red", error=True)
-        position = self.snapshots.position
         if contact.is_made and self._shares_disk():
-            self._set_state(ending.state)
-            self.summary = f"{ending.state} at step {position.step}"
+            self._announce_end(ending.state)
         else:
             await self._end(ending.state)
         if ending.refused:

@@ -50,7 +50,6 @@ class Leader(Training):
         self._freight = Freight(dock, self._roster, self.snapshots, self._is_durable)
         self._muster = Muster(self, self._roster, self._freight)
         self._retained_steps = 1
-        self._dismissed: set[Host] = set()
         context.journal.on_said = self._on_said
 
     async def prepare(self) -> bool:
@@ -64,10 +63,10 @@ class Leader(Training):
 
     async def take_leave(self, error: BaseException | None) -> None:
         if error is None and self.state in ENDED:
-            await self._dismiss(letters.End(self.state, self.summary))
+            await self._roster.dismiss(letters.End(self.state, self.summary))
         else:
             refused = isinstance(error, JobError) and self.state == "starting"
-            await self._dismiss(letters.End("failed", f"host 0: {error}", refused))
+            await self._roster.dismiss(letters.End("failed", f"host 0: {error}", refused))
         await self._roster.post.close()
 
     def shared_status(self) -> dict[str, Any]:
@@ -167,12 +166,7 @@ class Leader(Training):
     async def _end(self, state: str) -> None:
         await self._freight.level_if_possible()
         reason = str(self.failure) if state == "failed" else ""
-        await asyncio.gather(self._dismiss(letters.End(state, reason)), super()._end(state))
-
-    async def _dismiss(self, order: letters.End) -> None:
-        hosts = [host for host in self._roster.hosts if host not in self._dismissed]
-        self._dismissed.update(hosts)
-        await self._roster.ask_those_left(hosts, order, letters.Done)
+        await asyncio.gather(self._roster.dismiss(letters.End(state, reason)), super()._end(state))
 
     def _set_state(self, state: str) -> None:
         super()._set_state(state)
@@ -203,7 +197,7 @@ class Leader(Training):
             self._roster.tell(letters.Said(event, message, style, fields))
 
     def _on_lost(self, host: Host, lost: HostLost) -> None:
-        if host.admitted and host not in self._dismissed:
+        if host.admitted and not host.dismissed:
             self._journal.say("host_lost", str(lost), "yellow", host=host.node, cause=lost.cause)
             if isinstance(self.term, LeadingTerm):
                 self.term.on_lost(lost)

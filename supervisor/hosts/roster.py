@@ -35,6 +35,7 @@ class Host:
     snapshot: tuple[float, bool] | None = None
     """When the one that it holds was taken, and whether that is durable."""
     silent_s: float = 0.0
+    dismissed: bool = False
     lost: HostLost | None = None
 
     @property
@@ -143,6 +144,20 @@ class Roster:
         self.post.abandon(host.inbox, host.lost)
         self._on_lost(host, host.lost)
         self._context.notify()
+
+    async def dismiss(self, order: End) -> None:
+        """Returns when each host has acted on it, or is lost."""
+
+        async def see_off(host: Host) -> None:
+            with contextlib.suppress(JobError):
+                await self.ask(host, order, Done)
+                host.lost = HostLost(host.node, "it has ended")
+                self.post.abandon(host.inbox, host.lost)
+
+        hosts = [host for host in self.hosts if not host.dismissed]
+        for host in hosts:
+            host.dismissed = True
+        await asyncio.gather(*map(see_off, hosts))
 
     def _on_heard(self, inbox: str) -> None:
         if host := self._by_inbox.get(inbox):

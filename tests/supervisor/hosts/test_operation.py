@@ -72,6 +72,8 @@ def test_nothing_from_the_store_is_unpickled_and_garbage_there_does_no_harm(live
     for body in (pickle.dumps(Trap()), b"", b"[]", b"[1, [7]]", b"null", strange, b"[" * 10**5):
         for addressee in (b"", b"s", b"c"):
             store.queue_push(inbox, addressee + body)
+    for _ in range(3000):  # More than the envoy reads on one connection.
+        store.queue_push(inbox, b"?")
     wait_for(lambda: "ignored an unreadable message" in live[0].output)
     wait_for(lambda: not store.queue_len(inbox))
     advance(live[0])
