@@ -5,7 +5,6 @@ each of those breaks the forks.
 """
 
 import contextlib
-import importlib
 import os
 import signal
 import threading
@@ -17,6 +16,7 @@ from .code import Code, importer
 from .data.seeds import derive, seed_generators
 from .job import Job, JobError, Outline
 from .messages import TEMPLATE, Describe, Description, Refusal
+from .runtime.birth import import_for_good
 from .runtime.errors import Fault
 from .runtime.template import Template
 
@@ -77,7 +77,7 @@ class TorchTemplate(Template):
     def prepare(self) -> None:
         for module in _WARM:
             with contextlib.suppress(ModuleNotFoundError):  # Torch's private modules come and go.
-                importlib.import_module(module, __package__)
+                import_for_good(module, __package__)
 
 
 class JobTemplate(Template):

@@ -18,6 +18,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import attrs
@@ -224,6 +225,18 @@ def _follow_supervisor(parent: Link) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
+def import_for_good(module: str, package: str | None = None) -> ModuleType:
+    """Imports without collecting garbage, which would add a sixth to the time and find little."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(module, package)
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
+
+
 def _import(path: str) -> Any:
     module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)
+    return getattr(import_for_good(module), name)
