@@ -23,6 +23,7 @@ properties: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python tests/chaos.py
+	$(BIN)/python tests/chaos.py --nodes 3 --ranks 1 --faults 200
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+from cluster import Hosts
 
 import tenure
 from harness import JOBS, Lab, gone, same_bits, wait_for
@@ -26,15 +27,19 @@ ROLES = {
     "coordinator": 3,
     "ledger": 3,
     "archivist": 12,
+    "courier": 3,
+    "envoy": 3,
     "standby": 1,
     "template": 0.5,
 }
 EXCEPTION = signal.SIGUSR2
+HOST_DEATHS = 0.03  # Of the rounds. Starting one again takes seconds.
 
 
 class Soak:
-    def __init__(self, lab, seed):
-        self.lab = lab
+    def __init__(self, hosts, start, seed):
+        self.hosts = hosts
+        self.start = start
         self.random = random.Random(seed)
         self.fired = Counter()
         self.moments = Counter()
@@ -42,9 +47,12 @@ class Soak:
         self.unconfirmed = []
 
     def strike(self):
-        status = self.lab.until(lambda status: True)
+        lab = self.random.choice(self.hosts.labs)
+        status = lab.until(lambda status: True)
         live = [each for each in status["actors"] + status["helpers"] if each["pid"]]
         present = sorted({each["role"] for each in live} & ROLES.keys())
+        if not present:
+            return
         (role,) = self.random.choices(present, [ROLES[role] for role in present])
         pid = self.random.choice([each["pid"] for each in live if each["role"] == role])
         (fault,) = self.random.choices(list(FAULTS), FAULTS.values())
@@ -59,23 +67,26 @@ class Soak:
             return
         busy = self.request is not None and not self.request.done
         moments = [status["phase"] or "between terms", *["a request"] * busy]
-        self.unconfirmed.append((pid, role, fault, moments))
+        self.unconfirmed.append((lab, pid, role, fault, moments))
 
     def confirm(self):
         """Counts the faults that have fired. An exception may be overtaken by another death."""
-        for pid, role, fault, moments in self.unconfirmed:
-            wait_for(lambda pid=pid, fault=fault: gone(pid) or self.raised(pid, fault))
-            if fault != "exception" or self.raised(pid, fault):
+        for lab, pid, role, fault, moments in self.unconfirmed:
+            wait_for(lambda lab=lab, pid=pid, fault=fault: gone(pid) or raised(lab, pid, fault))
+            if fault != "exception" or raised(lab, pid, fault):
                 self.fired[role, fault] += 1
                 self.moments.update(moments)
         self.unconfirmed.clear()
 
-    def raised(self, pid, fault):
-        notes = self.lab.path / "raised"
-        return fault == "exception" and notes.exists() and str(pid) in notes.read_text().split()
+    def kill_a_host(self):
+        """Any but host 0, without which the run ends."""
+        node = self.random.randrange(1, len(self.hosts.labs))
+        self.hosts.kill(node)
+        self.fired["host", "SIGKILL"] += 1
+        self.start(node)
 
     def operate(self):
-        client = self.lab.client
+        client = self.random.choice(self.hosts.labs).client
         self.request = self.random.choice([client.replace, client.replace, client.checkpoint])()
         time.sleep(self.random.uniform(0, 0.2))
 
@@ -85,8 +96,9 @@ class Soak:
             with contextlib.suppress(tenure.RequestFailed):
                 self.request.wait(90)
         self.confirm()
-        step = self.lab.until(lambda status: True)["step"]
-        self.lab.until(lambda status: status["step"] > step + 2)
+        step = self.hosts[0].until(lambda status: True)["step"]
+        for lab in self.hosts.labs:
+            lab.until(lambda status: status["step"] > step + 2)
 
     def run(self, faults):
         while self.fired.total() < faults:
@@ -95,7 +107,14 @@ class Soak:
             for _ in range(self.random.choice([1, 1, 2, 3])):  # Later ones land in the recovery.
                 time.sleep(self.random.uniform(0, 0.06))
                 self.strike()
+            if len(self.hosts.labs) > 1 and self.random.random() < HOST_DEATHS:
+                self.kill_a_host()
             self.settle()
+
+
+def raised(lab, pid, fault):
+    notes = lab.path / "raised"
+    return fault == "exception" and notes.exists() and str(pid) in notes.read_text().split()
 
 
 def catches(pid, number):
@@ -103,25 +122,32 @@ def catches(pid, number):
     return int(mask, 16) >> (number - 1) & 1
 
 
-def soak(path, ranks, faults, seed):
+def soak(path, ranks, faults, seed, nodes=1):
     """Raises unless a run with this many faults ends as a clean one does."""
-    with Lab(path / "chaos") as rough, Lab(path / "clean") as clean:
-        rough.start(JOB, "--ranks", ranks, "--", 10**9, PAUSE_S)
+    with Hosts(path, nodes, "--ranks", ranks) as hosts, Lab(path / "clean") as clean:
+
+        def start(node):
+            hosts.start(node, "--", 10**9, PAUSE_S, job=JOB)
+
+        for node in range(nodes):
+            start(node)
+        rough = hosts[0]
         rough.until(lambda status: status["step"] > 0)
-        storm = Soak(rough, seed)
+        storm = Soak(hosts, start, seed)
         storm.run(faults)
         rough.client.pause().wait(90)
         steps = rough.client.status()["step"] + 10
         rough.client.replace(args=[str(steps), str(PAUSE_S)]).wait(90)
         rough.client.resume()
-        rough.finish()
-        wait_for(lambda: not rough.processes(), 5)
-        clean.tenure("start", JOB, "--ranks", ranks, "--", steps, 0)
+        hosts.finish()
+        wait_for(lambda: not any(lab.processes() for lab in hosts.labs), 5)
+        clean.tenure("start", JOB, "--ranks", ranks * nodes, "--", steps, 0)
         assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]
         assert rough.metrics() == clean.metrics(), "the committed samples differ"
-        for key in ("state", "run_state"):
-            assert same_bits(rough.checkpoint()[key], clean.checkpoint()[key]), f"{key} differs"
-        assert not rough.events("substituted")
+        for lab in hosts.labs:
+            for key in ("state", "run_state"):
+                assert same_bits(lab.checkpoint()[key], clean.checkpoint()[key]), f"{key} differs"
+            assert not lab.events("substituted")
     return storm, steps
 
 
@@ -129,13 +155,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500, help="for each rank count")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 3])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 3], help="on each host")
+    parser.add_argument("--nodes", type=int, default=1)
     options = parser.parse_args()
     for ranks in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
         print(f"{ranks} rank(s), seed {options.seed}, in {folder}", flush=True)
         with open(folder / "output", "w") as output, contextlib.redirect_stdout(output):
-            storm, steps = soak(folder, ranks, options.faults, options.seed)
+            storm, steps = soak(folder, ranks, options.faults, options.seed, options.nodes)
         print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
         print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))
         print("  during " + ", ".join(f"{key} {n}" for key, n in storm.moments.most_common()))
