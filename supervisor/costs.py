@@ -17,6 +17,7 @@ from .reports import GpuCost, Incarnation, Report, read_report
 from .term import Term
 
 _RECENT = 256
+_NO_FAULT = ("requested", "clean exit")
 
 
 class Costs:
@@ -32,6 +33,9 @@ class Costs:
         """How many incarnations have ended since the supervisor started."""
 
     def close(self, term: Term, ending: Failure | Halted | Returned) -> None:
+        if isinstance(ending, Failure) and ending.kind not in _NO_FAULT:
+            elsewhere = ending.rank is not None and ending.rank not in term.setting.own_ranks
+            self._totals.failures += elsewhere or ending.kind == "host"
         for member in term.members:
             cost = _cost(term, member)
             if not isinstance(ending, Failure):
@@ -93,7 +97,7 @@ def _blame(cost: Incarnation, member: Member, failure: Failure) -> None:
         cost.outcome = cost.cause = "peer rank failed"
         cost.detail = failure.stacks.get(cost.rank or 0)
     else:
-        cost.outcome = "ended" if failure.kind in ("requested", "clean exit") else "failed"
+        cost.outcome = "ended" if failure.kind in _NO_FAULT else "failed"
         cost.cause, cost.detail = failure.cause, failure.detail or None
         cost.phase, cost.step = str(failure.phase), failure.step
     outcome = member.outcome

@@ -70,6 +70,7 @@ class Contact:
         if reason and self.is_made:
             self.post.tell(Farewell(reason), LEADER)
         self.is_made = False
+        self.post.abandon(LEADER, JobError("the run has ended"))
         await self.post.close()
 
     async def _call(self) -> End:

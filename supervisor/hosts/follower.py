@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from ...actors.job import JobError
-from ...actors.messages import Entered, RowKey
+from ...actors.messages import Entered, Refusal, RowKey
 from ...actors.runtime.child import Child
 from ..context import Context
 from ..folder import RunFolder
@@ -51,7 +52,7 @@ class Follower(Training):
         self._answering_end: asyncio.Task[Any] | None = None
         self._durable: Snapshot | None = None
         self._pin = contextlib.ExitStack()
-        self._turn = asyncio.Lock()
+        self._turn, self._saving = asyncio.Lock(), asyncio.Lock()
 
     async def prepare(self) -> bool:
         self.context.nursery.background(self._keep_contact())
@@ -86,7 +87,7 @@ class Follower(Training):
         if ending.state == "failed":
             self.failure = Failure("host 0", ending.reason, kind="data")
             self._journal.console.say(ending.reason, "red", error=True)
-        if contact.is_made and self._shares_disk():
+        if ending.saved and self._shares_disk():
             self._announce_end(ending.state)
         else:
             await self._end(ending.state)
@@ -118,6 +119,11 @@ class Follower(Training):
     @property
     def durable(self) -> Snapshot | None:
         return self._durable
+
+    async def save(self, snapshot: Snapshot, completed: bool = False) -> Path | Refusal:
+        """The run's last snapshot may never have reached this host."""
+        final = self.setup.plan.schedule.is_final(snapshot.position)
+        return await super().save(snapshot, completed and final)
 
     def save_in_background(self, snapshot: Snapshot) -> None:
         """The leader says when."""
@@ -168,9 +174,10 @@ class Follower(Training):
                 await self._follow(letter)
             case letters.Deliver():
                 await self._on_delivery(letter)
-            case letters.Save():
-                if self._durable and self._durable.position.step and not self._shares_disk():
-                    await self.save(self._durable)
+            case letters.Save(completed):
+                async with self._saving:  # So that a slow disk pins one snapshot, and not many.
+                    if self._durable and self._durable.position.step and not self._shares_disk():
+                        await self.save(self._durable, completed)
             case _:
                 await self.context.until(lambda: self._loaded)
                 return await self._on_order(letter)
@@ -275,7 +282,9 @@ class Follower(Training):
             self._journal.record("failure", str(ending), **ending.to_json())
 
     async def _on_delivery(self, order: letters.Deliver) -> None:
-        snapshot = await self._dock.handle(order, self.contact.meeting(f"couriers-{order.group}"))
+        own = self.snapshots.current if order.source == self.launch.cluster.node else None
+        meeting = self.contact.meeting(f"couriers-{order.group}")
+        snapshot = await self._dock.handle(order, meeting, own)
         if self.term:
             self.term.forget_rows(snapshot.position)
         if order.durable:

@@ -10,6 +10,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 from ...actors.job import JobError
 from ...actors.messages import COURIER, Carry, Meeting, Refusal
@@ -17,13 +18,14 @@ from ...actors.runtime.child import Child
 from ...actors.runtime.errors import ActorError
 from ..context import Context
 from ..generations import Refused
-from ..recovery import HostLost
 from ..snapshots import Snapshot, Snapshots
 from .cluster import Cluster
 from .letters import Deliver, Done
 from .roster import Host, Roster
 
 _ATTEMPTS = 4
+_PATIENCE_S = 60
+_SLOWEST_RATE = 5 << 20  # Bytes a second.
 
 
 def size_bytes(snapshot: Snapshot) -> int:
@@ -41,13 +43,12 @@ class Dock:
         self._meeting: Meeting | None = None
         self._turn = asyncio.Lock()
 
-    async def handle(self, order: Deliver, meeting: Meeting) -> Snapshot:
-        """Returns the snapshot, which is then the current one. Raises `JobError` otherwise."""
+    async def handle(self, order: Deliver, meeting: Meeting, own: Snapshot | None) -> Snapshot:
+        """Sends our own snapshot, or receives one that becomes the current. Raises `JobError`."""
         if meeting != self._meeting:
             self.dismiss()
             self._meeting = meeting
         snapshots = self._snapshots
-        own = snapshots.current if order.source == self._cluster.node else None
         with snapshots.pinned(own):
             async with self._turn:
                 buffer = own.buffer if own else snapshots.spare_buffer()
@@ -118,7 +119,7 @@ class Freight:
         """Gives every host the snapshot of the follower that the order names."""
         async with self._turn:
             hosts = self._roster.hosts
-            snapshot = await self._deliver(hosts, make_order)
+            snapshot = await self._deliver(hosts, make_order, None)
             for host in hosts:
                 host.snapshot = snapshot.taken_s, True
 
@@ -130,27 +131,43 @@ class Freight:
         cargo = size_bytes(snapshot), snapshot.position, snapshot.facts, key[1]
         for host in hosts:
             host.snapshot = None
-        await self._deliver(hosts, lambda group: Deliver(group, 0, *cargo))
+        await self._deliver(hosts, lambda group: Deliver(group, 0, *cargo), snapshot)
         for host in hosts:
             host.snapshot = key
         if formed is self._group:
             self.took_s = time.monotonic() - started_s
 
-    async def _deliver(self, hosts: list[Host], make_order: Callable[[int], Deliver]) -> Snapshot:
+    async def _deliver(
+        self, hosts: list[Host], make_order: Callable[[int], Deliver], sent: Snapshot | None
+    ) -> Snapshot:
         for _ in range(_ATTEMPTS):
             if self._group is None or self._group[1] != hosts:
                 self._group = next(self._groups), hosts
             order = make_order(self._group[0])
             meeting = self._roster.meeting(f"couriers-{order.group}")
-            own = asyncio.ensure_future(self._dock.handle(order, meeting))
-            try:
-                await asyncio.gather(own, *(self._roster.ask(h, order, Done) for h in hosts))
+            own = asyncio.ensure_future(self._dock.handle(order, meeting, sent))
+            asks = [asyncio.ensure_future(self._roster.ask(host, order, Done)) for host in hosts]
+            error = await _first_error(
+                [own, *asks], _PATIENCE_S + order.size_bytes // _SLOWEST_RATE
+            )
+            if error is None:
                 return own.result()
-            except JobError as error:
-                self._group = None
-                self._dock.dismiss()
-                await asyncio.wait([own])
-                if isinstance(error, HostLost):
-                    raise
-                reason = str(error)
-        raise JobError(f"a snapshot could not be copied to every host: {reason}")
+            self._group = None
+            self._dock.dismiss()
+            for ask in asks:
+                ask.cancel()
+            await asyncio.gather(own, *asks, return_exceptions=True)
+            if isinstance(error, TimeoutError):
+                break
+            if not isinstance(error, Refused):
+                raise error
+        raise JobError(f"a snapshot could not be copied to every host: {error}")
+
+
+async def _first_error(parts: list[asyncio.Future[Any]], limit_s: int) -> BaseException | None:
+    for _ in range(limit_s):  # Second by second, so that time spent suspended does not count.
+        done, pending = await asyncio.wait(parts, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
+        error = next(filter(None, (part.exception() for part in done)), None)
+        if error or not pending:
+            return error
+    return TimeoutError(f"it took over {limit_s} s; each host must reach every other, on any port")

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from ...actors.job import JobError
-from ...actors.messages import Halted, Refusal, Returned, Setting
+from ...actors.messages import Refusal, Setting
 from ...actors.runtime.child import Child
 from ...actors.schedule import Position
 from ..checkpoints import Resumption
@@ -63,7 +63,8 @@ class Leader(Training):
 
     async def take_leave(self, error: BaseException | None) -> None:
         if error is None and self.state in ENDED:
-            await self._roster.dismiss(letters.End(self.state, self.summary))
+            reason = str(self.failure or self.summary)
+            await self._roster.dismiss(letters.End(self.state, reason, saved=not self.unsaved))
         else:
             refused = isinstance(error, JobError) and self.state == "starting"
             await self._roster.dismiss(letters.End("failed", f"host 0: {error}", refused))
@@ -72,6 +73,11 @@ class Leader(Training):
     def shared_status(self) -> dict[str, Any]:
         hosts = list(map(attrs.asdict, self._briefs()))
         return {"nodes": self.launch.cluster.nodes, "node": 0, "hosts": hosts, **self._waiting()}
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        if self.parked and self._muster.deadline_s is not None:  # No consumer is left to halt.
+            self._set_state(self.parked)
 
     def is_settled(self) -> bool:
         return super().is_settled() or bool(self._roster.missing)
@@ -99,16 +105,20 @@ class Leader(Training):
         self._roster.tell(letters.Keep(self.setup.generation.tag), self._roster.admitted)
 
     async def save(self, snapshot: Snapshot, completed: bool = False) -> Path | Refusal:
-        written, _ = await asyncio.gather(super().save(snapshot, completed), self._save_elsewhere())
+        elsewhere = self.context.nursery.background(self._save_elsewhere(completed))
+        written = await super().save(snapshot, completed)
+        await elsewhere
         return written
 
     def save_in_background(self, snapshot: Snapshot) -> None:
         super().save_in_background(snapshot)
-        self.context.nursery.background(self._save_elsewhere())
+        self.context.nursery.background(self._save_elsewhere(completed=False))
 
-    async def _save_elsewhere(self) -> None:
+    async def _save_elsewhere(self, completed: bool) -> None:
         await self._freight.level_if_possible()
-        await self._roster.ask_those_left(self._roster.admitted, letters.Save(), letters.Done)
+        await self._roster.ask_those_left(
+            self._roster.admitted, letters.Save(completed), letters.Done
+        )
 
     async def _resume(self) -> Resumption | None:
         if not await self._muster.gather():
@@ -124,6 +134,8 @@ class Leader(Training):
         await asyncio.gather(self._muster.begin(start), super()._begin(start))
 
     async def _advance(self) -> None:
+        if self.parked and not self._is_roused() and not self.trial:
+            await self._freight.level_if_possible()
         if self._roster.is_whole or self.stopping:
             return await super()._advance()
         self._roll_back(JobError("a host was lost before the new code had committed"))
@@ -158,16 +170,6 @@ class Leader(Training):
         retained_steps = min(setting.retained_steps, self._retained_steps)
         return attrs.evolve(setting, retained_steps=retained_steps)
 
-    async def _run_term(self) -> Failure | Halted | Returned:
-        ending = await super()._run_term()
-        await self._freight.level_if_possible()
-        return ending
-
-    async def _end(self, state: str) -> None:
-        await self._freight.level_if_possible()
-        reason = str(self.failure) if state == "failed" else ""
-        await asyncio.gather(self._roster.dismiss(letters.End(state, reason)), super()._end(state))
-
     def _set_state(self, state: str) -> None:
         super()._set_state(state)
         self._publish()
@@ -197,7 +199,7 @@ class Leader(Training):
             self._roster.tell(letters.Said(event, message, style, fields))
 
     def _on_lost(self, host: Host, lost: HostLost) -> None:
-        if host.admitted and not host.dismissed:
+        if host.admitted and not self._roster.is_ending:
             self._journal.say("host_lost", str(lost), "yellow", host=host.node, cause=lost.cause)
             if isinstance(self.term, LeadingTerm):
                 self.term.on_lost(lost)

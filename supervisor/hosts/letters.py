@@ -14,6 +14,9 @@ from ...actors.schedule import Position
 from ..recovery import Failure, Sighting
 from ..replacement import Wish
 
+Digests = dict[str, tuple[str, str]]
+"""Each source file's name and digest, by module. The job file's key is empty."""
+
 
 @attrs.frozen
 class Done:
@@ -107,6 +110,8 @@ class End:
     reason: str = ""
     refused: bool = False
     """The input was wrong."""
+    saved: bool = False
+    """Host 0 has written the last checkpoint."""
 
 
 # Joining, and replacing the code
@@ -127,8 +132,7 @@ class Profile:
     """What the hosts must agree on."""
 
     facts: dict[str, Any]
-    code: dict[str, tuple[str, str]]
-    """Each file's name and digest, by module. The job file's key is empty."""
+    code: Digests
     args: list[str]
     fresh: bool = False
     newest_step: int | None = None
@@ -195,7 +199,7 @@ class Deliver:
 
 @attrs.frozen
 class Save:
-    pass
+    completed: bool
 
 
 # Terms

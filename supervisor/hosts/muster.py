@@ -18,7 +18,7 @@ from ..replacement import Wish
 from ..training import Training
 from .freight import Freight
 from .letters import Begin, Deliver, Done, End, Profile, Recall, Recalled, Stage
-from .profile import difference, portable, profile, with_checkpoints
+from .profile import code_of, difference, edited, portable, profile, with_checkpoints
 from .roster import Host, Roster
 
 
@@ -72,6 +72,9 @@ class Muster:
                 recalled = await self._roster.ask(host, Recall(), Recalled)
                 if recalled.block.get("step", -1) > step:
                     best, step = (host, recalled), recalled.block["step"]
+        for node in range(1, self._cluster.nodes):  # It may have had the newest.
+            if not any(host.node == node and not host.lost for host in self._profiles):
+                raise HostLost(node, "the run had not begun yet; start every host again")
         if best is None:
             return own
         host, recalled = best
@@ -172,6 +175,11 @@ class Muster:
             self._compare(profile(training.setup), theirs, host.node)
             if theirs.record.get("id", training.identity["id"]) != training.identity["id"]:
                 raise JobError(f"host {host.node} has another run's checkpoints; give it --fresh")
+            if edited(code_of(training.setup.data_generation), theirs.code):
+                journal.warn(
+                    f"the workers of host {host.node} run the present code, and the others' an "
+                    "earlier one; if that changes the samples, run `tenure replace --data`"
+                )
             current = training.snapshots.current
             await self._begin(host, current.position if current else None, at_start=False)
             if host.admitted:

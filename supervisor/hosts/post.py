@@ -130,3 +130,7 @@ class Post:
             reply(await self._handler(sender, letter, lambda text: reply(Progress(text))) or Done())
         except JobError as error:
             reply(Refusal(str(error), getattr(error, "detail", "")))
+        except Exception as error:
+            if number is None:
+                raise
+            reply(Refusal(f"the request failed: {error!r}"))

@@ -9,9 +9,10 @@ from pathlib import Path
 import attrs
 
 from ..folder import RunFolder
+from ..generations import Generation
 from ..replacement import Setup, Wish
 from ..training import Training
-from .letters import Brief, Profile
+from .letters import Brief, Digests, Profile
 
 VERSION = importlib.metadata.version("tenure")
 
@@ -33,14 +34,24 @@ def profile(setup: Setup) -> Profile:
         "microbatch": plan.outline.microbatch,
         "device": "CUDA" if plan.cuda else "the CPU",
     }
-    code = {
+    return Profile(facts, code_of(generation), list(generation.code.args))
+
+
+def code_of(generation: Generation) -> Digests:
+    return {
         "" if module == generation.description.module else module: (
             Path(source.path).name,
             hashlib.sha256(source.text.replace(b"\r\n", b"\n")).hexdigest(),
         )
         for module, source in generation.code.sources.items()
     }
-    return Profile(facts, code, list(generation.code.args))
+
+
+def edited(ours: Digests, theirs: Digests) -> list[str]:
+    """The files that differ. A module that only one side has imported so far is not compared."""
+    return [
+        name for key, (name, digest) in ours.items() if key in theirs and theirs[key][1] != digest
+    ]
 
 
 def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
@@ -51,18 +62,13 @@ def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
 
 
 def difference(ours: Profile, theirs: Profile, node: int) -> str:
-    """Empty if they agree. A module that only one of them has imported so far is not compared."""
+    """Empty if they agree."""
     parts = [
         f"the {name} is {theirs.facts.get(name)} on host {node} and {value} on host 0"
         for name, value in ours.facts.items()
         if theirs.facts.get(name) != value
     ]
-    files = [
-        name
-        for key, (name, digest) in ours.code.items()
-        if theirs.code.get(key, (name, digest))[1] != digest
-    ]
-    if files:
+    if files := edited(ours.code, theirs.code):
         parts.append(f"the job code ({', '.join(files)}) differs between host {node} and host 0")
     return "; ".join(parts)
 

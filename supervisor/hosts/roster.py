@@ -35,7 +35,6 @@ class Host:
     snapshot: tuple[float, bool] | None = None
     """When the one that it holds was taken, and whether that is durable."""
     silent_s: float = 0.0
-    dismissed: bool = False
     lost: HostLost | None = None
 
     @property
@@ -56,6 +55,7 @@ class Roster:
         self.post.on_heard = self._on_heard
         self.objection = ""
         """Why a host cannot be part of this run as it was started."""
+        self.is_ending = False
         self._context = context
         self._cluster = cluster
         self._handler = handler
@@ -154,10 +154,8 @@ class Roster:
                 host.lost = HostLost(host.node, "it has ended")
                 self.post.abandon(host.inbox, host.lost)
 
-        hosts = [host for host in self.hosts if not host.dismissed]
-        for host in hosts:
-            host.dismissed = True
-        await asyncio.gather(*map(see_off, hosts))
+        self.is_ending = True
+        await asyncio.gather(*map(see_off, self.hosts))
 
     def _on_heard(self, inbox: str) -> None:
         if host := self._by_inbox.get(inbox):
@@ -194,7 +192,7 @@ class Roster:
                 raise self._refusal(reason)
         if node not in range(1, nodes):
             raise self._refusal(f"there is no node rank {node} to join as")
-        while holder := self._hosts.get(node):
+        while not self.is_ending and (holder := self._hosts.get(node)):
             if holder.hello.supervisor == hello.supervisor:
                 self.lose(holder, "its envoy died")
             elif await self._answers(holder):
@@ -204,6 +202,7 @@ class Roster:
                 )
             else:
                 self.lose(holder, "it fell silent, and has been started again")
+        await self._context.until(lambda: not self.is_ending)  # It is early for the next start.
         host = Host(inbox, hello, Brief(node, "joining", hello.name))
         self._hosts[node] = self._by_inbox[inbox] = host
         self._interface = None

@@ -13,6 +13,7 @@ from cluster import Hosts
 from operating import advance, edit, next_row, notes, same_state
 
 from harness import Lab, wait_for
+from tenure import RequestFailed
 from tenure.tui.app import Dashboard
 
 
@@ -120,6 +121,12 @@ def test_code_that_only_one_host_has_is_refused(live):
     assert generations(live) == before
 
 
+def test_a_relayed_request_that_raises_fails_alone(live):
+    with pytest.raises(RequestFailed, match="File name too long"):
+        live[1].client.replace(job=live[1].path / ("x" * 300)).wait()
+    advance(live[1])
+
+
 def test_code_that_fails_on_one_host_is_rolled_back_on_all(live):
     before, version = generations(live), next_row(live[0])["version"]
     for lab in live.labs:
@@ -132,6 +139,7 @@ def test_code_that_fails_on_one_host_is_rolled_back_on_all(live):
     assert "RuntimeError: broken step" in output
     assert [bool(notes(lab, "broken")) for lab in live.labs] == [False, True]
     assert next_row(live[0])["version"] == version
+    assert live[0].client.status()["totals"]["failures"] == 1
     assert generations(live) == before
 
 
@@ -144,8 +152,12 @@ def test_a_replacement_takes_over_on_all_hosts_and_one_that_comes_back_gets_it_t
     assert [lab.pids("loader") for lab in live.labs] == workers
     assert generations(live) == [2, 2]
 
+    step = live[0].client.pause().wait()["step"]
     live.kill(1)
     live.start(1)
+    live[1].until(lambda status: (status.get("snapshot") or {}).get("step") == step)
+    assert "the workers of host 1 run the present code" in live[0].output
+    live[1].client.resume().wait()
     advance(live[1])
     row = next_row(live[0])
     assert (row["version"], row["ranks"], row["arguments"]) == (2, 4, 1)

@@ -1,9 +1,11 @@
 """A run on several hosts is the run on one, whatever fails."""
 
 import collections
+import contextlib
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from cluster import Hosts
@@ -108,6 +110,8 @@ def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twic
             status = hosts[node].until(lambda status: status["phase"] == "waiting for hosts")
             assert [host["state"] for host in status["hosts"]] == ["present", "present", "missing"]
             assert "waiting up to 600 s for host 2" in hosts[node].output
+        hosts[1].client.pause().wait()
+        hosts[0].client.resume().wait()
 
         edit(hosts[2], BATCH=9, LENGTH=1 << 20, EVALUATE_EVERY=1 << 20, SEED=5)
         hosts.start(2)
@@ -152,6 +156,60 @@ def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_p
 
         hosts.start_all("--steps", step + 12)
         assert all("already completed" in output for output in hosts.finish())
+
+
+GATED_SAVE = """
+    import faults, torch, tenure
+    from tenure.actors import checkpoint
+
+    write = checkpoint.write
+    checkpoint.write = lambda *arguments: (faults.gate("disk"), write(*arguments))
+
+    def train(run):
+        count = torch.zeros(())
+        run.keep(count=count)
+        for step in run.steps():
+            count += 1
+
+    policy = tenure.Policy(checkpoint_every=2)
+    job = tenure.Job(train=train, data=range(99), batch_size=2, steps=60, workers=1, policy=policy)
+"""
+
+
+def test_a_slow_disk_on_one_host_holds_neither_the_run_nor_a_pile_of_snapshots(tmp_path):
+    with Hosts(tmp_path, 2) as hosts:
+        for lab in hosts.labs:
+            lab.write(GATED_SAVE)
+        (hosts[0].path / "open-disk").touch()
+        hosts.start_all()
+        wait_for(lambda: (hosts[0].dir / "checkpoints" / "step-000000060.pt").exists())
+        wait_for((hosts[1].path / "at-disk").exists)
+        held = set()
+        for descriptor in Path(f"/proc/{hosts[1].process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "tenure-snapshot" in os.readlink(descriptor):
+                    held.add(descriptor.stat().st_ino)
+        assert 1 <= len(held) <= 3
+        (hosts[1].path / "open-disk").touch()
+        hosts.finish()
+        assert hosts[1].checkpoint()["state"]["count"] == 60
+        assert hosts[1].checkpoint()["tenure"]["completed"]
+
+
+def test_on_a_shared_disk_a_survivor_writes_the_checkpoint_that_host_0_died_writing(tmp_path):
+    with Hosts(tmp_path, 2) as hosts:
+        hosts[1].dir = hosts[0].dir / "node-1"
+        for lab in hosts.labs:
+            lab.write(GATED_SAVE.replace("checkpoint_every=2", "snapshot_every=1"))
+        (hosts[1].path / "open-disk").touch()
+        hosts.start_all("--steps", 10**6)
+        advance(hosts[1], 5)
+        stopping = hosts[1].client.stop()
+        wait_for((hosts[0].path / "at-disk").exists)
+        assert stopping.poll() is None
+        hosts.kill(0)
+        hosts[1].process.wait(90)
+        assert hosts[1].checkpoint()["state"]["count"] > 0
 
 
 def test_a_sample_that_one_host_cannot_load_fails_the_run_everywhere_by_its_id(tmp_path):
