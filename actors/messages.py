@@ -1,6 +1,6 @@
 """What the supervisor and a run's actors say to each other, and who accepts what.
 
-The ledger's and the coordinator's own events and commands are in their `protocol` modules.
+Those that only the ledger, the coordinator or the hosts know of are in their `protocol` modules.
 """
 
 import enum
@@ -10,6 +10,7 @@ import attrs
 
 from .code import Code, Source
 from .coordinator import protocol as coordinator
+from .hosts.protocol import Arrived, Attach, Carry, Listen, Meeting, Send
 from .job import Outline, Policy
 from .ledger import protocol as ledger
 from .runtime.child import Blueprint
@@ -169,57 +170,6 @@ class Form:
 @attrs.frozen
 class Disband:
     """Asks the coordinator to read what the term's dead consumers left, and to answer after it."""
-
-
-# Hosts
-
-
-@attrs.frozen
-class Meeting:
-    """Where in the store to meet the other hosts, and the network interface that leads to them."""
-
-    address: str
-    port: int
-    prefix: str
-    interface: str = ""
-
-
-@attrs.frozen
-class Listen:
-    """Asks the envoy to reach the store, for the IP address that answered or a `Refusal`."""
-
-    meeting: Meeting
-    inbox: str
-    serve: bool
-
-
-@attrs.frozen
-class Send:
-    inboxes: tuple[str, ...]
-    text: str
-
-
-@attrs.frozen
-class Arrived:
-    text: str
-
-
-@attrs.frozen
-class Attach:
-    """Joins this term's coordinator to those behind the inboxes."""
-
-    term: int
-    coordinator: Descriptor
-    inboxes: tuple[str, ...]
-
-
-@attrs.frozen
-class Carry:
-    """Asks a courier to make `memory` what it is on the source host. May answer a `Refusal`."""
-
-    source: int
-    memory: Descriptor
-    size_bytes: int
 
 
 # Consumers

@@ -26,8 +26,9 @@ _CHECKPOINT = re.compile(r"step-(\d{9,})\.pt")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, one_of_several: bool = False) -> None:
         self.path = path.resolve()
+        self._is_nested = one_of_several and bool(_HOST_FOLDER.fullmatch(self.path.name))
         self.logs = self.path / "logs"
         self.checkpoints = self.path / "checkpoints"
         self.events = self.path / "events.jsonl"
@@ -100,8 +101,9 @@ class RunFolder:
 
     def relatives(self) -> list["RunFolder"]:
         """The run's other folders on this disk. A host may get another node rank at each start."""
-        top = RunFolder(self.path.parent) if _HOST_FOLDER.fullmatch(self.path.name) else self
-        return [folder for folder in (top, *top.host_folders()) if folder.path != self.path]
+        top = RunFolder(self.path.parent) if self._is_nested else self
+        others = (folder for folder in top.host_folders() if "leader" in folder.recorded())
+        return [folder for folder in (top, *others) if folder.path != self.path]
 
     def reachable_checkpoints(self) -> list[tuple[int, Path]]:
         """Our own and our relatives', newest first, and ours first among those of one step."""

@@ -34,7 +34,7 @@ _STATUS_FILE_S = 30.0
 
 def open_run(launch: Launch, console: Console) -> tuple[Launch, RunFolder, Journal]:
     """Claims the run folder, and sets its last run aside if that was asked for."""
-    folder = RunFolder(launch.directory)
+    folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     folder.claim()
     if launch.fresh and (aside := folder.set_aside()):
         console.say(f"the earlier run is now in {aside}")

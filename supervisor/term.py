@@ -14,6 +14,7 @@ from typing import Protocol
 import attrs
 
 from ..actors.coordinator.protocol import Agreed, HaltAsked, Sums
+from ..actors.hosts.protocol import Meeting
 from ..actors.job import JobError
 from ..actors.ledger.protocol import Covered, Rewound
 from ..actors.messages import (
@@ -25,7 +26,6 @@ from ..actors.messages import (
     Failed,
     Form,
     Halted,
-    Meeting,
     Metered,
     Phase,
     Returned,

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,8 @@ class Training:
         plan, folder, step = self.setup.plan, self.context.folder, start.step if start else 0
         await self.supply.size(plan, step)
         self.policy = RecoveryPolicy(step)
-        self.metrics = Metrics(folder.metrics, start)
+        with ThreadPoolExecutor(1) as thread:  # A long file would silence us to the other hosts.
+            self.metrics = await asyncio.wrap_future(thread.submit(Metrics, folder.metrics, start))
         write_json(folder.record, self.identity)
         self.prepared = True
         self._journal.say("started", plan.describe(), job=self.launch.code.path, **plan.facts())

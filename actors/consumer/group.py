@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.packing import is_plain
+from ..hosts.protocol import Meeting
 from ..hosts.store import TIMEOUT, connect
 from ..job import JobError
-from ..messages import Meeting
 from ..runtime.descriptors import Descriptor
 
 _BROADCAST_BYTES = 1 << 26

@@ -12,9 +12,10 @@ import torch._C._distributed_c10d as c10d
 
 from .. import memory
 from ..job import JobError
-from ..messages import COURIER, Carry, Meeting, Refusal
+from ..messages import COURIER, Refusal
 from ..runtime.actor import Actor
 from . import store
+from .protocol import Carry, Meeting
 
 _PIECE_BYTES = 1 << 26
 _PURPOSE = "a snapshot of the kept state"

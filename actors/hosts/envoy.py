@@ -15,13 +15,14 @@ import torch._C._distributed_c10d as c10d
 
 from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready
 from ..ledger.protocol import Covered
-from ..messages import COORDINATOR, ENVOY, Arrived, Attach, Listen, Meeting, Refusal, Send
+from ..messages import COORDINATOR, ENVOY, Refusal
 from ..runtime.actor import Actor
 from ..runtime.channel import Channel
 from ..runtime.descriptors import pipe
 from ..runtime.link import Link
 from . import store
 from .codec import Codec
+from .protocol import Arrived, Attach, Listen, Meeting, Send
 
 _CODEC = Codec(Finished, Ready, Agreed, Go, Halt, Covered)
 _FOR_SUPERVISOR, _FOR_COORDINATOR = b"s", b"c"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch._C._distributed_c10d as c10d
 
-from ..messages import Meeting
+from .protocol import Meeting
 
 # The supervisor ends whatever waits for a dead or hung peer, so torch's limit would only misfire.
 TIMEOUT = datetime.timedelta(days=7)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import attrs
 import psutil
 
+from ...actors.hosts.protocol import Meeting
 from ...actors.job import JobError
-from ...actors.messages import Meeting
 
 WAIT_S = 600.0
 _SILENCE_S = 10.0

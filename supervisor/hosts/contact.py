@@ -6,15 +6,15 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ...actors.hosts.protocol import Meeting
 from ...actors.job import JobError
-from ...actors.messages import Meeting
 from ..context import Context
 from ..generations import Refused
 from ..recovery import HostLost
 from .cluster import Cluster, interface_towards
 from .letters import Brief, End, Farewell, Hello, Stranger, Welcome
 from .post import LEADER, Answer, Post, Report
-from .profile import VERSION
+from .profile import version
 from .roster import BEAT_S
 
 
@@ -82,7 +82,7 @@ class Contact:
                 envoy.exited.add_done_callback(lambda _: self._break("the store is out of reach"))
                 self._interface = interface_towards(reached)
                 place = cluster.node, cluster.nodes, socket.gethostname()
-                hello = Hello(VERSION, *place, self._supervisor, reached)
+                hello = Hello(version(), *place, self._supervisor, reached)
                 try:
                     welcome = await self.post.ask(LEADER, hello, Welcome) if envoy.alive else None
                 except Refused as error:

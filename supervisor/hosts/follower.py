@@ -84,7 +84,7 @@ class Follower(Training):
         self._on_broken(HostLost(0, ending.reason or "the run has ended"))
         await self.context.until(lambda: self.term is None)
         self.snapshots.return_to(self._durable)
-        if ending.state == "failed":
+        if ending.state == "failed" and not ending.refused:
             self.failure = Failure("host 0", ending.reason, kind="data")
             self._journal.console.say(ending.reason, "red", error=True)
         if ending.saved and self._shares_disk():

@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ...actors.hosts.protocol import Carry, Meeting
 from ...actors.job import JobError
-from ...actors.messages import COURIER, Carry, Meeting, Refusal
+from ...actors.messages import COURIER, Refusal
 from ...actors.runtime.child import Child
 from ...actors.runtime.errors import ActorError
 from ..context import Context

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import attrs
 
+from ...actors.hosts.protocol import Arrived, Attach, Listen, Send
 from ...actors.job import JobError
-from ...actors.messages import ENVOY, Arrived, Attach, Listen, Refusal, Send
+from ...actors.messages import ENVOY, Refusal
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import Descriptor, pipe
 from ...actors.runtime.errors import ActorError

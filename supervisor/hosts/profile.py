@@ -14,7 +14,12 @@ from ..replacement import Setup, Wish
 from ..training import Training
 from .letters import Brief, Digests, Profile
 
-VERSION = importlib.metadata.version("tenure")
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("tenure")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def profile(setup: Setup) -> Profile:

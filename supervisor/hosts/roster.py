@@ -9,15 +9,16 @@ from typing import Any
 
 import attrs
 
+from ...actors.hosts.protocol import Meeting
 from ...actors.job import JobError
-from ...actors.messages import Meeting, Refusal
+from ...actors.messages import Refusal
 from ..context import Context
 from ..generations import Refused
 from ..recovery import HostLost
 from .cluster import Cluster, interface_towards
 from .letters import Brief, Done, End, Farewell, Hello, Ping, Stranger, Welcome
 from .post import LEADER, Answer, Post, Report
-from .profile import VERSION
+from .profile import version
 
 BEAT_S = 1.0
 _CONTESTED_S = 3.0  # A host has this long to answer when another claims its node rank.
@@ -179,7 +180,7 @@ class Roster:
 
     async def _on_hello(self, inbox: str, hello: Hello) -> Welcome:
         node, nodes = hello.node, self._cluster.nodes
-        pairs = {"the Tenure version": (hello.version, VERSION), "--nodes": (hello.nodes, nodes)}
+        pairs = {"the Tenure version": (hello.version, version()), "--nodes": (hello.nodes, nodes)}
         for name, (theirs, ours) in pairs.items():
             if theirs != ours:
                 reason = f"{name} is {theirs} on host {node} and {ours} on host 0"

@@ -9,8 +9,9 @@ from typing import Any
 
 import attrs
 
+from ...actors.hosts.protocol import Meeting
 from ...actors.job import JobError
-from ...actors.messages import Entered, Form, Halted, Meeting, Returned
+from ...actors.messages import Entered, Form, Halted, Returned
 from ...actors.runtime.child import Child
 from ...actors.schedule import Position
 from ..recovery import Failure, HostLost, Sighting

@@ -10,8 +10,9 @@ from operating import edit, same_state
 
 from harness import Lab, wait_for
 from tenure import JobError
+from tenure.supervisor.folder import RunFolder, write_json
 from tenure.supervisor.hosts.cluster import Cluster, find_cluster, interface_towards
-from tenure.supervisor.hosts.profile import VERSION
+from tenure.supervisor.hosts.profile import version
 
 SRUN = {
     "SLURM_JOB_ID": "4711",
@@ -82,6 +83,21 @@ def test_the_interface_is_the_one_that_leads_to_the_address():
     assert interface_towards("not an address") == ""
 
 
+def test_runs_of_one_host_are_unrelated_whatever_their_folders_are_called(tmp_path):
+    for name, record in (("node-1", {}), ("node-2", {"leader": "x"}), ("node-3", {})):
+        folder = RunFolder(tmp_path / name)
+        folder.checkpoints.mkdir(parents=True)
+        folder.checkpoint(int(name[-1])).touch()
+        write_json(folder.record, record)
+
+    def steps(folder):
+        return [step for step, _ in folder.reachable_checkpoints()]
+
+    assert steps(RunFolder(tmp_path / "node-1")) == [1]
+    assert steps(RunFolder(tmp_path / "node-1", one_of_several=True)) == [2, 1]
+    assert steps(RunFolder(tmp_path)) == [2]
+
+
 def test_hosts_that_disagree_are_all_refused_with_each_difference_named(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         edit(hosts[0])
@@ -101,7 +117,7 @@ def test_another_version_of_tenure_is_refused(tmp_path):
         hosts[1].env["PYTHONPATH"] += f":{hosts[1].path / 'site'}"
         hosts.start_all()
         for output in hosts.finish(2):
-            assert f"the Tenure version is 99.0 on host 1 and {VERSION} on host 0" in output
+            assert f"the Tenure version is 99.0 on host 1 and {version()} on host 0" in output
 
 
 def test_a_job_that_one_host_cannot_import_is_refused_on_the_others(tmp_path):

@@ -1,0 +1,53 @@
+"""What a supervisor and its envoy and courier say to each other."""
+
+import attrs
+
+from ..runtime.descriptors import Descriptor
+
+
+@attrs.frozen
+class Meeting:
+    """Where in the store to meet the other hosts, and the network interface that leads to them."""
+
+    address: str
+    port: int
+    prefix: str
+    interface: str = ""
+
+
+@attrs.frozen
+class Listen:
+    """Asks the envoy to reach the store, for the IP address that answered or a `Refusal`."""
+
+    meeting: Meeting
+    inbox: str
+    serve: bool
+
+
+@attrs.frozen
+class Send:
+    inboxes: tuple[str, ...]
+    text: str
+
+
+@attrs.frozen
+class Arrived:
+    text: str
+
+
+@attrs.frozen
+class Attach:
+    """Joins this term's coordinator to those behind the inboxes."""
+
+    term: int
+    coordinator: Descriptor
+    inboxes: tuple[str, ...]
+
+
+@attrs.frozen
+class Carry:
+    """Asks a courier to make `memory` what it is on the source host. May answer a `Refusal`."""
+
+    source: int
+    memory: Descriptor
+    size_bytes: int
