@@ -47,6 +47,8 @@ class Contact:
         cluster, calling = self._cluster, self._context.nursery.background(self._call())
         calling.add_done_callback(self._context.notify)
         while not await self._context.until(calling.done, BEAT_S):
+            if self.post.envoy is None:  # We are still importing torch, and have not listened yet.
+                continue
             self._silent_s += BEAT_S  # Not the clock's time, in which we may have been suspended.
             if self.is_made:
                 self.post.tell(brief(), LEADER)

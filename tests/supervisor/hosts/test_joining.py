@@ -140,6 +140,18 @@ def test_a_host_that_never_arrives_gives_a_timeout(tmp_path, present, absent):
         assert not hosts[present].processes()
 
 
+def test_a_hosts_own_slow_start_does_not_use_up_its_wait(tmp_path):
+    with Hosts(tmp_path, 2) as hosts:
+        hosts.edit()
+        slow = "import sys, time; time.sleep(4 * ('boot(' in sys.orig_argv[-1]))"
+        hosts[1].env["PYTHONPATH"] += f":{hosts[1].write(slow, 'site/sitecustomize.py').parent}"
+        hosts.start(0)
+        hosts[0].until(lambda status: status.get("phase") == "waiting for hosts")
+        hosts.start(1, "--host-timeout", 3)
+        hosts[0].until(lambda status: status["hosts"][1]["name"])
+        assert "timed out" not in hosts[1].output
+
+
 def test_a_detached_start_returns_while_it_waits_and_can_be_stopped(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()

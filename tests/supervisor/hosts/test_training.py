@@ -79,18 +79,25 @@ def test_several_ranks_on_each_host_with_uneven_shares_and_the_fewest_slots(tmp_
 
 
 def test_any_actor_on_any_host_may_die(tmp_path):
+    def break_new_ground():
+        """A replay would not do: failures are in a row until the highest step is passed."""
+        advance(hosts[0])
+        highest = max(int(step) for (step,) in notes(hosts[0], "steps"))
+        hosts[0].until(lambda status: status["step"] > highest)
+
+    def kill(lab, name):
+        pid = wait_for(lambda: actor_pids(lab).get(name))
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: actor_pids(lab).get(name) not in (pid, None))
+
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
         hosts.start_all()
         for name in ("envoy", "courier", "coordinator", "ledger", "loader-0"):
             for lab in hosts.labs:
-                advance(hosts[0])
-                pid = wait_for(lambda lab=lab, name=name: actor_pids(lab).get(name))
-                os.kill(pid, signal.SIGKILL)
-                wait_for(
-                    lambda lab=lab, name=name, pid=pid: actor_pids(lab).get(name) not in (pid, None)
-                )
-        advance(hosts[0])
+                break_new_ground()
+                kill(lab, name)
+        break_new_ground()
         step = hosts[1].client.stop().wait()["step"]
         hosts.finish()
         assert "the ledger of host 1 failed" in hosts[0].output
