@@ -18,6 +18,7 @@ from . import sweeper
 from .journal import Journal
 
 _ATTEMPTS = 3
+_DYING_S = 2.0
 _STREAMING = "glibc.cpu.x86_non_temporal_threshold"
 
 
@@ -59,6 +60,12 @@ def actor_environment() -> dict[str, str]:
         "GLIBC_TUNABLES": tunables,
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
+
+
+async def _await_death(template: Child) -> bool:
+    """Of one whose fork never came to be. Its pipes close some time before it can be reaped."""
+    await asyncio.wait([template.exited], timeout=_DYING_S)
+    return not template.alive
 
 
 class Templates:
@@ -147,9 +154,10 @@ class Templates:
             except asyncio.CancelledError:
                 child.kill()
                 raise
-            template = generation.template if generation else self._base
-            if child.pid is None and template:  # Its death may not be known yet.
-                await asyncio.wait([template.exited], timeout=1)
+            if child.pid is None and (
+                template := (generation and generation.template) or self._base
+            ):
+                await _await_death(template)
         asyncio.get_running_loop().call_soon(catch_up)  # When the caller has taken note of it.
         return child
 
@@ -191,7 +199,8 @@ class Templates:
                 answer = await template.ask(Describe())
             except ActorDied:
                 exit = await template.wait()
-                exit = exit if base.alive or template.pid else await base.wait()
+                if template.pid is None and await _await_death(base):
+                    exit = await base.wait()
                 continue
             except asyncio.CancelledError:
                 template.kill()
