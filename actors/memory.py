@@ -1,6 +1,7 @@
 """How much memory is left, and shared memory that is known to exist before it is touched."""
 
 import ctypes
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from .job import JobError
 from .runtime.descriptors import Descriptor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CHECKED_BYTES = 1 << 24
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
     "memory": (
@@ -78,3 +80,14 @@ def allocate(memory: Descriptor, offset: int, size_bytes: int, purpose: str) -> 
             f"not enough shared memory for {purpose}: {format_bytes(size_bytes)} needed, "
             f"{format_bytes(free_bytes())} free ({error.strerror})"
         ) from None
+
+
+def map_snapshot(memory: Descriptor, size_bytes: int) -> mmap.mmap:
+    """Maps all of a snapshot's buffer, after growing it if it is smaller than this."""
+    held, purpose = os.fstat(memory.fileno()).st_size, "a snapshot of the kept state"
+    if size_bytes - held > _CHECKED_BYTES:
+        require(size_bytes - held, purpose)
+    if size_bytes > held:
+        allocate(memory, 0, size_bytes, purpose)
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # One call, in place of a fault per page.
+    return mmap.mmap(memory.fileno(), max(size_bytes, held), flags)

@@ -93,11 +93,8 @@ class Checkpoints:
             self._folder.disown_relatives()
         paths = [path for _, path in self._folder.reachable_checkpoints()]
         from_source = launch.source is not None and not paths
-        if launch.source and paths and identity.get("source") != str(launch.source):
-            raise JobError(
-                f"{self._folder.path} has checkpoints of its own; add --fresh to set them aside, "
-                "or leave out --from to continue from them"
-            )
+        if paths:
+            check_source(launch.source, identity, str(self._folder.path))
         if from_source:  # So that the same command, run again, continues and does not start over.
             identity["source"] = str(launch.source)
         for path in [launch.source] if from_source and launch.source else paths:
@@ -170,6 +167,15 @@ def _remove(files: Iterable[Path]) -> None:
     for file in files:
         with contextlib.suppress(OSError):
             file.unlink()
+
+
+def check_source(source: Path | None, identity: dict[str, Any], owner: str) -> None:
+    """A run with checkpoints takes only the `--from` that it began with."""
+    if source and identity.get("source") != str(source):
+        raise JobError(
+            f"{owner} has checkpoints of its own; add --fresh to set them aside, "
+            "or leave out --from to continue from them"
+        )
 
 
 def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:

@@ -17,11 +17,11 @@ from ..actors.runtime.birth import GROUP_SIGNALS
 from .console import Console
 from .context import Context
 from .control import Control
+from .director import Director
 from .folder import RunFolder, write_json
-from .hosts.follower import Follower, RelayedRequests
-from .hosts.leader import Leader
 from .journal import Journal
 from .launch import Launch
+from .operations import Operations
 from .requests import Requests
 from .status import Status
 from .training import ENDED, Training
@@ -56,16 +56,21 @@ def supervise(launch: Launch, detached: bool = False) -> int:
 
 
 def _assemble(context: Context, launch: Launch) -> tuple[Training, Status, Requests]:
+    if launch.cluster.nodes == 1:
+        director = Director(context, launch)
+        status = Status(director)
+        return director, status, Operations(director, status)
+    from .hosts.follower import Follower, RelayedRequests  # Which one host need not wait for.
+    from .hosts.leader import Leader
+
     if launch.cluster.node:
         follower = Follower(context, launch)
         status = Status(follower)
         return follower, status, RelayedRequests(follower, status)
-    training = Leader(context, launch) if launch.cluster.nodes > 1 else Training(context, launch)
-    status = Status(training)
-    requests = Requests(training, status)
-    if isinstance(training, Leader):
-        training.requests = requests
-    return training, status, requests
+    leader = Leader(context, launch)
+    status = Status(leader)
+    leader.requests = Operations(leader, status)
+    return leader, status, leader.requests
 
 
 class _Supervisor:
@@ -134,14 +139,9 @@ class _Supervisor:
     async def _tick(self) -> None:
         training, written = self._training, ("", 0.0)
         while True:
-            now_s, term = time.monotonic(), training.term
-            seconds = term.members[0].metered.seconds if term and term.members else {}
-            training.pace.sample(now_s, training.setup.plan.outline.batch_size, seconds)
-            training.metrics.flush()
+            training.on_tick()
             self._show_progress()
-            snapshot = training.durable
-            if snapshot and snapshot.position.step and training.checkpoints.is_due():
-                training.save_in_background(snapshot)
+            now_s = time.monotonic()
             if written[0] != training.state or now_s - written[1] > _STATUS_FILE_S:
                 written = training.state, now_s
                 await self._write_status()

@@ -83,7 +83,7 @@ class Status:
 
     def _progress(self) -> dict[str, Any]:
         training, term = self._training, self._training.term
-        setup = training.trial.before if training.trial else training.setup
+        setup = training.adopted
         plan, step, snapshot = setup.plan, training.step, training.snapshots.current
         running = training.state == "running"
         speed = training.pace.steps_per_s(time.monotonic()) if running else 0.0

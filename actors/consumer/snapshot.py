@@ -7,7 +7,6 @@ tensor is a reference to its data. So a snapshot carries its own layout, and a b
 import contextlib
 import io
 import mmap
-import os
 import pickle
 import struct
 from collections.abc import Callable
@@ -21,7 +20,6 @@ from ..job import JobError
 from ..runtime.descriptors import Descriptor
 
 _OFFSET = struct.Struct("<q")
-_CHECKED_BYTES = 1 << 24
 
 
 class Place(NamedTuple):
@@ -114,13 +112,7 @@ class Buffer:
 
     def _grow(self, size_bytes: int) -> mmap.mmap:
         self.release()
-        held = os.fstat(self._descriptor.fileno()).st_size
-        if size_bytes - held > _CHECKED_BYTES:
-            memory.require(size_bytes - held, "a snapshot of the kept state")
-        if size_bytes > held:
-            memory.allocate(self._descriptor, 0, size_bytes, "a snapshot of the kept state")
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # One call, in place of a fault per page.
-        return mmap.mmap(self._descriptor.fileno(), max(size_bytes, held), flags)
+        return memory.map_snapshot(self._descriptor, size_bytes)
 
     def _lock_pages(self, data: mmap.mmap) -> None:
         """Lets the GPU copy into the buffer without the CPU waiting."""

@@ -3,8 +3,6 @@
 The couriers form a process group of their own. Like the consumers' it is never rescued.
 """
 
-import mmap
-import os
 from typing import Any
 
 import torch
@@ -15,10 +13,9 @@ from ..job import JobError
 from ..messages import COURIER, Refusal
 from ..runtime.actor import Actor
 from . import store
-from .protocol import Carry, Meeting
+from .protocol import Meeting
 
 _PIECE_BYTES = 1 << 26
-_PURPOSE = "a snapshot of the kept state"
 
 
 class Courier(Actor):
@@ -30,19 +27,13 @@ class Courier(Actor):
 
     def receive(self, message: Any) -> Refusal | None:
         try:
-            data = _mapped(message)
+            data = memory.map_snapshot(message.memory, message.size_bytes)
         except JobError as error:
             return Refusal(str(error))
         if self._group is None:
             meeting, node, nodes = self._place
             self._group = c10d.ProcessGroupGloo(store.connect(meeting), node, nodes, store.TIMEOUT)
-        for piece in torch.frombuffer(data, dtype=torch.uint8).split(_PIECE_BYTES):
+        used = torch.frombuffer(data, dtype=torch.uint8, count=message.size_bytes)
+        for piece in used.split(_PIECE_BYTES):
             self._group.broadcast(piece, message.source).wait()  # type: ignore[attr-defined]
         return None
-
-
-def _mapped(order: Carry) -> mmap.mmap:
-    if (growth := order.size_bytes - os.fstat(order.memory.fileno()).st_size) > 0:
-        memory.require(growth, _PURPOSE)
-        memory.allocate(order.memory, 0, order.size_bytes, _PURPOSE)
-    return mmap.mmap(order.memory.fileno(), order.size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)

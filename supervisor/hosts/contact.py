@@ -11,9 +11,10 @@ from ...actors.job import JobError
 from ..context import Context
 from ..generations import Refused
 from ..recovery import HostLost
+from ..requests import Progress
 from .cluster import Cluster, interface_towards
 from .letters import Brief, End, Farewell, Hello, Stranger, Welcome
-from .post import LEADER, Answer, Post, Report
+from .post import LEADER, Answer, Post
 from .profile import version
 from .roster import BEAT_S
 
@@ -23,7 +24,7 @@ class Contact:
         self,
         context: Context,
         cluster: Cluster,
-        handler: Callable[[Any, Report], Awaitable[object]],
+        handler: Callable[[Any, Progress], Awaitable[object]],
         on_broken: Callable[[HostLost], None],
     ) -> None:
         self.post = Post(context, cluster, self._receive)
@@ -62,7 +63,7 @@ class Contact:
         ending: End = calling.result()
         return ending
 
-    async def ask(self, letter: object, kind: type[Answer], report: Report) -> Answer:
+    async def ask(self, letter: object, kind: type[Answer], report: Progress) -> Answer:
         if not self.is_made:
             raise JobError("this host is out of touch with host 0, which decides")
         return await self.post.ask(LEADER, letter, kind, report)
@@ -109,7 +110,7 @@ class Contact:
     def _on_heard(self, inbox: str) -> None:
         self._silent_s = 0.0
 
-    async def _receive(self, inbox: str, letter: Any, report: Report) -> object:
+    async def _receive(self, inbox: str, letter: Any, report: Progress) -> object:
         if isinstance(letter, Stranger):
             if self.post.envoy:
                 self.post.envoy.kill()

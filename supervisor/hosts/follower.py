@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ...actors.job import JobError
-from ...actors.messages import Entered, Refusal, RowKey
+from ...actors.messages import Refusal, RowKey
 from ...actors.runtime.child import Child
 from ..context import Context
 from ..folder import RunFolder
@@ -23,7 +23,7 @@ from ..training import ENDED, Training
 from . import letters
 from .contact import Contact
 from .freight import Dock, size_bytes
-from .post import LEADER, Report
+from .post import LEADER
 from .profile import brief, localised, portable, profile, with_checkpoints
 from .terms import FollowingTerm
 
@@ -125,11 +125,8 @@ class Follower(Training):
         final = self.setup.plan.schedule.is_final(snapshot.position)
         return await super().save(snapshot, completed and final)
 
-    def save_in_background(self, snapshot: Snapshot) -> None:
-        """The leader says when."""
-
-    def on_entered(self, term: Term, entered: Entered) -> None:
-        self.pace.on_start(asyncio.get_running_loop().time())
+    def on_snapshot(self, term: Term, snapshot: Snapshot) -> None:
+        """The leader says which ones to save."""
 
     async def _keep_contact(self) -> None:
         ending = await self.contact.keep(lambda: brief(self))
@@ -149,7 +146,7 @@ class Follower(Training):
             == self.contact.leader
         )
 
-    async def _on_letter(self, letter: Any, report: Report) -> object:
+    async def _on_letter(self, letter: Any, report: Progress) -> object:
         match letter:
             case letters.Bulletin(state):
                 self._bulletin = letter
@@ -245,11 +242,10 @@ class Follower(Training):
         return self._codes[tag]
 
     def _switch_to(self, tag: str) -> None:
-        code, workers = self._code(tag), self.setup.plan.outline.workers
+        code, before = self._code(tag), self.setup
         code.rows = self._rows = dict(self._rows) if code.rows is None else code.rows
         self.setup = code.setup
-        if code.setup.plan.outline.workers not in (workers, None):
-            self.set_workers(code.setup.plan.outline.workers or 0)
+        self._resize_if_changed(before)
 
     async def _prepare(self, order: letters.Prepare) -> letters.Prepared:
         await self.context.until(lambda: self.term is None)
@@ -265,12 +261,11 @@ class Follower(Training):
     async def _follow(self, order: letters.Convene) -> None:
         if self._ledger is None or self.term or not self.contact.is_made:
             return
-        self.policy.highest_step = order.highest_step
         contact, meeting = self.contact, self.contact.meeting(f"term-{order.term}")
         term = self.term = FollowingTerm(
             *(contact.post, meeting, self.launch.cluster.node, self.context, self, order.term),
-            *(self.setup.generation, self._setting(), self.supply, self.snapshots, self.timeouts),
-            *(self._rows, order.halt_on_entry),
+            *(self.setup.generation, self._setting(order.highest_step), self.supply),
+            *(self.snapshots, self.timeouts, self._rows, order.halt_on_entry),
         )
         try:
             ending = await term.run(self._ledger)

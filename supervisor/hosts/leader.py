@@ -14,17 +14,17 @@ from ...actors.runtime.child import Child
 from ...actors.schedule import Position
 from ..checkpoints import Resumption
 from ..context import Context
+from ..director import Director
 from ..launch import Launch
 from ..recovery import Failure, HostLost
 from ..replacement import Replacement, Wish
-from ..requests import BadRequest, Requests
+from ..requests import BadRequest, Progress, Requests
 from ..snapshots import Snapshot
 from ..term import Term
-from ..training import ENDED, Training
+from ..training import ENDED
 from . import letters
 from .freight import Dock, Freight
 from .muster import Muster, name_hosts
-from .post import Report
 from .profile import brief, difference, localised, portable, profile
 from .roster import Host, Roster
 from .terms import LeadingTerm
@@ -40,7 +40,7 @@ class _Absent(Exception):
     """The wait for the other hosts has run out before the run began."""
 
 
-class Leader(Training):
+class Leader(Director):
     requests: Requests
 
     def __init__(self, context: Context, launch: Launch) -> None:
@@ -93,8 +93,9 @@ class Leader(Training):
         await asyncio.gather(own, *asks, return_exceptions=True)
         replacement = own.result()
         replacement.setup.generation.tag = order.tag
+        ours = profile(replacement.setup)
         for host, ask in zip(hosts, asks, strict=True):
-            if reason := difference(profile(replacement.setup), ask.result(), host.node):
+            if reason := difference(ours, ask.result(), host.node):
                 raise JobError(
                     f"the hosts disagree: {reason}; each reads the job from its own disk"
                 )
@@ -165,8 +166,8 @@ class Leader(Training):
     def _new_term(self, *fields: Any) -> Term:
         return LeadingTerm(self._roster, self._freight, *fields)
 
-    def _setting(self) -> Setting:
-        setting = super()._setting()
+    def _setting(self, highest_step: int) -> Setting:
+        setting = super()._setting(highest_step)
         retained_steps = min(setting.retained_steps, self._retained_steps)
         return attrs.evolve(setting, retained_steps=retained_steps)
 
@@ -204,7 +205,7 @@ class Leader(Training):
             if isinstance(self.term, LeadingTerm):
                 self.term.on_lost(lost)
 
-    async def _on_letter(self, host: Host, letter: Any, report: Report) -> object:
+    async def _on_letter(self, host: Host, letter: Any, report: Progress) -> object:
         match letter:
             case letters.Heard() | letters.Blamed() | letters.Suspected():
                 if isinstance(self.term, LeadingTerm) and self.term.number == letter.term:

@@ -12,7 +12,7 @@ import attrs
 
 from ...actors.job import JobError
 from ...actors.schedule import Position
-from ..checkpoints import Resumption, judge
+from ..checkpoints import Resumption, check_source, judge
 from ..recovery import HostLost
 from ..replacement import Wish
 from ..training import Training
@@ -37,7 +37,7 @@ class Muster:
         self._roster = roster
         self._freight = freight
         self._profiles: dict[Host, Profile] = {}
-        self._admitting: dict[Host, asyncio.Task[None]] = {}
+        self._admitting: set[Host] = set()
 
     async def gather(self) -> bool:
         """At the start: whether every host came in time. Raises `JobError` if they disagree."""
@@ -102,7 +102,8 @@ class Muster:
 
         while not (roster.is_whole or training.stopping or is_over()):
             for host in newcomers():
-                self._admitting[host] = self._context.nursery.background(self._admit(host))
+                self._admitting.add(host)
+                self._context.nursery.background(self._admit(host))
             await self._context.until(
                 lambda: roster.is_whole or training.stopping or newcomers() or is_over(),
                 self._left_s() or None,
@@ -161,11 +162,7 @@ class Muster:
                     f"the checkpoints of host {first} and host {node} are from different runs; "
                     "move one's away, or give every host --fresh"
                 )
-        if source and records[first].get("source") != str(source):
-            raise JobError(
-                f"host {first} has checkpoints of its own; add --fresh to set them aside, "
-                "or leave out --from to continue from them"
-            )
+        check_source(source, records[first], f"host {first}")
         self._training.identity.update(records[first])
 
     async def _admit(self, host: Host) -> None:
@@ -192,7 +189,7 @@ class Muster:
             self._roster.tell(End("failed", str(error), refused=True), [host])
             self._roster.lose(host, str(error))
         finally:
-            del self._admitting[host]
+            self._admitting.remove(host)
             self._context.notify()
 
     async def _begin(self, host: Host, start: Position | None, at_start: bool) -> None:

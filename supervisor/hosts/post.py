@@ -16,15 +16,16 @@ from ...actors.runtime.descriptors import Descriptor, pipe
 from ...actors.runtime.errors import ActorError
 from ..context import Context
 from ..generations import Refused
+from ..requests import Progress
+from . import letters
 from .cluster import Cluster
-from .letters import CODEC, Done, Progress
+from .letters import CODEC
 
 LEADER = "leader"
 """Host 0's inbox. A follower has a new one each time that it says `Hello`."""
 
 Answer = TypeVar("Answer")
-Report = Callable[[str], None]
-Handler = Callable[[str, Any, Report], Awaitable[object]]
+Handler = Callable[[str, Any, Progress], Awaitable[object]]
 """Takes the sender's inbox, the letter and a way to report progress. A `JobError` refuses."""
 
 
@@ -32,7 +33,7 @@ Handler = Callable[[str, Any, Report], Awaitable[object]]
 class _Pending:
     inbox: str
     answer: asyncio.Future[Any]
-    report: Report
+    report: Progress
 
 
 class Post:
@@ -80,7 +81,7 @@ class Post:
         self._send(inboxes, letter)
 
     async def ask(
-        self, inbox: str, letter: object, kind: type[Answer], report: Report = lambda text: None
+        self, inbox: str, letter: object, kind: type[Answer], report: Progress = lambda text: None
     ) -> Answer:
         """Raises `Refused`, or whatever the inbox is abandoned with."""
         number = next(self._numbers)
@@ -115,7 +116,7 @@ class Post:
         if "answers" not in envelope:
             self._context.nursery.background(self._answer(sender, letter, envelope.get("asks")))
         elif pending and pending.inbox == sender and not pending.answer.done():
-            if isinstance(letter, Progress):
+            if isinstance(letter, letters.Progress):
                 pending.report(letter.text)
             else:
                 pending.answer.set_result(letter)
@@ -128,7 +129,8 @@ class Post:
                 self._send((sender,), answer, answers=number)
 
         try:
-            reply(await self._handler(sender, letter, lambda text: reply(Progress(text))) or Done())
+            answer = await self._handler(sender, letter, lambda text: reply(letters.Progress(text)))
+            reply(answer or letters.Done())
         except JobError as error:
             reply(Refusal(str(error), getattr(error, "detail", "")))
         except Exception as error:

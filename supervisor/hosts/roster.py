@@ -15,9 +15,10 @@ from ...actors.messages import Refusal
 from ..context import Context
 from ..generations import Refused
 from ..recovery import HostLost
+from ..requests import Progress
 from .cluster import Cluster, interface_towards
 from .letters import Brief, Done, End, Farewell, Hello, Ping, Stranger, Welcome
-from .post import LEADER, Answer, Post, Report
+from .post import LEADER, Answer, Post
 from .profile import version
 
 BEAT_S = 1.0
@@ -48,7 +49,7 @@ class Roster:
         self,
         context: Context,
         cluster: Cluster,
-        handler: Callable[[Host, Any, Report], Awaitable[object]],
+        handler: Callable[[Host, Any, Progress], Awaitable[object]],
         on_lost: Callable[[Host, HostLost], None],
     ) -> None:
         self.supervisor = uuid.uuid4().hex
@@ -109,9 +110,7 @@ class Roster:
                     self.lose(host, "the envoy of host 0 died")
                 await self.open()
             for host in self.hosts:
-                host.silent_s += (
-                    BEAT_S  # Not the clock's time, in which we may have been suspended.
-                )
+                host.silent_s += BEAT_S  # Not the clock's time: we may have been suspended.
                 if host.silent_s > self._cluster.silence_s:
                     self.lose(host, f"it has been silent for {self._cluster.silence_s:g} s")
             beat()
@@ -162,7 +161,7 @@ class Roster:
         if host := self._by_inbox.get(inbox):
             host.silent_s = 0.0
 
-    async def _receive(self, inbox: str, letter: Any, report: Report) -> object:
+    async def _receive(self, inbox: str, letter: Any, report: Progress) -> object:
         host = self._by_inbox.get(inbox)
         if host is None:
             if isinstance(letter, Hello):
