@@ -12,6 +12,7 @@ LR = 0.01
 GAMMA = 0.99
 WIDTH = 8
 BATCH = 8
+WORKERS = 1
 SEED = 0
 SHUFFLE = True
 LENGTH = 40
@@ -103,7 +104,7 @@ job = tenure.Job(
     steps=STEPS,
     seed=SEED,
     shuffle=SHUFFLE,
-    workers=1,
+    workers=WORKERS,
     evaluation=tenure.Evaluation(data=Samples(12), batch_size=2, every=EVALUATE_EVERY),
     policy=tenure.Policy(retries=1, checkpoint_every=CHECKPOINT_EVERY),
 )

@@ -14,6 +14,7 @@ from operating import advance, edit, next_row, notes, same_state
 
 from harness import Lab, wait_for
 from tenure import RequestFailed
+from tenure.supervisor.plan import default_workers
 from tenure.tui.app import Dashboard
 
 
@@ -162,6 +163,26 @@ def test_a_replacement_takes_over_on_all_hosts_and_one_that_comes_back_gets_it_t
     row = next_row(live[0])
     assert (row["version"], row["ranks"], row["arguments"]) == (2, 4, 1)
     assert generations(live) == [2, 2]
+
+
+def test_new_data_and_another_number_of_workers_reach_every_host(live):
+    live.edit(VERSION=3, WORKERS=9)
+    live[1].tenure("replace", "--data", "--ranks", 1)
+    assert next_row(live[0])["loaded_by"] == 3
+    assert [lab.client.status()["workers"] for lab in live.labs] == [9, 9]
+    live.edit(VERSION=3, WORKERS=None)
+    live[0].tenure("replace")
+    assert [lab.client.status()["workers"] for lab in live.labs] == [default_workers()] * 2
+
+
+def test_one_host_running_out_of_memory_halves_the_microbatch_on_all(live):
+    for lab in live.labs:
+        path = edit(lab, FITS=2)
+        path.write_text(path.read_text().replace("if FITS is not None", "if run.rank"))
+    live[0].tenure("replace", "--ranks", 1)
+    assert next_row(live[0])["microbatch"] == 2
+    assert [lab.client.status()["microbatch"] for lab in live.labs] == [2, 2]
+    assert [event["rank"] for event in live[0].events("failure")][-1] == 1
 
 
 def test_a_held_run_is_mended_from_any_host_and_a_signal_to_one_stops_all(tmp_path):

@@ -165,6 +165,39 @@ def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_p
         assert all("already completed" in output for output in hosts.finish())
 
 
+def test_only_host_0_needs_the_from_file_and_a_host_lost_in_the_search_ends_the_start(tmp_path):
+    source = max(on_one_host(tmp_path, 2, 7).dir.glob("checkpoints/*.pt"))
+    expected = on_one_host(tmp_path / "longer", 2, 20).checkpoint()
+    with Hosts(tmp_path, 2, "--from", "given.pt") as hosts:
+        shutil.copy(source, hosts[0].path / "given.pt")
+        hosts.edit(PACE_S=0, STEPS=14)
+        hosts.start_all()
+        assert all("continuing from step 7 of" in output for output in hosts.finish())
+
+        shutil.rmtree(hosts[0].dir)  # So that host 1 has the only checkpoint.
+        for lab in hosts.labs:
+            path = edit(lab, PACE_S=0, STEPS=20)
+            path.write_text(path.read_text() + GATED_READ)
+        (hosts[0].path / "open-disk").touch()
+        hosts.start_all()
+        wait_for((hosts[1].path / "at-disk").exists)
+        hosts.kill(1)
+        assert "host 1" in hosts[0].finish(1)
+        assert not list(hosts[0].dir.glob("checkpoints/*"))
+
+        hosts.edit(PACE_S=0, STEPS=20)
+        hosts.start_all()
+        assert all("continuing from step 14 of" in output for output in hosts.finish())
+        assert all(same_state(lab.checkpoint(), expected) for lab in hosts.labs)
+
+
+GATED_READ = """
+from tenure.actors import checkpoint
+
+read = checkpoint.read
+checkpoint.read = lambda path: faults.gate("disk") or read(path)
+"""
+
 GATED_SAVE = """
     import faults, torch, tenure
     from tenure.actors import checkpoint
