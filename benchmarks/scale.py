@@ -54,10 +54,11 @@ def cpu_us_per_sample(run: Running) -> float:
 
 def footprint(run: Running) -> str:
     everyone = processes(reach(run, 1))
-    memory = sum(process.memory_full_info().uss for process in everyone)
+    # Private pages would mislead: a file's page counts as one when another program unmaps it.
+    memory = sum(info.rss - info.shared for info in map(psutil.Process.memory_info, everyone))
     logs = sum(path.stat().st_size for path in (run.dir / "events.jsonl", *run.dir.glob("logs/*")))
     descriptors = sum(process.num_fds() for process in everyone)
-    return f"{memory / 2**20:.0f} MiB private, {descriptors} descriptors, {logs} bytes of logs"
+    return f"{memory / 2**20:.1f} MiB anonymous, {descriptors} descriptors, {logs} bytes of logs"
 
 
 def sizes() -> None:
