@@ -1,4 +1,4 @@
-"""Hypothesis profiles, and the skip for tests that need a GPU."""
+"""Hypothesis profiles, the order of tests that share a run, and the skip for lack of a GPU."""
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +9,20 @@ _COMMON = settings(deadline=None, stateful_step_count=20, suppress_health_check=
 settings.register_profile("quick", _COMMON, max_examples=300, derandomize=True, database=None)
 settings.register_profile("long", _COMMON, max_examples=20_000, derandomize=False, print_blob=True)
 settings.load_profile("quick")
+
+_PLACE = pytest.StashKey[int]()
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    for place, item in enumerate(session.items):
+        item.stash[_PLACE] = place
+
+
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """A stolen test gets fresh fixtures, and not a run that the tests after it have changed."""
+    if nextitem and nextitem.stash[_PLACE] < item.stash[_PLACE]:
+        return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return None
 
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k` have deselected.
