@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-cuda properties chaos lint bench
+.PHONY: demo test test-cuda test-compat properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -17,6 +17,11 @@ test: $(READY)
 
 test-cuda: $(READY)
 	$(BIN)/pytest -q -rs -m cuda
+
+# conda-forge's Python with the oldest torch, and the newest Python that has a torch.
+test-compat:
+	tests/compat.sh oldest python=3.11 'pytorch=2.6.*=cpu*'
+	tests/compat.sh newest python=3.14 'pytorch=*=cpu*'
 
 properties: $(READY)
 	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/actors/ledger tests/actors/coordinator

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import checkpoint
 from .code import Code
-from .consumer import snapshot
 from .job import JobError
-from .messages import ARCHIVIST, Open, Refusal, Torn, Write
+from .messages import ARCHIVIST, Open, Refusal, Torn, Write, Written
 from .runtime.actor import Actor
+from .runtime.errors import Fault
+from .state import checkpoint, snapshot
 from .templates import import_job
 
 
@@ -24,20 +24,22 @@ class Archivist(Actor):
         return serve(message)
 
 
-def serve(message: Write | Open) -> dict[str, Any] | Refusal | Torn | None:
+def serve(message: Write | Open) -> dict[str, Any] | Written | Refusal | Torn:
     path = Path(message.path)
     try:
         if isinstance(message, Write):
             path.parent.mkdir(exist_ok=True)
-            checkpoint.write(path, snapshot.read(message.snapshot), message.block)
-            return None
-        tree, block = checkpoint.read(path)
-        tree.update(advance_scheduler=message.advance_scheduler, imported=block is None)
-        snapshot.Buffer(message.snapshot).write(tree)
+            return Written(
+                checkpoint.write(path, message.snapshot, message.block, message.last_finite)
+            )
+        state, block = checkpoint.read(path, message.advance_scheduler)
+        snapshot.Buffer(message.snapshot).write(state)
     except checkpoint.TornFile as error:
         return Torn(str(error))
     except OSError as error:
         return Refusal(error.strerror or str(error))
     except JobError as error:
         return Refusal(str(error))
+    except Exception as error:
+        return Refusal(Fault.of(error).summary)
     return block or {}

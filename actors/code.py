@@ -18,6 +18,7 @@ from types import CodeType, ModuleType
 import attrs
 
 from .job import Job, JobError
+from .runtime.errors import is_ours
 
 
 @attrs.frozen
@@ -61,14 +62,25 @@ class Importer:
         self.job: Job | None = None
         roots = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
         self._installed = tuple(os.path.join(root, "") for root in roots)
+        self._loaded: set[str] = set()
+        self._defined: dict[str, set[str]] = {}
+
+    def is_users(self, path: str | None) -> bool:
+        return bool(path and not path.startswith((*self._installed, "<")) and not is_ours(path))
+
+    def can_import(self, module: str, name: str) -> bool:
+        """Whether a process that has imported the job, and has not run `train`, would find it."""
+        if module in self._defined:
+            return name.partition(".")[0] in self._defined[module]
+        if self.job is None or module in self._loaded or module in self.sources:
+            return True
+        return self._find_elsewhere(module.partition(".")[0], None) is not None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in self.sources:
-            others = (finder for finder in sys.meta_path if finder is not self)
-            found = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
-            spec = next(filter(None, found), None)
+            spec = self._find_elsewhere(name, path, target)
             if spec is None or type(spec.loader) is not SourceFileLoader:
                 return spec
             origin = spec.loader.path
@@ -86,7 +98,17 @@ class Importer:
             sys.argv = [code.path, *code.args]
             importlib.invalidate_caches()
             self.job = _find_job(self._import(code), code)
+            self._loaded = set(sys.modules)
+            imported = self._loaded & self.sources.keys()
+            self._defined = {name: set(vars(sys.modules[name])) for name in imported}
         return self.job
+
+    def _find_elsewhere(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self)
+        found = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
+        return next(filter(None, found), None)
 
     def _import(self, code: Code) -> ModuleType:
         stem = os.path.splitext(os.path.basename(code.path))[0]

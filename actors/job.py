@@ -71,13 +71,17 @@ def check_dataset(name: str, data: object) -> None:
             f"{name} is a plain {type(data).__name__}; give a dataset with __getitem__, "
             "or a function that builds one"
         )
-    if not hasattr(type(data), "__getitem__"):
+    if not _is_indexed(data):
         hint = " (pass its .dataset)" if type(data).__name__ == "DataLoader" else ""
         raise JobError(f"{name} is a {type(data).__name__}, which has no __getitem__{hint}")
 
 
 def is_factory(data: object) -> bool:
-    return callable(data) and not hasattr(type(data), "__getitem__")
+    return callable(data) and not _is_indexed(data)
+
+
+def _is_indexed(data: object) -> bool:
+    return hasattr(type(data), "__getitem__") or hasattr(type(data), "__getitems__")
 
 
 @attrs.frozen(kw_only=True)

@@ -70,6 +70,8 @@ class Description:
     outline: Outline
     module: str
     sources: dict[str, Source]
+    files: dict[str, str]
+    """A checksum of each other file that the import read."""
     spoiled: str
     """Why forks of this template would not work; empty if they do."""
     gpus: int
@@ -78,6 +80,18 @@ class Description:
 @attrs.frozen
 class Imported:
     source: Source
+
+
+@attrs.frozen
+class FilesRead:
+    """What the job's code read as it set up. Another incarnation should find the same."""
+
+    checksums: dict[str, str]
+
+
+@attrs.frozen
+class Warned:
+    text: str
 
 
 # Loader workers
@@ -106,6 +120,7 @@ class Lengths:
     sets: dict[str, int]
     groups: dict[str, int] = attrs.Factory(dict)
     """The length of each pairing group of streams."""
+    warnings: tuple[str, ...] = attrs.field(default=(), eq=False)
 
 
 @attrs.frozen
@@ -224,6 +239,7 @@ class Appointment:
     coordinator: Descriptor
     rendezvous: Descriptor | Meeting | None
     snapshot: Descriptor | None
+    losses: Descriptor
     rows: dict[RowKey, bytes]
     halt_on_entry: bool
 
@@ -293,11 +309,8 @@ class Metered:
     steps: int = 0
     seconds: dict[str, float] = attrs.Factory(dict)
     gpu: GpuMemory | None = None
-
-
-@attrs.frozen
-class Warned:
-    text: str
+    losses_compared: int = 0
+    losses_differing: int = 0
 
 
 @attrs.frozen
@@ -325,11 +338,18 @@ class Returned:
 
 @attrs.frozen
 class Write:
-    """Asks for a snapshot to be written to disk. The answer is None or a `Refusal`."""
+    """Asks for a snapshot to be written to disk. The answer is `Written` or a `Refusal`."""
 
     snapshot: Descriptor
     path: str
     block: dict[str, Any]
+    last_finite: int | None
+    """The step of the newest checkpoint whose weights are finite."""
+
+
+@attrs.frozen
+class Written:
+    not_finite: list[str]
 
 
 @attrs.frozen
@@ -351,7 +371,9 @@ BASE = Blueprint(f"{_PACKAGE}.templates:TorchTemplate", (Fork,))
 TEMPLATE = Blueprint(f"{_PACKAGE}.templates:JobTemplate", (Fork, Describe))
 ARCHIVIST = Blueprint(f"{_PACKAGE}.archivist:Archivist", (Write, Open))
 WORKER = Blueprint(
-    f"{_PACKAGE}.loader.worker:Worker", (Survey, Prime, Employ, ledger.Load), (Imported, Refusal)
+    f"{_PACKAGE}.loader.worker:Worker",
+    (Survey, Prime, Employ, ledger.Load),
+    (Imported, FilesRead, Warned, Refusal),
 )
 LEDGER = Blueprint(
     f"{_PACKAGE}.ledger.actor:LedgerOwner",
@@ -382,5 +404,5 @@ COURIER = Blueprint(f"{_PACKAGE}.hosts.courier:Courier", (Carry,))
 CONSUMER = Blueprint(
     f"{_PACKAGE}.consumer.actor:Consumer",
     (Spare, TakeSnapshot, ledger.Grant, coordinator.Agreed, coordinator.Go, coordinator.Halt),
-    (Imported, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
+    (Imported, FilesRead, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
 )

@@ -6,17 +6,19 @@ each of those breaks the forks.
 
 import contextlib
 import os
-import signal
-import threading
 from typing import Any
 
 import torch
 
 from .code import Code, importer
+from .data.generators import noting_unseeded
 from .data.seeds import derive, seed_generators
+from .files import Reads, open_files
+from .forkability import examine
 from .job import Job, JobError, Outline
 from .messages import TEMPLATE, Describe, Description, Refusal
 from .runtime.birth import import_for_good
+from .runtime.descriptors import open_descriptors
 from .runtime.errors import Fault
 from .runtime.template import Template
 
@@ -32,7 +34,6 @@ _WARM = (
     ".consumer.actor",
     ".loader.worker",
 )
-_PROBE_S = 10
 
 
 class Threads:
@@ -53,15 +54,21 @@ def import_job(code: Code) -> Job:
     def remember(count: int, /) -> None:
         Threads.asked = count
 
-    if importer.job is None:  # What it draws must be the same in every process that imports it.
-        seed_generators(derive("import"))
     set_num_threads = torch.set_num_threads
     set_num_threads(1)
-    torch.set_num_threads = remember  # type: ignore[assignment]
-    try:
+    if importer.job is not None:  # We are a fork of the process that imported it.
+        open_files.separate(os.O_RDONLY)
         return importer.load(code)
+    seed_generators(derive("import"))  # What it draws must be the same in every process.
+    torch.set_num_threads = remember  # type: ignore[assignment]
+    before = open_descriptors()
+    try:
+        with noting_unseeded():
+            job = importer.load(code)
     finally:
         torch.set_num_threads = set_num_threads
+    open_files.on_imported(open_descriptors() - before)
+    return job
 
 
 def refusal_of(error: BaseException, doing: str) -> Refusal:
@@ -90,34 +97,14 @@ class JobTemplate(Template):
     def prepare(self) -> None:
         self._description: Description | Refusal
         try:
-            outline = Outline.of(import_job(self._code))
+            with Reads() as reads:
+                outline = Outline.of(import_job(self._code))
         except (Exception, SystemExit) as error:
             self._description = refusal_of(error, f"importing {self._code.path}")
         else:
-            gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
             self._description = Description(
-                outline, importer.module, importer.sources, _spoiled(), gpus
+                outline, importer.module, importer.sources, reads.checksums, *examine()
             )
 
     def receive(self, message: Any) -> Any:
         return self._description if isinstance(message, Describe) else super().receive(message)
-
-
-def _spoiled() -> str:
-    """Why forks of this process would not work, as far as a trial shows."""
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread() and type(thread).__name__ != "TMonitor":
-            return f"it starts a thread ({thread.name})"  # Forks do without tqdm's monitor.
-    pid = os.fork()
-    if pid == 0:
-        status = 1
-        try:
-            signal.alarm(_PROBE_S)
-            if not torch.cuda._is_in_bad_fork():
-                torch.set_num_threads(2)
-                with torch.enable_grad():
-                    (torch.ones(1 << 17, requires_grad=True) * 2).sum().backward()
-                status = 0
-        finally:
-            os._exit(status)
-    return "it uses CUDA, autograd or a thread pool" if os.waitpid(pid, 0)[1] else ""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .snapshots import Snapshot, Snapshots
 
 PERIOD_S = 600.0
 _KEPT = 3
+UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
 Archivist = Callable[[Write | Open], Awaitable[Any]]
 
@@ -73,7 +75,10 @@ class Checkpoints:
         self._archivist = archivist
         self._written: tuple[object, bool] | None = None
         self._imported: tuple[object, Path] | None = None
-        self._torn: set[Path] = set()
+        self._torn: list[Path] = []
+        self._last_finite: int | None = None
+        """The step of the newest checkpoint whose weights are finite, which is never pruned."""
+        self._is_spoilt = False
         self._turn = asyncio.Lock()
 
     def is_due(self) -> bool:
@@ -107,7 +112,7 @@ class Checkpoints:
                 if from_source:
                     raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
                 self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
-                self._torn.add(path)
+                self._torn.append(path)
                 continue
             if not (block or from_source):
                 raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
@@ -117,6 +122,7 @@ class Checkpoints:
                 self._imported = snapshot.taken_s, path
             else:
                 self._written = snapshot.taken_s, found.completed
+                self._last_finite = block.get("last_finite", found.position.step)
                 self.last = {
                     "step": found.position.step,
                     "path": str(path),
@@ -124,6 +130,26 @@ class Checkpoints:
                 }
             return attrs.evolve(found, completed=found.completed and not from_source)
         return None
+
+    def refuse_if_unreadable(self) -> None:
+        """For a run that has found nothing to continue from."""
+        if self._torn:
+            raise JobError(
+                f"no checkpoint in {self._torn[0].parent} can be read; {UNREADABLE_CURE}"
+            )
+
+    def set_torn_aside(self) -> None:
+        """Someone may be able to mend them, so they must be neither overwritten nor pruned."""
+        for path in self._torn:
+            aside = RunFolder(path.parent.parent).unreadable / f"{uuid.uuid4().hex[:8]}-{path.name}"
+            with (
+                self._folder.writing(),
+                contextlib.suppress(FileNotFoundError),
+            ):  # Another host's doing.
+                aside.parent.mkdir(exist_ok=True)
+                path.rename(aside)
+                self._journal.say("set_aside", f"moved {path.name} to {aside}", path=str(aside))
+        self._torn.clear()
 
     def save(
         self, snapshot: Snapshot, completed: bool = False
@@ -148,19 +174,32 @@ class Checkpoints:
                 if self._written in written and path.exists():
                     return path
                 _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
-                refusal = await self._archivist(Write(snapshot.buffer.memory, str(path), block))
-        if isinstance(refusal, Refusal):
-            reason = f"could not write the checkpoint for step {step}: {refusal.reason}"
+                order = Write(snapshot.buffer.memory, str(path), block, self._last_finite)
+                answer = await self._archivist(order)
+        if isinstance(answer, Refusal):
+            reason = f"could not write the checkpoint for step {step}: {answer.reason}"
             self._journal.warn(f"{reason}; the older ones are kept")
             return Refusal(reason)
         self._written = snapshot.taken_s, completed
         self.last = {"step": step, "path": str(path), "time": time.time()}
         self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
-        self._torn.discard(path)
-        # Newer files than this one are torn, or we would have continued from them.
-        files = [file for at, file in self._folder.checkpoint_files() if at <= step]
-        _remove([file for file in files if file not in self._torn][_KEPT:])
+        self._note_finite(step, answer.not_finite)
+        files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
+        _remove(file for at, file in files[_KEPT:] if at != self._last_finite)
         return path
+
+    def _note_finite(self, step: int, not_finite: list[str]) -> None:
+        if not not_finite:
+            self._last_finite, self._is_spoilt = step, False
+        elif not self._is_spoilt:
+            self._is_spoilt, last = True, self._last_finite
+            more = f" and {len(not_finite) - 1} more" * (len(not_finite) > 1)
+            kept = "no checkpoint has finite ones"
+            if last is not None:
+                kept = f"the last finite ones stay in {self._folder.checkpoint(last)}"
+            self._journal.warn(
+                f"the weights are not finite at step {step} ({not_finite[0]}{more}); {kept}"
+            )
 
 
 def _remove(files: Iterable[Path]) -> None:

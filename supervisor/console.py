@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -16,6 +17,19 @@ from rich.text import Text
 
 _PLAIN_LINE_S = 5.0
 _MOST_NUMBERS = 6
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from the user's code, without the characters that a terminal would act on."""
+    return _CONTROL.sub(lambda match: "␛" if match[0] == "\x1b" else "�", text.replace("\r", ""))
+
+
+def numbers(logged: Mapping[str, float | None]) -> list[str]:
+    return [
+        f"{printable(' '.join(name.splitlines()))} {number(value)}"
+        for name, value in logged.items()
+    ]
 
 
 def duration(seconds: float | None) -> str:
@@ -43,6 +57,7 @@ class Console:
         self._printed_s = time.monotonic()
 
     def say(self, text: str, style: str = "", error: bool = False) -> None:
+        text = printable(text)
         if self._bar and (not error or sys.stderr.isatty()):
             self._print(Text.assemble(("tenure: ", "dim"), (text, style)))
         else:
@@ -76,9 +91,8 @@ class Console:
         logged: Mapping[str, float | None],
         note: str = "",
     ) -> None:
-        numbers = [f"{name} {number(value)}" for name, value in logged.items()][:_MOST_NUMBERS]
-        parts = [f"{number(samples_per_s)} samples/s", note or f"{duration(left_s)} left", *numbers]
-        line = "  ".join([f"step {step}/{total}", *parts])
+        parts = [f"{number(samples_per_s)} samples/s", note or f"{duration(left_s)} left"]
+        line = "  ".join([f"step {step}/{total}", *parts, *numbers(logged)[:_MOST_NUMBERS]])
         if line == self._line:
             return
         self._line = line

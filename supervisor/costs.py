@@ -83,6 +83,8 @@ def _cost(term: Term, member: Member) -> Incarnation:
         recovery_s=term.recovery_s,
         samples_reused=term.reused if term.number > 1 and term.entered else None,
         steps_replayed=max(min(term.setting.highest_step - term.setting.position.step, steps), 0),
+        losses_compared=member.metered.losses_compared,
+        losses_differing=member.metered.losses_differing,
     )
     if gpu:
         percent = round(100 * gpu.peak_bytes / gpu.total_bytes, 1)

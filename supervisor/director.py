@@ -50,7 +50,9 @@ class Director(Training):
     async def prepare(self) -> bool:
         await self._load()
         found = self._resumption = await self._resume()
-        if found and found.completed:
+        if found is None:
+            self.checkpoints.refuse_if_unreadable()
+        elif found.completed:
             self.state, self.summary = "completed", found.describe_completion()
             return False
         if found:
@@ -129,6 +131,7 @@ class Director(Training):
                 self.supply,
                 self.snapshots,
                 self.timeouts,
+                self.losses,
                 self.trial.rows if self.trial else self._rows,
                 self.parked == "paused" and self.trial is not None,
             )

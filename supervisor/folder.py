@@ -1,7 +1,6 @@
 """The run folder: its lock and its files, and how commands find one."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +16,7 @@ from typing import Any
 
 from ..actors.job import JobError
 from ..actors.runtime.descriptors import Descriptor
+from .lock import Lock
 
 DEFAULT_PARENT = Path("runs")
 _OWN = ("run.json", "status.json", "events.jsonl*", "metrics*.jsonl", "reports.jsonl", "*.pt")
@@ -36,52 +36,65 @@ class RunFolder:
         self.reports = self.path / "reports.jsonl"
         self.status = self.path / "status.json"
         self.record = self.path / "run.json"
-        self._lock: Descriptor | None = None
+        self.unreadable = self.path / "unreadable"
 
-    def claim(self) -> None:
-        """Locks the folder until this process ends, however it ends."""
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For what a run cannot begin without."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = Descriptor(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600))
+            yield
         except OSError as error:
             raise JobError(f"cannot use {self.path} as a run folder: {error.strerror}") from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JobError(
-                f"a run is already live in {self.path}; stop it, or choose another --run-dir"
-            ) from None
-        self._lock = lock
-        os.ftruncate(lock.fileno(), 0)
-        os.write(lock.fileno(), b"%d\n" % os.getpid())
+
+    def claim(self) -> Lock:
+        """Locks the folder until this process ends."""
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock = Lock(self.path / "lock")
+            except BlockingIOError:
+                raise JobError(
+                    f"a run is already live in {self.path}; stop it, or choose another --run-dir"
+                ) from None
+            self._lock.sign()
+        return self._lock
 
     def await_release(self, timeout_s: float = 10.0) -> None:
         """Returns when the supervisor has exited, so that a `start` will not be refused."""
         deadline_s = time.monotonic() + timeout_s
-        with open(self.path / "lock", "rb") as lock:
-            while time.monotonic() < deadline_s:
-                with contextlib.suppress(BlockingIOError):
-                    return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        while time.monotonic() < deadline_s:
+            try:
+                Lock(self.path / "lock")
+            except BlockingIOError:
                 time.sleep(0.01)
+            else:
+                return
 
     def set_aside(self) -> Path | None:
         """Moves the last run's files into a folder of their own, and returns that."""
         if not self.record.exists() and not self.checkpoint_files():
             return None
         files = [
-            file for pattern in (*_OWN, "logs", "checkpoints") for file in self.path.glob(pattern)
+            file
+            for pattern in (*_OWN, "logs", "checkpoints", "unreadable")
+            for file in self.path.glob(pattern)
         ]
         number = 1
         while (aside := self.path / f"earlier-{number}").exists():
             number += 1
-        aside.mkdir()
-        for file in files:
-            file.rename(aside / file.name)
+        with self.writing():
+            aside.mkdir()
+            for file in files:
+                file.rename(aside / file.name)
         return aside
 
     def identity(self) -> dict[str, Any]:
         """What `run.json` holds, or a new run's."""
         return {"id": uuid.uuid4().hex[:12], **self.recorded()}
+
+    def write_record(self, identity: dict[str, Any]) -> None:
+        with self.writing():
+            _replace_json(self.record, identity)
 
     def recorded(self) -> dict[str, Any]:
         return read_json(self.record) or {}
@@ -179,10 +192,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def write_json(path: Path, value: object) -> None:
     """Atomic. With a full disk the old contents stay, which is no reason to end a run."""
-    partial = path.with_name(f".{path.name}.partial")
     with contextlib.suppress(OSError):
-        partial.write_text(json.dumps(value))
-        partial.replace(path)
+        _replace_json(path, value)
+
+
+def _replace_json(path: Path, value: object) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(value))
+    partial.replace(path)
 
 
 def _registry() -> Path | None:

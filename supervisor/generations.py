@@ -1,6 +1,7 @@
 """Versions of the job's code, each with a template that its actors fork from."""
 
 import asyncio
+import contextlib
 import os
 import uuid
 
@@ -8,7 +9,7 @@ import attrs
 
 from ..actors.code import Code
 from ..actors.job import JobError
-from ..actors.messages import BASE, TEMPLATE, Describe, Description, Imported, Refusal
+from ..actors.messages import BASE, TEMPLATE, Describe, Description, FilesRead, Imported, Refusal
 from ..actors.runtime.child import Blueprint, Child
 from ..actors.runtime.descriptors import Descriptor
 from ..actors.runtime.errors import ActorDied
@@ -39,6 +40,8 @@ class Generation:
     tag: str = attrs.Factory(lambda: uuid.uuid4().hex)
     standing_by: dict[str, Child] = attrs.Factory(dict)
     """Forks that were made ahead of need, by the name that they will have."""
+    files: dict[str, str] = attrs.Factory(dict)
+    """A checksum of each file that its code has read while setting up."""
     retired: bool = False
     reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
 
@@ -79,6 +82,11 @@ class Templates:
         self._mark = uuid.uuid4().hex
         self._sweeper = Descriptor(sweeper.start(self._mark))
 
+    def sweep_later(self, paths: set[str]) -> None:
+        """Has just these files removed if we are killed."""
+        with contextlib.suppress(OSError):
+            os.write(self._sweeper.fileno(), f"{' '.join(paths)}\n".encode())
+
     def helpers(self) -> list[tuple[str, Child]]:
         """(role, process) for those that are alive."""
         found = [("template", self._base)]
@@ -92,7 +100,7 @@ class Templates:
         template, description = await self._import(code, f"template-{number}", echo=True)
         aliases = tuple({*code.aliases, description.module})
         code = attrs.evolve(code, sources=description.sources, aliases=aliases)
-        generation = Generation(number, code, description, template)
+        generation = Generation(number, code, description, template, files=dict(description.files))
         if description.spoiled:
             self._journal.warn_once(
                 f"importing the job spoils forking ({description.spoiled}), so each process will "
@@ -131,6 +139,8 @@ class Templates:
         def receive(message: object) -> None:
             if isinstance(message, Imported) and generation:
                 generation.code.sources.setdefault(message.source.module, message.source)
+            elif isinstance(message, FilesRead) and generation:
+                self._compare_files(generation, message.checksums)
             else:
                 on_message(message)
 
@@ -167,6 +177,15 @@ class Templates:
         if template and template.alive and name not in generation.standing_by:
             generation.standing_by[name] = self._spawn(template, name, echo)
 
+    def _compare_files(self, generation: Generation, checksums: dict[str, str]) -> None:
+        for path, checksum in checksums.items():
+            if generation.files.setdefault(path, checksum) != checksum:
+                self._journal.warn_once(
+                    f"{path} has changed since the job first read it, and a restarted process has "
+                    "read it again, so the run may not be exact from here. Edits that are meant to "
+                    "take effect belong with `tenure replace`"
+                )
+
     def _spawn(self, template: Child, name: str, echo: bool) -> Child:
         return self._nursery.spawn(name, template=template, sinks=self._journal.sinks(name, echo))
 
@@ -178,7 +197,8 @@ class Templates:
                 return self._base_template()  # Its fork will import the recorded code itself.
             if not generation.template.alive:
                 name = generation.template.name
-                generation.template, _ = await self._import(generation.code, name, echo=False)
+                generation.template, found = await self._import(generation.code, name, echo=False)
+                self._compare_files(generation, found.files)
             return generation.template
 
     def _base_template(self) -> Child:

@@ -6,7 +6,9 @@ import attrs
 
 from ..actors.code import Code
 from ..actors.job import JobError
+from .folder import RunFolder
 from .hosts.cluster import Cluster
+from .journal import Journal
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +25,16 @@ class Launch:
     cluster: Cluster = attrs.Factory(Cluster)
     audit: str = ""
     kill_after: tuple[int, ...] = ()
+
+
+def start_afresh(launch: Launch, folder: RunFolder, journal: Journal) -> Launch:
+    """Sets the earlier run aside. The `--from` file may move with it."""
+    if aside := folder.set_aside():
+        journal.console.say(f"the earlier run is now in {aside}")
+        if launch.source and not launch.source.exists():
+            launch = attrs.evolve(launch, source=aside / launch.source.relative_to(folder.path))
+    journal.release()
+    return launch
 
 
 def parse_job(target: str, args: tuple[str, ...], base: Path | None = None) -> Code:

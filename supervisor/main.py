@@ -10,8 +10,6 @@ import time
 import traceback
 from typing import Any
 
-import attrs
-
 from ..actors.job import JobError
 from ..actors.runtime.birth import GROUP_SIGNALS
 from .console import Console
@@ -32,15 +30,16 @@ _TICK_S = 0.2
 _STATUS_FILE_S = 30.0
 
 
-def open_run(launch: Launch, console: Console) -> tuple[Launch, RunFolder, Journal]:
-    """Claims the run folder, and sets its last run aside if that was asked for."""
+def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
-    folder.claim()
-    if launch.fresh and (aside := folder.set_aside()):
-        console.say(f"the earlier run is now in {aside}")
-        if launch.source and not launch.source.exists():
-            launch = attrs.evolve(launch, source=aside / launch.source.relative_to(folder.path))
-    return launch, folder, Journal(folder, console)
+    lock = folder.claim()
+    journal = Journal(folder, console, held=launch.fresh)
+    if lock.is_local:
+        journal.warn(
+            f"the file system of {folder.path} has no locks, so nothing keeps another machine "
+            "from starting a run in this folder too"
+        )
+    return folder, journal
 
 
 def supervise(launch: Launch, detached: bool = False) -> int:
@@ -48,9 +47,7 @@ def supervise(launch: Launch, detached: bool = False) -> int:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
-    launch, folder, journal = open_run(
-        launch, Console(most_bytes=_DETACHED_BYTES if detached else None)
-    )
+    folder, journal = open_run(launch, Console(most_bytes=_DETACHED_BYTES if detached else None))
     with folder.registered():
         return asyncio.run(_Supervisor(launch, folder, journal).run())
 

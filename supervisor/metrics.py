@@ -5,12 +5,14 @@ import math
 from pathlib import Path
 
 from ..actors.coordinator.protocol import Sums
+from ..actors.job import JobError
 from ..actors.schedule import Position
 from .journal import append
 
 _PHASES = ("start", "train", "evaluation", "end")
 _MOST_POINTS = 256
 _MOST_CURVES = 32
+_MOST_PENDING = 50_000
 
 
 def means(sums: Sums) -> dict[str, float]:
@@ -63,9 +65,10 @@ class Metrics:
         self.add(step, phase, means(sums))
 
     def flush(self) -> None:
-        if self._pending:
-            append(self._path, "".join(self._pending).encode())
+        """Rows that a full disk refuses wait for room, up to a limit."""
+        if self._pending and append(self._path, "".join(self._pending).encode()):
             self._pending.clear()
+        del self._pending[:-_MOST_PENDING]
 
     def _note(self, step: int, logged: dict[str, float | None]) -> None:
         for name, value in logged.items():
@@ -91,6 +94,8 @@ class Metrics:
                     later = False
                 if later or not line.endswith(b"\n"):
                     end = file.tell() - len(line)
-                    append(self._path.with_name("metrics-superseded.jsonl"), line + file.read())
+                    aside = self._path.with_name("metrics-superseded.jsonl")
+                    if not append(aside, line + file.read()):
+                        raise JobError(f"cannot write to {aside}; is the disk full?")
                     file.truncate(end)
                     return

@@ -11,6 +11,7 @@ from ..actors.job import JobError, Outline
 from ..actors.messages import Lengths, Setting
 from ..actors.schedule import Portion, Position, Schedule, share
 
+MOST_WORKERS = 1024
 _AHEAD_BATCHES = 4
 _AHEAD_BYTES = 16 << 20  # Small samples are loaded further ahead, so that loads can be long.
 _MOST_AHEAD_BATCHES = 32
@@ -86,7 +87,7 @@ class Plan:
 
     def warnings(self) -> list[str]:
         drawn = (self.schedule.epoch_steps or 0) * self.outline.batch_size
-        return [
+        return list(self.lengths.warnings) + [
             f"an epoch covers only {drawn:,} of the {length:,} start times of the group {name}"
             for name, length in self.lengths.groups.items()
             if drawn < length / 2
@@ -130,6 +131,8 @@ def default_workers() -> int:
 
 def check_outline(outline: Outline, gpus: int, nodes: int = 1) -> None:
     """What can be refused before any dataset is built."""
+    if (outline.workers or 0) > MOST_WORKERS:
+        raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
     if outline.ranks * nodes > outline.batch_size:
         raise JobError(
             f"{outline.ranks * nodes} ranks cannot share a batch of {outline.batch_size}: "

@@ -58,6 +58,9 @@ class Incarnation(_Open):
     recovery_s: float | None = None
     samples_reused: int | None = None
     steps_replayed: int | None = None
+    losses_compared: int | None = None
+    """Replayed microbatches whose loss was checked against the one before the restart."""
+    losses_differing: int | None = None
 
 
 @attrs.define(kw_only=True)
@@ -70,9 +73,13 @@ class Totals(_Open):
     samples_reused: int = 0
     steps_replayed: int = 0
     failures: int = 0
+    losses_compared: int = 0
+    losses_differing: int = 0
 
     def add(self, cost: Incarnation) -> None:
         self.failures += cost.outcome == "failed"
+        self.losses_compared += cost.losses_compared or 0
+        self.losses_differing += cost.losses_differing or 0
         if cost.rank:
             return  # The ranks run side by side, so rank 0's time is the run's.
         seconds = cost.seconds or {}

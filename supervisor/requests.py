@@ -8,14 +8,13 @@ from typing import Any
 from ..actors.job import JobError
 from ..actors.runtime.child import Child
 from .context import Seat
-from .plan import count
+from .plan import MOST_WORKERS, count
 from .status import ROLES, Status
 from .term import REQUESTED
 from .training import ENDED, Training
 
 Progress = Callable[[str], None]
 Result = dict[str, Any]
-_MOST_WORKERS = 1024
 
 
 class BadRequest(ValueError):
@@ -80,8 +79,8 @@ class Requests(abc.ABC):
             raise JobError(f"the run has ended: {training.summary or training.state}")
 
     def _workers(self, workers: Any) -> Result:
-        if type(workers) is not int or not 0 <= workers <= _MOST_WORKERS:
-            raise BadRequest(f"workers must be from 0 to {_MOST_WORKERS}, not {workers!r}")
+        if type(workers) is not int or not 0 <= workers <= MOST_WORKERS:
+            raise BadRequest(f"workers must be from 0 to {MOST_WORKERS}, not {workers!r}")
         self._training.set_workers(workers)
         message = f"{count(workers, 'worker')} now"
         self._context.journal.say("workers", message, workers=workers)

@@ -21,6 +21,7 @@ from ..actors.messages import (
     Refusal,
     RingHandle,
     Survey,
+    Warned,
 )
 from ..actors.runtime.child import Child, Exit
 from ..actors.runtime.descriptors import pipe, shared_memory
@@ -258,6 +259,8 @@ class Supply:
                     cause=sample.cause,
                     detail=sample.detail,
                 )
+            case Warned(text):
+                self._context.journal.warn_once(text)
             case Stuck():
                 self.stuck = message
             case Refusal(reason, detail):

@@ -10,13 +10,17 @@ import os
 import signal
 import sys
 import time
+from collections import deque
 
 MARK = "TENURE_MARK"
 _ROUNDS = 40
 
 
 def start(mark: str) -> int:
-    """Returns a descriptor. When that is closed, every process with `MARK=mark` is killed."""
+    """Returns a descriptor. When that is closed, every process with `MARK=mark` is killed.
+
+    The files that the last line written to it names are then removed.
+    """
     reader, writer = os.pipe()
     os.posix_spawn(
         sys.executable,
@@ -27,9 +31,9 @@ def start(mark: str) -> int:
             (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             (os.POSIX_SPAWN_DUP2, 1, 2),
         ],
-        setsid=True,
         setsigmask=signal.valid_signals(),
     )
+    os.set_blocking(writer, False)
     os.close(reader)
     return writer
 
@@ -45,11 +49,16 @@ def _kill_marked(entry: bytes) -> bool:
 
 
 def _sweep(mark: str) -> None:
-    os.read(0, 1)
+    os.setsid()  # Conda's Pythons cannot ask `posix_spawn` for this.
+    files = deque([b""], maxlen=1)
+    files.extend(sys.stdin.buffer)
     for _ in range(_ROUNDS):  # One that was forking during a round is found in the next.
         if not _kill_marked(f"{MARK}={mark}".encode()):
-            return
+            break
         time.sleep(0.05)
+    for path in files[0].split():
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ from ..actors.runtime.child import Child, Exit
 from ..actors.runtime.descriptors import Descriptor, pipe, shared_memory
 from ..actors.runtime.errors import ActorDied
 from ..actors.schedule import Position
+from . import segments
 from .context import Context
 from .generations import Generation
 from .member import Member
@@ -70,6 +71,7 @@ class Term:
     supply: Supply
     snapshots: Snapshots
     timeouts: Timeouts
+    losses: Descriptor
     rows: dict[RowKey, bytes]
     """The finished rows of the evaluations that no snapshot has passed."""
     halt_on_entry: bool = False
@@ -88,6 +90,7 @@ class Term:
         self._halting = self._owed_spare = self._over = self._hung = False
         self._carried_s = 0.0
         self._coordinator: Child | None = None
+        self._segments: set[str] = set()
 
     async def run(self, ledger: Child) -> Failure | Halted | Returned:
         """Returns once every consumer is dead and all that they said has been heard."""
@@ -106,6 +109,13 @@ class Term:
             self._coordinator.tell(HaltAsked(self.number))
         self._halting = True
         self.context.notify()
+
+    def note_segments(self) -> None:
+        """A dead process no longer shows what it had mapped, so we look while it lives."""
+        pids = (m.child.pid for m in self.members if m.child.pid and m.child.alive)
+        if new := {path for pid in pids for path in segments.mapped_by(pid)} - self._segments:
+            self._segments |= new
+            self.context.templates.sweep_later(self._segments)
 
     def ask_for_snapshot(self) -> None:
         if self.members:
@@ -206,6 +216,7 @@ class Term:
                 votes[rank][1],
                 rendezvous,
                 current.buffer.memory if current else None,
+                self.losses,
                 {key: row for key, row in self.rows.items() if key.group % setting.ranks == rank},
                 self.halt_on_entry,
             )
@@ -251,6 +262,7 @@ class Term:
             case Warned(text):
                 self.context.journal.warn_once(text)
             case Entered():
+                self.note_segments()
                 self.hear(member.rank, message)
             case Failed(_, Phase.AFTER_THE_LOOP, "clean exit"):
                 self._on_consumer(member, Returned({}))  # Its peers may have the model to save.
@@ -346,7 +358,11 @@ class Term:
 
     async def _stop_consumers(self, returned: bool) -> None:
         self._over = True
+        self.note_segments()
         await asyncio.gather(*(member.stop(returned) for member in reversed(self.members)))
+        if self._segments:
+            segments.remove(self._segments)
+            self.context.templates.sweep_later(set())
         if self._coordinator:
             with contextlib.suppress(ActorDied):
                 await self._coordinator.ask(Disband())

@@ -24,13 +24,13 @@ from ..actors.messages import (
     Write,
 )
 from ..actors.runtime.child import Child
+from ..actors.runtime.descriptors import shared_memory
 from ..actors.schedule import Position
 from .archive import archive
 from .checkpoints import Checkpoints
 from .context import Context
 from .costs import Costs
-from .folder import write_json
-from .launch import Launch
+from .launch import Launch, start_afresh
 from .metrics import Metrics
 from .pace import Pace
 from .plan import check_outline, default_workers, make_plan, override
@@ -41,6 +41,7 @@ from .supply import Supply
 from .term import Term
 
 ENDED = ("completed", "stopped", "failed")
+_SEGMENTS_S = 2.0
 
 
 class Training(abc.ABC):
@@ -63,12 +64,13 @@ class Training(abc.ABC):
         self.checkpoints = Checkpoints(
             context.folder, context.journal, self.snapshots, self._archive
         )
-        self.costs = Costs(context.folder, context.journal)
+        self.losses = shared_memory("losses")
         self.pace = Pace()
-        self.identity = context.folder.identity()
         self._journal = context.journal
+        self._read_records()
         self._rows: dict[RowKey, bytes] = {}
         self._swapping = False
+        self._looked_s = 0.0
 
     @abc.abstractmethod
     async def prepare(self) -> bool:
@@ -121,6 +123,9 @@ class Training(abc.ABC):
         term = self.term
         seconds = term.members[0].metered.seconds if term and term.members else {}
         self.pace.sample(time.monotonic(), self.setup.plan.outline.batch_size, seconds)
+        if term and time.monotonic() - self._looked_s > _SEGMENTS_S:
+            self._looked_s = time.monotonic()
+            term.note_segments()
         self.metrics.flush()
 
     def on_entered(self, term: Term, entered: Entered) -> None:
@@ -131,6 +136,7 @@ class Training(abc.ABC):
         if not agreed.evaluation:
             self.pace.on_commit(time.monotonic())
             if step == term.setting.position.step + 1:
+                term.note_segments()
                 for member in term.members:
                     name, echo = member.seat.name, member.rank == 0
                     self.context.templates.stand_by(term.generation, name, echo)
@@ -151,15 +157,27 @@ class Training(abc.ABC):
         self.supplied = True
         plan = make_plan(outline, await self.supply.begin(), gpus, cluster.nodes, cluster.node)
         self.setup = Setup(generation, plan, generation)
+        if launch.fresh:  # Only now is it known that there is a job to put in the old run's place.
+            self.launch = start_afresh(launch, self.context.folder, self._journal)
+            self._read_records()
+
+    def _read_records(self) -> None:
+        self.costs = Costs(self.context.folder, self._journal)
+        self.identity = self.context.folder.identity()
 
     async def _begin(self, start: Position | None) -> None:
         plan, folder, step = self.setup.plan, self.context.folder, start.step if start else 0
         await self.supply.size(plan, step)
         with ThreadPoolExecutor(1) as thread:  # A long file would silence us to the other hosts.
             self.metrics = await asyncio.wrap_future(thread.submit(Metrics, folder.metrics, start))
-        write_json(folder.record, self.identity)
+        folder.write_record(self.identity)
+        self.checkpoints.set_torn_aside()
         self.prepared = True
-        self._journal.say("started", plan.describe(), job=self.launch.code.path, **plan.facts())
+        declared, epoch_steps = self.setup.generation.description.outline, plan.schedule.epoch_steps
+        steps = declared.steps or (declared.epochs or 0) * (epoch_steps or 0)
+        facts = plan.facts()
+        facts.update(declared_steps=steps, epoch_steps=epoch_steps)
+        self._journal.say("started", plan.describe(), job=self.launch.code.path, **facts)
         for warning in plan.warnings():
             self._journal.warn(warning)
 

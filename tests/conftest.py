@@ -1,4 +1,4 @@
-"""Hypothesis profiles, the order of tests that share a run, and the skip for lack of a GPU."""
+"""Hypothesis profiles, the order of tests that share a run, and the skips for what is lacking."""
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,12 +27,12 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k` have deselected.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    marked = [item for item in items if item.get_closest_marker("cuda")]
-    if not marked:
-        return
     import torch
 
     # Unlike `is_available`, this asks NVML, so the test process can still fork.
-    if not torch.cuda.device_count():
-        for item in marked:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    lacking = {"cuda": not torch.cuda.device_count(), "hosts": torch.__version__ < "2.8"}
+    reasons = {"cuda": "needs a GPU", "hosts": "several hosts need torch 2.8"}
+    for item in items:
+        for name, reason in reasons.items():
+            if lacking[name] and item.get_closest_marker(name):
+                item.add_marker(pytest.mark.skip(reason=reason))

@@ -63,6 +63,7 @@ def test_a_numpy_integer_is_a_whole_number():
         ({"data": lambda: None}, "has no __getitem__"),
         ({"data": torch.utils.data.DataLoader([1])}, r"pass its \.dataset"),
         ({"data": Endless(), "steps": None, "epochs": 1}, "endless, so the job needs steps"),
+        ({"workers": 100_000}, "workers must be from 1 to 1024"),
         ({"slots": 3}, "too few slots: 3 cannot hold a batch of 4"),
         ({"slots": 10**13}, r"shared memory .* TiB needed, .* free; use fewer slots"),
         ({"slot_bytes": 1 << 50}, "needed, .* free; use a smaller batch"),

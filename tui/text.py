@@ -1,9 +1,10 @@
 """Small pieces of the screen: safe text, short numbers, bars and sparklines."""
 
-import re
 from collections.abc import Sequence
 
 from rich.text import Text
+
+from ..supervisor.console import printable
 
 ACCENT, GOOD, WARN, BAD, OTHER, FAINT = (
     "#7dcfff",
@@ -13,16 +14,12 @@ ACCENT, GOOD, WARN, BAD, OTHER, FAINT = (
     "#bb9af7",
     "#737aa2",
 )
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def plain(text: object, style: str = "") -> Text:
     """Text from the user's code, shown as it is: neither markup nor escape codes are read."""
-    shown = _CONTROL.sub(
-        lambda match: "␛" if match[0] == "\x1b" else "�", str(text).replace("\r", "")
-    )
-    return Text(shown.expandtabs(4), style)
+    return Text(printable(str(text)).expandtabs(4), style)
 
 
 def line(*parts: str | Text | tuple[str, str]) -> Text:

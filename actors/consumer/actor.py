@@ -1,10 +1,12 @@
 """The consumer: runs the user's `train` once, and says how that ended."""
 
+import atexit
 import contextlib
 
 import torch
 
 from ..code import importer
+from ..files import Reads, open_files
 from ..memory import keep_freed_pages
 from ..messages import CONSUMER, Appointment, Imported, Phase, Returned
 from ..runtime.actor import Actor, Quit
@@ -28,22 +30,28 @@ class Consumer(Actor):
         setting = appointment.setting
         host: SupervisedHost | None = None
         outcome: object
+        is_over = False
+        # This runs after the job's own handlers. A later incarnation goes on with the same files.
+        atexit.register(lambda: open_files.close() if is_over else open_files.flush())
         try:
-            job = import_job(appointment.code)
-            importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
-            # On the CPU the number of threads changes the bits, so it must not depend on the hosts.
-            sharing = len(setting.own_ranks) if setting.cuda else setting.ranks
-            torch.set_num_threads(Threads.per_rank(sharing))
-            host = SupervisedHost(job, appointment, mailroom)
-            run = Run(host)
-            host.seed("train")
-            job.train(run)
+            with Reads(setting.directory) as reads:
+                job = import_job(appointment.code)
+                importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
+                # On the CPU the threads change the bits, so they must not depend on the hosts.
+                sharing = len(setting.own_ranks) if setting.cuda else setting.ranks
+                torch.set_num_threads(Threads.per_rank(sharing))
+                host = SupervisedHost(job, appointment, mailroom, reads)
+                run = Run(host)
+                host.seed("train")
+                job.train(run)
             outcome = Returned(run._conclude())
         except Leave:
             return
         except BaseException as error:
             outcome = describe(error, Phase(mailroom.vitals.phase))
+        is_over = True
         flush_output()
+        open_files.flush()
         if host:
             with contextlib.suppress(RuntimeError):  # The GPU may be past asking.
                 host.meter(force=True)

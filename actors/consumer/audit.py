@@ -1,22 +1,36 @@
-"""The trace that `tenure check` compares: a digest of each sample and of all the state in sight."""
+"""The trace that `tenure check` compares: a digest of each sample and of all the state in sight.
 
-import hashlib
+Each line is `[step, kind, name, digest]`. The kinds are `sample`; `kept`; `unkept`, for an object
+that `run.keep` would take, or `generator` if it is one; `variable`, for a plain value; and
+`omitted`, for an attribute of a kept object.
+"""
+
 import json
 import os
+import random
 import signal
 import sys
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator, Sized
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..data.packing import bytes_of, fresh_bytes
-from ..runtime.errors import is_ours
+from ..code import importer
+from ..data.digest import digest
+from ..data.generators import GENERATORS, global_generators
+from ..data.packing import fresh_bytes
+from ..state.objects import has_state, modules_of, state_of, unwrap
 from .host import Host
-from .kept import has_state, state_of, unwrap
 from .step import Step
+
+_PLAIN = (int, float, str, list, tuple, dict, set, deque, np.ndarray, np.generic, type(None))
+_LARGEST = 1 << 22  # Items in a variable. A larger one is most likely the data.
+
+Entry = tuple[str, str, Any]
 
 
 class Audit:
@@ -39,45 +53,68 @@ class Audit:
     def after(self) -> None:
         self._write(self._host.position.step + 1, list(self._state()))
 
-    def _state(self) -> Iterator[tuple[str, str, Any]]:
+    def _state(self) -> Iterator[Entry]:
         kept = self._host.kept
         if self._host.group.rank:
             return
-        yield from (("kept", name, state_of(value)) for name, value in kept.objects.items())
+        for name, value in kept.objects.items():
+            yield "kept", name, state_of(value)
+            yield from self._attributes(name, value)
         yield "kept", "run.state", kept.run_state
-        known = {id(part) for module in kept.of_type(torch.nn.Module) for part in module.modules()}
-        known |= {id(value) for value in kept.objects.values()}
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "_live":
-            if not is_ours(frame.f_code.co_filename):
+            if importer.is_users(frame.f_code.co_filename):
                 for name, value in {**frame.f_globals, **frame.f_locals}.items():
-                    if has_state(value) and id(unwrap(value)) not in known:
-                        yield "unkept", f"{name} ({type(value).__name__})", state_of(value)
+                    yield from self._loose(name, value)
             frame = frame.f_back
 
-    def _write(self, step: int, entries: list[tuple[str, str, Any]]) -> None:
+    def _attributes(self, name: str, value: Any) -> Iterator[Entry]:
+        if isinstance(value, torch.nn.Module):  # Its plain ones are kept.
+            for prefix, module in modules_of(value):
+                for key, item in vars(module).items():
+                    if has_state(item) or _is_users(item):
+                        yield from self._loose(f"{name}.{prefix}{key}", item)
+        elif _is_users(value):
+            for key, item in vars(value).items():
+                if _is_small(item) or isinstance(item, GENERATORS):
+                    yield "omitted", f"{name}.{key}", item
+
+    def _loose(self, name: str, value: Any) -> Iterator[Entry]:
+        """For something that the loop can see, unless it is kept."""
+        kept, label = self._host.kept, f"{name} ({type(value).__name__})"
+        if name.startswith("__") or id(unwrap(value)) in kept.addresses:
+            return
+        if has_state(value) and not isinstance(value, random.SystemRandom):
+            if not any(value is each for each in global_generators()):
+                yield (
+                    "generator" if isinstance(value, GENERATORS) else "unkept",
+                    label,
+                    state_of(value),
+                )
+        elif _is_small(value) and value is not kept.run_state:
+            yield "variable", name, value
+        elif _is_users(value):
+            for key, item in vars(value).items():
+                if _is_small(item):
+                    yield "variable", f"{name}.{key}", item
+
+    def _write(self, step: int, entries: list[Entry]) -> None:
         with open(f"{self._host.setting.audit}.{self._host.group.rank}", "a") as file:
             for kind, name, value in entries:
-                digest = hashlib.sha256()
-                for piece in _pieces(value):
-                    digest.update(piece)
-                print(json.dumps([step, kind, name, digest.hexdigest()]), file=file)
+                print(json.dumps([step, kind, name, digest(value)]), file=file)
 
 
-def _pieces(value: Any, depth: int = 0) -> Iterator[bytes]:
-    """Bytes that depend on the value alone. A pickle's depend on which objects are shared too."""
+def _is_small(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        yield repr((value.dtype, value.shape)).encode() + bytes_of(value.to_dense()).tobytes()
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield repr((value.dtype, value.shape)).encode() + value.tobytes()
-    elif isinstance(value, str | bytes | int | float | complex | np.generic | None):
-        yield repr(value).encode()
-    elif depth > 16 or callable(value):
-        yield type(value).__name__.encode()
-    elif isinstance(value, Mapping):
-        yield from _pieces(sorted(value.items(), key=lambda item: repr(item[0])), depth + 1)
-    elif isinstance(value, list | tuple | set | np.ndarray):
-        for item in value:
-            yield from _pieces(item, depth + 1)
-    else:
-        yield from _pieces(value.__getstate__(), depth + 1)
+        return not torch.nn.parameter.is_lazy(value) and value.numel() <= _LARGEST
+    if isinstance(value, np.ndarray):
+        return value.size <= _LARGEST
+    return isinstance(value, _PLAIN) and (
+        not isinstance(value, Sized) or len(value) <= _LARGEST >> 8
+    )
+
+
+def _is_users(value: Any) -> bool:
+    """Whether it is an instance, with attributes, of one of the user's classes or a namespace."""
+    own = importer.is_users(getattr(sys.modules.get(type(value).__module__), "__file__", None))
+    return (own or isinstance(value, SimpleNamespace | Namespace)) and hasattr(value, "__dict__")

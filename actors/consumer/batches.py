@@ -20,12 +20,12 @@ from ..data.packing import Bytes, bytes_of, is_plain, tensor_over
 from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
 from ..data.streams.batch import StreamBatch, stack_streams
+from ..data.trees import map_leaves
 from ..job import Evaluation, Job, JobError
 from ..ledger.protocol import Runs
 from ..messages import Phase
 from ..runtime.vitals import Vitals
 from .pool import POOLED_FROM_BYTES, Pool
-from .trees import map_leaves
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ from ..data.packing import Packed, unpack_copy
 from ..job import JobError
 from ..messages import Clock, Phase, RowFinished, RowKey
 from ..schedule import split
-from .group import persistent_buffers
+from ..state.objects import persistent_buffers
 from .host import Host
 
 Row = TypeVar("Row")

@@ -17,7 +17,12 @@ _GPU_ALLOWANCE = re.compile(
     rf"{_SIZE} allowed; Of the allocated memory {_SIZE} is allocated.*? {_SIZE} is reserved"
 )
 _CPU_REFUSAL = re.compile(r"DefaultCPUAllocator: .*you tried to allocate (\d+) bytes")
-_GPU_FULL = re.compile(r"CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
+_GPU_FULL = re.compile(
+    r"(CUDA error|CUDA driver error|Triton Error \[CUDA\]): out of memory"
+    r"|Cuda failure (2 )?'out of memory'"  # NCCL
+    r"|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_(ALLOC_FAILED|\w*DEVICE_ALLOCATION_FAILED)"
+    r"|CUFFT_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY"
+)
 _CONNECTION = re.compile(r"gloo.*(Connection|Socket|Broken pipe)|remote process exited", re.I)
 
 

@@ -1,7 +1,8 @@
 """A rank's device and process group. With one rank there is no group, and nothing to agree on."""
 
+import atexit
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,21 +15,20 @@ from ..hosts.protocol import Meeting
 from ..hosts.store import TIMEOUT, connect
 from ..job import JobError
 from ..runtime.descriptors import Descriptor
+from ..state.objects import persistent_buffers
 
 _BROADCAST_BYTES = 1 << 26
-
-
-def persistent_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The module's own. Any other buffer is a cache, whose shape may differ between ranks."""
-    for name, buffer in module._buffers.items():
-        kept = name not in module._non_persistent_buffers_set
-        if kept and buffer is not None and not torch.nn.parameter.is_lazy(buffer):
-            yield name, buffer
 
 
 def _checksum(tensor: torch.Tensor) -> int:
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
     return int(flat.view(torch.uint8).sum(dtype=torch.uint8))
+
+
+def _leave_group() -> None:
+    """NCCL removes its shared memory only then. The job may have done it already."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class Group:
@@ -62,6 +62,7 @@ class Group:
         dist.init_process_group(
             "nccl" if cuda else "gloo", store=store, rank=rank, world_size=ranks, timeout=TIMEOUT
         )
+        atexit.register(_leave_group)
         # Our own small agreements go through the CPU, so that they never wait for the GPU.
         self._control = dist.new_group(backend="gloo", timeout=TIMEOUT) if cuda else None
 

@@ -9,12 +9,13 @@ from ..coordinator.protocol import Sums
 from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
 from ..job import Job
-from ..messages import Entered, RowKey, Setting
+from ..messages import Entered, RowKey, Setting, Warned
 from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
+from ..state.kept import Kept
 from .batches import Staged, Stager, Unit
 from .group import Group
-from .kept import Kept
+from .losses import Losses
 
 
 class Leave(BaseException):
@@ -30,6 +31,7 @@ class Host(abc.ABC):
         ring: Ring,
         vitals: Vitals,
         snapshot: Descriptor | None,
+        losses: Descriptor,
     ) -> None:
         self.job = job
         self.setting = setting
@@ -38,8 +40,15 @@ class Host(abc.ABC):
         self.position = setting.position
         self.seconds: dict[str, float] = defaultdict(float)
         self.rows: dict[RowKey, bytes] = {}
-        self.kept = Kept(setting.generation, group.device, snapshot)
+        self._warned: set[str] = set()
+        self.kept = Kept(setting.generation, group.device, snapshot, self.warn)
+        self.losses = Losses(losses, setting, group.rank, self.warn)
         self.stager = Stager(job, ring, group.device, vitals, self.seconds)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.report(Warned(text))
 
     def seed(self, *purpose: int | str) -> None:
         seed_generators(derive(self.job.seed, *purpose), self.stager.generator)

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import checkpoint
 from ..coordinator.protocol import Sums
-from ..data.seeds import generators_preserved
+from ..data.generators import global_generators, preserved
 from ..job import JobError
 from ..loader.datasets import build
-from ..messages import Clock, Entered, Phase, Warned
+from ..messages import Clock, Entered, Phase
+from ..runtime.descriptors import shared_memory
 from ..schedule import TRAINING
+from ..state import checkpoint, snapshot
 from .audit import Audit
 from .evaluation import EvaluationPhase
 from .host import Host
@@ -25,6 +26,7 @@ from .step import Step
 Evaluate = Callable[[EvaluationPhase], object]
 
 _COMPARED_AFTER_STEPS = (2, 100)  # Of an incarnation. A warm-up's first update may be zero.
+_WARM_UP_UPDATES = 12  # Capturing a CUDA graph under DDP takes eleven.
 
 
 class Run:
@@ -42,8 +44,10 @@ class Run:
         self._host = host
         self._logged: dict[str, list[float | torch.Tensor]] = defaultdict(list)
         self._step: Step | None = None
-        self._entered = self._stop = False
-        self._warned: set[str] = set()
+        self._entered = self._looping = self._stop = False
+        self._unprotected_updates = 0
+        self._warn = host.warn
+        register_optimizer_step_pre_hook(self._before_update)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -61,7 +65,7 @@ class Run:
     @functools.cached_property
     def dataset(self) -> Any:
         """The training dataset, built in this process on first use."""
-        with generators_preserved():
+        with preserved(global_generators()):
             return build(self._host.job, TRAINING)
 
     def keep(self, **objects: Any) -> None:
@@ -107,13 +111,28 @@ class Run:
             position = {"step": step, "evaluated": True, "stopping": False}
             at_boundary = host.vitals.phase == Phase.AFTER_THE_LOOP
             block = host.setting.facts | position | {"at_boundary": at_boundary}
-            checkpoint.write(path, host.kept.capture(), block)
+            buffer = snapshot.Buffer(shared_memory("saving"))
+            buffer.write(host.kept.capture(at_boundary))
+            buffer.release()
+            checkpoint.write(path, buffer.descriptor, block)
         return path
 
     def steps(self, evaluate: Evaluate | None = None) -> Iterator[Step]:
         """Yields the steps that are left. Asking for the next one completes the last."""
-        host, schedule = self._host, self._host.setting.schedule
         self._enter(evaluate)
+        self._looping, self._unprotected_updates = True, 0
+        try:
+            yield from self._steps(evaluate)
+        except GeneratorExit:  # The loop was left by `break`.
+            self._host.kept.on_loop_ended()
+            raise
+        finally:
+            self._looping = False
+        self._host.losses.collect(wait=True)
+        self._host.kept.on_loop_ended()
+
+    def _steps(self, evaluate: Evaluate | None) -> Iterator[Step]:
+        host, schedule = self._host, self._host.setting.schedule
         audit = Audit(host) if host.setting.audit else None
         clock, first = Clock.FIRST_STEP, host.position.step + 1
         if self._stop:  # Before the loop, where the ranks have not agreed on anything yet.
@@ -158,7 +177,6 @@ class Run:
             self._warn("run.parallel was not called, so the ranks do not share their gradients")
         host.vitals.phase = Phase.RESTORE
         done = host.kept.restore()
-        register_optimizer_step_pre_hook(self._before_update)
         host.enter(Entered(str(self.device), done, self._take_logged()))
 
     def _evaluate(self, evaluate: Evaluate | None) -> None:
@@ -206,7 +224,13 @@ class Run:
     def _before_update(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         host = self._host
         host.before_update()
-        if self._step is None:
+        self._unprotected_updates += not self._looping
+        if self._unprotected_updates == _WARM_UP_UPDATES + 1 and not self._looping:
+            self._warn(
+                f"an optimizer ({type(optimizer).__name__}) keeps stepping outside run.steps(), so "
+                "that training is unprotected: no snapshot holds it, and a restart repeats it"
+            )
+        if self._step is None or not self._looping:
             return
         host.vitals.phase = Phase.UPDATE
         # A kept wrapper, such as Lookahead, shares the groups of the optimizer inside it.
@@ -221,8 +245,3 @@ class Run:
                 "a kept optimizer stepped between two microbatches; call optimizer.step() after "
                 "`for batch in step.microbatches():`"
             )
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self._host.report(Warned(text))

@@ -12,8 +12,8 @@ from ..data.packing import is_plain
 from ..messages import Clock, Setting, Snapshotted, Spare
 from ..runtime.vitals import Vitals
 from ..schedule import Position
-from . import snapshot
-from .kept import Kept
+from ..state import snapshot
+from ..state.kept import Kept
 
 _BUDGET = 0.02  # The share of the time that optional snapshots may take.
 _CARRYING_BUDGET = 0.1  # Their way to other hosts holds nobody up, but shares the network.
@@ -90,7 +90,11 @@ class Snapshotter:
         self._vitals.begin(Clock.STEP, position.step)  # This runs the user's code, which may hang.
         state = self._kept.capture()
         self._vitals.rest()
-        targets, sources = self._buffers[spare.buffer].lay_out(state)
+        buffer = self._buffers[spare.buffer]
+        targets, sources = buffer.lay_out(state)
+        if self._kept.proof.is_due(buffer):
+            snapshot.copy(targets, sources)
+            self._kept.proof.check(buffer)
         message = Snapshotted(position, spare.buffer)
         if self._stream is None:
             snapshot.copy(targets, sources)

@@ -37,7 +37,7 @@ class Step:
         """This rank's share of the batch, on `run.device`. Call it again for another pass."""
         host, number = self._host, self._passes
         self._passes += 1
-        current = self._pass = _Pass(host, is_first=number == 0)
+        current = self._pass = _Pass(host)
         host.group.begin_pass()
         try:
             for ids in self._parts:
@@ -78,7 +78,10 @@ class Step:
                 raise JobError("step.backward takes a weight in only one pass of a step")
             self._weighted = True
         self._host.vitals.phase = Phase.BACKWARD
-        self._pass.backward(loss, None if weight is None else float(weight), scaler, options)
+        weight = None if weight is None else float(weight)
+        self._pass.backward(loss, weight, scaler, options)
+        if weight != 0:  # A mean over no items is NaN, and does no harm.
+            self._host.losses.note(self.number, loss)
         self._host.vitals.phase = Phase.FORWARD
 
     def _is_between_microbatches(self) -> bool:
@@ -92,10 +95,9 @@ class _Pass:
     in units of the largest weight so far, which keeps each factor near 1 for fp16's sake.
     """
 
-    def __init__(self, host: Host, is_first: bool) -> None:
+    def __init__(self, host: Host) -> None:
         self.weight: float | None = None
         self._host = host
-        self._is_first = is_first
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
         self._unit = 0.0
@@ -178,8 +180,8 @@ class _Pass:
         for leaf in found:
             if leaf.requires_grad and leaf.is_leaf and id(leaf) not in self._leaves:
                 self._leaves[id(leaf)] = leaf
-                if not self._is_first and leaf.grad is not None:
-                    # What an earlier pass left is whole already, so it must not be rescaled.
+                if leaf.grad is not None:
+                    # What an earlier pass or step left is whole, so it must not be rescaled.
                     self._earlier.append((leaf, leaf.grad))
                     leaf.grad = None
 

@@ -7,6 +7,7 @@ import torch
 
 from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready, Sums
 from ..data.ring import Ring
+from ..files import Reads, open_files
 from ..job import Job
 from ..ledger.protocol import Grant
 from ..messages import (
@@ -14,6 +15,7 @@ from ..messages import (
     LEDGER,
     Appointment,
     Entered,
+    FilesRead,
     GpuMemory,
     Halted,
     Metered,
@@ -33,12 +35,16 @@ _METER_S = 0.1
 
 
 class SupervisedHost(Host):
-    def __init__(self, job: Job, appointment: Appointment, mailroom: Mailroom) -> None:
+    def __init__(
+        self, job: Job, appointment: Appointment, mailroom: Mailroom, reads: Reads
+    ) -> None:
         setting, rank = appointment.setting, appointment.rank
         local_rank = setting.own_ranks.index(rank)
         group = Group(rank, setting.ranks, setting.cuda, appointment.rendezvous, local_rank)
         ring = Ring(appointment.ring)
-        super().__init__(job, setting, group, ring, mailroom.vitals, appointment.snapshot)
+        memories = appointment.snapshot, appointment.losses
+        super().__init__(job, setting, group, ring, mailroom.vitals, *memories)
+        self._reads = reads
         self.rows.update(appointment.rows)
         self._mailroom = mailroom
         self._address = appointment.term, appointment.rank
@@ -55,8 +61,12 @@ class SupervisedHost(Host):
         self._feed.advance(self.position)
 
     def enter(self, entered: Entered) -> None:
+        self._reads.stop()
+        open_files.find_writers()
+        if self._reads.checksums:
+            self.report(FilesRead(self._reads.checksums))
         self.report(entered)
-        if self.kept.is_same_code and self.kept.is_as_saved():
+        if self.kept.is_as_saved():
             self._snapshotter.last = self.position
         self._at_boundary()
 
@@ -107,6 +117,7 @@ class SupervisedHost(Host):
 
     def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
         self.return_abandoned()
+        open_files.flush()  # A step that is committed may never be run again.
         self._feed.forget(step)
         self._steps += not evaluation
         self._to_coordinator(Finished(*self._address, step, evaluation, logged, stop, left))
@@ -130,6 +141,10 @@ class SupervisedHost(Host):
     def report(self, message: object) -> None:
         self._mailroom.parent.tell(message)
 
+    def warn(self, text: str) -> None:
+        super().warn(text)
+        self.meter(force=True)  # So that the report counts what was warned of, whatever comes next.
+
     def before_update(self) -> None:
         self._snapshotter.before_update()
 
@@ -137,7 +152,8 @@ class SupervisedHost(Host):
         now_s = time.perf_counter()
         if force or now_s - self._metered_s > _METER_S:
             self._metered_s = now_s
-            self.report(Metered(self._steps, dict(self.seconds), self._gpu_memory()))
+            counts = self.losses.compared, self.losses.differing
+            self.report(Metered(self._steps, dict(self.seconds), self._gpu_memory(), *counts))
 
     def _gpu_memory(self) -> GpuMemory | None:
         if not self.setting.cuda:

@@ -3,10 +3,8 @@
 Stored runs continue bit for bit only while these functions stay as they are.
 """
 
-import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -35,14 +33,3 @@ def seed_generators(seed: int, device: torch.Generator | None = None) -> None:
     random.seed(seed)
     if device is not None:
         device.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def generators_preserved() -> Iterator[None]:
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])

@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 import attrs
+import torch
 import torch._C._distributed_c10d as c10d
 
 from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready
@@ -90,11 +91,19 @@ class Envoy(Actor):
 
     def _listen(self, order: Listen) -> str | Refusal:
         meeting = order.meeting
+        if not hasattr(c10d.Store, "queue_pop"):
+            return Refusal(
+                f"several hosts need torch 2.8 or newer, and this is {torch.__version__}"
+            )
         if order.serve:
             try:
                 self._server = store.serve(meeting.address, meeting.port)
             except OSError as error:
-                return Refusal((error.strerror or str(error)).partition(" (")[0])
+                reason = (error.strerror or str(error)).partition(" (")[0]
+                return Refusal(
+                    f"cannot listen on {order.rendezvous}: {reason}; node rank 0 belongs on that "
+                    "host, and must not be repeated"
+                )
         reached = store.await_server(meeting.address, meeting.port)
         meeting = attrs.evolve(meeting, address=reached)
         self._store = store.connect(meeting)

@@ -22,6 +22,8 @@ class Listen:
     meeting: Meeting
     inbox: str
     serve: bool
+    rendezvous: str = ""
+    """As the user knows it."""
 
 
 @attrs.frozen

@@ -2,18 +2,23 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..data.augmentation.values import in_worker
+from ..data.generators import noting_unseeded
 from ..data.order import permute
 from ..data.seeds import Words, derive, scramble, seed_generators
 from ..data.streams.declaration import Streams
 from ..job import Job, JobError, check_dataset, is_factory
 from ..messages import Lengths
 from ..schedule import TRAINING
+from .batching import Batching, is_batched
+from .sampling import Sampling
+from .source import Epochs, Source
+from .wrappers import overlap, with_epochs
 
 _BLOCK = 4096  # IDs are looked up this many at a time.
 
@@ -25,46 +30,79 @@ def build(job: Job, source: str) -> Any:
     data = job.evaluation.sets[source] if source and job.evaluation else job.data
     if is_factory(data):
         seed_generators(derive(job.seed, "dataset", source))
-        data = data()
+        with noting_unseeded():
+            data = data()
         if isinstance(data, Streams):
             raise JobError("give tenure.Streams as the data itself, not a function that returns it")
         check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data)
     return data
 
 
+def _length(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(type(dataset), "__len__") else None
+
+
 class Datasets:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, warn: Callable[[str], None] = lambda text: None) -> None:
         self._job = job
         names = [TRAINING, *(job.evaluation.sets if job.evaluation else ())]
         self.by_source = {name: build(job, name) for name in names}
-        self._sizes = {
-            name: len(data) if hasattr(type(data), "__len__") else None
-            for name, data in self.by_source.items()
+        self._sizes = {name: _length(data) for name, data in self.by_source.items()}
+        origins: dict[int, tuple[Any, bytes]] = {}
+        self._has_streams = isinstance(job.data, Streams)
+        self._sources = {name: Source(data, origins) for name, data in self.by_source.items()}
+        self._batchings = {
+            name: Batching(source, warn)
+            for name, source in self._sources.items()
+            if is_batched(source.dataset) and job._spec_of(name).augment is None
         }
-        self._sampled = functools.lru_cache(maxsize=2)(self._sample_epoch)
+        self._epochs = Epochs(self.by_source[TRAINING], job.seed)
+        self._with_epochs = {
+            name
+            for name, data in self.by_source.items()
+            if any(id(target) in self._epochs.targets for target in with_epochs(data))
+        }
         self._block = functools.lru_cache(maxsize=4)(self._look_up_block)
-        self._epoch_length: int | None = None
-        order = ""
-        if job.sampler is None:
-            self._epoch_length = self._sizes[TRAINING]
-        else:
+        self._epoch_length, order = self._sizes[TRAINING], ""
+        if job.sampler:
+            sampling = Sampling(job.sampler, self.by_source[TRAINING], self._epochs, job.seed)
+            self._sampled = functools.lru_cache(maxsize=2)(sampling.indices)
             self._epoch_length = len(self._sampled(0))
             order = hashlib.sha256(self._sampled(0).tobytes()).hexdigest()[:16]
-        self._has_streams, groups = isinstance(job.data, Streams), {}
+        groups = {}
         if self._has_streams:
             groups = {"+".join(names): n for names, n in self.by_source[TRAINING].groups.items()}
             order = f"{order} {'shuffled' if job.shuffle else 'sequential'} {groups}".strip()
-        sets = self._set_sizes()
-        self.lengths = Lengths(self._sizes[TRAINING], self._epoch_length, order, sets, groups)
+        sizes = self._sizes[TRAINING], self._epoch_length
+        self.lengths = Lengths(*sizes, order, self._set_sizes(), groups, tuple(self._overlaps()))
 
     def fetcher(self, source: str) -> Fetch:
         dataset, recipe = self.by_source[source], self._job._spec_of(source).augment
         if source == TRAINING and self._has_streams:
             period, seed = self._period(source) or 1, self._job.seed if self._job.shuffle else None
             return lambda sample_id, index, _: dataset.draw(index, sample_id // period, seed)
-        if recipe is None:
-            return lambda sample_id, index, seed: dataset[index]
-        return lambda sample_id, index, seed: in_worker(recipe, dataset[index], seed)
+        load, has_epochs = self._sources[source].load, source in self._with_epochs
+
+        def fetch(sample_id: int, index: int, seed: int) -> Any:
+            if has_epochs:
+                self._enter_epoch(source, sample_id)
+            return (
+                load(index, seed) if recipe is None else in_worker(recipe, load(index, seed), seed)
+            )
+
+        return fetch
+
+    def together(
+        self, source: str, ids: Sequence[int], indices: Sequence[int], alone: Callable[[int], Any]
+    ) -> list[Any] | None:
+        """These samples from one batched call, if that gives what `alone(n)` does for the nth."""
+        if source not in self._batchings:
+            return None
+        if source in self._with_epochs and self._epoch(source, ids[0]) != self._epoch(
+            source, ids[-1]
+        ):
+            return None
+        return self._batchings[source].load(indices, alone)
 
     def look_up(
         self, source: str, first: int, count: int, substitute: int = 0
@@ -81,6 +119,32 @@ class Datasets:
             indices = self._block(source, epoch, block)[skip : skip + count].tolist()
             yield from zip(indices, self._seeds(source, first, len(indices)), strict=True)
             first, count = first + len(indices), count - len(indices)
+
+    def _epoch(self, source: str, sample_id: int) -> int:
+        """An evaluation set that shares the training set's parent always sees epoch 0."""
+        period = self._period(source)
+        return sample_id // period if period else 0
+
+    def _enter_epoch(self, source: str, sample_id: int) -> None:
+        if (epoch := self._epoch(source, sample_id)) == self._epochs.current:
+            return
+        self._epochs.enter(epoch)
+        was, now = self._sizes[source], _length(self.by_source[source])
+        if was != now and not self._job.sampler:
+            raise JobError(
+                f"set_epoch({epoch}) changed the dataset's length from {was} to {now}; every "
+                "epoch must have the same length"
+            )
+
+    def _overlaps(self) -> Iterator[str]:
+        for name, data in self.by_source.items():
+            if name != TRAINING and (shared := overlap(self.by_source[TRAINING], data)):
+                yield (
+                    f"the training set and the evaluation set {name!r} overlap: {shared:,} of its "
+                    f"{len(data):,} samples are trained on. Each set is built under a seed of its "
+                    "own, so give the split one: random_split(..., "
+                    "generator=torch.Generator().manual_seed(0))"
+                )
 
     def _period(self, source: str) -> int | None:
         """How many IDs an epoch has."""
@@ -109,25 +173,6 @@ class Datasets:
             other = sample_id - sample_id % period + derive(seed) % period
             return next(self.look_up(source, other, 1))[0], seed
         return derive(seed) % (size or sample_id + _BLOCK), seed
-
-    def _sample_epoch(self, epoch: int) -> Words:
-        sampler, size = self._job.sampler, self._sizes[TRAINING]
-        seed_generators(derive(self._job.seed, "sampler", epoch))
-        given: Any = sampler(epoch, self.by_source[TRAINING]) if sampler else ()
-        if given is None or isinstance(given, int):
-            raise JobError(f"the sampler must return an epoch's indices, not {given!r}")
-        indices = np.asarray(given if hasattr(given, "__array__") else list(given))
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise JobError(f"the sampler must return whole numbers, not {indices[:3].tolist()}")
-        if self._epoch_length not in (None, len(indices)):
-            raise JobError(
-                f"the sampler gave {len(indices)} indices for epoch {epoch}, but "
-                f"{self._epoch_length} for epoch 0; every epoch must have the same length"
-            )
-        outside = indices[(indices < 0) | (indices >= (np.inf if size is None else size))]
-        if outside.size:
-            raise JobError(f"the sampler gave index {outside[0]} for a dataset of {size} samples")
-        return indices.astype(np.uint64)
 
     def _set_sizes(self) -> dict[str, int]:
         sets = {name: size for name, size in self._sizes.items() if name != TRAINING}

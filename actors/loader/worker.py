@@ -14,9 +14,21 @@ from ..code import Code, importer
 from ..data.packing import Packed, fresh_bytes, unpack
 from ..data.ring import Ring, slot_bytes_for
 from ..data.sample_seeds import SampleSeeder
+from ..files import Reads, open_files
 from ..job import JobError
 from ..ledger.protocol import BadSample, Load, Loaded
-from ..messages import LEDGER, WORKER, Clock, Employ, Imported, Prime, Refusal, Survey
+from ..messages import (
+    LEDGER,
+    WORKER,
+    Clock,
+    Employ,
+    FilesRead,
+    Imported,
+    Prime,
+    Refusal,
+    Survey,
+    Warned,
+)
 from ..runtime.actor import Actor
 from ..runtime.errors import Fault
 from ..schedule import TRAINING
@@ -42,7 +54,10 @@ class Worker(Actor):
 
     def __init__(self, code: Code) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only consumers may create a CUDA context.
-        self._job = import_job(code)
+        self._reads = Reads()
+        with self._reads:
+            self._job = import_job(code)
+        open_files.separate(os.O_RDWR)
         importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
         self._writers: dict[str, Callable[[int, int, object], None]] = {}
         self._refused = False
@@ -57,9 +72,11 @@ class Worker(Actor):
             case Survey():
                 cap_threads()
                 try:
-                    self._datasets = Datasets(self._job)
+                    with self._reads:
+                        self._datasets = Datasets(self._job, self._warn)
                 except (Exception, SystemExit) as error:
                     return refusal_of(error, "building the dataset")
+                self._mailroom.parent.tell(FilesRead(self._reads.checksums))
                 return self._datasets.lengths
             case Prime():
                 return self._prime(message)
@@ -68,6 +85,13 @@ class Worker(Actor):
                 self._ring, self._portion = Ring(message.ring), message.portion
                 self._ledger = self._mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
         return None
+
+    def on_stop(self) -> None:
+        open_files.find_writers()
+        open_files.flush()
+
+    def _warn(self, text: str) -> None:
+        self._mailroom.parent.tell(Warned(text))
 
     def _prime(self, prime: Prime) -> int | Refusal:
         index, seed = next(self._datasets.look_up(prime.source, prime.id, 1))
@@ -101,7 +125,7 @@ class Worker(Actor):
             look_up = self._datasets.look_up
             entries = (look_up(load.source, ids.start, len(ids), load.substitute) for ids in runs)
             indices, seeds = zip(*itertools.chain(*entries), strict=True)
-            loaded = self._load(load, itertools.chain(*runs), indices, seeds)
+            loaded = self._load(load, list(itertools.chain(*runs)), indices, seeds)
         except (Exception, SystemExit) as error:  # The sampler's fault or the machine's.
             self._refused = True  # The ledger would take our next answer for this load's.
             self._mailroom.parent.tell(refusal_of(error, "the sampler"))
@@ -110,7 +134,7 @@ class Worker(Actor):
             self._mailroom.flush()
 
     def _load(
-        self, load: Load, ids: Iterable[int], indices: Sequence[int], seeds: Sequence[int]
+        self, load: Load, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
     ) -> Loaded:
         started_s = time.perf_counter()
         source, primed = load.source, self._primed
@@ -118,13 +142,23 @@ class Worker(Actor):
         begin, clock = self._mailroom.vitals.begin, int(Clock.SAMPLE)
         primed_id = primed.id if primed and primed.source == source and not load.substitute else -1
         failures = []
-        slots, seeding = itertools.count(load.slot), self._seeder.each(seeds)
-        for slot, sample_id, index, seed, _ in zip(slots, ids, indices, seeds, seeding):  # noqa: B905
+
+        def alone(at: int) -> Any:
+            begin(clock, ids[at], indices[at])
+            self._seeder.seed(seeds[at])
+            sample = fetch(ids[at], indices[at], seeds[at])
+            begin(clock, ids[0], indices[0])  # For the batched call that follows.
+            return sample
+
+        batch = self._datasets.together(source, ids, indices, alone)
+        seeding: Iterable[Any] = batch or self._seeder.each(seeds)
+        slots = itertools.count(load.slot)
+        for slot, sample_id, index, seed, sample in zip(slots, ids, indices, seeds, seeding):  # noqa: B905
             begin(clock, sample_id, index)
             try:
                 if sample_id == primed_id and primed:
                     sample = self._primed_sample(primed)
-                else:
+                elif not batch:
                     sample = fetch(sample_id, index, seed)
                 if write is None:
                     write = self._writers[source] = self._ring.writer(source, sample)

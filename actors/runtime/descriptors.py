@@ -1,11 +1,15 @@
 """File descriptors that can travel inside a message."""
 
+import ctypes
 import multiprocessing
 import os
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
+
+_libc = ctypes.CDLL(None)
+_MFD_CLOEXEC = 1
 
 
 class _Parcel(threading.local):
@@ -71,11 +75,11 @@ def pipe() -> tuple[Descriptor, Descriptor]:
 
 def shared_memory(label: str) -> Descriptor:
     """Empty memory with no name, which goes away with its last descriptor or mapping."""
-    try:
-        return Descriptor(os.memfd_create(f"tenure-{label}"))
-    except (AttributeError, OSError):
-        with tempfile.TemporaryFile(prefix=f"tenure-{label}") as file:
-            return Descriptor.duplicate(file.fileno())
+    # Conda's Pythons are built without `os.memfd_create`.
+    if (fd := _libc.memfd_create(f"tenure-{label}".encode(), _MFD_CLOEXEC)) >= 0:
+        return Descriptor(fd)
+    with tempfile.TemporaryFile(prefix=f"tenure-{label}") as file:  # A sandbox may forbid the call.
+        return Descriptor.duplicate(file.fileno())
 
 
 def open_descriptors() -> frozenset[int]:

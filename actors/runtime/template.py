@@ -1,5 +1,6 @@
 """An actor that does the slow imports once, so that others can start as forks of it."""
 
+import contextlib
 import gc
 import os
 from typing import Any, ClassVar
@@ -30,4 +31,6 @@ class Template(Actor):
         """Loads what the forks are to find in place. Files opened here stay open in them."""
 
     def receive(self, message: Any) -> None:
-        os.waitpid(fork(message.birth, self._inherited), 0)
+        go_between = fork(message.birth, self._inherited)
+        with contextlib.suppress(ChildProcessError):  # What we prepared may ignore SIGCHLD.
+            os.waitpid(go_between, 0)

@@ -80,7 +80,10 @@ class Contact:
         """Says `Hello`, and again with a new envoy whenever one ends."""
         cluster = self._cluster
         while True:
-            reached = await self.post.open(uuid.uuid4().hex)
+            try:
+                reached = await self.post.open(uuid.uuid4().hex)
+            except JobError as error:
+                return End("failed", str(error), refused=True)
             if reached and (envoy := self.post.envoy):
                 envoy.exited.add_done_callback(lambda _: self._break("the store is out of reach"))
                 self._interface = interface_towards(reached)

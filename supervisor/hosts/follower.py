@@ -265,7 +265,7 @@ class Follower(Training):
         term = self.term = FollowingTerm(
             *(contact.post, meeting, self.launch.cluster.node, self.context, self, order.term),
             *(self.setup.generation, self._setting(order.highest_step), self.supply),
-            *(self.snapshots, self.timeouts, self._rows, order.halt_on_entry),
+            *(self.snapshots, self.timeouts, self.losses, self._rows, order.halt_on_entry),
         )
         try:
             ending = await term.run(self._ledger)

@@ -12,7 +12,7 @@ import attrs
 
 from ...actors.job import JobError
 from ...actors.schedule import Position
-from ..checkpoints import Resumption, check_source, judge
+from ..checkpoints import UNREADABLE_CURE, Resumption, check_source, judge
 from ..recovery import HostLost
 from ..replacement import Wish
 from ..training import Training
@@ -76,6 +76,12 @@ class Muster:
             if not any(host.node == node and not host.lost for host in self._profiles):
                 raise HostLost(node, "the run had not begun yet; start every host again")
         if best is None:
+            if own is None and (
+                spoilt := [h.node for h in self._roster.hosts if self._newest_step(h) >= 0]
+            ):
+                raise JobError(
+                    f"no checkpoint of {name_hosts(spoilt)} can be read; {UNREADABLE_CURE}"
+                )
             return own
         host, recalled = best
         found = judge(Path(recalled.path), recalled.block, self._training.setup.plan, None)

@@ -53,16 +53,14 @@ class Post:
         envoy = self.envoy = await context.templates.fork(None, "envoy", ENVOY, self._receive)
         context.seat("envoy").fill(envoy).exited.add_done_callback(context.notify)
         serve = cluster.node == 0 and not cluster.has_store
+        order = Listen(cluster.meeting("post"), inbox, serve, cluster.rendezvous)
         try:
-            reached: str | Refusal = await envoy.ask(Listen(cluster.meeting("post"), inbox, serve))
+            reached: str | Refusal = await envoy.ask(order)
         except ActorError:
             await envoy.stop(0)
             return None
         if isinstance(reached, Refusal):
-            raise JobError(
-                f"cannot listen on {cluster.rendezvous}: {reached.reason}; node rank 0 belongs on "
-                "that host, and must not be repeated"
-            )
+            raise JobError(reached.reason)
         return reached
 
     async def close(self) -> None:

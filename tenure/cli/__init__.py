@@ -1,11 +1,14 @@
 """The `tenure` command. Exit status: 0 done, 1 the run or request failed, 2 wrong input."""
 
+import os
+import signal
 import sys
 
 import typer
 
 from ..actors.job import JobError
 from ..supervisor.client import RequestFailed
+from ..supervisor.console import printable
 from . import check, operate, show, start, top
 
 app = typer.Typer(
@@ -24,11 +27,22 @@ for _command in (
 app.command("list")(show.list_runs)
 
 
+def _settle_in() -> None:
+    """Undoes what a launcher may have left: closed standard streams, and an ignored SIGCHLD."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # The next file to be opened would take its number.
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+
+
 def main() -> None:
+    _settle_in()
     try:
         app(prog_name="tenure")
     except (JobError, RequestFailed, TimeoutError) as error:
         if detail := getattr(error, "detail", ""):
-            print(detail.rstrip(), file=sys.stderr)
-        print(f"tenure: {error}", file=sys.stderr)
+            print(printable(detail.rstrip()), file=sys.stderr)
+        print(printable(f"tenure: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else getattr(error, "exit_status", 1))

@@ -6,19 +6,16 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import typer
 
 from ..actors.job import JobError
+from ..supervisor.console import printable
 from ..supervisor.launch import Launch, parse_job
 from .options import JobArgs, JobFile, Ranks, RunDir, job_arguments
-
-Trace = dict[tuple[int, str, str], str]
-"""A digest by step, kind and name."""
-
-_KINDS = ("unkept", "kept", "sample")  # State is from before the step that uses the samples.
+from .verdict import Trace, first_difference, unreached
 
 
 def check(
@@ -47,41 +44,19 @@ def check(
         first = _trace(calm)
         print("running them again with 3 workers, killing the consumer twice", flush=True)
         second = _trace(rough)
-        warnings = [e["message"] for e in _events(calm) if e["event"] == "warning"]
+        events = _events(calm)
         kills = sum(event["event"] == "recovered" for event in _events(rough))
-    for warning in warnings:
-        print(f"warning: {warning}")
+    for event in events:
+        if event["event"] == "warning":
+            print(printable(f"warning: {event['message']}"))
     if difference := first_difference(first, second, rough.kill_after):
-        print(difference)
+        print(printable(difference))
         raise typer.Exit(1)
     print(f"ok: the same samples and the same state, bit for bit, after {kills} kills")
-
-
-def first_difference(calm: Trace, rough: Trace, kill_after: tuple[int, ...]) -> str:
-    keys = sorted(calm.keys() | rough.keys(), key=lambda key: (key[0], _KINDS.index(key[1])))
-    order = {key: at for at, key in enumerate(calm)}
-    differing = [key for key in keys if calm.get(key) != rough.get(key)]
-    differing.sort(key=lambda key: (key[0], _KINDS.index(key[1]), order.get(key, 0)))
-    # What is not kept matters only if it changes something that is.
-    harmful = next((key for key in differing if key[1] != "unkept"), None)
-    if harmful is None:
-        return ""
-    step, kind, name = harmful
-    if kind == "sample":
-        return (
-            f"sample {name} (step {step}) differs between the runs. The dataset depends on its "
-            "earlier calls or on a private generator; draw from the global generators of torch, "
-            "NumPy or `random`, which are seeded for each sample"
-        )
-    text = f"the state of {name} differs after step {step - 1}"
-    if suspects := dict.fromkeys(k[2] for k in differing if k[1] == "unkept" and k[0] <= step):
-        return f"{text}, since this is not kept: {', '.join(suspects)}. Add it to run.keep"
-    if step - 1 < min(kill_after):
-        return f"{text}, before any kill: the job is not deterministic (a private generator?)"
-    return (
-        f"{text}, following a restart. Something that the loop changes is not kept: put plain "
-        "values in run.state, and objects in run.keep"
-    )
+    started = next(event for event in events if event["event"] == "started")
+    reached = max((step for step, kind, _ in first if kind == "sample"), default=0)
+    if rest := unreached(reached, started["declared_steps"], started["epoch_steps"]):
+        print(rest)
 
 
 def _trace(launch: Launch) -> Trace:
@@ -112,5 +87,5 @@ def _supervise(launch: Launch) -> None:
         sys.exit(2)
 
 
-def _events(launch: Launch) -> list[dict[str, str]]:
+def _events(launch: Launch) -> list[dict[str, Any]]:
     return list(map(json.loads, (launch.directory / "events.jsonl").read_text().splitlines()))

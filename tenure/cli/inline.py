@@ -13,7 +13,6 @@ import threadpoolctl
 import torch
 
 from ..actors import archivist
-from ..actors.consumer import snapshot
 from ..actors.consumer.batches import Staged, Unit
 from ..actors.consumer.group import Group
 from ..actors.consumer.host import Host
@@ -29,13 +28,14 @@ from ..actors.runtime.descriptors import shared_memory
 from ..actors.runtime.errors import Fault
 from ..actors.runtime.vitals import Vitals
 from ..actors.schedule import TRAINING, Position, split
+from ..actors.state import snapshot
 from ..actors.templates import Threads, import_job, refusal_of
 from ..supervisor.checkpoints import PERIOD_S, Checkpoints
 from ..supervisor.console import Console
 from ..supervisor.folder import RunFolder, write_json
 from ..supervisor.generations import Refused
 from ..supervisor.journal import Journal
-from ..supervisor.launch import Launch
+from ..supervisor.launch import Launch, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.metrics import Metrics
 from ..supervisor.pace import Pace
@@ -46,13 +46,14 @@ _SLOT_BYTES = 1 << 16  # Larger samples spill, which is slower and needs no sizi
 
 
 def run_inline(launch: Launch) -> int:
-    launch, folder, journal = open_run(launch, Console(bar=False))
+    folder, journal = open_run(launch, Console(bar=False))
     with _as_refusal(f"importing {launch.code.path}"):
         job = import_job(launch.code)
     with _as_refusal("building the dataset"):
-        datasets = Datasets(job)
+        datasets = Datasets(job, journal.warn_once)
     outline = override(Outline.of(job), launch.overrides | {"ranks": 1})
     plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
+    launch = start_afresh(launch, folder, journal) if launch.fresh else launch
     host = _InlineHost(job, datasets, plan, launch, folder, journal)
     if host.resumption and host.resumption.completed:
         journal.console.say(host.resumption.describe_completion())
@@ -111,14 +112,18 @@ class _InlineHost(Host):
         self._checkpoints = Checkpoints(folder, journal, snapshots, _archive)
         identity = folder.identity()
         found = self.resumption = asyncio.run(self._checkpoints.resume(launch, plan, identity))
+        if found is None:
+            self._checkpoints.refuse_if_unreadable()
         plan = found.plan if found else plan
-        write_json(folder.record, identity)
+        folder.write_record(identity)
+        self._checkpoints.set_torn_aside()
         setting = plan.setting(folder.path, identity["id"], "inline", snapshots.position)
         slots = max(plan.outline.batch_size, plan.outline.group_size)
         handle = RingHandle(shared_memory("slots"), shared_memory("spill"), slots, _SLOT_BYTES)
         os.ftruncate(handle.memory.fileno(), slots * _SLOT_BYTES)
         saved = snapshots.current.buffer.memory if snapshots.current else None
-        super().__init__(job, setting, Group(0, 1, plan.cuda, None), Ring(handle), Vitals(), saved)
+        group, losses = Group(0, 1, plan.cuda, None), shared_memory("losses")
+        super().__init__(job, setting, group, Ring(handle), Vitals(), saved, losses)
         self._units: dict[int, Unit] = {}
         self._seeder = SampleSeeder()
         if not (found and found.completed):
@@ -203,6 +208,8 @@ class _InlineHost(Host):
         mapped = snapshot.Buffer(buffer.memory)
         mapped.write(self.kept.capture())
         mapped.release()
+        if self.kept.proof.is_due(mapped):
+            self.kept.proof.check(mapped)
         self._snapshots.accept(buffer.number, self.position, self.setting.facts)
 
     def _load(self, source: str, ids: range) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ..supervisor.client import Request, connect
+from ..supervisor.console import printable
 from ..supervisor.folder import RunFolder
 from ..supervisor.launch import parse_job
 from .options import JobArgs, Microbatch, Ranks, RunDir, job_arguments
@@ -61,4 +62,4 @@ def stop(run_dir: RunDir = None) -> None:
 def _follow(request: Request) -> None:
     for update in request:
         typer.secho(f"{update}…", dim=True, err=True)
-    typer.echo(request.wait()["message"])
+    typer.echo(printable(request.wait()["message"]))

@@ -14,7 +14,7 @@ import typer
 from ..actors.job import JobError
 from ..actors.memory import format_bytes
 from ..supervisor.client import Client, RequestFailed, connect
-from ..supervisor.console import duration, number
+from ..supervisor.console import duration, number, numbers, printable
 from ..supervisor.folder import RunFolder, known_runs
 from ..supervisor.reports import Incarnation
 from .options import AsJson, RunDir
@@ -26,7 +26,7 @@ _SLOT_STATES = ("retained", "leased", "ready", "loading", "evaluation", "free")
 def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     """Show where a run stands."""
     now = connect(run_dir).status()
-    print(json.dumps(now, indent=2) if as_json else "\n".join(_status_lines(now)))
+    print(json.dumps(now, indent=2) if as_json else printable("\n".join(_status_lines(now))))
 
 
 def _status_lines(now: dict[str, Any]) -> Iterator[str]:
@@ -40,7 +40,7 @@ def _status_lines(now: dict[str, Any]) -> Iterator[str]:
         f"step {now['step']} of {now['total_steps']}, epoch {now['epoch']}, "
         f"generation {now['generation']}{speed if now['state'] == 'running' else ''}"
     )
-    logged = "  ".join(f"{name} {number(value)}" for name, value in now["logged"].items())
+    logged = "  ".join(numbers(now["logged"]))
     yield from filter(None, (logged, now["failure"], now["bottleneck"]))
     if slots := now["slots"]:
         states = ", ".join(f"{slots[state]} {state}" for state in _SLOT_STATES if slots[state])
@@ -100,9 +100,11 @@ def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
         f"recovering {totals.recovering_s:.2f} s\n{totals.samples_reused:,} samples reused, "
         f"{totals.steps_replayed:,} steps replayed"
     )
+    if totals.losses_compared:
+        print(f"{totals.losses_compared:,} losses replayed, {totals.losses_differing:,} differed")
     first = next((c for c in found.incarnations if c.outcome == "failed" and c.detail), None)
     if first and first.detail:
-        print(f"\nThe first error, in {first.actor}:\n{first.detail.rstrip()}")
+        print(f"\nThe first error, in {first.actor}:\n{printable(first.detail.rstrip())}")
 
 
 def _cost_row(cost: Incarnation) -> list[object]:
@@ -121,7 +123,7 @@ def _cost_row(cost: Incarnation) -> list[object]:
 def stack(actor: Actor = None, run_dir: RunDir = None) -> None:
     """Show what an actor, or each of them, is doing now."""
     for name, text in connect(run_dir).stack(actor).items():
-        print(f"== {name} ==\n{text}\n")
+        print(f"== {name} ==\n{printable(text)}\n")
 
 
 def logs(
@@ -185,7 +187,8 @@ class _Tail:
 def _event(line: str) -> str:
     try:
         event = json.loads(line)
-        return f"{time.strftime('%H:%M:%S', time.localtime(event['time']))} {event['message']}"
+        when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
+        return printable(f"{when} {event['message']}")
     except (ValueError, LookupError, TypeError):
         return line
 
@@ -196,7 +199,7 @@ def _size(size_bytes: int | None) -> str:
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     cells = [[name.replace("_", " ").upper() for name in columns]]
-    cells += [["-" if value is None else str(value) for value in row] for row in rows]
+    cells += [["-" if value is None else printable(str(value)) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -11,11 +11,18 @@ def check(path, flaw, expect):
 def test_a_good_job_passes(tmp_path):
     said = check(tmp_path, "none", 0)
     assert "bit for bit, after 2 kills" in said and "warning" not in said
+    assert "not reached: steps 7 to 99" in said and "a new epoch after step 32" in said
 
 
-def test_a_sample_from_a_private_generator_is_named(tmp_path):
-    said = check(tmp_path, "generator", 1)
-    assert "differs between the runs" in said and "private generator" in said
+def test_a_sample_that_depends_on_earlier_calls_is_named(tmp_path):
+    said = check(tmp_path, "history", 1)
+    assert "differs between the runs" in said and "earlier calls" in said
+
+
+def test_a_plain_variable_that_a_restart_resets_is_named(tmp_path):
+    assert "reset these: scale. Put what the loop depends on in run.state" in check(
+        tmp_path, "variable", 1
+    )
 
 
 def test_state_that_is_not_kept_is_named_and_warned_of(tmp_path):

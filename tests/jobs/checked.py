@@ -12,23 +12,25 @@ FLAW = sys.argv[1]
 
 class Samples:
     def __init__(self):
-        self.generator = np.random.default_rng(0)
+        self.generator, self.calls = np.random.default_rng(), 0
 
     def __len__(self):
         return 64
 
     def __getitem__(self, index):
-        generator = self.generator if FLAW == "generator" else np.random
-        return torch.tensor([generator.random()], dtype=torch.float32)
+        self.calls += FLAW == "history"
+        return torch.tensor([self.generator.random() + self.calls], dtype=torch.float32)
 
 
 def train(run):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.Adam(model.parameters())
     run.keep(model=model, optimizer=None if FLAW == "unkept" else optimizer)
+    scale = 1.0
     for step in run.steps():
+        scale += FLAW == "variable"
         for x in step.microbatches():
-            step.backward(model(x).square().mean())
+            step.backward(model(x).square().mean() * scale)
         optimizer.step()
         optimizer.zero_grad()
 

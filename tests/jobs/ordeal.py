@@ -51,7 +51,7 @@ class Tripwire:
 
 def tear_snapshots(tripwire):
     """Lets a fault fire when half of a snapshot's tensors are in the buffer."""
-    from tenure.actors.consumer import snapshot
+    from tenure.actors.state import snapshot
 
     copy = snapshot.copy
 

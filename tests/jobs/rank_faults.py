@@ -25,6 +25,8 @@ PLAN = [
 ]
 FIRST = 3
 STEPS = FIRST + len(PLAN) - 1
+# On a GPU, an incarnation's first step also starts cuBLAS and NCCL.
+STEP_LIMIT_S = 3 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else 45
 now = {}
 
 
@@ -108,5 +110,7 @@ job = tenure.Job(
     steps=STEPS,
     workers=2,
     evaluation=tenure.Evaluation(data=[torch.ones(8)] * 6, batch_size=2, every=STEPS),
-    policy=tenure.Policy(step_timeout=3 if "faulty" in sys.argv else None, loss_limit=1000),
+    policy=tenure.Policy(
+        step_timeout=STEP_LIMIT_S if "faulty" in sys.argv else None, loss_limit=1000
+    ),
 )

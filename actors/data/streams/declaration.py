@@ -12,20 +12,29 @@ from .needs import Needs, Objective, merge, pairing_groups
 if TYPE_CHECKING:
     from .dataset import StreamDataset
 
+Path = str | os.PathLike[str]
+
 
 @attrs.frozen
 class Stream:
-    """A callable that returns an `xarray.Dataset`, or the path of a NetCDF file or a Zarr store."""
+    """A callable that returns an `xarray.Dataset`; or NetCDF files or a Zarr store, by path.
 
-    source: Callable[[], Any] | str | os.PathLike[str]
+    A path may be a glob or a folder of NetCDF files, and there may be a list of them.
+    """
+
+    source: Callable[[], Any] | Path | Sequence[Path]
     domain: str | None = attrs.field(default=None, kw_only=True)
     """The grid that it lies on; by default one of its own name."""
 
     def __attrs_post_init__(self) -> None:
-        if not (callable(self.source) or isinstance(self.source, str | os.PathLike)):
+        paths = self.source if isinstance(self.source, list | tuple) else [self.source]
+        if not (
+            callable(self.source)
+            or (paths and all(isinstance(p, str | os.PathLike) for p in paths))
+        ):
             raise JobError(
-                "a Stream's source is a path, or a function that each worker calls to open it, "
-                f"not a {type(self.source).__name__}"
+                "a Stream's source is a path, a list of paths, or a function that each worker "
+                f"calls to open it, not a {type(self.source).__name__}"
             )
 
 

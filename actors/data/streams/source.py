@@ -1,17 +1,17 @@
 """One open stream, read lazily, and the domains that streams lie on."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
-import xarray
 
 from ...job import JobError
 from .declaration import Stream
+from .joined import Joined, same_values
 from .needs import Needs
+from .opening import open_parts
 from .times import TimeAxis, Timestep, describe_step, same_step
 
 
@@ -39,11 +39,16 @@ class OpenStream:
     def __init__(self, name: str, stream: Stream, needs: Needs) -> None:
         self.name, self.needs = name, needs
         self.domain = stream.domain or name
-        data = _open(name, stream)
-        if "time" not in data.dims or "time" not in data.coords:
-            raise JobError(f"the stream {name!r} needs a `time` dimension with its coordinate")
-        self._arrays = {variable: self._array(data, variable) for variable in needs.variables}
-        self.time = TimeAxis(name, data["time"].values)
+        parts = open_parts(name, stream)
+        self._arrays = {variable: Joined(name, variable, parts) for variable in needs.variables}
+        (first, array), *others = self._arrays.items()
+        self.time = TimeAxis(name, array.times)
+        for variable, other in others:
+            if not np.array_equal(other.times, array.times):
+                raise JobError(
+                    f"the files of the stream {name!r} have {first!r} and {variable!r} at "
+                    f"different times ({len(array.times)} and {len(other.times)} of them)"
+                )
         self.length = len(self.time.moments) - needs.longest + 1
         if self.length < 1:
             raise JobError(
@@ -55,7 +60,7 @@ class OpenStream:
                 f"the stream {name!r} has no one timestep, so its windows would differ in span: "
                 f"index {gap} is {self.time.moments[gap]}, after {self.time.moments[gap - 1]}"
             )
-        self.variables = {key: _describe(array) for key, array in self._arrays.items()}
+        self.variables = {key: _describe(key, array) for key, array in self._arrays.items()}
         self.sizes = {
             dim: size
             for v in self.variables.values()
@@ -63,46 +68,19 @@ class OpenStream:
         }
         self.coordinates = {
             str(key): coordinate.values
-            for key, coordinate in data.coords.items()
+            for array in self._arrays.values()
+            for key, coordinate in array.first.coords.items()
             if coordinate.dims and set(coordinate.dims) <= self.sizes.keys()
         }
 
     def read(self, start: int, window: int) -> dict[str, Any]:
-        arrays = (a.isel(time=slice(start, start + window)) for a in self._arrays.values())
-        values = (array.transpose("time", ...).values for array in arrays)
-        native = (np.array(v, v.dtype.newbyteorder("="), order="C") for v in values)
-        return dict(zip(self._arrays, native, strict=True))
-
-    def _array(self, data: xarray.Dataset, variable: str) -> xarray.Variable:
-        if variable not in data.variables:
-            raise JobError(
-                f"the stream {self.name!r} has no variable {variable!r}, "
-                f"only {list(data.data_vars)}"
-            )
-        array = data.variables[variable]
-        if "time" not in array.dims or array.dtype.kind not in "biufc":
-            raise JobError(f"{variable!r} in the stream {self.name!r} must be numbers along time")
-        return array
+        return {name: array.read(start, window) for name, array in self._arrays.items()}
 
 
-def _describe(array: xarray.Variable) -> Variable:
-    sizes = {str(dim): size for dim, size in array.sizes.items() if dim != "time"}
-    dtype = array.dtype.newbyteorder("=")
-    return Variable(tuple(sizes), tuple(sizes.values()), dtype, dict(array.attrs))
-
-
-def _open(name: str, stream: Stream) -> xarray.Dataset:
-    source = stream.source
-    if callable(source):
-        data = source()
-        if not isinstance(data, xarray.Dataset):
-            raise JobError(f"the stream {name!r} is a {type(data).__name__}, not an xarray.Dataset")
-        return data
-    zarr = os.path.isdir(source) or os.fspath(source).rstrip("/").endswith(".zarr")
-    try:
-        return xarray.open_dataset(source, engine="zarr" if zarr else None, cache=False)
-    except (OSError, ValueError) as error:
-        raise JobError(f"cannot open the stream {name!r} from {source}: {error}") from None
+def _describe(name: str, joined: Joined) -> Variable:
+    array = joined.first.variables[name]
+    shape = tuple(array.sizes[dim] for dim in joined.dims)
+    return Variable(joined.dims, shape, joined.dtype, dict(array.attrs))
 
 
 def check_paired(streams: Sequence[OpenStream]) -> None:
@@ -156,7 +134,7 @@ def _grid_difference(left: OpenStream, right: OpenStream) -> str:
         if left.sizes[dim] != right.sizes[dim]:
             return f"the sizes of {dim!r} differ: {left.sizes[dim]} and {right.sizes[dim]}"
     for key in sorted(left.coordinates.keys() & right.coordinates.keys()):
-        if not _same_values(left.coordinates[key], right.coordinates[key]):
+        if not same_values(left.coordinates[key], right.coordinates[key]):
             return f"their coordinates {key!r} differ"
     for key in sorted(left.variables.keys() & right.variables.keys()):
         one, other = left.variables[key], right.variables[key]
@@ -166,12 +144,3 @@ def _grid_difference(left: OpenStream, right: OpenStream) -> str:
         if None not in units and units[0] != units[1]:
             return f"the units of {key!r} differ: {units[0]} and {units[1]}"
     return ""
-
-
-def _same_values(left: Any, right: Any) -> bool:
-    if (
-        left.dtype.kind == right.dtype.kind == "f"
-    ):  # One file may store in float32 what another does not.
-        coarser = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
-        return np.array_equal(left.astype(coarser), right.astype(coarser), equal_nan=True)
-    return np.array_equal(left, right)

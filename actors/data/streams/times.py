@@ -5,11 +5,43 @@ import itertools
 from typing import Any
 
 import numpy as np
+import xarray
 
 from ...job import JobError
 
 Timestep = datetime.timedelta | np.timedelta64 | float | None
 """Months and years are a `numpy.timedelta64` in months. None when there is no one step."""
+
+_UNITS_US = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6}
+_ROUND_US = [n * 10**6 for n in (3600, 1800, 900, 600, 300, 60, 1)] + [1000]
+_DECIMALS = 1e-6  # Of the unit. Times that have passed through text keep about six decimals.
+
+
+def unrounded(times: xarray.Variable) -> Any:
+    """Dates that were stored as floats, on the roundest grid that their rounding error allows."""
+    values, encoding = times.values, times.encoding
+    unit_us = _UNITS_US.get(str(encoding.get("units")).lower().partition(" ")[0].rstrip("s"))
+    stored_as = np.dtype(encoding.get("dtype", int))
+    if not (unit_us and stored_as.kind == "f" and values.dtype.kind in "MO" and len(values)):
+        return values
+    if times.isnull().any():
+        return values
+    stored = xarray.conventions.encode_cf_variable(times.to_base_variable()).values
+    error_us = unit_us * max(float(np.spacing(stored_as.type(abs(stored).max()))), _DECIMALS)
+    if values.dtype.kind == "M":
+        exact = values.astype("datetime64[us]")
+        count_us = exact.astype(np.int64)
+    else:
+        exact = values
+        count_us = np.array([(d.minute * 60 + d.second) * 10**6 + d.microsecond for d in values])
+    for round_us in (size for size in _ROUND_US if size > 2 * error_us):
+        off_us = (count_us + round_us // 2) % round_us - round_us // 2
+        if abs(off_us).max() <= error_us + 1:
+            off = off_us.astype("timedelta64[us]")
+            return (exact - (off if values.dtype.kind == "M" else off.astype(object))).astype(
+                values.dtype
+            )
+    return values
 
 
 class TimeAxis:

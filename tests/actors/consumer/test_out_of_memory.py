@@ -39,6 +39,16 @@ def test_the_shortfall_is_the_part_that_did_not_fit(free, allowed, shortfall):
             RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
             "memory",
         ),
+        (
+            RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+            "memory",
+        ),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "memory"),
+        (RuntimeError("CUDA driver error: out of memory"), "memory"),
+        (
+            torch.distributed.DistBackendError("NCCL error\nCuda failure 2 'out of memory'"),
+            "memory",
+        ),
         (MemoryError(), "memory"),
         (RuntimeError("this model is out of memory cells"), "error"),
     ],

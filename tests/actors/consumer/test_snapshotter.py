@@ -8,13 +8,13 @@ import torch
 
 import tenure
 from harness import same_bits
-from tenure.actors.consumer import snapshot
-from tenure.actors.consumer.kept import Kept
 from tenure.actors.consumer.snapshotter import Snapshotter
 from tenure.actors.messages import Spare
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.vitals import Vitals
 from tenure.actors.schedule import Position
+from tenure.actors.state import snapshot
+from tenure.actors.state.kept import Kept
 
 
 class LateStream:
@@ -87,7 +87,7 @@ class Loop:
 
     def saved(self):
         self.snapshotter.settle(wait=True)
-        return dict(snapshot.read(self.spare.memory)["state"]["model"])
+        return dict(snapshot.Reader(self.spare.memory)["state"]["model"])
 
 
 @pytest.fixture(params=["mock", pytest.param("cuda", marks=pytest.mark.cuda)])

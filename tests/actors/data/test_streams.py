@@ -1,5 +1,6 @@
 import datetime
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from torch.utils.data import default_collate
 import tenure
 from harness import JOBS, ROOT, Lab, read_lines
 from tenure import Needs, Stream, Streams
-from tenure.actors.consumer.trees import map_leaves
 from tenure.actors.data.streams import dataset
 from tenure.actors.data.streams.batch import stack_streams
 from tenure.actors.data.streams.needs import merge, pairing_groups
+from tenure.actors.data.trees import map_leaves
 from tenure.actors.loader.datasets import Datasets
 
 ONE = Needs(["t"])
@@ -122,6 +123,94 @@ def test_calendars_and_monthly_data_work_from_files_and_stores(tmp_path, options
     assert str(opened.domains["a"].timestep) == str(step)
 
 
+def opened(source, *variables, window=3):
+    return Streams({"a": Stream(source)}, [{"a": Needs(variables or ["t"], window)}])()
+
+
+@pytest.mark.parametrize("form", ["home", "glob", "folder", "list"])
+def test_files_are_joined_by_their_times_and_variables(tmp_path, monkeypatch, form):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    whole = series(12).assign(u=lambda data: -data.t)
+    whole[["t"]].isel(time=slice(5, None)).to_netcdf(tmp_path / "t-10.nc")
+    whole[["t"]].isel(time=slice(5)).to_netcdf(tmp_path / "t-9.nc")
+    whole[["u"]].to_netcdf(tmp_path / "u.nc")
+    (tmp_path / "._u.nc").write_text("what a Mac leaves beside a file")
+    files = [tmp_path / name for name in ("u.nc", "t-10.nc", "t-9.nc")]
+    sources = {"home": "~/*.nc", "glob": f"{tmp_path}/[tu]*.nc", "folder": tmp_path, "list": files}
+    data = opened(sources[form], "t", "u")
+    assert len(data) == 10
+    for start in range(10):
+        sample = data[start]["a"]
+        assert (
+            sample["t"][:, 0].tolist()
+            == (-sample["u"][:, 0]).tolist()
+            == [*range(start, start + 3)]
+        )
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        (series(start="2000-01-12"), "are repeated: index 12"),
+        (
+            series(start="2000-01-13", x=(0.0, 2.0)),
+            "cannot join .*a.nc and .*b.nc: their coordinates 'x'",
+        ),
+        (series(start="2000-01-13", units="degC"), "units of 't' differ"),
+    ],
+)
+def test_files_that_do_not_join_are_refused(tmp_path, second, words):
+    series().to_netcdf(tmp_path / "a.nc")
+    second.to_netcdf(tmp_path / "b.nc")
+    with pytest.raises(tenure.JobError, match=words):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("inside", [".", "a.zarr"])
+def test_a_zipped_store_opens(tmp_path, zarr_format, inside):
+    series().to_zarr(tmp_path / "a.zarr", zarr_format=zarr_format, consolidated=False)
+    root = tmp_path / "a.zarr" if inside == "." else tmp_path
+    archive = shutil.make_archive(tmp_path / "zipped" / "a.zarr", "zip", root, inside)
+    assert opened(archive)[4]["a"]["t"][:, 0].tolist() == [4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("days", "since", "calendar"),
+    [
+        (738841.25 + np.arange(48) / 24, "0001-01-01", "standard"),
+        (np.float32(np.arange(48) / 24), "2020-01-01", "standard"),
+        (np.float32(45000 + np.arange(48) / 24), "1900-01-01", "noleap"),
+        (np.round(np.arange(48) / 24, 6), "2020-01-01", "360_day"),
+    ],
+)
+def test_times_stored_as_float_days_have_their_timestep(tmp_path, days, since, calendar):
+    time = "time", days, {"units": f"days since {since}", "calendar": calendar}
+    xarray.Dataset({"t": ("time", np.arange(48.0))}, {"time": time}).to_netcdf(tmp_path / "a.nc")
+    assert opened(tmp_path / "a.nc").domains["a"].timestep == datetime.timedelta(hours=1)
+
+
+def test_a_real_gap_in_float_days_is_still_refused():
+    time = "time", np.float32([0, 1, 2, 3.02]) / 24, {"units": "days since 2020-01-01"}
+    data = xarray.decode_cf(xarray.Dataset({"t": ("time", np.arange(4.0))}, {"time": time}))
+    with pytest.raises(tenure.JobError, match="no one timestep"):
+        opened(lambda: data)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        series().rename(time="valid_time").assign_coords(time=np.datetime64("1999-12-31")),
+        series().rename(time="Time"),
+        series().rename_dims(time="Time").drop_indexes("time").rename_vars(time="XTIME"),
+    ],
+)
+def test_other_names_for_time_are_understood(data):
+    sample = opened(lambda: data)[2]
+    assert sample["a"]["t"][:, 0].tolist() == [2, 3, 4]
+    assert (sample.times["a"] == series().time.values[2:5]).all()
+
+
 def test_a_batch_moves_to_a_device_with_its_epoch_and_times():
     opened = declare({"a": Needs(["t"], 2)}, a=series())()
     batch = stack_streams([opened.draw(index, 3, None) for index in (0, 5)], default_collate)
@@ -171,6 +260,10 @@ REFUSALS = {
     "sizes of 'x' differ": lambda: declare(domain="g", a=series(x=None), b=series(x=(1, 2, 3))),
     "units of 't' differ": lambda: declare(domain="g", a=series(), b=series(units="degC")),
     "needs a `time` dimension": lambda: declare(a=series().rename(time="date")),
+    r"has \['valid_time', 'Time'\]; .*rename": lambda: declare(
+        a=series().rename(time="valid_time", x="Time")
+    ),
+    "matches no file": lambda: Streams({"a": Stream("/no/*.nc")}, [{"a": ONE}]),
     "cannot open the stream 'a'": lambda: Streams({"a": Stream("/no/file.nc")}, [{"a": ONE}]),
 }
 

@@ -14,6 +14,8 @@ from tenure.supervisor.folder import RunFolder, write_json
 from tenure.supervisor.hosts.cluster import Cluster, find_cluster, interface_towards
 from tenure.supervisor.hosts.profile import version
 
+pytestmark = pytest.mark.hosts
+
 SRUN = {
     "SLURM_JOB_ID": "4711",
     "SLURM_STEP_ID": "0",

@@ -17,6 +17,8 @@ from tenure import RequestFailed
 from tenure.supervisor.plan import default_workers
 from tenure.tui.app import Dashboard
 
+pytestmark = pytest.mark.hosts
+
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):

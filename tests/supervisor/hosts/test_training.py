@@ -13,6 +13,8 @@ from operating import advance, edit, notes, same_state
 
 from harness import JOBS, Lab, read_lines, same_bits, wait_for
 
+pytestmark = pytest.mark.hosts
+
 
 def on_one_host(path, ranks, steps, **constants):
     with Lab(path / "one-host") as lab:
@@ -192,18 +194,18 @@ def test_only_host_0_needs_the_from_file_and_a_host_lost_in_the_search_ends_the_
 
 
 GATED_READ = """
-from tenure.actors import checkpoint
+from tenure.actors.state import checkpoint
 
 read = checkpoint.read
-checkpoint.read = lambda path: faults.gate("disk") or read(path)
+checkpoint.read = lambda *arguments: faults.gate("disk") or read(*arguments)
 """
 
 GATED_SAVE = """
     import faults, torch, tenure
-    from tenure.actors import checkpoint
+    from tenure.actors.state import checkpoint
 
     write = checkpoint.write
-    checkpoint.write = lambda *arguments: (faults.gate("disk"), write(*arguments))
+    checkpoint.write = lambda *arguments: faults.gate("disk") or write(*arguments)
 
     def train(run):
         count = torch.zeros(())

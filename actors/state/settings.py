@@ -114,9 +114,7 @@ def realign(name: str, scheduler: LRScheduler, edited: bool, alone: bool) -> lis
         if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(was, now, strict=True)):
             rates, changes = given, [f"{name} now gives {now}, not {was}"]
     for group, rate in zip(groups, rates, strict=True) if rates else ():
-        group["lr"] = (
-            torch.as_tensor(rate).to(group["lr"]) if torch.is_tensor(group["lr"]) else rate
-        )
+        group["lr"] = group["lr"].fill_(float(rate)) if torch.is_tensor(group["lr"]) else rate
     if edited or rates:
         scheduler._last_lr = active._last_lr = [group["lr"] for group in groups]
     return [] if edited else changes

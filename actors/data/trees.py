@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
@@ -51,3 +52,8 @@ def _construct(kind: Any, contents: Any) -> Any:
         return kind(contents)
     except TypeError:
         return contents
+
+
+def slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]

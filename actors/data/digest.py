@@ -1,0 +1,70 @@
+"""A digest that depends on a value alone. A pickle's depends on what is shared within it too."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .packing import Bytes, bytes_of
+
+_DEEPEST = 32
+
+
+def digest(value: Any) -> str:
+    total = hashlib.blake2b(digest_size=16)
+    for piece in _pieces(value, ()):
+        total.update(piece)
+    return total.hexdigest()
+
+
+def contents(leaf: torch.Tensor | np.ndarray[Any, Any]) -> Bytes:
+    """Its items' bytes, in order."""
+    if isinstance(leaf, torch.Tensor):
+        return bytes_of(leaf)
+    return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
+
+
+def _pieces(value: Any, above: tuple[int, ...]) -> Iterator[bytes | memoryview]:
+    yield type(value).__name__.encode()
+    if isinstance(value, int):
+        yield hex(value).encode()  # Python refuses to write a very long one in decimal.
+    elif isinstance(value, str | bytes | float | complex | np.generic | None):
+        yield ascii(value).encode()
+    elif isinstance(value, torch.Tensor):
+        yield from _tensor_pieces(value)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield repr((value.dtype, value.shape)).encode()
+        yield contents(value).data
+    elif id(value) not in above and len(above) < _DEEPEST:
+        for part in _parts(value):
+            yield from _pieces(part, (*above, id(value)))
+        yield b")"
+
+
+def _tensor_pieces(tensor: torch.Tensor) -> Iterator[bytes | memoryview]:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return
+    for part in tensor.unbind() if tensor.is_nested else [tensor]:
+        yield repr((part.dtype, part.shape)).encode()
+        yield contents(part.dequantize() if part.is_quantized else part.to_dense()).data
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        yield from sorted(value.items(), key=lambda item: digest(item[0]))
+    elif isinstance(value, set | frozenset):
+        yield from sorted(map(digest, value))
+    elif isinstance(value, list | tuple | deque):
+        yield from value
+    elif isinstance(value, np.ndarray):
+        yield from value.flat
+    elif not callable(value):
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:  # Its type is all that can be known of it.
+            return
+        parts = [reduced] if isinstance(reduced, str) else reduced[1:]
+        yield from (list(part) if isinstance(part, Iterator) else part for part in parts)

@@ -1,0 +1,1 @@
+"""Kept state: what survives a consumer, in snapshots and in checkpoint files."""
