@@ -188,7 +188,7 @@ def test_a_stopped_actor_is_replaced(ref):
 def test_killing_the_supervisor_kills_the_actors_and_what_they_started(ref, first_to_notice):
     pid, grandchild = ref.pid, ref.ask(Do("start a process"))
     actor = psutil.Process(pid)
-    wait_for(lambda: actor.parent().ppid() == os.getpid())
+    wait_for(lambda: actor.ppid() in [child.pid for child in psutil.Process().children()])
     with contextlib.ExitStack() as held:
         if first_to_notice == "the actor":  # Holding the lifeline open keeps the kernel out of it.
             for link in Path(f"/proc/{actor.ppid()}/fd").iterdir():
