@@ -6,20 +6,15 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import attrs
 
-if TYPE_CHECKING:
-    from .consumer.run import Run
-    from .data.augmentation.recipe import ValueAugmentation
+from .errors import JobError
+from .plugins import Augmentation, GroupedFactory
 
 Collate = Callable[[list[Any]], Any]
 ONLY_SET = "evaluation"
-
-
-class JobError(ValueError):
-    """The job, or what it was started with, cannot be run. Trying again would not help."""
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -45,18 +40,16 @@ def _check_callable(spec: object, *names: str) -> None:
 
 
 def _check_preparation(spec: "Job | Evaluation") -> None:
-    from .data.augmentation.recipe import ValueAugmentation  # It needs JobError, from here.
-
     _check_callable(spec, "collate", "prepare")
     owner, augment = type(spec).__name__, spec.augment
-    if not isinstance(augment, ValueAugmentation | None):
+    if not isinstance(augment, Augmentation | None):
         raise JobError(f"{owner}'s augment must be a tenure.ValueAugmentation, not {augment!r}")
     if not isinstance(spec.on_cpu, list | tuple | set | frozenset):
         raise JobError(f"{owner}'s on_cpu must be a list of fields, not {spec.on_cpu!r}")
-    if augment and hasattr(spec.data, "streams") and is_factory(spec.data):
+    if augment and isinstance(spec.data, GroupedFactory):
         raise JobError(f"{owner}'s augment is for volumes, and cannot be used with Streams")
-    if augment and augment.defer != "none" and augment.volume in spec.on_cpu:
-        raise JobError(f"{augment.volume!r} is augmented on the device, so it cannot be on_cpu")
+    if augment and (moved := augment.deferred_field) is not None and moved in spec.on_cpu:
+        raise JobError(f"{moved!r} is augmented on the device, so it cannot be on_cpu")
 
 
 def check_dataset(name: str, data: object) -> None:
@@ -120,7 +113,7 @@ class Evaluation:
     every: int | Literal["epoch"] = "epoch"
     initial: bool = False
     collate: Collate | None = None
-    augment: "ValueAugmentation | None" = None
+    augment: Augmentation | None = None
     prepare: Callable[[Any], Any] | None = None
     on_cpu: Collection[str | int] = ()
 
@@ -146,7 +139,8 @@ class Evaluation:
 class Job:
     """A training loop and the samples that it trains on."""
 
-    train: Callable[["Run"], object]
+    train: Callable[[Any], object]
+    """Takes a `tenure.Run`."""
     data: Any
     batch_size: int
     steps: int | None = None
@@ -159,7 +153,7 @@ class Job:
     shuffle: bool = True
     sampler: Callable[[int, Any], Iterable[int]] | None = None
     collate: Collate | None = None
-    augment: "ValueAugmentation | None" = None
+    augment: Augmentation | None = None
     prepare: Callable[[Any], Any] | None = None
     on_cpu: Collection[str | int] = ()
     evaluation: Evaluation | None = None
@@ -201,7 +195,7 @@ class Job:
 
 
 @attrs.frozen(kw_only=True)
-class Outline:
+class JobSummary:
     """A job's plain values, for the processes that never import the user's code."""
 
     batch_size: int
@@ -225,7 +219,7 @@ class Outline:
     evaluate_initially: bool = False
 
     @classmethod
-    def of(cls, job: Job) -> "Outline":
+    def of(cls, job: Job) -> "JobSummary":
         shared = attrs.fields_dict(cls).keys() & attrs.fields_dict(Job).keys()
         outline = cls(
             **{name: getattr(job, name) for name in shared},

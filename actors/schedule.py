@@ -23,6 +23,24 @@ class Position:
 
 
 @attrs.frozen
+class Batches:
+    """Which samples each step has. Nothing else turns steps into sample IDs."""
+
+    size: int
+
+    def end(self, step: int) -> int:
+        """The first ID after this step's. Step 0 has none."""
+        return step * self.size
+
+    def ids(self, step: int) -> range:
+        return range(self.end(step - 1), self.end(step))
+
+    def share(self, step: int, ranks: int, rank: int) -> range:
+        places = share(self.size, ranks, rank)
+        return self.ids(step)[places.start : places.stop]
+
+
+@attrs.frozen
 class Schedule:
     batch_size: int
     total_steps: int
@@ -31,6 +49,10 @@ class Schedule:
     evaluates: bool = False
     evaluate_every: int | None = None
     evaluate_initially: bool = False
+
+    @property
+    def batches(self) -> Batches:
+        return Batches(self.batch_size)
 
     def is_last(self, position: Position) -> bool:
         return position.stopping or position.step >= self.total_steps
@@ -89,6 +111,11 @@ class Portion:
     @property
     def is_whole(self) -> bool:
         return self.count == self.batch_size
+
+    @property
+    def places(self) -> Batches:
+        """Which places each step has."""
+        return Batches(self.count)
 
     def id_at(self, place: int) -> int:
         steps, at = divmod(place, self.count)

@@ -13,11 +13,10 @@ import time
 import psutil
 from driving import free_port
 
-from tenure.actors.coordinator.protocol import Finished, Ready
+from tenure.actors.coordinator.protocol import COORDINATOR, Finished, Form, Ready
 from tenure.actors.hosts import store
 from tenure.actors.hosts.codec import Codec
-from tenure.actors.hosts.protocol import Attach, Listen, Meeting
-from tenure.actors.messages import COORDINATOR, ENVOY, Form
+from tenure.actors.hosts.protocol import ENVOY, Attach, Listen, Meeting
 from tenure.actors.runtime.descriptors import pipe
 from tenure.actors.runtime.nursery import Nursery
 from tenure.actors.schedule import Position

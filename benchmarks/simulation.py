@@ -10,7 +10,7 @@ from typing import Any
 
 from tenure.actors.coordinator.machine import Coordinator
 from tenure.actors.coordinator.protocol import Agreed, Finished, Go, Ready
-from tenure.actors.ledger.machine import Ledger, Terms
+from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import (
     Committed,
     Covered,
@@ -51,7 +51,7 @@ class Metered:
 def simulate(batch_size: int, sample_s: float, slots_factor: int = 1) -> tuple[float, float]:
     """The samples per second at which the ledger, and the coordinator, would fill a core."""
     ahead = 4 * batch_size
-    ledger = Metered(Ledger(Terms(batch_size, 16 * batch_size * slots_factor, ahead)), 1)
+    ledger = Metered(Ledger(Rules(batch_size, 16 * batch_size * slots_factor, ahead)), 1)
     coordinator = Metered(Coordinator(1, RANKS, Position()), RANKS + 1)
     share = batch_size // RANKS
     events: deque[Any] = deque([Rewound(1, 0, 10**6, 10**6)])

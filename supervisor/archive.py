@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..actors.job import JobError
-from ..actors.messages import ARCHIVIST, Open, Refusal, Write
+from ..actors.archivist.protocol import ARCHIVIST, Open, Write
+from ..actors.errors import JobError, Refusal
 from ..actors.runtime.errors import ActorError
 from .context import Context
 from .generations import Generation

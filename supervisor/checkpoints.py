@@ -10,9 +10,10 @@ from typing import Any
 
 import attrs
 
-from ..actors.job import JobError
-from ..actors.messages import Open, Refusal, Restoration, Torn, Write
+from ..actors.archivist.protocol import Open, Torn, Write
+from ..actors.errors import JobError, Refusal
 from ..actors.schedule import Position
+from ..actors.state.restoration import Restoration
 from .folder import RunFolder
 from .journal import Journal
 from .launch import Launch

@@ -12,7 +12,7 @@ import struct
 from collections.abc import AsyncIterator
 from typing import Any
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from .requests import BadRequest, Requests
 from .training import Training
 

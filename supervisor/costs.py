@@ -8,7 +8,7 @@ from collections import deque
 
 import attrs
 
-from ..actors.messages import Failed, Halted, Returned
+from ..actors.consumer.protocol import Failed, Halted, Returned
 from .folder import RunFolder
 from .journal import Journal, append
 from .member import Member
@@ -34,7 +34,7 @@ class Costs:
 
     def close(self, term: Term, ending: Failure | Halted | Returned) -> None:
         if isinstance(ending, Failure) and ending.kind not in _NO_FAULT:
-            elsewhere = ending.rank is not None and ending.rank not in term.setting.own_ranks
+            elsewhere = ending.rank is not None and ending.rank not in term.assignment.own_ranks
             self._totals.failures += elsewhere or ending.kind == "host"
         for member in term.members:
             cost = _cost(term, member)
@@ -66,7 +66,7 @@ class Costs:
 
 def _cost(term: Term, member: Member) -> Incarnation:
     child, gpu = member.child, member.metered.gpu
-    steps = term.position.step - term.setting.position.step
+    steps = term.position.step - term.assignment.position.step
     cost = Incarnation(
         actor=member.seat.name,
         rank=member.rank,
@@ -82,7 +82,9 @@ def _cost(term: Term, member: Member) -> Incarnation:
         gpus=[],
         recovery_s=term.recovery_s,
         samples_reused=term.reused if term.number > 1 and term.entered else None,
-        steps_replayed=max(min(term.setting.highest_step - term.setting.position.step, steps), 0),
+        steps_replayed=max(
+            min(term.assignment.highest_step - term.assignment.position.step, steps), 0
+        ),
         losses_compared=member.metered.losses_compared,
         losses_differing=member.metered.losses_differing,
     )

@@ -11,19 +11,14 @@ from typing import Any
 
 import attrs
 
+from ..actors.consumer.protocol import Halted, Returned
 from ..actors.coordinator.protocol import Agreed
-from ..actors.job import JobError
-from ..actors.messages import (
-    Entered,
-    Halted,
-    Phase,
-    Refusal,
-    Returned,
-)
+from ..actors.errors import JobError, Refusal, Refused
+from ..actors.loop.protocol import Entered
+from ..actors.phases import Phase
 from ..actors.schedule import Position
 from .checkpoints import Resumption
 from .context import Context
-from .generations import Refused
 from .launch import Launch
 from .metrics import means
 from .outage import Outage
@@ -127,7 +122,7 @@ class Director(Training):
                 self,
                 next(self._terms),
                 self.setup.generation,
-                self._setting(self.policy.highest_step),
+                self._assignment(self.policy.highest_step),
                 self.supply,
                 self.snapshots,
                 self.timeouts,
@@ -217,7 +212,7 @@ class Director(Training):
     def _adopt(self, term: Term) -> None:
         if (trial := self.trial) is None:
             return
-        setup, step = self.setup, term.setting.position.step
+        setup, step = self.setup, term.assignment.position.step
         self.trial, self.failure, self._rows = None, None, trial.rows
         self.parked = None if self.parked == "held" else self.parked
         self.policy.streak.clear()
@@ -266,10 +261,10 @@ class Director(Training):
         super().on_agreed(term, agreed)
 
     def on_snapshot(self, term: Term, snapshot: Snapshot) -> None:
-        position, setting = snapshot.position, term.setting
-        if setting.schedule.evaluation_due(position):
+        position, assignment = snapshot.position, term.assignment
+        if assignment.schedule.evaluation_due(position):
             return
-        every = setting.policy.checkpoint_every
-        periodic = every and position.step % every == 0 and position != setting.position
+        every = assignment.policy.checkpoint_every
+        periodic = every and position.step % every == 0 and position != assignment.position
         if periodic and position.step and not self.trial:
             self.save_in_background(snapshot)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..actors.runtime.descriptors import Descriptor
 from .lock import Lock
 

@@ -7,28 +7,23 @@ import uuid
 
 import attrs
 
-from ..actors.code import Code
-from ..actors.job import JobError
-from ..actors.messages import BASE, TEMPLATE, Describe, Description, FilesRead, Imported, Refusal
+from ..actors.archivist.protocol import ARCHIVIST
+from ..actors.consumer.protocol import CONSUMER
+from ..actors.errors import Refusal, Refused
+from ..actors.loader.protocol import WORKER
 from ..actors.runtime.child import Blueprint, Child
 from ..actors.runtime.descriptors import Descriptor
 from ..actors.runtime.errors import ActorDied
 from ..actors.runtime.nursery import Nursery
 from ..actors.runtime.port import Handler
+from ..actors.template.code import Code
+from ..actors.template.protocol import BASE, TEMPLATE, Describe, Description, FilesRead, Imported
 from . import sweeper
 from .journal import Journal
 
 _ATTEMPTS = 3
 _DYING_S = 2.0
 _STREAMING = "glibc.cpu.x86_non_temporal_threshold"
-
-
-class Refused(JobError):
-    """A `JobError` that another process met, with the user's traceback if there is one."""
-
-    def __init__(self, refusal: Refusal) -> None:
-        super().__init__(refusal.reason)
-        self.detail = refusal.detail
 
 
 @attrs.define(eq=False)
@@ -206,7 +201,7 @@ class Templates:
             sinks = self._journal.sinks("template")
             environment = actor_environment() | {sweeper.MARK: self._mark}
             self._base = self._nursery.spawn("template", environment=environment, sinks=sinks)
-            self._base.begin(BASE, lambda message: None)
+            self._base.begin(BASE, lambda message: None, (ARCHIVIST, CONSUMER, WORKER))
         return self._base
 
     async def _import(self, code: Code, name: str, echo: bool) -> tuple[Child, Description]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import attrs
 
-from ..actors.code import Code
-from ..actors.job import JobError
+from ..actors.errors import JobError
+from ..actors.template.code import Code
 from .folder import RunFolder
 from .hosts.cluster import Cluster
 from .journal import Journal

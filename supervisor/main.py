@@ -10,7 +10,7 @@ import time
 import traceback
 from typing import Any
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..actors.runtime.birth import GROUP_SIGNALS
 from .console import Console
 from .context import Context

@@ -4,7 +4,7 @@ import time
 
 import attrs
 
-from ..actors.messages import Failed, Halted, Metered, Returned
+from ..actors.consumer.protocol import Failed, Halted, Metered, Returned
 from ..actors.runtime.child import Child
 from .context import Seat
 from .recovery import Sighting

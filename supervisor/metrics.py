@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from ..actors.coordinator.protocol import Sums
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..actors.schedule import Position
 from .journal import append
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import cattrs
 
-from ..actors.job import JobError, whole
-from ..actors.messages import Refusal
+from ..actors.errors import JobError, Refusal
+from ..actors.job import whole
 from .director import Director
 from .replacement import Wish
 from .requests import BadRequest, Progress, Requests, Result

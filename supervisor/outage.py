@@ -2,7 +2,7 @@
 
 import time
 
-from ..actors.messages import Phase
+from ..actors.phases import Phase
 from .journal import Journal
 from .plan import count
 from .recovery import Failure

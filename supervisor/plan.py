@@ -6,10 +6,12 @@ from typing import Any
 
 import attrs
 
-from ..actors import memory
-from ..actors.job import JobError, Outline
-from ..actors.messages import Lengths, Setting
+from ..actors.data.lengths import Lengths
+from ..actors.errors import JobError
+from ..actors.job import JobSummary
+from ..actors.loop.protocol import Assignment
 from ..actors.schedule import Portion, Position, Schedule, share
+from ..actors.slots import memory
 
 MOST_WORKERS = 1024
 _AHEAD_BATCHES = 4
@@ -21,7 +23,7 @@ _RETAINED_BYTES = 2 << 30
 
 @attrs.frozen
 class Plan:
-    outline: Outline
+    outline: JobSummary
     """With the command line's values in place."""
     lengths: Lengths
     schedule: Schedule
@@ -45,7 +47,7 @@ class Plan:
         return Portion.of(self.outline.batch_size, self.ranks, self.own_ranks)
 
     @property
-    def own_outline(self) -> Outline:
+    def own_outline(self) -> JobSummary:
         """With this host's portion for a batch, which is what its slots must hold."""
         return attrs.evolve(self.outline, batch_size=self.portion.count)
 
@@ -67,8 +69,10 @@ class Plan:
             "total_steps": self.schedule.total_steps,
         }
 
-    def setting(self, directory: Path, run_id: str, generation: str, position: Position) -> Setting:
-        return Setting(
+    def assignment(
+        self, directory: Path, run_id: str, generation: str, position: Position
+    ) -> Assignment:
+        return Assignment(
             directory=str(directory),
             run_id=run_id,
             generation=generation,
@@ -119,7 +123,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def override(outline: Outline, values: dict[str, Any]) -> Outline:
+def override(outline: JobSummary, values: dict[str, Any]) -> JobSummary:
     if values.get("steps") is not None:
         outline = attrs.evolve(outline, epochs=None)
     return attrs.evolve(outline, **values)
@@ -129,7 +133,7 @@ def default_workers() -> int:
     return max(2, min(len(os.sched_getaffinity(0)) - 1, 8))
 
 
-def check_outline(outline: Outline, gpus: int, nodes: int = 1) -> None:
+def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
     """What can be refused before any dataset is built."""
     if (outline.workers or 0) > MOST_WORKERS:
         raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
@@ -144,7 +148,7 @@ def check_outline(outline: Outline, gpus: int, nodes: int = 1) -> None:
         check_slots(outline, outline.slots)
 
 
-def check_slots(outline: Outline, slots: int) -> None:
+def check_slots(outline: JobSummary, slots: int) -> None:
     if slots < max(outline.batch_size, outline.group_size):
         what = "a batch" if outline.batch_size >= outline.group_size else "an evaluation group"
         raise JobError(
@@ -153,7 +157,9 @@ def check_slots(outline: Outline, slots: int) -> None:
         )
 
 
-def make_plan(outline: Outline, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0) -> Plan:
+def make_plan(
+    outline: JobSummary, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0
+) -> Plan:
     check_outline(outline, gpus, nodes)
     epoch_steps = None if lengths.epoch is None else lengths.epoch // outline.batch_size
     if epoch_steps == 0 and outline.steps != 0:
@@ -206,7 +212,7 @@ class Sizing:
         return max((self.slots - self.ahead) // batch_size, 1)
 
 
-def size_slots(outline: Outline, workers: int, slot_bytes: int) -> Sizing:
+def size_slots(outline: JobSummary, workers: int, slot_bytes: int) -> Sizing:
     """Enough slots to load ahead, and more for replay. Those are touched only when needed."""
     batch = outline.batch_size
     least = max(batch, outline.group_size)

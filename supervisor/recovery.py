@@ -7,10 +7,11 @@ from typing import Any
 
 import attrs
 
-from ..actors.job import JobError, Policy
-from ..actors.memory import format_bytes
-from ..actors.messages import Clock, Phase
+from ..actors.errors import JobError
+from ..actors.job import Policy
+from ..actors.phases import Clock, Phase
 from ..actors.runtime.restart import backoff_s
+from ..actors.slots.memory import format_bytes
 
 _DERIVED_LEAST_S = 60.0
 _DERIVED_FACTOR = 20

@@ -7,11 +7,13 @@ from typing import Any
 
 import attrs
 
-from ..actors.code import Code
-from ..actors.job import JobError, Outline, whole
-from ..actors.messages import WORKER, Lengths, Refusal
+from ..actors.data.lengths import Lengths
+from ..actors.errors import JobError, Refusal, Refused
+from ..actors.job import JobSummary, whole
+from ..actors.loader.protocol import WORKER
+from ..actors.template.code import Code
 from .context import Context
-from .generations import Generation, Refused
+from .generations import Generation
 from .launch import parse_job
 from .plan import Plan, check_slots, make_plan, override, sample_difference
 from .supply import survey
@@ -70,7 +72,7 @@ async def prepare(context: Context, old: Setup, wish: Wish, number: int, slots: 
     return Replacement(setup, edits + _differences(old.plan, plan, wish), same_code)
 
 
-def _merge(old: Setup, declared: Outline, wish: Wish) -> Outline:
+def _merge(old: Setup, declared: JobSummary, wish: Wish) -> JobSummary:
     """An earlier flag still holds, unless the request or an edit of the file names a new value."""
     was_declared, was = old.generation.description.outline, old.plan.outline
     values = {
@@ -107,7 +109,7 @@ async def _lengths(context: Context, old: Setup, generation: Generation, wish: W
     return attrs.evolve(lengths, dataset=dataset, sets=_only(lengths.sets, declared))
 
 
-def _only(sets: dict[str, int], outline: Outline) -> dict[str, int]:
+def _only(sets: dict[str, int], outline: JobSummary) -> dict[str, int]:
     return {name: sets[name] for name in outline.sets}
 
 

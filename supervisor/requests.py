@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..actors.runtime.child import Child
 from .context import Seat
 from .plan import MOST_WORKERS, count

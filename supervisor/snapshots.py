@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from ..actors.messages import Spare
+from ..actors.consumer.protocol import Spare
 from ..actors.runtime.descriptors import Descriptor, shared_memory
 from ..actors.schedule import Position
 

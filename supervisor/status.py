@@ -89,7 +89,7 @@ class Status:
         speed = training.pace.steps_per_s(time.monotonic()) if running else 0.0
         phase = None
         if term and not term.entered:
-            phase = "restarting" if running else "setting up"
+            phase = "restarting" if running else "assignment up"
         elif term:
             phase = "evaluation" if plan.schedule.evaluation_due(term.position) else "training"
             phase = "finishing" if plan.schedule.is_final(term.position) else phase

@@ -5,31 +5,32 @@ import itertools
 import os
 import time
 
-from ..actors import memory
-from ..actors.job import JobError
-from ..actors.ledger.machine import Terms
-from ..actors.ledger.protocol import BadSample, Parked, Stuck, Substituted, View, WorkerLost
-from ..actors.messages import (
+from ..actors.data.lengths import Lengths
+from ..actors.errors import JobError, Refusal, Refused
+from ..actors.ledger.machine import Rules
+from ..actors.ledger.protocol import (
     LEDGER,
-    WORKER,
-    Clock,
-    Employ,
+    BadSample,
     Hire,
     Inspect,
-    Lengths,
-    Prime,
-    Refusal,
-    RingHandle,
-    Survey,
-    Warned,
+    Parked,
+    Stuck,
+    Substituted,
+    View,
+    WorkerLost,
 )
+from ..actors.loader.protocol import WORKER, Employ, Prime, Survey
+from ..actors.phases import Clock
 from ..actors.runtime.child import Child, Exit
 from ..actors.runtime.descriptors import pipe, shared_memory
 from ..actors.runtime.errors import ActorDied, ActorError
 from ..actors.runtime.restart import backoff_s
 from ..actors.schedule import TRAINING
+from ..actors.slots import memory
+from ..actors.slots.handle import RingHandle
+from ..actors.template.protocol import Warned
 from .context import Context, Seat
-from .generations import Generation, Refused
+from .generations import Generation
 from .plan import Plan, Sizing, size_slots
 from .recovery import Failure, Timeouts
 
@@ -85,7 +86,7 @@ class Supply:
         """Makes the slots, to fit the sample that will be needed first."""
         slot_bytes, portion = _UNSIZED_SLOT_BYTES, plan.portion
         if step < plan.schedule.total_steps:
-            first = (portion.id_at(step * portion.count + at) for at in (0, 1))
+            first = (portion.id_at(portion.places.end(step) + at) for at in (0, 1))
             slot_bytes = await self._prime(TRAINING, *first) or slot_bytes
         elif plan.lengths.sets:
             slot_bytes = await self._prime(next(iter(plan.lengths.sets)), 0) or slot_bytes
@@ -110,7 +111,7 @@ class Supply:
             self.resize(self.workers)
         if self._ledger is None:
             policy = plan.outline.policy
-            terms = Terms(
+            rules = Rules(
                 self.portion.count,
                 self.sizing.slots,
                 self.sizing.ahead,
@@ -120,7 +121,7 @@ class Supply:
                 substitute=policy.on_bad_sample == "substitute",
             )
             self._ledger = self._context.start_own(
-                self._seat, LEDGER, self._on_message, terms, self.portion
+                self._seat, LEDGER, self._on_message, rules, self.portion
             )
             self._context.notify()
         return self._ledger

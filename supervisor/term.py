@@ -13,34 +13,34 @@ from typing import Protocol
 
 import attrs
 
-from ..actors.coordinator.protocol import Agreed, HaltAsked, Sums
-from ..actors.hosts.protocol import Meeting
-from ..actors.job import JobError
-from ..actors.ledger.protocol import Covered, Rewound
-from ..actors.messages import (
+from ..actors.consumer.protocol import (
     CONSUMER,
-    COORDINATOR,
     Appointment,
-    Disband,
-    Entered,
     Failed,
-    Form,
     Halted,
     Metered,
-    Phase,
     Returned,
-    Rewind,
-    RowFinished,
-    RowKey,
-    Setting,
-    Snapshotted,
     TakeSnapshot,
-    Warned,
 )
+from ..actors.coordinator.protocol import (
+    COORDINATOR,
+    Agreed,
+    Disband,
+    Form,
+    HaltAsked,
+    Snapshotted,
+    Sums,
+)
+from ..actors.errors import JobError
+from ..actors.hosts.protocol import Meeting
+from ..actors.ledger.protocol import Covered, Rewind, Rewound
+from ..actors.loop.protocol import Assignment, Entered, RowFinished, RowKey
+from ..actors.phases import Phase
 from ..actors.runtime.child import Child, Exit
 from ..actors.runtime.descriptors import Descriptor, pipe, shared_memory
 from ..actors.runtime.errors import ActorDied
 from ..actors.schedule import Position
+from ..actors.template.protocol import Warned
 from . import segments
 from .context import Context
 from .generations import Generation
@@ -67,7 +67,7 @@ class Term:
     listener: Listener
     number: int
     generation: Generation
-    setting: Setting
+    assignment: Assignment
     supply: Supply
     snapshots: Snapshots
     timeouts: Timeouts
@@ -77,7 +77,7 @@ class Term:
     halt_on_entry: bool = False
 
     def __attrs_post_init__(self) -> None:
-        self.position = self.setting.position
+        self.position = self.assignment.position
         self.members: list[Member] = []
         """The consumers on this host."""
         self.reused = 0
@@ -128,7 +128,7 @@ class Term:
     def hear(self, rank: int, news: Entered | Halted | Returned) -> None:
         if isinstance(news, Entered):
             self._entries[rank] = news
-            self.entered = len(self._entries) == self.setting.ranks
+            self.entered = len(self._entries) == self.assignment.ranks
             if self.entered:
                 logged = _total(self._entries[rank].logged for rank in sorted(self._entries))
                 self.listener.on_entered(self, attrs.evolve(self._entries[0], logged=logged))
@@ -152,7 +152,7 @@ class Term:
             self.listener.on_agreed(self, message)
         elif isinstance(message, Snapshotted):
             position = message.position
-            snapshot = self.snapshots.accept(message.buffer, position, self.setting.facts)
+            snapshot = self.snapshots.accept(message.buffer, position, self.assignment.facts)
             self.forget_rows(position)
             self.listener.on_snapshot(self, snapshot)
             self._acknowledge(position)
@@ -161,7 +161,7 @@ class Term:
     def _acknowledge(self, position: Position) -> None:
         """Frees the slots that the newest snapshot covers, and lets rank 0 take another."""
         if self._coordinator:
-            horizon = self.setting.schedule.horizon(position)
+            horizon = self.assignment.schedule.horizon(position)
             self._coordinator.tell(Covered(self.number, position.step, horizon))
         self._owed_spare = True
         self.offer_spare()
@@ -179,25 +179,28 @@ class Term:
             del self.rows[key]
 
     async def _form(self, ledger: Child) -> None:
-        context, setting, position = self.context, self.setting, self.position
+        context, assignment, position = self.context, self.assignment, self.position
         seat = context.seat("coordinator")
         if (coordinator := seat.occupant) is None:
             coordinator = context.start_own(seat, COORDINATOR, self._on_coordinator)
         coordinator.on_message = self._on_coordinator
         self._coordinator = coordinator
-        commits, schedule = pipe(), setting.schedule
-        reads = {rank: pipe() for rank in setting.own_ranks}
-        votes = {rank: pipe() for rank in setting.own_ranks}
+        commits, schedule = pipe(), assignment.schedule
+        reads = {rank: pipe() for rank in assignment.own_ranks}
+        votes = {rank: pipe() for rank in assignment.own_ranks}
         rewound = Rewound(
             self.number, position.step, schedule.horizon(position), schedule.total_steps
         )
         ledger.tell(Rewind(rewound, commits[0], {rank: ends[0] for rank, ends in reads.items()}))
         slack = min(
-            setting.ahead_steps, setting.retained_steps, setting.policy.snapshot_every or math.inf
+            assignment.ahead_steps,
+            assignment.retained_steps,
+            assignment.policy.snapshot_every or math.inf,
         )
         ranks = tuple(ends[0] for ends in votes.values())
         self._convene(
-            coordinator, Form(self.number, position, commits[1], ranks, int(slack), setting.ranks)
+            coordinator,
+            Form(self.number, position, commits[1], ranks, int(slack), assignment.ranks),
         )
         if self._halting:
             coordinator.tell(HaltAsked(self.number))
@@ -205,10 +208,10 @@ class Term:
         rendezvous, current = self._rendezvous(), self.snapshots.current
         # Steps that are replayed under another split end in other weights, so later rows go too.
         self._keep_rows(lambda step: (step, False) == position.order)
-        for rank in setting.own_ranks:
+        for rank in assignment.own_ranks:
             appointment = Appointment(
                 self.generation.code,
-                setting,
+                assignment,
                 self.number,
                 rank,
                 self.supply.ring,
@@ -217,21 +220,25 @@ class Term:
                 rendezvous,
                 current.buffer.memory if current else None,
                 self.losses,
-                {key: row for key, row in self.rows.items() if key.group % setting.ranks == rank},
+                {
+                    key: row
+                    for key, row in self.rows.items()
+                    if key.group % assignment.ranks == rank
+                },
                 self.halt_on_entry,
             )
             try:
                 await self._appoint(appointment)
             except JobError as error:
                 return self.fail(Failure.of(error))
-        self._owed_spare = 0 in setting.own_ranks
+        self._owed_spare = 0 in assignment.own_ranks
         self.offer_spare()
 
     def _convene(self, coordinator: Child, form: Form) -> None:
         coordinator.tell(form)
 
     def _rendezvous(self) -> Descriptor | Meeting | None:
-        return shared_memory("rendezvous") if self.setting.ranks > 1 else None
+        return shared_memory("rendezvous") if self.assignment.ranks > 1 else None
 
     async def _appoint(self, appointment: Appointment) -> None:
         rank, seat = appointment.rank, self.context.seat("consumer", appointment.rank)
@@ -315,7 +322,7 @@ class Term:
         return bool(
             self._failures
             or self._count(Halted)
-            or self._count(Returned) == self.setting.ranks
+            or self._count(Returned) == self.assignment.ranks
             or (self._halting and not self.entered)
             or not (ledger.alive and self._coordinator and self._coordinator.alive)
         )
@@ -325,7 +332,7 @@ class Term:
         first, coordinator = self.members[0], self._coordinator
 
         def is_saved() -> bool:
-            evaluating = self.setting.schedule.evaluation_due(self.position)
+            evaluating = self.assignment.schedule.evaluation_due(self.position)
             saved = evaluating and self.entered and self.snapshots.position == self.position
             return bool(
                 saved or first.outcome or self._failures or not (coordinator and coordinator.alive)
@@ -333,17 +340,17 @@ class Term:
 
         await self.context.until(is_saved)
         await self.context.until(
-            lambda: self._failures or len(self._outcomes) == self.setting.ranks, 1.0
+            lambda: self._failures or len(self._outcomes) == self.assignment.ranks, 1.0
         )
 
     async def _disband(self, ledger: Child) -> Failure | Halted | Returned:
-        returned = self._count(Returned) == self.setting.ranks
+        returned = self._count(Returned) == self.assignment.ranks
         deaths = [] if returned else self._deaths(ledger)
         await self._stop_consumers(returned)
         self._failures[:0] = deaths
         failures = self._causes() or ([] if self._count(Halted) else self._failures)
         failure = failures[0] if failures else self._data_failure() if self.entered else None
-        if returned and not self.setting.schedule.is_final(self.snapshots.position):
+        if returned and not self.assignment.schedule.is_final(self.snapshots.position):
             failure = Failure(
                 "coordinator", "it died before the last step was committed", kind="death"
             )
@@ -368,7 +375,7 @@ class Term:
                 await self._coordinator.ask(Disband())
 
     def _place(self, failure: Failure) -> Failure:
-        evaluating = self.setting.schedule.evaluation_due(self.position)
+        evaluating = self.assignment.schedule.evaluation_due(self.position)
         phase = failure.phase
         in_step = phase is not None and Phase.LOADING <= phase <= Phase.UPDATE and not evaluating
         return attrs.evolve(failure, step=self.position.step + in_step, in_step=in_step)

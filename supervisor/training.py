@@ -13,16 +13,10 @@ from typing import Any
 
 import attrs
 
+from ..actors.archivist.protocol import Open, Write
 from ..actors.coordinator.protocol import Agreed
-from ..actors.job import JobError
-from ..actors.messages import (
-    Entered,
-    Open,
-    Refusal,
-    RowKey,
-    Setting,
-    Write,
-)
+from ..actors.errors import JobError, Refusal
+from ..actors.loop.protocol import Assignment, Entered, RowKey
 from ..actors.runtime.child import Child
 from ..actors.runtime.descriptors import shared_memory
 from ..actors.schedule import Position
@@ -135,7 +129,7 @@ class Training(abc.ABC):
         step = agreed.position.step
         if not agreed.evaluation:
             self.pace.on_commit(time.monotonic())
-            if step == term.setting.position.step + 1:
+            if step == term.assignment.position.step + 1:
                 term.note_segments()
                 for member in term.members:
                     name, echo = member.seat.name, member.rank == 0
@@ -210,11 +204,11 @@ class Training(abc.ABC):
         if (workers := self.setup.plan.outline.workers) != before.plan.outline.workers:
             self.set_workers(workers or default_workers())
 
-    def _setting(self, highest_step: int) -> Setting:
+    def _assignment(self, highest_step: int) -> Assignment:
         plan, retained_steps = self.setup.plan, self.supply.retained_steps
         path, tag = self.context.folder.path, self.setup.generation.tag
         return attrs.evolve(
-            plan.setting(path, self.identity["id"], tag, self.snapshots.position),
+            plan.assignment(path, self.identity["id"], tag, self.snapshots.position),
             highest_step=highest_step,
             # A replay would rebuild the unkept state that `tenure check` is looking for.
             retained_steps=1 if self.launch.audit else retained_steps,

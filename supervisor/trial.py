@@ -7,8 +7,9 @@ and its evaluation rows and logged numbers are kept apart.
 import contextlib
 import time
 
-from ..actors.job import JobError
-from ..actors.messages import Restoration, RowKey
+from ..actors.errors import JobError
+from ..actors.loop.protocol import RowKey
+from ..actors.state.restoration import Restoration
 from .journal import Journal
 from .metrics import Metrics
 from .plan import count

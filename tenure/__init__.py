@@ -7,15 +7,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .actors.consumer.evaluation import EvaluationPhase
-    from .actors.consumer.run import Run
-    from .actors.consumer.step import Step
     from .actors.data.augmentation.blur import directional_blur_3d, gaussian_blur_3d
     from .actors.data.augmentation.recipe import ValueAugmentation
     from .actors.data.streams.batch import StreamBatch
-    from .actors.data.streams.declaration import Stream, Streams
+    from .actors.data.streams.declaration import Streams
     from .actors.data.streams.needs import Needs
-    from .actors.job import Evaluation, Job, JobError, Policy
+    from .actors.data.streams.stream import Stream
+    from .actors.errors import JobError
+    from .actors.job import Evaluation, Job, Policy
+    from .actors.loop.evaluation import EvaluationPhase
+    from .actors.loop.run import Run
+    from .actors.loop.step import Step
     from .actors.runtime.actor import Actor
     from .actors.runtime.descriptors import Descriptor
     from .actors.runtime.errors import (
@@ -31,15 +33,17 @@ if TYPE_CHECKING:
     from .supervisor.reports import Report
 
 _MODULES = {
-    "actors.consumer.evaluation": "EvaluationPhase",
-    "actors.consumer.run": "Run",
-    "actors.consumer.step": "Step",
+    "actors.loop.evaluation": "EvaluationPhase",
+    "actors.loop.run": "Run",
+    "actors.loop.step": "Step",
     "actors.data.augmentation.blur": "directional_blur_3d gaussian_blur_3d",
     "actors.data.augmentation.recipe": "ValueAugmentation",
     "actors.data.streams.batch": "StreamBatch",
-    "actors.data.streams.declaration": "Stream Streams",
+    "actors.data.streams.declaration": "Streams",
+    "actors.data.streams.stream": "Stream",
     "actors.data.streams.needs": "Needs",
-    "actors.job": "Evaluation Job JobError Policy",
+    "actors.errors": "JobError",
+    "actors.job": "Evaluation Job Policy",
     "actors.runtime.actor": "Actor",
     "actors.runtime.descriptors": "Descriptor",
     "actors.runtime.errors": "ActorDied ActorError AskTimeout RemoteError UndeclaredMessage",

@@ -10,7 +10,7 @@ from collections import Counter, deque
 import pytest
 
 from tenure.actors.ledger import protocol as p
-from tenure.actors.ledger.machine import Ledger, Terms
+from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.view import view
 from tenure.actors.schedule import TRAINING
 
@@ -42,11 +42,11 @@ def check_ignored(machine, events) -> None:
 
 
 class Model:
-    def __init__(self, terms: Terms) -> None:
-        self.ledger = Ledger(terms)
-        self.terms = terms
+    def __init__(self, rules: Rules) -> None:
+        self.ledger = Ledger(rules)
+        self.rules = rules
         self.term = 0
-        self.frontier = self.mark = self.limit = terms.first_step * terms.batch_size
+        self.frontier = self.mark = self.limit = rules.first_step * rules.batch_size
         self.end = self.frontier
         self.stopped = False
         self.contents: dict[int, Sample] = {}
@@ -58,7 +58,7 @@ class Model:
         self.loaded: set[int] = set()
         self.failures: Counter[Sample] = Counter()
         self.evaluated: set[Sample] = set()
-        self.most_failures = terms.attempts * (1 + SUBSTITUTES * terms.substitute)
+        self.most_failures = rules.attempts * (1 + SUBSTITUTES * rules.substitute)
 
     def handle(self, event: p.Event) -> list[p.Command]:
         commands = self.ledger.handle(event)
@@ -80,7 +80,7 @@ class Model:
         return commands
 
     def illegal_events(self) -> list[p.Event]:
-        term, batch = self.term, self.terms.batch_size
+        term, batch = self.term, self.rules.batch_size
         step, mark, end = self.frontier // batch, self.mark // batch, self.end // batch
         events = [
             p.Committed(term, step),
@@ -93,14 +93,14 @@ class Model:
             p.Read(term, 0, TRAINING, self.frontier, 0),
             p.Read(term, 0, TRAINING, self.frontier - 1, 2),
             p.Read(term, 0, TRAINING, self.end - 1, 2),
-            p.Read(term, 0, TRAINING, self.frontier, self.terms.slots + 1),
+            p.Read(term, 0, TRAINING, self.frontier, self.rules.slots + 1),
             p.Read(term, 0, "no such set", 0, 1, step),
             p.Released(term, 0, TRAINING, self.frontier, 1),
         ]
         if not self.loaded.issuperset(range(self.frontier, self.frontier + batch)):
             events += [p.Committed(term, step + 1), p.Rewound(term + 1, step + 1, end + 1, end)]
         held = {lease[:3] for lease in self.leases}
-        for source, size in self.terms.set_sizes.items():
+        for source, size in self.rules.set_sizes.items():
             events += [p.Read(term, 0, source, size, 1, step), p.Read(term, 0, source, 0, 1, -1)]
             events.append(p.Released(term, 0, source, 0, 0))
         for reader, source, n in sorted(held):
@@ -114,7 +114,7 @@ class Model:
         return events
 
     def _note(self, event: p.Event) -> None:
-        batch = self.terms.batch_size
+        batch = self.rules.batch_size
         match event:
             case p.Rewound(term, step, limit_step, end_step):
                 if step * batch != self.frontier:
@@ -177,7 +177,7 @@ class Model:
 
     def _check_load(self, load: p.Load) -> None:
         assert load.worker in self.active, "a parked or dead worker was given a load"
-        assert load.count > 0 and 0 <= load.slot <= self.terms.slots - load.count
+        assert load.count > 0 and 0 <= load.slot <= self.rules.slots - load.count
         in_hand = [other for loads in self.hands.values() for other in loads]
         writing = set(slots_of([(other.slot, other.count) for other in in_hand]))
         leased = {lease[3] for lease in self.leases}
@@ -190,7 +190,7 @@ class Model:
                 assert never_trained, "a slot was reused before a snapshot covered it"
             if self.failures[load.source, n] == self.most_failures:
                 del self.failures[load.source, n]
-            assert load.substitute == self.failures[load.source, n] // self.terms.attempts
+            assert load.substitute == self.failures[load.source, n] // self.rules.attempts
             if load.source == TRAINING:
                 assert n not in self.loaded, "a training sample was loaded twice"
                 assert not any(o.source == TRAINING and n in ids(o) for o in in_hand)
@@ -211,7 +211,7 @@ class Model:
         assert stuck.term == self.term
         assert self.failures[source, n] == self.most_failures, "it gave up on a sample too soon"
         if source == TRAINING:
-            end = min(self.frontier + self.terms.batch_size, self._admission_end)
+            end = min(self.frontier + self.rules.batch_size, self._admission_end)
             assert self.frontier <= n < end, "stuck on a sample that the run has not reached"
         else:
             waiting = (read for read in self.asked.elements() if read[1] == source)
@@ -237,7 +237,7 @@ class Model:
         leased = {n for _, source, n, _ in self.leases if source == TRAINING}
         states = [self._state(n, leased) for n in range(self.mark, self.ledger.placement.end)]
         states += ["evaluation"] * len(self.ledger.evaluation.cells)
-        states += ["free"] * (self.terms.slots - len(states))
+        states += ["free"] * (self.rules.slots - len(states))
         assert [state for state, count in seen.spans for _ in range(count)] == states
         counts = {state: count for state, count in seen.counts.items() if count}
         assert counts == {"total": len(states), **Counter(states)}

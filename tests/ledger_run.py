@@ -15,7 +15,7 @@ from ledger_ranks import Ending, Rank, Term
 from tenure.actors.coordinator.machine import Coordinator
 from tenure.actors.coordinator.protocol import Agreed, Go, Halt, HaltAsked
 from tenure.actors.ledger import protocol as p
-from tenure.actors.ledger.machine import Terms
+from tenure.actors.ledger.machine import Rules
 from tenure.actors.schedule import Position, Schedule
 
 KINDS = ("worker", "first worker", "rank", "read", "last reader", "report", "commit", "acknowledge")
@@ -24,7 +24,7 @@ _MOST_MOVES = 20_000
 
 @attrs.frozen
 class Setup:
-    terms: Terms
+    rules: Rules
     schedule: Schedule
     ranks: int
     group: int
@@ -38,9 +38,9 @@ class Setup:
 class Run:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.model = Model(setup.terms)
+        self.model = Model(setup.rules)
         self.chance = random.Random(setup.seed)
-        self.snapshot = Position(setup.terms.first_step)
+        self.snapshot = Position(setup.rules.first_step)
         self.trained: dict[int, list[int]] = {}
         self.poisoned: dict[Sample, int] = {}  # How many substitutes fail, the sample included.
         self.stale_for_ledger: list = []
@@ -94,7 +94,7 @@ class Run:
         assert all(rank.gone for rank in self.ranks), "deadlock"
         assert {rank.position for rank in self.ranks} == {self.agreed}
         assert self.setup.schedule.is_final(self.agreed)
-        assert self.model.frontier == self.agreed.step * self.setup.terms.batch_size
+        assert self.model.frontier == self.agreed.step * self.setup.rules.batch_size
         assert not self.model.leases and not self.model.ledger.evaluation.cells
         self._check_trained(self.agreed.step)
 
@@ -154,15 +154,15 @@ class Run:
 
     def _begin_term(self, ranks: int) -> None:
         setup, position, number = self.setup, self.snapshot, self.model.term + 1
-        terms, schedule = setup.terms, setup.schedule
+        rules, schedule = setup.rules, setup.schedule
         self.trained = {step: seen for step, seen in self.trained.items() if step <= position.step}
         self.term = Term(
             number=number,
             ranks=ranks,
             schedule=schedule,
-            set_sizes=terms.set_sizes,
+            set_sizes=rules.set_sizes,
             group=setup.group,
-            snapshot_every=max(1, (terms.slots - terms.ahead) // terms.batch_size),
+            snapshot_every=max(1, (rules.slots - rules.ahead) // rules.batch_size),
             ending=setup.ending if self.chance.random() < 0.8 else None,  # A replay may go on.
             seed=self.chance.getrandbits(32),
             train=self._train,
@@ -214,7 +214,7 @@ class Run:
         seen += [self.model.contents[slot][1] for slot in slots_of(grant.runs)]
 
     def _check_trained(self, last_step: int) -> None:
-        first_step, batch = self.setup.terms.first_step, self.setup.terms.batch_size
+        first_step, batch = self.setup.rules.first_step, self.setup.rules.batch_size
         steps = range(first_step + 1, last_step + 1)
         committed = [n for step in steps for n in sorted(self.trained.get(step, ()))]
         assert committed == list(range(first_step * batch, last_step * batch)), "a gap or a repeat"

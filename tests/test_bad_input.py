@@ -6,9 +6,9 @@ import torch
 
 import tenure
 from harness import Lab, wait_for
-from tenure.actors import memory
-from tenure.actors.job import Outline
-from tenure.actors.loader.datasets import Datasets
+from tenure.actors.data.datasets import Datasets
+from tenure.actors.job import JobSummary
+from tenure.actors.slots import memory
 from tenure.supervisor.plan import make_plan, size_slots
 
 
@@ -24,7 +24,7 @@ class Endless:
 
 def plan(slot_bytes=128, **changes):
     job = tenure.Job(**{"train": print, "data": range(20), "batch_size": 4, "steps": 1} | changes)
-    made = make_plan(Outline.of(job), Datasets(job).lengths, gpus=0)
+    made = make_plan(JobSummary.of(job), Datasets(job).lengths, gpus=0)
     size_slots(made.outline, 2, slot_bytes)
     return made
 

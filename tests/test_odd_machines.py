@@ -196,7 +196,7 @@ DRIVER = """
 """
 PROBE = """
     import ctypes, torch
-    from tenure.actors.forkability import examine
+    from tenure.actors.template.forkability import examine
 
     driver = ctypes.CDLL("libcuda.so.1")
     torch.cuda.is_available = lambda: driver.cuInit(0) == 0  # As under a MIG mask.

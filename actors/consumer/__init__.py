@@ -1,1 +1,1 @@
-"""Consumers: the user's `train(run)`, one per rank."""
+"""Consumers: the processes that run `train`, one per rank."""

@@ -5,17 +5,19 @@ import contextlib
 
 import torch
 
-from ..code import importer
-from ..files import Reads, open_files
-from ..memory import keep_freed_pages
-from ..messages import CONSUMER, Appointment, Imported, Phase, Returned
+from ..loop.backend import Leave
+from ..loop.run import Run
+from ..phases import Phase
 from ..runtime.actor import Actor, Quit
 from ..runtime.birth import flush_output
-from ..templates import Threads, import_job
+from ..slots.memory import keep_freed_pages
+from ..template.actor import Threads, import_job
+from ..template.code import importer
+from ..template.files import Reads, open_files
+from ..template.protocol import Imported
+from .backend import SupervisedBackend
 from .failure import describe
-from .host import Leave
-from .run import Run
-from .supervised import SupervisedHost
+from .protocol import CONSUMER, Appointment, Returned
 
 
 class Consumer(Actor):
@@ -27,22 +29,22 @@ class Consumer(Actor):
 
     def _serve(self) -> None:
         mailroom, appointment = self._mailroom, self._appointment
-        setting = appointment.setting
-        host: SupervisedHost | None = None
+        assignment = appointment.assignment
+        backend: SupervisedBackend | None = None
         outcome: object
         is_over = False
         # This runs after the job's own handlers. A later incarnation goes on with the same files.
         atexit.register(lambda: open_files.close() if is_over else open_files.flush())
         try:
-            with Reads(setting.directory) as reads:
+            with Reads(assignment.directory) as reads:
                 job = import_job(appointment.code)
                 importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
                 # On the CPU the threads change the bits, so they must not depend on the hosts.
-                sharing = len(setting.own_ranks) if setting.cuda else setting.ranks
+                sharing = len(assignment.own_ranks) if assignment.cuda else assignment.ranks
                 torch.set_num_threads(Threads.per_rank(sharing))
-                host = SupervisedHost(job, appointment, mailroom, reads)
-                run = Run(host)
-                host.seed("train")
+                backend = SupervisedBackend(job, appointment, mailroom, reads)
+                run = Run(backend)
+                backend.seed("train")
                 job.train(run)
             outcome = Returned(run._conclude())
         except Leave:
@@ -52,9 +54,9 @@ class Consumer(Actor):
         is_over = True
         flush_output()
         open_files.flush()
-        if host:
+        if backend:
             with contextlib.suppress(RuntimeError):  # The GPU may be past asking.
-                host.meter(force=True)
+                backend.meter(force=True)
         mailroom.parent.tell(outcome)
         self._linger()
 

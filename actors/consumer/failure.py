@@ -5,10 +5,11 @@ import re
 import torch
 import torch.distributed as dist
 
-from ..job import JobError
-from ..memory import free_bytes
-from ..messages import Failed, Phase
+from ..errors import JobError
+from ..phases import Phase
 from ..runtime.errors import Fault
+from ..slots.memory import free_bytes
+from .protocol import Failed
 
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 _SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"

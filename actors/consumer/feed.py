@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..ledger.protocol import Grant, Read, Released, Runs, Withdrew
-from ..messages import Appointment, Phase
+from ..ledger.protocol import Grant, Read, Released, Withdrew
+from ..loop.batches import Staged, Stager, Unit
+from ..phases import Phase
 from ..runtime.link import Link
-from ..schedule import TRAINING, Position, share, split
-from .batches import Staged, Stager, Unit
+from ..schedule import TRAINING, Position, split
+from ..slots.handle import Runs
+from .protocol import Appointment
 
 _READS_AHEAD = 3
 _STAGED_AHEAD = 2
@@ -32,16 +34,16 @@ def part_of(runs: Runs, skip: int, count: int) -> Runs:
 
 class Feed:
     def __init__(self, appointment: Appointment, ledger: Link, stager: Stager) -> None:
-        setting = self._setting = appointment.setting
+        assignment = self._assignment = appointment.assignment
         self._address = appointment.term, appointment.rank
-        self._share = share(setting.schedule.batch_size, setting.ranks, appointment.rank)
+        self._batches, self._rank = assignment.schedule.batches, appointment.rank
         self._ledger = ledger
         self._sending = threading.Lock()
         self._stager = stager
-        self._threaded_from = 0 if setting.cuda else _THREADED_FROM_BYTES
+        self._threaded_from = 0 if assignment.cuda else _THREADED_FROM_BYTES
         self._slot_bytes = appointment.ring.slot_bytes
         self._thread = ThreadPoolExecutor(1, "preparation")
-        self._asked_step = setting.position.step
+        self._asked_step = assignment.position.step
         self._withdrawn = False
         self._units: dict[Key, Unit] = {}
         self._waiting: dict[Key, Unit] = {}
@@ -57,19 +59,24 @@ class Feed:
         if self._asked_step >= position.step + _READS_AHEAD:
             return
         # When many steps are loaded ahead they may be very quick, so ask for several at a time.
-        extra = max(self._setting.ahead_steps // 4 - 1, 0)
-        last = min(position.step + _READS_AHEAD + extra, self._setting.schedule.horizon(position))
+        extra = max(self._assignment.ahead_steps // 4 - 1, 0)
+        last = min(
+            position.step + _READS_AHEAD + extra, self._assignment.schedule.horizon(position)
+        )
         steps = range(self._asked_step + 1, last + 1)
         self._asked_step += len(steps)
-        count = len(self._share)
-        self._send(*(Read(*self._address, TRAINING, self.first_id(s), count) for s in steps))
+        shares = map(self._share, steps)
+        self._send(*(Read(*self._address, TRAINING, ids.start, len(ids)) for ids in shares))
 
     def first_id(self, step: int) -> int:
-        return (step - 1) * self._setting.schedule.batch_size + self._share.start
+        return self._share(step).start
+
+    def _share(self, step: int) -> range:
+        return self._batches.share(step, self._assignment.ranks, self._rank)
 
     def forget(self, step: int) -> None:
         """Stops reading the slots of the steps up to this one, which a commit may then free."""
-        end = step * self._setting.schedule.batch_size
+        end = self._batches.end(step)
         for key in [key for key in self._units if key[0] == TRAINING and key[1] < end]:
             del self._units[key]
             self._waiting.pop(key, None)
@@ -92,7 +99,7 @@ class Feed:
         ids = range(grant.first, grant.first + grant.count)
         if grant.source == TRAINING and self._withdrawn:
             return
-        for part in split(ids, self._setting.microbatch if grant.source == TRAINING else None):
+        for part in split(ids, self._assignment.microbatch if grant.source == TRAINING else None):
             runs = part_of(grant.runs, part.start - ids.start, len(part))
             unit = self._units[grant.source, part.start] = Unit(grant.source, part, runs)
             if len(part) * self._slot_bytes >= self._threaded_from:

@@ -8,12 +8,15 @@ import attrs
 import torch
 from torch.optim import Optimizer
 
+from ..coordinator.protocol import Snapshotted
 from ..data.packing import is_plain
-from ..messages import Clock, Setting, Snapshotted, Spare
+from ..loop.protocol import Assignment
+from ..phases import Clock
 from ..runtime.vitals import Vitals
 from ..schedule import Position
 from ..state import snapshot
 from ..state.kept import Kept
+from .protocol import Spare
 
 _BUDGET = 0.02  # The share of the time that optional snapshots may take.
 _CARRYING_BUDGET = 0.1  # Their way to other hosts holds nobody up, but shares the network.
@@ -36,21 +39,25 @@ class _InFlight:
 
 class Snapshotter:
     def __init__(
-        self, setting: Setting, kept: Kept, vitals: Vitals, publish: Callable[[Snapshotted], None]
+        self,
+        assignment: Assignment,
+        kept: Kept,
+        vitals: Vitals,
+        publish: Callable[[Snapshotted], None],
     ) -> None:
         self.spare: Spare | None = None
         self.last: Position | None = None
         self.asked = False
-        self._setting = setting
+        self._assignment = assignment
         self._kept = kept
         self._vitals = vitals
         self._publish = publish
         self._buffers: dict[int, snapshot.Buffer] = {}
-        self._gap = min(setting.retained_steps, setting.policy.snapshot_every or 1 << 62)
+        self._gap = min(assignment.retained_steps, assignment.policy.snapshot_every or 1 << 62)
         self._costs_s: deque[float] = deque(maxlen=3)
         self._taken_s = 0.0
         self._in_flight: _InFlight | None = None
-        self._stream = torch.cuda.Stream() if setting.cuda else None
+        self._stream = torch.cuda.Stream() if assignment.cuda else None
         self._overlap = True
         self._updated = False
 
@@ -61,7 +68,7 @@ class Snapshotter:
 
     def is_needed(self, position: Position) -> bool:
         """Whether the run cannot go on, or would break a promise, without a snapshot here."""
-        schedule, every = self._setting.schedule, self._setting.policy.checkpoint_every
+        schedule, every = self._assignment.schedule, self._assignment.policy.checkpoint_every
         return position != self.last and (
             self.last is None
             or self.asked

@@ -10,12 +10,23 @@ to it, and carry out its commands.
 import time
 from typing import Any
 
-from ..ledger.protocol import Committed, Covered
-from ..messages import CONSUMER, COORDINATOR, ENVOY, LEDGER, Disband, Form, Snapshotted
+from ..ledger.protocol import LEDGER, Committed, Covered
 from ..runtime.actor import Actor
 from ..runtime.link import Link
 from .machine import Coordinator, Relay
-from .protocol import Agreed, Command, Finished, Go, Halt, Ready
+from .protocol import (
+    ACROSS_HOSTS,
+    COORDINATOR,
+    Agreed,
+    Command,
+    Disband,
+    Finished,
+    Form,
+    Go,
+    Halt,
+    Ready,
+    Snapshotted,
+)
 
 _QUICK_S = 0.002
 _LONGEST_NAP_S = 0.005
@@ -63,8 +74,8 @@ class RankCoordinator(Actor):
         self._term, self._lone = form.term, form.all_ranks == 1
         self._slack_steps = form.slack_steps if self._lone else 0
         self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
-        self._ranks = [connect("a rank", end, CONSUMER.accepts) for end in form.ranks]
-        self._envoy = connect("the envoy", form.envoy, ENVOY.accepts) if form.envoy else None
+        self._ranks = [connect("a rank", end, (Agreed, Go, Halt)) for end in form.ranks]
+        self._envoy = connect("the envoy", form.envoy, ACROSS_HOSTS) if form.envoy else None
         if form.relays:
             self._machine = Relay(len(form.ranks))
         else:

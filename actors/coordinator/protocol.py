@@ -2,6 +2,9 @@
 
 import attrs
 
+from ..ledger.protocol import Covered
+from ..runtime.child import Blueprint
+from ..runtime.descriptors import Descriptor
 from ..schedule import Position
 
 Sums = dict[str, tuple[float, int]]
@@ -64,3 +67,38 @@ class Halt:
 
 
 Command = Agreed | Go | Halt
+
+
+@attrs.frozen
+class Form:
+    term: int
+    position: Position
+    ledger: Descriptor
+    ranks: tuple[Descriptor, ...]
+    slack_steps: int
+    """How many steps a lone rank can take before it needs anything to have heard of them."""
+    all_ranks: int
+    envoy: Descriptor | None = None
+    relays: bool = False
+    """Another host's coordinator decides, and this one only passes messages on."""
+
+
+@attrs.frozen
+class Disband:
+    """Asks the coordinator to read what the term's dead consumers left, and to answer after it."""
+
+
+@attrs.frozen
+class Snapshotted:
+    position: Position
+    buffer: int
+
+
+ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Covered)
+"""What one host's coordinator may send to another's."""
+
+COORDINATOR = Blueprint(
+    f"{__package__}.actor:RankCoordinator",
+    (Form, Disband, Snapshotted, HaltAsked, *ACROSS_HOSTS),
+    (Agreed, Snapshotted),
+)

@@ -1,1 +1,1 @@
-"""Which sample has which ID, and how samples lie in shared memory."""
+"""Which sample has which ID, and reading it from a dataset."""

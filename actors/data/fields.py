@@ -4,7 +4,7 @@ import copy
 from collections.abc import MutableMapping
 from typing import Any
 
-from ..job import JobError
+from ..errors import JobError
 
 
 def field(tree: Any, key: str | int) -> Any:

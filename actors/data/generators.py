@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..code import importer
+from ..origin import is_users
 from .trees import slots_of
 
 GENERATORS = (
@@ -172,9 +172,9 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
 
 def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
     for base in kind.__mro__:
-        is_users = importer.is_users(getattr(sys.modules.get(base.__module__), "__file__", None))
+        is_own = is_users(getattr(sys.modules.get(base.__module__), "__file__", None))
         for name, member in list(vars(base).items()):
-            if is_users or issubclass(type(member), GENERATORS):
+            if is_own or issubclass(type(member), GENERATORS):
                 yield name, member
 
 
@@ -184,13 +184,13 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):  # It is empty.
             yield name, cell.cell_contents
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
-    if not importer.is_users(code.co_filename):
+    if not is_users(code.co_filename):
         return
     names = sorted(set(_names(code)))
     for name in names:
         value = function.__globals__.get(name)
         yield name, value
-        if type(value) is types.ModuleType and importer.is_users(vars(value).get("__file__")):
+        if type(value) is types.ModuleType and is_users(vars(value).get("__file__")):
             yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in names)
 
 

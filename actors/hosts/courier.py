@@ -8,12 +8,11 @@ from typing import Any
 import torch
 import torch._C._distributed_c10d as c10d
 
-from .. import memory
-from ..job import JobError
-from ..messages import COURIER, Refusal
+from ..errors import JobError, Refusal
 from ..runtime.actor import Actor
+from ..slots import memory
 from . import store
-from .protocol import Meeting
+from .protocol import COURIER, Meeting
 
 _PIECE_BYTES = 1 << 26
 

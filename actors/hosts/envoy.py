@@ -14,18 +14,17 @@ import attrs
 import torch
 import torch._C._distributed_c10d as c10d
 
-from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready
-from ..ledger.protocol import Covered
-from ..messages import COORDINATOR, ENVOY, Refusal
+from ..coordinator.protocol import ACROSS_HOSTS, COORDINATOR
+from ..errors import Refusal
 from ..runtime.actor import Actor
 from ..runtime.channel import Channel
 from ..runtime.descriptors import pipe
 from ..runtime.link import Link
 from . import store
 from .codec import Codec
-from .protocol import Arrived, Attach, Listen, Meeting, Send
+from .protocol import ENVOY, Arrived, Attach, Listen, Meeting, Send
 
-_CODEC = Codec(Finished, Ready, Agreed, Go, Halt, Covered)
+_CODEC = Codec(*ACROSS_HOSTS)
 _FOR_SUPERVISOR, _FOR_COORDINATOR = b"s", b"c"
 
 

@@ -2,6 +2,8 @@
 
 import attrs
 
+from ..coordinator.protocol import ACROSS_HOSTS
+from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
 
 
@@ -53,3 +55,7 @@ class Carry:
     source: int
     memory: Descriptor
     size_bytes: int
+
+
+ENVOY = Blueprint(f"{__package__}.envoy:Envoy", (Listen, Send, Attach, *ACROSS_HOSTS), (Arrived,))
+COURIER = Blueprint(f"{__package__}.courier:Courier", (Carry,))

@@ -3,21 +3,20 @@
 import time
 from typing import Any
 
-from ..messages import CONSUMER, LEDGER, WORKER, Hire, Inspect, Rewind
 from ..runtime.actor import Actor
 from ..runtime.link import Link
 from ..schedule import Portion
-from .machine import Ledger, Terms
+from .machine import Ledger, Rules
 from .portion import PortionLedger, by_id
-from .protocol import Grant, Hired, Load, WorkerLost
+from .protocol import LEDGER, Grant, Hire, Hired, Inspect, Load, Rewind, WorkerLost
 from .view import view
 
 
 class LedgerOwner(Actor):
     accepts = LEDGER.accepts
 
-    def __init__(self, terms: Terms, portion: Portion) -> None:
-        self._ledger = Ledger(terms) if portion.is_whole else PortionLedger(terms, portion)
+    def __init__(self, rules: Rules, portion: Portion) -> None:
+        self._ledger = Ledger(rules) if portion.is_whole else PortionLedger(rules, portion)
         self._portion = portion
         self._workers: dict[int, Link] = {}
         self._readers: dict[int, Link] = {}
@@ -29,7 +28,7 @@ class LedgerOwner(Actor):
             case Inspect():
                 return by_id(view(self._ledger, time.monotonic()), self._portion)
             case Hire(worker, end):
-                self._workers[worker] = mailroom.connect("a worker", end, WORKER.accepts)
+                self._workers[worker] = mailroom.connect("a worker", end, (Load,))
                 self._apply(Hired(worker))
             case WorkerLost(worker):
                 if worker in self._workers:
@@ -41,8 +40,7 @@ class LedgerOwner(Actor):
                 for link in self._term_links:
                     mailroom.disconnect(link)
                 self._readers = {
-                    rank: mailroom.connect("a rank", end, CONSUMER.accepts)
-                    for rank, end in readers.items()
+                    rank: mailroom.connect("a rank", end, (Grant,)) for rank, end in readers.items()
                 }
                 commits = mailroom.connect("coordinator", coordinator)
                 self._term_links = [*self._readers.values(), commits]

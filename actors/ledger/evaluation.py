@@ -11,8 +11,9 @@ from collections.abc import Iterator
 
 import attrs
 
+from ..slots.handle import Runs
 from .loads import Errand, Loads
-from .protocol import Grant, IllegalMove, Read, Released, Runs
+from .protocol import Grant, IllegalMove, Read, Released
 from .slots import Slots
 
 

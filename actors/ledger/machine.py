@@ -13,7 +13,7 @@ from collections import deque
 
 import attrs
 
-from ..schedule import TRAINING
+from ..schedule import TRAINING, Batches
 from .evaluation import EvaluationTable
 from .loads import Errand, Loads
 from .protocol import (
@@ -37,7 +37,7 @@ from .slots import Placement, Slots
 
 
 @attrs.frozen
-class Terms:
+class Rules:
     """What stays the same for a ledger's whole life."""
 
     batch_size: int
@@ -61,15 +61,18 @@ class Claim:
 
 
 class Ledger:
-    def __init__(self, terms: Terms) -> None:
-        if terms.slots < terms.batch_size:
-            raise IllegalMove(f"{terms.slots} slots cannot hold a batch of {terms.batch_size}")
-        self.terms = terms
+    def __init__(self, rules: Rules) -> None:
+        if rules.slots < rules.batch_size:
+            raise IllegalMove(f"{rules.slots} slots cannot hold a batch of {rules.batch_size}")
+        self.rules = rules
         self.term = 0
-        self.frontier = self.limit = self.end = terms.first_step * terms.batch_size
-        self.slots = Slots(terms.slots)
+        self.batches = Batches(rules.batch_size)
+        self.step = rules.first_step
+        """The last one committed."""
+        self.frontier = self.limit = self.end = self.batches.end(self.step)
+        self.slots = Slots(rules.slots)
         self.placement = Placement(self.slots, self.frontier)
-        self.loads = Loads(terms.attempts, terms.substitute)
+        self.loads = Loads(rules.attempts, rules.substitute)
         self.evaluation = EvaluationTable(self.slots, self.loads)
         self.reads: dict[int, deque[Claim]] = {}
         self.leases: list[Claim] = []
@@ -124,10 +127,10 @@ class Ledger:
         end = read.first + read.count
         if read.source == TRAINING:
             allowed = range(self.frontier, self.end)
-        elif read.phase * self.terms.batch_size < self.frontier:
+        elif self.batches.end(read.phase) < self.frontier:
             raise IllegalMove(f"the evaluation after step {read.phase} is over")
         else:
-            allowed = range(self.terms.set_sizes.get(read.source, 0))
+            allowed = range(self.rules.set_sizes.get(read.source, 0))
         if not allowed.start <= read.first < end <= allowed.stop or read.count > self.slots.total:
             raise IllegalMove(
                 f"rank {read.reader} asked for {read.source or 'training'} samples "
@@ -140,12 +143,12 @@ class Ledger:
             self.evaluation.queued.append(read)
 
     def _on_committed(self, event: Committed) -> None:
-        frontier = self.frontier + self.terms.batch_size
-        if event.step * self.terms.batch_size != frontier or frontier > self.limit:
+        frontier = self.batches.end(self.step + 1)
+        if self.batches.end(event.step) != frontier or frontier > self.limit:
             raise IllegalMove(f"step {event.step} is not the next; the frontier is {self.frontier}")
         if not self._is_ready(self.frontier, frontier):
             raise IllegalMove(f"step {event.step} cannot have run: its samples are not loaded")
-        self.frontier = frontier
+        self.step, self.frontier = event.step, frontier
         if event.last:
             self.limit, self._stopped = frontier, True
         self.leases = [lease for lease in self.leases if lease.end > frontier]
@@ -157,23 +160,23 @@ class Ledger:
         self.evaluation.finished.clear()
 
     def _cover(self, step: int, limit_step: int) -> None:
-        mark = step * self.terms.batch_size
+        mark = self.batches.end(step)
         if not self.mark <= mark <= self.frontier or limit_step < step:
             raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
         self.placement.free_before(mark)
         if not self._stopped:  # A snapshot from before the stop may be acknowledged after it.
-            self.limit = max(limit_step * self.terms.batch_size, self.frontier)
+            self.limit = max(self.batches.end(limit_step), self.frontier)
 
     def _on_rewound(self, event: Rewound) -> None:
         # The news of the last commits and their snapshot may have died with the coordinator.
-        mark = event.step * self.terms.batch_size
+        mark = self.batches.end(event.step)
         if mark < self.mark or not self._is_ready(self.mark, mark) or event.limit_step < event.step:
             raise IllegalMove(f"no snapshot can be at step {event.step}: the mark is {self.mark}")
         self.term, self._stopped = event.term, False
         if mark != self.frontier:
             self.evaluation.finished.clear()
-        self.frontier = self._wanted = mark
-        self.end = event.end_step * self.terms.batch_size
+        self.step, self.frontier, self._wanted = event.step, mark, mark
+        self.end = self.batches.end(event.end_step)
         self._cover(event.step, event.limit_step)
         self.reads.clear()
         self.leases.clear()
@@ -213,7 +216,7 @@ class Ledger:
         """Serves an evaluation once the step before it is committed and covered."""
         table = self.evaluation
         while table.queued:
-            if not self.mark == self.frontier == table.queued[0].phase * self.terms.batch_size:
+            if not self.mark == self.frontier == self.batches.end(table.queued[0].phase):
                 return
             if table.place_next():
                 continue
@@ -222,19 +225,19 @@ class Ledger:
             self.placement.free_all()
 
     def _admit(self) -> Errand | None:
-        ahead = max(self.terms.ahead, 2 * len(self.loads.active))
+        ahead = max(self.rules.ahead, 2 * len(self.loads.active))
         admitted = self.placement.end
         room = min(max(self.frontier + ahead, self._wanted), self.limit) - admitted
         if room <= 0 or not self.slots.free or self.evaluation.queued:
             return None
         size = self.loads.size(TRAINING, ahead // 2)
-        needed = max(self._wanted, self.frontier + self.terms.batch_size)
+        needed = max(self._wanted, self.batches.end(self.step + 1))
         if room < size and admitted >= needed and admitted + room < self.limit:
             return None  # Commits will make room for a whole load before anyone needs these.
         return Errand(TRAINING, *self.placement.extend(min(room, size)))
 
     def _report_stuck(self, commands: list[Command]) -> None:
-        next_batch = range(self.frontier, min(self.frontier + self.terms.batch_size, self.limit))
+        next_batch = range(self.frontier, min(self.batches.end(self.step + 1), self.limit))
         for (source, sample), errand in sorted(self.loads.bad.items()):
             if errand.original and (source != TRAINING or sample in next_batch):
                 self._told_stuck = True

@@ -6,7 +6,7 @@ Inside, and in a `Load`, a training sample goes by its place. Everything else na
 import attrs
 
 from ..schedule import TRAINING, Portion
-from .machine import Ledger, Terms
+from .machine import Ledger, Rules
 from .protocol import (
     BadSample,
     Command,
@@ -23,8 +23,8 @@ from .protocol import (
 
 
 class PortionLedger(Ledger):
-    def __init__(self, terms: Terms, portion: Portion) -> None:
-        super().__init__(terms)
+    def __init__(self, rules: Rules, portion: Portion) -> None:
+        super().__init__(rules)
         self._portion = portion
 
     def handle(self, event: Event, now_s: float = 0.0) -> list[Command]:

@@ -8,8 +8,9 @@ The classes that are sent at every step have no `__slots__`, which halves the ti
 
 import attrs
 
-Runs = tuple[tuple[int, int], ...]
-"""Slots in sample order, as (first slot, count) for each consecutive run."""
+from ..runtime.child import Blueprint
+from ..runtime.descriptors import Descriptor
+from ..slots.handle import Runs
 
 
 class IllegalMove(Exception):
@@ -195,3 +196,33 @@ class View:
     leases: tuple[Lease, ...]
     evaluated: dict[str, int]
     """How many samples of each set the present evaluation has finished."""
+
+
+@attrs.frozen
+class Hire:
+    worker: int
+    end: Descriptor
+
+
+@attrs.frozen
+class Rewind:
+    """Begins a term. Its pipes come with it, so nothing of that term can arrive before it."""
+
+    event: Rewound
+    coordinator: Descriptor
+    readers: dict[int, Descriptor]
+
+
+@attrs.frozen
+class Inspect:
+    """Asks the ledger for its `View`."""
+
+
+LEDGER = Blueprint(
+    f"{__package__}.actor:LedgerOwner",
+    (
+        *(Hire, Rewind, Inspect, Parked, WorkerLost, Loaded),
+        *(Committed, Covered, Read, Released, Withdrew),
+    ),
+    (Substituted, Stuck),
+)

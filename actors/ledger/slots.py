@@ -4,7 +4,7 @@ import bisect
 
 import attrs
 
-from .protocol import Runs
+from ..slots.handle import Runs
 
 
 class Slots:

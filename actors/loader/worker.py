@@ -9,31 +9,22 @@ from typing import Any
 
 import threadpoolctl
 
-from .. import memory
-from ..code import Code, importer
+from ..data.datasets import Datasets
 from ..data.packing import Packed, fresh_bytes, unpack
-from ..data.ring import Ring, slot_bytes_for
 from ..data.sample_seeds import SampleSeeder
-from ..files import Reads, open_files
-from ..job import JobError
-from ..ledger.protocol import BadSample, Load, Loaded
-from ..messages import (
-    LEDGER,
-    WORKER,
-    Clock,
-    Employ,
-    FilesRead,
-    Imported,
-    Prime,
-    Refusal,
-    Survey,
-    Warned,
-)
+from ..errors import JobError, Refusal, refusal_of
+from ..ledger.protocol import LEDGER, BadSample, Load, Loaded
+from ..phases import Clock
 from ..runtime.actor import Actor
 from ..runtime.errors import Fault
 from ..schedule import TRAINING
-from ..templates import import_job, refusal_of
-from .datasets import Datasets
+from ..slots import memory
+from ..slots.ring import Ring, slot_bytes_for
+from ..template.actor import import_job
+from ..template.code import Code, importer
+from ..template.files import Reads, open_files
+from ..template.protocol import FilesRead, Imported, Warned
+from .protocol import WORKER, Employ, Prime, Survey
 
 _THREAD_VARIABLES = (
     *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")),

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from ..job import JobError
+from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from ..runtime.errors import Fault
 from . import finite

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..messages import Restoration
 from ..runtime.descriptors import Descriptor
-from . import changes, finite, settings
+from . import changes, finite, hyperparameters
 from .objects import check_keepable, is_like, parameters_of, state_of, unwrap
 from .proof import Proof
 from .references import Address, replace
 from .regions import is_leaf
+from .restoration import Restoration
 from .restoring import Restoring, fill_in_place
-from .snapshot import Description, Reader, State
+from .snapshot import Pickled, Reader, State
 
 
 class Kept:
@@ -99,7 +99,7 @@ class Kept:
     def restore(self) -> Restoration:
         for name, value in self.objects.items():
             check_keepable(name, value)  # It may have been sharded since it was kept.
-            if (constructed := settings.as_constructed(value)) is not None:
+            if (constructed := hyperparameters.as_constructed(value)) is not None:
                 self._constructed[name] = constructed
         self._changes = changes.watch(self.objects)
         self._live = {key: part for each in self._changes.values() for key, part in each.parts()}
@@ -159,7 +159,7 @@ class Kept:
         return bool(found)
 
     def _outline(self, names: Any) -> tuple[int, set[str]]:
-        described = Description(State({"run_state": self.run_state}, self.addresses))
+        described = Pickled(State({"run_state": self.run_state}, self.addresses))
         return described.checksum(), set(names)
 
     def _warn_of_unkept_parameters(self) -> None:
@@ -170,7 +170,7 @@ class Kept:
         if not any(loose.values()):
             return
         states = {name: state_of(v) for name, v in self.objects.items() if name not in optimizers}
-        held = Description(State({"run_state": self.run_state, "state": states}, self.addresses))
+        held = Pickled(State({"run_state": self.run_state, "state": states}, self.addresses))
         shapes = {leaf.shape for leaf in held.leaves}  # Another object's state may hold copies.
         for name, parameters in loose.items():
             if any(

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..data.generators import GENERATORS, get_state, set_state
-from ..job import JobError
+from ..errors import JobError
 
 _SHARDED = frozenset(
     (

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..code import importer
-from ..job import JobError
+from ..errors import JobError
 from ..runtime.descriptors import shared_memory
 from ..runtime.errors import Fault
+from ..template.code import importer
 from .references import Address
 from .regions import is_leaf
 from .snapshot import Buffer, Reader, State

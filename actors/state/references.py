@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..data.trees import slots_of
-from ..job import JobError
+from ..errors import JobError
 
 Address = tuple[str | int, ...]
 

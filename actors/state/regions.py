@@ -90,7 +90,7 @@ class Region(NamedTuple):
     on_gpu: bool
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     regions: list[Region]
     places: list[Place]
     """By leaf."""
@@ -99,7 +99,7 @@ class Layout(NamedTuple):
     end: int
 
 
-def lay_out(found: Sequence[Place], on_gpu: Sequence[bool]) -> Layout:
+def arrange(found: Sequence[Place], on_gpu: Sequence[bool]) -> Arrangement:
     """The layout for leaves that are `found` at these places in this process."""
     first = {place: number for number, place in reversed(list(enumerate(found)))}
     moved: dict[Place, Place] = {}
@@ -121,7 +121,7 @@ def lay_out(found: Sequence[Place], on_gpu: Sequence[bool]) -> Layout:
         gpu = any(on_gpu[first[place]] for place in group)
         regions.append(Region(end, size_bytes, range(low - base, high - base), gpu))
         end = aligned(end + size_bytes)
-    return Layout(regions, [moved[place] for place in found], copied, end)
+    return Arrangement(regions, [moved[place] for place in found], copied, end)
 
 
 def _overlapping(places: list[Place]) -> Iterator[list[Place]]:

@@ -8,13 +8,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..data.trees import map_leaves
-from ..job import JobError
-from ..messages import Restoration
-from . import settings
+from ..errors import JobError
+from . import hyperparameters
 from .changes import Changes
 from .objects import fit_keys, is_like, load, state_of
 from .regions import Place, is_leaf
-from .snapshot import Description, Reader, State
+from .restoration import Restoration
+from .snapshot import Pickled, Reader, State
 
 
 def fill_in_place(objects: Mapping[str, Any], preview: Reader, reader: Reader) -> None:
@@ -101,7 +101,7 @@ class Restoring:
         value = self._objects[name]
         if before is not None and name in self._fresh:
             now = self._constructed[name]
-            if edits := settings.prefer_edits(name, state, self._fresh[name], before, now):
+            if edits := hyperparameters.prefer_edits(name, state, self._fresh[name], before, now):
                 self._edited.add(id(value))
                 self._done.changes.extend(edits)
         try:
@@ -117,7 +117,7 @@ class Restoring:
         """For a file that does not say where its tensors were. Torch's objects move their own."""
         if isinstance(value, torch.Tensor | torch.nn.Module | Optimizer):
             return state
-        leaves = Description(State({"state": state_of(value)})).leaves
+        leaves = Pickled(State({"state": state_of(value)})).leaves
         if {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} != {self._device}:
             return state
         return map_leaves(state, lambda x: x.to(self._device) if torch.is_tensor(x) else x)
@@ -130,7 +130,7 @@ class Restoring:
                 continue
             is_edited = bool(self._edited & {id(scheduler), id(scheduler.optimizer)})
             alone = optimizers.count(scheduler.optimizer) == 1
-            self._done.changes.extend(settings.realign(name, scheduler, is_edited, alone))
+            self._done.changes.extend(hyperparameters.realign(name, scheduler, is_edited, alone))
             if advance and not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
                 scheduler.step()  # Without the flag, torch warns of the order of steps.

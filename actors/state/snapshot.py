@@ -19,13 +19,13 @@ import attrs
 import numpy as np
 import torch
 
-from .. import memory
 from ..data.digest import contents
-from ..job import JobError
+from ..errors import JobError
 from ..runtime.descriptors import Descriptor
+from ..slots import memory
 from .objects import is_like, refuse_sharded
 from .references import Address, Reference
-from .regions import Layout, Leaf, Place, is_leaf, lay_out
+from .regions import Arrangement, Leaf, Place, arrange, is_leaf
 
 _OFFSET = struct.Struct("<q")
 _PARAMETER, _TRAINED, _READ_ONLY = 1, 2, 4
@@ -49,7 +49,7 @@ def _reference(address: Address) -> Any:
     raise NotImplementedError("this name stands for a kept object; `Reader` resolves it")
 
 
-class Description(pickle.Pickler):
+class Pickled(pickle.Pickler):
     """All of some state but the data of its leaves."""
 
     def __init__(self, state: State) -> None:
@@ -109,7 +109,7 @@ class Buffer:
         """The classes and functions that reading the snapshot will import."""
         self._data: mmap.mmap | None = None
         self._found: list[Place] | None = None
-        self._layout = lay_out([], [])
+        self._layout = arrange([], [])
         self._pickled_layout = pickle.dumps(self._layout)
         self._views: list[Leaf] | None = None
         self._locked = 0
@@ -117,14 +117,14 @@ class Buffer:
 
     def lay_out(self, state: State) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Writes all but the tensors' data. Returns their places in the buffer, and the tensors."""
-        described = Description(state)
+        described = Pickled(state)
         self.named, leaves = described.named, described.leaves
         found = list(map(Place.of, leaves))
         if found != self._found:
             on_gpu = [getattr(leaf, "is_cuda", False) for leaf in leaves]
             if state.on_gpu:
                 on_gpu = [place in state.on_gpu for place in found]
-            self._found, layout = found, lay_out(found, on_gpu)
+            self._found, layout = found, arrange(found, on_gpu)
             if layout != self._layout:
                 self._layout, self._pickled_layout, self._views = layout, pickle.dumps(layout), None
         views = self._describe(self._pickled_layout + described.pickled)
@@ -202,7 +202,7 @@ class Reader(pickle.Unpickler):
     def __init__(self, descriptor: Descriptor, device: torch.device | None = None) -> None:
         self._data = mmap.mmap(descriptor.fileno(), 0, access=mmap.ACCESS_COPY)
         self._data.seek(_OFFSET.unpack_from(self._data)[0])
-        self.layout: Layout = pickle.load(self._data)
+        self.layout: Arrangement = pickle.load(self._data)
         super().__init__(self._data)
         self.leaves: dict[int, tuple[Leaf, Place]] = {}
         """Those read so far, by `id`."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import attrs
 import psutil
 
+from ...actors.errors import JobError
 from ...actors.hosts.protocol import Meeting
-from ...actors.job import JobError
 
 WAIT_S = 600.0
 _SILENCE_S = 10.0

@@ -6,10 +6,9 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ...actors.errors import JobError, Refused
 from ...actors.hosts.protocol import Meeting
-from ...actors.job import JobError
 from ..context import Context
-from ..generations import Refused
 from ..recovery import HostLost
 from ..requests import Progress
 from .cluster import Cluster, interface_towards

@@ -7,8 +7,8 @@ from typing import Any
 
 import attrs
 
-from ...actors.job import JobError
-from ...actors.messages import Refusal, RowKey
+from ...actors.errors import JobError, Refusal
+from ...actors.loop.protocol import RowKey
 from ...actors.runtime.child import Child
 from ..context import Context
 from ..folder import RunFolder
@@ -264,7 +264,7 @@ class Follower(Training):
         contact, meeting = self.contact, self.contact.meeting(f"term-{order.term}")
         term = self.term = FollowingTerm(
             *(contact.post, meeting, self.launch.cluster.node, self.context, self, order.term),
-            *(self.setup.generation, self._setting(order.highest_step), self.supply),
+            *(self.setup.generation, self._assignment(order.highest_step), self.supply),
             *(self.snapshots, self.timeouts, self.losses, self._rows, order.halt_on_entry),
         )
         try:

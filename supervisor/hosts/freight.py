@@ -12,13 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...actors.hosts.protocol import Carry, Meeting
-from ...actors.job import JobError
-from ...actors.messages import COURIER, Refusal
+from ...actors.errors import JobError, Refusal, Refused
+from ...actors.hosts.protocol import COURIER, Carry, Meeting
 from ...actors.runtime.child import Child
 from ...actors.runtime.errors import ActorError
 from ..context import Context
-from ..generations import Refused
 from ..snapshots import Snapshot, Snapshots
 from .cluster import Cluster
 from .letters import Deliver, Done

@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
-from ...actors.job import JobError
-from ...actors.messages import Refusal, Setting
+from ...actors.errors import JobError, Refusal
+from ...actors.loop.protocol import Assignment
 from ...actors.runtime.child import Child
 from ...actors.schedule import Position
 from ..checkpoints import Resumption
@@ -166,10 +166,10 @@ class Leader(Director):
     def _new_term(self, *fields: Any) -> Term:
         return LeadingTerm(self._roster, self._freight, *fields)
 
-    def _setting(self, highest_step: int) -> Setting:
-        setting = super()._setting(highest_step)
-        retained_steps = min(setting.retained_steps, self._retained_steps)
-        return attrs.evolve(setting, retained_steps=retained_steps)
+    def _assignment(self, highest_step: int) -> Assignment:
+        assignment = super()._assignment(highest_step)
+        retained_steps = min(assignment.retained_steps, self._retained_steps)
+        return attrs.evolve(assignment, retained_steps=retained_steps)
 
     def _set_state(self, state: str) -> None:
         super()._set_state(state)

@@ -8,8 +8,10 @@ from typing import Any
 
 import attrs
 
+from ...actors.consumer.protocol import Returned
+from ...actors.errors import Refusal
 from ...actors.hosts.codec import Codec
-from ...actors.messages import Entered, Refusal, Returned
+from ...actors.loop.protocol import Entered
 from ...actors.schedule import Position
 from ..recovery import Failure, Sighting
 from ..replacement import Wish
@@ -202,7 +204,7 @@ class Save:
     completed: bool
 
 
-# Terms
+# Rules
 
 
 @attrs.frozen

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import attrs
 
-from ...actors.job import JobError
+from ...actors.errors import JobError
 from ...actors.schedule import Position
 from ..checkpoints import UNREADABLE_CURE, Resumption, check_source, judge
 from ..recovery import HostLost

@@ -8,14 +8,12 @@ from typing import Any, TypeVar
 
 import attrs
 
-from ...actors.hosts.protocol import Arrived, Attach, Listen, Send
-from ...actors.job import JobError
-from ...actors.messages import ENVOY, Refusal
+from ...actors.errors import JobError, Refusal, Refused
+from ...actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Send
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import Descriptor, pipe
 from ...actors.runtime.errors import ActorError
 from ..context import Context
-from ..generations import Refused
 from ..requests import Progress
 from . import letters
 from .cluster import Cluster

@@ -9,11 +9,9 @@ from typing import Any
 
 import attrs
 
+from ...actors.errors import JobError, Refusal, Refused
 from ...actors.hosts.protocol import Meeting
-from ...actors.job import JobError
-from ...actors.messages import Refusal
 from ..context import Context
-from ..generations import Refused
 from ..recovery import HostLost
 from ..requests import Progress
 from .cluster import Cluster, interface_towards

@@ -9,9 +9,11 @@ from typing import Any
 
 import attrs
 
+from ...actors.consumer.protocol import Halted, Returned
+from ...actors.coordinator.protocol import Form
+from ...actors.errors import JobError
 from ...actors.hosts.protocol import Meeting
-from ...actors.job import JobError
-from ...actors.messages import Entered, Form, Halted, Returned
+from ...actors.loop.protocol import Entered
 from ...actors.runtime.child import Child
 from ...actors.schedule import Position
 from ..recovery import Failure, HostLost, Sighting
@@ -60,7 +62,7 @@ class LeadingTerm(Term):
     def _convene(self, coordinator: Child, form: Form) -> None:
         envoy = self._roster.post.attach(self.number, *(host.inbox for host in self._hosts))
         coordinator.tell(attrs.evolve(form, envoy=envoy))
-        order = Convene(self.number, self.setting.highest_step, self.halt_on_entry)
+        order = Convene(self.number, self.assignment.highest_step, self.halt_on_entry)
         self._roster.tell(order, self._hosts)
 
     def _rendezvous(self) -> Meeting:
@@ -123,7 +125,7 @@ class FollowingTerm(Term):
         if isinstance(news, Entered):
             self._tell(Heard(self.number, rank, entered=news))
             self._entries[rank] = news
-            self.entered = len(self._entries) == len(self.setting.own_ranks)
+            self.entered = len(self._entries) == len(self.assignment.own_ranks)
             if self.entered:
                 self.listener.on_entered(self, news)
         else:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..supervisor.client import RequestFailed
 from ..supervisor.console import printable
 from . import check, operate, show, start, top

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import attrs
 import typer
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..supervisor.console import printable
 from ..supervisor.launch import Launch, parse_job
 from .options import JobArgs, JobFile, Ranks, RunDir, job_arguments

@@ -12,28 +12,32 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from ..actors import archivist
-from ..actors.consumer.batches import Staged, Unit
-from ..actors.consumer.group import Group
-from ..actors.consumer.host import Host
-from ..actors.consumer.run import Run
+from ..actors.archivist import actor as archivist
+from ..actors.archivist.protocol import Open, Write
 from ..actors.coordinator.protocol import Sums
-from ..actors.data.ring import Ring
+from ..actors.data.datasets import Datasets
 from ..actors.data.sample_seeds import SampleSeeder
-from ..actors.job import Job, JobError, Outline
+from ..actors.errors import JobError, Refused, refusal_of
+from ..actors.job import Job, JobSummary
 from ..actors.ledger.loads import MOST_SUBSTITUTES
-from ..actors.loader.datasets import Datasets
-from ..actors.messages import Entered, Open, Phase, RingHandle, Warned, Write
+from ..actors.loop.backend import Backend
+from ..actors.loop.batches import Staged, Unit
+from ..actors.loop.group import Group
+from ..actors.loop.protocol import Entered
+from ..actors.loop.run import Run
+from ..actors.phases import Phase
 from ..actors.runtime.descriptors import shared_memory
 from ..actors.runtime.errors import Fault
 from ..actors.runtime.vitals import Vitals
 from ..actors.schedule import TRAINING, Position, split
+from ..actors.slots.handle import RingHandle
+from ..actors.slots.ring import Ring
 from ..actors.state import snapshot
-from ..actors.templates import Threads, import_job, refusal_of
+from ..actors.template.actor import Threads, import_job
+from ..actors.template.protocol import Warned
 from ..supervisor.checkpoints import PERIOD_S, Checkpoints
 from ..supervisor.console import Console
 from ..supervisor.folder import RunFolder, write_json
-from ..supervisor.generations import Refused
 from ..supervisor.journal import Journal
 from ..supervisor.launch import Launch, start_afresh
 from ..supervisor.main import open_run
@@ -51,35 +55,35 @@ def run_inline(launch: Launch) -> int:
         job = import_job(launch.code)
     with _as_refusal("building the dataset"):
         datasets = Datasets(job, journal.warn_once)
-    outline = override(Outline.of(job), launch.overrides | {"ranks": 1})
+    outline = override(JobSummary.of(job), launch.overrides | {"ranks": 1})
     plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
     launch = start_afresh(launch, folder, journal) if launch.fresh else launch
-    host = _InlineHost(job, datasets, plan, launch, folder, journal)
-    if host.resumption and host.resumption.completed:
-        journal.console.say(host.resumption.describe_completion())
+    backend = _InlineBackend(job, datasets, plan, launch, folder, journal)
+    if backend.resumption and backend.resumption.completed:
+        journal.console.say(backend.resumption.describe_completion())
         return 0
     torch.set_num_threads(Threads.per_rank(1))
-    run = Run(host)
-    host.seed("train")
+    run = Run(backend)
+    backend.seed("train")
     try:
         job.train(run)
-        host.log("end", run._conclude())
-        host.save(completed=True)
+        backend.log("end", run._conclude())
+        backend.save(completed=True)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
-        if isinstance(error, JobError) and host.vitals.phase <= Phase.RESTORE:
+        if isinstance(error, JobError) and backend.vitals.phase <= Phase.RESTORE:
             raise
         if isinstance(error, SystemExit) and not error.code:
-            host.end("stopped", f"the job called sys.exit({error.code!r})")
+            backend.end("stopped", f"the job called sys.exit({error.code!r})")
             return 0
         fault = Fault.of(error)
         if not isinstance(error, bdb.BdbQuit):
             print(fault.traceback, end="", file=sys.stderr)
-        host.end("failed", f"failed after step {host.position.step}: {fault.summary}")
+        backend.end("failed", f"failed after step {backend.position.step}: {fault.summary}")
         return 1
     finally:
-        host.metrics.flush()
+        backend.metrics.flush()
         journal.console.close()
-    host.end("completed", f"completed at step {host.position.step}")
+    backend.end("completed", f"completed at step {backend.position.step}")
     return 0
 
 
@@ -95,7 +99,7 @@ async def _archive(message: Write | Open) -> Any:
     return archivist.serve(message)
 
 
-class _InlineHost(Host):
+class _InlineBackend(Backend):
     def __init__(
         self,
         job: Job,
@@ -117,13 +121,13 @@ class _InlineHost(Host):
         plan = found.plan if found else plan
         folder.write_record(identity)
         self._checkpoints.set_torn_aside()
-        setting = plan.setting(folder.path, identity["id"], "inline", snapshots.position)
+        assignment = plan.assignment(folder.path, identity["id"], "inline", snapshots.position)
         slots = max(plan.outline.batch_size, plan.outline.group_size)
         handle = RingHandle(shared_memory("slots"), shared_memory("spill"), slots, _SLOT_BYTES)
         os.ftruncate(handle.memory.fileno(), slots * _SLOT_BYTES)
         saved = snapshots.current.buffer.memory if snapshots.current else None
         group, losses = Group(0, 1, plan.cuda, None), shared_memory("losses")
-        super().__init__(job, setting, group, Ring(handle), Vitals(), saved, losses)
+        super().__init__(job, assignment, group, Ring(handle), Vitals(), saved, losses)
         self._units: dict[int, Unit] = {}
         self._seeder = SampleSeeder()
         if not (found and found.completed):
@@ -144,7 +148,7 @@ class _InlineHost(Host):
         self._load(TRAINING, ids)
         self._units = {
             part.start: Unit(TRAINING, part, ((part.start - ids.start, len(part)),))
-            for part in split(ids, self.setting.microbatch)
+            for part in split(ids, self.assignment.microbatch)
         }
 
     def unit(self, first: int) -> Unit:
@@ -159,7 +163,7 @@ class _InlineHost(Host):
             yield self.stager.stage(Unit(source, ids, ((0, len(ids)),)))
 
     def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
-        schedule, now_s = self.setting.schedule, time.monotonic()
+        schedule, now_s = self.assignment.schedule, time.monotonic()
         self.position = Position(step, evaluation or left, stop or left or self.position.stopping)
         self.log("evaluation" if evaluation else "train", logged)
         if not evaluation:
@@ -168,7 +172,7 @@ class _InlineHost(Host):
         left_s = (schedule.total_steps - step) / speed if speed else None
         samples_per_s, latest = speed * schedule.batch_size, self.metrics.latest
         self._journal.console.progress(step, schedule.total_steps, samples_per_s, left_s, latest)
-        every = self.setting.policy.checkpoint_every
+        every = self.assignment.policy.checkpoint_every
         due = (every and step % every == 0) or now_s - self._checkpoints.tried_s > PERIOD_S
         if not schedule.evaluation_due(self.position) and (due or schedule.is_last(self.position)):
             self._take_snapshot()
@@ -210,7 +214,7 @@ class _InlineHost(Host):
         mapped.release()
         if self.kept.proof.is_due(mapped):
             self.kept.proof.check(mapped)
-        self._snapshots.accept(buffer.number, self.position, self.setting.facts)
+        self._snapshots.accept(buffer.number, self.position, self.assignment.facts)
 
     def _load(self, source: str, ids: range) -> None:
         threads = torch.get_num_threads()
@@ -234,7 +238,7 @@ class _InlineHost(Host):
             raise
         except Exception as error:
             error.add_note(f"while loading sample {sample_id} (dataset index {index})")
-            substitutes = self.setting.policy.on_bad_sample == "substitute"
+            substitutes = self.assignment.policy.on_bad_sample == "substitute"
             if not substitutes or substitute == MOST_SUBSTITUTES or isinstance(error, bdb.BdbQuit):
                 raise
             message = f"sample {sample_id} (dataset index {index}) failed; another takes its place"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 
 RunDir = Annotated[Path | None, typer.Option("--run-dir", metavar="DIR", help="The run folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..actors.job import JobError
-from ..actors.memory import format_bytes
+from ..actors.errors import JobError
+from ..actors.slots.memory import format_bytes
 from ..supervisor.client import Client, RequestFailed, connect
 from ..supervisor.console import duration, number, numbers, printable
 from ..supervisor.folder import RunFolder, known_runs

@@ -11,7 +11,7 @@ from typing import Annotated
 import attrs
 import typer
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..supervisor.client import Client, RequestFailed
 from ..supervisor.folder import DEFAULT_PARENT, RunFolder
 from ..supervisor.hosts.cluster import WAIT_S, find_cluster

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..actors.job import JobError
+from ..actors.errors import JobError
 from ..supervisor.client import Client, connect
 from .options import RunDir
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tenure.actors.messages import GpuMemory
+from tenure.actors.consumer.protocol import GpuMemory
 from tenure.supervisor.gpus import Gpus, visible
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]

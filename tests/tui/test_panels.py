@@ -2,7 +2,7 @@ import json
 
 import attrs
 
-from tenure.actors.ledger.machine import Ledger, Terms
+from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import Hired, Load, Loaded, Parked, Rewound
 from tenure.actors.ledger.view import view
 from tenure.supervisor.metrics import Curve
@@ -45,7 +45,7 @@ def test_the_map_has_one_cell_per_slot_with_a_glyph_per_state_and_the_marks_in_p
 
 
 def test_a_huge_run_has_a_small_status_and_a_map_that_fits():
-    ledger = Ledger(Terms(batch_size=64, slots=100_000, ahead=100_000))
+    ledger = Ledger(Rules(batch_size=64, slots=100_000, ahead=100_000))
     commands = ledger.handle(Rewound(1, 0, 10**6, 10**6))
     for worker in range(1000):
         commands += ledger.handle(Hired(worker)) + ledger.handle(Parked(worker, False))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .recipe import MOST_DIRECTIONAL_SIGMA, MOST_SIGMA
+MOST_SIGMA = 256.0
+MOST_DIRECTIONAL_SIGMA = 32.0  # Its kernel is a box, and grows with the cube.
 
 _MOST_PADDED_WORK = 1.25
 _THINNEST = 1e-6  # A sigma of 0, in a form that can be divided by.

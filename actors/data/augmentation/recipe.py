@@ -1,16 +1,17 @@
 """What a job declares about value augmentation."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
-from ...job import JobError
+from ...errors import JobError
+from ...plugins import Augmentation
+from . import values
+from .blur import MOST_DIRECTIONAL_SIGMA, MOST_SIGMA
 
 Range = tuple[float, float]
 Key = str | int
-MOST_SIGMA = 256.0
-MOST_DIRECTIONAL_SIGMA = 32.0  # Its kernel is a box, and grows with the cube.
 
 _BOUNDS = {
     "contrast": (0.0, math.inf),
@@ -24,7 +25,7 @@ _BOUNDS = {
 
 
 @attrs.frozen(kw_only=True)
-class ValueAugmentation:
+class ValueAugmentation(Augmentation):
     """Normalises a volume, then changes it by amounts drawn uniformly from (low, high) ranges.
 
     `volume` and `valid` are keys or positions in the sample. The default ranges change nothing.
@@ -61,3 +62,13 @@ class ValueAugmentation:
                 "blur_along needs blur_across too, such as (0.3, 0.6): a line with no width "
                 "misses nearly every voxel"
             )
+
+    @property
+    def deferred_field(self) -> Key | None:
+        return None if self.defer == "none" else self.volume
+
+    def in_worker(self, sample: Any, seed: int) -> Any:
+        return values.in_worker(self, sample, seed)
+
+    def on_device(self, batch: Any, descriptors: Any) -> Any:
+        return values.on_device(self, batch, descriptors)

@@ -5,17 +5,29 @@ the sample's `Draw` as a tensor. The preparation stage takes the pair apart agai
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...job import JobError
+from ...errors import JobError
 from ..fields import field, with_field
 from ..seeds import derive, scramble
 from .blur import directional_blur_3d, gaussian_blur_3d
-from .recipe import ValueAugmentation
+
+
+class Recipe(Protocol):
+    """A `ValueAugmentation`. It also has a range for each of the first seven fields of a `Draw`."""
+
+    @property
+    def volume(self) -> str | int: ...
+
+    @property
+    def valid(self) -> str | int | None: ...
+
+    @property
+    def defer(self) -> str: ...
 
 
 class Draw(NamedTuple):
@@ -33,7 +45,7 @@ class Draw(NamedTuple):
     """A whole number below 2**53, which float64 holds exactly."""
 
     @classmethod
-    def of(cls, recipe: ValueAugmentation, seed: int) -> "Draw":
+    def of(cls, recipe: Recipe, seed: int) -> "Draw":
         words = scramble(np.arange(len(cls._fields), dtype=np.uint64), derive("augment", seed))
         *wholes, noise_seed = (words >> np.uint64(11)).tolist()
         ranges = [*(getattr(recipe, name) for name in cls._fields[:7]), (-1, 1), (0, math.tau)]
@@ -48,7 +60,7 @@ class Draw(NamedTuple):
         return self.height, ring * math.cos(self.turn), ring * math.sin(self.turn)
 
 
-def in_worker(recipe: ValueAugmentation, sample: Any, seed: int) -> Any:
+def in_worker(recipe: Recipe, sample: Any, seed: int) -> Any:
     volume, valid = _fields(recipe, sample)
     draw = Draw.of(recipe, seed)
     if recipe.defer == "all" and volume.dtype != torch.uint8:
@@ -69,7 +81,7 @@ def in_worker(recipe: ValueAugmentation, sample: Any, seed: int) -> Any:
     return sample, torch.tensor(draw, dtype=torch.float64, device="cpu")
 
 
-def on_device(recipe: ValueAugmentation, batch: Any, descriptors: Tensor) -> Any:
+def on_device(recipe: Recipe, batch: Any, descriptors: Tensor) -> Any:
     """The deferred part, for a batch that owns its tensors. It uses no global generator."""
     volumes, draws = field(batch, recipe.volume), [Draw(*row) for row in descriptors.tolist()]
     if not isinstance(volumes, Tensor) or volumes.ndim not in (4, 5) or len(volumes) != len(draws):
@@ -112,7 +124,7 @@ def _blur(volumes: Tensor, draws: list[Draw]) -> Tensor:
     return blurred.reshape(volumes.shape)
 
 
-def _fields(recipe: ValueAugmentation, sample: Any) -> tuple[Tensor, Tensor | None]:
+def _fields(recipe: Recipe, sample: Any) -> tuple[Tensor, Tensor | None]:
     volume = _as_tensor(field(sample, recipe.volume))
     if volume.ndim not in (3, 4):
         shape = tuple(volume.shape)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ...plugins import Stackable
 
-class StreamBatch(dict[str, dict[str, Any]]):
+
+class StreamBatch(dict[str, dict[str, Any]], Stackable):
     """`batch[stream][variable]` has shape (samples, window, ...). A sample lacks the first axis."""
 
     epoch: int | None
@@ -23,8 +25,8 @@ class StreamBatch(dict[str, dict[str, Any]]):
         batch.times, batch.epoch = times, epoch
         return batch
 
-
-def stack_streams(samples: list[StreamBatch], collate: Callable[[Any], Any]) -> StreamBatch:
-    first = samples[0]
-    times = {name: np.stack([sample.times[name] for sample in samples]) for name in first}
-    return StreamBatch.of(collate([dict(sample) for sample in samples]), times, first.epoch)
+    @classmethod
+    def stack(cls, samples: list["StreamBatch"], collate: Callable[[Any], Any]) -> "StreamBatch":
+        first = samples[0]
+        times = {name: np.stack([sample.times[name] for sample in samples]) for name in first}
+        return cls.of(collate([dict(sample) for sample in samples]), times, first.epoch)

@@ -1,27 +1,34 @@
 """Streams as one dataset: a sample is one item from every pairing group."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from ...plugins import Grouped
 from ..order import permute
 from ..seeds import derive
 from .batch import StreamBatch
-from .declaration import Streams
+from .needs import Needs
 from .source import Domain, OpenStream, check_paired, unite
+from .stream import Stream
 
 
 def group_key(seed: int, group: tuple[str, ...], epoch: int) -> int:
     return derive(seed, "group", *group, epoch)
 
 
-class StreamDataset:
-    def __init__(self, declared: Streams) -> None:
+class StreamDataset(Grouped):
+    def __init__(
+        self,
+        streams: Mapping[str, Stream],
+        needs: Mapping[str, Needs],
+        groups: list[tuple[str, ...]],
+    ) -> None:
         self._streams = {
-            name: OpenStream(name, stream, declared.needs[name])
-            for name, stream in declared.streams.items()
+            name: OpenStream(name, stream, needs[name]) for name, stream in streams.items()
         }
-        self.groups: dict[tuple[str, ...], int] = {}
-        """Each pairing group's length."""
-        for group in declared.groups:
+        self.groups = {}
+        for group in groups:
             members = [self._streams[name] for name in group]
             check_paired(members)
             self.groups[group] = min(stream.length for stream in members)

@@ -1,44 +1,14 @@
 """What a job declares about its streams. Nothing is opened here."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
 
-import attrs
-
-from ...job import JobError
+from ...errors import JobError
+from ...plugins import Grouped, GroupedFactory
 from .needs import Needs, Objective, merge, pairing_groups
-
-if TYPE_CHECKING:
-    from .dataset import StreamDataset
-
-Path = str | os.PathLike[str]
+from .stream import Stream
 
 
-@attrs.frozen
-class Stream:
-    """A callable that returns an `xarray.Dataset`; or NetCDF files or a Zarr store, by path.
-
-    A path may be a glob or a folder of NetCDF files, and there may be a list of them.
-    """
-
-    source: Callable[[], Any] | Path | Sequence[Path]
-    domain: str | None = attrs.field(default=None, kw_only=True)
-    """The grid that it lies on; by default one of its own name."""
-
-    def __attrs_post_init__(self) -> None:
-        paths = self.source if isinstance(self.source, list | tuple) else [self.source]
-        if not (
-            callable(self.source)
-            or (paths and all(isinstance(p, str | os.PathLike) for p in paths))
-        ):
-            raise JobError(
-                "a Stream's source is a path, a list of paths, or a function that each worker "
-                f"calls to open it, not a {type(self.source).__name__}"
-            )
-
-
-class Streams:
+class Streams(GroupedFactory):
     """A job's `data`. Streams that share an objective are drawn at the same times."""
 
     def __init__(self, streams: Mapping[str, Stream], objectives: Sequence[Objective]) -> None:
@@ -61,13 +31,13 @@ class Streams:
             self.needs[name] = merge(asked)
         self.groups = pairing_groups(objectives)
 
-    def __call__(self) -> "StreamDataset":
+    def __call__(self) -> Grouped:
         """Opens the streams, and refuses those that do not fit together."""
         try:
             from .dataset import StreamDataset
         except ModuleNotFoundError as error:
             raise JobError(f"streams need {error.name}: install Tenure's `streams` extra") from None
-        return StreamDataset(self)
+        return StreamDataset(self.streams, self.needs, self.groups)
 
 
 def _holds(mapping: object, kind: type) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray
 
-from ...job import JobError
+from ...errors import JobError
 
 
 class Joined:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from ...job import JobError, whole
+from ...errors import JobError
+from ...job import whole
 
 
 @attrs.frozen(init=False)

@@ -7,8 +7,8 @@ from typing import Any
 
 import xarray
 
-from ...job import JobError
-from .declaration import Stream
+from ...errors import JobError
+from .stream import Stream
 from .times import unrounded
 
 _NETCDF = (".nc", ".nc4", ".netcdf", ".cdf")

@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ...job import JobError
-from .declaration import Stream
+from ...errors import JobError
 from .joined import Joined, same_values
 from .needs import Needs
 from .opening import open_parts
+from .stream import Stream
 from .times import TimeAxis, Timestep, describe_step, same_step
 
 

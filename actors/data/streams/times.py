@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray
 
-from ...job import JobError
+from ...errors import JobError
 
 Timestep = datetime.timedelta | np.timedelta64 | float | None
 """Months and years are a `numpy.timedelta64` in months. None when there is no one step."""

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import default_collate
 
 import tenure
-from tenure.actors.consumer.batches import Stager, Unit
-from tenure.actors.data.ring import Ring, slot_bytes_for
-from tenure.actors.messages import RingHandle
+from tenure.actors.loop.batches import Stager, Unit
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.vitals import Vitals
+from tenure.actors.slots.handle import RingHandle
+from tenure.actors.slots.ring import Ring, slot_bytes_for
 
 Pair = collections.namedtuple("Pair", "left right")
 RUNS = ((6, 2), (1, 2))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tenure.actors.consumer.failure import describe
-from tenure.actors.messages import Phase
+from tenure.actors.phases import Phase
 
 GIB = 1 << 30
 CUDA = (

@@ -8,8 +8,8 @@ import torch
 
 import tenure
 from harness import same_bits
+from tenure.actors.consumer.protocol import Spare
 from tenure.actors.consumer.snapshotter import Snapshotter
-from tenure.actors.messages import Spare
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.vitals import Vitals
 from tenure.actors.schedule import Position
@@ -71,8 +71,8 @@ class Loop:
         kept.add("optimizer", self.optimizer)
         self.published = []
         self.spare = Spare(0, shared_memory("snapshot"), (0,))
-        setting = SimpleNamespace(retained_steps=1, policy=tenure.Policy(), cuda=True)
-        self.snapshotter = Snapshotter(setting, kept, Vitals(), self.published.append)
+        assignment = SimpleNamespace(retained_steps=1, policy=tenure.Policy(), cuda=True)
+        self.snapshotter = Snapshotter(assignment, kept, Vitals(), self.published.append)
 
     def step(self, hooked=True):
         self.model(self.x).sin().mean().backward()

@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import tenure
-from tenure.actors.consumer.batches import Staged, Stager
+from tenure.actors.loop.batches import Staged, Stager
 from tenure.actors.runtime.vitals import Vitals
 from tenure.actors.schedule import TRAINING
 

@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 import tenure
 from harness import JOBS, ROOT, Lab
 from tenure.actors.data.augmentation.values import Draw, in_worker, on_device
-from tenure.actors.loader.datasets import Datasets
+from tenure.actors.data.datasets import Datasets
 from tenure.examples import brain_unet
 
 DATA = runpy.run_path(JOBS / "volume_data.py")

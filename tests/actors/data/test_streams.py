@@ -12,11 +12,10 @@ from torch.utils.data import default_collate
 import tenure
 from harness import JOBS, ROOT, Lab, read_lines
 from tenure import Needs, Stream, Streams
+from tenure.actors.data.datasets import Datasets
 from tenure.actors.data.streams import dataset
-from tenure.actors.data.streams.batch import stack_streams
 from tenure.actors.data.streams.needs import merge, pairing_groups
 from tenure.actors.data.trees import map_leaves
-from tenure.actors.loader.datasets import Datasets
 
 ONE = Needs(["t"])
 
@@ -213,7 +212,9 @@ def test_other_names_for_time_are_understood(data):
 
 def test_a_batch_moves_to_a_device_with_its_epoch_and_times():
     opened = declare({"a": Needs(["t"], 2)}, a=series())()
-    batch = stack_streams([opened.draw(index, 3, None) for index in (0, 5)], default_collate)
+    batch = tenure.StreamBatch.stack(
+        [opened.draw(index, 3, None) for index in (0, 5)], default_collate
+    )
     moved = map_leaves(batch, lambda leaf: leaf.to("meta"))
     assert (moved["a"]["t"].device.type, moved["a"]["t"].shape) == ("meta", (2, 2, 2))
     assert moved.epoch == 3

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tenure.actors.ledger import protocol as p
-from tenure.actors.ledger.machine import Terms
+from tenure.actors.ledger.machine import Rules
 from tenure.actors.ledger.portion import PortionLedger
 from tenure.actors.schedule import Portion
 
@@ -24,7 +24,7 @@ def test_the_hosts_portions_hold_each_sample_once(nodes, ranks, extra, load):
 @pytest.fixture
 def ledger():
     """Holds samples 6 to 9 of each ten, and has the first of them in a worker's hands."""
-    ledger = PortionLedger(Terms(4, 8, 8, attempts=1, substitute=True), Portion(10, 6, 4))
+    ledger = PortionLedger(Rules(4, 8, 8, attempts=1, substitute=True), Portion(10, 6, 4))
     for event in (p.Rewound(1, 0, 9, 9), p.Hired(0), p.Parked(0, False)):
         ledger.handle(event)
     return ledger

@@ -12,7 +12,7 @@ from ledger_model import check_ignored, check_refused
 from ledger_ranks import Ending
 from ledger_run import KINDS, Run, Setup
 
-from tenure.actors.ledger.machine import Terms
+from tenure.actors.ledger.machine import Rules
 from tenure.actors.ledger.protocol import IllegalMove, Parked
 from tenure.actors.schedule import TRAINING, Schedule
 
@@ -32,7 +32,7 @@ def setups(draw, ranks: st.SearchStrategy[int], spare_batches: list[int], evalua
     slots = max(batch, group) + draw(st.sampled_from(spare_batches)) * batch
     slots += draw(st.sampled_from([0, 0, 1, 2]))
     first_step = draw(st.sampled_from([0, 0, 3]))
-    terms = Terms(
+    rules = Rules(
         batch_size=batch,
         slots=slots,
         ahead=draw(st.integers(1, slots)),
@@ -51,7 +51,7 @@ def setups(draw, ranks: st.SearchStrategy[int], spare_batches: list[int], evalua
     how = draw(st.sampled_from(["stop", "stop", "break", "stop in evaluate", None, None]))
     last_step = first_step + draw(st.sampled_from([3, 2, 4, 1]))
     return Setup(
-        terms=terms,
+        rules=rules,
         schedule=schedule,
         ranks=ranks,
         group=group,
@@ -66,13 +66,13 @@ def setups(draw, ranks: st.SearchStrategy[int], spare_batches: list[int], evalua
 def crowded_setups(draw) -> Setup:
     """The run stops with its slots full of prefetch, and its final evaluation needs them."""
     setup = draw(setups(st.sampled_from([2, 3, 1, 4]), spare_batches=[1, 2], evaluates=True))
-    terms, slots = setup.terms, setup.terms.slots
+    rules, slots = setup.rules, setup.rules.slots
     return attrs.evolve(
         setup,
-        terms=attrs.evolve(terms, ahead=slots, set_sizes={"test": slots + 1}),
-        schedule=Schedule(terms.batch_size, terms.first_step + 6, evaluates=True),
+        rules=attrs.evolve(rules, ahead=slots, set_sizes={"test": slots + 1}),
+        schedule=Schedule(rules.batch_size, rules.first_step + 6, evaluates=True),
         group=slots - draw(st.integers(0, 1)),
-        ending=Ending("stop", terms.first_step + draw(st.integers(1, 2)), draw(st.integers(0, 3))),
+        ending=Ending("stop", rules.first_step + draw(st.integers(1, 2)), draw(st.integers(0, 3))),
         slow=draw(st.sampled_from(["last reader", "first worker", "worker", setup.slow])),
     )
 
@@ -95,7 +95,7 @@ class Schedules(RuleBasedStateMachine):
     def consumers_crash(self, moves, late, published, ranks):
         run = self.run
         run.proceed(moves, late)
-        run.crash(min(ranks or len(run.ranks), run.setup.terms.batch_size), published)
+        run.crash(min(ranks or len(run.ranks), run.setup.rules.batch_size), published)
 
     @rule(moves=MOVES)
     def a_halt_is_asked(self, moves):
@@ -111,7 +111,7 @@ class Schedules(RuleBasedStateMachine):
     @rule(source=PICKS, place=PICKS, depth=st.sampled_from([1, 2, 99]))
     def a_sample_turns_bad(self, source, place, depth):
         model = self.run.model
-        source = pick([TRAINING, *model.terms.set_sizes], source)
+        source = pick([TRAINING, *model.rules.set_sizes], source)
         first = model.frontier if source == TRAINING else 0
         self.run.poisoned[source, first + place] = depth
 

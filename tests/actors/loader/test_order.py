@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tenure
-from tenure.actors.loader.datasets import Datasets
+from tenure.actors.data.datasets import Datasets
 
 
 class Endless:

@@ -16,9 +16,9 @@ from torch.utils.data import (
 )
 
 import tenure
+from tenure.actors.data.datasets import Datasets
 from tenure.actors.data.generators import noting_unseeded
 from tenure.actors.data.sample_seeds import SampleSeeder
-from tenure.actors.loader.datasets import Datasets
 
 MODULE_LEVEL = np.random.default_rng()
 

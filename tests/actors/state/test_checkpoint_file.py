@@ -9,7 +9,7 @@ import pytest
 import torch
 from keeping import snapshot_of
 
-from tenure.actors.job import JobError
+from tenure.actors.errors import JobError
 from tenure.actors.state import checkpoint
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from tenure.actors.job import JobError
+from tenure.actors.errors import JobError
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.state import snapshot
 from tenure.actors.state.kept import Kept

@@ -6,27 +6,28 @@ from collections.abc import Generator
 from typing import Any
 
 from ..coordinator.protocol import Sums
-from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
 from ..job import Job
-from ..messages import Entered, RowKey, Setting, Warned
 from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
+from ..slots.ring import Ring
 from ..state.kept import Kept
+from ..template.protocol import Warned
 from .batches import Staged, Stager, Unit
 from .group import Group
 from .losses import Losses
+from .protocol import Assignment, Entered, RowKey
 
 
 class Leave(BaseException):
     """Unwinds `train` when the consumer is to exit without the run being complete."""
 
 
-class Host(abc.ABC):
+class Backend(abc.ABC):
     def __init__(
         self,
         job: Job,
-        setting: Setting,
+        assignment: Assignment,
         group: Group,
         ring: Ring,
         vitals: Vitals,
@@ -34,15 +35,15 @@ class Host(abc.ABC):
         losses: Descriptor,
     ) -> None:
         self.job = job
-        self.setting = setting
+        self.assignment = assignment
         self.group = group
         self.vitals = vitals
-        self.position = setting.position
+        self.position = assignment.position
         self.seconds: dict[str, float] = defaultdict(float)
         self.rows: dict[RowKey, bytes] = {}
         self._warned: set[str] = set()
-        self.kept = Kept(setting.generation, group.device, snapshot, self.warn)
-        self.losses = Losses(losses, setting, group.rank, self.warn)
+        self.kept = Kept(assignment.generation, group.device, snapshot, self.warn)
+        self.losses = Losses(losses, assignment, group.rank, self.warn)
         self.stager = Stager(job, ring, group.device, vitals, self.seconds)
 
     def warn(self, text: str) -> None:

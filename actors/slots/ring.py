@@ -17,12 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import memory
-from ..job import JobError
-from ..ledger.protocol import Runs
-from ..messages import RingHandle
+from ..data.packing import Bytes, Packed, aligned, unpack
+from ..errors import JobError
+from . import memory
+from .handle import RingHandle, Runs
 from .layout import Field, Layout, Writer
-from .packing import Bytes, Packed, aligned, unpack
 
 HEADER_BYTES = 64
 _HEADER = struct.Struct("5q")

@@ -16,7 +16,7 @@ import attrs
 import numpy as np
 import torch
 
-from .packing import Bytes, aligned, is_plain, tensor_over
+from ..data.packing import Bytes, aligned, is_plain, tensor_over
 
 _NUMBERS = {bool: ("?", torch.bool), int: ("q", torch.int64), float: ("d", torch.float64)}
 _MOST_FIELDS = 256

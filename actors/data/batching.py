@@ -7,9 +7,9 @@ call that draws from a generator, or whose samples depend on their neighbours, m
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..data.digest import digest
-from ..data.generators import fingerprint, global_generators
-from .source import Source
+from .digest import digest
+from .generators import fingerprint, global_generators
+from .source import SampleSource
 from .wrappers import unsubset
 
 _PROBATION = 256  # This many samples are all compared. After that, two of each batch are.
@@ -23,7 +23,7 @@ def is_batched(dataset: Any) -> bool:
 
 
 class Batching:
-    def __init__(self, source: Source, warn: Callable[[str], None]) -> None:
+    def __init__(self, source: SampleSource, warn: Callable[[str], None]) -> None:
         self._source = source
         self._warn = warn
         self._agreed = self._batches = 0

@@ -9,30 +9,31 @@ from typing import Any, TypeVar
 import torch
 
 from ..data.packing import Packed, unpack_copy
-from ..job import JobError
-from ..messages import Clock, Phase, RowFinished, RowKey
+from ..errors import JobError
+from ..phases import Clock, Phase
 from ..schedule import split
 from ..state.objects import persistent_buffers
-from .host import Host
+from .backend import Backend
+from .protocol import RowFinished, RowKey
 
 Row = TypeVar("Row")
 
 
 class EvaluationPhase:
     def __init__(
-        self, host: Host, name: str | None = None, calls: Iterator[int] | None = None
+        self, backend: Backend, name: str | None = None, calls: Iterator[int] | None = None
     ) -> None:
-        self.step = host.position.step
+        self.step = backend.position.step
         """The step after which this evaluation runs; 0 for the initial one."""
-        self._host = host
-        self._sizes = host.setting.lengths.sets
+        self._backend = backend
+        self._sizes = backend.assignment.lengths.sets
         self._name = name
         self._calls = calls or itertools.count()
 
     def __getitem__(self, name: str) -> "EvaluationPhase":
         if name not in self._sizes:
             raise JobError(f"there is no evaluation set {name!r}, only {list(self._sizes)}")
-        return EvaluationPhase(self._host, name, self._calls)
+        return EvaluationPhase(self._backend, name, self._calls)
 
     def __iter__(self) -> Iterator[str]:
         """The names of the sets."""
@@ -48,36 +49,42 @@ class EvaluationPhase:
 
         Only what `fn` returns counts: after a restart it is not called for groups that it finished.
         """
-        host, source, call = self._host, self._source(), next(self._calls)
-        if host.position.evaluated or host.position.step != self.step or not host.job.evaluation:
+        backend, source, call = self._backend, self._source(), next(self._calls)
+        if (
+            backend.position.evaluated
+            or backend.position.step != self.step
+            or not backend.job.evaluation
+        ):
             raise JobError(f"the evaluation after step {self.step} is over")
-        groups = split(range(self.size), host.job.evaluation.batch_size)
-        own = range(host.group.rank, len(groups), host.group.ranks)
+        groups = split(range(self.size), backend.job.evaluation.batch_size)
+        own = range(backend.group.rank, len(groups), backend.group.ranks)
         keys = [RowKey(self.step, call, source, at) for at in own]
-        host.return_abandoned()  # Before any collective: a peer may be waiting for those slots.
-        with torch.no_grad(), _in_eval_mode(host):
-            self._compute(fn, [key for key in keys if key not in host.rows], groups)
-        rows = [host.rows.pop(key) for key in keys]
-        calls, by_rank = zip(*host.group.gather(((call, source), rows)), strict=True)
+        backend.return_abandoned()  # Before any collective: a peer may be waiting for those slots.
+        with torch.no_grad(), _in_eval_mode(backend):
+            self._compute(fn, [key for key in keys if key not in backend.rows], groups)
+        rows = [backend.rows.pop(key) for key in keys]
+        calls, by_rank = zip(*backend.group.gather(((call, source), rows)), strict=True)
         if len(set(calls)) > 1:
             raise JobError("every rank must make the same calls of evaluation.map, in one order")
-        host.seed("mapped", self.step, call)  # Alike, whichever groups were reused.
+        backend.seed("mapped", self.step, call)  # Alike, whichever groups were reused.
         ranks = len(by_rank)
         return [unpack_copy(by_rank[at % ranks][at // ranks]) for at in range(len(groups))]
 
     def _compute(self, fn: Callable[[Any], Any], keys: list[RowKey], groups: list[range]) -> None:
-        host, source = self._host, self._source()
-        staged = host.groups(source, [groups[key.group] for key in keys])
+        backend, source = self._backend, self._source()
+        staged = backend.groups(source, [groups[key.group] for key in keys])
         with contextlib.closing(staged):
             for key, group in zip(keys, staged, strict=True):
-                host.vitals.begin(Clock.FIRST_GROUP if key is keys[0] else Clock.GROUP, self.step)
+                backend.vitals.begin(
+                    Clock.FIRST_GROUP if key is keys[0] else Clock.GROUP, self.step
+                )
                 try:
-                    batch = host.batch(source, group, "group", *key)
-                    host.vitals.phase = Phase.EVALUATION
-                    host.rows[key] = _pack(fn(batch))
+                    batch = backend.batch(source, group, "group", *key)
+                    backend.vitals.phase = Phase.EVALUATION
+                    backend.rows[key] = _pack(fn(batch))
                 finally:
-                    host.vitals.rest()
-                host.report(RowFinished(key, host.rows[key]))
+                    backend.vitals.rest()
+                backend.report(RowFinished(key, backend.rows[key]))
 
     def _source(self) -> str:
         if self._name is None and len(self._sizes) > 1:
@@ -93,15 +100,15 @@ def _pack(row: object) -> bytes:
 
 
 @contextlib.contextmanager
-def _in_eval_mode(host: Host) -> Iterator[None]:
-    roots = [*host.kept.of_type(torch.nn.Module), *host.group.models]
+def _in_eval_mode(backend: Backend) -> Iterator[None]:
+    roots = [*backend.kept.of_type(torch.nn.Module), *backend.group.models]
     modes = {module: module.training for root in roots for module in root.modules()}
     places = [
         (module, name, buffer, buffer.clone())
         for module in modes
         for name, buffer in persistent_buffers(module)
     ]
-    host.group.broadcast(buffer for _, _, buffer, _ in places)
+    backend.group.broadcast(buffer for _, _, buffer, _ in places)
     for root in roots:
         root.eval()
     try:

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..code import importer
 from ..data.digest import digest
 from ..data.generators import GENERATORS, global_generators
 from ..data.packing import fresh_bytes
+from ..origin import is_users
 from ..state.objects import has_state, modules_of, state_of, unwrap
-from .host import Host
+from .backend import Backend
 from .step import Step
 
 _PLAIN = (int, float, str, list, tuple, dict, set, deque, np.ndarray, np.generic, type(None))
@@ -34,28 +34,28 @@ Entry = tuple[str, str, Any]
 
 
 class Audit:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def before(self, step: Step) -> None:
-        host = self._host
-        if host.group.rank == 0 and step.number - 1 in host.setting.kill_after:
+        backend = self._backend
+        if backend.group.rank == 0 and step.number - 1 in backend.assignment.kill_after:
             os.kill(os.getpid(), signal.SIGKILL)
         entries = list(self._state())
         for ids in step._parts:
-            unit = host.unit(ids.start)
+            unit = backend.unit(ids.start)
             slots = (slot for first, count in unit.runs for slot in range(first, first + count))
             for sample_id, slot in zip(ids, slots, strict=True):
-                sample = host.stager.ring.sample(slot, fresh_bytes)
+                sample = backend.stager.ring.sample(slot, fresh_bytes)
                 entries.append(("sample", str(sample_id), sample))
         self._write(step.number, entries)
 
     def after(self) -> None:
-        self._write(self._host.position.step + 1, list(self._state()))
+        self._write(self._backend.position.step + 1, list(self._state()))
 
     def _state(self) -> Iterator[Entry]:
-        kept = self._host.kept
-        if self._host.group.rank:
+        kept = self._backend.kept
+        if self._backend.group.rank:
             return
         for name, value in kept.objects.items():
             yield "kept", name, state_of(value)
@@ -63,7 +63,7 @@ class Audit:
         yield "kept", "run.state", kept.run_state
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "_live":
-            if importer.is_users(frame.f_code.co_filename):
+            if is_users(frame.f_code.co_filename):
                 for name, value in {**frame.f_globals, **frame.f_locals}.items():
                     yield from self._loose(name, value)
             frame = frame.f_back
@@ -81,7 +81,7 @@ class Audit:
 
     def _loose(self, name: str, value: Any) -> Iterator[Entry]:
         """For something that the loop can see, unless it is kept."""
-        kept, label = self._host.kept, f"{name} ({type(value).__name__})"
+        kept, label = self._backend.kept, f"{name} ({type(value).__name__})"
         if name.startswith("__") or id(unwrap(value)) in kept.addresses:
             return
         if has_state(value) and not isinstance(value, random.SystemRandom):
@@ -99,7 +99,7 @@ class Audit:
                     yield "variable", f"{name}.{key}", item
 
     def _write(self, step: int, entries: list[Entry]) -> None:
-        with open(f"{self._host.setting.audit}.{self._host.group.rank}", "a") as file:
+        with open(f"{self._backend.assignment.audit}.{self._backend.group.rank}", "a") as file:
             for kind, name, value in entries:
                 print(json.dumps([step, kind, name, digest(value)]), file=file)
 
@@ -116,5 +116,5 @@ def _is_small(value: Any) -> bool:
 
 def _is_users(value: Any) -> bool:
     """Whether it is an instance, with attributes, of one of the user's classes or a namespace."""
-    own = importer.is_users(getattr(sys.modules.get(type(value).__module__), "__file__", None))
+    own = is_users(getattr(sys.modules.get(type(value).__module__), "__file__", None))
     return (own or isinstance(value, SimpleNamespace | Namespace)) and hasattr(value, "__dict__")

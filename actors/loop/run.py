@@ -11,16 +11,17 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..coordinator.protocol import Sums
+from ..data.datasets import build
 from ..data.generators import global_generators, preserved
-from ..job import JobError
-from ..loader.datasets import build
-from ..messages import Clock, Entered, Phase
+from ..errors import JobError
+from ..phases import Clock, Phase
 from ..runtime.descriptors import shared_memory
 from ..schedule import TRAINING
 from ..state import checkpoint, snapshot
 from .audit import Audit
+from .backend import Backend
 from .evaluation import EvaluationPhase
-from .host import Host
+from .protocol import Entered
 from .step import Step
 
 Evaluate = Callable[[EvaluationPhase], object]
@@ -32,52 +33,52 @@ _WARM_UP_UPDATES = 12  # Capturing a CUDA graph under DDP takes eleven.
 class Run:
     """One incarnation's view of the run."""
 
-    def __init__(self, host: Host) -> None:
-        setting = host.setting
-        self.device: torch.device = host.group.device
-        self.rank: int = host.group.rank
-        self.ranks: int = setting.ranks
-        self.dir = Path(setting.directory)
-        self.id: str = setting.run_id
-        self.total_steps: int = setting.schedule.total_steps
-        self.epoch_steps: int | None = setting.schedule.epoch_steps
-        self._host = host
+    def __init__(self, backend: Backend) -> None:
+        assignment = backend.assignment
+        self.device: torch.device = backend.group.device
+        self.rank: int = backend.group.rank
+        self.ranks: int = assignment.ranks
+        self.dir = Path(assignment.directory)
+        self.id: str = assignment.run_id
+        self.total_steps: int = assignment.schedule.total_steps
+        self.epoch_steps: int | None = assignment.schedule.epoch_steps
+        self._backend = backend
         self._logged: dict[str, list[float | torch.Tensor]] = defaultdict(list)
         self._step: Step | None = None
         self._entered = self._looping = self._stop = False
         self._unprotected_updates = 0
-        self._warn = host.warn
+        self._warn = backend.warn
         register_optimizer_step_pre_hook(self._before_update)
 
     @property
     def state(self) -> dict[str, Any]:
         """Plain values that survive, such as the best score. Restored before `train` is called."""
-        return self._host.kept.run_state
+        return self._backend.kept.run_state
 
     @state.setter
     def state(self, values: dict[str, Any]) -> None:
-        self._host.kept.run_state = values
+        self._backend.kept.run_state = values
 
     @property
     def completed_steps(self) -> int:
-        return self._host.position.step
+        return self._backend.position.step
 
     @functools.cached_property
     def dataset(self) -> Any:
         """The training dataset, built in this process on first use."""
         with preserved(global_generators()):
-            return build(self._host.job, TRAINING)
+            return build(self._backend.job, TRAINING)
 
     def keep(self, **objects: Any) -> None:
         """Names what survives. The objects are restored on entering `run.steps()`."""
         if self._entered:
             raise JobError("run.keep must come before the loop over run.steps()")
         for name, value in objects.items():
-            self._host.kept.add(name, value)
+            self._backend.kept.add(name, value)
 
     def parallel(self, model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
         """The model under DistributedDataParallel; the model itself when there is one rank."""
-        return self._host.group.parallel(model, ddp_options)
+        return self._backend.group.parallel(model, ddp_options)
 
     def log(self, **numbers: Any) -> None:
         """Records numbers or scalar tensors, averaged over the step's calls and the ranks."""
@@ -106,13 +107,13 @@ class Run:
             raise JobError(f"run.save takes a name without a folder, not {name!r}")
         path = self.dir / f"{name.removesuffix('.pt')}.pt"
         if self.rank == 0:
-            host = self._host
-            step = self._step.number if self._step else host.position.step
+            backend = self._backend
+            step = self._step.number if self._step else backend.position.step
             position = {"step": step, "evaluated": True, "stopping": False}
-            at_boundary = host.vitals.phase == Phase.AFTER_THE_LOOP
-            block = host.setting.facts | position | {"at_boundary": at_boundary}
+            at_boundary = backend.vitals.phase == Phase.AFTER_THE_LOOP
+            block = backend.assignment.facts | position | {"at_boundary": at_boundary}
             buffer = snapshot.Buffer(shared_memory("saving"))
-            buffer.write(host.kept.capture(at_boundary))
+            buffer.write(backend.kept.capture(at_boundary))
             buffer.release()
             checkpoint.write(path, buffer.descriptor, block)
         return path
@@ -124,73 +125,73 @@ class Run:
         try:
             yield from self._steps(evaluate)
         except GeneratorExit:  # The loop was left by `break`.
-            self._host.kept.on_loop_ended()
+            self._backend.kept.on_loop_ended()
             raise
         finally:
             self._looping = False
-        self._host.losses.collect(wait=True)
-        self._host.kept.on_loop_ended()
+        self._backend.losses.collect(wait=True)
+        self._backend.kept.on_loop_ended()
 
     def _steps(self, evaluate: Evaluate | None) -> Iterator[Step]:
-        host, schedule = self._host, self._host.setting.schedule
-        audit = Audit(host) if host.setting.audit else None
-        clock, first = Clock.FIRST_STEP, host.position.step + 1
+        backend, schedule = self._backend, self._backend.assignment.schedule
+        audit = Audit(backend) if backend.assignment.audit else None
+        clock, first = Clock.FIRST_STEP, backend.position.step + 1
         if self._stop:  # Before the loop, where the ranks have not agreed on anything yet.
             self._warn("run.stop() came before the loop, so it takes effect after the next step")
-        while not schedule.is_final(host.position):
-            if schedule.evaluation_due(host.position):
+        while not schedule.is_final(backend.position):
+            if schedule.evaluation_due(backend.position):
                 self._evaluate(evaluate)
                 continue
-            number = host.position.step + 1
-            host.await_step(number)
-            step = self._step = Step(host, number)
+            number = backend.position.step + 1
+            backend.await_step(number)
+            step = self._step = Step(backend, number)
             if audit:
                 audit.before(step)
-            host.vitals.begin(clock, number)
-            host.vitals.phase = Phase.FORWARD
+            backend.vitals.begin(clock, number)
+            backend.vitals.phase = Phase.FORWARD
             started_s = time.perf_counter()
-            if number - first in _COMPARED_AFTER_STEPS and host.group.models:
+            if number - first in _COMPARED_AFTER_STEPS and backend.group.models:
                 self._compare_ranks()
-            host.group.begin_step()
-            host.seed("step", number)
+            backend.group.begin_step()
+            backend.seed("step", number)
             try:
                 yield step
                 self._read_logged()  # This waits for the GPU, so the clock must still be running.
             finally:
-                host.vitals.rest()
-                host.seconds["training"] += time.perf_counter() - started_s
+                backend.vitals.rest()
+                backend.seconds["training"] += time.perf_counter() - started_s
             self._finish_step(step, left=False)
             clock = Clock.STEP
         if audit:
             audit.after()
-        host.seed("end")
-        host.vitals.phase = Phase.AFTER_THE_LOOP
+        backend.seed("end")
+        backend.vitals.phase = Phase.AFTER_THE_LOOP
 
     def _enter(self, evaluate: Evaluate | None) -> None:
-        host = self._host
+        backend = self._backend
         if self._entered:
             raise JobError("train may loop over run.steps() only once")
         self._entered = True
-        if host.setting.schedule.evaluates and evaluate is None:
+        if backend.assignment.schedule.evaluates and evaluate is None:
             self._warn("the job has an Evaluation, but run.steps() was given no function for it")
-        if self.ranks > 1 and not host.group.models and self.total_steps:
+        if self.ranks > 1 and not backend.group.models and self.total_steps:
             self._warn("run.parallel was not called, so the ranks do not share their gradients")
-        host.vitals.phase = Phase.RESTORE
-        done = host.kept.restore()
-        host.enter(Entered(str(self.device), done, self._take_logged()))
+        backend.vitals.phase = Phase.RESTORE
+        done = backend.kept.restore()
+        backend.enter(Entered(str(self.device), done, self._take_logged()))
 
     def _evaluate(self, evaluate: Evaluate | None) -> None:
-        host, started_s = self._host, time.perf_counter()
-        host.vitals.phase = Phase.EVALUATION
-        host.seed("evaluation", host.position.step)
+        backend, started_s = self._backend, time.perf_counter()
+        backend.vitals.phase = Phase.EVALUATION
+        backend.seed("evaluation", backend.position.step)
         if evaluate:
-            evaluate(EvaluationPhase(host))
-        host.rows.clear()
-        host.seconds["evaluation"] += time.perf_counter() - started_s
-        host.finish(host.position.step, True, self._take_logged(), self._stop, False)
+            evaluate(EvaluationPhase(backend))
+        backend.rows.clear()
+        backend.seconds["evaluation"] += time.perf_counter() - started_s
+        backend.finish(backend.position.step, True, self._take_logged(), self._stop, False)
 
     def _compare_ranks(self) -> None:
-        if not self._host.group.parameters_agree():
+        if not self._backend.group.parameters_agree():
             self._warn(
                 "the ranks' parameters have drifted apart; run every forward pass through what "
                 "run.parallel returned, call step.backward once after each, and do not leave "
@@ -199,7 +200,7 @@ class Run:
 
     def _finish_step(self, step: Step, left: bool) -> None:
         step._over = True
-        self._host.finish(step.number, False, self._take_logged(), self._stop, left)
+        self._backend.finish(step.number, False, self._take_logged(), self._stop, left)
         self._step = None
 
     def _conclude(self) -> Sums:
@@ -208,7 +209,7 @@ class Run:
             raise JobError("train returned without looping over run.steps()")
         if self._step:
             self._finish_step(self._step, left=True)
-        elif not self._host.setting.schedule.is_final(self._host.position):
+        elif not self._backend.assignment.schedule.is_final(self._backend.position):
             raise JobError("train caught an error from run.steps(), and returned in mid-run")
         return self._take_logged()
 
@@ -222,8 +223,8 @@ class Run:
         return sums
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
-        host = self._host
-        host.before_update()
+        backend = self._backend
+        backend.before_update()
         self._unprotected_updates += not self._looping
         if self._unprotected_updates == _WARM_UP_UPDATES + 1 and not self._looping:
             self._warn(
@@ -232,9 +233,9 @@ class Run:
             )
         if self._step is None or not self._looping:
             return
-        host.vitals.phase = Phase.UPDATE
+        backend.vitals.phase = Phase.UPDATE
         # A kept wrapper, such as Lookahead, shares the groups of the optimizer inside it.
-        groups = (getattr(kept, "param_groups", None) for kept in host.kept.objects.values())
+        groups = (getattr(kept, "param_groups", None) for kept in backend.kept.objects.values())
         if not any(kept is optimizer.param_groups for kept in groups):
             self._warn(
                 f"an optimizer ({type(optimizer).__name__}) steps but is not kept, so a restart "

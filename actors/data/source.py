@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset
 
-from ..data.generators import find_generators, fingerprint, global_generators, preserved, reseed
-from ..data.sample_seeds import SampleSeeder
-from ..data.seeds import derive, seed_generators
-from ..job import JobError
+from ..errors import JobError
+from .generators import find_generators, fingerprint, global_generators, preserved, reseed
+from .sample_seeds import SampleSeeder
+from .seeds import derive, seed_generators
 from .wrappers import member_at, unsubset, with_epochs
 
 _SEARCHED_AFTER = frozenset(
@@ -63,7 +63,7 @@ class OwnGenerators:
         return new
 
 
-class Source:
+class SampleSource:
     def __init__(self, dataset: Any, origins: dict[int, tuple[Any, bytes]]) -> None:
         """`origins` has each generator's first state. It is shared, as generators may be."""
         self.dataset = dataset

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..job import JobError
-from ..messages import Phase
-from ..schedule import TRAINING, share, split
-from .host import Host
+from ..errors import JobError
+from ..phases import Phase
+from ..schedule import TRAINING, split
+from .backend import Backend
 
 
 class LossLimitExceeded(ArithmeticError):
@@ -19,43 +19,42 @@ class LossLimitExceeded(ArithmeticError):
 class Step:
     """What `run.steps()` yields."""
 
-    def __init__(self, host: Host, number: int) -> None:
-        setting, schedule = host.setting, host.setting.schedule
+    def __init__(self, backend: Backend, number: int) -> None:
+        assignment, schedule = backend.assignment, backend.assignment.schedule
         self.number = number
         self.epoch = schedule.epoch(number)
         self.ends_epoch = bool(schedule.epoch_steps and number % schedule.epoch_steps == 0)
-        self.replayed = number <= setting.highest_step
-        places = share(schedule.batch_size, setting.ranks, host.group.rank)
-        first = (number - 1) * schedule.batch_size
-        self._parts = split(range(first + places.start, first + places.stop), setting.microbatch)
-        self._host = host
+        self.replayed = number <= assignment.highest_step
+        own = schedule.batches.share(number, assignment.ranks, backend.group.rank)
+        self._parts = split(own, assignment.microbatch)
+        self._backend = backend
         self._passes = 0
         self._pass: _Pass | None = None
         self._weighted = self._over = False
 
     def microbatches(self) -> Iterator[Any]:
         """This rank's share of the batch, on `run.device`. Call it again for another pass."""
-        host, number = self._host, self._passes
+        backend, number = self._backend, self._passes
         self._passes += 1
-        current = self._pass = _Pass(host)
-        host.group.begin_pass()
+        current = self._pass = _Pass(backend, self.number)
+        backend.group.begin_pass()
         try:
             for ids in self._parts:
                 if self._over:
                     raise JobError(f"step {self.number} is over, so its samples are gone")
                 current.begin(len(ids), last=ids is self._parts[-1])
-                host.vitals.phase = Phase.LOADING
-                staged = host.microbatch(ids.start)
-                batch = host.batch(TRAINING, staged, "microbatch", ids.start, number)
+                backend.vitals.phase = Phase.LOADING
+                staged = backend.microbatch(ids.start)
+                batch = backend.batch(TRAINING, staged, "microbatch", ids.start, number)
                 del staged
-                host.vitals.phase = Phase.FORWARD
+                backend.vitals.phase = Phase.FORWARD
                 yield batch
                 del batch
             current.end()
-            host.seed("pass", self.number, number)
-            host.vitals.phase = Phase.UPDATE
+            backend.seed("pass", self.number, number)
+            backend.vitals.phase = Phase.UPDATE
         finally:
-            host.group.synchronise_gradients(True)
+            backend.group.synchronise_gradients(True)
             if self._pass is current and len(self._parts) > 1:
                 self._pass = None
 
@@ -77,12 +76,12 @@ class Step:
             if self._weighted:
                 raise JobError("step.backward takes a weight in only one pass of a step")
             self._weighted = True
-        self._host.vitals.phase = Phase.BACKWARD
+        self._backend.vitals.phase = Phase.BACKWARD
         weight = None if weight is None else float(weight)
         self._pass.backward(loss, weight, scaler, options)
         if weight != 0:  # A mean over no items is NaN, and does no harm.
-            self._host.losses.note(self.number, loss)
-        self._host.vitals.phase = Phase.FORWARD
+            self._backend.losses.note(self.number, loss)
+        self._backend.vitals.phase = Phase.FORWARD
 
     def _is_between_microbatches(self) -> bool:
         return self._pass is not None and self._pass.is_partial
@@ -95,9 +94,10 @@ class _Pass:
     in units of the largest weight so far, which keeps each factor near 1 for fp16's sake.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, backend: Backend, step: int) -> None:
         self.weight: float | None = None
-        self._host = host
+        self._batch_size = len(backend.assignment.schedule.batches.ids(step))
+        self._backend = backend
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
         self._unit = 0.0
@@ -113,10 +113,10 @@ class _Pass:
     def begin(self, size: int, last: bool) -> None:
         self._check_gradients()
         self._size, self._last, self._calls_before = size, last, self._calls
-        self._host.group.synchronise_gradients(last)
+        self._backend.group.synchronise_gradients(last)
 
     def end(self) -> None:
-        if self.is_partial and self._host.group.ranks > 1:
+        if self.is_partial and self._backend.group.ranks > 1:
             raise JobError(
                 "with several ranks the last microbatch must call step.backward, since that is "
                 "when gradients are synchronised; if it is to add nothing, give it a weight of 0 "
@@ -129,11 +129,11 @@ class _Pass:
     def backward(
         self, loss: torch.Tensor, weight: float | None, scaler: Any, options: dict[str, Any]
     ) -> None:
-        group = self._host.group
+        group = self._backend.group
         if self._calls and (weight is None) != (self.weight is None):
             raise JobError("give step.backward a weight in every call of a pass, or in none")
         self._check_gradients()
-        limit = self._host.setting.policy.loss_limit
+        limit = self._backend.assignment.policy.loss_limit
         if limit is not None and weight != 0:
             value = loss.item()
             if not math.isfinite(value) or value > limit:
@@ -141,7 +141,7 @@ class _Pass:
         if weight is not None:
             factor = self._weigh(loss, weight)
         else:
-            factor = self._size * group.ranks / self._host.job.batch_size  # DDP averages.
+            factor = self._size * group.ranks / self._batch_size  # DDP averages.
             if limit is not None and self._last:
                 group.sum(0)  # No rank goes on to its optimizer until all have passed the limit.
         self._calls += 1
@@ -167,7 +167,7 @@ class _Pass:
         if not weight or not self._last:
             self._find_leaves(loss)
         if self._last:
-            self._normalise(self._host.group.sum(self.weight) / self._host.group.ranks)
+            self._normalise(self._backend.group.sum(self.weight) / self._backend.group.ranks)
         elif weight > 2 * self._unit:
             self._rescale(weight)
         return weight / self._unit if weight else 0.0
@@ -175,8 +175,8 @@ class _Pass:
     def _find_leaves(self, loss: torch.Tensor) -> None:
         found = list(_leaves(loss))
         if not self._leaves:  # Re-entrant checkpointing hides parameters from the graph.
-            found += self._host.kept.parameters()
-            found += (p for model in self._host.group.models for p in model.parameters())
+            found += self._backend.kept.parameters()
+            found += (p for model in self._backend.group.models for p in model.parameters())
         for leaf in found:
             if leaf.requires_grad and leaf.is_leaf and id(leaf) not in self._leaves:
                 self._leaves[id(leaf)] = leaf
@@ -209,7 +209,7 @@ class _Pass:
                 return
 
     def _is_trained(self, leaf: torch.Tensor) -> bool:
-        kept = self._host.kept.parameters()
+        kept = self._backend.kept.parameters()
         return isinstance(leaf, torch.nn.Parameter) or any(leaf is other for other in kept)
 
     def _check_gradients(self) -> None:

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 
 from ..data.seeds import derive
-from ..messages import Setting
 from ..runtime.descriptors import Descriptor
+from .protocol import Assignment
 
 _ENTRY = struct.Struct("dQ")  # The tag comes last, so that half an entry is no entry.
 _STEPS, _CALLS = 2048, 32
@@ -27,17 +27,19 @@ _CPU_TOLERANCE, _GPU_TOLERANCE, _GPU_LATER_TOLERANCE = 1e-6, 1e-4, 2e-2
 
 class Losses:
     def __init__(
-        self, memory: Descriptor, setting: Setting, rank: int, warn: Callable[[str], None]
+        self, memory: Descriptor, assignment: Assignment, rank: int, warn: Callable[[str], None]
     ) -> None:
         self.compared = self.differing = 0
-        size_bytes = len(setting.own_ranks) * _RANK_BYTES
+        size_bytes = len(assignment.own_ranks) * _RANK_BYTES
         if os.fstat(memory.fileno()).st_size < size_bytes:
             os.ftruncate(memory.fileno(), size_bytes)
-        offset = setting.own_ranks.index(rank) * _RANK_BYTES
+        offset = assignment.own_ranks.index(rank) * _RANK_BYTES
         self._data = mmap.mmap(memory.fileno(), _RANK_BYTES, offset=offset)
-        self._tag = derive(setting.generation, setting.ranks, setting.microbatch or 0, rank)
-        self._first_step = setting.position.step + 1
-        self._where = f" on rank {rank}" * (setting.ranks > 1)
+        self._tag = derive(
+            assignment.generation, assignment.ranks, assignment.microbatch or 0, rank
+        )
+        self._first_step = assignment.position.step + 1
+        self._where = f" on rank {rank}" * (assignment.ranks > 1)
         self._warn = warn
         self._step = self._call = 0
         self._is_finite = True

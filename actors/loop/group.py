@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.packing import is_plain
+from ..errors import JobError
 from ..hosts.protocol import Meeting
 from ..hosts.store import TIMEOUT, connect
-from ..job import JobError
 from ..runtime.descriptors import Descriptor
 from ..state.objects import persistent_buffers
 

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .code import Code
-from .job import JobError
-from .messages import ARCHIVIST, Open, Refusal, Torn, Write, Written
-from .runtime.actor import Actor
-from .runtime.errors import Fault
-from .state import checkpoint, snapshot
-from .templates import import_job
+from ..errors import JobError, Refusal
+from ..runtime.actor import Actor
+from ..runtime.errors import Fault
+from ..state import checkpoint, snapshot
+from ..template.actor import import_job
+from ..template.code import Code
+from .protocol import ARCHIVIST, Open, Torn, Write, Written
 
 
 class Archivist(Actor):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from .job import JobError
-from .runtime.descriptors import Descriptor
+from ..errors import JobError
+from ..runtime.descriptors import Descriptor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CHECKED_BYTES = 1 << 24

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..job import JobError
+from ..errors import JobError
 
 # These follow from a scheduler's progress, or from settings that are compared in their own right.
 _NOT_SETTINGS = {"params", "param_names", "last_epoch", "_step_count", "_last_lr"}

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from .code import importer
+from ..origin import is_users
 
 _MOST_FILES = 256
 _MOST_BYTES = 1 << 20  # A larger file goes by its size and time.
@@ -54,7 +54,7 @@ class Reads:
     def _note(self, path: str, fd: int) -> None:
         status = os.fstat(fd)
         ignored = path.startswith(self._ignored) or any(part in path for part in _CACHES)
-        if ignored or path.endswith(".py") or not importer.is_users(path):
+        if ignored or path.endswith(".py") or not is_users(path):
             return
         if status.st_size > _MOST_BYTES:
             self.checksums.setdefault(path, f"{status.st_size} {status.st_mtime_ns}")

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.digest import digest
-from ..data.generators import find_generators, get_state, is_unseeded, preserved, reseed, set_state
-from ..data.seeds import Words, derive, seed_generators
-from ..job import JobError
+from ..errors import JobError
+from .digest import digest
+from .generators import find_generators, get_state, is_unseeded, preserved, reseed, set_state
+from .seeds import Words, derive, seed_generators
 from .source import Epochs
 
 _REMEMBERED = 4

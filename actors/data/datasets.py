@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ..data.augmentation.values import in_worker
-from ..data.generators import noting_unseeded
-from ..data.order import permute
-from ..data.seeds import Words, derive, scramble, seed_generators
-from ..data.streams.declaration import Streams
-from ..job import Job, JobError, check_dataset, is_factory
-from ..messages import Lengths
+from ..errors import JobError
+from ..job import Job, check_dataset, is_factory
+from ..plugins import GroupedFactory
 from ..schedule import TRAINING
 from .batching import Batching, is_batched
+from .generators import noting_unseeded
+from .lengths import Lengths
+from .order import permute
 from .sampling import Sampling
-from .source import Epochs, Source
+from .seeds import Words, derive, scramble, seed_generators
+from .source import Epochs, SampleSource
 from .wrappers import overlap, with_epochs
 
 _BLOCK = 4096  # IDs are looked up this many at a time.
@@ -32,7 +32,7 @@ def build(job: Job, source: str) -> Any:
         seed_generators(derive(job.seed, "dataset", source))
         with noting_unseeded():
             data = data()
-        if isinstance(data, Streams):
+        if isinstance(data, GroupedFactory):
             raise JobError("give tenure.Streams as the data itself, not a function that returns it")
         check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data)
     return data
@@ -49,8 +49,8 @@ class Datasets:
         self.by_source = {name: build(job, name) for name in names}
         self._sizes = {name: _length(data) for name, data in self.by_source.items()}
         origins: dict[int, tuple[Any, bytes]] = {}
-        self._has_streams = isinstance(job.data, Streams)
-        self._sources = {name: Source(data, origins) for name, data in self.by_source.items()}
+        self._has_streams = isinstance(job.data, GroupedFactory)
+        self._sources = {name: SampleSource(data, origins) for name, data in self.by_source.items()}
         self._batchings = {
             name: Batching(source, warn)
             for name, source in self._sources.items()
@@ -87,7 +87,7 @@ class Datasets:
             if has_epochs:
                 self._enter_epoch(source, sample_id)
             return (
-                load(index, seed) if recipe is None else in_worker(recipe, load(index, seed), seed)
+                load(index, seed) if recipe is None else recipe.in_worker(load(index, seed), seed)
             )
 
         return fetch

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from ..data.digest import digest
+from .digest import digest
 
 _COMPARED_ROWS = 16
 

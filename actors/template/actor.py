@@ -6,33 +6,30 @@ each of those breaks the forks.
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..data.generators import noting_unseeded
+from ..data.seeds import derive, seed_generators
+from ..errors import Refusal, refusal_of
+from ..job import Job, JobSummary
+from ..runtime.birth import import_for_good
+from ..runtime.child import Blueprint
+from ..runtime.descriptors import open_descriptors
+from ..runtime.template import Template
 from .code import Code, importer
-from .data.generators import noting_unseeded
-from .data.seeds import derive, seed_generators
 from .files import Reads, open_files
 from .forkability import examine
-from .job import Job, JobError, Outline
-from .messages import TEMPLATE, Describe, Description, Refusal
-from .runtime.birth import import_for_good
-from .runtime.descriptors import open_descriptors
-from .runtime.errors import Fault
-from .runtime.template import Template
+from .protocol import TEMPLATE, Describe, Description
 
-# What a consumer would otherwise import on its way to its first step, at each restart.
+# What torch would otherwise import on a consumer's way to its first step, at each restart.
 _WARM = (
     "torch._dynamo",
-    "torch.distributed",
     "torch.distributed.tensor",
     "torch.fx.experimental.symbolic_shapes",
     "torch.profiler._cupti_monitor",
-    "numpy.random",
-    ".archivist",
-    ".consumer.actor",
-    ".loader.worker",
 )
 
 
@@ -71,20 +68,18 @@ def import_job(code: Code) -> Job:
     return job
 
 
-def refusal_of(error: BaseException, doing: str) -> Refusal:
-    if isinstance(error, JobError):
-        return Refusal(str(error))
-    if isinstance(error, SystemExit):
-        return Refusal(f"{doing} ended in sys.exit({error.code!r})")
-    fault = Fault.of(error)
-    return Refusal(f"{doing} raised {fault.summary}", fault.traceback)
-
-
 class TorchTemplate(Template):
+    def __init__(self, blueprints: Sequence[Blueprint]) -> None:
+        """Imports torch, and the actors that are to be forked from here."""
+        self._blueprints = blueprints
+        super().__init__()
+
     def prepare(self) -> None:
         for module in _WARM:
             with contextlib.suppress(ModuleNotFoundError):  # Torch's private modules come and go.
-                import_for_good(module, __package__)
+                import_for_good(module)
+        for blueprint in self._blueprints:
+            import_for_good(blueprint.factory.partition(":")[0])
 
 
 class JobTemplate(Template):
@@ -98,7 +93,7 @@ class JobTemplate(Template):
         self._description: Description | Refusal
         try:
             with Reads() as reads:
-                outline = Outline.of(import_job(self._code))
+                outline = JobSummary.of(import_job(self._code))
         except (Exception, SystemExit) as error:
             self._description = refusal_of(error, f"importing {self._code.path}")
         else:

@@ -13,18 +13,18 @@ import attrs
 import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
-from ..data.augmentation.values import on_device
 from ..data.fields import field, with_field
-from ..data.layout import Field
 from ..data.packing import Bytes, bytes_of, is_plain, tensor_over
-from ..data.ring import Ring
 from ..data.seeds import derive, seed_generators
-from ..data.streams.batch import StreamBatch, stack_streams
 from ..data.trees import map_leaves
-from ..job import Evaluation, Job, JobError
-from ..ledger.protocol import Runs
-from ..messages import Phase
+from ..errors import JobError
+from ..job import Evaluation, Job
+from ..phases import Phase
+from ..plugins import Stackable
 from ..runtime.vitals import Vitals
+from ..slots.handle import Runs
+from ..slots.layout import Field
+from ..slots.ring import Ring
 from .pool import POOLED_FROM_BYTES, Pool
 
 
@@ -58,7 +58,7 @@ class Stager:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.generator = torch.cuda.default_generators[device.index] if self._stream else None
         self._collators = {**default_collate_fn_map, torch.Tensor: self._stack}
-        self._collators[StreamBatch] = lambda samples, **options: stack_streams(
+        self._collators[Stackable] = lambda samples, **options: samples[0].stack(
             samples, functools.partial(collate, **options)
         )
 
@@ -119,7 +119,7 @@ class Stager:
     def _augment(self, spec: Job | Evaluation, batch: Any, descriptors: Any) -> Any:
         if spec.augment is None or descriptors is None:
             return batch
-        return self._timed("augmentation", on_device, spec.augment, batch, descriptors)
+        return self._timed("augmentation", spec.augment.on_device, batch, descriptors)
 
     def _timed(self, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
         started_s = time.perf_counter()
@@ -199,7 +199,7 @@ class Stager:
 
 
 def _defers(spec: Job | Evaluation) -> bool:
-    return spec.augment is not None and spec.augment.defer != "none"
+    return spec.augment is not None and spec.augment.deferred_field is not None
 
 
 def _record_stream(leaf: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:

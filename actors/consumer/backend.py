@@ -5,45 +5,36 @@ from collections.abc import Generator
 
 import torch
 
-from ..coordinator.protocol import Agreed, Finished, Go, Halt, Ready, Sums
-from ..data.ring import Ring
-from ..files import Reads, open_files
+from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Sums
 from ..job import Job
-from ..ledger.protocol import Grant
-from ..messages import (
-    COORDINATOR,
-    LEDGER,
-    Appointment,
-    Entered,
-    FilesRead,
-    GpuMemory,
-    Halted,
-    Metered,
-    Phase,
-    Spare,
-    TakeSnapshot,
-)
+from ..ledger.protocol import LEDGER, Grant
+from ..loop.backend import Backend, Leave
+from ..loop.batches import Staged, Unit
+from ..loop.group import Group
+from ..loop.protocol import Entered
+from ..phases import Phase
 from ..runtime.actor import Mailroom, Quit
 from ..schedule import TRAINING, Position
-from .batches import Staged, Unit
+from ..slots.ring import Ring
+from ..template.files import Reads, open_files
+from ..template.protocol import FilesRead
 from .feed import Feed
-from .group import Group
-from .host import Host, Leave
+from .protocol import Appointment, GpuMemory, Halted, Metered, Spare, TakeSnapshot
 from .snapshotter import Snapshotter
 
 _METER_S = 0.1
 
 
-class SupervisedHost(Host):
+class SupervisedBackend(Backend):
     def __init__(
         self, job: Job, appointment: Appointment, mailroom: Mailroom, reads: Reads
     ) -> None:
-        setting, rank = appointment.setting, appointment.rank
-        local_rank = setting.own_ranks.index(rank)
-        group = Group(rank, setting.ranks, setting.cuda, appointment.rendezvous, local_rank)
+        assignment, rank = appointment.assignment, appointment.rank
+        local_rank = assignment.own_ranks.index(rank)
+        group = Group(rank, assignment.ranks, assignment.cuda, appointment.rendezvous, local_rank)
         ring = Ring(appointment.ring)
         memories = appointment.snapshot, appointment.losses
-        super().__init__(job, setting, group, ring, mailroom.vitals, *memories)
+        super().__init__(job, assignment, group, ring, mailroom.vitals, *memories)
         self._reads = reads
         self.rows.update(appointment.rows)
         self._mailroom = mailroom
@@ -53,7 +44,7 @@ class SupervisedHost(Host):
         )
         ledger = mailroom.connect("the ledger", appointment.ledger, LEDGER.accepts)
         self._feed = Feed(appointment, ledger, self.stager)
-        self._snapshotter = Snapshotter(setting, self.kept, self.vitals, self._to_coordinator)
+        self._snapshotter = Snapshotter(assignment, self.kept, self.vitals, self._to_coordinator)
         self._abandoned: list[tuple[str, int]] = []
         self._halting = appointment.halt_on_entry
         self._ready = self._permitted = self._steps = 0
@@ -156,7 +147,7 @@ class SupervisedHost(Host):
             self.report(Metered(self._steps, dict(self.seconds), self._gpu_memory(), *counts))
 
     def _gpu_memory(self) -> GpuMemory | None:
-        if not self.setting.cuda:
+        if not self.assignment.cuda:
             return None
         device, stats = self.group.device, torch.cuda.memory_stats(self.group.device)
         properties = torch.cuda.get_device_properties(device)
@@ -174,9 +165,9 @@ class SupervisedHost(Host):
         if self.group.rank == 0:
             snapshotter.settle(wait=False)
             if snapshotter.is_needed(position) or snapshotter.is_affordable(position):
-                self._snapshot(wait=self.setting.schedule.horizon(position) == position.step)
+                self._snapshot(wait=self.assignment.schedule.horizon(position) == position.step)
         self.meter()
-        if not self.setting.schedule.is_final(position):
+        if not self.assignment.schedule.is_final(position):
             self._obey()
 
     def _obey(self) -> None:

@@ -8,17 +8,16 @@ the same size would hit a stale one.
 import importlib.util
 import linecache
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
 import attrs
 
-from .job import Job, JobError
-from .runtime.errors import is_ours
+from ..errors import JobError
+from ..job import Job
+from ..origin import INSTALLED
 
 
 @attrs.frozen
@@ -60,13 +59,8 @@ class Importer:
         self.on_new: Callable[[Source], None] = lambda source: None
         self.module = ""
         self.job: Job | None = None
-        roots = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-        self._installed = tuple(os.path.join(root, "") for root in roots)
         self._loaded: set[str] = set()
         self._defined: dict[str, set[str]] = {}
-
-    def is_users(self, path: str | None) -> bool:
-        return bool(path and not path.startswith((*self._installed, "<")) and not is_ours(path))
 
     def can_import(self, module: str, name: str) -> bool:
         """Whether a process that has imported the job, and has not run `train`, would find it."""
@@ -84,7 +78,7 @@ class Importer:
             if spec is None or type(spec.loader) is not SourceFileLoader:
                 return spec
             origin = spec.loader.path
-            if origin.startswith(self._installed) or name.partition(".")[0] == "tenure":
+            if origin.startswith(INSTALLED) or name.partition(".")[0] == "tenure":
                 return spec
             self._record(name, origin)
         return self._spec(name)

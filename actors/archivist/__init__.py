@@ -1,0 +1,1 @@
+"""The archivist, which reads and writes checkpoint files."""

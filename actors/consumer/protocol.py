@@ -1,0 +1,94 @@
+"""What the supervisor and a consumer say to each other."""
+
+import attrs
+
+from ..coordinator.protocol import Sums
+from ..hosts.protocol import Meeting
+from ..loop.protocol import Assignment, Entered, RowFinished, RowKey
+from ..phases import Phase
+from ..runtime.child import Blueprint
+from ..runtime.descriptors import Descriptor
+from ..runtime.errors import Fault
+from ..slots.handle import RingHandle
+from ..template.code import Code
+from ..template.protocol import FilesRead, Imported, Warned
+
+
+@attrs.frozen
+class Appointment:
+    code: Code
+    assignment: Assignment
+    term: int
+    rank: int
+    ring: RingHandle
+    ledger: Descriptor
+    coordinator: Descriptor
+    rendezvous: Descriptor | Meeting | None
+    snapshot: Descriptor | None
+    losses: Descriptor
+    rows: dict[RowKey, bytes]
+    halt_on_entry: bool
+
+
+@attrs.frozen
+class Spare:
+    """The buffer for the next snapshot. It also says that the last one was acknowledged."""
+
+    buffer: int
+    memory: Descriptor
+    alive: tuple[int, ...]
+    """The consumer may keep these buffers mapped."""
+    carried_s: float = 0.0
+    """How long the last snapshot took to reach the other hosts."""
+
+
+@attrs.frozen
+class TakeSnapshot:
+    pass
+
+
+@attrs.frozen
+class GpuMemory:
+    uuid: str
+    total_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+
+
+@attrs.frozen
+class Metered:
+    """What an incarnation has spent so far."""
+
+    steps: int = 0
+    seconds: dict[str, float] = attrs.Factory(dict)
+    gpu: GpuMemory | None = None
+    losses_compared: int = 0
+    losses_differing: int = 0
+
+
+@attrs.frozen
+class Failed:
+    fault: Fault
+    phase: Phase
+    kind: str = "error"
+    """`error`, `refusal`, `exit`, `clean exit`, `memory`, or `connection` (a peer's doing)."""
+    shortfall_bytes: int | None = None
+    on_gpu: bool = False
+
+
+@attrs.frozen
+class Halted:
+    pass
+
+
+@attrs.frozen
+class Returned:
+    logged: Sums
+
+
+CONSUMER = Blueprint(
+    f"{__package__}.actor:Consumer",
+    (Spare, TakeSnapshot),
+    (Imported, FilesRead, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
+)

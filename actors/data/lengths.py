@@ -1,0 +1,16 @@
+"""What building a job's datasets shows."""
+
+import attrs
+
+
+@attrs.frozen
+class Lengths:
+    dataset: int | None
+    epoch: int | None
+    """Samples per epoch, the remainder included."""
+    order: str
+    """A digest of the sampler's first epoch, and how streams are grouped."""
+    sets: dict[str, int]
+    groups: dict[str, int] = attrs.Factory(dict)
+    """The length of each pairing group of streams."""
+    warnings: tuple[str, ...] = attrs.field(default=(), eq=False)

@@ -1,0 +1,39 @@
+"""What the supervisor asks of a loader worker. Its loads come from the ledger."""
+
+import attrs
+
+from ..errors import Refusal
+from ..runtime.child import Blueprint
+from ..runtime.descriptors import Descriptor
+from ..schedule import Portion
+from ..slots.handle import RingHandle
+from ..template.protocol import FilesRead, Imported, Warned
+
+
+@attrs.frozen
+class Survey:
+    """Asks a worker to build its datasets, for their `Lengths` or a `Refusal`."""
+
+
+@attrs.frozen
+class Prime:
+    """Asks a worker to load one sample into `memory`, for the size of slot that it needs."""
+
+    source: str
+    id: int
+    memory: Descriptor
+
+
+@attrs.frozen
+class Employ:
+    worker: int
+    ring: RingHandle
+    ledger: Descriptor
+    primed: Prime | None
+    """The sample that sized the slots, so that nobody loads it again."""
+    portion: Portion
+
+
+WORKER = Blueprint(
+    f"{__package__}.worker:Worker", (Survey, Prime, Employ), (Imported, FilesRead, Warned, Refusal)
+)

@@ -1,0 +1,64 @@
+"""What the training loop is told of its run, and what it reports."""
+
+from typing import Any, NamedTuple
+
+import attrs
+
+from ..coordinator.protocol import Sums
+from ..data.lengths import Lengths
+from ..job import Policy
+from ..schedule import Position, Schedule
+from ..state.restoration import Restoration
+
+
+@attrs.frozen
+class Assignment:
+    """What a consumer needs to know of its run."""
+
+    directory: str
+    run_id: str
+    generation: str
+    """Differs between any two imports of the job's code."""
+    schedule: Schedule
+    lengths: Lengths
+    policy: Policy
+    ranks: int
+    own_ranks: range
+    """Those on this host."""
+    microbatch: int | None
+    cuda: bool
+    position: Position
+    highest_step: int
+    """The highest ever committed."""
+    retained_steps: int
+    """How many steps the slots can hold for replay, and so the most between two snapshots."""
+    facts: dict[str, Any]
+    """What every checkpoint records of the run."""
+    ahead_steps: int = 1
+    """How many steps are kept loaded beyond the frontier."""
+    audit: str = ""
+    """A file in which `tenure check` wants a trace."""
+    kill_after: tuple[int, ...] = ()
+
+
+class RowKey(NamedTuple):
+    step: int
+    call: int
+    """Which call of `map` in the evaluation after that step."""
+    source: str
+    group: int
+
+
+@attrs.frozen
+class RowFinished:
+    key: RowKey
+    row: bytes
+
+
+@attrs.frozen
+class Entered:
+    """The rank has restored what it keeps, and is in the loop."""
+
+    device: str
+    restoration: Restoration
+    logged: Sums

@@ -1,0 +1,32 @@
+"""What an actor writes in its vitals: which time limit applies, and what it is doing."""
+
+import enum
+
+
+class Clock(enum.IntEnum):
+    """The time limits that an actor's vitals can name."""
+
+    SAMPLE = 2
+    FIRST_STEP = 3
+    STEP = 4
+    FIRST_GROUP = 5
+    GROUP = 6
+
+
+class Phase(enum.IntEnum):
+    """What a consumer is doing, in the order in which a step does it."""
+
+    SETUP = 0
+    RESTORE = 1
+    WAITING = 2
+    LOADING = 3
+    TRANSFER = 4
+    FORWARD = 5
+    BACKWARD = 6
+    UPDATE = 7
+    SNAPSHOT = 8
+    EVALUATION = 9
+    AFTER_THE_LOOP = 10
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")

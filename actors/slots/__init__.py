@@ -1,0 +1,1 @@
+"""Shared memory: the ring of slots, and how samples lie in it."""

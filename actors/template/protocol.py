@@ -1,0 +1,46 @@
+"""What a template is asked, and what any process that runs the job's code reports of it."""
+
+import attrs
+
+from ..job import JobSummary
+from ..runtime.child import Blueprint
+from ..runtime.template import Fork
+from .code import Source
+
+
+@attrs.frozen
+class Describe:
+    """Asks a template for its `Description`, or a `Refusal`."""
+
+
+@attrs.frozen
+class Description:
+    outline: JobSummary
+    module: str
+    sources: dict[str, Source]
+    files: dict[str, str]
+    """A checksum of each other file that the import read."""
+    spoiled: str
+    """Why forks of this template would not work; empty if they do."""
+    gpus: int
+
+
+@attrs.frozen
+class Imported:
+    source: Source
+
+
+@attrs.frozen
+class FilesRead:
+    """What the job's code read as it set up. Another incarnation should find the same."""
+
+    checksums: dict[str, str]
+
+
+@attrs.frozen
+class Warned:
+    text: str
+
+
+BASE = Blueprint(f"{__package__}.actor:TorchTemplate", (Fork,))
+TEMPLATE = Blueprint(f"{__package__}.actor:JobTemplate", (Fork, Describe))
