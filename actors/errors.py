@@ -1,5 +1,7 @@
 """Why a job cannot be run: as an exception, and as a message."""
 
+import enum
+
 import attrs
 
 from .runtime.errors import Fault
@@ -36,3 +38,23 @@ def refusal_of(error: BaseException, doing: str) -> Refusal:
         return Refusal(f"{doing} ended in sys.exit({error.code!r})")
     fault = Fault.of(error)
     return Refusal(f"{doing} raised {fault.summary}", fault.traceback)
+
+
+class Kind(enum.StrEnum):
+    """Of a failure. The values stand in `events.jsonl`."""
+
+    ERROR = "error"
+    REFUSAL = "refusal"
+    """The API was misused, so trying again would not help."""
+    EXIT = "exit"
+    CLEAN_EXIT = "clean exit"
+    MEMORY = "memory"
+    CONNECTION = "connection"
+    """A peer's doing, most likely."""
+    DEATH = "death"
+    HANG = "hang"
+    DATA = "data"
+    REQUESTED = "requested"
+    HOST = "host"
+    UNREAPED = "unreaped"
+    """A killed process does not end."""

@@ -104,6 +104,10 @@ class Policy:
             )
 
 
+def sample_attempts(policy: Policy) -> int:
+    return max(policy.retries, 1) + 1
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Evaluation:
     """What `evaluate` may read, and when it runs. `data` may be a dict of named sets."""

@@ -11,6 +11,8 @@ class Clock(enum.IntEnum):
     STEP = 4
     FIRST_GROUP = 5
     GROUP = 6
+    MEETING = 7
+    """Forming the process group, and the first collective of `run.parallel`."""
 
 
 class Phase(enum.IntEnum):

@@ -12,10 +12,12 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .folder import RunFolder, find_run, read_json
+from .policy.commands import ENDED, State
+from .records.finding import find_run
+from .records.folder import RunFolder, read_json
+from .records.last_status import last_status
 from .reports import Report, read_report
 
-_ENDED = ("completed", "stopped", "failed")
 _LOG_TAIL_BYTES = 1 << 16
 
 
@@ -54,6 +56,7 @@ class Request:
         self._error: RequestFailed | None = None
         self._buffer = bytearray()
         self._connection = connection
+        self._is_unannounced = request.get("request") == "replace"
         try:
             connection.sendall(json.dumps(request).encode() + b"\n")
         except OSError:
@@ -114,6 +117,10 @@ class Request:
         """Reads once. Returns False if there was nothing to read in time."""
         if self.done:
             return False
+        if self._is_unannounced:  # From now on, our leaving means that it is no longer wanted.
+            self._is_unannounced = False
+            with contextlib.suppress(OSError):
+                self._connection.sendall(b'{"waiting": true}\n')
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
         if not poller.poll(None if timeout_s is None else max(timeout_s, 0) * 1000):
@@ -174,17 +181,15 @@ class Client:
         status = self._look("status", timeout)
         if status is not None:
             return {**status, "live": True}
-        status = self._recorded()
-        status.pop("history", None)
-        if status["state"] not in _ENDED:
-            status |= {"state": "failed", "failure": "the supervisor died", "leases": []}
-            status |= {"samples_per_s": 0.0, "left_s": None, "bottleneck": "", "phase": None}
-        actors = [{**actor, "pid": None, "state": "exited"} for actor in status["actors"]]
-        return {**status, "actors": actors, "helpers": [], "live": False}
+        if (status := last_status(self._folder)) is None:
+            raise RequestFailed(f"the run in {self.dir} has not started")
+        return status
 
     def history(self, timeout: float = 30.0) -> dict[str, Any]:
         """Bounded curves of the logged numbers and of throughput, with restarts marked."""
-        return self._look("history", timeout) or dict(self._recorded().get("history", {}))
+        if (history := self._look("history", timeout)) is None:
+            self.status()  # It raises if there is no run.
+        return history or dict((read_json(self._folder.status) or {}).get("history", {}))
 
     def report(self) -> Report:
         """Every consumer incarnation so far, and the run's totals."""
@@ -243,8 +248,9 @@ class Client:
     def resume(self) -> Request:
         return self._request("resume")
 
-    def checkpoint(self) -> Request:
-        return self._request("checkpoint")
+    def checkpoint(self, to: str | os.PathLike[str] | None = None) -> Request:
+        """With `to`, it is written to that file and not to the run folder."""
+        return self._request("checkpoint", to=None if to is None else os.path.abspath(to))
 
     def restart(self, actor: str) -> Request:
         """Kills an actor, which then restarts as after any death, without spending a retry."""
@@ -260,6 +266,9 @@ class Client:
 
     def _send(self, request: dict[str, Any]) -> Request:
         if (connection := self._folder.dial()) is None:
+            status = last_status(self._folder) or {"state": State.FAILED}
+            if status["state"] not in ENDED:
+                raise RequestFailed(f"the run in {self.dir} is on {status['host']}; ask it there")
             raise RequestFailed(f"no run is live in {self.dir}")
         return Request(connection, request)
 
@@ -268,11 +277,6 @@ class Client:
             return self._send({"request": name}).wait(timeout_s)
         except RequestFailed:
             return None
-
-    def _recorded(self) -> dict[str, Any]:
-        if (status := read_json(self._folder.status)) is None:
-            raise RequestFailed(f"the run in {self.dir} has not started")
-        return status
 
 
 def connect(run_dir: str | os.PathLike[str] | None = None) -> Client:

@@ -6,9 +6,9 @@ import attrs
 
 from ..actors.errors import JobError
 from ..actors.template.code import Code
-from .folder import RunFolder
-from .hosts.cluster import Cluster
-from .journal import Journal
+from .cluster import Cluster
+from .records.folder import RunFolder
+from .records.journal import Journal
 
 
 @attrs.frozen(kw_only=True)

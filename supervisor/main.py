@@ -6,28 +6,30 @@ import os
 import resource
 import signal
 import sys
-import time
 import traceback
 from typing import Any
 
 from ..actors.errors import JobError
 from ..actors.runtime.birth import GROUP_SIGNALS
-from .console import Console
-from .context import Context
-from .control import Control
-from .director import Director
-from .folder import RunFolder, write_json
-from .journal import Journal
+from .clock import AwakeClock
+from .control.requests import Requests
+from .control.server import Control
+from .control.status import Status
+from .driver import Driver
+from .hosts.follower import Follower
 from .launch import Launch
-from .operations import Operations
-from .requests import Requests
-from .status import Status
-from .training import ENDED, Training
+from .node.context import Context
+from .policy.commands import Save, State
+from .policy.view import RunView
+from .records.console import Console
+from .records.folder import RunFolder, write_json
+from .records.journal import Journal
+from .records.last_status import STATUS_FILE_S
 
 # Nobody reads a detached run's output once it has begun; the logs have it.
 _DETACHED_BYTES = 1 << 20
 _TICK_S = 0.2
-_STATUS_FILE_S = 30.0
+_REMAKE_S = 2.0  # Whoever is deleting the run folder should have finished by then.
 
 
 def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
@@ -47,27 +49,11 @@ def supervise(launch: Launch, detached: bool = False) -> int:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
-    folder, journal = open_run(launch, Console(most_bytes=_DETACHED_BYTES if detached else None))
-    with folder.registered():
-        return asyncio.run(_Supervisor(launch, folder, journal).run())
-
-
-def _assemble(context: Context, launch: Launch) -> tuple[Training, Status, Requests]:
-    if launch.cluster.nodes == 1:
-        director = Director(context, launch)
-        status = Status(director)
-        return director, status, Operations(director, status)
-    from .hosts.follower import Follower, RelayedRequests  # Which one host need not wait for.
-    from .hosts.leader import Leader
-
-    if launch.cluster.node:
-        follower = Follower(context, launch)
-        status = Status(follower)
-        return follower, status, RelayedRequests(follower, status)
-    leader = Leader(context, launch)
-    status = Status(leader)
-    leader.requests = Operations(leader, status)
-    return leader, status, leader.requests
+    console = Console(most_bytes=_DETACHED_BYTES if detached else None)
+    with contextlib.closing(console):
+        folder, journal = open_run(launch, console)
+        with folder.registered():
+            return asyncio.run(_Supervisor(launch, folder, journal).run())
 
 
 class _Supervisor:
@@ -75,95 +61,109 @@ class _Supervisor:
         self._launch = launch
         self._folder = folder
         self._journal = journal
-        self._signalled = False
+        self._signalled = self._is_stopping = False
         self._bug: BaseException | None = None
+        self._cut_short: RunView | None = None
 
     async def run(self) -> int:
         context = self._context = Context(self._folder, self._journal)
-        training, self._status, self._requests = _assemble(context, self._launch)
-        self._training = training
+        launch = self._launch
+        course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
+        self._course, self._status = course, Status(course, self._view)
+        control = Control(course.node, Requests(course, self._status, self._stop))
+        self._folder.on_moved = lambda is_new: self._on_moved(control, is_new)
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._on_bug)
         for number in GROUP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._on_signal, number)
         try:
-            async with Control(training, self._requests).listening():
+            async with control.listening():
+                ticking = context.nursery.background(self._tick())
                 try:
                     await self._train()
                 finally:
-                    await training.take_leave(sys.exception())
+                    ticking.cancel()
+                    await course.take_leave(sys.exception())
                     await self._finish()
         finally:
             await context.nursery.close()
-        return int(training.state == "failed" or training.unsaved or self._bug is not None)
+        view = self._view()
+        return int(view.state is State.FAILED or view.unsaved or self._bug is not None)
+
+    def _view(self) -> RunView:
+        return self._cut_short or self._course.view()
+
+    def _stop(self) -> None:
+        self._is_stopping = True
+        self._course.stop()
+        self._context.notify()
 
     async def _train(self) -> None:
-        training, context = self._training, self._context
-        preparing = asyncio.create_task(training.prepare())
+        course, context = self._course, self._context
+        preparing = asyncio.create_task(course.prepare())
         preparing.add_done_callback(context.notify)
-        await context.until(lambda: preparing.done() or training.stopping)
+        await context.until(lambda: preparing.done() or self._is_stopping)
         if not preparing.done():
             preparing.cancel()
-            training.state, training.summary = "stopped", "stopped before the run began"
-        elif preparing.result():
-            context.nursery.background(self._tick())
-            context.notify()
-            try:
-                await training.run()
-            except Exception:  # Even an error of our own must not cost the user's work.
-                if (snapshot := training.durable) and snapshot.position.step:
-                    await training.save(snapshot)
-                raise
+            self._cut_short = RunView(State.STOPPED, summary="stopped before the run began")
+            return
+        preparing.result()
+        if self._is_stopping:  # It may have come just before there was a run to take it.
+            course.stop()
+        context.notify()
+        if not self._view().has_ended:
+            await course.run()
 
     async def _finish(self) -> None:
-        training, console = self._training, self._journal.console
-        if training.state not in ENDED:
-            training.state = "failed"
-        if training.prepared:
-            training.metrics.flush()
-            self._show_progress()
+        node, console = self._course.node, self._journal.console
+        if not self._view().has_ended:
+            self._cut_short = RunView(State.FAILED)
+        view = self._view()
+        if node.has_begun and self._folder.follow():
+            self._journal.record(view.state, view.summary, step=node.step)
+            node.chronicle.metrics.flush()
+            self._show_progress(view)
             await self._write_status()
-        console.close()
-        if training.summary:
-            console.say(training.summary, error=training.state == "failed" or training.unsaved)
-        if coordinator := self._context.seat("coordinator").occupant:
-            await coordinator.stop(1)
-        if training.supplied:
-            await training.supply.close(grace_s=0.2)
+        console.end_progress()
+        if view.summary and not isinstance(sys.exception(), JobError):
+            console.say(view.summary, error=view.state is State.FAILED or view.unsaved)
+        await node.close()
         self._context.notify()
 
     async def _tick(self) -> None:
-        training, written = self._training, ("", 0.0)
+        node, clock = self._course.node, AwakeClock()
+        written, then_s = ("", 0.0), 0.0
         while True:
-            training.on_tick()
-            self._show_progress()
-            now_s = time.monotonic()
-            if written[0] != training.state or now_s - written[1] > _STATUS_FILE_S:
-                written = training.state, now_s
-                await self._write_status()
+            now_s = clock.now_s()
+            self._context.waits.on_tick(now_s - then_s)
+            then_s = now_s
+            if node.has_begun:
+                self._folder.follow(patience_s=_REMAKE_S)
+                node.on_tick()
+                self._course.on_tick()
+                self._show_progress(view := self._view())
+                if written[0] != view.state or now_s - written[1] > STATUS_FILE_S:
+                    written = view.state, now_s
+                    self._context.nursery.background(self._write_status())
             await asyncio.sleep(_TICK_S)
 
     async def _write_status(self) -> None:
         status = await self._status.fresh()
         write_json(self._folder.status, {**status, "history": self._status.history()})
 
-    def _show_progress(self) -> None:
-        training, schedule = self._training, self._training.setup.plan.schedule
-        if training.state == "starting":
-            return
-        speed = training.pace.steps_per_s(time.monotonic())
-        evaluating = training.term and schedule.evaluation_due(training.term.position)
-        note = training.state if training.state != "running" else "evaluating" * bool(evaluating)
-        left_s = (schedule.total_steps - training.step) / speed if speed else None
-        self._journal.console.progress(
-            training.step,
-            schedule.total_steps,
-            speed * schedule.batch_size,
-            left_s,
-            training.metrics.latest,
-            note,
-        )
+    def _show_progress(self, view: RunView) -> None:
+        node = self._course.node
+        if view.state is not State.STARTING:
+            evaluating = node.crew and node.plan.schedule.evaluation_due(node.crew.position)
+            note = "evaluating" * bool(evaluating) if view.state is State.RUNNING else view.state
+            node.chronicle.show(node.plan.schedule, node.step, note)
+
+    def _on_moved(self, control: Control, is_new: bool) -> None:
+        if is_new:
+            self._context.nursery.background(control.listen())
+        news = "was deleted, and has been made again" if is_new else "has been moved; it is now"
+        self._journal.warn(f"the run folder {news} at {self._folder.path}")
 
     def _on_signal(self, number: int) -> None:
         if not self._signalled:
@@ -171,10 +171,11 @@ class _Supervisor:
             name = signal.Signals(number).name
             hint = "; Ctrl-C again exits at once" if number == signal.SIGINT else ""
             self._journal.say("signal", f"{name}: saving a checkpoint and stopping{hint}")
-            self._requests.stop()
+            self._stop()
         elif number == signal.SIGINT:
-            self._journal.console.close()
+            self._journal.console.end_progress()
             self._journal.say("failed", "interrupted; the last checkpoint stands")
+            self._journal.console.close()
             os._exit(1)  # The lifeline takes every actor with us.
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, details: dict[str, Any]) -> None:
@@ -182,11 +183,13 @@ class _Supervisor:
         error = details.get("exception")
         if error is None or "socket" in details or "transport" in details:
             return
-        self._bug = error
+        is_first, self._bug = self._bug is None, error
         if isinstance(error, JobError | OSError):
             self._journal.warn(f"stopping: {error}")
         else:
             self._journal.warn(
                 f"stopping after an error:\n{''.join(traceback.format_exception(error))}"
             )
-        self._requests.stop()
+        if is_first and self._course.node.step:
+            self._course.node.tell(Save())  # The error may keep the run from ending in good order.
+        self._stop()

@@ -17,8 +17,8 @@ from cluster import Hosts
 
 import tenure
 from harness import JOBS, ROOT, Lab, read_lines, wait_for
-from tenure.supervisor.folder import RunFolder
-from tenure.supervisor.metrics import Metrics
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.metrics import Metrics
 
 JOB = """
     import os, signal, sys, faults, torch, tenure

@@ -11,9 +11,9 @@ import sys
 import torch
 
 from harness import JOBS, ROOT, Lab
-from tenure.supervisor.console import Console
-from tenure.supervisor.folder import RunFolder
-from tenure.supervisor.journal import Journal
+from tenure.supervisor.records.console import Console
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.journal import Journal
 
 
 def test_the_weights_are_those_of_a_plain_full_batch_loop(tmp_path):

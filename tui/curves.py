@@ -9,7 +9,7 @@ from textual.containers import Horizontal
 from textual.strip import Strip
 from textual_hires_canvas import Canvas, HiResMode
 
-from ..supervisor.console import number
+from ..supervisor.records.console import number
 from .text import ACCENT, BAD, FAINT, GOOD, OTHER, line, plain
 from .widgets import entitle
 

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..supervisor.client import Client
-from ..supervisor.console import number
+from ..supervisor.records.console import number
 from . import hosts, panels, slots
 from .text import FAINT, line, plain, sparkline
 

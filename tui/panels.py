@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from ..supervisor.console import duration, number
+from ..supervisor.records.console import duration, number
 from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN, age, bar, line, plain, size, sparkline
 
 Status = Mapping[str, Any]

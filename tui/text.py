@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ..supervisor.console import printable
+from ..supervisor.records.console import printable
 
 ACCENT, GOOD, WARN, BAD, OTHER, FAINT = (
     "#7dcfff",

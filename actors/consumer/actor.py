@@ -46,7 +46,7 @@ class Consumer(Actor):
                 run = Run(backend)
                 backend.seed("train")
                 job.train(run)
-            outcome = Returned(run._conclude())
+            outcome = Returned(run._loop.conclude())
         except Leave:
             return
         except BaseException as error:

@@ -31,7 +31,14 @@ class SupervisedBackend(Backend):
     ) -> None:
         assignment, rank = appointment.assignment, appointment.rank
         local_rank = assignment.own_ranks.index(rank)
-        group = Group(rank, assignment.ranks, assignment.cuda, appointment.rendezvous, local_rank)
+        group = Group(
+            rank,
+            assignment.ranks,
+            assignment.cuda,
+            appointment.rendezvous,
+            mailroom.vitals,
+            local_rank,
+        )
         ring = Ring(appointment.ring)
         memories = appointment.snapshot, appointment.losses
         super().__init__(job, assignment, group, ring, mailroom.vitals, *memories)
@@ -128,6 +135,11 @@ class SupervisedBackend(Backend):
                 self._pump(None)
             self.seconds["agreeing"] += time.perf_counter() - started_s
         self._at_boundary()
+
+    def idle(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._pump(0)
+        self._obey()
 
     def report(self, message: object) -> None:
         self._mailroom.parent.tell(message)

@@ -5,7 +5,8 @@ import re
 import torch
 import torch.distributed as dist
 
-from ..errors import JobError
+from ..errors import JobError, Kind
+from ..loop.calls import PeerFailed
 from ..phases import Phase
 from ..runtime.errors import Fault
 from ..slots.memory import free_bytes
@@ -30,20 +31,22 @@ _CONNECTION = re.compile(r"gloo.*(Connection|Socket|Broken pipe)|remote process 
 def describe(error: BaseException, phase: Phase) -> Failed:
     fault, text = Fault.of(error), str(error)
     if isinstance(error, SystemExit):
-        kind = "exit" if error.code else "clean exit"
+        kind = Kind.EXIT if error.code else Kind.CLEAN_EXIT
         return Failed(Fault(f"sys.exit({error.code!r})", fault.traceback), phase, kind)
+    if isinstance(error, PeerFailed):
+        return Failed(Fault(text, fault.traceback), phase, Kind.CONNECTION)
     if isinstance(error, JobError):
         theirs = "" if phase in (Phase.RESTORE, Phase.SNAPSHOT) else fault.traceback
-        return Failed(Fault(text, theirs), phase, "refusal")
+        return Failed(Fault(text, theirs), phase, Kind.REFUSAL)
     if refused := _CPU_REFUSAL.search(text):
         shortfall = int(refused[1]) - free_bytes()
-        return Failed(fault, phase, "memory", shortfall if shortfall > 0 else None)
+        return Failed(fault, phase, Kind.MEMORY, shortfall if shortfall > 0 else None)
     if isinstance(error, torch.OutOfMemoryError) or _GPU_FULL.search(text):
-        return Failed(fault, phase, "memory", _gpu_shortfall(text), on_gpu=True)
+        return Failed(fault, phase, Kind.MEMORY, _gpu_shortfall(text), on_gpu=True)
     if isinstance(error, MemoryError) or text == "std::bad_alloc":
-        return Failed(fault, phase, "memory")
+        return Failed(fault, phase, Kind.MEMORY)
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _CONNECTION.search(text):
-        return Failed(fault, phase, "connection")
+        return Failed(fault, phase, Kind.CONNECTION)
     return Failed(fault, phase)
 
 

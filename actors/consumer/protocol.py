@@ -3,6 +3,7 @@
 import attrs
 
 from ..coordinator.protocol import Sums
+from ..errors import Kind
 from ..hosts.protocol import Meeting
 from ..loop.protocol import Assignment, Entered, RowFinished, RowKey
 from ..phases import Phase
@@ -71,8 +72,7 @@ class Metered:
 class Failed:
     fault: Fault
     phase: Phase
-    kind: str = "error"
-    """`error`, `refusal`, `exit`, `clean exit`, `memory`, or `connection` (a peer's doing)."""
+    kind: Kind = Kind.ERROR
     shortfall_bytes: int | None = None
     on_gpu: bool = False
 

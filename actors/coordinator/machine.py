@@ -9,7 +9,19 @@ Invariants:
 """
 
 from ..schedule import Position
-from .protocol import Agreed, Command, Event, Finished, Go, Halt, HaltAsked, IllegalMove, Ready
+from .protocol import (
+    Agreed,
+    Command,
+    Event,
+    Finished,
+    Go,
+    Halt,
+    HaltAsked,
+    IllegalMove,
+    Ready,
+    add_up,
+    means,
+)
 
 
 class Coordinator:
@@ -63,13 +75,8 @@ class Coordinator:
         left = any(event.left for event in events)
         stopping = left or self.position.stopping or any(event.stop for event in events)
         self.position = Position(events[0].step, events[0].evaluation or left, stopping)
-        totals: dict[str, tuple[float, int]] = {}
-        for event in events:
-            for name, (total, count) in event.logged.items():
-                before = totals.get(name, (0.0, 0))
-                totals[name] = before[0] + total, before[1] + count
-        means = {name: total / count for name, (total, count) in totals.items()}
-        return Agreed(self.position, events[0].evaluation, means)
+        logged = means(add_up(event.logged for event in events))
+        return Agreed(self.position, events[0].evaluation, logged)
 
     def _between_steps(self) -> list[Command]:
         if self._halting:

@@ -1,5 +1,7 @@
 """The coordinator's events and commands."""
 
+from collections.abc import Iterable
+
 import attrs
 
 from ..ledger.protocol import Covered
@@ -9,6 +11,19 @@ from ..schedule import Position
 
 Sums = dict[str, tuple[float, int]]
 """Logged numbers, as (sum, count) by name."""
+
+
+def add_up(each: Iterable[Sums]) -> Sums:
+    totals: Sums = {}
+    for sums in each:
+        for name, (total, count) in sums.items():
+            before = totals.get(name, (0.0, 0))
+            totals[name] = before[0] + total, before[1] + count
+    return totals
+
+
+def means(sums: Sums) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}
 
 
 class IllegalMove(Exception):

@@ -33,6 +33,23 @@ class Errand:
         return attrs.evolve(self, first=first, count=end - first, slot=slot)
 
 
+def _failed(errand: Errand, failure: BadSample) -> Errand:
+    original = errand.original if errand.substitute else failure
+    return attrs.evolve(errand, attempts=errand.attempts + 1, original=original)
+
+
+def next_attempt(
+    errand: Errand, failure: BadSample, attempts: int, substitute: bool
+) -> Errand | None:
+    """What to load after one sample has failed: the same again, a substitute, or nothing."""
+    errand = _failed(errand, failure)
+    if errand.attempts < attempts:
+        return errand
+    if substitute and errand.substitute < MOST_SUBSTITUTES:
+        return attrs.evolve(errand, substitute=errand.substitute + 1, attempts=0)
+    return None
+
+
 class Loads:
     def __init__(self, attempts: int, substitute: bool) -> None:
         self.attempts = attempts
@@ -126,16 +143,10 @@ class Loads:
             yield errand.part(start, errand.first + errand.count)
 
     def _retry(self, errand: Errand, failure: BadSample) -> None:
-        original = errand.original if errand.substitute else failure
-        errand = attrs.evolve(errand, attempts=errand.attempts + 1, original=original)
-        if errand.attempts < self.attempts:
-            self.queue.appendleft(errand)
-        elif self._substitute and errand.substitute < MOST_SUBSTITUTES:
-            self.queue.appendleft(
-                attrs.evolve(errand, substitute=errand.substitute + 1, attempts=0)
-            )
+        if following := next_attempt(errand, failure, self.attempts, self._substitute):
+            self.queue.appendleft(following)
         else:
-            self.bad[errand.source, errand.first] = errand
+            self.bad[errand.source, errand.first] = _failed(errand, failure)
 
     def _file(self, worker: int) -> None:
         for workers in self._with_room:

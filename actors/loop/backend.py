@@ -90,5 +90,8 @@ class Backend(abc.ABC):
     def return_abandoned(self) -> None:  # noqa: B027
         """Gives back the slots of the groups that a failed `map` had asked for."""
 
+    def idle(self, seconds: float) -> None:  # noqa: B027
+        """Waits up to this long within an evaluation. May raise `Leave`."""
+
     def before_update(self) -> None:  # noqa: B027
         """An optimizer is about to step."""

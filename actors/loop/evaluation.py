@@ -1,7 +1,6 @@
 """What `evaluate` is given: a way to map a function over an evaluation set, on all ranks."""
 
 import contextlib
-import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from ..phases import Clock, Phase
 from ..schedule import split
 from ..state.objects import persistent_buffers
 from .backend import Backend
+from .calls import Calls
 from .protocol import RowFinished, RowKey
 
 Row = TypeVar("Row")
@@ -21,14 +21,14 @@ Row = TypeVar("Row")
 
 class EvaluationPhase:
     def __init__(
-        self, backend: Backend, name: str | None = None, calls: Iterator[int] | None = None
+        self, backend: Backend, name: str | None = None, calls: Calls | None = None
     ) -> None:
         self.step = backend.position.step
         """The step after which this evaluation runs; 0 for the initial one."""
         self._backend = backend
         self._sizes = backend.assignment.lengths.sets
         self._name = name
-        self._calls = calls or itertools.count()
+        self._calls = calls or Calls(backend)
 
     def __getitem__(self, name: str) -> "EvaluationPhase":
         if name not in self._sizes:
@@ -49,7 +49,7 @@ class EvaluationPhase:
 
         Only what `fn` returns counts: after a restart it is not called for groups that it finished.
         """
-        backend, source, call = self._backend, self._source(), next(self._calls)
+        backend, source, call = self._backend, self._source(), self._calls.begin()
         if (
             backend.position.evaluated
             or backend.position.step != self.step
@@ -59,16 +59,21 @@ class EvaluationPhase:
         groups = split(range(self.size), backend.job.evaluation.batch_size)
         own = range(backend.group.rank, len(groups), backend.group.ranks)
         keys = [RowKey(self.step, call, source, at) for at in own]
-        backend.return_abandoned()  # Before any collective: a peer may be waiting for those slots.
-        with torch.no_grad(), _in_eval_mode(backend):
-            self._compute(fn, [key for key in keys if key not in backend.rows], groups)
-        rows = [backend.rows.pop(key) for key in keys]
-        calls, by_rank = zip(*backend.group.gather(((call, source), rows)), strict=True)
-        if len(set(calls)) > 1:
-            raise JobError("every rank must make the same calls of evaluation.map, in one order")
+        self._calls.meet(call, source)  # Before the buffers are shared.
+        try:
+            with torch.no_grad(), _in_eval_mode(backend):
+                self._compute(fn, [key for key in keys if key not in backend.rows], groups)
+        except Exception:
+            self._calls.meet(call, source, failed=True)
+            raise
+        self._calls.meet(call, source)
+        by_rank = backend.group.gather([backend.rows.pop(key) for key in keys])
         backend.seed("mapped", self.step, call)  # Alike, whichever groups were reused.
         ranks = len(by_rank)
         return [unpack_copy(by_rank[at % ranks][at // ranks]) for at in range(len(groups))]
+
+    def _close(self) -> None:
+        self._calls.close()
 
     def _compute(self, fn: Callable[[Any], Any], keys: list[RowKey], groups: list[range]) -> None:
         backend, source = self._backend, self._source()

@@ -1,8 +1,9 @@
 """A rank's device and process group. With one rank there is no group, and nothing to agree on."""
 
 import atexit
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from ..data.packing import is_plain
 from ..errors import JobError
 from ..hosts.protocol import Meeting
 from ..hosts.store import TIMEOUT, connect
+from ..phases import Clock, Phase
 from ..runtime.descriptors import Descriptor
+from ..runtime.vitals import Vitals
 from ..state.objects import persistent_buffers
 
 _BROADCAST_BYTES = 1 << 26
@@ -38,6 +41,7 @@ class Group:
         ranks: int,
         cuda: bool,
         rendezvous: Descriptor | Meeting | None,
+        vitals: Vitals,
         local_rank: int = 0,
     ) -> None:
         self.rank = rank
@@ -46,12 +50,14 @@ class Group:
         self.models: list[DistributedDataParallel] = []
         self._sharing_buffers: list[DistributedDataParallel] = []
         self._rendezvous = rendezvous
+        self._vitals = vitals
         if cuda:
             torch.cuda.set_device(self.device)
             torch.cuda.init()
         if rendezvous is None:
             return
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
+        vitals.begin(Clock.MEETING)
         if isinstance(rendezvous, Meeting):
             store = connect(rendezvous)
         else:
@@ -65,6 +71,7 @@ class Group:
         atexit.register(_leave_group)
         # Our own small agreements go through the CPU, so that they never wait for the GPU.
         self._control = dist.new_group(backend="gloo", timeout=TIMEOUT) if cuda else None
+        vitals.rest()
 
     def parallel(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
         if self.ranks == 1:
@@ -75,7 +82,8 @@ class Group:
         defaults: dict[str, Any] = {"find_unused_parameters": True}
         if self.device.type == "cuda":
             defaults["device_ids"] = [self.device.index]
-        wrapped = DistributedDataParallel(model, **(defaults | options))
+        with self._meeting():
+            wrapped = DistributedDataParallel(model, **(defaults | options))
         # DDP would share buffers in some forward passes and not others, which ranks with unequal
         # numbers of microbatches or evaluation groups do not agree on. We do it once per step.
         if wrapped.broadcast_buffers:
@@ -83,6 +91,18 @@ class Group:
         wrapped.broadcast_buffers = False
         self.models.append(wrapped)
         return wrapped
+
+    @contextlib.contextmanager
+    def _meeting(self) -> Iterator[None]:
+        """Times a collective of the set-up. Within a step, the step's own clock is running."""
+        if self._vitals.phase != Phase.SETUP:
+            yield
+            return
+        self._vitals.begin(Clock.MEETING)
+        try:
+            yield
+        finally:
+            self._vitals.rest()
 
     def begin_step(self) -> None:
         self.broadcast(
@@ -129,6 +149,18 @@ class Group:
         total = torch.tensor([value], dtype=torch.float64, device="cpu")
         dist.all_reduce(total, group=self._control)
         return total.item()
+
+    def exchange(self, numbers: list[int], idle: Callable[[float], None]) -> list[list[int]]:
+        """Each rank's numbers. While it waits for them, it calls `idle(seconds)`."""
+        if self.ranks == 1:
+            return [numbers]
+        own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        each = [torch.empty_like(own) for _ in range(self.ranks)]
+        work, pause_s = dist.all_gather(each, own, self._control, async_op=True), 1e-4
+        while not work.is_completed():
+            idle(pause_s := min(1.5 * pause_s, 0.02))
+        work.wait()
+        return [tensor.tolist() for tensor in each]
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.ranks

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import enum
 import os
 import signal
 import time
@@ -23,6 +24,8 @@ Sink = Callable[[bytes], None]
 """Takes an actor's output as it comes, and then one empty piece."""
 
 STOPPED_GRACE_S = 2.0  # A batch scheduler that suspends a job does not stop everyone at once.
+_FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
+_REAPING_S = 30.0
 
 
 @attrs.frozen
@@ -34,15 +37,36 @@ class Blueprint:
     reports: Accepts = ()
 
 
+class Ending(enum.Enum):
+    """How a process ended."""
+
+    STOPPED = enum.auto()
+    """The supervisor ended it, and not for a fault."""
+    RESTARTED = enum.auto()
+    """The supervisor ended it, because the user asked for a new one."""
+    RAISED = enum.auto()
+    EXITED = enum.auto()
+    CRASHED = enum.auto()
+    """By a signal that its own code caused."""
+    KILLED = enum.auto()
+    HUNG = enum.auto()
+    FROZEN = enum.auto()
+    """It was stopped by a signal, and stayed so."""
+    UNBORN = enum.auto()
+
+
 @attrs.frozen
 class Exit:
+    kind: Ending
     cause: str
     detail: str = ""
     """Its traceback or its stack."""
-    expected: bool = False
-    """The supervisor ended it, and not for a hang."""
     reading: Reading = attrs.Factory(Reading)
     peak_memory_bytes: int | None = None
+
+
+_STOPPED = Exit(Ending.STOPPED, "stopped")
+FROZEN = Exit(Ending.FROZEN, "stopped by a signal")
 
 
 class Patience(Protocol):
@@ -63,7 +87,7 @@ class Child:
         self.exited: asyncio.Future[Exit] = loop.create_future()
         """Set when the process is dead and all that it sent has been handled. Never cancel it."""
         self.patience: Patience | None = None
-        self.on_hang: Callable[[Child, str], object] | None = None
+        self.on_hang: Callable[[Child, Exit], object] | None = None
         self.stopped = False
         self._on_born = on_born
         self.on_message: Handler = lambda message: None
@@ -109,21 +133,25 @@ class Child:
     async def wait(self) -> Exit:
         return await asyncio.shield(self.exited)
 
-    def kill(self, cause: str | None = None, detail: str = "") -> None:
-        """Kills its whole process group. With a cause, the exit counts as a failure."""
+    def kill(self, verdict: Exit | None = None) -> None:
+        """Kills its whole process group. With no verdict, that counts as an orderly stop."""
         if self.alive and not self._killed:
             self._killed = True
-            self._verdict = Exit(cause, detail) if cause else self._verdict
+            self._verdict = verdict or self._verdict
             self._kill_group()
 
-    async def stop(self, grace_s: float) -> Exit:
-        """Asks the actor to exit, and kills it if it has not after `grace_s`."""
-        self._verdict = self._verdict or Exit("stopped", expected=True)
+    async def stop(self, grace_s: float, reaping_s: float = _REAPING_S) -> None:
+        """Asks the actor to exit, and kills it if it has not after `grace_s`.
+
+        One that is stuck in the kernel may still be `alive` afterwards. It runs no more code.
+        """
+        self._verdict = self._verdict or _STOPPED
         if grace_s and not self.stopped:
             self._port.send(Quit())
             await asyncio.wait([self.exited], timeout=grace_s)
         self.kill()
-        return await self.wait()
+        if self.alive:
+            await asyncio.wait([self.exited], timeout=reaping_s)
 
     async def stack(self) -> str:
         """Every thread's Python stack, even if the process is stopped or holds the GIL."""
@@ -144,14 +172,14 @@ class Child:
                 seen = now
             return seen
 
-    def watch(self, elapsed_s: float) -> str | None:
+    def watch(self, elapsed_s: float) -> Exit | None:
         """Advances its clocks. Returns, once, how it is hung if it is."""
         if self._hung or self._killed:
             return None
         self._stopped_s = self._stopped_s + elapsed_s if self.stopped else 0.0
         self._hung = self._stopped_s > STOPPED_GRACE_S
         if self._hung:
-            return "stopped by a signal"
+            return FROZEN
         if self.patience is None:
             return None
         before, now = self._task, self._monitor.read()
@@ -166,15 +194,12 @@ class Child:
         self._hung = self._busy_s > limit_s
         if not self._hung:
             return None
-        return "stopped by a signal" if self.stopped else f"hung for more than {limit_s:g} s"
+        return FROZEN if self.stopped else Exit(Ending.HUNG, f"hung for more than {limit_s:g} s")
 
-    async def put_down(self, cause: str) -> None:
+    async def put_down(self, hang: Exit) -> None:
         """Records the stack of a hung actor, and kills it."""
         reading = self.reading()
-        stack = await self.stack()
-        if self.alive and not self._killed:
-            self.kill(cause, stack)
-            self._verdict = Exit(cause, stack, reading=reading)
+        self.kill(attrs.evolve(hang, detail=await self.stack(), reading=reading))
 
     def bury(self, status: int | None, peak_memory_bytes: int | None = None) -> None:
         """Takes note of the process's end; `status` is None if it never came to be."""
@@ -197,19 +222,20 @@ class Child:
 
     def _judge(self, status: int | None) -> Exit:
         if self._fault:
-            return Exit(self._fault.summary, self._fault.traceback)
+            return Exit(Ending.RAISED, self._fault.summary, self._fault.traceback)
         if status is None:
-            return Exit("lost before it started", expected=self._killed)
+            return Exit(Ending.STOPPED if self._killed else Ending.UNBORN, "lost before it started")
         code = os.waitstatus_to_exitcode(status)
         if code == 0 and self._verdict:
             return self._verdict
         if code == -signal.SIGKILL and self._killed:
-            return self._verdict or Exit("stopped", expected=True)
+            return self._verdict or _STOPPED
         if code >= 0:
-            return Exit(f"exited with status {code}")
+            return Exit(Ending.EXITED, f"exited with status {code}")
         name = signal.Signals(-code).name if -code < signal.SIGRTMIN else f"signal {-code}"
-        stack = self._monitor.stack()
-        return Exit(f"killed by {name}", stack if stack.startswith("Fatal") else "")
+        if -code in _FATAL:
+            return Exit(Ending.CRASHED, f"killed by {name}", self._monitor.stack())
+        return Exit(Ending.KILLED, f"killed by {name}")
 
     def _kill_group(self) -> None:
         if self.pid is not None:

@@ -130,8 +130,8 @@ class Nursery:
             if all(child.pid for child in self._children):
                 self._unclaimed.clear()  # Or a recycled PID would inherit a stranger's death.
             for child in list(self._children):
-                if child.alive and (cause := child.watch(elapsed_s)):
+                if child.alive and (hang := child.watch(elapsed_s)):
                     if child.on_hang:
-                        child.on_hang(child, cause)
+                        child.on_hang(child, hang)
                     else:
-                        self.background(child.put_down(cause))
+                        self.background(child.put_down(hang))

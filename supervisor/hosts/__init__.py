@@ -1,1 +1,1 @@
-"""One run on several hosts. Host 0 leads: its supervisor decides, and the others follow."""
+"""The other hosts: finding them, reaching their nodes, and copying snapshots to them."""

@@ -1,308 +1,231 @@
-"""The supervisor of any host but 0. It keeps its own workers and slots, and does as it is told."""
+"""The supervisor of any host but 0: a `LocalNode` that takes its orders through the store."""
 
 import asyncio
-import contextlib
-from pathlib import Path
+import uuid
 from typing import Any
 
 import attrs
 
-from ...actors.errors import JobError, Refusal
-from ...actors.loop.protocol import RowKey
-from ...actors.runtime.child import Child
-from ..context import Context
-from ..folder import RunFolder
+from ...actors.errors import JobError, Kind
+from ..clock import AwakeClock
 from ..launch import Launch
-from ..recovery import Failure, HostLost
-from ..replacement import Setup, prepare
-from ..requests import BadRequest, Progress, Requests, Result
-from ..snapshots import Snapshot
-from ..status import Status
-from ..term import Term
-from ..training import ENDED, Training
-from . import letters
+from ..limits import LIMITS
+from ..node.context import Context
+from ..node.local import LocalNode
+from ..node.profile import portable
+from ..node.protocol import Convene
+from ..policy.commands import Conclude, Dissolve, Look, Outbox, Print, Save, Say, State
+from ..policy.events import Faulted, Progressed, SaveFailed, Starved, TermEvent
+from ..policy.failure import Failure, HostLost
+from ..policy.requests import BadRequest
+from ..policy.saving import Saving, saved_result
+from ..policy.view import RunView
+from ..records.folder import RunFolder
+from .brief import brief, list_hosts
 from .contact import Contact
-from .freight import Dock, size_bytes
-from .post import LEADER
-from .profile import brief, localised, portable, profile, with_checkpoints
-from .terms import FollowingTerm
+from .protocol import Bulletin, Deliver, End, Left, Outcome, Ping, Relayed
+from .replication import Dock
+from .rpc import LEADER, Reporter
 
-_MARKS = {"recovered": "restart", "replaced": "replacement"}
-
-
-@attrs.define
-class _Code:
-    """A generation that the leader may name, and its finished evaluation rows."""
-
-    setup: Setup
-    rows: dict[RowKey, bytes] | None
-    """None until its first term, if it is to take over the rows of the code before it."""
+_TICK_S = 0.2
 
 
-class Follower(Training):
+class Follower:
     def __init__(self, context: Context, launch: Launch) -> None:
-        super().__init__(context, launch)
-        self.contact = Contact(context, launch.cluster, self._on_letter, self._on_broken)
-        self._dock = Dock(context, launch.cluster, self.snapshots)
-        self._codes: dict[str, _Code] = {}
-        self._loaded = self._left = False
-        self._ledger: Child | None = None
-        self._bulletin = letters.Bulletin("starting", [], {})
-        self._ending: letters.End | None = None
+        self._contact = Contact(context, launch.cluster, self._on_letter, self._on_broken)
+        self.node = LocalNode(context, launch, self._contact, self._report)
+        self._context = context
+        self._cluster = launch.cluster
+        self._dock = Dock(context, launch.cluster, self.node.snapshots)
+        self._bulletin = Bulletin(RunView(), [])
+        self._ending: End | None = None
+        self._closing: Saving | None = None
+        self._ended: RunView | None = None
         self._answering_end: asyncio.Task[Any] | None = None
-        self._durable: Snapshot | None = None
-        self._pin = contextlib.ExitStack()
-        self._turn, self._saving = asyncio.Lock(), asyncio.Lock()
+        self._abandoning: asyncio.Task[Any] | None = None
+        self._is_stopping = self._has_left = False
+        self._saving = asyncio.Lock()
 
-    async def prepare(self) -> bool:
-        self.context.nursery.background(self._keep_contact())
-        loading = asyncio.ensure_future(self._load())
-        loading.add_done_callback(self.context.notify)
+    def view(self) -> RunView:
+        if self._ended:
+            return self._ended
+        if self._closing and self._closing.hold:
+            return RunView(State.HELD, self._closing.hold, unsaved=True)
+        view = self._bulletin.view
+        awaited = view.awaited if self._contact.is_made or self._ending else "waiting for host 0"
+        return attrs.evolve(
+            view, state=view.state if self.node.has_begun else State.STARTING, awaited=awaited
+        )
+
+    def shared_status(self) -> dict[str, Any]:
+        is_in_touch = self._contact.is_made or self._ending
+        others = (each for each in self._bulletin.hosts if each.node or is_in_touch)
+        totals = self._bulletin.totals if not self._ended else None
+        return {"hosts": list_hosts(self.node, others)} | ({"totals": totals} if totals else {})
+
+    async def prepare(self) -> None:
+        context = self._context
+        context.nursery.background(self._keep_contact())
+        loading = asyncio.ensure_future(self.node.load())
+        loading.add_done_callback(context.notify)
         try:
-            await self.context.until(lambda: loading.done() or self._ending)
+            await context.until(lambda: loading.done() or self._ending)
             if loading.done():
                 await loading
         finally:
             loading.cancel()
-        self._loaded = not self._ending
-        if not (self.contact.leader or self._ending):
-            cluster = self.launch.cluster
+        if not (self._contact.leader or self._ending):
+            cluster = self._cluster
             message = f"waiting up to {cluster.wait_s:g} s for host 0 at {cluster.rendezvous}"
-            self._journal.say("waiting", message, "yellow", hosts=[0], seconds=cluster.wait_s)
-        self.context.notify()
-        await self.context.until(lambda: self.prepared or self._ending)
-        if self._ending and not self.prepared:
+            context.journal.say("waiting", message, "yellow", hosts=[0], seconds=cluster.wait_s)
+        await context.until(lambda: self.node.has_begun or self._ending)
+        if self._ending and not self.node.has_begun:
             if self._ending.refused:
                 raise JobError(self._ending.reason)
-            self.state, self.summary = self._ending.state, self._ending.reason
-        return self.prepared
+            self._ended = RunView(self._ending.state, summary=self._ending.reason)
 
     async def run(self) -> None:
-        contact = self.contact
-        await self.context.until(lambda: self._ending or (self.stopping and not contact.is_made))
-        ending = self._ending = self._ending or letters.End("stopped")
+        context, node, contact = self._context, self.node, self._contact
+        await context.until(lambda: self._ending or (self._is_stopping and not contact.is_made))
+        ending = self._ending = self._ending or End(State.STOPPED)
         self._on_broken(HostLost(0, ending.reason or "the run has ended"))
-        await self.context.until(lambda: self.term is None)
-        self.snapshots.return_to(self._durable)
-        if ending.state == "failed" and not ending.refused:
-            self.failure = Failure("host 0", ending.reason, kind="data")
-            self._journal.console.say(ending.reason, "red", error=True)
-        if ending.saved and self._shares_disk():
-            self._announce_end(ending.state)
-        else:
-            await self._end(ending.state)
+        await context.until(lambda: node.crew is None)
+        node.snapshots.revert()
+        failure = ending.reason if ending.state is State.FAILED and not ending.refused else None
+        node.tell(Print(failure or "", "red"))
+        saving = await self._save_last(ending)
+        summary = f"{ending.state} at step {node.step}{saving.result}"
+        self._ended = RunView(ending.state, failure, "", summary, saving.unsaved)
         if ending.refused:
             raise JobError(ending.reason)
 
+    def on_tick(self) -> None:
+        """Host 0 keeps the run's time."""
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._contact.is_made and self.node.has_begun:
+            self._contact.rpc.tell(Relayed({"request": "stop"}), LEADER)
+        self._context.notify()
+
+    async def operate(
+        self, request: dict[str, Any], report: Reporter, left: "asyncio.Future[bool]"
+    ) -> dict[str, Any]:
+        """Whatever concerns the whole run goes to host 0."""
+        if isinstance(to := request.get("to"), str):
+            return await self._save_to(to)
+        if isinstance(job := request.get("job"), str):
+            request = {**request, "job": portable(job, self.node.launch)}
+        key = uuid.uuid4().hex
+        left.add_done_callback(lambda _: self._contact.rpc.tell(Left(key, left.result()), LEADER))
+        outcome: Outcome = await self._contact.ask(Relayed(request, key), report)
+        if outcome.bad_request:
+            raise BadRequest(outcome.bad_request)
+        result, own = outcome.result, self.node.checkpoints.last
+        if request["request"] == "checkpoint" and own and own["step"] >= result["step"]:
+            return saved_result(own["path"], own["step"])
+        return result
+
     async def take_leave(self, error: BaseException | None) -> None:
-        self._left = True
-        self.context.notify()
+        self._has_left = True
+        self._context.notify()
         if self._answering_end:
             await self._answering_end
-        await self.contact.close("" if self._ending else str(error or "it was stopped"))
+        await self._contact.close("" if self._ending else str(error or "it was stopped"))
 
-    def interrupt(self) -> None:
-        if self.stopping and self.contact.is_made and self.prepared:
-            self.contact.post.tell(letters.Relayed({"request": "stop"}), LEADER)
-        self.context.notify()
+    async def _save_last(self, ending: End) -> Saving:
+        """If host 0 has not saved the state, ours may be the only copy."""
+        out, clock, durable = Outbox(), AwakeClock(), self.node.snapshots.durable
+        saving = self._closing = Saving(out, 0.0 if ending.saved else LIMITS.hold_s)
+        is_needed = not (ending.saved and self._shares_disk())
+        position = durable.position if durable and is_needed else None
+        saving.close(position, completed=ending.state is State.COMPLETED)
+        while saving.result is None:
+            for command in out.take():
+                if answer := await self.node.ask(command):
+                    saving.handle(answer)
+            self._context.notify()
+            await self._context.until(lambda: saving.result is not None, _TICK_S)
+            out.now_s = clock.now_s()
+            saving.on_tick()
+        return saving
 
-    def shared_status(self) -> dict[str, Any]:
-        cluster, bulletin = self.launch.cluster, self._bulletin
-        known = {host.node: host for host in bulletin.hosts} | {cluster.node: brief(self)}
-        status = {} if self.state in ENDED else dict(bulletin.status)
-        if not self.contact.is_made and self.state not in ENDED:
-            known.pop(0, None)
-            status |= {"phase": "waiting for hosts", "bottleneck": "waiting for host 0"}
-        hosts = [attrs.asdict(known.get(n, letters.Brief(n))) for n in range(cluster.nodes)]
-        return {**status, "nodes": cluster.nodes, "node": cluster.node, "hosts": hosts}
-
-    @property
-    def durable(self) -> Snapshot | None:
-        return self._durable
-
-    async def save(self, snapshot: Snapshot, completed: bool = False) -> Path | Refusal:
-        """The run's last snapshot may never have reached this host."""
-        final = self.setup.plan.schedule.is_final(snapshot.position)
-        return await super().save(snapshot, completed and final)
-
-    def on_snapshot(self, term: Term, snapshot: Snapshot) -> None:
-        """The leader says which ones to save."""
+    async def _save_to(self, path: str) -> dict[str, Any]:
+        answer = await self.node.ask(Save(to=path))
+        if isinstance(answer, SaveFailed):
+            raise JobError(answer.reason)
+        if self._closing and self._closing.hold:
+            self._closing.on_rescued(path, is_elsewhere=True)
+        return saved_result(path, answer.step)
 
     async def _keep_contact(self) -> None:
-        ending = await self.contact.keep(lambda: brief(self))
+        ending = await self._contact.keep(lambda: brief(self.node))
         self._ending = self._ending or ending
-        self.context.notify()
+        self._context.notify()
+
+    def _report(self, news: TermEvent) -> None:
+        if isinstance(news, Faulted | Starved):
+            news = type(news)(news.term, self._named(news.failure))
+        if not isinstance(news, Progressed):  # Host 0's own coordinator has told it.
+            self._contact.rpc.tell(news, LEADER)
+
+    def _named(self, failure: Failure) -> Failure:
+        """A rank's number names its host too. No other actor's name does."""
+        if failure.kind in (Kind.DATA, Kind.UNREAPED):
+            return attrs.evolve(failure, cause=f"host {self._cluster.node}: {failure.cause}")
+        if failure.rank is None:
+            return attrs.evolve(failure, actor=f"{failure.actor} of host {self._cluster.node}")
+        return failure
 
     def _on_broken(self, lost: HostLost) -> None:
         self._dock.dismiss()
-        if isinstance(self.term, FollowingTerm):
-            failure = attrs.evolve(Failure.of(lost), step=self.step)
-            self.term.conclude(letters.Concluded(self.term.number, failure))
+        if (crew := self.node.crew) and not (self._abandoning and not self._abandoning.done()):
+            self._abandoning = self._context.nursery.background(self._abandon(crew.number, lost))
+
+    async def _abandon(self, term: int, lost: HostLost) -> None:
+        await self.node.ask(Dissolve(term, returned=False))
+        self.node.tell(Conclude(term, attrs.evolve(Failure.of(lost), step=self.node.step)))
 
     def _shares_disk(self) -> bool:
         """Whether host 0's checkpoints land beside ours, so that a copy would add nothing."""
-        return (
-            RunFolder(self.context.folder.path.parent).recorded().get("leader")
-            == self.contact.leader
-        )
+        above = RunFolder(self._context.folder.path.parent)
+        return above.recorded().get("leader") == self._contact.leader
 
-    async def _on_letter(self, letter: Any, report: Progress) -> object:
+    async def _on_letter(self, letter: Any, report: Reporter) -> object:
+        context, node = self._context, self.node
         match letter:
-            case letters.Bulletin(state):
+            case Bulletin(view):
+                if view.has_ended or self._ending:  # We end when we have saved too.
+                    letter = attrs.evolve(letter, view=self._bulletin.view)
                 self._bulletin = letter
-                if self.prepared and state not in ENDED and not self._ending:
-                    self.state = state
-            case letters.Said(event, message, style, fields):
-                self._journal.say(event, message, style, **fields)
-                if event in _MARKS:
-                    self.marks.append({"step": fields.get("step"), "kind": _MARKS[event]})
-            case letters.End():
+                context.notify()
+            case End():
                 self._ending, self._answering_end = self._ending or letter, asyncio.current_task()
-                self.context.notify()
-                await self.context.until(lambda: self._left)
-            case letters.Look() | letters.Dissolve() | letters.Concluded():
-                return await self._on_term_letter(letter)
-            case letters.Ping():
-                pass
-            case _ if self._ending:
-                await self.context.until(lambda: self._left)
-                raise JobError("it has ended")
-            case letters.Convene():
-                await self._follow(letter)
-            case letters.Deliver():
-                await self._on_delivery(letter)
-            case letters.Save(completed):
-                async with self._saving:  # So that a slow disk pins one snapshot, and not many.
-                    if self._durable and self._durable.position.step and not self._shares_disk():
-                        await self.save(self._durable, completed)
-            case _:
-                await self.context.until(lambda: self._loaded)
-                return await self._on_order(letter)
-        return None
-
-    async def _on_order(self, letter: Any) -> object:
-        match letter:
-            case letters.Stage():
-                return await self._stage(letter)
-            case letters.Recall():
-                launch = attrs.evolve(self.launch, source=None)
-                found = await self.checkpoints.resume(launch, self.setup.plan, self.identity)
-                if found is None or self.snapshots.current is None:
-                    return letters.Recalled()
-                return letters.Recalled(
-                    str(found.path), found.block, size_bytes(self.snapshots.current)
+                context.notify()
+                await context.until(
+                    lambda: self._has_left or (self._closing and self._closing.hold)
                 )
-            case letters.Begin(tag, start, identity, at_start):
-                async with self._turn:
-                    if not self.prepared:
-                        if at_start and self.launch.fresh:
-                            self.context.folder.disown_relatives()
-                        self.setup, self.identity = self._code(tag).setup, identity
-                        await self._begin(start)
-                    self.context.notify()
-            case letters.Prepare():
-                async with self._turn:
-                    return await self._prepare(letter)
-            case letters.Keep(tag):
-                self._codes = {tag: self._code(tag)}
-                self._switch_to(tag)
-                self.retire_others()
+            case Say() | Look() | Dissolve() | Conclude() | Ping():
+                return await node.ask(letter)
+            case _ if self._ending:
+                await context.until(lambda: self._has_left)
+                raise JobError("it has ended")
+            case Deliver():
+                await self._on_delivery(letter)
+            case Save():
+                async with self._saving:  # So that a slow disk pins one snapshot, and not many.
+                    durable = node.snapshots.durable
+                    if durable and durable.position.step and not self._shares_disk():
+                        return await node.ask(letter)
+            case Convene() if not self._contact.is_made:
+                pass
+            case _:
+                await context.until(lambda: node.is_loaded)
+                return await node.ask(letter)
         return None
 
-    async def _on_term_letter(
-        self, letter: letters.Look | letters.Dissolve | letters.Concluded
-    ) -> object:
-        term = self.term
-        if not isinstance(term, FollowingTerm) or term.number != letter.term:
-            raise JobError(f"term {letter.term} is over")
-        if isinstance(letter, letters.Look):
-            return letters.Sighted(await term.sight(letter.clock))
-        if isinstance(letter, letters.Dissolve):
-            await term.dissolve(letter)
-        else:
-            term.conclude(letter)
-        return None
-
-    async def _stage(self, order: letters.Stage) -> letters.Profile:
-        if order.tag not in self._codes:
-            code = _Code(self.setup, {})
-            if order.wish:
-                slots = self.supply.sizing.slots if self.prepared else 0
-                wish = localised(order.wish, self)
-                new = await prepare(self.context, self.setup, wish, order.number, slots)
-                code = _Code(new.setup, None if new.same_code else {})
-            code.setup.generation.tag = order.tag
-            self._codes[order.tag] = code
-        found = profile(self._codes[order.tag].setup)
-        return with_checkpoints(found, self.context.folder, self.launch.fresh)
-
-    def _code(self, tag: str) -> _Code:
-        if tag not in self._codes:
-            raise JobError("it was started again after the new code had been imported")
-        return self._codes[tag]
-
-    def _switch_to(self, tag: str) -> None:
-        code, before = self._code(tag), self.setup
-        code.rows = self._rows = dict(self._rows) if code.rows is None else code.rows
-        self.setup = code.setup
-        self._resize_if_changed(before)
-
-    async def _prepare(self, order: letters.Prepare) -> letters.Prepared:
-        await self.context.until(lambda: self.term is None)
-        code = self._code(order.tag)
-        plan = attrs.evolve(code.setup.plan, microbatch=order.microbatch)
-        code.setup = attrs.evolve(code.setup, plan=plan)
-        self._switch_to(order.tag)
-        if not order.restore:
-            self.snapshots.return_to(None)
-        self._ledger = await self._open_supply()
-        return letters.Prepared(self.supply.retained_steps)
-
-    async def _follow(self, order: letters.Convene) -> None:
-        if self._ledger is None or self.term or not self.contact.is_made:
-            return
-        contact, meeting = self.contact, self.contact.meeting(f"term-{order.term}")
-        term = self.term = FollowingTerm(
-            *(contact.post, meeting, self.launch.cluster.node, self.context, self, order.term),
-            *(self.setup.generation, self._assignment(order.highest_step), self.supply),
-            *(self.snapshots, self.timeouts, self.losses, self._rows, order.halt_on_entry),
-        )
-        try:
-            ending = await term.run(self._ledger)
-        finally:
-            self.term = None
-            self.context.notify()
-        self.costs.close(term, ending)
-        if isinstance(ending, Failure):
-            self._journal.record("failure", str(ending), **ending.to_json())
-
-    async def _on_delivery(self, order: letters.Deliver) -> None:
-        own = self.snapshots.current if order.source == self.launch.cluster.node else None
-        meeting = self.contact.meeting(f"couriers-{order.group}")
-        snapshot = await self._dock.handle(order, meeting, own)
-        if self.term:
-            self.term.forget_rows(snapshot.position)
-        if order.durable:
-            before, self._pin, self._durable = self._pin, contextlib.ExitStack(), snapshot
-            self._pin.enter_context(self.snapshots.pinned(snapshot))
-            before.close()
-
-
-class RelayedRequests(Requests):
-    """A follower's control socket: whatever concerns the whole run goes to the leader."""
-
-    def __init__(self, follower: Follower, status: Status) -> None:
-        super().__init__(follower, status)
-        self._follower = follower
-
-    async def _operate(self, request: dict[str, Any], progress: Progress) -> Result:
-        follower = self._follower
-        if isinstance(job := request.get("job"), str):
-            request = {**request, "job": portable(job, follower)}
-        outcome = await follower.contact.ask(letters.Relayed(request), letters.Outcome, progress)
-        if outcome.bad_request:
-            raise BadRequest(outcome.bad_request)
-        result, own = outcome.result, follower.checkpoints.last
-        if request["request"] == "checkpoint" and own and own["step"] >= result["step"]:
-            return {"message": f"saved {own['path']}", "path": own["path"], "step": own["step"]}
-        return result
+    async def _on_delivery(self, order: Deliver) -> None:
+        own = self.node.snapshots.current if order.source == self._cluster.node else None
+        await self._dock.handle(order, self._contact.meeting(f"couriers-{order.group}"), own)
+        if self.node.crew:
+            self.node.crew.forget_rows(order.position)

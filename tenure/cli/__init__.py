@@ -8,7 +8,7 @@ import typer
 
 from ..actors.errors import JobError
 from ..supervisor.client import RequestFailed
-from ..supervisor.console import printable
+from ..supervisor.records.console import printable
 from . import check, operate, show, start, top
 
 app = typer.Typer(

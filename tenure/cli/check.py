@@ -12,8 +12,8 @@ import attrs
 import typer
 
 from ..actors.errors import JobError
-from ..supervisor.console import printable
 from ..supervisor.launch import Launch, parse_job
+from ..supervisor.records.console import printable
 from .options import JobArgs, JobFile, Ranks, RunDir, job_arguments
 from .verdict import Trace, first_difference, unreached
 

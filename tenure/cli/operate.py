@@ -1,13 +1,14 @@
 """The commands that change a live run."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..supervisor.client import Request, connect
-from ..supervisor.console import printable
-from ..supervisor.folder import RunFolder
 from ..supervisor.launch import parse_job
+from ..supervisor.records.console import printable
+from ..supervisor.records.folder import RunFolder
 from .options import JobArgs, Microbatch, Ranks, RunDir, job_arguments
 
 
@@ -47,9 +48,12 @@ def resume(run_dir: RunDir = None) -> None:
     _follow(connect(run_dir).resume())
 
 
-def checkpoint(run_dir: RunDir = None) -> None:
+def checkpoint(
+    run_dir: RunDir = None,
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Save it there instead.")] = None,
+) -> None:
     """Write a checkpoint now."""
-    _follow(connect(run_dir).checkpoint())
+    _follow(connect(run_dir).checkpoint(to))
 
 
 def stop(run_dir: RunDir = None) -> None:

@@ -14,8 +14,9 @@ import typer
 from ..actors.errors import JobError
 from ..actors.slots.memory import format_bytes
 from ..supervisor.client import Client, RequestFailed, connect
-from ..supervisor.console import duration, number, numbers, printable
-from ..supervisor.folder import RunFolder, known_runs
+from ..supervisor.records.console import duration, number, numbers, printable
+from ..supervisor.records.finding import known_runs
+from ..supervisor.records.folder import RunFolder
 from ..supervisor.reports import Incarnation
 from .options import AsJson, RunDir
 
@@ -32,7 +33,8 @@ def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
 def _status_lines(now: dict[str, Any]) -> Iterator[str]:
     yield f"{now['state']}: {now['job']} in {now['dir']}"
     if now["total_steps"] is None:
-        yield from filter(None, [now.get("bottleneck")])
+        step = f"step {now['step']}" * bool(now["step"])
+        yield from filter(None, [step, now.get("failure"), now.get("bottleneck")])
         yield from _host_lines(now)
         return
     speed = f", {number(now['samples_per_s'])} samples/s, {duration(now['left_s'])} left"

@@ -13,9 +13,9 @@ import typer
 
 from ..actors.errors import JobError
 from ..supervisor.client import Client, RequestFailed
-from ..supervisor.folder import DEFAULT_PARENT, RunFolder
-from ..supervisor.hosts.cluster import WAIT_S, find_cluster
+from ..supervisor.cluster import WAIT_S, find_cluster
 from ..supervisor.launch import Launch, parse_job
+from ..supervisor.records.folder import DEFAULT_PARENT, RunFolder
 from .options import JobArgs, JobFile, Microbatch, Ranks, RunDir, job_arguments
 from .top import attach, require_terminal
 
@@ -165,7 +165,7 @@ def _has_begun(client: Client, pid: int) -> bool:
 
 
 def _inline(launch: Launch) -> int:
-    from ..supervisor.generations import actor_environment
+    from ..supervisor.node.generations import actor_environment
 
     environment = actor_environment()
     if environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED"):

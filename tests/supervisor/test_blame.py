@@ -6,7 +6,7 @@ import tenure
 from tenure.actors.job import JobSummary
 from tenure.actors.phases import Phase
 from tenure.supervisor.plan import check_outline
-from tenure.supervisor.recovery import hung_rank
+from tenure.supervisor.policy.failure import hung_rank
 
 
 def stack(*threads):

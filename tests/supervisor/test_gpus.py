@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from tenure.actors.consumer.protocol import GpuMemory
-from tenure.supervisor.gpus import Gpus, visible
+from tenure.supervisor.node.gpus import Gpus, visible
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
 

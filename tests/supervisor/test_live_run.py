@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from harness import Lab, wait_for
-from tenure.supervisor.folder import RunFolder
+from tenure.supervisor.records.folder import RunFolder
 
 JOB = """
     import multiprocessing, os, subprocess, sys, time

@@ -5,8 +5,8 @@ import attrs
 from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import Hired, Load, Loaded, Parked, Rewound
 from tenure.actors.ledger.view import view
-from tenure.supervisor.metrics import Curve
-from tenure.supervisor.pace import Pace
+from tenure.supervisor.records.metrics import Curve
+from tenure.supervisor.records.throughput import Throughput
 from tenure.tui import panels, slots
 
 GIB = 1 << 30
@@ -73,7 +73,7 @@ def test_a_curve_of_a_million_steps_has_few_points_and_keeps_its_shape():
 
 
 def test_the_bottleneck_is_named_from_the_recent_time():
-    pace = Pace()
+    pace = Throughput()
     pace.sample(100.0, 8, {"training": 90.0, "waiting": 0.0})
     assert "the model is the limit" in pace.bottleneck(2)
     pace.sample(105.0, 8, {"training": 91.9, "waiting": 3.1})

@@ -10,9 +10,9 @@ from operating import edit, same_state
 
 from harness import Lab, wait_for
 from tenure import JobError
-from tenure.supervisor.folder import RunFolder, write_json
-from tenure.supervisor.hosts.cluster import Cluster, find_cluster, interface_towards
-from tenure.supervisor.hosts.profile import version
+from tenure.supervisor.cluster import Cluster, find_cluster, interface_towards
+from tenure.supervisor.node.profile import version
+from tenure.supervisor.records.folder import RunFolder, write_json
 
 pytestmark = pytest.mark.hosts
 

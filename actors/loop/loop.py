@@ -1,0 +1,168 @@
+"""The training loop as explicit calls, for `Run.steps` and for whatever else drives a run.
+
+`restore` comes first. Then, until `is_over`, either `evaluate` if `is_evaluation_due`, or else
+`begin_step`, the user's update, and `end_step`. Then `leave`, and `conclude` once `train` returns.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..coordinator.protocol import Sums
+from ..errors import JobError
+from ..phases import Clock, Phase
+from .audit import Audit
+from .backend import Backend
+from .evaluation import EvaluationPhase
+from .protocol import Entered
+from .step import Step
+
+Evaluate = Callable[[EvaluationPhase], object]
+
+_COMPARED_AFTER_STEPS = (2, 100)  # Of an incarnation. A warm-up's first update may be zero.
+_WARM_UP_UPDATES = 12  # Capturing a CUDA graph under DDP takes eleven.
+
+
+class Loop:
+    def __init__(self, backend: Backend) -> None:
+        self.step: Step | None = None
+        """The one that has begun, until it ends."""
+        self.is_restored = self.is_stopping = False
+        self.logged: dict[str, list[float | torch.Tensor]] = defaultdict(list)
+        self._backend = backend
+        self._schedule = backend.assignment.schedule
+        self._first_step = backend.position.step + 1
+        self._audit = Audit(backend) if backend.assignment.audit else None
+        self._is_inside = False
+        self._unprotected_updates = 0
+        self._began_s = 0.0
+        register_optimizer_step_pre_hook(self._before_update)
+
+    @property
+    def is_over(self) -> bool:
+        return self._schedule.is_final(self._backend.position)
+
+    @property
+    def is_evaluation_due(self) -> bool:
+        return self._schedule.evaluation_due(self._backend.position)
+
+    def restore(self) -> None:
+        backend = self._backend
+        if self.is_restored:
+            raise JobError("train may loop over run.steps() only once")
+        self.is_restored = True
+        if backend.group.ranks > 1 and not backend.group.models and self._schedule.total_steps:
+            backend.warn("run.parallel was not called, so the ranks do not share their gradients")
+        backend.vitals.phase = Phase.RESTORE
+        done = backend.kept.restore()
+        self._is_inside, self._unprotected_updates = True, 0
+        backend.enter(Entered(str(backend.group.device), done, self._take_logged()))
+        if self.is_stopping:  # The ranks have not agreed on anything yet.
+            backend.warn("run.stop() came before the loop, so it takes effect after the next step")
+
+    def begin_step(self) -> Step:
+        """Waits for the next step's samples, and starts its clock."""
+        backend, number = self._backend, self._backend.position.step + 1
+        backend.await_step(number)
+        step = self.step = Step(backend, number)
+        if self._audit:
+            self._audit.before(step)
+        backend.vitals.begin(Clock.FIRST_STEP if number == self._first_step else Clock.STEP, number)
+        backend.vitals.phase = Phase.FORWARD
+        self._began_s = time.perf_counter()
+        if number - self._first_step in _COMPARED_AFTER_STEPS and backend.group.models:
+            self._compare_ranks()
+        backend.group.begin_step()
+        backend.seed("step", number)
+        return step
+
+    def end_step(self) -> None:
+        for calls in self.logged.values():  # This waits for the GPU, so the clock must still run.
+            calls[:] = map(float, calls)
+        self._stop_clock()
+        self._commit(left=False)
+
+    def evaluate(self, evaluate: Evaluate | None) -> None:
+        backend, started_s = self._backend, time.perf_counter()
+        backend.vitals.phase = Phase.EVALUATION
+        backend.seed("evaluation", backend.position.step)
+        if evaluate:
+            evaluate(phase := EvaluationPhase(backend))
+            phase._close()
+        backend.rows.clear()
+        backend.seconds["evaluation"] += time.perf_counter() - started_s
+        backend.finish(backend.position.step, True, self._take_logged(), self.is_stopping, False)
+
+    def leave(self) -> None:
+        """The loop has ended; or it was left within a step, which `conclude` may yet commit."""
+        backend, self._is_inside = self._backend, False
+        if self.step:
+            self._stop_clock()
+        else:
+            if self._audit:
+                self._audit.after()
+            backend.losses.collect(wait=True)
+            backend.seed("end")
+            backend.vitals.phase = Phase.AFTER_THE_LOOP
+        backend.kept.on_loop_ended()
+
+    def conclude(self) -> Sums:
+        """`train` has returned. Returns what it logged after the loop."""
+        if not self.is_restored:
+            raise JobError("train returned without looping over run.steps()")
+        if self.step:
+            self._commit(left=True)
+        elif not self.is_over:
+            raise JobError("train caught an error from run.steps(), and returned in mid-run")
+        return self._take_logged()
+
+    def _stop_clock(self) -> None:
+        self._backend.vitals.rest()
+        self._backend.seconds["training"] += time.perf_counter() - self._began_s
+
+    def _commit(self, left: bool) -> None:
+        if step := self.step:
+            step._over = True
+            self._backend.finish(step.number, False, self._take_logged(), self.is_stopping, left)
+            self.step = None
+
+    def _take_logged(self) -> Sums:
+        sums = {name: (sum(map(float, calls)), len(calls)) for name, calls in self.logged.items()}
+        self.logged.clear()
+        return sums
+
+    def _compare_ranks(self) -> None:
+        if not self._backend.group.parameters_agree():
+            self._backend.warn(
+                "the ranks' parameters have drifted apart; run every forward pass through what "
+                "run.parallel returned, call step.backward once after each, and do not leave "
+                "step.microbatches() early"
+            )
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        backend, kind = self._backend, type(optimizer).__name__
+        backend.before_update()
+        if not self._is_inside:
+            self._unprotected_updates += 1
+            if self._unprotected_updates == _WARM_UP_UPDATES + 1:
+                backend.warn(
+                    f"an optimizer ({kind}) keeps stepping outside run.steps(), so that training "
+                    "is unprotected: no snapshot holds it, and a restart repeats it"
+                )
+        elif self.step:
+            backend.vitals.phase = Phase.UPDATE
+            # A kept wrapper, such as Lookahead, shares the groups of the optimizer inside it.
+            groups = (getattr(kept, "param_groups", None) for kept in backend.kept.objects.values())
+            if not any(kept is optimizer.param_groups for kept in groups):
+                backend.warn(
+                    f"an optimizer ({kind}) steps but is not kept, so a restart would lose its "
+                    "state; add it to run.keep"
+                )
+            elif self.step._is_between_microbatches():
+                raise JobError(
+                    "a kept optimizer stepped between two microbatches; call optimizer.step() "
+                    "after `for batch in step.microbatches():`"
+                )

@@ -1,0 +1,64 @@
+"""What holds a run back, with advice only where the signs show that it would help."""
+
+import attrs
+
+from ...actors.job import Policy
+
+_OTHERS = (
+    ("evaluation", 0.5, "evaluating {} of the time"),
+    ("agreeing", 0.2, "waiting for other ranks {} of the time"),
+    ("augmentation", 0.5, "augmenting {} of the time: try deferring less"),
+    ("collate", 0.3, "collating {} of the time: move that work into the dataset"),
+)
+
+
+@attrs.frozen(kw_only=True)
+class Signs:
+    shares: dict[str, float]
+    """Of the first rank's recent time."""
+    workers: int = 1
+    still_s: float = 0.0
+    """For how long that rank has said nothing, if that is unusually long."""
+    starved_s: float = 0.0
+    """For how long no step has ended, if that is unusually long."""
+    doing: str = ""
+    are_slots_full: bool = False
+    are_cores_full: bool = False
+    snapshot_gap: int = 0
+    """Steps between the last two snapshots."""
+    retained_steps: int = 1
+    policy: Policy = attrs.Factory(Policy)
+
+
+def bottleneck(signs: Signs) -> str:
+    shares = signs.shares
+    if not signs.workers:
+        return "no worker is loading: try `tenure workers 2`"
+    if signs.still_s:
+        return f"nothing has moved for {signs.still_s:.0f} s ({signs.doing}): see `tenure stack`"
+    if shares.get("waiting", 0.0) > 0.1:
+        return f"waiting for data {shares['waiting']:.0%} of the time{_for_data(signs)}"
+    if shares.get("snapshot", 0.0) > 0.1:
+        return f"taking snapshots {shares['snapshot']:.0%} of the time{_for_snapshots(signs)}"
+    for name, limit, words in _OTHERS:
+        if shares.get(name, 0.0) > limit:
+            return words.format(f"{shares[name]:.0%}")
+    training = shares.get("training", 0.0)
+    return f"training {training:.0%} of the time: the model is the limit" if training > 0.5 else ""
+
+
+def _for_data(signs: Signs) -> str:
+    if signs.starved_s:
+        return f", and no step has ended for {signs.starved_s:.0f} s: see `tenure stack`"
+    if signs.are_slots_full:
+        return ", with every slot taken: try more slots"
+    return ", with every core busy" if signs.are_cores_full else ": try more workers"
+
+
+def _for_snapshots(signs: Signs) -> str:
+    """Only the limit that forces them is worth raising."""
+    for name in ("snapshot_every", "checkpoint_every"):
+        every = getattr(signs.policy, name)
+        if every and every <= signs.retained_steps and signs.snapshot_gap >= every:
+            return f": try a larger {name}"
+    return ": try more slots" if signs.snapshot_gap >= signs.retained_steps else ""

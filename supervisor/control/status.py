@@ -1,0 +1,218 @@
+"""The run as one JSON object. Its size does not grow with the slots or the steps."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import psutil
+
+from ...actors.ledger.protocol import View
+from ...actors.phases import Phase
+from ...actors.runtime.child import Child
+from ..node.context import Seat
+from ..node.crew import Crew
+from ..node.gpus import Gpus
+from ..policy.commands import State
+from ..policy.view import RunView
+from ..records.last_status import blank_status
+from .bottleneck import Signs, bottleneck
+from .course import Course
+
+ROLES = ("ledger", "loader", "coordinator", "consumer")
+_USAGE_S = 2.0
+
+
+class Status:
+    def __init__(self, course: Course, view: Callable[[], RunView]) -> None:
+        self.view = view
+        self._course = course
+        self._node = course.node
+        self._view: View | None = None
+        self._gpus = Gpus()
+        self._gpu_entries: list[dict[str, Any]] = []
+        self._processes: dict[int, psutil.Process] = {}
+        self._usage: dict[int | None, tuple[float, int]] = {}
+        self._measured_s = 0.0
+        self._began_s = time.time()
+
+    async def fresh(self) -> dict[str, Any]:
+        if self._node.has_begun:
+            self._view = await self._node.supplies.current.view() or self._view
+        return self.now()
+
+    def now(self) -> dict[str, Any]:
+        node, context, view = self._node, self._node.context, self.view()
+        seats = sorted(
+            (
+                seat
+                for seat in context.seats.values()
+                if seat.role in ROLES and self._is_in_use(seat)
+            ),
+            key=lambda seat: ROLES.index(seat.role),
+        )
+        self._measure([seat.occupant for seat in seats if seat.occupant])
+        helpers = context.templates.helpers()
+        helpers += [
+            (s.role, s.occupant)
+            for s in context.seats.values()
+            if s.occupant and s.role not in ROLES
+        ]
+        status: dict[str, Any] = {
+            **blank_status(context.folder, node.launch.code.path),
+            "state": view.state,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "time": time.time(),
+            "started": self._began_s,
+            "gpus": self._gpu_entries,
+            "actors": [self._actor(seat) for seat in seats],
+            "helpers": [{"name": c.name, "role": role, "pid": c.pid} for role, c in helpers],
+            "events": list(context.journal.recent),
+            "nodes": node.launch.cluster.nodes,
+            "node": node.launch.cluster.node,
+            "waits": context.waits.overdue(),
+        }
+        if node.has_begun:
+            status |= self._progress(view) | self._slots()
+        status |= self._course.shared_status()
+        status["hosts"] = list(map(attrs.asdict, status["hosts"]))
+        if view.awaited:
+            status |= {"phase": "waiting for hosts", "bottleneck": view.awaited}
+        elif waits := [f"{what} has taken {n} s so far" for what, n in status["waits"].items()]:
+            status["bottleneck"] = f"{'; '.join(waits)}: see `tenure stack`"
+        return status
+
+    def history(self) -> dict[str, Any]:
+        chronicle = self._node.chronicle
+        curves = chronicle.metrics.curves if self._node.has_begun else {}
+        return {
+            "curves": {name: curve.points() for name, curve in curves.items()},
+            "marks": list(chronicle.marks),
+            "samples_per_s": list(chronicle.throughput.history),
+        }
+
+    def _progress(self, view: RunView) -> dict[str, Any]:
+        node, crew, throughput = self._node, self._node.crew, self._node.chronicle.throughput
+        generation = node.codebook.adopted.deployment.generation
+        plan, step, snapshot = node.plan, node.step, node.snapshots.current
+        running = view.state is State.RUNNING
+        speed = throughput.steps_per_s(time.monotonic()) if running else 0.0
+        phase = None
+        if crew and not crew.entered:
+            phase = "restarting" if running else "setting up"
+        elif crew:
+            phase = "evaluation" if plan.schedule.evaluation_due(crew.position) else "training"
+            phase = "finishing" if plan.schedule.is_final(crew.position) else phase
+        return {
+            "id": node.identity["id"],
+            "job": generation.code.path,
+            "step": step,
+            "total_steps": plan.schedule.total_steps,
+            "epoch": plan.schedule.epoch(step),
+            "epoch_steps": plan.schedule.epoch_steps,
+            "phase": phase,
+            "frontier": plan.schedule.batches.end(step),
+            "batch_size": plan.outline.batch_size,
+            "generation": generation.number,
+            "microbatch": plan.microbatch,
+            "ranks": plan.ranks,
+            "workers": node.supplies.current.workers,
+            "samples_per_s": round(speed * plan.outline.batch_size, 1),
+            "left_s": round(max(plan.schedule.total_steps - step, 0) / speed, 1) if speed else None,
+            "bottleneck": self._bottleneck(crew) if running and crew and crew.entered else "",
+            "time_shares": throughput.shares,
+            "logged": node.chronicle.metrics.latest,
+            "snapshot": snapshot and {"step": snapshot.position.step, "time": snapshot.taken_s},
+            "checkpoint": node.checkpoints.last,
+            "failure": view.failure,
+            "totals": node.costs.report(node.costs.ended, crew).totals.to_json(),
+        }
+
+    def _bottleneck(self, crew: Crew) -> str:
+        throughput, now_s = self._node.chronicle.throughput, time.monotonic()
+        first, counts = crew.members[0], self._view.counts if self._view else {}
+        busy_cores = sum(cpu for cpu, _ in self._usage.values()) / 100
+        signs = Signs(
+            shares=throughput.shares,
+            workers=self._node.supplies.current.workers,
+            still_s=throughput.still_s(now_s),
+            starved_s=throughput.stalled_s(now_s),
+            doing=f"rank {first.rank}, {Phase(first.child.reading().phase)}",
+            are_slots_full=not (counts.get("free", 1) or counts.get("loading")),
+            are_cores_full=busy_cores > 0.85 * len(os.sched_getaffinity(0)),
+            snapshot_gap=throughput.snapshot_gap,
+            retained_steps=crew.assignment.retained_steps,
+            policy=crew.assignment.policy,
+        )
+        return bottleneck(signs)
+
+    def _slots(self) -> dict[str, Any]:
+        view, node = self._view, self._node
+        if view is None:
+            return {}
+        slots = {
+            **view.counts,
+            "slot_bytes": node.supplies.current.sizing.slot_bytes,
+            "map": view.spans,
+        }
+        slots |= {"mark": view.mark, "frontier": view.frontier, "limit": view.limit}
+        slots["portion"] = (
+            node.supplies.current.portion.count,
+            node.supplies.current.portion.batch_size,
+        )
+        sets = node.plan.lengths.sets
+        return {
+            "slots": slots,
+            "leases": [attrs.asdict(lease) for lease in view.leases] if node.crew else [],
+            "evaluation": {
+                name: {"done": view.evaluated.get(name, 0), "size": size}
+                for name, size in sets.items()
+            },
+        }
+
+    def _is_in_use(self, seat: Seat) -> bool:
+        """Fewer ranks leave seats behind."""
+        if seat.role != "consumer" or seat.occupant:
+            return True
+        return int(seat.name.rpartition("-")[2]) in self._node.plan.own_ranks
+
+    def _actor(self, seat: Seat) -> dict[str, Any]:
+        child = None if self.view().has_ended else seat.occupant
+        if child is None:
+            state = "exited"
+        elif child.pid is None or not child.started.done():
+            state = "starting"
+        else:
+            state = "stopped" if child.stopped else "parked" if seat.parked else "running"
+        cpu, memory = self._usage.get(child.pid if child else None, (None, None))
+        return {
+            "name": seat.name,
+            "role": seat.role,
+            "pid": child.pid if child else None,
+            "state": state,
+            "restarts": seat.restarts,
+            "cpu_percent": cpu,
+            "memory_bytes": memory,
+            "last_exit": seat.last_exit.cause[:200] if seat.last_exit else None,
+        }
+
+    def _measure(self, children: list[Child]) -> None:
+        pids = [child.pid for child in children if child.pid]
+        due = time.monotonic() - self._measured_s > _USAGE_S
+        if not due and all(pid in self._usage for pid in pids):
+            return
+        if due:
+            self._measured_s, self._usage = time.monotonic(), {}
+            self._processes = {pid: self._processes[pid] for pid in pids if pid in self._processes}
+        for pid in set(pids) - self._usage.keys():
+            with contextlib.suppress(psutil.Error):
+                process = self._processes[pid] = self._processes.get(pid) or psutil.Process(pid)
+                self._usage[pid] = process.cpu_percent(), process.memory_info().rss
+        members = self._node.crew.members if self._node.crew else []
+        self._gpu_entries = self._gpus.read(
+            {m.seat.name: (m.child.pid, m.metered.gpu) for m in members if m.metered.gpu}
+        )

@@ -1,0 +1,220 @@
+"""Host 0's supervisor. It tells the run's machine what happens, and has the nodes do as that says.
+
+It decides nothing itself. With one host, the list of nodes has one entry.
+"""
+
+import asyncio
+import itertools
+from collections import deque
+from typing import Any
+
+import attrs
+
+from ..actors.errors import JobError, Refusal, Refused
+from .clock import AwakeClock
+from .errands import Errands
+from .hosts.admission import Absent, Admission
+from .hosts.brief import list_hosts
+from .hosts.membership import Membership
+from .hosts.protocol import Bulletin, End, Left, Outcome, Relayed
+from .hosts.remote import RemoteNode
+from .hosts.replication import Dock, Replication
+from .hosts.rpc import Reporter
+from .launch import Launch
+from .node.context import Context
+from .node.local import LocalNode
+from .node.profile import localised, portable
+from .node.snapshots import Snapshot
+from .policy.commands import Admit, Answer, Command, Inform, Say, State, Wake
+from .policy.events import (
+    ClientLeft,
+    Event,
+    HostsChanged,
+    ReplaceAsked,
+    SnapshotTaken,
+    StopAsked,
+    TermEvent,
+    Ticked,
+    Version,
+    Wish,
+)
+from .policy.failure import Failure, HostLost
+from .policy.requests import BadRequest, parse_request
+from .policy.run import Options, RunMachine
+from .policy.view import RunView
+
+
+class Driver:
+    def __init__(self, context: Context, launch: Launch) -> None:
+        self._context = context
+        self._membership = Membership(context, launch.cluster, self._on_letter, self._on_hosts)
+        node = self.node = LocalNode(context, launch, self._membership, self._on_news)
+        dock = Dock(context, launch.cluster, node.snapshots)
+        replication = Replication(dock, self._membership, node.snapshots, self._is_durable)
+        self._admission = Admission(node, self._membership, replication, self._carry_out)
+        self._errands = Errands(node, self._membership, replication, self._handle)
+        self._machine: RunMachine | None = None
+        self._never_began: RunView | None = None
+        self._events: deque[Event] = deque()
+        self._requests: dict[int, tuple[asyncio.Future[Any], Reporter]] = {}
+        self._relayed: dict[str, tuple[RemoteNode, asyncio.Future[bool]]] = {}
+        self._numbers = itertools.count(1)
+        self._clock = AwakeClock()
+
+    def view(self) -> RunView:
+        if self._machine:
+            return self._machine.view()
+        return self._never_began or RunView(awaited=self._admission.describe())
+
+    def shared_status(self) -> dict[str, Any]:
+        return {"hosts": list_hosts(self.node, (host.brief for host in self._membership.hosts))}
+
+    async def prepare(self) -> None:
+        """Raises `JobError` for bad input. The run may have ended without beginning."""
+        node, launch = self.node, self.node.launch
+        await self._membership.open(self._publish)
+        await node.load()
+        try:
+            await self._admission.gather()
+            found = await self._admission.recall()
+        except (Absent, HostLost) as error:
+            self._never_began = RunView(State.FAILED, summary=str(error))
+            return
+        if found and found.completed:
+            self._never_began = RunView(State.COMPLETED, summary=found.describe_completion())
+            return
+        await self._admission.begin(found.position if found else None)
+        version = Version(node.codebook.adopted.tag, 1, found.plan if found else node.plan)
+        options = Options(
+            hold=launch.hold,
+            spare_retries=len(launch.kill_after),
+            host_wait_s=launch.cluster.wait_s,
+        )
+        self._machine, self._clock = RunMachine(version, found, options), AwakeClock()
+        self._on_hosts(None)
+
+    async def run(self) -> None:
+        await self._context.until(lambda: self.view().has_ended)
+        if self._machine and self._machine.refusal:
+            raise Refused(self._machine.refusal)
+
+    def on_tick(self) -> None:
+        if self._machine:
+            workers = [host.brief.workers for host in self._membership.admitted]
+            self._handle(Ticked(idle_workers=0 in (self.node.supplies.current.workers, *workers)))
+
+    def stop(self) -> None:
+        self._handle(StopAsked())
+
+    async def operate(
+        self, request: dict[str, Any], report: Reporter, left: "asyncio.Future[bool]"
+    ) -> dict[str, Any]:
+        event = parse_request(next(self._numbers), request)
+        if isinstance(event, ReplaceAsked):  # Each host finds the file from its own job's folder.
+            wish = attrs.evolve(event.wish, job=portable(event.wish.job, self.node.launch))
+            event = attrs.evolve(event, wish=wish)
+        await self._context.until(lambda: self._machine)
+        self._requests[event.request] = (answer := asyncio.Future[Any]()), report
+        self._handle(event)
+        left.add_done_callback(lambda _: self._handle(ClientLeft(event.request, left.result())))
+        if isinstance(result := await answer, Refusal):
+            raise Refused(result)
+        return dict(result)
+
+    async def take_leave(self, error: BaseException | None) -> None:
+        view = self.view()
+        if error is not None:
+            order = End(State.FAILED, f"host 0: {error}", refused=isinstance(error, JobError))
+        elif view.has_ended:
+            order = End(view.state, view.failure or view.summary, saved=not view.unsaved)
+        else:
+            order = End(State.STOPPED, "stopped before the run began")
+        await self._membership.dismiss(order)
+
+    def _handle(self, event: Event) -> None:
+        """An event that a command leads to at once waits until the other commands are done."""
+        if (machine := self._machine) is None:
+            return
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        before = machine.state, machine.is_unsaved
+        try:
+            while self._events:
+                for command in machine.handle(self._events[0], self._clock.now_s()):
+                    self._carry_out(command)
+                self._events.popleft()
+        finally:
+            self._events.clear()
+        if (machine.state, machine.is_unsaved) != before:
+            self._publish()
+            self._context.notify()
+
+    def _carry_out(self, command: Command) -> None:
+        match command:
+            case Inform(request, text):
+                self._requests[request][1](text)
+            case Answer(request, result):
+                if not (answer := self._requests.pop(request)[0]).done():
+                    answer.set_result(result)
+            case Wake(delay_s):
+                asyncio.get_running_loop().call_later(delay_s + 1e-3, self.on_tick)
+            case Admit():
+                self._admission.admit_newcomers()
+            case Say():
+                self.node.tell(command)
+                self._membership.tell(command)
+            case _:
+                self._errands.carry_out(command)
+
+    def _on_news(self, news: TermEvent) -> None:
+        self._handle(news)
+        if isinstance(news, SnapshotTaken):
+            self._errands.acknowledge(news)
+
+    def _on_hosts(self, lost: HostLost | None) -> None:
+        membership = self._membership
+        if lost:
+            fields = {"host": lost.node, "cause": lost.cause}
+            self._carry_out(Say("host_lost", str(lost), "yellow", fields))
+        for host, left in self._relayed.values():
+            if host.lost and not left.done():
+                left.set_result(False)
+        joining = tuple(host.node for host in membership.hosts if not host.admitted)
+        failure = Failure.of(lost) if lost else None
+        self._handle(HostsChanged(tuple(membership.missing), joining, failure))
+
+    def _is_durable(self, snapshot: Snapshot) -> bool:
+        node = self.node
+        return snapshot is node.snapshots.durable and not node.checkpoints.source_of(snapshot)
+
+    def _publish(self) -> None:
+        if self._membership.hosts:
+            costs = self.node.costs
+            totals = costs.report(costs.ended, self.node.crew).totals.to_json()
+            self._membership.tell(Bulletin(self.view(), self.shared_status()["hosts"], totals))
+
+    async def _on_letter(self, host: RemoteNode, letter: Any, report: Reporter) -> object:
+        match letter:
+            case TermEvent():
+                self._handle(letter)
+            case Left(key, was_waiting) if key in self._relayed:
+                if not (left := self._relayed[key][1]).done():
+                    left.set_result(was_waiting)
+            case Relayed({"request": "stop"}):
+                self.stop()
+            case Relayed():
+                return await self._on_relayed(host, letter, report)
+        return None
+
+    async def _on_relayed(self, host: RemoteNode, relayed: Relayed, report: Reporter) -> Outcome:
+        request = relayed.request | {"to": None}  # No other host names a file for us to write.
+        if isinstance(job := request.get("job"), str):
+            request["job"] = localised(Wish(job), self.node.launch).job
+        self._relayed[relayed.key] = host, (left := asyncio.Future[bool]())
+        try:
+            return Outcome(await self.operate(request, report, left))
+        except BadRequest as error:
+            return Outcome({}, str(error))
+        finally:
+            self._relayed.pop(relayed.key, None)

@@ -1,0 +1,162 @@
+"""Carries out the machine's commands on the list of nodes, and reports what comes of them."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import attrs
+
+from ..actors.errors import JobError, Refusal, refusal_from
+from .hosts.membership import Membership
+from .hosts.replication import Replication
+from .node.crew import Crew
+from .node.local import LocalNode
+from .node.profile import difference
+from .node.protocol import Convene, Node, Prepare, Prepared, Stage
+from .policy.commands import (
+    BeginTerm,
+    Command,
+    Conclude,
+    Dissolve,
+    Import,
+    Keep,
+    Look,
+    Replicate,
+    Save,
+)
+from .policy.events import (
+    Dissolved,
+    Event,
+    Faulted,
+    Saved,
+    SaveFailed,
+    Sighted,
+    SnapshotTaken,
+    Staged,
+    StagingFailed,
+    Version,
+)
+from .policy.failure import Failure
+
+
+class Errands:
+    def __init__(
+        self,
+        home: LocalNode,
+        membership: Membership,
+        replication: Replication,
+        report: Callable[[Event], None],
+    ) -> None:
+        self._home = home
+        self._membership = membership
+        self._replication = replication
+        self._report = report
+        self._start = home.context.nursery.background
+        self._forming: asyncio.Task[None] | None = None
+
+    @property
+    def _nodes(self) -> list[Node]:
+        return [self._home, *self._membership.admitted]
+
+    def carry_out(self, command: Command) -> None:
+        match command:
+            case BeginTerm():
+                self._forming = self._start(self._form(command))
+            case Look():
+                self._start(self._look(command.term, self._ask_all(command)))
+            case Dissolve():
+                if self._forming:
+                    self._forming.cancel()
+                self._start(self._dissolve(command.term, self._ask_all(command)))
+            case Import():
+                order = Stage(uuid.uuid4().hex, command.number, command.wish)
+                self._start(self._import(command, order, self._ask_all(order)))
+            case Save():
+                step = self._home.snapshots.durable and self._home.snapshots.durable.position.step
+                self._start(self._save(command, step or 0, self._home.ask(command)))
+            case Replicate():
+                self._start(self._replication.level_if_possible())
+            case Keep() | Conclude():
+                for node in self._nodes:
+                    node.tell(command)
+            case _:
+                self._home.tell(command)
+
+    def acknowledge(self, taken: SnapshotTaken) -> None:
+        """The slots that a snapshot covers are freed only once every host has it."""
+        if crew := self._home.crew:
+            self._start(self._acknowledge(crew, taken))
+
+    async def _acknowledge(self, crew: Crew, taken: SnapshotTaken) -> None:
+        try:
+            await self._replication.level()
+        except JobError as error:
+            self._report(Faulted(taken.term, Failure.of(error)))
+        else:
+            crew.acknowledge(taken.position, self._replication.took_s)
+
+    def _ask_all(self, order: object) -> "asyncio.Future[list[Any]]":
+        """Each node's answer or error, host 0's first."""
+        return asyncio.gather(*(node.ask(order) for node in self._nodes), return_exceptions=True)
+
+    async def _form(self, begin: BeginTerm) -> None:
+        try:
+            # A delivery must not be cut short, even if this term is.
+            leveling = asyncio.gather(self._replication.level(), return_exceptions=True)
+            _results(await asyncio.shield(leveling))
+            restore = self._home.snapshots.current is not None
+            order = Prepare(begin.version.tag, begin.version.plan.microbatch, restore)
+            prepared: list[Prepared] = _results(await self._ask_all(order))
+        except JobError as error:
+            return self._report(Faulted(begin.term, Failure.of(error)))
+        retained_steps = min(each.retained_steps for each in prepared)
+        for node in self._nodes:
+            node.tell(Convene(begin.term, begin.highest_step, begin.halt_on_entry, retained_steps))
+
+    async def _look(self, term: int, asked: Awaitable[list[Any]]) -> None:
+        answers = [answer for answer in await asked if isinstance(answer, Sighted)]
+        self._report(Sighted(term, [each for answer in answers for each in answer.sightings]))
+
+    async def _dissolve(self, term: int, asked: Awaitable[list[Any]]) -> None:
+        own, *_ = await asked
+        self._report(Dissolved(term))
+        _results([own])
+
+    async def _import(self, command: Import, order: Stage, asked: Awaitable[list[Any]]) -> None:
+        """Every host imports the new code from its own disk. None of it crosses the network."""
+        try:
+            ours, *others = _results(await asked)
+            for host, theirs in zip(self._membership.everyone(), others, strict=False):
+                if reason := difference(ours, theirs, host.node):
+                    cure = "each reads the job from its own disk"
+                    raise JobError(f"the hosts disagree: {reason}; {cure}")
+            candidate = self._home.codebook[order.tag]
+        except JobError as error:
+            return self._report(StagingFailed(command.request, refusal_from(error)))
+        except Exception as error:
+            refusal = Refusal(f"the request failed: {error!r}")
+            return self._report(StagingFailed(command.request, refusal))
+        version = Version(order.tag, order.number, candidate.deployment.plan)
+        self._report(Staged(command.request, version, candidate.changes, command.wish.data))
+
+    async def _save(self, order: Save, step: int, own: Awaitable[Saved | SaveFailed]) -> None:
+        elsewhere = None if order.to else self._start(self._save_elsewhere(order, step))
+        answer = await own
+        if elsewhere and order.awaited and await elsewhere and isinstance(answer, SaveFailed):
+            answer = attrs.evolve(answer, elsewhere=True)
+        self._report(answer)
+
+    async def _save_elsewhere(self, order: Save, step: int) -> bool:
+        await self._replication.level_if_possible()
+        asks = (host.ask(order) for host in self._membership.admitted)
+        answers = await asyncio.gather(*asks, return_exceptions=True)
+        return any(isinstance(answer, Saved) and answer.step >= step for answer in answers)
+
+
+def _results(answers: Sequence[Any]) -> list[Any]:
+    """Raises the first error among them."""
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
+    return list(answers)

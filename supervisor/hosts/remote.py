@@ -1,0 +1,47 @@
+"""Another host's node, as host 0 reaches it through the store."""
+
+import asyncio
+from typing import Any
+
+from ...actors.errors import Refusal, Refused
+from ..policy.failure import HostLost
+from .protocol import Brief, Hello
+from .rpc import Rpc
+
+
+class RemoteNode:
+    """One follower, from its `Hello` until it is lost."""
+
+    def __init__(self, rpc: Rpc, inbox: str, hello: Hello) -> None:
+        self.inbox = inbox
+        self.hello = hello
+        self.node = hello.node
+        self.brief = Brief(hello.node, "joining", hello.name)
+        self.admitted = False
+        """It has been found to agree, and has its slots."""
+        self.snapshot: tuple[float, bool] | None = None
+        """When the one that it holds was taken, and whether that is durable."""
+        self.silent_s = 0.0
+        self.lost: HostLost | None = None
+        self._rpc = rpc
+
+    def tell(self, order: object) -> None:
+        if not self.lost:
+            self._rpc.tell(order, self.inbox)
+
+    def ask(self, order: object) -> "asyncio.Future[Any]":
+        """The answer may be a `HostLost`, or a `Refused` in the host's name."""
+        return asyncio.ensure_future(self._answer(self.lost or self._rpc.ask(self.inbox, order)))
+
+    def lose(self, cause: str) -> HostLost:
+        self.lost = HostLost(self.node, cause)
+        self._rpc.abandon(self.inbox, self.lost)
+        return self.lost
+
+    async def _answer(self, answer: "asyncio.Future[Any] | HostLost") -> Any:
+        if isinstance(answer, HostLost):
+            raise answer
+        try:
+            return await answer
+        except Refused as error:
+            raise Refused(Refusal(f"host {self.node}: {error}", error.detail)) from None

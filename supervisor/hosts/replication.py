@@ -1,0 +1,169 @@
+"""Getting a snapshot into the memory of every host.
+
+Only rank 0 takes snapshots, so every host holds the very same state. The slots that one covers are
+freed only when all hosts have it.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...actors.errors import JobError, Refusal, Refused
+from ...actors.hosts.protocol import COURIER, Carry, Meeting
+from ...actors.runtime.child import Child
+from ...actors.runtime.errors import ActorError
+from ..cluster import Cluster
+from ..node.context import Context
+from ..node.retrying import Interrupted, retrying
+from ..node.snapshots import Snapshot, Snapshots
+from .membership import Membership
+from .protocol import Deliver
+from .remote import RemoteNode
+
+_PATIENCE_S = 60
+_SLOWEST_RATE = 5 << 20  # Bytes a second.
+
+
+class Dock:
+    """One host's part in a delivery."""
+
+    def __init__(self, context: Context, cluster: Cluster, snapshots: Snapshots) -> None:
+        self._context = context
+        self._cluster = cluster
+        self._snapshots = snapshots
+        self._courier: Child | None = None
+        self._meeting: Meeting | None = None
+        self._turn = asyncio.Lock()
+
+    async def handle(self, order: Deliver, meeting: Meeting, own: Snapshot | None) -> None:
+        """Sends our own snapshot, or receives one that becomes the current. Raises `JobError`."""
+        if meeting != self._meeting:
+            self.dismiss()
+            self._meeting = meeting
+        snapshots = self._snapshots
+        with snapshots.pinned(own):
+            async with self._turn:
+                buffer = own.parts[0] if own else snapshots.spare_buffer()
+                await self._carry(meeting, Carry(order.source, buffer.memory, order.size_bytes))
+                if own is None:
+                    snapshots.accept(buffer.number, order.position, order.facts, order.durable)
+
+    def dismiss(self) -> None:
+        """Ends the courier, and with it any delivery that is under way."""
+        courier, self._courier, self._meeting = self._courier, None, None
+        if courier:
+            courier.kill()
+
+    async def _carry(self, meeting: Meeting, carry: Carry) -> None:
+        """Returns or raises only when the courier has stopped writing."""
+        context, place = self._context, (meeting, self._cluster.node, self._cluster.nodes)
+        courier = self._courier if meeting == self._meeting else None
+        if courier is None:
+            courier = await context.templates.fork(None, "courier", COURIER, lambda _: None, *place)
+            context.seat("courier").fill(courier)
+            if meeting == self._meeting:
+                self._courier = courier
+            else:
+                courier.kill()
+        try:
+            refusal = await courier.ask(carry)
+        except ActorError as error:
+            await courier.stop(0)
+            refusal = Refusal(str(error).partition("\n")[0])
+        if refusal:
+            raise Refused(refusal)
+
+
+class Replication:
+    """Host 0's deliveries, one at a time."""
+
+    def __init__(
+        self,
+        dock: Dock,
+        membership: Membership,
+        snapshots: Snapshots,
+        is_durable: Callable[[Snapshot], bool],
+    ) -> None:
+        self.took_s = 0.0
+        self._dock = dock
+        self._membership = membership
+        self._snapshots = snapshots
+        self._is_durable = is_durable
+        self._groups = itertools.count()
+        self._group: tuple[int, list[RemoteNode]] | None = None
+        self._turn = asyncio.Lock()
+
+    async def level(self) -> None:
+        """Gives every host the current snapshot. Raises `HostLost`, or another `JobError`."""
+        async with self._turn:
+            hosts = self._membership.everyone()
+            if (snapshot := self._snapshots.current) is None:
+                for host in hosts:
+                    host.snapshot = None
+            elif any(host.snapshot != self._key(snapshot) for host in hosts):
+                with self._snapshots.pinned(snapshot):
+                    await self._send(hosts, snapshot)
+
+    async def level_if_possible(self) -> None:
+        with contextlib.suppress(JobError):  # The next term will say what is wrong.
+            await self.level()
+
+    async def fetch(self, make_order: Callable[[int], Deliver]) -> None:
+        """Gives every host the snapshot of the follower that the order names."""
+        async with self._turn:
+            hosts = self._membership.hosts
+            await self._deliver(hosts, make_order, None)
+            current = self._snapshots.current
+            for host in hosts:
+                host.snapshot = self._key(current) if current else None
+
+    def _key(self, snapshot: Snapshot) -> tuple[float, bool]:
+        return snapshot.taken_s, self._is_durable(snapshot)
+
+    async def _send(self, hosts: list[RemoteNode], snapshot: Snapshot) -> None:
+        key, started_s, formed = self._key(snapshot), time.monotonic(), self._group
+        cargo = snapshot.size_bytes, snapshot.position, snapshot.facts, key[1]
+        for host in hosts:
+            host.snapshot = None
+        await self._deliver(hosts, lambda group: Deliver(group, 0, *cargo), snapshot)
+        for host in hosts:
+            host.snapshot = key
+        if formed is self._group:
+            self.took_s = time.monotonic() - started_s
+
+    async def _deliver(
+        self, hosts: list[RemoteNode], make_order: Callable[[int], Deliver], sent: Snapshot | None
+    ) -> None:
+        async def attempt() -> None:
+            if self._group is None or self._group[1] != hosts:
+                self._group = next(self._groups), hosts
+            order = make_order(self._group[0])
+            meeting = self._membership.meet(f"couriers-{order.group}")
+            own = asyncio.ensure_future(self._dock.handle(order, meeting, sent))
+            asks = [host.ask(order) for host in hosts]
+            limit_s = _PATIENCE_S + order.size_bytes // _SLOWEST_RATE
+            if (error := await _first_error([own, *asks], limit_s)) is None:
+                return
+            self._group = None
+            self._dock.dismiss()
+            for ask in asks:
+                ask.cancel()
+            await asyncio.gather(own, *asks, return_exceptions=True)
+            if not isinstance(error, Refused | TimeoutError):
+                raise error
+            refusal = Refusal(f"a snapshot could not be copied to every host: {error}")
+            raise Interrupted(refusal) if isinstance(error, Refused) else Refused(refusal)
+
+        await retrying(attempt)
+
+
+async def _first_error(parts: list[asyncio.Future[Any]], limit_s: int) -> BaseException | None:
+    for _ in range(limit_s):  # Second by second, so that time spent suspended does not count.
+        done, pending = await asyncio.wait(parts, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
+        error = next(filter(None, (part.exception() for part in done)), None)
+        if error or not pending:
+            return error
+    return TimeoutError(f"it took over {limit_s} s; each host must reach every other, on any port")

@@ -1,0 +1,130 @@
+"""Tell and ask between supervisors, through this host's envoy."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+
+from ...actors.errors import JobError, Refusal, Refused, refusal_from
+from ...actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Send
+from ...actors.runtime.child import Child
+from ...actors.runtime.descriptors import Descriptor, pipe
+from ...actors.runtime.errors import ActorError
+from ..cluster import Cluster
+from ..node.context import Context
+from .protocol import CODEC, Done, Progress
+
+LEADER = "leader"
+"""Host 0's inbox. A follower has a new one each time that it says `Hello`."""
+
+Reporter = Callable[[str], None]
+Handler = Callable[[str, Any, Reporter], Awaitable[object]]
+"""Takes the sender's inbox, the letter and a way to report progress. A `JobError` refuses."""
+
+
+@attrs.frozen
+class _Pending:
+    inbox: str
+    answer: asyncio.Future[Any]
+    report: Reporter
+
+
+class Rpc:
+    def __init__(self, context: Context, cluster: Cluster, handler: Handler) -> None:
+        self.envoy: Child | None = None
+        self.on_heard: Callable[[str], None] = lambda inbox: None
+        self._context = context
+        self._cluster = cluster
+        self._handler = handler
+        self._inbox = ""
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+
+    async def open(self, inbox: str) -> str | None:
+        """Returns the store's IP address once a new envoy has reached it; None if that died."""
+        cluster, context, self._inbox = self._cluster, self._context, inbox
+        envoy = self.envoy = await context.templates.fork(None, "envoy", ENVOY, self._receive)
+        context.seat("envoy").fill(envoy).exited.add_done_callback(context.notify)
+        serve = cluster.node == 0 and not cluster.has_store
+        order = Listen(cluster.meeting("post"), inbox, serve, cluster.rendezvous)
+        try:
+            reached: str | Refusal = await envoy.ask(order)
+        except ActorError:
+            await envoy.stop(0)
+            return None
+        if isinstance(reached, Refusal):
+            raise JobError(reached.reason)
+        return reached
+
+    async def close(self) -> None:
+        """Sends what has been told, if that can be done soon."""
+        if self.envoy:
+            await self.envoy.stop(1)
+
+    def attach(self, term: int, *inboxes: str) -> Descriptor:
+        """A pipe for this term's coordinator, which leads to those of the other hosts."""
+        near, far = pipe()
+        if self.envoy:
+            self.envoy.tell(Attach(term, near, inboxes))
+        return far
+
+    def tell(self, letter: object, *inboxes: str) -> None:
+        self._send(inboxes, letter)
+
+    def ask(
+        self, inbox: str, letter: object, report: Reporter = lambda text: None
+    ) -> "asyncio.Future[Any]":
+        """Sends at once. The answer may be a `Refused`, or whatever the inbox is abandoned with."""
+        number = next(self._numbers)
+        pending = self._pending[number] = _Pending(inbox, asyncio.Future(), report)
+        pending.answer.add_done_callback(lambda _: self._pending.pop(number))
+        self._send((inbox,), letter, asks=number)
+        return pending.answer
+
+    def abandon(self, inbox: str, error: JobError) -> None:
+        for pending in self._pending.values():
+            if pending.inbox == inbox and not pending.answer.done():
+                pending.answer.set_exception(error)
+
+    def _send(self, inboxes: tuple[str, ...], letter: object, **numbers: int) -> None:
+        if self.envoy and inboxes:
+            envelope = {"from": self._inbox, "letter": CODEC.encode(letter), **numbers}
+            self.envoy.tell(Send(inboxes, json.dumps(envelope)))
+
+    def _receive(self, arrived: Arrived) -> None:
+        try:
+            envelope = json.loads(arrived.text)
+            sender, letter = str(envelope["from"]), CODEC.decode(envelope["letter"])
+            pending = self._pending.get(envelope.get("answers"))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return self._context.journal.warn_once("ignored an unreadable message in the store")
+        self.on_heard(sender)
+        if "answers" not in envelope:
+            self._context.nursery.background(self._answer(sender, letter, envelope.get("asks")))
+        elif pending and pending.inbox == sender and not pending.answer.done():
+            if isinstance(letter, Progress):
+                pending.report(letter.text)
+            elif isinstance(letter, Refusal):
+                pending.answer.set_exception(Refused(letter))
+            else:
+                pending.answer.set_result(letter)
+
+    async def _answer(self, sender: str, letter: object, number: int | None) -> None:
+        envoy = self.envoy
+
+        def reply(answer: object) -> None:
+            if number is not None and self.envoy is envoy:
+                self._send((sender,), answer, answers=number)
+
+        try:
+            answer = await self._handler(sender, letter, lambda text: reply(Progress(text)))
+            reply(answer or Done())
+        except JobError as error:
+            reply(refusal_from(error))
+        except Exception as error:
+            if number is None:
+                raise
+            reply(Refusal(f"the request failed: {error!r}"))

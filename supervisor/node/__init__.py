@@ -1,0 +1,1 @@
+"""One host's processes, slots and snapshots. It carries out orders, and decides nothing."""

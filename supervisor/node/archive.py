@@ -1,0 +1,33 @@
+"""Hands one checkpoint to an archivist, a fork that lives only as long as that takes."""
+
+from typing import Any
+
+from ...actors.archivist.protocol import ARCHIVIST, Open, Write
+from ...actors.errors import JobError, Refusal
+from ...actors.runtime.errors import ActorError
+from .context import Context
+from .generations import Generation
+from .retrying import Interrupted, retrying
+
+
+async def archive(context: Context, generation: Generation, message: Write | Open) -> Any:
+    """The archivist's answer, or a `Refusal` if one after another dies."""
+    doing = "writing a checkpoint" if isinstance(message, Write) else "reading a checkpoint"
+
+    async def attempt() -> Any:
+        child = await context.templates.fork(
+            generation, "archivist", ARCHIVIST, lambda message: None, generation.code
+        )
+        context.seat("archivist").fill(child)
+        try:
+            with context.waits.watching(doing, lambda: [child]):
+                return await child.ask(message)
+        except ActorError as error:
+            raise Interrupted(Refusal(str(error))) from None
+        finally:
+            await child.stop(0)
+
+    try:
+        return await retrying(attempt)
+    except JobError as error:
+        return Refusal(str(error))

@@ -1,0 +1,186 @@
+"""Which checkpoint a run continues from, and writing and pruning new ones."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ...actors.archivist.protocol import Open, Torn, Write, Written
+from ...actors.errors import JobError, Refusal
+from ..launch import Launch
+from ..plan import Plan
+from ..policy.commands import Save
+from ..policy.events import Saved, SaveFailed
+from ..policy.resumption import Resumption, check_source, judge
+from ..records.folder import RunFolder
+from ..records.journal import Journal
+from .snapshots import Snapshot, Snapshots
+
+_KEPT = 3
+UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
+
+Archivist = Callable[[Write | Open], Awaitable[Any]]
+
+
+class Checkpoints:
+    def __init__(
+        self, folder: RunFolder, journal: Journal, snapshots: Snapshots, archivist: Archivist
+    ) -> None:
+        self.last: dict[str, Any] | None = None
+        """The step, path and time of the newest."""
+        self._folder = folder
+        self._journal = journal
+        self._snapshots = snapshots
+        self._archivist = archivist
+        self._written: tuple[object, bool] | None = None
+        self._imported: tuple[object, Path] | None = None
+        self._torn: list[Path] = []
+        self._last_finite: int | None = None
+        """The step of the newest checkpoint whose weights are finite, which is never pruned."""
+        self._is_spoilt = False
+        self._turn = asyncio.Lock()
+
+    def source_of(self, snapshot: Snapshot) -> Path | None:
+        """The `--from` file, if that is all it is. A copy would lose --advance-scheduler."""
+        taken_s, path = self._imported or (None, None)
+        return path if taken_s == snapshot.taken_s else None
+
+    async def resume(
+        self, launch: Launch, plan: Plan, identity: dict[str, Any]
+    ) -> Resumption | None:
+        """Makes the newest whole checkpoint the current snapshot, or else the `--from` file."""
+        if launch.fresh:
+            self._folder.disown_relatives()
+        paths = [path for _, path in self._folder.reachable_checkpoints()]
+        from_source = launch.source is not None and not paths
+        if paths:
+            check_source(launch.source, identity, str(self._folder.path))
+        if from_source:  # So that the same command, run again, continues and does not start over.
+            identity["source"] = str(launch.source)
+        for path in [launch.source] if from_source and launch.source else paths:
+            buffer = self._snapshots.spare_buffer()
+            advance = from_source and launch.advance_scheduler
+            block = await self._archivist(Open(str(path), buffer.memory, advance))
+            if isinstance(block, Refusal):
+                raise JobError(f"cannot continue from {path}: {block.reason}")
+            if isinstance(block, Torn):
+                if from_source:
+                    raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
+                self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
+                self._torn.append(path)
+                continue
+            if not (block or from_source):
+                raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
+            found = judge(path, block, plan, launch.source_step if from_source else None)
+            snapshot = self._snapshots.accept(buffer.number, found.position, found.plan.facts())
+            if from_source:
+                self._imported = snapshot and snapshot.taken_s, path
+            else:
+                self._written = snapshot and snapshot.taken_s, found.completed
+                self._last_finite = block.get("last_finite", found.position.step)
+                self.last = {
+                    "step": found.position.step,
+                    "path": str(path),
+                    "time": path.stat().st_mtime,
+                }
+            return attrs.evolve(found, completed=found.completed and not from_source)
+        return None
+
+    def refuse_if_unreadable(self) -> None:
+        """For a run that has found nothing to continue from."""
+        if self._torn:
+            raise JobError(
+                f"no checkpoint in {self._torn[0].parent} can be read; {UNREADABLE_CURE}"
+            )
+
+    def set_torn_aside(self) -> None:
+        """Someone may be able to mend them, so they must be neither overwritten nor pruned."""
+        for path in self._torn:
+            aside = RunFolder(path.parent.parent).unreadable / f"{uuid.uuid4().hex[:8]}-{path.name}"
+            with (
+                self._folder.writing(),
+                contextlib.suppress(FileNotFoundError),
+            ):  # Another host's doing.
+                aside.parent.mkdir(exist_ok=True)
+                path.rename(aside)
+                self._journal.say("set_aside", f"moved {path.name} to {aside}", path=str(aside))
+        self._torn.clear()
+
+    def save(self, order: Save) -> Coroutine[Any, Any, Saved | SaveFailed]:
+        """Pins the durable snapshot now, and writes it when the result is awaited."""
+        snapshot, pin = self._snapshots.durable, contextlib.ExitStack()
+        pin.enter_context(self._snapshots.pinned(snapshot))
+
+        async def write() -> Saved | SaveFailed:
+            if snapshot is None:
+                return SaveFailed(order.number, "this host has no snapshot to save")
+            with pin:
+                written = await (self._copy if order.to else self._save)(snapshot, order)
+            if isinstance(written, Refusal):
+                return SaveFailed(order.number, written.reason)
+            return Saved(order.number, str(written), snapshot.position.step)
+
+        return write()
+
+    async def _write(self, snapshot: Snapshot, order: Save, path: Path) -> Written | Refusal:
+        block = snapshot.facts | attrs.asdict(snapshot.position) | {"completed": order.completed}
+        message = Write(snapshot.shared, str(path), block, self._last_finite)
+        answer: Written | Refusal = await self._archivist(message)
+        return answer
+
+    async def _copy(self, snapshot: Snapshot, order: Save) -> Path | Refusal:
+        """It takes no turn, since the run folder's disk may hang."""
+        path = Path(order.to or "")
+        if isinstance(answer := await self._write(snapshot, order, path), Refusal):
+            return Refusal(f"could not write {path}: {answer.reason}")
+        self._journal.record("copied", f"saved {path}", step=snapshot.position.step, path=str(path))
+        return path
+
+    async def _save(self, snapshot: Snapshot, order: Save) -> Path | Refusal:
+        step, completed = snapshot.position.step, order.completed
+        async with self._turn:
+            if source := self.source_of(snapshot):
+                return source
+            is_there, path = self._folder.follow(), self._folder.checkpoint(step)
+            written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
+            answer: Written | Refusal = Refusal("the run folder is gone, and cannot be made again")
+            if is_there:
+                if self._written in written and path.exists():
+                    return path
+                _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
+                answer = await self._write(snapshot, order, path)
+        if isinstance(answer, Refusal):
+            reason = f"could not write the checkpoint for step {step}: {answer.reason}"
+            self._journal.warn_once(f"{reason}; the older ones are kept")
+            return Refusal(reason)
+        self._written = snapshot.taken_s, completed
+        self.last = {"step": step, "path": str(path), "time": time.time()}
+        self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
+        self._note_finite(step, answer.not_finite)
+        files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
+        _remove(file for at, file in files[_KEPT:] if at != self._last_finite)
+        return path
+
+    def _note_finite(self, step: int, not_finite: list[str]) -> None:
+        if not not_finite:
+            self._last_finite, self._is_spoilt = step, False
+        elif not self._is_spoilt:
+            self._is_spoilt, last = True, self._last_finite
+            more = f" and {len(not_finite) - 1} more" * (len(not_finite) > 1)
+            kept = "no checkpoint has finite ones"
+            if last is not None:
+                kept = f"the last finite ones stay in {self._folder.checkpoint(last)}"
+            self._journal.warn(
+                f"the weights are not finite at step {step} ({not_finite[0]}{more}); {kept}"
+            )
+
+
+def _remove(files: Iterable[Path]) -> None:
+    for file in files:
+        with contextlib.suppress(OSError):
+            file.unlink()

@@ -1,0 +1,77 @@
+"""What every part of a supervisor works with."""
+
+import asyncio
+from collections.abc import Callable
+
+import attrs
+
+from ...actors.runtime.child import Blueprint, Child, Exit
+from ...actors.runtime.nursery import Nursery
+from ...actors.runtime.port import Handler
+from ..records.folder import RunFolder
+from ..records.journal import Journal
+from .generations import Templates
+from .waits import Waits
+
+
+@attrs.define
+class Seat:
+    """A place in the supervision tree, which one incarnation after another fills."""
+
+    name: str
+    role: str
+    child: Child | None = None
+    incarnations: int = 0
+    restarts: int = 0
+    last_exit: Exit | None = None
+    parked: bool = False
+
+    def fill(self, child: Child) -> Child:
+        self.restarts = self.incarnations
+        self.incarnations += 1
+        self.child = child
+        child.exited.add_done_callback(lambda done: setattr(self, "last_exit", done.result()))
+        return child
+
+    @property
+    def occupant(self) -> Child | None:
+        return self.child if self.child and self.child.alive else None
+
+
+class Context:
+    def __init__(self, folder: RunFolder, journal: Journal) -> None:
+        self.folder = folder
+        self.journal = journal
+        self.nursery = Nursery()
+        self.waits = Waits(self.nursery, journal)
+        self.templates = Templates(self.nursery, journal, self.waits)
+        self.seats: dict[str, Seat] = {}
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def seat(self, role: str, number: int | None = None) -> Seat:
+        name = role if number is None else f"{role}-{number}"
+        return self.seats.setdefault(name, Seat(name, role))
+
+    def start_own(self, seat: Seat, blueprint: Blueprint, handler: Handler, *args: object) -> Child:
+        """Starts an actor that needs neither torch nor the user's code, by forking ourselves."""
+        child = seat.fill(self.nursery.spawn(seat.name, sinks=self.journal.sinks(seat.name)))
+        child.begin(blueprint, handler, *args)
+        child.exited.add_done_callback(self.notify)
+        return child
+
+    def notify(self, *_: object) -> None:
+        """Something has changed that an `until` may be waiting for."""
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    self._waiters.append(asyncio.get_running_loop().create_future())
+                    await self._waiters[-1]
+        except TimeoutError:
+            return False
+        return True

@@ -1,0 +1,115 @@
+"""Writes each consumer incarnation's report, and keeps the run's totals."""
+
+import contextlib
+import copy
+import json
+import time
+from collections import deque
+
+import attrs
+
+from ...actors.consumer.protocol import Failed
+from ...actors.errors import Kind
+from ..policy.commands import Conclude
+from ..policy.failure import Failure
+from ..records.folder import RunFolder
+from ..records.journal import Journal, append
+from ..reports import GpuCost, Incarnation, Report, read_report
+from .crew import Crew
+from .member import Member
+
+_RECENT = 256
+_NO_FAULT = (Kind.REQUESTED, Kind.CLEAN_EXIT)
+
+
+class Costs:
+    def __init__(self, folder: RunFolder, journal: Journal) -> None:
+        self._folder = folder
+        self._journal = journal
+        self._totals = read_report(folder.reports, journal.warn).totals
+        with contextlib.suppress(OSError):  # A torn last line must not spoil the next report.
+            if folder.reports.read_bytes()[-1:] not in (b"", b"\n"):
+                append(folder.reports, b"\n")
+        self._recent: deque[Incarnation] = deque(maxlen=_RECENT)
+        self.ended = 0
+        """How many incarnations have ended since the supervisor started."""
+
+    def close(self, crew: Crew, conclusion: Conclude) -> None:
+        if (ending := conclusion.failure) and ending.kind not in _NO_FAULT:
+            elsewhere = ending.rank is not None and ending.rank not in crew.assignment.own_ranks
+            self._totals.failures += elsewhere or ending.kind is Kind.HOST
+        for member in crew.members:
+            cost = _cost(crew, member)
+            if ending is None:
+                cost.outcome = "completed" if conclusion.returned else "halted"
+            else:
+                _blame(cost, member, ending)
+                self._journal.note(member.seat.name, f"{cost.cause}\n{cost.detail or ''}")
+            if member.seat.last_exit:
+                cause, detail = cost.cause or cost.outcome or "", cost.detail or ""
+                member.seat.last_exit = attrs.evolve(
+                    member.seat.last_exit, cause=cause, detail=detail
+                )
+            self._totals.add(cost)
+            self._recent.append(cost)
+            self.ended += 1
+            append(self._folder.reports, json.dumps(cost.to_json()).encode() + b"\n")
+
+    def report(self, since: int, live: Crew | None) -> Report:
+        """The incarnations that ended after the first `since`, the live ones, and the totals."""
+        ended = list(self._recent)[max(len(self._recent) - (self.ended - since), 0) :]
+        report = Report(incarnations=ended, totals=copy.copy(self._totals))
+        if live:
+            for member in live.members:
+                report.incarnations.append(_cost(live, member))
+                report.totals.add(report.incarnations[-1])
+        return report
+
+
+def _cost(crew: Crew, member: Member) -> Incarnation:
+    child, gpu = member.child, member.metered.gpu
+    steps = crew.position.step - crew.assignment.position.step
+    cost = Incarnation(
+        actor=member.seat.name,
+        rank=member.rank,
+        incarnation=member.seat.incarnations,
+        generation=crew.generation.number,
+        pid=child.pid,
+        outcome="running",
+        step=crew.position.step,
+        runtime_s=time.monotonic() - member.began_s,
+        steps=steps,
+        seconds=member.metered.seconds,
+        peak_host_bytes=None if child.alive else child.exited.result().peak_memory_bytes,
+        gpus=[],
+        recovery_s=crew.recovery_s,
+        samples_reused=crew.reused if crew.number > 1 and crew.entered else None,
+        steps_replayed=max(
+            min(crew.assignment.highest_step - crew.assignment.position.step, steps), 0
+        ),
+        losses_compared=member.metered.losses_compared,
+        losses_differing=member.metered.losses_differing,
+    )
+    if gpu:
+        percent = round(100 * gpu.peak_bytes / gpu.total_bytes, 1)
+        cost.gpus = [GpuCost(uuid=gpu.uuid, peak_bytes=gpu.peak_bytes, peak_percent=percent)]
+    return cost
+
+
+def _blame(cost: Incarnation, member: Member, failure: Failure) -> None:
+    if failure.rank is None:
+        cost.outcome, cost.cause = "ended", str(failure)
+    elif failure.rank != cost.rank:
+        cost.outcome = cost.cause = "peer rank failed"
+        cost.detail = failure.stacks.get(cost.rank or 0)
+    else:
+        cost.outcome = "ended" if failure.kind in _NO_FAULT else "failed"
+        cost.cause, cost.detail = failure.cause, failure.detail or None
+        cost.phase, cost.step = str(failure.phase), failure.step
+    outcome = member.outcome
+    if isinstance(outcome, Failed) and outcome.kind is Kind.MEMORY:
+        if not outcome.on_gpu:
+            cost.host_shortfall_bytes = outcome.shortfall_bytes
+            return
+        cost.gpus = cost.gpus or [GpuCost()]
+        cost.gpus[0].shortfall_bytes = outcome.shortfall_bytes

@@ -1,0 +1,325 @@
+"""One term's consumers on this host: starting them, passing on their news, and ending them."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from ...actors.consumer.protocol import (
+    CONSUMER,
+    Appointment,
+    Failed,
+    Halted,
+    Metered,
+    Returned,
+    TakeSnapshot,
+)
+from ...actors.coordinator.protocol import COORDINATOR, Agreed, Disband, Form, Snapshotted
+from ...actors.errors import JobError, Kind
+from ...actors.hosts.protocol import Meeting
+from ...actors.ledger.protocol import Covered, Rewind, Rewound
+from ...actors.loop.protocol import Assignment, Entered, RowFinished, RowKey
+from ...actors.phases import Phase
+from ...actors.runtime.child import Child, Ending, Exit
+from ...actors.runtime.descriptors import Descriptor, pipe, shared_memory
+from ...actors.runtime.errors import ActorDied
+from ...actors.schedule import Position
+from ...actors.template.protocol import Warned
+from ..limits import LIMITS
+from ..policy.events import (
+    Faulted,
+    Lingered,
+    Overdue,
+    RankEntered,
+    RankHalted,
+    RankReturned,
+    Sighted,
+    Starved,
+    TermEvent,
+)
+from ..policy.failure import Failure
+from ..policy.timeouts import Timeouts
+from .context import Context
+from .generations import Generation
+from .member import Member
+from .protocol import Convene, Network
+from .retrying import Interrupted
+from .segments import Segments
+from .snapshots import Snapshots
+from .supply import Supply, name_sample
+
+
+@attrs.frozen
+class Provisions:
+    """What a host has ready for a term."""
+
+    generation: Generation
+    assignment: Assignment
+    supply: Supply
+    ledger: Child
+    snapshots: Snapshots
+    timeouts: Timeouts
+    losses: Descriptor
+    rows: dict[RowKey, bytes]
+    """The finished rows of the evaluations that no snapshot has passed."""
+
+
+class Crew:
+    def __init__(
+        self,
+        context: Context,
+        order: Convene,
+        provisions: Provisions,
+        report: Callable[[TermEvent | Agreed | Snapshotted], None],
+    ) -> None:
+        self.number = order.term
+        self.assignment = provisions.assignment
+        self.generation = provisions.generation
+        self.position = self.assignment.position
+        self.members: list[Member] = []
+        self.reused = 0
+        self.recovery_s: float | None = None
+        self._context = context
+        self._order = order
+        self._provisions = provisions
+        self._report = report
+        self._entered: set[int] = set()
+        self._segments = Segments(context.templates.sweep_later)
+        self._owed: dict[int, float] = {}
+        """The ranks that wait for a spare, each with how long its last snapshot took to carry."""
+        self._is_over = self._is_starved = False
+        self._setting_up = contextlib.ExitStack()
+        seat = context.seat("coordinator")
+        self.coordinator = seat.occupant or context.start_own(
+            seat, COORDINATOR, self._on_coordinator
+        )
+
+    @property
+    def entered(self) -> bool:
+        return len(self._entered) == len(self.assignment.own_ranks)
+
+    def form(self, network: Network) -> None:
+        assignment, context = self.assignment, self._context
+        self.coordinator.on_message = self._on_coordinator
+        for helper in (self.coordinator, self._provisions.ledger):
+            helper.exited.add_done_callback(self._on_helper_exit)
+        self._provisions.supply.on_trouble = self._on_trouble
+        ends = self._connect(network)
+        # Steps that are replayed under another split end in other weights, so later rows go too.
+        self._keep_rows(lambda step: (step, False) == self.position.order)
+        rendezvous: Descriptor | Meeting | None = network.meeting(f"term-{self.number}")
+        if rendezvous is None and assignment.ranks > 1:
+            rendezvous = shared_memory("rendezvous")
+        watch = context.waits.watching("setting up", lambda: [m.child for m in self.members])
+        self._setting_up.enter_context(watch)
+        context.nursery.background(self._count_reused())
+        self._forming = context.nursery.background(self._appoint_all(rendezvous, ends))
+        self._on_trouble()
+
+    def acknowledge(self, position: Position, carried_s: float) -> None:
+        """Frees the slots that the newest snapshot covers, and lets another be taken."""
+        if not self._is_over:
+            horizon = self.assignment.schedule.horizon(position)
+            self.coordinator.tell(Covered(self.number, position.step, horizon))
+            self._owed = dict.fromkeys(self._provisions.snapshots.writers, carried_s)
+            self.offer_spares()
+
+    def offer_spares(self) -> None:
+        snapshots = self._provisions.snapshots
+        for member in () if self._is_over else self.members:
+            if member.rank in self._owed and (spare := snapshots.offer(member.rank)):
+                member.child.tell(attrs.evolve(spare, carried_s=self._owed.pop(member.rank)))
+
+    def ask_for_snapshot(self) -> None:
+        for member in self.members:
+            if member.rank in self._provisions.snapshots.writers:
+                member.child.tell(TakeSnapshot())
+
+    def forget_rows(self, covered: Position) -> None:
+        self._keep_rows(lambda step: (step, False) >= covered.order)
+
+    def note_segments(self, every_s: float = 0.0) -> None:
+        children = (member.child for member in self.members)
+        self._segments.note((child.pid for child in children if child.pid and child.alive), every_s)
+
+    async def sight(self, clock: int) -> Sighted:
+        is_frozen = any(member.child.stopped for member in self.members)
+        self._provisions.timeouts.on_hang(0 if is_frozen else clock)
+        return Sighted(self.number, await asyncio.gather(*(m.sight() for m in self.members)))
+
+    async def dissolve(self, returned: bool) -> None:
+        """Returns once no consumer runs any more, and all that they said has been reported."""
+        self._is_over = True
+        self._forming.cancel()
+        self._setting_up.close()
+        for helper in (self.coordinator, self._provisions.ledger):
+            helper.exited.remove_done_callback(self._on_helper_exit)
+        self.note_segments()
+        await asyncio.gather(*(member.stop(returned) for member in reversed(self.members)))
+        with contextlib.suppress(ActorDied):
+            await self.coordinator.ask(Disband())
+        if stuck := [member for member in self.members if member.child.alive]:
+            self._report(Lingered(self.number))
+            await asyncio.wait([member.child.exited for member in stuck], timeout=LIMITS.reaping_s)
+        for member in (member for member in stuck if member.child.alive):
+            cause = (
+                f"rank {member.rank} (PID {member.child.pid}) was killed and does not end, as when "
+                "its GPU has fallen off the bus; this machine needs looking at"
+            )
+            self._fail(Failure(member.seat.name, cause, kind=Kind.UNREAPED, rank=member.rank))
+        self._segments.remove()
+
+    def _connect(self, network: Network) -> dict[int, tuple[Descriptor, Descriptor]]:
+        """Gives the ledger and the coordinator this term's pipes. Returns each rank's two ends."""
+        assignment, position, schedule = self.assignment, self.position, self.assignment.schedule
+        commits = pipe()
+        reads = {rank: pipe() for rank in assignment.own_ranks}
+        votes = {rank: pipe() for rank in assignment.own_ranks}
+        limits = schedule.horizon(position), schedule.total_steps
+        readers = {rank: ends[0] for rank, ends in reads.items()}
+        rewind = Rewind(Rewound(self.number, position.step, *limits), commits[0], readers)
+        self._provisions.ledger.tell(rewind)
+        every = assignment.policy.snapshot_every or math.inf
+        slack = int(min(assignment.ahead_steps, assignment.retained_steps, every))
+        ranks = tuple(ends[0] for ends in votes.values())
+        form = Form(self.number, position, commits[1], ranks, slack, assignment.ranks)
+        relays = 0 not in assignment.own_ranks
+        self.coordinator.tell(attrs.evolve(form, envoy=network.attach(self.number), relays=relays))
+        return {rank: (reads[rank][1], votes[rank][1]) for rank in assignment.own_ranks}
+
+    async def _appoint_all(
+        self,
+        rendezvous: Descriptor | Meeting | None,
+        ends: dict[int, tuple[Descriptor, Descriptor]],
+    ) -> None:
+        provisions, ranks = self._provisions, self.assignment.ranks
+        current = provisions.snapshots.current
+        for rank in self.assignment.own_ranks:
+            rows = {key: row for key, row in provisions.rows.items() if key.group % ranks == rank}
+            ledger, coordinator = ends.pop(rank)
+            appointment = Appointment(
+                code=self.generation.code,
+                assignment=self.assignment,
+                term=self.number,
+                rank=rank,
+                ring=provisions.supply.ring,
+                ledger=ledger,
+                coordinator=coordinator,
+                rendezvous=rendezvous,
+                snapshot=current.shared if current else None,
+                losses=provisions.losses,
+                rows=rows,
+                halt_on_entry=self._order.halt_on_entry,
+            )
+            try:
+                await self._appoint(appointment)
+            except JobError as error:
+                return self._fail(attrs.evolve(Failure.of(error), kind=_kind_of(error)))
+        self._owed = dict.fromkeys(provisions.snapshots.writers, 0.0)
+        self.offer_spares()
+
+    async def _appoint(self, appointment: Appointment) -> None:
+        rank, seat = appointment.rank, self._context.seat("consumer", appointment.rank)
+        child = await self._context.templates.fork(
+            self.generation,
+            seat.name,
+            CONSUMER,
+            lambda message: self._on_consumer(member, message),
+            appointment,
+            echo=rank == 0,
+        )
+        member = Member(rank, seat, seat.fill(child))
+        self.members.append(member)
+        child.patience = self._provisions.timeouts
+        child.on_hang = lambda _, hang: self._on_overdue(member, hang)
+        child.exited.add_done_callback(lambda done: self._on_exit(member, done.result()))
+
+    async def _count_reused(self) -> None:
+        if view := await self._provisions.supply.view():
+            self.reused = sum(view.counts[state] for state in ("ready", "leased", "retained"))
+
+    def _on_coordinator(self, message: Any) -> None:
+        if isinstance(message, Agreed):
+            self.position = message.position
+            if not message.evaluation and self.position.step == self.assignment.position.step + 1:
+                self.note_segments()
+                for member in self.members:
+                    name, echo = member.seat.name, member.rank == 0
+                    self._context.templates.stand_by(self.generation, name, echo)
+        self._report(message)
+
+    def _on_consumer(self, member: Member, message: object) -> None:
+        match message:
+            case Metered():
+                member.metered = message
+            case RowFinished(key, row):
+                self._provisions.rows[key] = row
+            case Warned(text):
+                self._context.journal.warn_once(text)
+            case Entered():
+                self._entered.add(member.rank)
+                self.note_segments()
+                if self.entered:
+                    self._setting_up.close()
+                self._report(RankEntered(self.number, member.rank, message, self.reused))
+            case Failed(_, Phase.AFTER_THE_LOOP, Kind.CLEAN_EXIT):
+                self._on_consumer(member, Returned({}))  # Its peers may have the model to save.
+            case Failed(fault, phase, kind, shortfall_bytes, on_gpu):
+                member.outcome, name = message, member.seat.name
+                failure = Failure(name, fault.summary, fault.traceback, kind, member.rank, phase)
+                self._fail(attrs.evolve(failure, shortfall_bytes=shortfall_bytes, on_gpu=on_gpu))
+            case Halted():
+                member.outcome = message
+                self._report(RankHalted(self.number, member.rank))
+            case Returned(logged):
+                member.outcome = message
+                self._report(RankReturned(self.number, member.rank, logged))
+
+    def _on_exit(self, member: Member, exit: Exit) -> None:
+        if member.outcome is None and exit.kind is not Ending.STOPPED and not self._is_over:
+            failure = _death(member.seat.name, exit)
+            self._fail(attrs.evolve(failure, rank=member.rank, phase=Phase(exit.reading.phase)))
+
+    def _on_helper_exit(self, exited: "asyncio.Future[Exit]") -> None:
+        if not self._is_over:
+            actor = "coordinator" if exited is self.coordinator.exited else "ledger"
+            self._fail(_death(actor, exited.result()))
+
+    def _on_overdue(self, member: Member, hang: Exit) -> None:
+        if member.outcome or self._is_over:
+            member.child.kill()
+        else:
+            clock = 0 if member.child.stopped else member.child.reading().clock
+            self._report(Overdue(self.number, member.rank, hang.cause, clock))
+
+    def _on_trouble(self) -> None:
+        supply = self._provisions.supply
+        failure, stuck = supply.trouble, supply.stuck
+        if stuck and stuck.term == self.number:
+            sample = stuck.sample
+            cause = f"{name_sample(sample)} failed {stuck.attempts} times: {sample.cause}"
+            failure = Failure("loader", cause, sample.detail, Kind.DATA)
+        if failure and not self._is_starved:
+            self._is_starved = True
+            self._report(Starved(self.number, failure))
+
+    def _fail(self, failure: Failure) -> None:
+        self._report(Faulted(self.number, failure))
+
+    def _keep_rows(self, is_wanted: Callable[[int], bool]) -> None:
+        rows = self._provisions.rows
+        for key in [key for key in rows if not is_wanted(key.step)]:
+            del rows[key]
+
+
+def _kind_of(error: JobError) -> Kind:
+    """Processes that kept dying may live the next time. An import that raised will not pass."""
+    return Kind.DEATH if isinstance(error, Interrupted) else Kind.DATA
+
+
+def _death(actor: str, exit: Exit) -> Failure:
+    kind = Kind.REQUESTED if exit.kind is Ending.RESTARTED else Kind.DEATH
+    return Failure(actor, exit.cause, exit.detail, kind)

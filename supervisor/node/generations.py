@@ -1,0 +1,240 @@
+"""Versions of the job's code, each with a template that its actors fork from."""
+
+import asyncio
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+
+import attrs
+
+from ...actors.archivist.protocol import ARCHIVIST
+from ...actors.consumer.protocol import CONSUMER
+from ...actors.errors import Refusal, Refused
+from ...actors.loader.protocol import WORKER
+from ...actors.runtime.child import Blueprint, Child, Ending
+from ...actors.runtime.descriptors import Descriptor
+from ...actors.runtime.errors import ActorDied
+from ...actors.runtime.nursery import Nursery
+from ...actors.runtime.port import Handler
+from ...actors.template.code import Code
+from ...actors.template.protocol import BASE, TEMPLATE, Describe, Description, FilesRead, Imported
+from ..records.journal import Journal
+from . import sweeper
+from .retrying import Interrupted, retrying
+from .waits import Waits
+
+_DYING_S = 2.0
+_STREAMING = "glibc.cpu.x86_non_temporal_threshold"
+
+
+@attrs.define(eq=False)
+class Generation:
+    number: int
+    code: Code
+    description: Description
+    template: Child | None
+    standing_by: dict[str, Child] = attrs.Factory(dict)
+    """Forks that were made ahead of need, by the name that they will have."""
+    files: dict[str, str] = attrs.Factory(dict)
+    """A checksum of each file that its code has read while setting up."""
+    retired: bool = False
+    reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
+
+
+def actor_environment() -> dict[str, str]:
+    hash_seed = os.environ.get("PYTHONHASHSEED", "")
+    # OpenMP's threads spin while they wait. When a worker has taken a core from one of them, the
+    # default spin makes a CPU step ten times slower.
+    spin = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "5000"}
+    # A large sample is copied for another core to read. Streaming it past this core's cache, as
+    # glibc does only for far larger copies, is nearly twice as fast.
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if _STREAMING not in tunables:
+        tunables = f"{tunables}:{_STREAMING}=0x80000".lstrip(":")
+    return {
+        **spin,
+        **os.environ,
+        "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else "0",
+        "GLIBC_TUNABLES": tunables,
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+
+
+async def _await_death(template: Child) -> bool:
+    """For a template whose fork failed. Its pipes close some time before it can be reaped."""
+    await asyncio.wait([template.exited], timeout=_DYING_S)
+    return not template.alive
+
+
+@contextlib.contextmanager
+def _killed_if_cancelled(child: Child) -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        child.kill()
+        raise
+
+
+class Templates:
+    """A template that dies is made again from the recorded code when it is next needed."""
+
+    def __init__(self, nursery: Nursery, journal: Journal, waits: Waits) -> None:
+        self._waits = waits
+        self._nursery = nursery
+        self._journal = journal
+        self._base: Child | None = None
+        self._generations: list[Generation] = []
+        self._mark = uuid.uuid4().hex
+        self._sweeper = Descriptor(sweeper.start(self._mark))
+
+    def sweep_later(self, paths: set[str]) -> None:
+        """Has just these files removed if we are killed."""
+        with contextlib.suppress(OSError):
+            os.write(self._sweeper.fileno(), f"{' '.join(paths)}\n".encode())
+
+    def helpers(self) -> list[tuple[str, Child]]:
+        """(role, process) for those that are alive."""
+        found = [("template", self._base)]
+        for generation in self._generations:
+            found.append(("template", generation.template))
+            found += (("standby", child) for child in generation.standing_by.values())
+        return [(role, child) for role, child in found if child and child.alive]
+
+    async def load(self, code: Code, number: int) -> Generation:
+        """Imports the code as it is on disk now."""
+        template, description = await self._import(code, f"template-{number}", echo=True)
+        aliases = tuple({*code.aliases, description.module})
+        code = attrs.evolve(code, sources=description.sources, aliases=aliases)
+        generation = Generation(number, code, description, template, files=dict(description.files))
+        if description.spoiled:
+            self._journal.warn_once(
+                f"importing the job spoils forking ({description.spoiled}), so each process will "
+                "import it anew and restarts will be slower; move that work into a function"
+            )
+            template.kill()
+            generation.template = None
+        self._generations.append(generation)
+        return generation
+
+    def retire(self, *, keep: set[Generation]) -> None:
+        for generation in self._generations:
+            if generation not in keep:
+                generation.retired = True
+                for child in (generation.template, *generation.standing_by.values()):
+                    if child:
+                        child.kill()
+        self._generations = [g for g in self._generations if not g.retired]
+
+    async def fork(
+        self,
+        generation: Generation | None,
+        name: str,
+        blueprint: Blueprint,
+        on_message: Handler,
+        *args: object,
+        echo: bool = False,
+    ) -> Child:
+        """Returns once the actor has started, or has died of its own code.
+
+        A template or a standby that dies on the way is no failure of the actor's: we try again.
+        With no generation, the actor has torch and none of the user's code.
+        """
+        early: list[object] = []
+
+        def receive(message: object) -> None:
+            if isinstance(message, Imported) and generation:
+                generation.code.sources.setdefault(message.source.module, message.source)
+            elif isinstance(message, FilesRead) and generation:
+                self._compare_files(generation, message.checksums)
+            else:
+                on_message(message)
+
+        def catch_up() -> None:
+            child.on_message = receive
+            for message in early:
+                receive(message)
+
+        async def attempt() -> Child:
+            child = self._take_standby(generation, name)
+            child = child or self._spawn(await self._template_of(generation), name, echo)
+            child.begin(blueprint, early.append, *args)
+            with _killed_if_cancelled(child):
+                if await asyncio.shield(child.started):
+                    return child
+                if (exit := await child.wait()).kind is Ending.RAISED:
+                    return child
+            template = (generation and generation.template) or self._base
+            if child.pid is None and template:
+                await _await_death(template)
+            raise Interrupted(Refusal(f"{name} could not be started: {exit.cause}", exit.detail))
+
+        child = await retrying(attempt)
+        asyncio.get_running_loop().call_soon(catch_up)  # When the caller has taken note of it.
+        return child
+
+    def _take_standby(self, generation: Generation | None, name: str) -> Child | None:
+        standby = generation.standing_by.pop(name, None) if generation else None
+        if standby and standby.stopped:
+            standby.kill()
+            return None
+        return standby
+
+    def stand_by(self, generation: Generation, name: str, echo: bool) -> None:
+        """Forks now, so that the next restart need not."""
+        template = generation.template
+        if template and template.alive and name not in generation.standing_by:
+            generation.standing_by[name] = self._spawn(template, name, echo)
+
+    def _compare_files(self, generation: Generation, checksums: dict[str, str]) -> None:
+        for path, checksum in checksums.items():
+            if generation.files.setdefault(path, checksum) != checksum:
+                self._journal.warn_once(
+                    f"{path} has changed since the job first read it, and a restarted process has "
+                    "read it again, so the run may not be exact from here. Edits that are meant to "
+                    "take effect belong with `tenure replace`"
+                )
+
+    def _spawn(self, template: Child, name: str, echo: bool) -> Child:
+        return self._nursery.spawn(name, template=template, sinks=self._journal.sinks(name, echo))
+
+    async def _template_of(self, generation: Generation | None) -> Child:
+        if generation is None:
+            return self._base_template()
+        async with generation.reviving:
+            if generation.template is None or generation.retired:
+                return self._base_template()  # Its fork will import the recorded code itself.
+            if not generation.template.alive:
+                name = generation.template.name
+                generation.template, found = await self._import(generation.code, name, echo=False)
+                self._compare_files(generation, found.files)
+            return generation.template
+
+    def _base_template(self) -> Child:
+        if self._base is None or not self._base.alive:
+            sinks = self._journal.sinks("template")
+            environment = actor_environment() | {sweeper.MARK: self._mark}
+            self._base = self._nursery.spawn("template", environment=environment, sinks=sinks)
+            self._base.begin(BASE, lambda message: None, (ARCHIVIST, CONSUMER, WORKER))
+        return self._base
+
+    async def _import(self, code: Code, name: str, echo: bool) -> tuple[Child, Description]:
+        async def attempt() -> tuple[Child, Description | Refusal]:
+            base, sinks = self._base_template(), self._journal.sinks("template", echo)
+            template = self._nursery.spawn(name, template=base, sinks=sinks)
+            template.begin(TEMPLATE, lambda message: None, code)
+            watch = self._waits.watching(
+                "importing the job", lambda: [template if template.pid else base]
+            )
+            with watch, _killed_if_cancelled(template), contextlib.suppress(ActorDied):
+                return template, await template.ask(Describe())
+            exit = await template.wait()
+            if template.pid is None and await _await_death(base):
+                exit = await base.wait()
+            raise Interrupted(Refusal(f"importing {code.path} failed: {exit.cause}", exit.detail))
+
+        template, answer = await retrying(attempt)
+        if isinstance(answer, Description):
+            return template, answer
+        await template.stop(1)
+        raise Refused(answer)

@@ -1,0 +1,96 @@
+"""GPU memory from NVML, which needs no CUDA context. With no driver there are no GPUs."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pynvml
+
+from ...actors.consumer.protocol import GpuMemory
+
+
+def visible(uuids: Sequence[str], mask: str | None) -> list[int]:
+    """Which of these GPUs `CUDA_VISIBLE_DEVICES` names. As in CUDA, a bad entry ends the list."""
+    if mask is None:
+        return list(range(len(uuids)))
+    chosen: list[int] = []
+    for entry in map(str.strip, mask.split(",")):
+        if entry.isdecimal():
+            matches = [int(entry)] if int(entry) < len(uuids) else []
+        else:
+            matches = [at for at, uuid in enumerate(uuids) if uuid.startswith(entry)]
+            matches = matches if entry.startswith("GPU-") else []
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return []
+        chosen += matches
+    return chosen
+
+
+class Gpus:
+    def __init__(self) -> None:
+        self._handles: dict[str, tuple[int, Any]] | None = None
+
+    def read(self, consumers: Mapping[str, tuple[int | None, GpuMemory]]) -> list[dict[str, Any]]:
+        """One entry per GPU. `consumers` has each one's PID and torch's own figures, by name."""
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if mask == "":
+            return []
+        if self._handles is None:
+            self._handles = _find()
+        uuids = list(self._handles)
+        # CUDA may number the GPUs otherwise than NVML does, so the consumers' UUIDs come first.
+        used = [uuids.index(m.uuid) for _, m in consumers.values() if m.uuid in uuids]
+        masked = visible(uuids, mask)
+        shown = list(dict.fromkeys([*used, *masked]))[: max(len(masked), len(set(used)))]
+        return [_read(*self._handles[uuids[at]], uuids[at], consumers) for at in sorted(shown)]
+
+
+def _find() -> dict[str, tuple[int, Any]]:
+    """Each GPU's index and handle, by UUID."""
+    found = {}
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # One that we may not use, or that is lost.
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                found[pynvml.nvmlDeviceGetUUID(handle)] = index, handle
+    return found
+
+
+def _read(
+    index: int, handle: Any, uuid: str, consumers: Mapping[str, tuple[int | None, GpuMemory]]
+) -> dict[str, Any]:
+    own = {name: entry for name, entry in consumers.items() if entry[1].uuid == uuid}
+    model = total = used = None
+    by_pid: dict[int | None, int | None] = {}
+    with contextlib.suppress(pynvml.NVMLError):  # Some GPUs support one query and not the other.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, used = memory.total, memory.used
+    with contextlib.suppress(pynvml.NVMLError):
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        by_pid = {process.pid: process.usedGpuMemory for process in processes}
+    with contextlib.suppress(pynvml.NVMLError):
+        model = pynvml.nvmlDeviceGetName(handle)
+    # In a container NVML may give the host's PIDs, and then our part is unknown, not zero.
+    parts = [by_pid.get(pid) for pid, _ in own.values()]
+    return {
+        "index": index,
+        "uuid": uuid,
+        "name": model,
+        "total_bytes": total,
+        "used_bytes": used,
+        "run_bytes": None if None in parts else sum(filter(None, parts)),
+        "consumers": [
+            {
+                "name": name,
+                "process_bytes": by_pid.get(pid),
+                "allocated_bytes": figures.allocated_bytes,
+                "reserved_bytes": figures.reserved_bytes,
+                "peak_bytes": figures.peak_bytes,
+            }
+            for name, (pid, figures) in own.items()
+        ],
+    }

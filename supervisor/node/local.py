@@ -1,0 +1,296 @@
+"""This host's node: its code, its supply of samples, its consumers and its snapshots.
+
+It carries out orders and reports what happens. On host 0 the orders come from the driver, and on
+any other host through the store.
+"""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import attrs
+
+from ...actors.archivist.protocol import Open, Write
+from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
+from ...actors.runtime.child import Child
+from ...actors.runtime.descriptors import shared_memory
+from ..launch import Launch, start_afresh
+from ..limits import LIMITS
+from ..plan import Plan, check_outline, make_plan, override
+from ..policy.commands import (
+    AskHalt,
+    AskSnapshot,
+    Conclude,
+    Dissolve,
+    Keep,
+    Log,
+    Look,
+    Print,
+    Save,
+    Say,
+)
+from ..policy.events import Progressed, RankEntered, Saved, SaveFailed, SnapshotTaken, TermEvent
+from ..records.chronicle import Chronicle
+from .archive import archive
+from .checkpoints import Checkpoints
+from .codebook import Codebook
+from .context import Context
+from .costs import Costs
+from .crew import Crew, Provisions
+from .profile import localised, profile, with_checkpoints
+from .protocol import Begin, Convene, Network, Prepare, Prepared, Profile, Recall, Recalled, Stage
+from .retrying import unless_abandoned
+from .snapshots import Snapshots
+from .staging import Candidate, Deployment
+from .supplies import Supplies
+
+_SEGMENTS_S = 2.0
+_LEAST_SLOW_S, _SLOW_STEPS = 10.0, 5
+
+
+class LocalNode:
+    codebook: Codebook
+    supplies: Supplies
+
+    def __init__(
+        self,
+        context: Context,
+        launch: Launch,
+        network: Network,
+        report: Callable[[TermEvent], None],
+    ) -> None:
+        self.context = context
+        self.launch = launch
+        self.is_loaded = self.has_begun = False
+        self.crew: Crew | None = None
+        self.snapshots = Snapshots()
+        folder, journal = context.folder, context.journal
+        self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._archive)
+        self.chronicle = Chronicle(folder, journal)
+        self.costs, self.identity = Costs(folder, journal), folder.identity()
+        self._network = network
+        self._report = report
+        self._losses = shared_memory("losses")
+        self._preparing: asyncio.Future[Child] | None = None
+        self._ledger: Child | None = None
+        self._turn = asyncio.Lock()
+
+    @property
+    def plan(self) -> Plan:
+        """Of the code that no rollback can undo."""
+        return self.codebook.adopted.deployment.plan
+
+    @property
+    def step(self) -> int:
+        return (self.crew or self.snapshots).position.step
+
+    async def load(self) -> None:
+        """Imports the job and builds its datasets. Raises `JobError` for bad input."""
+        context, launch, cluster = self.context, self.launch, self.launch.cluster
+        generation = await context.templates.load(launch.code, 1)
+        outline = override(generation.description.outline, launch.overrides)
+        gpus = generation.description.gpus
+        check_outline(outline, gpus, cluster.nodes)
+        if step_s := outline.policy.step_timeout:
+            context.waits.slow_s = min(LIMITS.slow_s, max(_SLOW_STEPS * step_s, _LEAST_SLOW_S))
+        self.supplies = Supplies(context, generation, outline)
+        lengths = await self.supplies.current.begin()
+        plan = make_plan(outline, lengths, gpus, cluster.nodes, cluster.node)
+        self.codebook = Codebook(context, Deployment(generation, plan, generation))
+        if launch.fresh:  # Only now is it known that there is a job to put in the old run's place.
+            self.launch = start_afresh(launch, context.folder, context.journal)
+            self.costs = Costs(context.folder, context.journal)
+            self.identity = context.folder.identity()
+        self.is_loaded = True
+        context.notify()
+
+    def tell(self, order: object) -> None:
+        if inspect.iscoroutine(work := self._carry_out(order)):
+            self.context.nursery.background(work)
+
+    def ask(self, order: object) -> "asyncio.Future[Any]":
+        work = self._carry_out(order)
+        return asyncio.ensure_future(work if inspect.iscoroutine(work) else asyncio.sleep(0))
+
+    def on_tick(self) -> None:
+        crew = self.crew
+        seconds = crew.members[0].metered.seconds if crew and crew.members else {}
+        self.chronicle.throughput.sample(time.monotonic(), self.plan.outline.batch_size, seconds)
+        self.chronicle.metrics.flush()
+        if crew:
+            crew.note_segments(_SEGMENTS_S)
+
+    async def close(self) -> None:
+        if coordinator := self.context.seat("coordinator").occupant:
+            await coordinator.stop(1)
+        if self.is_loaded:
+            await self.supplies.current.close(grace_s=0.2)
+
+    def _carry_out(self, order: object) -> Coroutine[Any, Any, Any] | None:
+        """Does at once what needs no wait. Returns the rest of the work, which gives the answer."""
+        match order:
+            case Say() | Print() | Log():
+                self._on_said(order)
+            case Stage():
+                wish = order.wish and localised(order.wish, self.launch)
+                slots = self.supplies.current.sizing.slots if self.has_begun else 0
+                return self._staged(self.codebook.stage(attrs.evolve(order, wish=wish), slots))
+            case Recall():
+                return self._recall()
+            case Begin():
+                return self._begin(order)
+            case Keep(tag):
+                self._keep(tag)
+            case Save():
+                return self._save(order)
+            case Prepare():
+                self._preparing = asyncio.ensure_future(self._prepare(order))
+                return self._prepared(self._preparing)
+            case Convene():
+                self._convene(order)
+            case Dissolve():
+                return self._dissolve(order)
+            case Conclude():
+                self._conclude(order)
+            case AskHalt(term) if crew := self._crew_of(term):
+                crew.coordinator.tell(HaltAsked(term))
+            case AskSnapshot(term) if crew := self._crew_of(term):
+                crew.ask_for_snapshot()
+            case Look(term, clock) if crew := self._crew_of(term):
+                return crew.sight(clock)
+        return None
+
+    def _on_said(self, order: Say | Print | Log) -> None:
+        self.chronicle.carry_out(order)
+        if isinstance(order, Say) and order.event == "recovered" and self.crew:
+            self.crew.recovery_s = order.fields["seconds"]
+
+    # Code and checkpoints
+
+    async def _staged(self, staging: "asyncio.Future[Candidate]") -> Profile:
+        found = profile((await unless_abandoned(staging)).deployment)
+        return with_checkpoints(found, self.context.folder, self.launch.fresh)
+
+    def _keep(self, tag: str) -> None:
+        codebook = self.codebook
+        was_on_trial, is_adopted = codebook.is_on_trial, codebook.current.tag == tag
+        codebook.keep(tag)
+        if was_on_trial:
+            (self.snapshots.confirm if is_adopted else self.snapshots.revert)()
+            self.chronicle.end_trial(is_adopted)
+        self.supplies.on_kept(self.plan.outline, is_adopted)
+
+    async def _recall(self) -> Recalled:
+        launch = attrs.evolve(self.launch, source=None)
+        found = await self.checkpoints.resume(launch, self.plan, self.identity)
+        if found is None or self.snapshots.current is None:
+            return Recalled()
+        return Recalled(str(found.path), found.block, self.snapshots.current.size_bytes)
+
+    async def _begin(self, order: Begin) -> None:
+        folder = self.context.folder
+        async with self._turn:
+            self._keep(order.tag)
+            if self.has_begun:
+                return
+            if order.at_start and self.launch.fresh:
+                folder.disown_relatives()
+            self.identity = order.identity
+            await self.supplies.current.size(self.plan, order.start.step if order.start else 0)
+            with ThreadPoolExecutor(1) as thread:  # A long file would silence us to other hosts.
+                await asyncio.wrap_future(thread.submit(self.chronicle.metrics.open, order.start))
+            folder.write_record(self.identity)
+            self.checkpoints.set_torn_aside()
+            self.has_begun = True
+            declared = self.codebook.adopted.deployment.generation.description.outline
+            self.chronicle.begin(self.plan, self.launch.code.path, declared)
+            self.context.notify()
+
+    def _save(self, order: Save) -> Coroutine[Any, Any, Saved | SaveFailed]:
+        self.chronicle.metrics.flush()
+        durable = self.snapshots.durable  # The run's last snapshot may never have reached us.
+        is_final = durable is not None and self.plan.schedule.is_final(durable.position)
+        return self.checkpoints.save(attrs.evolve(order, completed=order.completed and is_final))
+
+    async def _archive(self, message: Write | Open) -> Any:
+        return await archive(self.context, self.codebook.adopted.deployment.generation, message)
+
+    # Terms
+
+    def _crew_of(self, term: int) -> Crew | None:
+        return self.crew if self.crew and self.crew.number == term else None
+
+    async def _prepare(self, order: Prepare) -> Child:
+        async with self._turn:
+            await self.context.until(lambda: self.crew is None)
+            self.codebook.switch(order.tag, order.microbatch)
+            if self.codebook.is_on_trial:
+                self.chronicle.begin_trial()
+            if not order.restore:
+                self.snapshots.clear()
+            # New workers show `tenure check` a dataset that depends on its earlier calls.
+            renew = bool(self.launch.kill_after and self.costs.ended)
+            deployment, step = self.codebook.current.deployment, self.snapshots.position.step
+            return await self.supplies.open(deployment, step, renew)
+
+    async def _prepared(self, preparing: "asyncio.Future[Child]") -> Prepared:
+        self._ledger = await unless_abandoned(preparing)
+        # A replay would rebuild the unkept state that `tenure check` is looking for.
+        return Prepared(1 if self.launch.audit else self.supplies.current.retained_steps)
+
+    def _convene(self, order: Convene) -> None:
+        ledger, self._ledger = self._ledger, None
+        if ledger is None or self.crew:
+            return
+        code, supply = self.codebook.current, self.supplies.current
+        plan, path = code.deployment.plan, self.context.folder.path
+        assignment = attrs.evolve(
+            plan.assignment(path, self.identity["id"], code.tag, self.snapshots.position),
+            highest_step=order.highest_step,
+            retained_steps=order.retained_steps,
+            ahead_steps=supply.sizing.ahead // plan.portion.count,
+            audit=self.launch.audit,
+            kill_after=tuple(n for n in self.launch.kill_after if n > order.highest_step),
+        )
+        code.rows = code.rows or {}
+        provisions = Provisions(
+            *(code.deployment.generation, assignment, supply, ledger),
+            *(self.snapshots, self.supplies.timeouts, self._losses, code.rows),
+        )
+        crew = self.crew = Crew(
+            self.context, order, provisions, lambda news: self._hear(crew, news)
+        )
+        self.snapshots.on_room = crew.offer_spares
+        crew.form(self._network)
+
+    async def _dissolve(self, order: Dissolve) -> None:
+        self._ledger = None
+        if self._preparing and self._preparing.cancel():
+            await asyncio.wait([self._preparing])
+        if crew := self._crew_of(order.term):
+            await crew.dissolve(order.returned)
+
+    def _conclude(self, order: Conclude) -> None:
+        if crew := self._crew_of(order.term):
+            self.crew = None
+            self.costs.close(crew, order)
+            self.context.notify()
+        self.chronicle.on_concluded(order.failure)
+
+    def _hear(self, crew: Crew, news: TermEvent | Agreed | Snapshotted) -> None:
+        if isinstance(news, Agreed):
+            self.chronicle.on_agreed(news)
+            self._report(Progressed(crew.number, news.position, news.evaluation))
+        elif isinstance(news, Snapshotted):
+            facts, is_durable = crew.assignment.facts, not self.codebook.is_on_trial
+            if self.snapshots.accept(news.buffer, news.position, facts, is_durable):
+                crew.forget_rows(news.position)
+                self.chronicle.throughput.on_snapshot(news.position.step)
+                self._report(SnapshotTaken(crew.number, news.position))
+        else:
+            if isinstance(news, RankEntered) and crew.entered:
+                self.chronicle.throughput.on_start(time.monotonic())
+            self._report(news)

@@ -1,0 +1,41 @@
+"""One consumer of a term, as its own host's supervisor knows it."""
+
+import time
+
+import attrs
+
+from ...actors.consumer.protocol import Failed, Halted, Metered, Returned
+from ...actors.errors import Kind
+from ...actors.runtime.child import Child
+from ..limits import LIMITS
+from ..policy.failure import Sighting
+from .context import Seat
+
+_HALT_GRACE_S = 5.0
+_EXIT_GRACE_S = 60.0  # For the user's exit handlers, which may be uploading a run's records.
+
+
+@attrs.define
+class Member:
+    rank: int
+    seat: Seat
+    child: Child
+    began_s: float = attrs.Factory(time.monotonic)
+    metered: Metered = attrs.Factory(Metered)
+    outcome: Failed | Halted | Returned | None = None
+
+    async def sight(self) -> Sighting:
+        """Where it is while the ranks hang. A stopped one goes on, to write its stack."""
+        child = self.child
+        child.on_hang = lambda *_: None
+        stopped, phase = child.stopped, child.reading().phase
+        return Sighting(self.rank, stopped, phase, await child.stack())
+
+    async def stop(self, all_returned: bool) -> None:
+        """It may still be alive afterwards, if it is stuck in the kernel."""
+        outcome, grace_s = self.outcome, 0.0
+        if all_returned or (isinstance(outcome, Failed) and outcome.kind is Kind.CLEAN_EXIT):
+            grace_s = _EXIT_GRACE_S
+        elif isinstance(outcome, Halted):
+            grace_s = _HALT_GRACE_S
+        await self.child.stop(grace_s, LIMITS.lingering_s)

@@ -1,0 +1,101 @@
+"""The one interface of a host's node, near or far, and the orders that only nodes know of.
+
+A node also takes the policy's `Keep`, `Look`, `Dissolve`, `Conclude`, `Save` and `Say` as they are.
+It answers an order with nothing unless the order says otherwise, or raises `JobError`.
+"""
+
+import asyncio
+from typing import Any, Protocol
+
+import attrs
+
+from ...actors.hosts.protocol import Meeting
+from ...actors.runtime.descriptors import Descriptor
+from ...actors.schedule import Position
+from ..policy.events import Wish
+
+Digests = dict[str, tuple[str, str]]
+"""Each source file's name and digest, by module. The job file's key is empty."""
+
+
+class Node(Protocol):
+    def tell(self, order: object) -> None: ...
+
+    def ask(self, order: object) -> "asyncio.Future[Any]":
+        """Orders take effect in the order of these calls, whenever they are awaited."""
+
+
+class Network(Protocol):
+    """How a term's processes reach those of the other hosts. Both give None if there are none."""
+
+    def attach(self, term: int) -> Descriptor | None:
+        """A pipe for the term's coordinator, which leads to the other hosts' coordinators."""
+
+    def meeting(self, name: str) -> Meeting | None: ...
+
+
+@attrs.frozen
+class Stage:
+    """Asks for the `Profile` of the code that is to go by this tag."""
+
+    tag: str
+    number: int
+    wish: Wish | None
+    """None for the code that the host was started with."""
+
+
+@attrs.frozen
+class Profile:
+    """What the hosts must agree on."""
+
+    facts: dict[str, Any]
+    code: Digests
+    args: list[str]
+    fresh: bool = False
+    newest_step: int | None = None
+    """Of the checkpoints on its disk."""
+    record: dict[str, Any] = attrs.Factory(dict)
+    """The `run.json` that lies with that checkpoint."""
+
+
+@attrs.frozen
+class Recall:
+    """Asks a host to read its newest whole checkpoint into memory, for `Recalled`."""
+
+
+@attrs.frozen
+class Recalled:
+    path: str = ""
+    block: dict[str, Any] = attrs.Factory(dict)
+    size_bytes: int = 0
+
+
+@attrs.frozen
+class Begin:
+    tag: str
+    start: Position | None
+    identity: dict[str, Any]
+    at_start: bool
+
+
+@attrs.frozen
+class Prepare:
+    """Asks a host to get its slots ready for the next term, for `Prepared`."""
+
+    tag: str
+    microbatch: int | None
+    restore: bool
+
+
+@attrs.frozen
+class Prepared:
+    retained_steps: int
+
+
+@attrs.frozen
+class Convene:
+    term: int
+    highest_step: int
+    halt_on_entry: bool
+    retained_steps: int
+    """The fewest that any host's slots can hold."""

@@ -1,0 +1,32 @@
+"""Work that may not get done: tried again when a helper dies, or called off by a later order."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from ...actors.errors import JobError, Refused
+
+_ATTEMPTS = 4
+
+Result = TypeVar("Result")
+
+
+class Interrupted(Refused):
+    """This attempt has failed, and another may not."""
+
+
+async def retrying(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Raises the last attempt's `Interrupted`."""
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(Interrupted):
+            return await attempt()
+    return await attempt()
+
+
+async def unless_abandoned(work: "asyncio.Future[Result]") -> Result:
+    """Its result. If it is called off, whoever waits for it gets an error that can be passed on."""
+    await asyncio.wait([work])
+    if work.cancelled():
+        raise JobError("that has been abandoned")
+    return work.result()

@@ -1,0 +1,67 @@
+"""A host's present supply, and swapping it when the data's code or the host's portion changes."""
+
+from ...actors.job import JobSummary
+from ...actors.runtime.child import Child
+from ..plan import default_workers
+from ..policy.timeouts import Timeouts
+from .context import Context
+from .generations import Generation
+from .staging import Deployment
+from .supply import Supply
+
+
+class Supplies:
+    def __init__(self, context: Context, generation: Generation, outline: JobSummary) -> None:
+        self.timeouts = Timeouts(outline.policy)
+        workers = outline.workers or default_workers()
+        self.current = Supply(context, generation, workers, self.timeouts)
+        self._context = context
+        self._asked = outline.workers
+        """The number of workers that the job asks for."""
+        self._before_trial: int | None = None
+        self._is_swapping = False
+
+    def set_workers(self, workers: int) -> None:
+        self._before_trial = None
+        if self._is_swapping:  # The old supply is closed. The new one takes the number from it.
+            self.current.workers = workers
+        else:
+            self.current.resize(workers)
+
+    async def open(self, deployment: Deployment, step: int, renew: bool) -> Child:
+        """The ledger, of a supply that suits the deployment."""
+        plan, supply = deployment.plan, self.current
+        self.timeouts.policy = plan.outline.policy
+        self._follow(plan.outline)
+        if supply.generation is not deployment.data_generation or supply.portion != plan.portion:
+            await self._swap(deployment, step)
+        return await self.current.open(plan, step, renew)
+
+    def on_kept(self, outline: JobSummary, is_adopted: bool) -> None:
+        if self._before_trial is not None and not is_adopted:
+            self._asked = outline.workers
+            self.set_workers(self._before_trial)
+        self._follow(outline)
+        self._before_trial = None
+
+    def _follow(self, outline: JobSummary) -> None:
+        """Only a job that asks for another number of workers overrules `tenure workers`."""
+        if outline.workers != self._asked:
+            before, self._asked = self.current.workers, outline.workers
+            self.set_workers(outline.workers or default_workers())
+            self._before_trial = before
+
+    async def _swap(self, deployment: Deployment, step: int) -> None:
+        old, self._is_swapping = self.current, True
+        # One worker is needed to size the slots, even if it is parked afterwards.
+        new = Supply(self._context, deployment.data_generation, max(old.workers, 1), self.timeouts)
+        try:
+            await old.close()
+            await new.begin()
+            await new.size(deployment.plan, step)
+            self.current = new
+        finally:
+            if self.current is old:
+                await new.close()
+            self._is_swapping = False
+            self.current.resize(old.workers)

@@ -1,0 +1,281 @@
+"""The slots, the ledger and the loader workers: all that a consumer's death leaves untouched."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable
+
+from ...actors.data.lengths import Lengths
+from ...actors.errors import JobError, Kind, Refusal, Refused
+from ...actors.job import sample_attempts
+from ...actors.ledger.machine import Rules
+from ...actors.ledger.protocol import (
+    LEDGER,
+    BadSample,
+    Hire,
+    Inspect,
+    Parked,
+    Stuck,
+    Substituted,
+    View,
+    WorkerLost,
+)
+from ...actors.loader.protocol import WORKER, Employ, Prime, Survey
+from ...actors.phases import Clock
+from ...actors.runtime.child import Child, Ending, Exit
+from ...actors.runtime.descriptors import pipe, shared_memory
+from ...actors.runtime.errors import ActorDied, ActorError
+from ...actors.runtime.restart import backoff_s
+from ...actors.schedule import TRAINING
+from ...actors.slots import memory
+from ...actors.slots.handle import RingHandle
+from ...actors.template.protocol import Warned
+from ..plan import Plan, Sizing, size_slots
+from ..policy.commands import Say
+from ..policy.failure import Failure
+from ..policy.timeouts import Timeouts
+from .context import Context, Seat
+from .generations import Generation
+
+_UNSIZED_SLOT_BYTES = 1 << 16
+_BUILD_ATTEMPTS = 4
+_HEALTHY_S = 600.0  # A crash after a life this long is not one of a series.
+
+
+def name_sample(sample: BadSample) -> str:
+    source = f" of the evaluation set {sample.source!r}" if sample.source else ""
+    return f"sample {sample.id}{source} (dataset index {sample.index})"
+
+
+def substitution(news: Substituted) -> Say:
+    sample = news.sample
+    message = f"{name_sample(sample)} failed ({sample.cause}); index {news.index} takes its place"
+    fields = {"id": sample.id, "set": sample.source or None, "index": sample.index}
+    fields |= {"substitute": news.index, "cause": sample.cause, "detail": sample.detail}
+    return Say("substituted", message, "yellow", fields)
+
+
+async def survey(context: Context, child: Child) -> Lengths | Refusal:
+    try:
+        with context.waits.watching("building the dataset", lambda: [child]):
+            answer: Lengths | Refusal = await child.ask(Survey())
+    except ActorDied:
+        exit = await child.wait()
+        return Refusal(f"building the dataset failed: {exit.cause}", exit.detail)
+    return answer
+
+
+class Supply:
+    def __init__(
+        self, context: Context, generation: Generation, workers: int, timeouts: Timeouts
+    ) -> None:
+        self.generation = generation
+        self.workers = workers
+        self.trouble: Failure | None = None
+        """Why no term can go on with this supply as it is."""
+        self.stuck: Stuck | None = None
+        self.lengths: Lengths | None = None
+        self.on_trouble: Callable[[], None] = lambda: None
+        self._context = context
+        self._timeouts = timeouts
+        self._seat = context.seat("ledger")
+        self._ledger: Child | None = None
+        self._keepers: list[asyncio.Task[None]] = []
+        self._numbers = itertools.count()
+        self._surveyed: set[Child] = set()
+        self._employed: dict[str, int] = {}
+        self._primed: Prime | None = None
+
+    async def begin(self) -> Lengths:
+        """Starts the workers, and returns what the first to build the datasets finds."""
+        self.resize(self.workers)
+        while self.lengths is None:
+            if self.trouble:
+                raise Refused(Refusal(self.trouble.cause, self.trouble.detail))
+            await self._context.until(lambda: self.lengths or self.trouble)
+        return self.lengths
+
+    async def size(self, plan: Plan, step: int) -> Sizing:
+        """Makes the slots, to fit the sample that will be needed first."""
+        slot_bytes, portion = _UNSIZED_SLOT_BYTES, plan.portion
+        if step < plan.schedule.total_steps:
+            first = (portion.id_at(portion.places.end(step) + at) for at in (0, 1))
+            slot_bytes = await self._prime(TRAINING, *first) or slot_bytes
+        elif plan.lengths.sets:
+            slot_bytes = await self._prime(next(iter(plan.lengths.sets)), 0) or slot_bytes
+        self.portion = portion
+        sizing = self.sizing = size_slots(plan.own_outline, self.workers, slot_bytes)
+        ring = shared_memory("slots")
+        os.ftruncate(ring.fileno(), sizing.slots * slot_bytes)
+        if "memfd:" not in os.readlink(f"/proc/self/fd/{ring.fileno()}"):  # Its disk may fill.
+            memory.allocate(ring, 0, sizing.slots * slot_bytes, "the slots")
+        self.ring = RingHandle(ring, shared_memory("spill"), sizing.slots, slot_bytes)
+        return sizing
+
+    @property
+    def retained_steps(self) -> int:
+        return self.sizing.retained_steps(self.portion.count)
+
+    async def open(self, plan: Plan, step: int, renew: bool) -> Child:
+        """The ledger. If it has died, or the workers are in trouble, all of them start again."""
+        if self._ledger and (renew or self.trouble or not self._ledger.alive):
+            try:
+                await self.close()
+            finally:
+                self.trouble = None
+                self.resize(self.workers)
+        if self._ledger is None:
+            policy = plan.outline.policy
+            rules = Rules(
+                self.portion.count,
+                self.sizing.slots,
+                self.sizing.ahead,
+                step,
+                plan.lengths.sets,
+                attempts=sample_attempts(policy),
+                substitute=policy.on_bad_sample == "substitute",
+            )
+            self._ledger = self._context.start_own(
+                self._seat, LEDGER, self._on_message, rules, self.portion
+            )
+            self._context.notify()
+        return self._ledger
+
+    def resize(self, workers: int) -> None:
+        """Parks or wakes workers, and starts more if there are too few."""
+        self.workers = workers
+        for number in range(max(workers, len(self._keepers))):
+            seat = self._context.seat("loader", number)
+            seat.parked = number >= workers
+            if number == len(self._keepers):
+                self._keepers.append(self._context.nursery.background(self._keep(seat)))
+            elif self._ledger and seat.name in self._employed:
+                self._ledger.tell(Parked(self._employed[seat.name], seat.parked))
+
+    async def view(self, timeout_s: float = 1.0) -> View | None:
+        try:
+            return await self._ledger.ask(Inspect(), timeout_s) if self._ledger else None
+        except ActorError:
+            return None
+
+    async def close(self, grace_s: float = 0.0) -> None:
+        """Returns when every process that could write to a slot is dead."""
+        for keeper in self._keepers:
+            keeper.cancel()
+        seats = [s for s in self._context.seats.values() if s.role == "loader"]
+        children = [s.occupant for s in (*reversed(seats), self._seat) if s.occupant]
+        self._keepers, self._ledger = [], None
+        self._employed.clear()
+        self._surveyed.clear()
+        try:
+            await asyncio.gather(*(child.stop(grace_s) for child in children))
+        finally:
+            for child in children:
+                child.kill()
+
+    async def _prime(self, source: str, *candidates: int) -> int | None:
+        for sample_id in candidates:
+            await self._context.until(lambda: self._surveyed or self.trouble)
+            if not self._surveyed:
+                break
+            prime = Prime(source, sample_id, shared_memory("first"))
+            worker = next(iter(self._surveyed))
+            try:
+                slot_bytes: int | Refusal = await worker.ask(prime)
+            except ActorError as error:  # The ledger will meet this sample too, and deal with it.
+                if isinstance(error, ActorDied):
+                    self._surveyed.discard(worker)
+                continue
+            if isinstance(slot_bytes, Refusal):
+                raise Refused(slot_bytes)
+            self._primed = prime if os.fstat(prime.memory.fileno()).st_size else None
+            return slot_bytes
+        return None
+
+    async def _keep(self, seat: Seat) -> None:
+        """Keeps one worker alive."""
+        failures = 0
+        while True:
+            await asyncio.sleep(backoff_s(failures, 0.1))
+            try:
+                refusal = await self._live(seat)
+            except JobError as error:
+                refusal = Refusal(str(error))
+            failures = failures + 1 if refusal else 0
+            # At the start an error is the job's own, and a second try would only hide it.
+            at_start = self.lengths is None and seat.occupant is not None
+            if seat.occupant:
+                await seat.occupant.stop(0)
+            if refusal and (at_start or failures >= _BUILD_ATTEMPTS):
+                return self._on_message(refusal)
+
+    async def _live(self, seat: Seat) -> Refusal | None:
+        """One incarnation of a worker. Returns why it was of no use, if it was not."""
+        context, generation = self._context, self.generation
+        child = await context.templates.fork(
+            generation, seat.name, WORKER, self._on_message, generation.code
+        )
+        seat.fill(child).patience = self._timeouts
+        child.exited.add_done_callback(context.notify)
+        lengths = await survey(context, child)
+        if isinstance(lengths, Refusal):
+            if not child.alive and self.lengths:
+                self._on_lost(seat, await child.wait())
+            return lengths
+        if self.lengths not in (None, lengths):
+            return Refusal(f"the datasets differ between workers: {lengths}, and {self.lengths}")
+        self.lengths = lengths
+        self._surveyed.add(child)
+        context.notify()
+        await context.until(lambda: self._ledger or not child.alive)
+        if self._ledger and child.alive:
+            number = self._employed[seat.name] = next(self._numbers)
+            near, far = pipe()
+            child.tell(Employ(number, self.ring, near, self._primed, self.portion))
+            self._ledger.tell(Hire(number, far))
+            self._ledger.tell(Parked(number, seat.parked))
+            del near, far
+        employed_s = time.monotonic()
+        exit = await child.wait()
+        self._surveyed.discard(child)
+        self._on_lost(seat, exit)
+        crashed = exit.kind in (Ending.RAISED, Ending.CRASHED, Ending.EXITED)
+        soon = time.monotonic() - employed_s < _HEALTHY_S
+        by_itself = crashed and soon and exit.reading.clock != Clock.SAMPLE
+        return Refusal(f"{seat.name} failed: {exit.cause}", exit.detail) if by_itself else None
+
+    def _on_lost(self, seat: Seat, exit: Exit) -> None:
+        blame, reading = None, exit.reading
+        if reading.clock == Clock.SAMPLE:
+            blame = BadSample(TRAINING, reading.item, reading.detail, exit.cause, exit.detail)
+        if exit.kind is Ending.HUNG:
+            self._timeouts.on_hang(reading.clock)
+        number = self._employed.pop(seat.name, None)
+        if self._ledger and number is not None:
+            self._ledger.tell(WorkerLost(number, blame))
+        loading = f" on {name_sample(blame)}" if blame else ""
+        message = f"{seat.name} failed{loading}: {exit.cause}; restarting it"
+        self._context.journal.note(seat.name, f"{message}\n{exit.detail}")
+        self._context.journal.say(
+            "worker_restarted",
+            message,
+            "yellow",
+            actor=seat.name,
+            cause=exit.cause,
+            detail=exit.detail,
+        )
+
+    def _on_message(self, message: object) -> None:
+        match message:
+            case Substituted():
+                said = substitution(message)
+                self._context.journal.say(said.event, said.message, said.style, **said.fields)
+            case Warned(text):
+                self._context.journal.warn_once(text)
+            case Stuck():
+                self.stuck = message
+            case Refusal(reason, detail):
+                self.trouble = self.trouble or Failure("loader", reason, detail, Kind.DATA)
+        self.on_trouble()
+        self._context.notify()

@@ -1,0 +1,206 @@
+"""What a run's machine is told. News of a term names it, so that late news changes nothing."""
+
+import attrs
+
+from ...actors.coordinator.protocol import Sums
+from ...actors.errors import Refusal
+from ...actors.loop.protocol import Entered
+from ...actors.schedule import Position
+from ..plan import Plan
+from .failure import Failure, Sighting
+
+
+@attrs.frozen
+class Wish:
+    """What `tenure replace` was asked for."""
+
+    job: str | None = None
+    args: list[str] | None = None
+    microbatch: int | None = None
+    ranks: int | None = None
+    data: bool = False
+
+
+@attrs.frozen
+class Version:
+    """One generation of the code, with the plan that it runs under."""
+
+    tag: str
+    """What every host knows it by."""
+    number: int
+    plan: Plan
+
+
+# Of a term
+
+
+@attrs.frozen(slots=False)
+class TermEvent:
+    term: int
+
+
+@attrs.frozen
+class RankEntered(TermEvent):
+    rank: int
+    entered: Entered
+    reused: int = 0
+    """How many samples its host had in memory when the term began."""
+
+
+@attrs.frozen
+class RankHalted(TermEvent):
+    rank: int
+
+
+@attrs.frozen
+class RankReturned(TermEvent):
+    rank: int
+    logged: Sums
+
+
+@attrs.frozen
+class Faulted(TermEvent):
+    failure: Failure
+
+
+@attrs.frozen
+class Starved(TermEvent):
+    """A sample cannot be loaded. The steps before it can still be kept."""
+
+    failure: Failure
+
+
+@attrs.frozen
+class Overdue(TermEvent):
+    """A rank has run out of time. It may only be waiting for the one that hangs."""
+
+    rank: int
+    cause: str
+    clock: int
+
+
+@attrs.frozen
+class Sighted(TermEvent):
+    sightings: list[Sighting]
+
+
+@attrs.frozen(slots=False)
+class Progressed(TermEvent):
+    """Every rank has finished a step, or an evaluation."""
+
+    position: Position
+    evaluation: bool = False
+
+
+@attrs.frozen(slots=False)
+class SnapshotTaken(TermEvent):
+    position: Position
+
+
+@attrs.frozen
+class Lingered(TermEvent):
+    """A killed rank has not ended yet. All that the ranks said has been heard."""
+
+
+@attrs.frozen
+class Dissolved(TermEvent):
+    """No consumer runs any more, and all that they said has been heard."""
+
+
+# Requests
+
+
+@attrs.frozen
+class ReplaceAsked:
+    request: int
+    wish: Wish
+
+
+@attrs.frozen
+class PauseAsked:
+    request: int
+
+
+@attrs.frozen
+class ResumeAsked:
+    request: int
+
+
+@attrs.frozen
+class CheckpointAsked:
+    request: int
+    to: str | None = None
+
+
+@attrs.frozen
+class StopAsked:
+    pass
+
+
+@attrs.frozen
+class ClientLeft:
+    request: int
+    was_waiting: bool
+
+
+# Of what was ordered, and of the world
+
+
+@attrs.frozen
+class Staged:
+    """Every host has imported a request's new code."""
+
+    request: int
+    version: Version
+    changes: tuple[str, ...] = ()
+    new_workers: bool = False
+
+
+@attrs.frozen
+class StagingFailed:
+    request: int
+    refusal: Refusal
+
+
+@attrs.frozen
+class Saved:
+    number: int
+    path: str
+    step: int
+
+
+@attrs.frozen
+class SaveFailed:
+    number: int
+    reason: str
+    elsewhere: bool = False
+    """Another host has written it."""
+
+
+@attrs.frozen
+class HostsChanged:
+    absent: tuple[int, ...] = ()
+    joining: tuple[int, ...] = ()
+    lost: Failure | None = None
+    """If a host that had been admitted has just gone."""
+
+
+@attrs.frozen
+class Ticked:
+    idle_workers: bool = False
+    """Some host has no worker that loads."""
+
+
+RequestEvent = ReplaceAsked | PauseAsked | ResumeAsked | CheckpointAsked
+Event = (
+    TermEvent
+    | RequestEvent
+    | StopAsked
+    | ClientLeft
+    | Staged
+    | StagingFailed
+    | Saved
+    | SaveFailed
+    | HostsChanged
+    | Ticked
+)

@@ -1,0 +1,74 @@
+"""Whether a checkpoint can be continued from, and how exactly."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ...actors.errors import JobError
+from ...actors.schedule import Position
+from ...actors.state.restoration import Restoration
+from ..plan import Plan, sample_difference
+from .commands import Say
+
+
+@attrs.frozen
+class Resumption:
+    """The checkpoint that this start of the run came from."""
+
+    path: Path
+    block: dict[str, Any]
+    position: Position
+    completed: bool
+    plan: Plan
+    """With the microbatch as the earlier start had halved it."""
+    doubts: tuple[str, ...]
+    """Why the continuation may not be bit for bit."""
+
+    def describe_completion(self) -> str:
+        return (
+            f"this run is already completed, at step {self.position.step} ({self.path}); "
+            "--steps N extends it, and --fresh starts again"
+        )
+
+    def announce(self, done: Restoration) -> Say:
+        doubts = [*self.doubts, *(f"{name} is missing" for name in done.missing)]
+        doubts += [f"{name} is not kept any more" for name in done.unused if self.block]
+        doubts += done.changes
+        quality = f"not exact: {'; '.join(doubts)}" if doubts else "exact"
+        restored = ", ".join(done.restored) or "nothing"
+        step, path = self.position.step, str(self.path)
+        fields = {"path": path, "step": step, "exact": not doubts, "doubts": doubts}
+        message = f"continuing from step {step} of {path} (restored {restored}; {quality})"
+        return Say("resumed", message, fields=fields | attrs.asdict(done))
+
+
+def check_source(source: Path | None, identity: dict[str, Any], owner: str) -> None:
+    """A run with checkpoints takes only the `--from` that it began with."""
+    if source and identity.get("source") != str(source):
+        raise JobError(
+            f"{owner} has checkpoints of its own; add --fresh to set them aside, "
+            "or leave out --from to continue from them"
+        )
+
+
+def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:
+    if not block:
+        doubts = [] if source_step is not None else ["no --from-step, so it counts as step 0"]
+        return Resumption(path, block, Position(source_step or 0), False, plan, tuple(doubts))
+    if source_step not in (None, block["step"]):
+        raise JobError(f"{path} is from step {block['step']}, so leave out --from-step")
+    now, doubts = plan.facts(), []
+    if difference := sample_difference(block, now):
+        raise JobError(f"cannot continue from {path}: {difference}; use --fresh to start again")
+    if block["asked_microbatch"] == now["asked_microbatch"]:
+        plan = attrs.evolve(plan, microbatch=block["microbatch"])
+    if (block["ranks"], block["microbatch"]) != (plan.ranks, plan.microbatch):
+        doubts.append("the batch is split differently")
+    if not block.get("at_boundary", True):
+        doubts.append("it was saved within a step or an evaluation")
+    total = plan.schedule.total_steps
+    extended = total != block["total_steps"] and total > block["step"]
+    position = Position(block["step"], block["evaluated"], block["stopping"] and not extended)
+    completed = block.get("completed", False) and not extended
+    return Resumption(path, block, position, completed, plan, tuple(doubts))

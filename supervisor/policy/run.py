@@ -1,0 +1,439 @@
+"""The course of a run: one term after another, until it is complete, stopped or given up.
+
+Invariants:
+- At most one term runs, and only while every host is there.
+- A term starts from the newest snapshot, unless the code that took that one was rolled back.
+- Every request gets exactly one answer, before the run ends.
+- An event from a term that is over changes nothing.
+"""
+
+import enum
+import itertools
+from collections import deque
+
+import attrs
+
+from ...actors.consumer.protocol import Halted, Returned
+from ...actors.errors import Kind, Refusal
+from ...actors.loop.protocol import Entered
+from ...actors.phases import Phase
+from ...actors.schedule import Position
+from ..limits import LIMITS
+from .absence import Absence
+from .commands import (
+    ENDED,
+    Answer,
+    AskSnapshot,
+    BeginTerm,
+    Command,
+    Inform,
+    Log,
+    Outbox,
+    Replicate,
+    State,
+    Wake,
+)
+from .events import (
+    CheckpointAsked,
+    ClientLeft,
+    Event,
+    Faulted,
+    HostsChanged,
+    Lingered,
+    PauseAsked,
+    Progressed,
+    RankEntered,
+    ReplaceAsked,
+    RequestEvent,
+    ResumeAsked,
+    Saved,
+    SaveFailed,
+    SnapshotTaken,
+    Staged,
+    StagingFailed,
+    StopAsked,
+    TermEvent,
+    Ticked,
+    Version,
+)
+from .failure import Failure
+from .outage import Outage
+from .recovery import GiveUp, RecoveryPolicy, Retry, Shrink
+from .replacing import Replacing
+from .resumption import Resumption
+from .saving import Saving
+from .term import TermMachine
+from .view import RunView
+
+
+class Goal(enum.Enum):
+    """What the run is to do once the present term, if there is one, has ended."""
+
+    TRAIN = enum.auto()
+    PAUSE = enum.auto()
+    HOLD = enum.auto()
+    STOP = enum.auto()
+
+
+_PARKED = {Goal.PAUSE: State.PAUSED, Goal.HOLD: State.HELD}
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    hold: bool = False
+    """After a lasting failure, wait for new code."""
+    spare_retries: int = 0
+    """For the kills that `tenure check` plants."""
+    restarts: bool = True
+    """False if `train` runs in the supervisor's own process, which nobody can send a request to."""
+    host_wait_s: float = 0.0
+
+
+class RunMachine:
+    def __init__(self, version: Version, resumption: Resumption | None, options: Options) -> None:
+        """Its times count from 0."""
+        self.state = State.STARTING
+        self.term: TermMachine | None = None
+        self.refusal: Refusal | None = None
+        """If the job has turned out to be wrong input."""
+        self.snapshot = self.durable = resumption.position if resumption else None
+        """The newest snapshot, and the newest that no rollback can undo."""
+        self._options = options
+        self._resumption = resumption
+        self._out = out = Outbox()
+        self._goal = Goal.TRAIN
+        self._ending: State | None = None
+        self._failure: Failure | None = None
+        self._replacing = Replacing(out, version)
+        self._saving = Saving(out, LIMITS.hold_s if options.restarts else 0.0)
+        self._recovery = RecoveryPolicy(self.step)
+        self._outage = Outage(out)
+        self._absence = Absence(out, options.host_wait_s)
+        self._terms = itertools.count(1)
+        self._turns: deque[PauseAsked | ResumeAsked | CheckpointAsked] = deque()
+        self._resumed: list[tuple[int, int]] = []
+        self._not_before_s = self._left_s = 0.0
+        self._is_replicated = False
+
+    @property
+    def step(self) -> int:
+        """The last one committed."""
+        position = self.term.position if self.term else self.snapshot
+        return position.step if position else 0
+
+    @property
+    def checkpoint_due_s(self) -> float:
+        """When the clock will next call for one."""
+        return self._saving.due_s
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self._saving.unsaved or bool(self._saving.hold)
+
+    def view(self) -> RunView:
+        saving, has_ended = self._saving, self.state in ENDED
+        return RunView(
+            self.state,
+            saving.hold or (str(self._failure) if self._failure else None),
+            "" if self._ending else self._absence.describe(),
+            f"{self.state} at step {self.step}{saving.result}" if has_ended else "",
+            self.is_unsaved,
+        )
+
+    def handle(self, event: Event, now_s: float) -> list[Command]:
+        self._out.now_s = now_s
+        if self.state in ENDED:
+            if isinstance(event, RequestEvent):
+                self._out.refuse(event.request, f"the run has ended: {self.view().summary}")
+            return self._out.take()
+        self._apply(event)
+        while not self._ending:
+            before = len(self._out), len(self._turns)
+            self._advance()
+            if before == (len(self._out), len(self._turns)):
+                break
+        if self._ending:
+            self._close(self._ending)
+        return self._out.take()
+
+    def _apply(self, event: Event) -> None:
+        match event:
+            case TermEvent():
+                if self.term and self.term.number == event.term:
+                    self._on_term_event(self.term, event)
+            case Ticked():
+                self._on_tick(event)
+            case ReplaceAsked():
+                self._replacing.ask(event)
+            case PauseAsked() | ResumeAsked() | CheckpointAsked():
+                if self._turns:
+                    self._out.append(Inform(event.request, "waiting for an earlier request"))
+                self._turns.append(event)
+            case StopAsked():
+                self._goal = Goal.STOP
+            case ClientLeft():
+                self._replacing.on_left(event)
+            case Staged() | StagingFailed():
+                self._replacing.on_staged(event, self.step)
+            case Saved() | SaveFailed():
+                self._saving.handle(event)
+            case HostsChanged():
+                self._absence.on_changed(event)
+                self._is_replicated = False
+                if event.lost and self.term:
+                    self.term.handle(Faulted(self.term.number, event.lost))
+
+    def _on_tick(self, event: Ticked) -> None:
+        if self.term:
+            self.term.handle(event)
+        if event.idle_workers and self._goal is not Goal.PAUSE:
+            self._replacing.on_idle_workers()
+        if not self._ending and self.durable and self.durable.step and self._saving.is_due():
+            self._saving.in_background()
+        self._saving.on_tick()
+
+    # What to do next
+
+    def _advance(self) -> None:
+        term, replacing = self.term, self._replacing
+        if self._turns:
+            self._take_turn(self._turns[0])
+        replacing.advance(is_pause_waiting=self._goal is Goal.PAUSE and bool(self._turns))
+        if term is None:
+            self._between_terms()
+        elif replacing.trial and replacing.trial.abandoned:
+            term.abort()
+        elif self._should_halt(term):
+            term.halt()
+        is_coming = bool(self.term or self._goal is Goal.TRAIN) and not replacing.trial
+        self._saving.serve(self.durable, self.step, is_coming)
+        if self._is_settled():
+            self._answer_settled()
+
+    def _should_halt(self, term: TermMachine) -> bool:
+        if self._goal is Goal.STOP or self._replacing.is_ready:
+            return True
+        if self._replacing.trial:  # While paused, new code is tried as far as its restore.
+            return self._goal is Goal.PAUSE and term.entered is not None
+        return self._goal is not Goal.TRAIN
+
+    def _between_terms(self) -> None:
+        replacing = self._replacing
+        if self._goal is Goal.STOP:
+            self._outage.abandon()
+            self._end(State.STOPPED, "the run was stopped before the new code had committed")
+        elif not self._absence.is_whole:
+            if replacing.is_ready or replacing.trial:
+                replacing.drop(Refusal("a host was lost before the new code had committed"))
+            self._park()
+            if failure := self._absence.wait(self.step):
+                self._failure = failure
+                self._outage.on_lasting([failure])
+                self._end(State.FAILED)
+        elif replacing.trial and replacing.trial.abandoned:
+            replacing.drop(replacing.trial.abandoned)
+        elif replacing.is_ready:
+            # The pause began when the old consumers left the loop, if they were running.
+            replacing.begin_trial(self._left_s if self.state is State.RUNNING else self._out.now_s)
+        elif replacing.trial or self._goal is Goal.TRAIN:
+            if replacing.trial or self._out.now_s >= self._not_before_s:
+                self._begin_term()
+        else:
+            self._park()
+            if not self._is_replicated:
+                self._is_replicated = True
+                self._out.append(Replicate())
+
+    def _begin_term(self) -> None:
+        version, number = self._replacing.version, next(self._terms)
+        self.term = TermMachine(number, version.plan, self.snapshot or Position(), self._out)
+        self._is_replicated, only_restores = False, self._goal is Goal.PAUSE
+        self._out.append(BeginTerm(number, version, self._recovery.highest_step, only_restores))
+
+    def _park(self) -> None:
+        if (state := _PARKED.get(self._goal)) and state is not self.state:
+            self._outage.abandon()
+            self.state = state
+            if state is State.PAUSED:
+                self._out.say("paused", f"paused at step {self.step}", step=self.step)
+
+    # Requests
+
+    def _take_turn(self, asked: PauseAsked | ResumeAsked | CheckpointAsked) -> None:
+        """Only a pause keeps the requests behind it waiting, until the consumers have left."""
+        if isinstance(asked, CheckpointAsked):
+            self._saving.ask(asked, self.step)
+            if self.term and self.term.entered and (self.durable or Position(-1)).step < self.step:
+                self._out.append(AskSnapshot(self.term.number))
+        elif self._goal is Goal.STOP:
+            self._out.refuse(asked.request, "the run is stopping")
+        elif isinstance(asked, ResumeAsked):
+            self._resume(asked.request)
+        elif not self._pause(asked.request):
+            return
+        self._turns.popleft()
+
+    def _pause(self, request: int) -> bool:
+        if self._goal is Goal.TRAIN or self._replacing.current:
+            self._goal = Goal.PAUSE
+        if self.term or self._replacing.trial:
+            return False
+        self._park()
+        result = {"message": f"{self.state} at step {self.step}", "step": self.step}
+        self._out.append(Answer(request, result))
+        return True
+
+    def _resume(self, request: int) -> None:
+        if self._goal is Goal.TRAIN:
+            result = {"message": "the run is not paused", "step": self.step}
+            return self._out.append(Answer(request, result))
+        self._goal, self._failure = Goal.TRAIN, None
+        self._out.say("unpaused", f"resuming from step {self.step}", step=self.step)
+        self._resumed.append((request, self.step))
+
+    def _is_settled(self) -> bool:
+        """Whether consumers are in the loop, or none are about to be."""
+        if self.term:
+            return self.term.is_training
+        return self._goal is not Goal.TRAIN or not self._absence.is_whole
+
+    def _answer_settled(self) -> None:
+        self._out.extend(self._replacing.refusals)
+        self._replacing.refusals.clear()
+        while self._resumed:
+            request, step = self._resumed.pop(0)
+            result = {"message": f"resumed from step {step}", "step": step}
+            self._out.append(
+                Answer(request, Refusal(str(self._failure)) if self._failure else result)
+            )
+
+    # Terms
+
+    def _on_term_event(self, term: TermMachine, event: TermEvent) -> None:
+        was_entered = term.entered
+        term.handle(event)
+        match event:
+            case Progressed(_, position, False):
+                self._recovery.on_commit(position.step)
+                if self._adopt(term) and self._goal is Goal.TRAIN:
+                    self.state = State.RUNNING
+            case SnapshotTaken(_, position):
+                self._on_snapshot(term, position)
+            case RankEntered() if term.entered and not was_entered:
+                self._on_entered(term, term.entered)
+            case Lingered() if self.durable and self.durable.step:
+                self._saving.in_background()
+        if term.outcome:
+            self._on_ended(term, term.outcome)
+
+    def _on_entered(self, term: TermMachine, entered: Entered) -> None:
+        self._out.append(Log(term.start.step, "start", entered.logged))
+        self._replacing.on_entered(entered.restoration)
+        if self._goal is Goal.TRAIN and not self._replacing.trial:
+            self.state = State.RUNNING
+        if self._resumption:
+            self._out.append(self._resumption.announce(entered.restoration))
+            self._resumption = None
+        self._outage.on_entered(term.start.step, term.reused)
+
+    def _on_snapshot(self, term: TermMachine, position: Position) -> None:
+        self.snapshot = position
+        if self._replacing.trial:
+            return
+        self.durable, plan = position, self._replacing.version.plan
+        every = plan.outline.policy.checkpoint_every
+        is_due = every and position.step and position.step % every == 0 and position != term.start
+        if is_due and not plan.schedule.evaluation_due(position):
+            self._saving.in_background()
+
+    def _adopt(self, term: TermMachine) -> bool:
+        if not self._replacing.adopt(term.start.step, term.reused):
+            return False
+        self.durable, self._failure = self.snapshot, None
+        self._goal = Goal.TRAIN if self._goal is Goal.HOLD else self._goal
+        self._recovery.streak.clear()
+        return True
+
+    def _roll_back(self, refusal: Refusal) -> None:
+        self.snapshot = self.durable
+        self._recovery.streak.clear()
+        self._replacing.drop(refusal)
+
+    def _on_ended(self, term: TermMachine, outcome: Failure | Halted | Returned) -> None:
+        self.term, self._left_s = None, term.left_s
+        if isinstance(outcome, Failure):
+            return self._on_failure(outcome)
+        if (term.entered and self._goal is not Goal.STOP) or isinstance(outcome, Returned):
+            self._adopt(term)
+        if self._replacing.trial:
+            self._roll_back(Refusal("the run was stopped before the new code had committed"))
+        elif isinstance(outcome, Returned):
+            self._out.append(Log(self.step, "end", outcome.logged))
+            self._end(State.COMPLETED)
+
+    def _on_failure(self, failure: Failure) -> None:
+        plan, options, trial = self._replacing.version.plan, self._options, self._replacing.trial
+        # Ranks that have never met will not meet the next time either.
+        is_hopeless = self.state is State.STARTING and failure.kind is Kind.HANG
+        is_hopeless = not options.restarts or (is_hopeless and failure.phase is Phase.SETUP)
+        retries = 0 if is_hopeless else plan.outline.policy.retries + options.spare_retries
+        microbatch = plan.microbatch if options.restarts else None
+        verdict = self._recovery.on_failure(failure, retries, microbatch, plan.largest_share)
+        if failure.kind is Kind.UNREAPED:
+            return self._give_up(failure)
+        if isinstance(verdict, Shrink) and not (trial and trial.abandoned):
+            self._replacing.halve(verdict.microbatch)
+            self._outage.on_halved(failure, verdict.microbatch)
+        elif trial:
+            return self._roll_back(Refusal(str(failure), failure.detail))
+        elif isinstance(verdict, GiveUp) and not self._replacing.is_ready:  # That may be the cure.
+            return self._give_up(failure)
+        self._outage.on_retry(failure)
+        if isinstance(verdict, Retry) and verdict.delay_s:
+            self._not_before_s = self._out.now_s + verdict.delay_s
+            self._out.append(Wake(verdict.delay_s))
+
+    def _give_up(self, failure: Failure) -> None:
+        if failure.kind is Kind.CLEAN_EXIT:
+            self._out.say("exited", f"the job called {failure.cause}")
+            is_final = self._replacing.version.plan.schedule.is_final(self.snapshot or Position())
+            return self._end(State.COMPLETED if is_final else State.STOPPED)
+        is_early = failure.phase is not None and failure.phase <= Phase.RESTORE
+        holds = self._options.hold and failure.kind is not Kind.UNREAPED
+        if failure.kind is Kind.REFUSAL and is_early and self.state is State.STARTING and not holds:
+            self.refusal = Refusal(failure.cause, failure.detail)
+            return self._end(State.FAILED)
+        self._failure = failure
+        self._outage.on_lasting(self._recovery.streak)
+        self._recovery.streak.clear()
+        if not holds:
+            self._end(State.FAILED)
+        elif self._goal is not Goal.STOP:
+            self._goal = Goal.HOLD
+            if self.step:
+                self._saving.in_background()
+            message = f"held at step {self.step}; fix the job and run `tenure replace`"
+            self._out.say("held", message, "yellow")
+
+    # The end
+
+    def _end(self, state: State, reason: str = "the run ended before it could be replaced") -> None:
+        self._ending, self.snapshot = state, self.durable
+        self._replacing.close(reason)
+        self._saving.close(self.durable, completed=state is State.COMPLETED)
+
+    def _close(self, state: State) -> None:
+        saving = self._saving
+        reason = saving.hold or "the run is ending"
+        self._replacing.close(reason)
+        self._answer_settled()
+        while self._turns:
+            if isinstance(asked := self._turns.popleft(), CheckpointAsked):
+                saving.ask(asked, self.step)
+            else:
+                self._out.refuse(asked.request, reason)
+        saving.serve(self.durable, self.step, is_coming=False)
+        if saving.hold:
+            self.state = State.HELD
+        elif saving.result is not None and saving.is_idle:
+            self.state = state

@@ -1,0 +1,122 @@
+"""When checkpoints are written, and what happens when the last one cannot be.
+
+Invariant: a run that has state to save ends only once some disk has it, or the hold has run out.
+"""
+
+import itertools
+import math
+from typing import Any
+
+from ...actors.schedule import Position
+from ..limits import LIMITS
+from .commands import Answer, Inform, Outbox, Save
+from .events import CheckpointAsked, Saved, SaveFailed
+
+_RETRY_S = 5.0
+
+
+def saved_result(path: str, step: int) -> dict[str, Any]:
+    return {"message": f"saved {path}", "path": path, "step": step}
+
+
+class Saving:
+    def __init__(self, out: Outbox, hold_s: float) -> None:
+        self.hold: str | None = None
+        """While the state is only in memory: why, and what to do."""
+        self.result: str | None = None
+        """What became of the last checkpoint, as the end of the run's summary."""
+        self.unsaved = False
+        self._out = out
+        self._hold_s = hold_s
+        self._numbers = itertools.count(1)
+        self._tried_s = out.now_s
+        self._waiting: list[tuple[CheckpointAsked, int]] = []
+        self._writing: dict[int, CheckpointAsked | None] = {}
+        self._completed = False
+        self._last: int | None = None
+        self._until_s = math.inf
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every request has been answered."""
+        return not self._waiting and not any(self._writing.values())
+
+    @property
+    def due_s(self) -> float:
+        return self._tried_s + LIMITS.checkpoint_s
+
+    def is_due(self) -> bool:
+        """Never while one is being written, or a disk that hangs would stall training."""
+        return self._out.now_s > self.due_s and not self._writing
+
+    def in_background(self) -> None:
+        self._write(None)
+
+    def ask(self, asked: CheckpointAsked, step: int) -> None:
+        self._waiting.append((asked, step))
+
+    def serve(self, durable: Position | None, step: int, is_coming: bool) -> None:
+        """Writes for the requests that `durable` covers. A failure may have undone their steps."""
+        waiting, self._waiting = self._waiting, []
+        for asked, wanted in waiting:
+            if durable and durable.step >= min(wanted, step):
+                self._out.append(Inform(asked.request, f"writing step {durable.step}"))
+                self._write(asked)
+            elif is_coming:
+                self._waiting.append((asked, wanted))
+            else:
+                reason = "there is nothing to save: the job has not reached its loop"
+                self._out.refuse(asked.request, reason)
+
+    def close(self, durable: Position | None, completed: bool) -> None:
+        """The run is ending."""
+        self._completed = completed
+        # A checkpoint of nothing learnt would only tie the mended job to this one's shapes.
+        if durable and (durable.step or completed):
+            self._last = self._write(None, is_last=True)
+        else:
+            self.result = ""
+
+    def on_tick(self) -> None:
+        if not self.hold or self._last in self._writing:
+            return
+        if self._out.now_s - self._tried_s >= _RETRY_S or self._out.now_s >= self._until_s:
+            self._last = self._write(None, is_last=True)
+
+    def handle(self, event: Saved | SaveFailed) -> None:
+        if event.number not in self._writing:
+            return
+        asked = self._writing.pop(event.number)
+        if isinstance(event, SaveFailed):
+            if asked:
+                self._out.refuse(asked.request, event.reason)
+            elif event.number == self._last and self.result is None:
+                self._on_last_failed(event)
+            return
+        if asked:
+            self._out.append(Answer(asked.request, saved_result(event.path, event.step)))
+        if self.result is None and (self.hold or event.number == self._last):
+            self.on_rescued(event.path, is_elsewhere=bool(asked and asked.to))
+
+    def on_rescued(self, path: str, is_elsewhere: bool) -> None:
+        advice = f"; continue with `tenure start --fresh --from {path}`" * is_elsewhere
+        self.hold, self.result = None, f"; saved {path}{advice}"
+
+    def _on_last_failed(self, event: SaveFailed) -> None:
+        if event.elsewhere or not self._hold_s or self._out.now_s >= self._until_s:
+            self.hold, self.result, self.unsaved = None, ", but that could not be saved", True
+        elif not self.hold:
+            self._until_s = self._out.now_s + self._hold_s
+            self.hold = (
+                f"the last checkpoint could not be saved ({event.reason}). The state stays in "
+                f"memory for {self._hold_s:g} s, and Tenure keeps trying: make room, or run "
+                "`tenure checkpoint --to FILE`"
+            )
+            self._out.say("unsaved", self.hold, "red", seconds=self._hold_s)
+
+    def _write(self, asked: CheckpointAsked | None, is_last: bool = False) -> int:
+        number, to = next(self._numbers), asked.to if asked else None
+        self._writing[number] = asked
+        self._tried_s = self._tried_s if to else self._out.now_s
+        self._out.append(Save(number, self._completed, to, awaited=bool(asked or is_last)))
+        return number

@@ -1,0 +1,47 @@
+"""How long a step, an evaluation group, a load or the ranks' first meeting may take."""
+
+import math
+
+from ...actors.job import Policy
+from ...actors.phases import Clock
+from ..limits import LIMITS
+
+_DERIVED_LEAST_S = 60.0
+_DERIVED_FACTOR = 20
+_COMPILE_S = 1800.0
+_FIRST = {Clock.FIRST_STEP: Clock.STEP, Clock.FIRST_GROUP: Clock.GROUP}
+_MEETING_STEPS = 60  # Under a `step_timeout`, the ranks have this many of them to meet.
+
+
+class Timeouts:
+    """The policy's time limits, or generous ones derived from the times seen."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._longest_s: dict[int, float] = {}
+        self._least_s: dict[int, float] = {}
+
+    def limit_s(self, clock: int) -> float:
+        if clock not in set(Clock):
+            return math.inf
+        if clock == Clock.MEETING:
+            step_s = self.policy.step_timeout
+            return max(_MEETING_STEPS * step_s, LIMITS.least_meeting_s) if step_s else _COMPILE_S
+        fixed = self.policy.sample_timeout if clock == Clock.SAMPLE else self.policy.step_timeout
+        if fixed is not None:
+            return fixed
+        if clock in _FIRST:
+            return self.limit_s(_FIRST[Clock(clock)]) + _COMPILE_S
+        longest_s = self._longest_s.get(clock, 0.0)
+        return max(self._least_s.get(clock, _DERIVED_LEAST_S), round(_DERIVED_FACTOR * longest_s))
+
+    def observe(self, clock: int, took_s: float) -> None:
+        self._longest_s[clock] = max(took_s, self._longest_s.get(clock, 0.0))
+        if clock in _FIRST:  # Until a second step has run, the first is all there is to go by.
+            later = _FIRST[Clock(clock)]
+            self._least_s[later] = max(2 * took_s, self._least_s.get(later, _DERIVED_LEAST_S))
+
+    def on_hang(self, clock: int) -> None:
+        """A derived limit may have been wrong, so the next attempt gets longer."""
+        if clock in (Clock.SAMPLE, Clock.STEP, Clock.GROUP):
+            self._least_s[clock] = 3 * self.limit_s(clock)

@@ -1,0 +1,80 @@
+"""What a run shows of its progress: its metrics, its speed, and the marks on its curves."""
+
+import time
+from collections import deque
+from typing import Any
+
+from ...actors.coordinator.protocol import Agreed, means
+from ...actors.job import JobSummary
+from ...actors.schedule import Schedule
+from ..plan import Plan
+from ..policy.commands import Log, Print, Say
+from ..policy.failure import Failure
+from .folder import RunFolder
+from .journal import Journal
+from .metrics import Metrics
+from .throughput import Throughput
+
+_MARKS = {"recovered": "restart", "replaced": "replacement"}
+
+
+class Chronicle:
+    def __init__(self, folder: RunFolder, journal: Journal) -> None:
+        self.metrics = Metrics(lambda: folder.metrics)
+        self.throughput = Throughput()
+        self.marks: deque[dict[str, Any]] = deque(maxlen=64)
+        self._journal = journal
+        self._on_trial: list[tuple[int, str, dict[str, float]]] | None = None
+
+    def begin(self, plan: Plan, job: str, declared: JobSummary) -> None:
+        facts, epoch_steps = plan.facts(), plan.schedule.epoch_steps
+        steps = declared.steps or (declared.epochs or 0) * (epoch_steps or 0)
+        facts.update(job=job, declared_steps=steps, epoch_steps=epoch_steps)
+        self._journal.say("started", plan.describe(), **facts)
+        for warning in plan.warnings():
+            self._journal.warn(warning)
+
+    def carry_out(self, command: Say | Print | Log) -> None:
+        match command:
+            case Say(event, message, style, fields):
+                self._journal.say(event, message, style, **fields)
+                if event in _MARKS:
+                    self.marks.append({"step": fields.get("step"), "kind": _MARKS[event]})
+            case Print(text, style, details):
+                for detail in details:
+                    self._journal.show_once(detail)
+                if text:
+                    self._journal.console.say(text, style, error=style == "red")
+            case Log(step, phase, sums):
+                self._log(step, phase, means(sums))
+
+    def on_agreed(self, agreed: Agreed) -> None:
+        if not agreed.evaluation:
+            self.throughput.on_commit(time.monotonic())
+        phase = "evaluation" if agreed.evaluation else "train"
+        self._log(agreed.position.step, phase, agreed.logged)
+
+    def on_concluded(self, failure: Failure | None) -> None:
+        if failure:
+            self._journal.record("failure", str(failure), **failure.to_json())
+
+    def begin_trial(self) -> None:
+        """What is logged from now on counts only if the code that logs it is adopted."""
+        self._on_trial = self._on_trial or []
+
+    def end_trial(self, is_adopted: bool) -> None:
+        rows, self._on_trial = self._on_trial, None
+        for row in rows if rows and is_adopted else ():
+            self.metrics.add(*row)
+
+    def show(self, schedule: Schedule, step: int, note: str = "") -> None:
+        speed = self.throughput.steps_per_s(time.monotonic())
+        left_s = (schedule.total_steps - step) / speed if speed else None
+        figures = speed * schedule.batch_size, left_s, self.metrics.latest
+        self._journal.console.progress(step, schedule.total_steps, *figures, note)
+
+    def _log(self, step: int, phase: str, logged: dict[str, float]) -> None:
+        if self._on_trial is None:
+            self.metrics.add(step, phase, logged)
+        else:
+            self._on_trial.append((step, phase, logged))

@@ -1,0 +1,150 @@
+"""What `tenure start` shows: its own lines, rank 0's output, and the progress under them."""
+
+import contextlib
+import datetime
+import math
+import os
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import rich.console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ...actors.runtime.birth import flush_output
+from .outlet import Outlet, Screen
+
+_PLAIN_LINE_S = 5.0
+_MOST_NUMBERS = 6
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from the user's code, without the characters that a terminal would act on."""
+    return _CONTROL.sub(lambda match: "␛" if match[0] == "\x1b" else "�", text.replace("\r", ""))
+
+
+def numbers(logged: Mapping[str, float | None]) -> list[str]:
+    return [
+        f"{printable(' '.join(name.splitlines()))} {number(value)}"
+        for name, value in logged.items()
+    ]
+
+
+def duration(seconds: float | None) -> str:
+    return (
+        "-:--:--" if seconds is None else str(datetime.timedelta(seconds=round(min(seconds, 1e9))))
+    )
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+class Console:
+    """Nothing here raises or waits, whatever the terminal does: that must not harm a run."""
+
+    def __init__(self, inline: bool = False, most_bytes: int | None = None) -> None:
+        """A job that runs `inline` prints too, so there is no bar, and each line is waited for."""
+        self._inline = inline
+        self._room_bytes = math.inf if most_bytes is None else most_bytes
+        output = Outlet()
+        is_shared = os.path.samestat(os.fstat(1), os.fstat(2))
+        self._outlets = {1: output, 2: output if is_shared else Outlet()}
+        screen: Any = Screen(output)
+        self._rich = rich.console.Console(
+            file=screen, highlight=False, markup=False, soft_wrap=True
+        )
+        self._bar = not inline and os.isatty(1) and not self._rich.is_dumb_terminal
+        self._live: Live | None = None
+        self._line = self._printed = ""
+        self._printed_s = time.monotonic()
+
+    def say(self, text: str, style: str = "", error: bool = False) -> None:
+        text = printable(text)
+        if self._bar and (not error or os.isatty(2)):
+            self._print(Text.assemble(("tenure: ", "dim"), (text, style)))
+        else:
+            self.echo(f"tenure: {text}\n".encode(errors="replace"), error)
+
+    def echo(self, lines: bytes, error: bool) -> None:
+        fd = 2 if error else 1
+        if self._room_bytes < 0:
+            return
+        self._room_bytes -= len(lines)
+        if self._live and os.isatty(fd):
+            shown = (line.rpartition(b"\r")[2] for line in lines.rstrip(b"\r\n").split(b"\n"))
+            self._print(Text.from_ansi(b"\n".join(shown).decode(errors="replace")))
+        elif self._inline:
+            flush_output()
+            self._outlets[fd].write(fd, lines)
+            self._outlets[fd].drain()
+        else:
+            self._outlets[fd].write(fd, lines)
+
+    def progress(
+        self,
+        step: int,
+        total: int,
+        samples_per_s: float,
+        left_s: float | None,
+        logged: Mapping[str, float | None],
+        note: str = "",
+    ) -> None:
+        parts = [f"{number(samples_per_s)} samples/s", note or f"{duration(left_s)} left"]
+        line = "  ".join([f"step {step}/{total}", *parts, *numbers(logged)[:_MOST_NUMBERS]])
+        if line == self._line:
+            return
+        self._line = line
+        if self._bar:
+            row = Table.grid(padding=(0, 1))
+            row.add_column(min_width=20)
+            row.add_column(
+                no_wrap=True, overflow="ellipsis", max_width=max(self._rich.width - 21, 1)
+            )
+            row.add_row(ProgressBar(max(total, 1), step, width=20), Text(line))
+            self._draw(row)
+        elif time.monotonic() - self._printed_s > _PLAIN_LINE_S:
+            self._print_plain()
+
+    def close(self) -> None:
+        self.end_progress()
+        for outlet in set(self._outlets.values()):
+            outlet.drain()
+
+    def end_progress(self) -> None:
+        """Leaves the last progress on the screen."""
+        if self._live:
+            with contextlib.suppress(OSError, ValueError):
+                self._live.stop()
+            self._live = None
+        elif not self._bar:
+            self._print_plain()
+
+    def _print_plain(self) -> None:
+        if self._line != self._printed:
+            self._printed, self._printed_s = self._line, time.monotonic()
+            self.echo(f"{self._line}\n".encode(errors="replace"), False)
+
+    def _print(self, text: Text) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._rich.print(text)
+
+    def _draw(self, row: Table) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self._live is None:
+                self._live = Live(
+                    console=self._rich,
+                    auto_refresh=False,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+                self._rich.show_cursor()  # We may be killed, and could not put it back.
+            self._live.update(row, refresh=True)

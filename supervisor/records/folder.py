@@ -1,0 +1,274 @@
+"""The run folder: its lock and its files, and how commands find one."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import socket
+import struct
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...actors.errors import JobError
+from ...actors.runtime.descriptors import Descriptor
+from .lock import Lock
+
+DEFAULT_PARENT = Path("runs")
+_OWN = ("run.json", "status.json", "events.jsonl*", "metrics*.jsonl", "reports.jsonl", "*.pt")
+_DIAL_S = 5
+_HOST_FOLDER = re.compile(r"node-\d+")
+_CHECKPOINT = re.compile(r"step-(\d{9,})\.pt")
+
+
+class _Inside:
+    """A path in a run folder, wherever that is now."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", kind: type) -> Path:
+        return folder.path / self._name
+
+
+class RunFolder:
+    logs = _Inside("logs")
+    checkpoints = _Inside("checkpoints")
+    unreadable = _Inside("unreadable")
+    events = _Inside("events.jsonl")
+    metrics = _Inside("metrics.jsonl")
+    reports = _Inside("reports.jsonl")
+    status = _Inside("status.json")
+    record = _Inside("run.json")
+
+    def __init__(self, path: Path, one_of_several: bool = False) -> None:
+        self.path = path.resolve()
+        self._is_nested = one_of_several and bool(_HOST_FOLDER.fullmatch(self.path.name))
+        self.on_moved: Callable[[bool], None] = lambda is_new: None
+        """Takes whether the folder had to be made anew."""
+        self._handle: Descriptor | None = None
+        self._identity: dict[str, Any] = {}
+        self._link: Path | None = None
+        self._missed_s: float | None = None
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For what a run cannot begin without."""
+        try:
+            yield
+        except OSError as error:
+            raise JobError(f"cannot use {self.path} as a run folder: {error.strerror}") from None
+
+    def claim(self) -> Lock:
+        """Locks the folder until this process ends."""
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock = Lock(self.path / "lock")
+            except BlockingIOError:
+                raise JobError(
+                    f"a run is already live in {self.path}; stop it, or choose another --run-dir"
+                ) from None
+            self._lock.sign()
+            self._handle = Descriptor(os.open(self.path, os.O_PATH | os.O_DIRECTORY))
+        return self._lock
+
+    def is_ours(self) -> bool:
+        """Whether `path` still leads to the folder that we claimed."""
+        return self._leads_here(self.path)
+
+    def follow(self, patience_s: float = 0.0) -> bool:
+        """Finds the claimed folder if it has moved, or makes it again. False if it cannot."""
+        if self._handle is None or self.is_ours():
+            return True
+        moved = Path(os.readlink(f"/proc/self/fd/{self._handle.fileno()}"))
+        if is_new := not self._leads_here(moved):
+            self._missed_s = self._missed_s or time.monotonic()
+            if time.monotonic() - self._missed_s < patience_s or not self._remake():
+                return False
+        else:
+            self.path = moved
+            self._register()
+        self._missed_s = None
+        self.on_moved(is_new)
+        return True
+
+    def _leads_here(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            if self._handle:
+                return os.path.samestat(os.fstat(self._handle.fileno()), path.stat())
+        return False
+
+    def _remake(self) -> bool:
+        if self.recorded().get("id") not in (None, self._identity.get("id")):
+            return False  # Another run has taken its place.
+        self._lock.release()
+        with contextlib.suppress(JobError, OSError):
+            self.claim()
+            self.logs.mkdir(exist_ok=True)
+            self.write_record(self._identity)
+        return self.is_ours()
+
+    def await_release(self, timeout_s: float = 10.0) -> None:
+        """Returns when the supervisor has exited, so that a `start` will not be refused."""
+        deadline_s = time.monotonic() + timeout_s
+        while time.monotonic() < deadline_s:
+            try:
+                Lock(self.path / "lock")
+            except BlockingIOError:
+                time.sleep(0.01)
+                continue
+            except FileNotFoundError:
+                pass
+            return
+
+    def set_aside(self) -> Path | None:
+        """Moves the last run's files into a folder of their own, and returns that."""
+        if not self.record.exists() and not self.checkpoint_files():
+            return None
+        files = [
+            file
+            for pattern in (*_OWN, "logs", "checkpoints", "unreadable")
+            for file in self.path.glob(pattern)
+        ]
+        number = 1
+        while (aside := self.path / f"earlier-{number}").exists():
+            number += 1
+        with self.writing():
+            aside.mkdir()
+            for file in files:
+                file.rename(aside / file.name)
+        return aside
+
+    def identity(self) -> dict[str, Any]:
+        """What `run.json` holds, or a new run's."""
+        return {"id": uuid.uuid4().hex[:12], **self.recorded()}
+
+    def write_record(self, identity: dict[str, Any]) -> None:
+        self._identity = identity
+        with self.writing():
+            _replace_json(self.record, identity)
+
+    def recorded(self) -> dict[str, Any]:
+        return read_json(self.record) or {}
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}.pt"
+
+    def checkpoint_files(self) -> list[tuple[int, Path]]:
+        """(step, path), newest first."""
+        named = ((_CHECKPOINT.fullmatch(p.name), p) for p in self.checkpoints.glob("step-*.pt"))
+        return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+
+    def host_folders(self) -> list["RunFolder"]:
+        """Those that other hosts of this run have made inside it."""
+        paths = sorted(self.path.glob("node-*/"))
+        return [RunFolder(path) for path in paths if _HOST_FOLDER.fullmatch(path.name)]
+
+    def relatives(self) -> list["RunFolder"]:
+        """The run's other folders on this disk. A host may get another node rank at each start."""
+        top = RunFolder(self.path.parent) if self._is_nested else self
+        others = (folder for folder in top.host_folders() if "leader" in folder.recorded())
+        return [folder for folder in (top, *others) if folder.path != self.path]
+
+    def reachable_checkpoints(self) -> list[tuple[int, Path]]:
+        """Our own and our relatives', newest first, and ours first among those of one step."""
+        files = [file for each in (self, *self.relatives()) for file in each.checkpoint_files()]
+        return sorted(files, key=lambda file: -file[0])
+
+    def disown_relatives(self) -> None:
+        """Sets their checkpoints aside, so that a fresh run never continues from them."""
+        for folder in self.relatives():
+            with contextlib.suppress(FileNotFoundError):  # Its own host may be doing the same.
+                folder.checkpoints.rename(folder.path / f"earlier-{uuid.uuid4().hex[:8]}")
+
+    @contextlib.contextmanager
+    def socket_address(self) -> Iterator[str]:
+        """A short name for the control socket. A real path may be too long for a socket address."""
+        folder = Descriptor(os.open(self.path, os.O_PATH | os.O_DIRECTORY))
+        try:
+            yield f"/proc/self/fd/{folder.fileno()}/control.sock"
+        finally:
+            folder.close()
+
+    def dial(self) -> socket.socket | None:
+        """A connection to the run's supervisor, or None if it has none.
+
+        Raises `TimeoutError` if it takes none, as when it is suspended and its backlog is full.
+        """
+        connection = socket.socket(socket.AF_UNIX)
+        # With `settimeout`, a Unix socket would not wait for room in the backlog at all.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _DIAL_S, 0))
+        try:
+            with self.socket_address() as address:
+                connection.connect(address)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, PermissionError):
+                raise JobError(f"the run in {self.path} belongs to another user") from None
+            if isinstance(error, BlockingIOError):
+                raise TimeoutError(f"the run in {self.path} does not answer") from None
+            return None
+        return connection
+
+    def is_live(self) -> bool:
+        try:
+            connection = self.dial()
+        except TimeoutError:
+            return True
+        if connection:
+            connection.close()
+        return connection is not None
+
+    @contextlib.contextmanager
+    def registered(self) -> Iterator[None]:
+        """Lets commands find the run from any directory."""
+        self._register()
+        try:
+            yield
+        finally:
+            self._unregister()
+
+    def _register(self) -> None:
+        self._unregister()
+        if registry := registry_folder():
+            self._link = registry / hashlib.sha256(bytes(self.path)).hexdigest()[:16]
+            with contextlib.suppress(OSError):
+                self._link.symlink_to(self.path)
+
+    def _unregister(self) -> None:
+        if self._link:
+            self._link.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def write_json(path: Path, value: object) -> None:
+    """Atomic. With a full disk the old contents stay, which is no reason to end a run."""
+    with contextlib.suppress(OSError):
+        _replace_json(path, value)
+
+
+def _replace_json(path: Path, value: object) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(value))
+    partial.replace(path)
+
+
+def registry_folder() -> Path | None:
+    folder = Path(tempfile.gettempdir()) / f"tenure-{os.getuid()}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid == os.getuid():
+            return folder
+    return None

@@ -1,0 +1,124 @@
+"""The run's written record: its events, and each actor's output."""
+
+import contextlib
+import json
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from ...actors.runtime.child import Sink
+from .console import Console, printable
+from .folder import RunFolder
+
+_LOG_BYTES = 8 << 20
+_EVENTS_BYTES = 64 << 20
+_LINE_BYTES = 1 << 20
+_REDRAWN_BYTES = 1 << 13  # A bar that redraws itself after a carriage return never ends its line.
+_RECENT = 40
+_MOST_HELD = 4096
+# Tenure sets this option itself, for a reason that the warning does not know of.
+_NOISE = b"find_unused_parameters=True was specified in DDP constructor"
+
+
+def append(path: Path, data: bytes, most_bytes: int | None = None) -> bool:
+    """Writes all of the data or, as on a full disk, none. Returns whether it did.
+
+    Keeps one older file when this one outgrows `most_bytes`.
+    """
+    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+        size_bytes = file.tell()
+        if file.write(data) < len(data):
+            file.truncate(size_bytes)
+            return False
+        if most_bytes and file.tell() > most_bytes:
+            path.replace(path.with_name(f"{path.name}.1"))
+        return True
+    return False
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, console: Console, held: bool = False) -> None:
+        """A journal that is `held` writes nothing until `release`: the files are another run's."""
+        self.console = console
+        self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT)
+        self._folder = folder
+        self._shown: deque[str] = deque(maxlen=64)
+        self._held: deque[tuple[Path, bytes, int]] | None = deque(maxlen=_MOST_HELD)
+        if not held:
+            self.release()
+
+    def release(self) -> None:
+        with self._folder.writing():
+            self._folder.logs.mkdir(exist_ok=True)
+        held, self._held = self._held, None
+        for entry in held or ():
+            append(*entry)
+
+    def record(self, event: str, message: str, **fields: Any) -> None:
+        head = {"time": round(time.time(), 3), "event": event, "message": message}
+        self.recent.append({**head, "message": message[:300]})
+        self._append(self._folder.events, json.dumps(head | fields).encode() + b"\n", _EVENTS_BYTES)
+
+    def say(self, event: str, message: str, style: str = "", **fields: Any) -> None:
+        self.record(event, message, **fields)
+        self.console.say(message, style)
+
+    def warn(self, message: str, **fields: Any) -> None:
+        self.record("warning", message, **fields)
+        self.console.say(f"warning: {message}", "yellow", error=True)
+
+    def warn_once(self, message: str) -> None:
+        if self._is_new(message):
+            self.warn(message)
+
+    def show_once(self, detail: str) -> None:
+        """Prints a traceback or a stack, unless it has been printed."""
+        if detail and self._is_new(detail):
+            self.console.echo(
+                f"{printable(detail.rstrip())}\n".encode(errors="replace"), error=True
+            )
+
+    def note(self, actor: str, text: str) -> None:
+        """Adds to an actor's log."""
+        self._log(actor, f"{text.rstrip()}\n".encode(errors="replace"))
+
+    def sinks(self, actor: str, echo: bool = False) -> tuple[Sink, ...]:
+        """Where an actor's output goes: its log, and with `echo` our own output as well."""
+        if not echo:
+            return (lambda data: self._log(actor, data),)
+        return self._echoing(actor, False), self._echoing(actor, True)
+
+    def _append(self, path: Path, data: bytes, most_bytes: int) -> None:
+        if self._held is None:
+            append(path, data, most_bytes)
+        else:
+            self._held.append((path, data, most_bytes))
+
+    def _is_new(self, text: str) -> bool:
+        new = text not in self._shown
+        if new:
+            self._shown.append(text)
+        return new
+
+    def _log(self, actor: str, data: bytes) -> None:
+        if data:
+            self._append(self._folder.logs / f"{actor}.log", data, _LOG_BYTES)
+
+    def _echoing(self, actor: str, error: bool) -> Sink:
+        pending = bytearray()
+
+        def sink(data: bytes) -> None:
+            self._log(actor, data)
+            pending.extend(data)
+            unended = pending[pending.rfind(b"\n") + 1 :]
+            most_bytes = _REDRAWN_BYTES if b"\r" in unended else _LINE_BYTES
+            if unended and (not data or len(unended) > most_bytes):
+                pending.extend(b"\n")
+            end = pending.rfind(b"\n") + 1
+            lines = bytes(pending[:end]).splitlines(keepends=True)
+            del pending[:end]
+            if wanted := b"".join(line for line in lines if _NOISE not in line):
+                self.console.echo(wanted, error)
+
+        return sink

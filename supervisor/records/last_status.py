@@ -1,0 +1,91 @@
+"""The status of a run whose supervisor cannot be asked, from what it has written.
+
+`status.json` may be torn or stale. The checkpoints and the journal are written first, so they win.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from ...actors.schedule import Batches
+from ..policy.commands import ENDED, State
+from .console import duration
+from .folder import RunFolder, read_json
+
+STATUS_FILE_S = 10.0
+_STALE_S = 180.0  # Shared disks cache for up to a minute, and two machines' clocks differ.
+_TAIL_BYTES = 1 << 16
+_IDLE = {"samples_per_s": 0.0, "left_s": None, "bottleneck": "", "phase": None}
+
+
+def blank_status(folder: RunFolder, job: str) -> dict[str, Any]:
+    """With the keys that every status has."""
+    return {
+        "state": State.STARTING,
+        "dir": str(folder.path),
+        "job": job,
+        "step": 0,
+        "frontier": 0,
+        "slots": {},
+        **dict.fromkeys(("pid", "generation", "microbatch", "ranks", "total_steps")),
+        **{key: [] for key in ("leases", "gpus", "actors", "events")},
+    }
+
+
+def last_status(folder: RunFolder) -> dict[str, Any] | None:
+    """None if no run has begun there."""
+    blank, recorded = blank_status(folder, "a job"), read_json(folder.status) or {}
+    files = folder.checkpoint_files()
+    if not (recorded or files):
+        return None
+    status = recorded if blank.keys() <= recorded.keys() else blank
+    status.pop("history", None)
+    ending = _last_ending(folder)
+    if ending and ending["time"] > status.get("time", 0) + 0.01 and "step" in ending:
+        status |= _IDLE | {"state": ending["event"], "step": ending["step"], "failure": None}
+    if files and _catch_up(status, *files[0]) and not ending and status["state"] in ENDED:
+        status["state"] = State.RUNNING  # A later start got further, and has not said how it ended.
+    if status["state"] in ENDED or not _judge_silence(status):
+        status["actors"] = [{**a, "pid": None, "state": "exited"} for a in status["actors"]]
+    return status | {"state": str(status["state"]), "leases": [], "helpers": [], "live": False}
+
+
+def _catch_up(status: dict[str, Any], step: int, path: Path) -> bool:
+    """Returns whether the checkpoint is from beyond the status."""
+    with contextlib.suppress(OSError):
+        status["checkpoint"] = {"step": step, "path": str(path), "time": path.stat().st_mtime}
+    is_beyond = bool(step > status["step"])
+    status["step"] = max(step, status["step"])
+    if "batch_size" in status:
+        status["frontier"] = Batches(status["batch_size"]).end(status["step"])
+        status["total_steps"] = max(status["total_steps"], status["step"])
+    return is_beyond
+
+
+def _judge_silence(status: dict[str, Any]) -> bool:
+    """Returns whether the run may well be going on. Its socket works only on its own machine."""
+    host, failure = status.get("host"), "the supervisor died"
+    if host not in (None, socket.gethostname()):
+        age_s = status["news_age_s"] = round(max(time.time() - status["time"], 0.0), 1)
+        if age_s < _STALE_S:
+            status["bottleneck"] = f"{status['state']} on {host}, as of {age_s:.0f} s ago"
+            return True
+        failure = f"there has been no news from {host} for {duration(age_s)}"
+    status |= _IDLE | {"state": State.FAILED, "failure": failure}
+    return False
+
+
+def _last_ending(folder: RunFolder) -> dict[str, Any] | None:
+    """The event that ended the last start, if the journal has one."""
+    with contextlib.suppress(OSError), open(folder.events, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        for line in reversed(file.readlines()):
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                event: dict[str, Any] = json.loads(line)
+                if event["event"] in ("started", *ENDED):
+                    return event if event["event"] in ENDED else None
+    return None

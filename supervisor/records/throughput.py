@@ -1,0 +1,79 @@
+"""How fast the run is going."""
+
+from collections import deque
+
+_WINDOW_S = 10.0
+_HISTORY = 120
+
+
+class Throughput:
+    def __init__(self) -> None:
+        self.history: deque[float] = deque(maxlen=_HISTORY)
+        """Samples per second, once a second."""
+        self.shares: dict[str, float] = {}
+        """Of rank 0's recent time, by what it was spent on."""
+        self.snapshot_gap = 0
+        self._commits: deque[tuple[float, int]] = deque()
+        self._steps = 0
+        self._spent: deque[tuple[float, dict[str, float]]] = deque()
+        self._sampled_s = self._moved_s = 0.0
+        self._snapshot_step = 0
+
+    def on_start(self, now_s: float) -> None:
+        self._spent.clear()
+        self._moved_s = now_s
+        if not self._commits or now_s - self._commits[-1][0] > _WINDOW_S:
+            self._commits = deque([(now_s, self._steps)])
+
+    def on_commit(self, now_s: float) -> None:
+        self._steps += 1
+        commits = self._commits
+        if len(commits) > 2 and now_s - commits[-2][0] < 0.1:
+            commits.pop()
+        commits.append((now_s, self._steps))
+        while len(commits) > 2 and now_s - commits[1][0] > _WINDOW_S:
+            commits.popleft()
+
+    def on_snapshot(self, step: int) -> None:
+        if step != self._snapshot_step:
+            self.snapshot_gap, self._snapshot_step = step - self._snapshot_step, step
+
+    def stalled_s(self, now_s: float) -> float:
+        """For how long no step has ended, if that is unusually long."""
+        quiet_s = now_s - self._commits[-1][0] if self._commits else 0.0
+        return quiet_s if quiet_s > _WINDOW_S and not self.steps_per_s(now_s) else 0.0
+
+    def still_s(self, now_s: float) -> float:
+        """The same, if the rank has not even said that it is waiting or evaluating."""
+        still_s = min(self.stalled_s(now_s), now_s - self._moved_s)
+        return still_s if still_s > _WINDOW_S else 0.0
+
+    def steps_per_s(self, now_s: float) -> float:
+        if len(self._commits) < 2:
+            return 0.0
+        (first_s, first), (last_s, last) = self._commits[0], self._commits[-1]
+        usual_s = (last_s - first_s) / (last - first)
+        if now_s - last_s > max(_WINDOW_S, 5 * usual_s):
+            return 0.0
+        overdue_s = max(now_s - last_s - max(usual_s, 0.5), 0.0)
+        return (last - first) / max(last_s - first_s + overdue_s, 1e-9)
+
+    def sample(self, now_s: float, batch_size: int, seconds: dict[str, float]) -> None:
+        if now_s - self._sampled_s < 1:
+            return
+        self._sampled_s = now_s
+        self.history.append(round(self.steps_per_s(now_s) * batch_size, 1))
+        spent = self._spent
+        if not spent or spent[-1][1] != seconds:
+            spent.append((now_s, seconds))
+            self._moved_s = now_s
+        while len(spent) > 2 and now_s - spent[1][0] > _WINDOW_S:
+            spent.popleft()
+        before = spent[0][1] if len(spent) > 1 else {}
+        recent = {name: value - before.get(name, 0.0) for name, value in seconds.items()}
+        total = sum(recent.get(name, 0.0) for name in _EXCLUSIVE)
+        self.shares = {name: round(value / total, 3) for name, value in recent.items() if total}
+
+
+# The parts of a consumer's time that do not overlap. Staging, collating and transfer lie within.
+_EXCLUSIVE = ("training", "evaluation", "waiting", "agreeing", "snapshot")
