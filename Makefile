@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-cuda test-compat properties chaos lint bench
+.PHONY: demo test test-cuda test-slurm test-compat properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -17,6 +17,10 @@ test: $(READY)
 
 test-cuda: $(READY)
 	$(BIN)/pytest -q -rs -m cuda
+
+# Needs root and Debian's slurm-wlm.
+test-slurm: $(READY)
+	$(BIN)/pytest -q -rs -m slurm tests/slurm
 
 # conda-forge's Python with the oldest torch, and the newest Python that has a torch.
 test-compat:
