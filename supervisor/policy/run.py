@@ -224,14 +224,14 @@ class RunMachine:
             self._end(State.STOPPED, "the run was stopped before the new code had committed")
         elif not self._absence.is_whole:
             if replacing.is_ready or replacing.trial:
-                replacing.drop(Refusal("a host was lost before the new code had committed"))
+                self._roll_back(Refusal("a host was lost before the new code had committed"))
             self._park()
             if failure := self._absence.wait(self.step):
                 self._failure = failure
                 self._outage.on_lasting([failure])
                 self._end(State.FAILED)
         elif replacing.trial and replacing.trial.abandoned:
-            replacing.drop(replacing.trial.abandoned)
+            self._roll_back(replacing.trial.abandoned)
         elif replacing.is_ready:
             # The pause began when the old consumers left the loop, if they were running.
             replacing.begin_trial(self._left_s if self.state is State.RUNNING else self._out.now_s)

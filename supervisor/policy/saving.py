@@ -34,6 +34,8 @@ class Saving:
         self._writing: dict[int, CheckpointAsked | None] = {}
         self._completed = False
         self._last: int | None = None
+        self._first_final = math.inf
+        """The saves from this number on are of the state that the run ends with."""
         self._until_s = math.inf
 
     @property
@@ -73,7 +75,7 @@ class Saving:
         self._completed = completed
         # A checkpoint of nothing learnt would only tie the mended job to this one's shapes.
         if durable and (durable.step or completed):
-            self._last = self._write(None, is_last=True)
+            self._first_final = self._last = self._write(None, is_last=True)
         else:
             self.result = ""
 
@@ -95,7 +97,8 @@ class Saving:
             return
         if asked:
             self._out.append(Answer(asked.request, saved_result(event.path, event.step)))
-        if self.result is None and (self.hold or event.number == self._last):
+        is_rescue = self.hold and event.number >= self._first_final
+        if self.result is None and (is_rescue or event.number == self._last):
             self.on_rescued(event.path, is_elsewhere=bool(asked and asked.to))
 
     def on_rescued(self, path: str, is_elsewhere: bool) -> None:

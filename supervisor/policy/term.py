@@ -156,7 +156,7 @@ class TermMachine:
             self._dissolve()
         elif self._failures:
             self._wait(_Stage.BLAMING, _BLAME_S)
-        elif self._halted:
+        elif self._halted and self.entered:  # Or else slower ranks are still restoring.
             self._stage = _Stage.SAVING
         elif self.is_halting and not self.entered:
             self._dissolve()
@@ -189,7 +189,7 @@ class TermMachine:
         self._out.append(Conclude(self.number, failure, returned))
 
     def _blame(self) -> Failure | None:
-        failures = self._causes() or ([] if self._halted else self._failures)
+        failures = self._causes() or ([] if self._halted and self.entered else self._failures)
         first = min(failures, key=_precedence, default=None)
         if not self._all_returned or (first and first.kind is Kind.UNREAPED):
             return first or (self._starved if self.entered else None)
