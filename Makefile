@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-cuda test-slurm test-compat properties chaos lint bench
+.PHONY: demo test test-fast test-cuda test-slurm test-compat properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -14,6 +14,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-fast: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not real and not slurm"
 
 test-cuda: $(READY)
 	$(BIN)/pytest -q -rs -m cuda
@@ -28,7 +31,8 @@ test-compat:
 	tests/compat.sh newest python=3.14 'pytorch=*=cpu*'
 
 properties: $(READY)
-	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/actors/ledger tests/actors/coordinator
+	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/actors/ledger tests/actors/coordinator \
+		tests/supervisor/policy
 
 chaos: $(READY)
 	$(BIN)/python tests/chaos.py

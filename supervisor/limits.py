@@ -1,7 +1,8 @@
-"""How long the supervisor waits for things. The tests shorten these through `TENURE_LIMITS`."""
+"""How long the supervisor waits for things. The variable `TENURE_LIMITS` changes these."""
 
 import json
 import os
+import sys
 
 import attrs
 
@@ -28,4 +29,15 @@ class Limits:
     """And after this, fail."""
 
 
-LIMITS = Limits(**json.loads(os.environ.get("TENURE_LIMITS", "{}")))
+def _parse(text: str) -> Limits:
+    try:
+        limits = Limits(**json.loads(text))
+        if all(seconds >= 0 for seconds in attrs.astuple(limits)):
+            return limits
+    except (TypeError, ValueError):
+        pass
+    names = ", ".join(attrs.fields_dict(Limits))
+    sys.exit(f"tenure: TENURE_LIMITS must be a JSON object of seconds for {names}; it is {text!r}")
+
+
+LIMITS = _parse(os.environ.get("TENURE_LIMITS") or "{}")

@@ -25,6 +25,11 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     return None
 
 
+def pytest_itemcollected(item: pytest.Function) -> None:
+    if {"Lab", "Hosts", "run_job"} & vars(item.module).keys():
+        item.add_marker("real")
+
+
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k` have deselected.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     import torch

@@ -16,6 +16,7 @@ import tenure
 
 ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "jobs"
+LIMITS = {"silence_s": 5}
 
 
 def wait_for(condition, timeout=90):
@@ -72,6 +73,7 @@ class Lab:
             "TMPDIR": str(self.path),  # So that commands see no other test's runs.
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
+            "TENURE_LIMITS": json.dumps(LIMITS),
             "PYTHONDONTWRITEBYTECODE": "",  # Or every command would compile Tenure again.
         }
 

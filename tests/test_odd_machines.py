@@ -39,6 +39,7 @@ def job(lab, top="", within=""):
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
+@pytest.mark.skipif(Path(sys.prefix, "conda-meta").exists(), reason="all tests use conda's here")
 def test_condas_python_starts_and_keeps_its_slots_in_memory(tmp_path):
     version, prefix = sysconfig.get_python_version(), tmp_path / "conda"
     create = [
@@ -132,7 +133,7 @@ def test_a_full_disk_leaves_whole_lines_and_gets_a_clear_refusal(tmp_path):
 
 
 def test_rows_that_could_not_be_written_follow_later(tmp_path):
-    metrics = Metrics(tmp_path / "later" / "metrics.jsonl", None)
+    metrics = Metrics(lambda: tmp_path / "later" / "metrics.jsonl", None)
     for step in (1, 2):
         metrics.add(step, "train", {"loss": 1.0})
         metrics.flush()

@@ -167,17 +167,41 @@ def test_inline_stops_at_a_breakpoint_and_does_not_retry(tmp_path):
 
 
 def test_a_long_line_passes_through_whole(tmp_path, capfd):
-    output, _ = Journal(RunFolder(tmp_path), Console()).sinks("consumer-0", echo=True)
+    output, _ = Journal(RunFolder(tmp_path), console := Console()).sinks("consumer-0", echo=True)
     for piece in (b"x" * 50_000, b"x" * 50_000, b"\nlast", b""):
         output(piece)
+    console.close()
     assert capfd.readouterr().out == "x" * 100_000 + "\nlast\n"
 
 
 def test_a_reader_that_goes_away_does_not_spoil_the_exit_status():
     reader, writer = os.pipe()
     os.close(reader)
-    program = "from tenure.supervisor.console import Console; Console().say('anyone there?')"
+    program = (
+        "from tenure.supervisor.records.console import Console;"
+        "console = Console(); console.say('anyone there?'); console.close()"
+    )
     environment = {**os.environ, "PYTHONUNBUFFERED": ""}
     result = subprocess.run([sys.executable, "-c", program], stdout=writer, env=environment)
     os.close(writer)
     assert result.returncode == 0
+
+
+def test_a_package_may_replace_itself_as_it_is_imported(tmp_path):
+    package = """
+        import importlib, os, sys
+        del sys.modules["swapped"]
+        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "native"))
+        importlib.import_module("swapped")
+    """
+    job = """
+        import swapped, tenure
+        def train(run):
+            for step in run.steps():
+                print("the answer is", swapped.ANSWER)
+        job = tenure.Job(train=train, data=range(4), batch_size=4, steps=1, workers=1)
+    """
+    with Lab(tmp_path) as lab:
+        lab.write(package, "swapped/__init__.py")
+        lab.write("ANSWER = 42", "swapped/native/swapped.py")
+        assert "the answer is 42" in lab.tenure("start", lab.write(job)).stdout

@@ -1,6 +1,8 @@
 """What `train` is given."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from ..data.datasets import build
 from ..data.generators import global_generators, preserved
 from ..errors import JobError
 from ..phases import Phase
-from ..runtime.descriptors import shared_memory
+from ..runtime.descriptors import Descriptor, shared_memory
 from ..schedule import TRAINING
 from ..state import checkpoint, snapshot
 from .backend import Backend
@@ -27,12 +29,24 @@ class Run:
         self.device: torch.device = backend.group.device
         self.rank: int = backend.group.rank
         self.ranks: int = assignment.ranks
-        self.dir = Path(assignment.directory)
         self.id: str = assignment.run_id
         self.total_steps: int = assignment.schedule.total_steps
         self.epoch_steps: int | None = assignment.schedule.epoch_steps
         self._backend = backend
         self._loop = Loop(backend)
+        self._dir = Path(assignment.directory)
+        self._folder: Descriptor | None = None
+        with contextlib.suppress(OSError):
+            self._folder = Descriptor(os.open(self._dir, os.O_PATH))
+
+    @property
+    def dir(self) -> Path:
+        """The run folder, also after it has been moved."""
+        if self._folder:
+            now = Path(os.readlink(f"/proc/self/fd/{self._folder.fileno()}"))
+            if now != self._dir and now.is_dir():
+                self._dir = now
+        return self._dir
 
     @property
     def state(self) -> dict[str, Any]:

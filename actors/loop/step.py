@@ -38,6 +38,8 @@ class Step:
         self._passes += 1
         current = self._pass = _Pass(backend, self.number)
         backend.group.begin_pass()
+        is_watched = len(self._parts) > 1 and self.number == backend.assignment.position.step + 1
+        gradients = _gradients(backend) if is_watched else None
         try:
             for ids in self._parts:
                 if self._over:
@@ -50,6 +52,8 @@ class Step:
                 backend.vitals.phase = Phase.FORWARD
                 yield batch
                 del batch
+            if gradients is not None and current.is_empty:
+                _warn_of_plain_backward(backend, gradients)
             current.end()
             backend.seed("pass", self.number, number)
             backend.vitals.phase = Phase.UPDATE
@@ -109,6 +113,10 @@ class _Pass:
     def is_partial(self) -> bool:
         """Some of the gradient is there, and more is to come."""
         return self._calls > 0 and (not self._last or self._calls == self._calls_before)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._calls
 
     def begin(self, size: int, last: bool) -> None:
         self._check_gradients()
@@ -221,6 +229,21 @@ class _Pass:
                 "gradients were cleared between two microbatches; call zero_grad() outside "
                 "`for batch in step.microbatches():`"
             )
+
+
+def _gradients(backend: Backend) -> set[tuple[int, int]]:
+    """Which gradients there are, and how often each has been written."""
+    found = (parameter.grad for parameter in backend.kept.parameters())
+    return {(id(gradient), gradient._version) for gradient in found if gradient is not None}
+
+
+def _warn_of_plain_backward(backend: Backend, before: set[tuple[int, int]]) -> None:
+    if _gradients(backend) - before:
+        backend.warn(
+            "gradients were made without step.backward in a step of several microbatches, so "
+            "they add up and are not averaged; call step.backward(loss), unless you scale each "
+            "loss yourself"
+        )
 
 
 def _mute(gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -60,6 +60,7 @@ class Importer:
         self.module = ""
         self.job: Job | None = None
         self._loaded: set[str] = set()
+        self._served: dict[str, ModuleSpec] = {}
         self._defined: dict[str, set[str]] = {}
 
     def can_import(self, module: str, name: str) -> bool:
@@ -73,6 +74,9 @@ class Importer:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if getattr(self._served.get(name), "_initializing", False):
+            # It replaces itself with another module of its name, as `cv2` does.
+            return self._find_elsewhere(name, path, target)
         if name not in self.sources:
             spec = self._find_elsewhere(name, path, target)
             if spec is None or type(spec.loader) is not SourceFileLoader:
@@ -81,7 +85,8 @@ class Importer:
             if origin.startswith(INSTALLED) or name.partition(".")[0] == "tenure":
                 return spec
             self._record(name, origin)
-        return self._spec(name)
+        self._served[name] = self._spec(name)
+        return self._served[name]
 
     def load(self, code: Code) -> Job:
         """The generation's job. It is imported unless the process was forked with it in place."""

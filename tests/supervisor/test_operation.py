@@ -140,7 +140,17 @@ def test_replacements_leak_nothing(lab):
     assert after[2] < before[2] + (8 << 20)
 
 
-def test_logs_follow_to_the_end_and_the_report_outlives_the_run(lab):
+@pytest.fixture
+def own_lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        lab.tenure("start", edit(lab), "--detach")
+        advance(lab)
+        lab.client.replace().wait(60)
+        yield lab
+
+
+def test_logs_follow_to_the_end_and_the_report_outlives_the_run(own_lab):
+    lab = own_lab
     logs = subprocess.Popen(lab.argv("logs", "-f"), env=lab.env, stdout=subprocess.PIPE, text=True)
     assert logs.stdout.readline()
     advance(lab, 20)

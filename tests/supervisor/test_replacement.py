@@ -1,4 +1,4 @@
-"""One live run, on which every request leaves the arithmetic alone. The last test proves that."""
+"""One live run, on which every request leaves the arithmetic alone."""
 
 import asyncio
 import os
@@ -16,6 +16,19 @@ def live(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("replacement")) as lab:
         lab.start(edit(lab), "--hold")
         yield lab
+        assert_undisturbed(lab, tmp_path_factory.mktemp("undisturbed"))
+
+
+def assert_undisturbed(lab, tmp_path):
+    """Whichever tests have run, and in whichever order."""
+    lab.tenure("stop")
+    assert "stopped at step" in lab.finish()
+    saved = lab.checkpoint()
+    step = saved["tenure"]["step"]
+    assert same_state(saved, undisturbed(tmp_path, step)[0])
+    assert [r["step"] for r in lab.metrics() if r["phase"] == "train"] == [*range(1, step + 1)]
+    evaluations = [r for r in lab.metrics() if r["phase"] == "evaluation"]
+    assert saved["run_state"].get("evaluations", 0) == len(evaluations)
 
 
 @pytest.fixture
@@ -236,14 +249,3 @@ def test_each_way_of_following_a_request_yields_its_own_report(lab, way):
     assert raised.value.report is failing.report is client.last_report
     outcomes = [cost.outcome for cost in failing.report.incarnations]
     assert outcomes == ["halted", "failed", "running"]
-
-
-def test_after_all_that_the_weights_are_those_of_an_undisturbed_run(lab, tmp_path):
-    lab.tenure("stop")
-    assert "stopped at step" in lab.finish()
-    saved = lab.checkpoint()
-    step = saved["tenure"]["step"]
-    assert same_state(saved, undisturbed(tmp_path, step)[0])
-    assert [r["step"] for r in lab.metrics() if r["phase"] == "train"] == [*range(1, step + 1)]
-    evaluations = [r for r in lab.metrics() if r["phase"] == "evaluation"]
-    assert saved["run_state"].get("evaluations", 0) == len(evaluations)

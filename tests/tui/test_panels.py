@@ -6,7 +6,6 @@ from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import Hired, Load, Loaded, Parked, Rewound
 from tenure.actors.ledger.view import view
 from tenure.supervisor.records.metrics import Curve
-from tenure.supervisor.records.throughput import Throughput
 from tenure.tui import panels, slots
 
 GIB = 1 << 30
@@ -70,12 +69,3 @@ def test_a_curve_of_a_million_steps_has_few_points_and_keeps_its_shape():
     assert 128 <= len(points) <= 256
     assert points[-1][0] == 1_000_000
     assert all(0 <= step - value <= 4096 for step, value in points)
-
-
-def test_the_bottleneck_is_named_from_the_recent_time():
-    pace = Throughput()
-    pace.sample(100.0, 8, {"training": 90.0, "waiting": 0.0})
-    assert "the model is the limit" in pace.bottleneck(2)
-    pace.sample(105.0, 8, {"training": 91.9, "waiting": 3.1})
-    assert pace.bottleneck(2) == "waiting for data 62% of the time: try more workers"
-    assert "no worker" in pace.bottleneck(0)

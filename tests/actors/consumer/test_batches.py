@@ -100,6 +100,8 @@ UNSTACKABLE = {
 @pytest.mark.parametrize("kind", STACKABLE)
 def test_the_default_batch_is_what_dataloader_gives(kind):
     samples = [STACKABLE[kind](n) for n in range(4)]
+    if kind == "numpy numbers" and torch.__version__ < "2.7":  # Its own collate refuses a bool_.
+        samples = [sample[:-1] for sample in samples]
     slots = Slots(samples[0])
     batch = slots.batch(samples)
     slots.batch(samples[::-1])  # The first batch must not lie in the slots.

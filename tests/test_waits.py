@@ -1,0 +1,166 @@
+"""Every wait ends, or says why it has not."""
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+import torch
+from operating import advance
+
+import tenure
+from harness import JOBS, LIMITS, Lab, gone, wait_for
+
+JOB = JOBS / "waiting.py"
+PTRACE_SEIZE, PTRACE_O_TRACEEXIT, WALL = 0x4206, 0x40, 0x40000000
+
+
+@pytest.fixture
+def lab(tmp_path):
+    short = {"slow_s": 2, "contested_s": 0.5, "least_meeting_s": 1, "lingering_s": 0.3}
+    with Lab(tmp_path) as lab:
+        lab.env["TENURE_LIMITS"] = json.dumps(LIMITS | short | {"reaping_s": 2})
+        yield lab
+
+
+def warned(lab, words):
+    return wait_for(lambda: [e for e in lab.events("warning") if words in e["message"]])[0]
+
+
+def test_a_reader_that_stops_reading_stalls_neither_training_nor_signals(lab):
+    argv = lab.argv("start", JOB, "--", "flood")
+    with subprocess.Popen(argv, env=lab.env, stdout=subprocess.PIPE) as process:
+        try:
+            lab.until(lambda status: status["step"] > 100)  # A pipe holds six steps' lines.
+            process.send_signal(signal.SIGTERM)
+            process.wait(60)
+        finally:
+            process.kill()
+    assert lab.checkpoint()["tenure"]["step"] > 100
+
+
+def test_a_replacement_that_hangs_gives_way_and_the_old_code_goes_on(lab):
+    lab.start(JOB)
+    advance(lab)
+    for place, sign in (("import", "importing the new code"), ("setup", "trying the new code")):
+
+        def hanging(place=place, sign=sign):
+            request = lab.client.replace(args=[place])
+            wait_for(lambda: request.poll() or sign in request.progress)
+            return request
+
+        request = hanging()
+        assert lab.client.checkpoint().wait(30)["step"]
+        lab.client.pause().wait(30)
+        lab.client.resume().wait(30)
+        if place == "import":  # It was in nobody's way until now.
+            lab.client.replace(args=[]).wait(30)
+        with pytest.raises(tenure.RequestFailed, match=r"newer replacement|is to pause"):
+            request.wait(30)
+
+        generation, ended = advance(lab)["generation"], len(lab.events("abandoned", "rolled_back"))
+        argv = lab.argv("replace", "--", place)
+        with subprocess.Popen(argv, env=lab.env, stdout=-1, stderr=-2, text=True) as client:
+            assert any(sign in line for line in client.stdout)
+            client.kill()
+        last = wait_for(lambda n=ended: lab.events("abandoned", "rolled_back")[n:])[0]
+        assert "its client has left" in last["message"]
+        assert advance(lab)["generation"] == generation
+
+
+@pytest.mark.parametrize(
+    ("place", "what"), [("dataset", "building the dataset"), ("setup", "setting up")]
+)
+def test_a_slow_start_is_shown_with_its_stack_and_can_be_stopped(lab, place, what):
+    lab.start(JOB, "--", place)
+    assert "hang_in" in "".join(warned(lab, what)["stacks"].values())
+    assert what in lab.client.status()["waits"]
+    assert f"{what} has taken" in lab.tenure("status").stdout
+    lab.tenure("stop")
+    lab.finish()
+
+
+def test_a_slow_load_state_dict_is_shown_with_its_stack(lab):
+    lab.tenure("start", JOB, "--steps", 2)
+    lab.start(JOB, "--", "restore")
+    assert "load_state_dict" in "".join(warned(lab, "setting up")["stacks"].values())
+
+
+def test_ranks_that_never_meet_fail_in_the_end(lab):
+    said = lab.tenure("start", JOB, "--ranks", 2, "--", "setup", "hurried", expect=1).stdout
+    assert "while the ranks were to meet" in said and "hang_in" in said
+
+
+@pytest.mark.parametrize(
+    ("how", "error"), [("skip", "must make the same calls"), ("catch", "not on all ranks")]
+)
+def test_ranks_that_disagree_about_map_get_an_error(lab, how, error):
+    assert error in lab.tenure("start", JOB, "--ranks", 2, "--", how, expect=1).stdout
+
+
+def test_a_rank_that_cannot_be_reaped_does_not_block_the_checkpoint(lab):
+    lab.start(JOB, "--ranks", 2)
+    lab.until(lambda status: (status.get("snapshot") or {}).get("step"))
+    first, second = lab.pids("consumer")
+    # A tracer that never collects its tracee keeps the parent from reaping it.
+    if ctypes.CDLL(None).ptrace(PTRACE_SEIZE, second, 0, PTRACE_O_TRACEEXIT):
+        pytest.skip("this machine forbids ptrace")
+    try:
+        os.kill(first, signal.SIGKILL)
+        assert f"rank 1 (PID {second}) was killed and does not end" in lab.finish(expect=1)
+        assert lab.checkpoint()["tenure"]["step"] > 0
+    finally:
+        with contextlib.suppress(OSError):
+            os.kill(second, signal.SIGKILL)
+            ctypes.CDLL(None).ptrace(17, second, 0, 0)  # PTRACE_DETACH
+            os.waitpid(second, WALL | os.WNOHANG)
+    wait_for(lambda: gone(second))
+
+
+@pytest.mark.parametrize("fate", ["moved", "deleted"])
+def test_the_last_checkpoint_follows_a_moved_folder_and_remakes_a_deleted_one(lab, fate):
+    lab.start(JOB)
+    step = advance(lab)["step"]
+    lab.client.pause().wait(30)
+    moved = lab.dir.rename(lab.path / "elsewhere")
+    if fate == "deleted":
+        shutil.rmtree(moved)
+    else:
+        lab.dir = moved
+    lab.process.send_signal(signal.SIGTERM)
+    assert f"saved {lab.dir}" in lab.finish()
+    assert lab.checkpoint()["tenure"]["step"] >= step
+
+
+def test_the_jobs_own_files_follow_a_moved_folder(lab):
+    lab.start(JOB)
+    advance(lab)
+    lab.dir = lab.dir.rename(lab.path / "elsewhere")
+    (lab.dir / "save-now").touch()
+    wait_for((lab.dir / "best.pt").exists)
+
+
+@pytest.mark.parametrize("text", ["10", "{", '{"hold": 1}', '{"hold_s": "1"}', '{"hold_s": -1}'])
+def test_limits_that_make_no_sense_are_refused(lab, text):
+    lab.env["TENURE_LIMITS"] = text
+    said = lab.tenure("start", JOB, expect=1).stdout
+    assert said.startswith("tenure: TENURE_LIMITS must be") and "Traceback" not in said
+
+
+def test_a_run_that_cannot_save_holds_its_state_until_it_is_saved_elsewhere(lab):
+    lab.start(JOB)
+    advance(lab)
+    step = lab.client.pause().wait(30)["step"]
+    (lab.dir / "checkpoints" / f"step-{step:09d}.pt").mkdir(parents=True)  # In the file's way.
+    lab.process.send_signal(signal.SIGTERM)
+    assert "checkpoint --to FILE" in wait_for(lambda: lab.events("unsaved"))[0]["message"]
+    assert "checkpoint --to FILE" in lab.tenure("status").stdout
+    lab.tenure("checkpoint", "--to", "rescued.pt")
+    assert "--from" in lab.finish()
+    assert torch.load(lab.path / "rescued.pt", weights_only=True)["tenure"]["step"] == step
+    said = lab.tenure("start", JOB, "--fresh", "--from", "rescued.pt", "--steps", step + 2).stdout
+    assert f"completed at step {step + 2}" in said
