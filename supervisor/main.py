@@ -113,6 +113,8 @@ class _Supervisor:
             course.stop()
         context.notify()
         if not self._view().has_ended:
+            if course.node.has_begun:  # However soon we are killed, the folder says who was here.
+                write_json(self._folder.status, self._status.now())
             await course.run()
 
     async def _finish(self) -> None:

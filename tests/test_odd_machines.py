@@ -118,6 +118,7 @@ def test_a_full_disk_leaves_whole_lines_and_gets_a_clear_refusal(tmp_path):
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     with Lab(tmp_path) as lab:
         lab.dir.mkdir()
+        lab.env["TENURE_LIMITS"] = '{"hold_s": 0.5}'
         command = [
             *unshare,
             *lab.argv("start", job(lab, "from time import sleep", fill), "--steps", 400),
@@ -133,7 +134,7 @@ def test_a_full_disk_leaves_whole_lines_and_gets_a_clear_refusal(tmp_path):
 
 
 def test_rows_that_could_not_be_written_follow_later(tmp_path):
-    metrics = Metrics(lambda: tmp_path / "later" / "metrics.jsonl", None)
+    metrics = Metrics(lambda: tmp_path / "later" / "metrics.jsonl")
     for step in (1, 2):
         metrics.add(step, "train", {"loss": 1.0})
         metrics.flush()

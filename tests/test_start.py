@@ -161,7 +161,7 @@ def test_inline_stops_at_a_breakpoint_and_does_not_retry(tmp_path):
         typed = "p step.number * 111, __import__('psutil').Process().children()\ncontinue\n"
         output = lab.tenure("start", job, "--inline", expect=1, input=typed).stdout
         assert "(Pdb) (333, [])" in output
-        assert "failed after step 2: ValueError: a bug of mine" in output
+        assert "failed in step 3 (forward): ValueError: a bug of mine" in output
         assert (lab.path / "incarnations").read_text() == "one\n"
         assert lab.tenure("status").stdout.startswith("failed")
 
