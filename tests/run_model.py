@@ -7,6 +7,7 @@ The world does what the driver, the nodes and the consumers would, but only when
 import itertools
 from collections import defaultdict, deque
 from functools import partial
+from random import Random
 
 import attrs
 
@@ -26,6 +27,10 @@ from tenure.supervisor.policy.run import Options, RunMachine
 ENTERED = Entered("cpu", Restoration(), {})
 HOST_WAIT_S = 100.0
 PID = 4242
+_LANDMARKS = (
+    *(c.BeginTerm, c.Dissolve, c.Save, c.Say),
+    *(e.RankEntered, e.RankHalted, e.SnapshotTaken, e.Progressed),
+)
 
 
 def plan_for(ranks=2, steps=30, evaluate_every=None, **policy):
@@ -75,11 +80,12 @@ class Crew:
         self.stuck = {self.ranks[-1]} if hangs else set()
         self.news = defaultdict(deque)
 
-    def moves(self):
+    def moves(self, slow=None):
         if self.is_dissolved:
             return []
-        moves = [partial(self._enter, rank) for rank in sorted(self.setting_up - self.stuck)]
-        able = sorted(self.looping - self.stuck)
+        idle = self.stuck | {slow}
+        moves = [partial(self._enter, rank) for rank in sorted(self.setting_up - idle)]
+        able = sorted(self.looping - idle)
         is_leaving = self.is_halting or self.schedule.is_final(self.position)
         at_horizon = self.schedule.horizon(self.position) == self.position.step
         is_wanted = self.is_snapshot_wanted or is_leaving or at_horizon or self.position.evaluated
@@ -147,7 +153,7 @@ class World:
         self.now_s = 0.0
         self.commands, self.heard = [], []
         self.errands = []
-        """What has been ordered and is still to be done, in any order."""
+        """What has been ordered and is still to be done. A `Save` is paired with its snapshot."""
         self.requests, self.answers = {}, {}
         self.hanging = {}
         """For a replacement's request, whether its code hangs in "import" or in "set-up"."""
@@ -179,8 +185,9 @@ class World:
 
     # What a test can have happen
 
-    def moves(self):
-        moves = [partial(self._run_errand, errand) for errand in self.errands]
+    def moves(self, saves=True):
+        errands = [errand for errand in self.errands if saves or not isinstance(errand, tuple)]
+        moves = [partial(self._run_errand, errand) for errand in errands]
         if crew := self.crew:
             moves += [partial(self._hear, news) for news in crew.news.values() if news]
             moves += crew.moves()
@@ -188,10 +195,17 @@ class World:
                 moves.append(self._finish_dissolving)
         return moves
 
-    def proceed(self, picks):
-        for pick in picks:
-            if moves := self.moves():
-                moves[pick % len(moves)]()
+    def proceed(self, seed):
+        """Makes random moves, up to a random kind of news or command. The disk may lag behind."""
+        random = Random(seed)
+        landmark, is_disk_slow = random.choice(_LANDMARKS), random.random() < 0.6
+        for _ in range(random.choice([0, 2, 6, 30, 30, 30])):
+            heard, commands = len(self.heard), len(self.commands)
+            if not (moves := self.moves(saves=not is_disk_slow)):
+                return
+            random.choice(moves)()
+            if landmark in map(type, self.heard[heard:] + self.commands[commands:]):
+                return
 
     def run(self, until=lambda: False):
         """Without time passing, until the condition holds or nothing is left to happen."""

@@ -1,5 +1,7 @@
 """One term, with its consumers' news in any order."""
 
+from random import Random
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -13,7 +15,7 @@ from tenure.supervisor.policy import events as e
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.term import TermMachine
 
-PICKS = st.binary(max_size=12)
+SEEDS = st.integers(0, 2**16)  # Of the moves that the consumers make after a disturbance.
 
 
 class Term(RuleBasedStateMachine):
@@ -23,34 +25,36 @@ class Term(RuleBasedStateMachine):
         ranks=st.integers(1, 3),
         evaluate_every=st.sampled_from([None, 2]),
         halt_on_entry=st.sampled_from([False, False, True]),
+        seed=SEEDS,
     )
-    def start(self, ranks, evaluate_every, halt_on_entry):
-        plan = plan_for(ranks, 4, evaluate_every)
+    def start(self, ranks, evaluate_every, halt_on_entry, seed):
+        plan = plan_for(ranks, 8, evaluate_every)
         self.crew = Crew(c.BeginTerm(1, e.Version("first", 1, plan), 0, halt_on_entry), Position())
         self.out = c.Outbox()
         self.machine = TermMachine(1, plan, Position(), self.out)
         self.commands, self.faults = [], []
         self.was_cut_short = False
+        self._proceed(seed)
 
-    @rule(picks=PICKS, seconds=st.sampled_from([0.1, 0.6, 2]))
-    def wait(self, seconds, picks):
+    @rule(seed=SEEDS, seconds=st.sampled_from([2, 0.6, 0.1]))
+    def wait(self, seconds, seed):
         self.out.now_s += seconds
         self._tell(e.Ticked())
-        self._proceed(picks)
+        self._proceed(seed)
 
-    @rule(picks=PICKS, at_once=st.sampled_from([False, False, True]))
-    def halt(self, at_once, picks):
+    @rule(seed=SEEDS, at_once=st.sampled_from([False, False, True]))
+    def halt(self, at_once, seed):
         self.was_cut_short |= at_once or not self.machine.entered
         (self.machine.abort if at_once else self.machine.halt)()
         self._carry_out()
-        self._proceed(picks)
+        self._proceed(seed)
 
     @rule(
-        picks=PICKS,
+        seed=SEEDS,
         rank=st.integers(0, 2),
         kind=st.sampled_from([Kind.CONNECTION, Kind.DEATH, Kind.HANG, Kind.HOST, Kind.UNREAPED]),
     )
-    def fail(self, rank, kind, picks):
+    def fail(self, rank, kind, seed):
         crew = self.crew
         if kind is Kind.HOST:
             self._tell(e.Faulted(1, Failure.of(HostLost(1, "it fell silent"))))
@@ -62,7 +66,7 @@ class Term(RuleBasedStateMachine):
             crew.hang(rank)
         else:
             crew.fail(rank, kind)
-        self._proceed(picks)
+        self._proceed(seed)
 
     @invariant()
     def nothing_is_ordered_twice(self):
@@ -73,21 +77,23 @@ class Term(RuleBasedStateMachine):
         if self.crew is None:
             return
         for _ in range(3):
-            self._proceed(bytes(60))
+            self._proceed(0, most=100)
             self.out.now_s += 2
             self._tell(e.Ticked())
         self.nothing_is_ordered_twice()
         assert self.machine.outcome, "the term has not ended"
 
-    def _proceed(self, picks):
-        crew = self.crew
-        for pick in picks:
+    def _proceed(self, seed, most=None):
+        """One rank may be slow, as when it writes the snapshot. With `most`, none is."""
+        crew, random = self.crew, Random(seed)
+        slow = None if most else random.choice([None, *crew.ranks])
+        for _ in range(most or random.choice([0, 3, 8, 16])):
             moves = [lambda n=news: self._tell(n.popleft()) for news in crew.news.values() if news]
             if crew.is_dissolved and not moves and not self.machine.outcome:
                 moves = [lambda: self._tell(e.Dissolved(1))]
-            if not (moves := moves + crew.moves()):
+            if not (moves := moves + crew.moves(slow)):
                 return
-            moves[pick % len(moves)]()
+            random.choice(moves)()
 
     def _tell(self, event):
         if isinstance(event, e.Faulted):
@@ -127,6 +133,4 @@ class Term(RuleBasedStateMachine):
 
 
 TestATermEndsOnceAndBlamesTheCause = Term.TestCase
-TestATermEndsOnceAndBlamesTheCause.settings = settings(
-    max_examples=settings().max_examples // 2, stateful_step_count=8
-)
+TestATermEndsOnceAndBlamesTheCause.settings = settings(stateful_step_count=5)
