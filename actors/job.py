@@ -5,12 +5,13 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
 
 from .errors import JobError
+from .loaders import Habits, is_a, is_indexed, is_loader, is_stream, unpack_loader
 from .plugins import Augmentation, GroupedFactory
 
 Collate = Callable[[list[Any]], Any]
@@ -52,29 +53,35 @@ def _check_preparation(spec: "Job | Evaluation") -> None:
         raise JobError(f"{moved!r} is augmented on the device, so it cannot be on_cpu")
 
 
-def check_dataset(name: str, data: object) -> None:
-    """Refuses what cannot be a map-style dataset."""
-    if any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__):
-        raise JobError(
-            f"{name} is an IterableDataset, which is not supported yet: Tenure loads samples by "
-            "index, so give it a dataset with __getitem__"
-        )
+def check_dataset(name: str, data: object, is_built: bool = False) -> None:
+    """Refuses what is neither a map-style dataset nor a stream. A function may have built it."""
     if type(data) is dict or isinstance(data, str | bytes):
         raise JobError(
-            f"{name} is a plain {type(data).__name__}; give a dataset with __getitem__, "
-            "or a function that builds one"
+            f"{name} is a plain {type(data).__name__}; give a dataset, or a function that "
+            "builds one"
         )
-    if not _is_indexed(data):
-        hint = " (pass its .dataset)" if type(data).__name__ == "DataLoader" else ""
-        raise JobError(f"{name} is a {type(data).__name__}, which has no __getitem__{hint}")
+    if is_loader(data):
+        raise JobError(
+            f"{name} is a DataLoader whose settings cannot be taken from there; give the loader "
+            "itself as the data, or else its .dataset"
+        )
+    if isinstance(data, Iterator) and not (is_built or is_a(data, "IterableDataset")):
+        raise JobError(
+            f"{name} is a {type(data).__name__}, which can be read only once; give the function "
+            "that makes it"
+        )
+    if not (is_indexed(data) or is_stream(data)):
+        raise JobError(f"{name} is a {type(data).__name__}, which has no __getitem__ or __iter__")
 
 
 def is_factory(data: object) -> bool:
-    return callable(data) and not _is_indexed(data)
+    return callable(data) and not is_indexed(data)
 
 
-def _is_indexed(data: object) -> bool:
-    return hasattr(type(data), "__getitem__") or hasattr(type(data), "__getitems__")
+def _default(spec: object, **values: Any) -> None:
+    for name, value in values.items():
+        if getattr(spec, name) is None:
+            object.__setattr__(spec, name, value)
 
 
 @attrs.frozen(kw_only=True)
@@ -113,16 +120,22 @@ class Evaluation:
     """What `evaluate` may read, and when it runs. `data` may be a dict of named sets."""
 
     data: Any
-    batch_size: int
+    batch_size: int = None  # type: ignore[assignment]
+    """Needed, unless `data` is a `DataLoader`."""
     every: int | Literal["epoch"] = "epoch"
     initial: bool = False
     collate: Collate | None = None
     augment: Augmentation | None = None
     prepare: Callable[[Any], Any] | None = None
     on_cpu: Collection[str | int] = ()
+    lanes: int | None = None
+    _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
+        if is_loader(self.data):
+            self._take_loader()
         _normalise(self, 1, "batch_size", optional=False)
+        _normalise(self, 1, "lanes")
         if isinstance(self.every, str) and self.every != "epoch":
             raise JobError(f"Evaluation's every must be 'epoch' or a number, not {self.every!r}")
         if self.every != "epoch":
@@ -133,6 +146,17 @@ class Evaluation:
         for name, data in self.sets.items():
             if not is_factory(data):
                 check_dataset(f"the evaluation set {name!r}", data)
+
+    def _take_loader(self) -> None:
+        loader = unpack_loader(self.data)
+        if loader.sampler or loader.batch_sampler or loader.batch_size is None:
+            raise JobError(
+                "an evaluation reads each sample once, in groups of batch_size, so its DataLoader "
+                "cannot have a sampler or batch_size=None; give it a Subset instead"
+            )
+        object.__setattr__(self, "data", loader.dataset)
+        object.__setattr__(self, "_habits", loader.habits)
+        _default(self, batch_size=loader.batch_size, collate=loader.collate)
 
     @property
     def sets(self) -> Mapping[str, Any]:
@@ -146,7 +170,7 @@ class Job:
     train: Callable[[Any], object]
     """Takes a `tenure.Run`."""
     data: Any
-    batch_size: int
+    batch_size: int | None = None
     steps: int | None = None
     epochs: int | None = None
     microbatch: int | None = None
@@ -162,14 +186,25 @@ class Job:
     on_cpu: Collection[str | int] = ()
     evaluation: Evaluation | None = None
     policy: Policy = Policy()
+    lanes: int | None = None
+    drop_last: bool | None = None
+    """True, unless a `DataLoader` says otherwise."""
+    batch_sampler: Callable[[int, Any], Iterable[Iterable[int]]] | None = None
+    microbatches: int | None = None
+    _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not callable(self.train):
             raise JobError(f"Job's train must be a function, not {self.train!r}")
-        _check_callable(self, "sampler")
+        _normalise(self, 1, "ranks", optional=False)
+        _normalise(self, 1, "batch_size", "microbatch", "microbatches", "lanes")
+        _normalise(self, 1, "epochs", "workers", "slots")
+        if is_loader(self.data):
+            self._take_loader()
+        _default(self, drop_last=True)
+        _check_callable(self, "sampler", "batch_sampler")
         _check_preparation(self)
-        _normalise(self, 1, "batch_size", "ranks", optional=False)
-        _normalise(self, 1, "epochs", "microbatch", "workers", "slots")
+        self._check_batching()
         _normalise(self, 0, "steps")
         _normalise(self, 0, "seed", optional=False)
         if (self.steps is None) == (self.epochs is None):
@@ -180,6 +215,48 @@ class Job:
             raise JobError(f"Job's evaluation must be a tenure.Evaluation, not {self.evaluation!r}")
         if not isinstance(self.policy, Policy):
             raise JobError(f"Job's policy must be a tenure.Policy, not {self.policy!r}")
+
+    def _take_loader(self) -> None:
+        if self.sampler or self.batch_sampler:
+            raise JobError("a DataLoader has its own sampler, so leave out Job's")
+        loader = unpack_loader(self.data)
+        for name in ("shuffle", "sampler", "batch_sampler"):
+            object.__setattr__(self, name, getattr(loader, name))
+        object.__setattr__(self, "data", loader.dataset)
+        object.__setattr__(self, "_habits", loader.habits)
+        _default(self, collate=loader.collate, workers=loader.workers, drop_last=loader.drop_last)
+        if loader.batch_sampler:
+            object.__setattr__(self, "sampler", None)
+        elif loader.batch_size is None:  # Each of its samples is a batch already.
+            _default(self, batch_size=self.microbatches or self.ranks)
+            object.__setattr__(self, "microbatches", None)
+            object.__setattr__(self, "microbatch", 1)
+        elif (self.batch_size or 0) > loader.batch_size:
+            _default(self, microbatch=loader.batch_size)
+        else:
+            _default(self, batch_size=loader.batch_size)
+
+    def _check_batching(self) -> None:
+        if not isinstance(self.drop_last, bool):
+            raise JobError(f"Job's drop_last must be True or False, not {self.drop_last!r}")
+        if self.batch_sampler is None:
+            if self.microbatches:
+                raise JobError(
+                    "Job's microbatches goes with batch_sampler; did you mean microbatch?"
+                )
+            return _normalise(self, 1, "batch_size", optional=False)
+        for name in ("batch_size", "microbatch", "sampler"):
+            if getattr(self, name) is not None:
+                raise JobError(
+                    f"a batch sampler decides each microbatch, so leave out Job's {name}; "
+                    "microbatches=N says how many of them make a step"
+                )
+        _default(self, microbatches=self.ranks)
+
+    @property
+    def _places(self) -> int:
+        """In a step."""
+        return self.microbatches or self.batch_size or 0
 
     def _spec_of(self, source: str) -> "Job | Evaluation":
         """What says how the samples of this source are made into batches."""
@@ -203,6 +280,7 @@ class JobSummary:
     """A job's plain values, for the processes that never import the user's code."""
 
     batch_size: int
+    """With a batch sampler, it counts microbatches."""
     steps: int | None
     epochs: int | None
     microbatch: int | None
@@ -221,15 +299,23 @@ class JobSummary:
     group_size: int = 0
     evaluate_every: int | Literal["epoch"] = "epoch"
     evaluate_initially: bool = False
+    drop_last: bool = True
+    has_batch_sampler: bool = False
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, job: Job) -> "JobSummary":
         shared = attrs.fields_dict(cls).keys() & attrs.fields_dict(Job).keys()
+        specs: list[Job | Evaluation] = [job, job.evaluation] if job.evaluation else [job]
+        has_length = hasattr(type(job.data), "__len__") and not is_stream(job.data)
         outline = cls(
-            **{name: getattr(job, name) for name in shared},
+            **{name: getattr(job, name) for name in shared - {"batch_size"}},
+            batch_size=job._places,
             has_sampler=job.sampler is not None,
+            has_batch_sampler=job.batch_sampler is not None,
             augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),
-            length=len(job.data) if hasattr(type(job.data), "__len__") else None,
+            length=len(job.data) if has_length else None,
+            warnings=tuple(f"the DataLoader: {n}" for s in specs for n in s._habits.unhonoured),
         )
         if job.evaluation is None:
             return outline

@@ -13,6 +13,11 @@ class Clock(enum.IntEnum):
     GROUP = 6
     MEETING = 7
     """Forming the process group, and the first collective of `run.parallel`."""
+    FIRST_ITEM = 8
+    """Of a lane, which may have a shuffle buffer to fill."""
+
+
+LOADING = (Clock.SAMPLE, Clock.FIRST_ITEM)
 
 
 class Phase(enum.IntEnum):

@@ -1,11 +1,17 @@
 """Where a run is, and what comes next."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
+from .cursor import Cursor, Shape
+
 TRAINING = ""
 """The source of training samples. Any other source is the name of an evaluation set."""
+
+FAR = 1 << 40
+"""Stands for a count of steps or of groups that is not known."""
 
 
 @attrs.frozen(slots=False)
@@ -16,10 +22,32 @@ class Position:
     evaluated: bool = False
     stopping: bool = False
     """`run.stop()` or `break` has made this step the last."""
+    cursor: Cursor = attrs.field(default=Cursor(), eq=False, repr=False)
 
     @property
     def order(self) -> tuple[int, bool]:
         return self.step, self.evaluated
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether this step has ended one unannounced."""
+        return self.cursor.epoch > 0 and self.cursor.start == self.step
+
+    def after(
+        self, step: int, evaluation: bool, stop: bool, left: bool, shape: Shape | None
+    ) -> "Position":
+        cursor = self.cursor.after(step, shape) if shape and not evaluation else self.cursor
+        return Position(step, evaluation or left, self.stopping or stop or left, cursor)
+
+    def to_block(self) -> dict[str, Any]:
+        """As a checkpoint records it."""
+        block = {"step": self.step, "evaluated": self.evaluated, "stopping": self.stopping}
+        return block if self.cursor == Cursor() else {**block, "cursor": self.cursor.to_plain()}
+
+    @classmethod
+    def from_block(cls, block: dict[str, Any]) -> "Position":
+        cursor = Cursor.from_plain(block["cursor"]) if "cursor" in block else Cursor()
+        return cls(block["step"], block["evaluated"], block["stopping"], cursor)
 
 
 @attrs.frozen
@@ -43,24 +71,41 @@ class Batches:
 @attrs.frozen
 class Schedule:
     batch_size: int
-    total_steps: int
+    """Places in a step."""
+    total_steps: int | None
+    """None if the run ends after `epochs` of unknown length."""
     epoch_steps: int | None = None
-    """None for an endless dataset."""
+    """None for an endless dataset, and where epochs end unannounced."""
     evaluates: bool = False
     evaluate_every: int | None = None
     evaluate_initially: bool = False
+    drop_last: bool = True
+    is_open: bool = False
+    """Its epochs end unannounced."""
+    epochs: int | None = None
+    evaluate_at_epochs: bool = False
 
     @property
     def batches(self) -> Batches:
         return Batches(self.batch_size)
 
+    @property
+    def is_regular(self) -> bool:
+        """Whether each step is known to be full before it is loaded."""
+        return self.drop_last and not self.is_open
+
+    @property
+    def end_step(self) -> int:
+        return FAR if self.total_steps is None else self.total_steps
+
     def is_last(self, position: Position) -> bool:
-        return position.stopping or position.step >= self.total_steps
+        is_through = self.epochs is not None and position.cursor.epoch >= self.epochs
+        return position.stopping or position.step >= self.end_step or is_through
 
     def evaluation_due(self, position: Position) -> bool:
         if position.evaluated or not self.evaluates:
             return False
-        if self.is_last(position):
+        if self.is_last(position) or (self.evaluate_at_epochs and position.ends_epoch):
             return True
         if position.step == 0:
             return self.evaluate_initially
@@ -70,16 +115,19 @@ class Schedule:
         return self.is_last(position) and not self.evaluation_due(position)
 
     def horizon(self, position: Position) -> int:
-        """The last step that can run from here without an evaluation coming first."""
+        """The last step that can run from here without a foreseen evaluation coming first."""
         if self.is_last(position) or self.evaluation_due(position):
             return position.step
         if self.evaluate_every is None:
-            return self.total_steps
+            return self.end_step
         following = (position.step // self.evaluate_every + 1) * self.evaluate_every
-        return min(following, self.total_steps)
+        return min(following, self.end_step)
 
-    def epoch(self, step: int) -> int:
-        return max(step - 1, 0) // self.epoch_steps if self.epoch_steps else 0
+    def epoch(self, position: Position) -> int:
+        """That of the step which has led to this position."""
+        if self.is_open:
+            return position.cursor.epoch - position.ends_epoch
+        return max(position.step - 1, 0) // self.epoch_steps if self.epoch_steps else 0
 
 
 def share(batch_size: int, ranks: int, rank: int) -> range:

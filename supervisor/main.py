@@ -156,7 +156,11 @@ class _Supervisor:
 
     def _show_progress(self, view: RunView) -> None:
         node = self._course.node
-        if view.state is not State.STARTING:
+        done, total = self._context.feeding.replay_progress()
+        if total:
+            line = f"step {node.step}  replaying the stream: {done:,} of {total:,} items"
+            self._journal.console.bar(done, total, line)
+        elif view.state is not State.STARTING:
             evaluating = node.crew and node.plan.schedule.evaluation_due(node.crew.position)
             note = "evaluating" * bool(evaluating) if view.state is State.RUNNING else view.state
             node.chronicle.show(node.plan.schedule, node.step, note)

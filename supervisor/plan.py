@@ -8,9 +8,11 @@ import attrs
 
 from ..actors.data.lengths import Lengths
 from ..actors.errors import JobError
-from ..actors.job import JobSummary
+from ..actors.job import JobSummary, sample_attempts
+from ..actors.ledger.lanes import LaneRules
+from ..actors.ledger.machine import Rules
 from ..actors.loop.protocol import Assignment
-from ..actors.schedule import Portion, Position, Schedule, share
+from ..actors.schedule import FAR, TRAINING, Portion, Position, Schedule, share
 from ..actors.slots import memory
 
 MOST_WORKERS = 1024
@@ -47,9 +49,24 @@ class Plan:
         return Portion.of(self.outline.batch_size, self.ranks, self.own_ranks)
 
     @property
-    def own_outline(self) -> JobSummary:
-        """With this host's portion for a batch, which is what its slots must hold."""
-        return attrs.evolve(self.outline, batch_size=self.portion.count)
+    def lanes(self) -> int:
+        """Of the training stream; 0 if it is no stream."""
+        return self.lengths.lanes.get(TRAINING, 0)
+
+    @property
+    def own_lanes(self) -> range:
+        return range(self.node, self.lanes, self.nodes)
+
+    @property
+    def reserve(self) -> int:
+        """Slots for an evaluation that comes unannounced, when training has loaded ahead."""
+        return self.outline.group_size * self.schedule.is_open
+
+    @property
+    def least_slots(self) -> int:
+        """A stream looks one batch ahead, to know whether a step ends its epoch."""
+        training = self.portion.count * (2 if self.lanes else 1)
+        return max(training + self.reserve, self.outline.group_size)
 
     @property
     def largest_share(self) -> int:
@@ -67,7 +84,26 @@ class Plan:
             "microbatch": self.microbatch,
             "asked_microbatch": outline.microbatch,
             "total_steps": self.schedule.total_steps,
+            "drop_last": outline.drop_last,
+            "epochs": self.schedule.epochs,
         }
+
+    def rules(self, slots: int, ahead: int, position: Position) -> Rules:
+        """For a ledger that begins here."""
+        outline, policy = self.outline, self.outline.policy
+        stream = LaneRules(self.own_lanes, outline.drop_last, position.cursor)
+        return Rules(
+            self.portion.count,
+            slots,
+            ahead,
+            position.step,
+            {name: size or FAR for name, size in self.lengths.sets.items()},
+            attempts=sample_attempts(policy),
+            substitute=policy.on_bad_sample == "substitute",
+            reserve=self.reserve,
+            stream=stream if self.lanes else None,
+            set_lanes={name: lanes for name, lanes in self.lengths.lanes.items() if name},
+        )
 
     def assignment(
         self, directory: Path, run_id: str, generation: str, position: Position
@@ -91,7 +127,18 @@ class Plan:
 
     def warnings(self) -> list[str]:
         drawn = (self.schedule.epoch_steps or 0) * self.outline.batch_size
-        return list(self.lengths.warnings) + [
+        warnings = [*self.outline.warnings, *self.lengths.warnings]
+        if self.lanes and self.outline.policy.on_bad_sample == "substitute":
+            warnings.append(
+                "on_bad_sample='substitute' does nothing for a stream, which cannot be read past "
+                "an error; pass over bad items inside the stream"
+            )
+        if self.lanes % self.nodes:
+            warnings.append(
+                f"{self.nodes} hosts cannot share {self.lanes} lanes equally, so some lanes are "
+                "read faster than others; make lanes a multiple of the hosts"
+            )
+        return warnings + [
             f"an epoch covers only {drawn:,} of the {length:,} start times of the group {name}"
             for name, length in self.lengths.groups.items()
             if drawn < length / 2
@@ -99,6 +146,9 @@ class Plan:
 
     def describe(self) -> str:
         outline, largest = self.outline, self.largest_share
+        if outline.has_batch_sampler:
+            places, ranks = count(outline.batch_size, "list"), count(self.ranks, "rank")
+            return f"steps of {places} from the batch sampler, on {ranks}"
         smallest = outline.batch_size // self.ranks
         text = f"batches of {outline.batch_size} on {count(self.ranks, 'rank')}"
         text += f" of {self.nodes} hosts" * (self.nodes > 1)
@@ -111,12 +161,15 @@ class Plan:
             text += ", not split into microbatches"
         if groups := self.lengths.groups:
             text += "; stream groups " + ", ".join(f"{name} ({n:,})" for name, n in groups.items())
+        if self.lanes:
+            return f"{text}; a stream in {count(self.lanes, 'lane')}"
         if self.lengths.epoch is None or self.schedule.epoch_steps is None:
             return f"{text}; the dataset is endless"
-        return (
-            f"{text}; an epoch is {count(self.schedule.epoch_steps, 'step')} and leaves out "
-            f"{self.lengths.epoch % outline.batch_size} of {self.lengths.epoch:,} samples"
-        )
+        text += f"; an epoch is {count(self.schedule.epoch_steps, 'step')}"
+        rest = self.lengths.epoch % outline.batch_size
+        if outline.drop_last:
+            return f"{text} and leaves out {rest} of {self.lengths.epoch:,} samples"
+        return f"{text}, and its last has {count(rest or outline.batch_size, 'sample')}"
 
 
 def count(number: int, noun: str) -> str:
@@ -137,6 +190,13 @@ def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
     """What can be refused before any dataset is built."""
     if (outline.workers or 0) > MOST_WORKERS:
         raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
+    if outline.has_batch_sampler and outline.microbatch:
+        raise JobError("a batch sampler decides each microbatch, so leave out --microbatch")
+    if outline.has_batch_sampler and outline.ranks * nodes > outline.batch_size:
+        raise JobError(
+            f"{outline.ranks * nodes} ranks cannot share a step of microbatches="
+            f"{outline.batch_size}: each needs at least one"
+        )
     if outline.ranks * nodes > outline.batch_size:
         raise JobError(
             f"{outline.ranks * nodes} ranks cannot share a batch of {outline.batch_size}: "
@@ -145,10 +205,21 @@ def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
     if gpus and outline.ranks > gpus:
         raise JobError(f"{outline.ranks} ranks need as many GPUs, but only {gpus} can be seen")
     if outline.slots is not None and nodes == 1:
-        check_slots(outline, outline.slots)
+        _check_slots(outline, outline.slots)
 
 
-def check_slots(outline: JobSummary, slots: int) -> None:
+def check_slots(plan: Plan, slots: int) -> None:
+    _check_slots(attrs.evolve(plan.outline, batch_size=plan.portion.count), slots)
+    if slots < plan.least_slots:
+        needs = "two batches" if plan.lanes else "a step"
+        needs += " and an evaluation group" * bool(plan.reserve)
+        raise JobError(
+            f"too few slots: {slots} cannot hold {needs}, "
+            f"which this data needs; give it at least {plan.least_slots}"
+        )
+
+
+def _check_slots(outline: JobSummary, slots: int) -> None:
     if slots < max(outline.batch_size, outline.group_size):
         what = "a batch" if outline.batch_size >= outline.group_size else "an evaluation group"
         raise JobError(
@@ -161,7 +232,16 @@ def make_plan(
     outline: JobSummary, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0
 ) -> Plan:
     check_outline(outline, gpus, nodes)
-    epoch_steps = None if lengths.epoch is None else lengths.epoch // outline.batch_size
+    lanes = lengths.lanes.get(TRAINING)
+    if lanes and lanes < nodes:
+        raise JobError(
+            f"{nodes} hosts each need a lane of the stream, which has {lanes}; set lanes"
+        )
+    is_open, epoch_steps = bool(lanes) or outline.has_batch_sampler, None
+    if lengths.epoch is not None:
+        epoch_steps = (
+            lengths.epoch + (outline.batch_size - 1) * (not outline.drop_last)
+        ) // outline.batch_size
     if epoch_steps == 0 and outline.steps != 0:
         if lengths.dataset == 0:
             raise JobError("the dataset is empty")
@@ -170,20 +250,26 @@ def make_plan(
             f"{what} {count(lengths.epoch or 0, 'sample')}, fewer than one batch of "
             f"{outline.batch_size}"
         )
-    if outline.epochs is not None and epoch_steps is None:
+    if outline.epochs is not None and epoch_steps is None and not is_open:
         raise JobError("a dataset with no __len__ is endless, so the job needs steps, not epochs")
     every = outline.evaluate_every if outline.sets else None
     schedule = Schedule(
         batch_size=outline.batch_size,
-        total_steps=outline.steps or (outline.epochs or 0) * (epoch_steps or 0),
+        total_steps=outline.steps
+        if epoch_steps is None or not outline.epochs
+        else outline.epochs * epoch_steps,
         epoch_steps=epoch_steps,
         evaluates=bool(outline.sets),
         evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
         evaluate_initially=outline.evaluate_initially,
+        drop_last=outline.drop_last,
+        is_open=is_open,
+        epochs=outline.epochs if is_open else None,
+        evaluate_at_epochs=is_open and every == "epoch",
     )
     plan = Plan(outline, lengths, schedule, gpus > 0, outline.microbatch, nodes, node)
     if outline.slots is not None:
-        check_slots(plan.own_outline, outline.slots)
+        check_slots(plan, outline.slots)
     return plan
 
 
@@ -194,7 +280,9 @@ def sample_difference(was: dict[str, Any], now: dict[str, Any]) -> str:
         "batch_size": "batch size",
         "dataset_length": "dataset length",
         "order": "sample order",
+        "drop_last": "drop_last setting",
     }
+    was = {"drop_last": True} | was  # A file of format 1 has none.
     for key, name in names.items():
         if key in was and key in now and was[key] != now[key]:
             return f"the {name} was {was[key]} and is now {now[key]}"
@@ -207,21 +295,21 @@ class Sizing:
     slot_bytes: int
     ahead: int
     """How many samples are kept loaded beyond the frontier."""
+    reserve: int = 0
 
     def retained_steps(self, batch_size: int) -> int:
-        return max((self.slots - self.ahead) // batch_size, 1)
+        return max((self.slots - self.reserve - self.ahead) // batch_size, 1)
 
 
-def size_slots(outline: JobSummary, workers: int, slot_bytes: int) -> Sizing:
+def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:
     """Enough slots to load ahead, and more for replay. Those are touched only when needed."""
-    batch = outline.batch_size
-    least = max(batch, outline.group_size)
+    outline, batch, least = plan.outline, plan.portion.count, plan.least_slots
     wanted = min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_BATCHES * batch)
-    ahead = max(_AHEAD_BATCHES * batch, wanted, 4 * workers)
+    ahead = max(_AHEAD_BATCHES * batch, wanted, 4 * workers, 4 * len(plan.own_lanes))
     slots = outline.slots
     if slots is None:
         retained = max(min(_RETAINED_BATCHES * batch, _RETAINED_BYTES // slot_bytes), batch)
-        slots = max(ahead + retained, 2 * outline.ranks * outline.group_size)
+        slots = max(ahead + retained + plan.reserve, 2 * outline.ranks * outline.group_size)
         slots = max(min(slots, memory.free_bytes() // 4 // slot_bytes) // batch * batch, least)
     memory.require(
         slots * slot_bytes,
@@ -229,4 +317,6 @@ def size_slots(outline: JobSummary, workers: int, slot_bytes: int) -> Sizing:
         "use fewer slots" if slots > least else "use a smaller batch or smaller samples",
     )
     # Half of a short ring goes to retention, but never at the cost of the next batch.
-    return Sizing(slots, slot_bytes, min(ahead, max(slots // 2, min(slots, 2 * batch))))
+    usable = slots - plan.reserve
+    ahead = min(ahead, max(usable // 2, min(usable, 2 * batch)))
+    return Sizing(slots, slot_bytes, ahead, plan.reserve)

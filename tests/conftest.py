@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 _COMMON = settings(deadline=None, stateful_step_count=20, suppress_health_check=list(HealthCheck))
 
-# The counts are for each of the five state machines.
+# The counts are for each state machine.
 settings.register_profile("quick", _COMMON, max_examples=300, derandomize=True, database=None)
 settings.register_profile("long", _COMMON, max_examples=20_000, derandomize=False, print_blob=True)
 settings.load_profile("quick")
@@ -26,7 +26,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def pytest_itemcollected(item: pytest.Function) -> None:
-    if {"Lab", "Hosts", "run_job"} & vars(item.module).keys():
+    if {"Lab", "Hosts", "run_job", "soak"} & vars(item.module).keys():
         item.add_marker("real")
 
 

@@ -74,6 +74,9 @@ class Lab:
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "TENURE_LIMITS": json.dumps(LIMITS),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_DATASETS_CACHE": str(self.path / "hf"),
             "PYTHONDONTWRITEBYTECODE": "",  # Or every command would compile Tenure again.
         }
 

@@ -56,8 +56,6 @@ def test_a_numpy_integer_is_a_whole_number():
         ({"data": list}, "the dataset is empty"),
         ({"data": range(3)}, "3 samples, fewer than one batch of 4"),
         ({"sampler": lambda epoch, data: [1]}, "the sampler gives 1 sample, fewer than one batch"),
-        ({"data": Stream()}, "IterableDataset, which is not supported yet"),
-        ({"data": Stream}, "IterableDataset, which is not supported yet"),
         ({"data": {"a": 1}}, "plain dict"),
         ({"data": "train.csv"}, "plain str"),
         ({"data": lambda: None}, "has no __getitem__"),

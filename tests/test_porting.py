@@ -91,7 +91,12 @@ def run_on_two_ranks(lab, script):
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
     store = torch.distributed.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=False,
     )
     env = lab.env | {
         "MASTER_ADDR": host,

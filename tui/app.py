@@ -148,10 +148,12 @@ class Overview(Screen[None]):
     def _draw_slots(self, width: int, rows: int) -> list[Text]:
         if not (ring := self.status.get("slots")):
             return []
-        group = slots.slots_per_cell(ring, width, rows - 1)
+        below = [slots.legend(ring, width), *slots.lanes(self.status)]
+        rows = max(rows - len(below), 1)
+        group = slots.slots_per_cell(ring, width, rows)
         entitle(self.query_one("#slots"), slots.slots_title(ring, group))
-        lines = slots.slot_map(ring, width, rows - 1)
-        return [*lines, *[Text()] * (rows - 1 - len(lines)), slots.legend(ring, width)]
+        lines = slots.slot_map(ring, width, rows)
+        return [*lines, *[Text()] * (rows - len(lines)), *below]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action not in _ACTIONS:

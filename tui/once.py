@@ -28,7 +28,9 @@ def print_once(client: Client) -> None:
         section(hosts.title(status), *hosts.lines(status["hosts"], width, _ROWS))
     if ring := status["slots"]:
         title = slots.slots_title(ring, slots.slots_per_cell(ring, width, 3))
-        section(title, *slots.slot_map(ring, width, 3), slots.legend(ring, width))
+        section(
+            title, *slots.slot_map(ring, width, 3), slots.legend(ring, width), *slots.lanes(status)
+        )
     actors = Table(*panels.ACTOR_COLUMNS, box=None, header_style=FAINT, pad_edge=False)
     for cells in panels.actor_rows(status).values():
         actors.add_row(*cells)

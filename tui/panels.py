@@ -28,19 +28,22 @@ def header(status: Status, speeds: Sequence[float], width: int, notice: str = ""
     state, total = status["state"], status["total_steps"]
     badge = (f" {state.upper()} ", f"bold reverse {_COLOURS.get(state, ACCENT)}")
     name = plain(Path(status["job"]).name[:24], "bold")
-    if total is None:
+    if status["generation"] is None:
         doing = notice or status.get("bottleneck") or "importing the job"
         return [line(badge, " ", name), line((doing, FAINT))]
-    done = status["step"] / total if total else 1.0
-    left = line(
-        badge, " ", name, ("  step ", FAINT), (f"{status['step']:,}", "bold"), f"/{total:,} "
-    )
-    right = line(f" {done:.0%}", ("  epoch ", FAINT), f"{status['epoch']}", f"  {_phase(status)}")
+    done, share, of = status["step"] / total if total else 1.0, "", f"/{total or 0:,} "
+    if total is None:  # Only the epochs that are over tell how far it is.
+        epochs, of = status["epochs"], " "
+        done, share = (1.0 if state == "completed" else status["epoch"] / epochs), f" of {epochs}"
+    left = line(badge, " ", name, ("  step ", FAINT), (f"{status['step']:,}", "bold"), of)
+    epoch = ("  epoch ", FAINT), f"{status['epoch']}{share}"
+    right = line(f" {done:.0%}" * (total is not None), *epoch, f"  {_phase(status)}")
     right.rstrip()
     first = line(left, bar(width - left.cell_len - right.cell_len, (done, "━", ACCENT)), right)
     facts = line(
         *((number(status["samples_per_s"]), "bold"), (" samples/s  ", FAINT)),
-        *(duration(status["left_s"]), (" left  generation ", FAINT), f"{status['generation']}"),
+        *(() if total is None else (duration(status["left_s"]), (" left  ", FAINT))),
+        *(("generation ", FAINT), f"{status['generation']}"),
         *(("  snapshot ", FAINT), _since(status, "snapshot", width)),
         *(("  checkpoint ", FAINT), _since(status, "checkpoint", width), "  "),
     )
@@ -61,6 +64,8 @@ def _phase(status: Status) -> str:
     if status["phase"] != "evaluation":
         return str(status["phase"] or "")
     sets = status.get("evaluation", {}).values()
+    if any(each["size"] is None for each in sets):
+        return "evaluation"
     done = sum(each["done"] for each in sets) / max(sum(each["size"] for each in sets), 1)
     return f"evaluation {done:.0%}"
 

@@ -59,6 +59,16 @@ def legend(slots: dict[str, Any], width: int) -> Text:
     return text
 
 
+def lanes(status: dict[str, Any]) -> list[Text]:
+    """Each lane's position, on one line; no line if the data is no stream."""
+    parts: list[str | tuple[str, str]] = []
+    for lane in status.get("lanes", ()):
+        replayed = "" if lane["replayed"] is None else f"{lane['replayed']:,}→"
+        style = WARN if replayed else FAINT if lane["ended"] else ""
+        parts += [(f"  {lane['lane']}:", FAINT), (f"{replayed}{lane['position']:,}", style)]
+    return [line(("lanes", FAINT), *parts)] if parts else []
+
+
 def slots_title(slots: dict[str, Any], group: int) -> Text:
     return line(
         f"Slots {slots['total']:,}" + f" ({group}/cell)" * (group > 1),

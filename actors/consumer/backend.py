@@ -6,15 +6,16 @@ from collections.abc import Generator
 import torch
 
 from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Sums
+from ..cursor import Shape
 from ..job import Job
 from ..ledger.protocol import LEDGER, Grant
 from ..loop.backend import Backend, Leave
-from ..loop.batches import Staged, Unit
+from ..loop.batches import Staged
 from ..loop.group import Group
 from ..loop.protocol import Entered
+from ..loop.work import Unit, Work
 from ..phases import Phase
 from ..runtime.actor import Mailroom, Quit
-from ..schedule import TRAINING, Position
 from ..slots.ring import Ring
 from ..template.files import Reads, open_files
 from ..template.protocol import FilesRead
@@ -55,6 +56,7 @@ class SupervisedBackend(Backend):
         self._abandoned: list[tuple[str, int]] = []
         self._halting = appointment.halt_on_entry
         self._ready = self._permitted = self._steps = 0
+        self._shape: Shape | None = None
         self._metered_s = 0.0
         self._feed.advance(self.position)
 
@@ -68,12 +70,12 @@ class SupervisedBackend(Backend):
             self._snapshotter.last = self.position
         self._at_boundary()
 
-    def await_step(self, step: int) -> None:
+    def await_step(self, step: int) -> Work:
         self.vitals.phase = Phase.WAITING
         self._say_if_ready(step)
         if self._permitted < step:
             started_s = time.perf_counter()
-            self._snapshotter.settle(wait=not self._feed.unit(TRAINING, self._feed.first_id(step)))
+            self._snapshotter.settle(wait=not self._feed.work(step))
             while self._permitted < step:
                 self._pump(_METER_S * 5)
                 self._snapshotter.settle(wait=False)  # A peer's samples may need the slots.
@@ -83,13 +85,12 @@ class SupervisedBackend(Backend):
                 self.seconds["waiting" if self._ready < step else "agreeing"] += now_s - started_s
                 started_s = now_s
                 self.meter()
+        work = self._feed.work(step)
+        return Work(work.units if work else [], self._shape)
 
-    def unit(self, first: int) -> Unit:
-        return self._await_unit(TRAINING, first)
-
-    def microbatch(self, first: int) -> Staged:
+    def microbatch(self, unit: Unit) -> Staged:
         self._pump(0)
-        return self._feed.take(self.unit(first))
+        return self._feed.take(unit)
 
     def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
         self._feed.expect_groups(self.position.step, source, groups)
@@ -118,16 +119,20 @@ class SupervisedBackend(Backend):
         open_files.flush()  # A step that is committed may never be run again.
         self._feed.forget(step)
         self._steps += not evaluation
-        self._to_coordinator(Finished(*self._address, step, evaluation, logged, stop, left))
+        shape = None if evaluation else self._shape
+        if shape and shape.ends_epoch and self.assignment.is_streamed:
+            self._feed.end_epoch(step)
+        vote = *self._address, step, evaluation, logged, stop, left
+        self._to_coordinator(Finished(*vote, shape if self.group.ranks == 1 else None))
         if self.group.ranks == 1:
-            stopping = stop or left or self.position.stopping
-            self.position = Position(step, evaluation or left, stopping)
+            self.position = self.position.after(step, evaluation, stop, left, shape)
             self._pump(0)
         else:
             started_s, before = time.perf_counter(), self.position
             self.vitals.phase = Phase.WAITING
             # Once we are ready our peers' clocks may start, and a long snapshot would run them out.
-            if self.group.rank or self._snapshotter.is_quick():
+            may_end = shape and shape.ends_epoch  # Then an evaluation may come first, or nothing.
+            if (self.group.rank or self._snapshotter.is_quick()) and not may_end:
                 self._say_if_ready(step + 1)
             while self.position is before:
                 if self._halting:  # In mid-evaluation: the coordinator agrees to nothing more.
@@ -177,7 +182,7 @@ class SupervisedBackend(Backend):
         if self.group.rank == 0:
             snapshotter.settle(wait=False)
             if snapshotter.is_needed(position) or snapshotter.is_affordable(position):
-                self._snapshot(wait=self.assignment.schedule.horizon(position) == position.step)
+                self._snapshot(wait=snapshotter.is_awaited(position))
         self.meter()
         if not self.assignment.schedule.is_final(position):
             self._obey()
@@ -208,12 +213,12 @@ class SupervisedBackend(Backend):
         self.seconds["snapshot"] += time.perf_counter() - started_s
 
     def _say_if_ready(self, step: int) -> None:
-        if self._ready < step and self._feed.unit(TRAINING, self._feed.first_id(step)):
+        if self._ready < step and (work := self._feed.work(step)):
             self._ready = step
             if self.group.ranks == 1:
-                self._permitted = step
+                self._permitted, self._shape = step, work.shape and Shape.of([work.shape])
             else:
-                self._to_coordinator(Ready(*self._address, step))
+                self._to_coordinator(Ready(*self._address, step, work.shape))
 
     def _await_unit(self, source: str, first: int) -> Unit:
         while (unit := self._feed.unit(source, first)) is None:
@@ -236,8 +241,8 @@ class SupervisedBackend(Backend):
                         self._snapshotter.on_spare(spare)
                     case Agreed(position):
                         self.position = position
-                    case Go(step):
-                        self._permitted = step
+                    case Go(step, shape):
+                        self._permitted, self._shape = step, shape
                     case Halt():
                         self._halting = True
                     case TakeSnapshot():

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..ledger.protocol import Grant, Read, Released, Withdrew
-from ..loop.batches import Staged, Stager, Unit
+from ..loop.batches import Staged, Stager
+from ..loop.work import Unit, Work, group_in, share_in
 from ..phases import Phase
 from ..runtime.link import Link
-from ..schedule import TRAINING, Position, split
-from ..slots.handle import Runs
+from ..schedule import TRAINING, Position
 from .protocol import Appointment
 
 _READS_AHEAD = 3
@@ -18,18 +18,6 @@ _STAGED_AHEAD = 2
 _THREADED_FROM_BYTES = 1 << 19  # Handing a smaller unit to a thread costs more than copying it.
 
 Key = tuple[str, int]
-
-
-def part_of(runs: Runs, skip: int, count: int) -> Runs:
-    """The slots of `count` samples, after the first `skip`."""
-    part = []
-    for slot, size in runs:
-        taken = min(size - skip, count)
-        if taken > 0:
-            part.append((slot + skip, taken))
-            count -= taken
-        skip = max(skip - size, 0)
-    return tuple(part)
 
 
 class Feed:
@@ -45,6 +33,9 @@ class Feed:
         self._thread = ThreadPoolExecutor(1, "preparation")
         self._asked_step = assignment.position.step
         self._withdrawn = False
+        self._epoch = assignment.position.cursor.epoch * assignment.is_streamed
+        self._shares: dict[int, Work] = {}
+        """By their first ID."""
         self._units: dict[Key, Unit] = {}
         self._waiting: dict[Key, Unit] = {}
         self._staged: dict[Key, Future[Staged]] = {}
@@ -66,10 +57,16 @@ class Feed:
         steps = range(self._asked_step + 1, last + 1)
         self._asked_step += len(steps)
         shares = map(self._share, steps)
-        self._send(*(Read(*self._address, TRAINING, ids.start, len(ids)) for ids in shares))
+        self._send(*(Read(*self._address, TRAINING, i.start, len(i), self._epoch) for i in shares))
 
-    def first_id(self, step: int) -> int:
-        return self._share(step).start
+    def work(self, step: int) -> Work | None:
+        """The rank's share of the step, once it is granted."""
+        return self._shares.get(self._share(step).start)
+
+    def end_epoch(self, step: int) -> None:
+        """What a stream has granted beyond this step is of the epoch that has ended."""
+        self.forget(self._asked_step)
+        self._asked_step, self._epoch = step, self._epoch + 1
 
     def _share(self, step: int) -> range:
         return self._batches.share(step, self._assignment.ranks, self._rank)
@@ -77,11 +74,11 @@ class Feed:
     def forget(self, step: int) -> None:
         """Stops reading the slots of the steps up to this one, which a commit may then free."""
         end = self._batches.end(step)
-        for key in [key for key in self._units if key[0] == TRAINING and key[1] < end]:
-            del self._units[key]
-            self._waiting.pop(key, None)
-            if unused := self._staged.pop(key, None):
-                unused.result()
+        for first in [first for first in self._shares if first < end]:
+            for unit in self._shares.pop(first).units:
+                self._waiting.pop((TRAINING, unit.first), None)
+                if unused := self._staged.pop((TRAINING, unit.first), None):
+                    unused.result()
         self._top_up()
 
     def expect_groups(self, phase: int, source: str, groups: Iterable[range]) -> None:
@@ -96,22 +93,26 @@ class Feed:
         return dropped
 
     def on_grant(self, grant: Grant) -> None:
-        ids = range(grant.first, grant.first + grant.count)
-        if grant.source == TRAINING and self._withdrawn:
+        ring = self._stager.ring
+        if grant.source != TRAINING:
+            units = [group_in(grant, ring, self._assignment)]
+            self._units[grant.source, grant.first] = units[0]
+        elif self._withdrawn or (grant.items and grant.items.epoch < self._epoch):
             return
-        for part in split(ids, self._assignment.microbatch if grant.source == TRAINING else None):
-            runs = part_of(grant.runs, part.start - ids.start, len(part))
-            unit = self._units[grant.source, part.start] = Unit(grant.source, part, runs)
-            if len(part) * self._slot_bytes >= self._threaded_from:
-                self._waiting[grant.source, part.start] = unit
+        else:
+            self._shares[grant.first] = share_in(grant, ring, self._assignment)
+            units = self._shares[grant.first].units
+        for unit in units:
+            if len(unit.keys) * self._slot_bytes >= self._threaded_from:
+                self._waiting[unit.source, unit.first] = unit
         self._top_up()
 
     def unit(self, source: str, first: int) -> Unit | None:
-        """The unit that starts at this sample, once it is granted."""
+        """The evaluation group that starts at this sample, once it is granted."""
         return self._units.get((source, first))
 
     def take(self, unit: Unit) -> Staged:
-        key = unit.source, unit.ids.start
+        key = unit.source, unit.first
         self._waiting.pop(key, None)
         future = self._staged.pop(key, None)
         self._top_up()
@@ -122,8 +123,11 @@ class Feed:
         return staged
 
     def _top_up(self) -> None:
-        while self._waiting and len(self._staged) < _STAGED_AHEAD:
-            key = next(iter(self._waiting))
+        # Training units may wait through an unannounced evaluation, and must not hold it up.
+        while self._waiting:
+            key = next((key for key in self._waiting if key[0]), next(iter(self._waiting)))
+            if sum(bool(other[0]) == bool(key[0]) for other in self._staged) >= _STAGED_AHEAD:
+                return
             self._staged[key] = self._thread.submit(self._stage, self._waiting.pop(key))
 
     def _stage(self, unit: Unit) -> Staged:
@@ -135,7 +139,7 @@ class Feed:
         return staged
 
     def _release(self, unit: Unit) -> None:
-        self._send(Released(*self._address, unit.source, unit.ids.start, len(unit.ids)))
+        self._send(Released(*self._address, unit.source, unit.first, len(unit.keys)))
 
     def _ask_for_group(self) -> None:
         if self._groups:

@@ -1,29 +1,29 @@
-"""The loop's backend under `--inline`: it loads each step's samples itself, as a worker would."""
+"""The loop's backend under `--inline`: the ledger and one worker in the loop's own thread."""
 
-import bdb
 import os
+from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any
 
 import threadpoolctl
 import torch
 
 from ..coordinator.protocol import Agreed, Sums, means
+from ..cursor import Bookmark, Shape
 from ..data.datasets import Datasets
-from ..data.sample_seeds import SampleSeeder
-from ..errors import JobError
-from ..job import Job, sample_attempts
-from ..ledger.loads import Errand, next_attempt
-from ..ledger.protocol import BadSample, Substituted
+from ..job import Job
+from ..ledger import protocol as ledger
+from ..ledger.machine import Ledger, Rules
+from ..loader.filling import Filler
+from ..loader.reading import Reading
 from ..loop.backend import Backend
-from ..loop.batches import Staged, Unit
+from ..loop.batches import Staged
 from ..loop.group import Group
 from ..loop.protocol import Assignment, Entered
+from ..loop.work import Unit, Work, group_in, share_in
 from ..phases import Phase
 from ..runtime.descriptors import Descriptor, shared_memory
-from ..runtime.errors import Fault
 from ..runtime.vitals import Vitals
-from ..schedule import TRAINING, Position, split
+from ..schedule import TRAINING, Portion
 from ..slots.handle import RingHandle
 from ..slots.ring import Ring
 from ..state import snapshot
@@ -37,47 +37,62 @@ class InlineBackend(Backend):
         job: Job,
         datasets: Datasets,
         assignment: Assignment,
+        rules: Rules,
         saved: Descriptor | None,
         report: Callable[[object], None],
+        find: Callable[[Bookmark], Bookmark | None],
     ) -> None:
-        slots = max(job.batch_size, job.evaluation.batch_size if job.evaluation else 0)
-        handle = RingHandle(shared_memory("slots"), shared_memory("spill"), slots, _SLOT_BYTES)
-        os.ftruncate(handle.memory.fileno(), slots * _SLOT_BYTES)
+        memories = shared_memory("slots"), shared_memory("spill")
+        os.ftruncate(memories[0].fileno(), rules.slots * _SLOT_BYTES)
+        ring = Ring(RingHandle(*memories, rules.slots, _SLOT_BYTES))
         vitals, losses = Vitals(), shared_memory("losses")
         group = Group(0, 1, assignment.cuda, None, vitals)
-        super().__init__(job, assignment, group, Ring(handle), vitals, saved, losses)
-        self._datasets = datasets
+        super().__init__(job, assignment, group, ring, vitals, saved, losses)
         self._report = report
         self._thread_pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        self._units: dict[int, Unit] = {}
-        self._seeder = SampleSeeder()
+        whole = Portion(rules.batch_size, 0, rules.batch_size)
+        self._filler = Filler(Reading(datasets, Vitals()), ring, whole, report, find)
+        self._errors: dict[ledger.BadSample, BaseException] = {}
+        self._filler.on_error = self._errors.__setitem__
+        self._ledger = Ledger(rules)
+        self._loads: deque[ledger.Load | ledger.Advance] = deque()
+        self._answer: ledger.Grant | ledger.Stuck | None = None
+        self._shape: Shape | None = None
+        if datasets.bundles:
+            datasets.bundles.begin_at(self.position.cursor)
+        self._tell(ledger.Hired(0), ledger.Parked(0, False))
+        self._rewind()
 
     def enter(self, entered: Entered) -> None:
         self._report(entered)
 
-    def await_step(self, step: int) -> None:
+    def await_step(self, step: int) -> Work:
         self.vitals.phase = Phase.LOADING
-        ids = self.assignment.schedule.batches.ids(step)
-        self._load(TRAINING, ids)
-        self._units = {
-            part.start: Unit(TRAINING, part, ((part.start - ids.start, len(part)),))
-            for part in split(ids, self.assignment.microbatch)
-        }
+        ids, epoch = self.assignment.schedule.batches.ids(step), self.position.cursor.epoch
+        grant = self._read(TRAINING, ids, epoch * self.assignment.is_streamed)
+        work = share_in(grant, self.stager.ring, self.assignment)
+        self._shape = work.shape and Shape.of([work.shape])
+        return Work(work.units, self._shape)
 
-    def unit(self, first: int) -> Unit:
-        return self._units[first]
-
-    def microbatch(self, first: int) -> Staged:
-        return self.stager.stage(self._units[first])
+    def microbatch(self, unit: Unit) -> Staged:
+        return self.stager.stage(unit)
 
     def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
         for ids in groups:
-            self._load(source, ids)
-            yield self.stager.stage(Unit(source, ids, ((0, len(ids)),)))
+            grant = self._read(source, ids, self.position.step)
+            staged = self.stager.stage(group_in(grant, self.stager.ring, self.assignment))
+            self._tell(ledger.Released(self._ledger.term, 0, source, ids.start, len(ids)))
+            yield staged
 
     def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
-        self.position = Position(step, evaluation or left, stop or left or self.position.stopping)
-        self._report(Agreed(self.position, evaluation, means(logged)))
+        shape, term = None if evaluation else self._shape, self._ledger.term
+        position = self.position = self.position.after(step, evaluation, stop, left, shape)
+        if not evaluation:
+            self._tell(ledger.Committed(term, step, self.assignment.schedule.is_last(position)))
+        horizon = self.assignment.schedule.horizon(position)
+        self._tell(ledger.Covered(term, step, horizon, position.cursor.epoch))
+        news = (shape.samples, shape.bookmarks) if shape else (None, ())
+        self._report(Agreed(position, evaluation, means(logged), *news))
 
     def report(self, message: object) -> None:
         self._report(message)
@@ -89,37 +104,36 @@ class InlineBackend(Backend):
         if self.kept.proof.is_due(buffer):
             self.kept.proof.check(buffer)
 
-    def _load(self, source: str, ids: range) -> None:
+    def _rewind(self) -> None:
+        position, schedule = self.position, self.assignment.schedule
+        limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
+        self._tell(ledger.Rewound(self._ledger.term + 1, position.step, *limits))
+
+    def _read(self, source: str, ids: range, phase: int) -> ledger.Grant:
+        """Loads are carried out only here, so a debugger meets each sample in its own step."""
+        self._answer = self._answer if isinstance(self._answer, ledger.Stuck) else None
+        self._tell(ledger.Read(self._ledger.term, 0, source, ids.start, len(ids), phase))
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # As in a worker, since it can change a sum's rounding.
         try:
-            write = None
             with self._thread_pools.limit(limits=1):
-                for slot, sample_id in enumerate(ids):
-                    sample = self._sample(Errand(source, sample_id, 1, slot))
-                    write = write or self.stager.ring.writer(source, sample)
-                    write(slot, sample_id, sample)
+                while (answer := self._answer) is None:
+                    self._tell(self._filler.serve(self._loads.popleft()))
         finally:
             torch.set_num_threads(threads)
+        if isinstance(answer, ledger.Grant):
+            return answer
+        self._answer = None
+        self._rewind()  # `evaluate` may catch the error, and read again.
+        error = self._errors[answer.sample]
+        error.add_note(f"while loading {answer.sample.describe(self.assignment.has_bundles)}")
+        raise error
 
-    def _sample(self, errand: Errand) -> Any:
-        source, sample_id, policy = errand.source, errand.first, self.assignment.policy
-        while True:
-            index, seed = next(self._datasets.look_up(source, sample_id, 1, errand.substitute))
-            self._seeder.seed(seed)
-            try:
-                sample = self._datasets.fetcher(source)(sample_id, index, seed)
-            except (JobError, bdb.BdbQuit):
-                raise
-            except Exception as error:
-                error.add_note(f"while loading sample {sample_id} (dataset index {index})")
-                fault = Fault.of(error)
-                failure = BadSample(source, sample_id, index, fault.summary, fault.traceback)
-                rules = sample_attempts(policy), policy.on_bad_sample == "substitute"
-                if (following := next_attempt(errand, failure, *rules)) is None:
-                    raise
-                errand = following
+    def _tell(self, *events: ledger.Event) -> None:
+        for command in (each for event in events for each in self._ledger.handle(event)):
+            if isinstance(command, ledger.Load | ledger.Advance):
+                self._loads.append(command)
+            elif isinstance(command, ledger.Grant | ledger.Stuck):
+                self._answer = self._answer or command
             else:
-                if errand.substitute and errand.original:
-                    self._report(Substituted(errand.original, index))
-                return sample
+                self._report(command)

@@ -66,15 +66,20 @@ class Snapshotter:
         for number in self._buffers.keys() - set(spare.alive):
             self._buffers.pop(number).release()
 
+    def is_awaited(self, position: Position) -> bool:
+        """Whether nothing more is loaded until a snapshot covers this position."""
+        is_at_horizon = self._assignment.schedule.horizon(position) == position.step
+        return is_at_horizon or (self._assignment.is_streamed and position.ends_epoch)
+
     def is_needed(self, position: Position) -> bool:
         """Whether the run cannot go on, or would break a promise, without a snapshot here."""
-        schedule, every = self._assignment.schedule, self._assignment.policy.checkpoint_every
+        every = self._assignment.policy.checkpoint_every
         return position != self.last and (
             self.last is None
             or self.asked
             or position.step - self.last.step >= self._gap
             or position.evaluated
-            or schedule.horizon(position) == position.step
+            or self.is_awaited(position)
             or (every is not None and position.step % every == 0)
         )
 

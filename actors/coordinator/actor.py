@@ -72,6 +72,7 @@ class RankCoordinator(Actor):
     def _form(self, form: Form) -> None:
         connect = self._mailroom.connect
         self._term, self._lone = form.term, form.all_ranks == 1
+        self._schedule = form.schedule
         self._slack_steps = form.slack_steps if self._lone else 0
         self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
         self._ranks = [connect("a rank", end, (Agreed, Go, Halt)) for end in form.ranks]
@@ -107,5 +108,6 @@ class RankCoordinator(Actor):
             position = command.position
             self._agreed += 1
             if not command.evaluation:
-                mailroom.post(self._ledger, Committed(self._term, position.step, position.stopping))
+                is_last = self._schedule.is_last(position)
+                mailroom.post(self._ledger, Committed(self._term, position.step, is_last))
             mailroom.post(mailroom.parent, command)

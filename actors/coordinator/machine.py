@@ -8,6 +8,9 @@ Invariants:
 - An illegal event raises and changes nothing. A stale one is ignored.
 """
 
+import attrs
+
+from ..cursor import Shape
 from ..schedule import Position
 from .protocol import (
     Agreed,
@@ -31,7 +34,8 @@ class Coordinator:
         self.position = position
         self.granted = position.step
         self._finished: dict[int, Finished] = {}
-        self._ready: set[int] = set()
+        self._shape: Shape | None = None
+        self._ready: dict[int, Shape | None] = {}
         """The ranks that have asked to begin the step after the last one granted."""
         self._halting = self._halted = False
 
@@ -52,7 +56,7 @@ class Coordinator:
                 if rank not in range(self.ranks) or step != following:
                     raise IllegalMove(f"rank {rank} is ready for step {step}, not {following}")
                 if step > self.granted:
-                    self._ready.add(rank)
+                    self._ready[rank] = event.share
             case HaltAsked():
                 self._halting = True
         if self.granted <= self.position.step:
@@ -72,11 +76,14 @@ class Coordinator:
 
     def _agree(self) -> Agreed:
         events = [self._finished.pop(rank) for rank in range(self.ranks)]
-        left = any(event.left for event in events)
-        stopping = left or self.position.stopping or any(event.stop for event in events)
-        self.position = Position(events[0].step, events[0].evaluation or left, stopping)
+        step, evaluation, shape = events[0].step, events[0].evaluation, events[0].shape
+        shape = None if evaluation else shape or self._shape
+        stop, left = any(event.stop for event in events), any(event.left for event in events)
+        self.position = self.position.after(step, evaluation, stop, left, shape)
         logged = means(add_up(event.logged for event in events))
-        return Agreed(self.position, events[0].evaluation, logged)
+        if shape is None:
+            return Agreed(self.position, evaluation, logged)
+        return Agreed(self.position, evaluation, logged, shape.samples, shape.bookmarks)
 
     def _between_steps(self) -> list[Command]:
         if self._halting:
@@ -85,8 +92,10 @@ class Coordinator:
         following = self.position.step + 1
         if len(self._ready) == self.ranks and not self.position.stopping and not self._finished:
             self.granted = following
+            shares = list(filter(None, self._ready.values()))
             self._ready.clear()
-            return [Go(following)]
+            self._shape = Shape.of(shares) if shares else None
+            return [Go(following, self._shape and attrs.evolve(self._shape, bookmarks=()))]
         return []
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import attrs
 
+from ..cursor import Bookmark, Shape
 from ..ledger.protocol import Covered
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
-from ..schedule import Position
+from ..schedule import Position, Schedule
 
 Sums = dict[str, tuple[float, int]]
 """Logged numbers, as (sum, count) by name."""
@@ -42,6 +43,8 @@ class Finished:
     stop: bool = False
     left: bool = False
     """It broke out of the loop, so that no evaluation can follow."""
+    shape: Shape | None = None
+    """From a lone rank, which has not said that it was ready."""
 
 
 @attrs.frozen(slots=False)
@@ -51,6 +54,8 @@ class Ready:
     term: int
     rank: int
     step: int
+    share: Shape | None = None
+    """None where every step is known to be full."""
 
 
 @attrs.frozen
@@ -69,11 +74,14 @@ class Agreed:
     evaluation: bool
     """It was an evaluation that they finished, not a step."""
     logged: dict[str, float]
+    samples: int | None = None
+    bookmarks: tuple[Bookmark, ...] = ()
 
 
 @attrs.frozen(slots=False)
 class Go:
     step: int
+    shape: Shape | None = None
 
 
 @attrs.frozen
@@ -93,6 +101,7 @@ class Form:
     slack_steps: int
     """How many steps a lone rank can take before it needs anything to have heard of them."""
     all_ranks: int
+    schedule: Schedule
     envoy: Descriptor | None = None
     relays: bool = False
     """Another host's coordinator decides, and this one only passes messages on."""

@@ -6,35 +6,46 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
+from ..cursor import filled_before
 from ..errors import JobError
 from ..job import Job, check_dataset, is_factory
+from ..loaders import is_stream
 from ..plugins import GroupedFactory
 from ..schedule import TRAINING
 from .batching import Batching, is_batched
+from .bundles import Bundles
 from .generators import noting_unseeded
+from .iterables import LaneSource
+from .lane import as_worker
 from .lengths import Lengths
 from .order import permute
-from .sampling import Sampling
-from .seeds import Words, derive, scramble, seed_generators
+from .sampling import EqualEpochs, Sampling
+from .seeds import derive, scramble, seed_generators
 from .source import Epochs, SampleSource
 from .wrappers import overlap, with_epochs
 
+EMPTY = -1  # The index at a place that has no sample.
 _BLOCK = 4096  # IDs are looked up this many at a time.
 
 Fetch = Callable[[int, int, int], Any]
 """Makes a sample from its ID, its dataset index and its seed."""
 
 
+def _declared(job: Job, source: str) -> Any:
+    return job.evaluation.sets[source] if source and job.evaluation else job.data
+
+
 def build(job: Job, source: str) -> Any:
-    data = job.evaluation.sets[source] if source and job.evaluation else job.data
+    data = _declared(job, source)
     if is_factory(data):
         seed_generators(derive(job.seed, "dataset", source))
         with noting_unseeded():
             data = data()
         if isinstance(data, GroupedFactory):
             raise JobError("give tenure.Streams as the data itself, not a function that returns it")
-        check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data)
+        check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data, True)
     return data
 
 
@@ -42,12 +53,24 @@ def _length(dataset: Any) -> int | None:
     return len(dataset) if hasattr(type(dataset), "__len__") else None
 
 
+def _build_in_worker(job: Job, source: str) -> Any:
+    """A function that makes a stream may ask for its worker info at once."""
+    if (lanes := job._spec_of(source).lanes) is None:
+        return build(job, source)
+    with as_worker(0, lanes, job.seed, None):
+        return build(job, source)
+
+
 class Datasets:
     def __init__(self, job: Job, warn: Callable[[str], None] = lambda text: None) -> None:
-        self._job = job
+        self.job = job
         names = [TRAINING, *(job.evaluation.sets if job.evaluation else ())]
-        self.by_source = {name: build(job, name) for name in names}
-        self._sizes = {name: _length(data) for name, data in self.by_source.items()}
+        built = {name: _build_in_worker(job, name) for name in names}
+        self.streams = {n: self._stream(n, data) for n, data in built.items() if is_stream(data)}
+        self.by_source = {name: data for name, data in built.items() if name not in self.streams}
+        self._check_kinds()
+        self._initialise_workers()
+        self._sizes = {name: _length(self.by_source.get(name)) for name in names}
         origins: dict[int, tuple[Any, bytes]] = {}
         self._has_streams = isinstance(job.data, GroupedFactory)
         self._sources = {name: SampleSource(data, origins) for name, data in self.by_source.items()}
@@ -56,7 +79,7 @@ class Datasets:
             for name, source in self._sources.items()
             if is_batched(source.dataset) and job._spec_of(name).augment is None
         }
-        self._epochs = Epochs(self.by_source[TRAINING], job.seed)
+        self._epochs = Epochs(self.by_source.get(TRAINING), job.seed)
         self._with_epochs = {
             name
             for name, data in self.by_source.items()
@@ -64,8 +87,15 @@ class Datasets:
         }
         self._block = functools.lru_cache(maxsize=4)(self._look_up_block)
         self._epoch_length, order = self._sizes[TRAINING], ""
-        if job.sampler:
-            sampling = Sampling(job.sampler, self.by_source[TRAINING], self._epochs, job.seed)
+        self.bundles: Bundles | None = None
+        if job.batch_sampler:
+            self.bundles = Bundles(job, built[TRAINING], self._epoch_length, self._epochs)
+            self._epoch_length, order = None, self.bundles.order
+        elif TRAINING in self.streams:
+            order = f"a stream in {self.streams[TRAINING].lanes} lanes"
+        elif job.sampler:
+            read = EqualEpochs(self._epoch_length)
+            sampling = Sampling(job.sampler, built[TRAINING], self._epochs, job.seed, read)
             self._sampled = functools.lru_cache(maxsize=2)(sampling.indices)
             self._epoch_length = len(self._sampled(0))
             order = hashlib.sha256(self._sampled(0).tobytes()).hexdigest()[:16]
@@ -74,12 +104,14 @@ class Datasets:
             groups = {"+".join(names): n for names, n in self.by_source[TRAINING].groups.items()}
             order = f"{order} {'shuffled' if job.shuffle else 'sequential'} {groups}".strip()
         sizes = self._sizes[TRAINING], self._epoch_length
-        self.lengths = Lengths(*sizes, order, self._set_sizes(), groups, tuple(self._overlaps()))
+        lanes = {name: stream.lanes for name, stream in self.streams.items()}
+        warnings = tuple(self._overlaps())
+        self.lengths = Lengths(*sizes, order, self._set_sizes(), groups, warnings, lanes)
 
     def fetcher(self, source: str) -> Fetch:
-        dataset, recipe = self.by_source[source], self._job._spec_of(source).augment
+        dataset, recipe = self.by_source[source], self.job._spec_of(source).augment
         if source == TRAINING and self._has_streams:
-            period, seed = self._period(source) or 1, self._job.seed if self._job.shuffle else None
+            period, seed = self._period(source) or 1, self.job.seed if self.job.shuffle else None
             return lambda sample_id, index, _: dataset.draw(index, sample_id // period, seed)
         load, has_epochs = self._sources[source].load, source in self._with_epochs
 
@@ -120,8 +152,31 @@ class Datasets:
             yield from zip(indices, self._seeds(source, first, len(indices)), strict=True)
             first, count = first + len(indices), count - len(indices)
 
+    def _stream(self, source: str, built: Any) -> LaneSource:
+        job, again = self.job, functools.partial(build, self.job, source)
+        seed = derive(job.seed, "lane", source)
+        return LaneSource(job._spec_of(source), _declared(job, source), again, built, seed)
+
+    def _check_kinds(self) -> None:
+        job = self.job
+        if TRAINING in self.streams and (job.sampler or job.batch_sampler):
+            raise JobError("a stream has no indices, so it takes no sampler and no batch_sampler")
+        if job.lanes and TRAINING not in self.streams:
+            raise JobError("Job's lanes is for streams, and its data has __getitem__")
+        if job.batch_sampler and isinstance(job.data, GroupedFactory):
+            raise JobError("tenure.Streams orders its own samples, so it takes no batch_sampler")
+
+    def _initialise_workers(self) -> None:
+        """Every worker is shown as the only one, so that no sample depends on which it is."""
+        for name, dataset in self.by_source.items():
+            if worker_init := self.job._spec_of(name)._habits.worker_init:
+                with as_worker(0, 1, self.job.seed, dataset):
+                    worker_init(0)
+
     def _epoch(self, source: str, sample_id: int) -> int:
         """An evaluation set that shares the training set's parent always sees epoch 0."""
+        if self.bundles and source == TRAINING:
+            return self.bundles.epoch(sample_id)
         period = self._period(source)
         return sample_id // period if period else 0
 
@@ -130,7 +185,7 @@ class Datasets:
             return
         self._epochs.enter(epoch)
         was, now = self._sizes[source], _length(self.by_source[source])
-        if was != now and not self._job.sampler:
+        if was != now and not (self.job.sampler or self.bundles):
             raise JobError(
                 f"set_epoch({epoch}) changed the dataset's length from {was} to {now}; every "
                 "epoch must have the same length"
@@ -138,7 +193,7 @@ class Datasets:
 
     def _overlaps(self) -> Iterator[str]:
         for name, data in self.by_source.items():
-            if name != TRAINING and (shared := overlap(self.by_source[TRAINING], data)):
+            if name != TRAINING and (shared := overlap(self.by_source.get(TRAINING), data)):
                 yield (
                     f"the training set and the evaluation set {name!r} overlap: {shared:,} of its "
                     f"{len(data):,} samples are trained on. Each set is built under a seed of its "
@@ -150,34 +205,47 @@ class Datasets:
         """How many IDs an epoch has."""
         if source != TRAINING or self._epoch_length is None:
             return None
-        return self._epoch_length - self._epoch_length % self._job.batch_size
+        length, places = self._epoch_length, self.job._places
+        return length - length % (places if self.job.drop_last else -places)
 
     def _seeds(self, source: str, first: int, count: int) -> list[int]:
         ids = np.arange(first, first + count, dtype=np.uint64)
-        seeds: list[int] = scramble(ids, derive(self._job.seed, "sample", source)).tolist()
+        seeds: list[int] = scramble(ids, derive(self.job.seed, "sample", source)).tolist()
         return seeds
 
-    def _look_up_block(self, source: str, epoch: int, block: int) -> Words:
-        job, period, start = self._job, self._period(source), block * _BLOCK
-        places = np.arange(start, min(start + _BLOCK, period or start + _BLOCK), dtype=np.uint64)
+    def _look_up_block(self, source: str, epoch: int, block: int) -> npt.NDArray[np.int64]:
+        job, period, start = self.job, self._period(source), block * _BLOCK
+        places = np.arange(start, min(start + _BLOCK, period or start + _BLOCK))
+        length = self._epoch_length or 0
+        is_empty = np.zeros(len(places), bool)
+        if period and period > length:
+            full = period - job._places
+            short = places >= full
+            spread: Any = functools.partial(filled_before, places=job._places, count=length - full)
+            before = spread(places[short] - full)
+            is_empty[short] = before == spread(places[short] - full + 1)
+            places[short] = np.minimum(full + before, length - 1)
+        indices = places.astype(np.uint64)
         if period and job.sampler:
-            return self._sampled(epoch)[places]
-        if period and job.shuffle:
-            return permute(places, self._epoch_length or 0, derive(job.seed, "order", epoch))
-        return places
+            indices = self._sampled(epoch)[indices]
+        elif period and job.shuffle:
+            indices = permute(indices, length, derive(job.seed, "order", epoch))
+        return np.where(is_empty, EMPTY, indices.astype(np.int64))
 
     def _substitute(self, source: str, sample_id: int, depth: int) -> tuple[int, int]:
-        seed = derive(self._job.seed, "substitute", source, sample_id, depth)
+        seed = derive(self.job.seed, "substitute", source, sample_id, depth)
         period, size = self._period(source), self._sizes[source]
         if period:  # From the same epoch's samples, so that a sampler's choice is respected.
             other = sample_id - sample_id % period + derive(seed) % period
-            return next(self.look_up(source, other, 1))[0], seed
+            while (index := next(self.look_up(source, other, 1))[0]) == EMPTY:
+                other -= 1
+            return index, seed
         return derive(seed) % (size or sample_id + _BLOCK), seed
 
-    def _set_sizes(self) -> dict[str, int]:
+    def _set_sizes(self) -> dict[str, int | None]:
         sets = {name: size for name, size in self._sizes.items() if name != TRAINING}
         for name, size in sets.items():
-            if not size:
+            if not size and name not in self.streams:
                 flaw = "has no __len__" if size is None else "is empty"
                 raise JobError(f"the evaluation set {name!r} {flaw}")
-        return {name: size for name, size in sets.items() if size}
+        return sets

@@ -1,16 +1,20 @@
 """A digest that depends on a value alone. A pickle's depends on what is shared within it too."""
 
 import hashlib
+import marshal
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from .packing import Bytes, bytes_of
 
 _DEEPEST = 32
+_ATOMS = frozenset((int, float, bool, str, type(None)))
+_WHEREABOUTS = ("__url__", "__local_path__")  # WebDataset's. A moved shard has the same items.
 
 
 def digest(value: Any) -> str:
@@ -18,6 +22,38 @@ def digest(value: Any) -> str:
     for piece in _pieces(value, ()):
         total.update(piece)
     return total.hexdigest()
+
+
+def checksum(item: Any) -> int:
+    """Quick enough for every item of a stream. Checkpoints hold these, so it must not change."""
+    total = xxhash.xxh3_64()
+    _add(total.update, item)
+    return total.intdigest()
+
+
+def _add(update: Callable[[Any], None], value: Any) -> None:
+    kind = type(value)
+    if kind is torch.Tensor:
+        try:
+            value, kind = value.numpy(), np.ndarray
+        except (TypeError, RuntimeError):  # NumPy has no such type or layout.
+            return update(digest(value).encode())
+    if kind is np.ndarray and value.dtype.kind in "biufc":
+        update(value if value.flags.c_contiguous else value.copy())
+    elif kind is bytes:
+        update(value)
+    elif kind in _ATOMS or (kind is list and _ATOMS.issuperset(map(type, value))):
+        update(marshal.dumps(value, 2))  # Later versions record what is shared.
+    elif kind is dict:
+        for key, part in value.items():
+            if key not in _WHEREABOUTS:
+                _add(update, key)
+                _add(update, part)
+    elif kind is tuple or kind is list:
+        for part in value:
+            _add(update, part)
+    else:
+        update(digest(value).encode())
 
 
 def contents(leaf: torch.Tensor | np.ndarray[Any, Any]) -> Bytes:
@@ -31,7 +67,9 @@ def _pieces(value: Any, above: tuple[int, ...]) -> Iterator[bytes | memoryview]:
     yield type(value).__name__.encode()
     if isinstance(value, int):
         yield hex(value).encode()  # Python refuses to write a very long one in decimal.
-    elif isinstance(value, str | bytes | float | complex | np.generic | None):
+    elif isinstance(value, bytes):
+        yield from (hex(len(value)).encode(), value)
+    elif isinstance(value, str | float | complex | np.generic | None):
         yield ascii(value).encode()
     elif isinstance(value, torch.Tensor):
         yield from _tensor_pieces(value)

@@ -114,6 +114,14 @@ def is_unseeded(generator: Any) -> bool:
     return isinstance(entropy, int) and entropy in _entropies
 
 
+def inherit_unseeded(original: object, made: object) -> None:
+    """For a deep copy. NumPy's generators bring the sign along by themselves."""
+    pairs = zip(find_generators(original).values(), find_generators(made).values(), strict=False)
+    for old, new in pairs:
+        if isinstance(old, random.Random) and old in _unseeded:
+            _unseeded.add(new)
+
+
 def global_generators() -> tuple[Any, ...]:
     return torch.default_generator, np.random.mtrand._rand, random.seed.__self__  # type: ignore[attr-defined]
 

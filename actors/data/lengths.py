@@ -10,7 +10,10 @@ class Lengths:
     """Samples per epoch, the remainder included."""
     order: str
     """A digest of the sampler's first epoch, and how streams are grouped."""
-    sets: dict[str, int]
+    sets: dict[str, int | None]
+    """A streamed set's size is not known."""
     groups: dict[str, int] = attrs.Factory(dict)
     """The length of each pairing group of streams."""
     warnings: tuple[str, ...] = attrs.field(default=(), eq=False)
+    lanes: dict[str, int] = attrs.Factory(dict)
+    """Of each source that is a stream."""

@@ -6,7 +6,7 @@ the earlier epochs are drawn again.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -21,16 +21,24 @@ _REMEMBERED = 4
 States = list[Any]
 
 
-class Sampling:
+Drawn = TypeVar("Drawn")
+
+
+class Sampling(Generic[Drawn]):
     def __init__(
-        self, sampler: Callable[[int, Any], Any], dataset: Any, epochs: Epochs, seed: int
+        self,
+        sampler: Callable[[int, Any], Any],
+        dataset: Any,
+        epochs: Epochs,
+        seed: int,
+        read: Callable[[int, Any], Drawn],
     ) -> None:
+        """`read(epoch, given)` checks what the sampler has returned, and reads all of it."""
         self._sampler = sampler
         self._dataset = dataset
         self._epochs = epochs
         self._seed = seed
-        self._size = len(dataset) if hasattr(type(dataset), "__len__") else None
-        self._length: int | None = None
+        self._read = read
         found = find_generators((sampler, dataset))
         self._generators = list(found.values())
         with preserved(self._generators):
@@ -40,7 +48,7 @@ class Sampling:
             self._first: States = list(map(get_state, self._generators))
         self._starts: dict[int, States] = {}
 
-    def indices(self, epoch: int) -> Words:
+    def indices(self, epoch: int) -> Drawn:
         known = max((at for at in self._starts if at <= epoch), default=0)
         states = self._starts.get(known, self._first)
         indices, after = self._draw(epoch, states)
@@ -59,32 +67,47 @@ class Sampling:
         """False for a sampler that seeds its generators, and so ends alike from any state."""
         return digest(self._draw(epoch, after)[1]) != digest(after)
 
-    def _draw(self, epoch: int, states: States) -> tuple[Words, States]:
+    def _draw(self, epoch: int, states: States) -> tuple[Drawn, States]:
         self._epochs.enter(epoch)
         self._epochs.current = None  # The sampler may set another.
         with preserved(self._generators):
             for generator, state in zip(self._generators, states, strict=True):
                 set_state(generator, state)
             seed_generators(derive(self._seed, "sampler", epoch))
-            indices = self._checked(epoch, self._sampler(epoch, self._dataset))
+            indices = self._read(epoch, self._sampler(epoch, self._dataset))
             return indices, list(map(get_state, self._generators))
 
-    def _checked(self, epoch: int, given: Any) -> Words:
+
+class EqualEpochs:
+    """Reads a sampler's indices."""
+
+    def __init__(self, size: int | None) -> None:
+        self._size = size
+        self._length: int | None = None
+
+    def __call__(self, epoch: int, given: Any) -> Words:
         if given is None or isinstance(given, int):
             raise JobError(f"the sampler must return an epoch's indices, not {given!r}")
-        indices, size = (
-            np.asarray(given if hasattr(given, "__array__") else list(given)),
-            self._size,
-        )
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise JobError(f"the sampler must return whole numbers, not {indices[:3].tolist()}")
-        if self._length not in (None, len(indices)):
+        given = given if hasattr(given, "__array__") else list(given)
+        if len(given) and np.ndim(given[0]):
             raise JobError(
-                f"the sampler gave {len(indices)} indices for epoch {epoch}, but "
+                "the sampler must return whole numbers, but it returns lists of them; give it as "
+                "Job's batch_sampler, in place of sampler and batch_size"
+            )
+        if self._length not in (None, len(given)):
+            raise JobError(
+                f"the sampler gave {len(given)} indices for epoch {epoch}, but "
                 f"{self._length} for epoch 0; every epoch must have the same length"
             )
-        self._length = len(indices)
-        outside = indices[(indices < 0) | (indices >= (np.inf if size is None else size))]
-        if outside.size:
-            raise JobError(f"the sampler gave index {outside[0]} for a dataset of {size} samples")
-        return indices.astype(np.uint64)
+        self._length = len(given)
+        return checked_indices("sampler", given, self._size)
+
+
+def checked_indices(name: str, given: Any, size: int | None) -> Words:
+    indices = np.asarray(given)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise JobError(f"the {name} must return whole numbers, not {indices[:3].tolist()}")
+    outside = indices[(indices < 0) | (indices >= (np.inf if size is None else size))]
+    if outside.size:
+        raise JobError(f"the {name} gave index {outside[0]} for a dataset of {size} samples")
+    return indices.astype(np.uint64)

@@ -8,7 +8,7 @@ from ..runtime.link import Link
 from ..schedule import Portion
 from .machine import Ledger, Rules
 from .portion import PortionLedger, by_id
-from .protocol import LEDGER, Grant, Hire, Hired, Inspect, Load, Rewind, WorkerLost
+from .protocol import LEDGER, Advance, Grant, Hire, Hired, Inspect, Load, Rewind, WorkerLost
 from .view import view
 
 
@@ -27,9 +27,9 @@ class LedgerOwner(Actor):
         match message:
             case Inspect():
                 return by_id(view(self._ledger, time.monotonic()), self._portion)
-            case Hire(worker, end):
-                self._workers[worker] = mailroom.connect("a worker", end, (Load,))
-                self._apply(Hired(worker))
+            case Hire(worker, seat, end):
+                self._workers[worker] = mailroom.connect("a worker", end, (Load, Advance))
+                self._apply(Hired(worker, seat))
             case WorkerLost(worker):
                 if worker in self._workers:
                     for loaded in mailroom.disconnect(self._workers[worker]):
@@ -51,7 +51,7 @@ class LedgerOwner(Actor):
 
     def _apply(self, event: Any) -> None:
         for command in self._ledger.handle(event, time.monotonic()):
-            if isinstance(command, Load):
+            if isinstance(command, Load | Advance):
                 self._mailroom.post(self._workers[command.worker], command)
             elif isinstance(command, Grant):
                 self._mailroom.post(self._readers[command.reader], command)

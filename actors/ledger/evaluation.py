@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..slots.handle import Runs
+from ..slots.handle import runs_of
 from .loads import Errand, Loads
 from .protocol import Grant, IllegalMove, Read, Released
 from .slots import Slots
@@ -56,7 +56,7 @@ class EvaluationTable:
             return False
         self.placed.append(self.queued.popleft())
         most = self._loads.size(read.source, read.count)
-        for first, count in _consecutive(missing):
+        for first, count in runs_of(missing):
             while count:
                 slot, size = self._slots.take(min(count, most))
                 self._loads.queue.append(Errand(read.source, first, size, slot))
@@ -76,7 +76,7 @@ class EvaluationTable:
                 granted = [self.cells[read.source, n] for n in _ids(read)]
                 for cell in granted:
                     cell.readers += 1
-                runs = _consecutive([cell.slot for cell in granted])
+                runs = runs_of([cell.slot for cell in granted])
                 yield Grant(read.reader, read.source, read.first, read.count, runs)
 
     def on_released(self, event: Released) -> None:
@@ -124,13 +124,3 @@ class EvaluationTable:
         cell = self.cells[source, n]
         if not cell.claims and self._slots.ready[cell.slot]:
             self._slots.give_back(self.cells.pop((source, n)).slot, 1)
-
-
-def _consecutive(numbers: list[int]) -> Runs:
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and sum(runs[-1]) == number:
-            runs[-1][1] += 1
-        else:
-            runs.append([number, 1])
-    return tuple((first, count) for first, count in runs)

@@ -27,6 +27,7 @@ class Errand:
     substitute: int = 0
     attempts: int = 0
     original: BadSample | None = None
+    replaced: tuple[int, ...] = ()
 
     def part(self, first: int, end: int) -> "Errand":
         slot = self.slot + first - self.first
@@ -45,13 +46,19 @@ def next_attempt(
     errand = _failed(errand, failure)
     if errand.attempts < attempts:
         return errand
-    if substitute and errand.substitute < MOST_SUBSTITUTES:
-        return attrs.evolve(errand, substitute=errand.substitute + 1, attempts=0)
+    if substitute and failure.lane is None and errand.substitute < MOST_SUBSTITUTES:
+        replaced = *errand.replaced, failure.index
+        return attrs.evolve(errand, substitute=len(replaced), attempts=0, replaced=replaced)
     return None
 
 
 class Loads:
-    def __init__(self, attempts: int, substitute: bool) -> None:
+    def __init__(self, attempts: int, substitute: bool, lanes: dict[str, int]) -> None:
+        """`lanes` has the count of each streamed evaluation set, whose groups take turns."""
+        self.seats = 1
+        self._lanes = lanes
+        self._seated: dict[int, int] = {}
+        self._homes: dict[str, dict[int, int]] = {}
         self.attempts = attempts
         self._substitute = substitute
         self.queue: deque[Errand] = deque()
@@ -62,10 +69,35 @@ class Loads:
         self._with_room: list[dict[int, None]] = [{} for _ in range(_LOADS_IN_HAND)]
         self._sample_s: dict[str, float] = {}
 
-    def hire(self, worker: int) -> None:
+    def hire(self, worker: int, seat: int) -> None:
         if worker in self.in_hand:
             raise IllegalMove(f"worker {worker} is hired already")
         self.in_hand[worker] = deque()
+        self._seated[seat] = worker
+
+    def home(self, source: str, lane: int) -> int | None:
+        """The worker that reads a lane, if it is there. Any other would have to catch up first."""
+        homes = self._homes.setdefault(source, {})
+        number = homes.setdefault(lane, len(homes))
+        worker = self._seated.get(number % self.seats) if self.seats else None
+        return worker if worker in self.active else None
+
+    def assign_to_lanes(self) -> Iterator[Load]:
+        """Takes the groups of streamed sets out of the queue, if their workers are there."""
+        for errand in [errand for errand in self.queue if errand.source in self._lanes]:
+            worker = self.home(errand.source, errand.first % self._lanes[errand.source])
+            if worker is not None:
+                self.queue.remove(errand)
+                yield self.assign(errand, worker)
+
+    def next_for_anyone(self) -> Errand | None:
+        errand = next((each for each in self.queue if each.source not in self._lanes), None)
+        if errand:
+            self.queue.remove(errand)
+        return errand
+
+    def note_speed(self, source: str, sample_s: float) -> None:
+        self._sample_s[source] = (sample_s + self._sample_s.get(source, sample_s)) / 2
 
     def park(self, worker: int, parked: bool) -> None:
         if worker in self.in_hand:
@@ -83,13 +115,12 @@ class Loads:
         worthwhile = min(total // 2, int(_SHORTEST_LOAD_S / sample_s))
         return max(1, min(max(fair, worthwhile), int(_LOAD_S / sample_s)))
 
-    def assign(self, errand: Errand) -> Load:
-        worker = next(iter(next(filter(None, self._with_room))))
+    def assign(self, errand: Errand, worker: int | None = None) -> Load:
+        worker = next(iter(next(filter(None, self._with_room)))) if worker is None else worker
         self.in_hand[worker].append(errand)
         self._file(worker)
-        return Load(
-            worker, errand.source, errand.first, errand.count, errand.slot, errand.substitute
-        )
+        what = errand.source, errand.first, errand.count, errand.slot
+        return Load(worker, *what, errand.substitute, errand.replaced)
 
     def on_loaded(self, event: Loaded, commands: list[Command]) -> list[Errand]:
         """Returns the parts that are now ready."""
@@ -104,8 +135,7 @@ class Loads:
             raise IllegalMove(f"worker {event.worker} was not loading samples {ids}")
         errands.popleft()
         self._file(event.worker)
-        sample_s = event.took_s / errand.count
-        self._sample_s[errand.source] = (sample_s + self._sample_s.get(errand.source, sample_s)) / 2
+        self.note_speed(errand.source, event.took_s / errand.count)
         if errand.original and errand.substitute and not ids:
             commands.append(Substituted(errand.original, event.last_index))
         return list(self._set_apart(errand, event.failures)) if ids else [errand]

@@ -6,6 +6,7 @@ Invariants:
 - A training slot is freed only when an acknowledged snapshot covers it. (One exception: samples
   that were loaded ahead give way to an evaluation that nobody foresaw and that has no room.)
 - A read is granted only when all of it is ready. A reader's training reads are granted in order.
+- Where evaluations come unannounced, training never takes the last `reserve` slots.
 - An illegal event raises and changes nothing. A stale one is ignored.
 """
 
@@ -15,8 +16,10 @@ import attrs
 
 from ..schedule import TRAINING, Batches
 from .evaluation import EvaluationTable
+from .lanes import LaneRules, Lanes
 from .loads import Errand, Loads
 from .protocol import (
+    Advanced,
     Command,
     Committed,
     Covered,
@@ -29,6 +32,7 @@ from .protocol import (
     Read,
     Released,
     Rewound,
+    Staffed,
     Stuck,
     Withdrew,
     WorkerLost,
@@ -48,6 +52,9 @@ class Rules:
     set_sizes: dict[str, int] = attrs.Factory(dict)
     attempts: int = 4
     substitute: bool = False
+    reserve: int = 0
+    stream: LaneRules | None = None
+    set_lanes: dict[str, int] = attrs.Factory(dict)
 
 
 @attrs.define
@@ -57,6 +64,7 @@ class Claim:
     reader: int
     first: int
     end: int
+    epoch: int = 0
     since_s: float = 0.0
 
 
@@ -71,13 +79,20 @@ class Ledger:
         """The last one committed."""
         self.frontier = self.limit = self.end = self.batches.end(self.step)
         self.slots = Slots(rules.slots)
-        self.placement = Placement(self.slots, self.frontier)
-        self.loads = Loads(rules.attempts, rules.substitute)
+        self.loads = Loads(rules.attempts, rules.substitute, rules.set_lanes)
+        self.placement: Placement | Lanes = Placement(self.slots, self.frontier)
+        self.lanes: Lanes | None = None
+        if rules.stream:
+            if min(rules.ahead, rules.slots - rules.reserve) < 2 * rules.batch_size:
+                raise IllegalMove("a stream needs room to load two batches ahead")
+            lanes = Lanes(rules.stream, rules.batch_size, self.step, self.slots, self.loads)
+            self.placement = self.lanes = lanes
         self.evaluation = EvaluationTable(self.slots, self.loads)
         self.reads: dict[int, deque[Claim]] = {}
         self.leases: list[Claim] = []
         self._wanted = 0  # The end of the furthest read.
         self._told_stuck = self._stopped = False
+        self._epoch = rules.stream.cursor.epoch if rules.stream else 0
 
     @property
     def mark(self) -> int:
@@ -92,6 +107,8 @@ class Ledger:
                     self.slots.fill(errand.slot, errand.count)
                     if errand.source != TRAINING:
                         self.evaluation.on_ready(errand)
+            case Advanced(worker) if self.lanes and worker in self.loads.in_hand:
+                self.lanes.on_advanced(event)
             case Read() | Committed() | Covered() | Released() | Withdrew():
                 if event.term != self.term:
                     return []
@@ -100,12 +117,16 @@ class Ledger:
                 if event.term <= self.term:
                     return []
                 self._on_rewound(event)
-            case Hired(worker):
-                self.loads.hire(worker)
+            case Hired(worker, seat):
+                self.loads.hire(worker, seat)
+            case Staffed(seats):
+                self.loads.seats = seats
             case Parked(worker, parked):
                 self.loads.park(worker, parked)
             case WorkerLost():
                 self.loads.on_lost(event)
+                if self.lanes:
+                    self.lanes.on_lost(event)
         self._advance(commands, now_s)
         return commands
 
@@ -116,7 +137,7 @@ class Ledger:
             case Committed():
                 self._on_committed(event)
             case Covered():
-                self._cover(event.step, event.limit_step)
+                self._cover(event)
             case Released():
                 self.evaluation.on_released(event)
             case Withdrew():
@@ -126,6 +147,8 @@ class Ledger:
     def _on_read(self, read: Read) -> None:
         end = read.first + read.count
         if read.source == TRAINING:
+            if self.lanes and read.phase < self._epoch:
+                return  # It was asked before the epoch's end was known, and will be asked again.
             allowed = range(self.frontier, self.end)
         elif self.batches.end(read.phase) < self.frontier:
             raise IllegalMove(f"the evaluation after step {read.phase} is over")
@@ -137,7 +160,11 @@ class Ledger:
                 f"{range(read.first, end)}; it may read up to {self.slots.total} of {allowed}"
             )
         if read.source == TRAINING:
-            self.reads.setdefault(read.reader, deque()).append(Claim(read.reader, read.first, end))
+            claim = Claim(read.reader, read.first, end, read.phase)
+            reads = self.reads.setdefault(read.reader, deque())
+            while reads and reads[0].epoch < claim.epoch:
+                reads.popleft()
+            reads.append(claim)
             self._wanted = max(self._wanted, end)
         else:
             self.evaluation.queued.append(read)
@@ -159,11 +186,18 @@ class Ledger:
                 claim.first = max(claim.first, frontier)
         self.evaluation.finished.clear()
 
-    def _cover(self, step: int, limit_step: int) -> None:
+    def _cover(self, event: Covered | Rewound) -> None:
+        step, limit_step = event.step, event.limit_step
         mark = self.batches.end(step)
         if not self.mark <= mark <= self.frontier or limit_step < step:
             raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
         self.placement.free_before(mark)
+        if self.lanes and event.epoch > self._epoch:
+            self._epoch = event.epoch
+            self.lanes.turn_to(event.epoch)
+            self.leases.clear()
+            for reader, reads in self.reads.items():
+                self.reads[reader] = deque(read for read in reads if read.epoch == event.epoch)
         if not self._stopped:  # A snapshot from before the stop may be acknowledged after it.
             self.limit = max(self.batches.end(limit_step), self.frontier)
 
@@ -177,18 +211,18 @@ class Ledger:
             self.evaluation.finished.clear()
         self.step, self.frontier, self._wanted = event.step, mark, mark
         self.end = self.batches.end(event.end_step)
-        self._cover(event.step, event.limit_step)
+        self._cover(event)
         self.reads.clear()
         self.leases.clear()
         self.evaluation.revoke()
         self.evaluation.drop_unwanted_failures()
         self.loads.forgive()
+        if self.lanes:
+            self.lanes.forgive()
         self._told_stuck = False
 
     def _is_ready(self, first: int, end: int) -> bool:
-        if end > self.placement.end:
-            return False
-        return self.slots.are_ready(self.placement.runs(first, end - first))
+        return self.placement.is_ready(first, end)
 
     def _advance(self, commands: list[Command], now_s: float) -> None:
         if self.loads.bad:
@@ -197,20 +231,31 @@ class Ledger:
             self._place_evaluation()
         if self.evaluation.placed:
             commands.extend(self.evaluation.grants(now_s))
+        if self.lanes:
+            ahead = self.rules.ahead * (not self._stopped)
+            commands.extend(self.lanes.advance(self.frontier, ahead, self.rules.reserve))
         for reads in self.reads.values():
             while reads and self._is_ready(reads[0].first, reads[0].end):
-                lease = reads.popleft()
-                lease.since_s, count = now_s, lease.end - lease.first
-                self.leases.append(lease)
-                runs = self.placement.runs(lease.first, count)
-                commands.append(Grant(lease.reader, TRAINING, lease.first, count, runs))
+                if self.lanes and self.lanes.epoch_at(reads[0].first) != reads[0].epoch:
+                    break
+                commands.append(self._grant(reads.popleft(), now_s))
+        if self.rules.set_lanes:
+            commands.extend(self.loads.assign_to_lanes())
         while self.loads.has_room:
-            errand = self.loads.queue.popleft() if self.loads.queue else self._admit()
+            errand = (self.loads.queue and self.loads.next_for_anyone()) or self._admit()
             if errand is None:
                 break
             commands.append(self.loads.assign(errand))
-        if self.loads.bad and not self._told_stuck:
+        if (self.loads.bad or self.lanes) and not self._told_stuck:
             self._report_stuck(commands)
+
+    def _grant(self, lease: Claim, now_s: float) -> Grant:
+        lease.since_s, count = now_s, lease.end - lease.first
+        self.leases.append(lease)
+        read = lease.reader, TRAINING, lease.first, count
+        if isinstance(self.placement, Lanes):
+            return Grant(*read, *self.placement.grant(lease.first, count))
+        return Grant(*read, self.placement.runs(lease.first, count))
 
     def _place_evaluation(self) -> None:
         """Serves an evaluation once the step before it is committed and covered."""
@@ -220,24 +265,33 @@ class Ledger:
                 return
             if table.place_next():
                 continue
-            if table.cells or self.leases or not self.loads.drop_training():
+            if table.cells or self.leases or isinstance(self.placement, Lanes):
+                return
+            if not self.loads.drop_training():
                 return
             self.placement.free_all()
 
     def _admit(self) -> Errand | None:
+        if isinstance(self.placement, Lanes):
+            return None
         ahead = max(self.rules.ahead, 2 * len(self.loads.active))
         admitted = self.placement.end
         room = min(max(self.frontier + ahead, self._wanted), self.limit) - admitted
-        if room <= 0 or not self.slots.free or self.evaluation.queued:
+        free = self.slots.free - self.rules.reserve
+        if room <= 0 or free <= 0 or self.evaluation.queued:
             return None
         size = self.loads.size(TRAINING, ahead // 2)
         needed = max(self._wanted, self.batches.end(self.step + 1))
         if room < size and admitted >= needed and admitted + room < self.limit:
             return None  # Commits will make room for a whole load before anyone needs these.
-        return Errand(TRAINING, *self.placement.extend(min(room, size)))
+        return Errand(TRAINING, *self.placement.extend(min(room, size, free)))
 
     def _report_stuck(self, commands: list[Command]) -> None:
         next_batch = range(self.frontier, min(self.batches.end(self.step + 1), self.limit))
+        is_reached = next_batch and self.placement.end == self.frontier
+        if self.lanes and is_reached and (item := self.lanes.obstacle()):
+            self._told_stuck = True
+            return commands.append(Stuck(self.term, item, self.loads.attempts))
         for (source, sample), errand in sorted(self.loads.bad.items()):
             if errand.original and (source != TRAINING or sample in next_batch):
                 self._told_stuck = True

@@ -50,6 +50,8 @@ class PortionLedger(Ledger):
         if isinstance(command, Grant) and command.source == TRAINING:
             return attrs.evolve(command, first=self._portion.id_at(command.first))
         if isinstance(command, Substituted | Stuck) and command.sample.source == TRAINING:
+            if command.sample.lane is not None:
+                return command
             sample = attrs.evolve(command.sample, id=self._portion.id_at(command.sample.id))
             return attrs.evolve(command, sample=sample)
         return command

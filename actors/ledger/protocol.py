@@ -8,6 +8,7 @@ The classes that are sent at every step have no `__slots__`, which halves the ti
 
 import attrs
 
+from ..cursor import Bookmark, Shape
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
 from ..slots.handle import Runs
@@ -22,9 +23,23 @@ class BadSample:
     source: str
     id: int
     index: int
-    """In the dataset."""
+    """In the dataset, or in the lane."""
     cause: str
     detail: str = ""
+    lane: int | None = None
+
+    def describe(self, has_bundles: bool = False) -> str:
+        source = f" of the evaluation set {self.source!r}" if self.source else ""
+        if self.lane is not None:
+            return f"the item at position {self.index} of lane {self.lane}{source}"
+        if has_bundles and not self.source:
+            where = f"dataset index {self.index}" if self.index >= 0 else "in the batch sampler"
+            return f"microbatch {self.id} ({where})"
+        return f"sample {self.id}{source} (dataset index {self.index})"
+
+
+UNPLACED = -1
+"""Stands for the ID of a training lane's item, which has none until it is loaded."""
 
 
 @attrs.frozen
@@ -36,6 +51,7 @@ class Rewound:
     limit_step: int
     """The last step whose samples may be admitted."""
     end_step: int
+    epoch: int = 0
 
 
 @attrs.frozen(slots=False)
@@ -43,7 +59,7 @@ class Committed:
     term: int
     step: int
     last: bool = False
-    """The run has chosen to stop here, so nothing more is admitted."""
+    """The run ends here, so nothing more is admitted."""
 
 
 @attrs.frozen(slots=False)
@@ -53,6 +69,8 @@ class Covered:
     term: int
     step: int
     limit_step: int
+    epoch: int = 0
+    """The next step's, in a stream."""
 
 
 @attrs.frozen(slots=False)
@@ -63,7 +81,7 @@ class Read:
     first: int
     count: int
     phase: int = 0
-    """For an evaluation set, the step after which the evaluation runs."""
+    """For an evaluation set, the step after which the evaluation runs. For a stream, the epoch."""
 
 
 @attrs.frozen
@@ -90,6 +108,14 @@ class Hired:
     """A new worker, which starts parked."""
 
     worker: int
+    seat: int = 0
+
+
+@attrs.frozen
+class Staffed:
+    """Lanes are shared among this many seats, and each waits for its seat's worker."""
+
+    seats: int
 
 
 @attrs.frozen
@@ -106,6 +132,21 @@ class Loaded:
     took_s: float
     failures: tuple[BadSample, ...] = ()
     last_index: int = 0
+
+
+@attrs.frozen(slots=False)
+class Advanced:
+    """A worker has finished an `Advance`, or come as far as it could."""
+
+    worker: int
+    lane: int
+    took_s: float
+    digests: tuple[int, ...] = ()
+    """The lane's, after each item that is now in a slot."""
+    is_ended: bool = False
+    failure: BadSample | None = None
+    bookmark: Bookmark | None = None
+    counted: int = 0
 
 
 @attrs.frozen
@@ -125,8 +166,10 @@ Event = (
     | Released
     | Withdrew
     | Hired
+    | Staffed
     | Parked
     | Loaded
+    | Advanced
     | WorkerLost
 )
 
@@ -142,6 +185,30 @@ class Load:
     slot: int
     substitute: int = 0
     """Which of the sample's substitutes to load; 0 for the sample itself."""
+    replaced: tuple[int, ...] = ()
+    """The dataset index that failed before each of those."""
+
+
+@attrs.frozen(slots=False)
+class Advance:
+    """A training lane's next items into these slots. With no slots, the rest are only counted."""
+
+    worker: int
+    lane: int
+    epoch: int
+    position: int
+    digest: int
+    slots: tuple[int, ...]
+
+
+@attrs.frozen(slots=False)
+class Items:
+    """What a grant from a stream holds. It may be fewer samples than were asked for."""
+
+    epoch: int
+    digests: tuple[int, ...]
+    """What the slots' headers have in place of IDs."""
+    shape: Shape
 
 
 @attrs.frozen(slots=False)
@@ -151,6 +218,7 @@ class Grant:
     first: int
     count: int
     runs: Runs
+    items: Items | None = None
 
 
 @attrs.frozen
@@ -169,7 +237,16 @@ class Stuck:
     attempts: int
 
 
-Command = Load | Grant | Substituted | Stuck
+@attrs.frozen
+class LeftOut:
+    """The items of this host's lanes that an epoch did not use."""
+
+    epoch: int
+    count: int
+    is_exact: bool
+
+
+Command = Load | Advance | Grant | Substituted | Stuck | LeftOut
 
 
 @attrs.frozen
@@ -201,6 +278,7 @@ class View:
 @attrs.frozen
 class Hire:
     worker: int
+    seat: int
     end: Descriptor
 
 
@@ -221,8 +299,8 @@ class Inspect:
 LEDGER = Blueprint(
     f"{__package__}.actor:LedgerOwner",
     (
-        *(Hire, Rewind, Inspect, Parked, WorkerLost, Loaded),
+        *(Hire, Rewind, Inspect, Staffed, Parked, WorkerLost, Loaded, Advanced),
         *(Committed, Covered, Read, Released, Withdrew),
     ),
-    (Substituted, Stuck),
+    (Substituted, Stuck, LeftOut),
 )

@@ -1,6 +1,7 @@
 """Which slots are taken, and which of those hold a whole sample."""
 
 import bisect
+from collections.abc import Iterable
 
 import attrs
 
@@ -30,6 +31,19 @@ class Slots:
     def give_back(self, first: int, count: int) -> None:
         self.taken[first : first + count] = self.ready[first : first + count] = bytes(count)
         self.free += count
+
+    def take_each(self, count: int) -> tuple[int, ...]:
+        """Exactly so many, wherever they are."""
+        taken: list[int] = []
+        while len(taken) < count:
+            first, size = self.take(count - len(taken))
+            taken += range(first, first + size)
+        return tuple(taken)
+
+    def give_each_back(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self.taken[slot] = self.ready[slot] = 0
+            self.free += 1
 
     def are_ready(self, runs: Runs) -> bool:
         return all(self.ready.find(0, first, first + count) < 0 for first, count in runs)
@@ -71,6 +85,14 @@ class Placement:
             runs.append((extent.slot + skip, size))
             first, count, at = first + size, count - size, at + 1
         return tuple(runs)
+
+    def is_ready(self, first: int, end: int) -> bool:
+        return end <= self.end and self._slots.are_ready(self.runs(first, end - first))
+
+    def readiness(self) -> bytearray:
+        """One byte for each sample from `start` on: 1 if it is loaded."""
+        runs = self.runs(self.start, self.end - self.start)
+        return bytearray().join(self._slots.ready[slot : slot + count] for slot, count in runs)
 
     def free_before(self, start: int) -> None:
         while self.start < start:

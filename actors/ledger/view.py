@@ -28,13 +28,14 @@ def view(ledger: Ledger, now_s: float) -> View:
 
 def _training_cells(ledger: Ledger) -> bytearray:
     """One code from `_STATES` per sample, from the mark on."""
-    mark = ledger.mark
-    runs = ledger.placement.runs(mark, ledger.placement.end - mark)
-    ready = bytearray().join(ledger.slots.ready[slot : slot + count] for slot, count in runs)
-    cells = ready.translate(bytes.maketrans(b"\0\1", b"lr"))
-    cells[: ledger.frontier - mark] = b"R" * (ledger.frontier - mark)
+    cells = ledger.placement.readiness().translate(bytes.maketrans(b"\0\1", b"lr"))
+    retained = ledger.frontier - ledger.mark
+    if ledger.lanes:
+        retained = ledger.lanes.held_before(ledger.frontier)
+    cells[:retained] = b"R" * retained
     for lease in ledger.leases:
-        cells[lease.first - mark : lease.end - mark] = b"L" * (lease.end - lease.first)
+        leased = slice(*(retained + at - ledger.frontier for at in (lease.first, lease.end)))
+        cells[leased] = cells[leased].replace(b"r", b"L")
     return cells
 
 

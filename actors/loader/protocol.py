@@ -2,6 +2,7 @@
 
 import attrs
 
+from ..cursor import Bookmark, Cursor, Diverged, Replaying
 from ..errors import Refusal
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
@@ -21,7 +22,9 @@ class Prime:
 
     source: str
     id: int
+    """In a training stream, the lane."""
     memory: Descriptor
+    cursor: Cursor
 
 
 @attrs.frozen
@@ -32,8 +35,18 @@ class Employ:
     primed: Prime | None
     """The sample that sized the slots, so that nobody loads it again."""
     portion: Portion
+    cursor: Cursor
+
+
+@attrs.frozen
+class FindBookmark:
+    """Asks the supervisor for the `Bookmark` from which to reach this one, or None."""
+
+    wanted: Bookmark
 
 
 WORKER = Blueprint(
-    f"{__package__}.worker:Worker", (Survey, Prime, Employ), (Imported, FilesRead, Warned, Refusal)
+    f"{__package__}.worker:Worker",
+    (Survey, Prime, Employ),
+    (Imported, FilesRead, Warned, Refusal, FindBookmark, Replaying, Diverged),
 )

@@ -21,7 +21,6 @@ import torch
 
 from ..data.digest import digest
 from ..data.generators import GENERATORS, global_generators
-from ..data.packing import fresh_bytes
 from ..origin import is_users
 from ..state.objects import has_state, modules_of, state_of, unwrap
 from .backend import Backend
@@ -42,12 +41,10 @@ class Audit:
         if backend.group.rank == 0 and step.number - 1 in backend.assignment.kill_after:
             os.kill(os.getpid(), signal.SIGKILL)
         entries = list(self._state())
-        for ids in step._parts:
-            unit = backend.unit(ids.start)
-            slots = (slot for first, count in unit.runs for slot in range(first, first + count))
-            for sample_id, slot in zip(ids, slots, strict=True):
-                sample = backend.stager.ring.sample(slot, fresh_bytes)
-                entries.append(("sample", str(sample_id), sample))
+        for unit in step._work.units:
+            for at, sample in enumerate(backend.stager.samples(unit)):
+                name = f"{at} of microbatch {unit.first}" if unit.is_bundle else unit.first + at
+                entries.append(("sample", str(name), sample))
         self._write(step.number, entries)
 
     def after(self) -> None:

@@ -13,10 +13,11 @@ from ..runtime.vitals import Vitals
 from ..slots.ring import Ring
 from ..state.kept import Kept
 from ..template.protocol import Warned
-from .batches import Staged, Stager, Unit
+from .batches import Staged, Stager
 from .group import Group
 from .losses import Losses
 from .protocol import Assignment, Entered, RowKey
+from .work import Unit, Work
 
 
 class Leave(BaseException):
@@ -65,15 +66,11 @@ class Backend(abc.ABC):
         """The kept objects are restored, and the loop begins."""
 
     @abc.abstractmethod
-    def await_step(self, step: int) -> None:
-        """Returns when the step may begin, or raises `Leave`."""
+    def await_step(self, step: int) -> Work:
+        """Returns when the step may begin, with the whole step's shape; or raises `Leave`."""
 
     @abc.abstractmethod
-    def unit(self, first: int) -> Unit:
-        """The present step's microbatch that starts at this sample."""
-
-    @abc.abstractmethod
-    def microbatch(self, first: int) -> Staged: ...
+    def microbatch(self, unit: Unit) -> Staged: ...
 
     @abc.abstractmethod
     def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:

@@ -22,23 +22,16 @@ from ..job import Evaluation, Job
 from ..phases import Phase
 from ..plugins import Stackable
 from ..runtime.vitals import Vitals
-from ..slots.handle import Runs
+from ..slots.handle import slots_in
 from ..slots.layout import Field
 from ..slots.ring import Ring
 from .pool import POOLED_FROM_BYTES, Pool
-
-
-@attrs.frozen
-class Unit:
-    """A microbatch or an evaluation group, and the slots that it is in."""
-
-    source: str
-    ids: range
-    runs: Runs
+from .work import Unit
 
 
 @attrs.define
 class Staged:
+    size: int
     value: Any = None
     copied: torch.cuda.Event | None = None
     error: Exception | None = None
@@ -64,15 +57,15 @@ class Stager:
 
     def stage(self, unit: Unit, on_copied: Callable[[Unit], None] | None = None) -> Staged:
         """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""
-        staged, spec = Staged(), self._job._spec_of(unit.source)
+        staged, spec = Staged(unit.size), self._job._spec_of(unit.source)
         try:
             if self._stream:
                 torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
-            staged.value = self._timed("staging", self._copy_out, unit)
+            staged.value = self._timed("staging", self._copy_out, unit) if unit.size else None
             if on_copied:
                 on_copied(unit)
             staged.phase = Phase.TRANSFER
-            if spec.collate is None:
+            if spec.collate is None and unit.size:
                 self._move_ahead(spec, staged)
         except Exception as error:
             staged.error = error
@@ -127,23 +120,26 @@ class Stager:
         self._seconds[part] += time.perf_counter() - started_s
         return result
 
+    def samples(self, unit: Unit, borrow: bool = False) -> list[Any]:
+        found = [self.ring.sample(at, self._pool.take, borrow=borrow) for at in slots_in(unit.runs)]
+        return found[0] if unit.is_bundle else found
+
     def _copy_out(self, unit: Unit) -> Any:
         ring = self.ring
-        layout = ring.check(unit.source, unit.ids.start, unit.runs)
-        slots = (slot for first, count in unit.runs for slot in range(first, first + count))
+        layout = ring.check(unit.source, unit.keys, unit.runs)
         if self._job._spec_of(unit.source).collate:
-            return [ring.sample(slot, self._pool.take) for slot in slots]
+            return self.samples(unit)
         if layout:
             return layout.build(lambda leaf: self._gather(leaf, unit), batched=True)
         # Stacking copies. A collator that the user has registered with torch might not.
         borrow = all(fn.__module__ == collate.__module__ for fn in default_collate_fn_map.values())
-        samples = [ring.sample(slot, self._pool.take, borrow=borrow) for slot in slots]
+        samples = self.samples(unit, borrow)
         try:
             return collate(samples, collate_fn_map=self._collators)
         except (RuntimeError, TypeError, KeyError) as error:
             raise TypeError(
-                f"samples {unit.ids.start} to {unit.ids[-1]} cannot be stacked into a batch, so "
-                f"they need a collate function: {error}"
+                f"samples {unit.first} to {unit.first + len(unit.keys) - 1} cannot be stacked "
+                f"into a batch, so they need a collate function: {error}"
             ) from None
 
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, Bytes]:
@@ -159,7 +155,7 @@ class Stager:
         return batch, data.numpy()
 
     def _gather(self, field: Field, unit: Unit) -> torch.Tensor:
-        batch, data = self._empty(field.dtype, (len(unit.ids), *field.shape))
+        batch, data = self._empty(field.dtype, (unit.size, *field.shape))
         if len(data):
             self.ring.gather(field, unit.runs, data)
         return batch

@@ -20,6 +20,8 @@ class PeerFailed(JobError):
 
 class Calls:
     def __init__(self, backend: Backend) -> None:
+        self.counted: dict[str, int] = {}
+        """How many samples each set that has been mapped had."""
         self._backend = backend
         self._numbers = itertools.count()
         self._disagreement = ""

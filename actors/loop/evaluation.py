@@ -1,6 +1,7 @@
 """What `evaluate` is given: a way to map a function over an evaluation set, on all ranks."""
 
 import contextlib
+import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from .calls import Calls
 from .protocol import RowFinished, RowKey
 
 Row = TypeVar("Row")
+_GROUPS_AT_A_TIME = 32  # Of a stream, whose end shows only when a group comes back empty.
 
 
 class EvaluationPhase:
@@ -27,6 +29,7 @@ class EvaluationPhase:
         """The step after which this evaluation runs; 0 for the initial one."""
         self._backend = backend
         self._sizes = backend.assignment.lengths.sets
+        self._lanes = backend.assignment.lengths.lanes
         self._name = name
         self._calls = calls or Calls(backend)
 
@@ -40,9 +43,9 @@ class EvaluationPhase:
         return iter(self._sizes)
 
     @property
-    def size(self) -> int:
-        """How many samples the set has."""
-        return self._sizes[self._source()]
+    def size(self) -> int | Any:
+        """How many samples the set has. For a stream that is None until it has been mapped."""
+        return self._sizes[self._source()] or self._calls.counted.get(self._source())
 
     def map(self, fn: Callable[[Any], Row]) -> list[Row]:
         """`fn(batch)` for every group of the set, in order, on every rank.
@@ -56,37 +59,64 @@ class EvaluationPhase:
             or not backend.job.evaluation
         ):
             raise JobError(f"the evaluation after step {self.step} is over")
-        groups = split(range(self.size), backend.job.evaluation.batch_size)
-        own = range(backend.group.rank, len(groups), backend.group.ranks)
-        keys = [RowKey(self.step, call, source, at) for at in own]
         self._calls.meet(call, source)  # Before the buffers are shared.
         try:
             with torch.no_grad(), _in_eval_mode(backend):
-                self._compute(fn, [key for key in keys if key not in backend.rows], groups)
+                if source in self._lanes:
+                    keys = self._map_lanes(fn, call, self._lanes[source])
+                else:
+                    keys = self._map_groups(fn, call, backend.job.evaluation.batch_size)
         except Exception:
             self._calls.meet(call, source, failed=True)
             raise
         self._calls.meet(call, source)
-        by_rank = backend.group.gather([backend.rows.pop(key) for key in keys])
+        by_rank = backend.group.gather([(key.group, backend.rows.pop(key)) for key in keys])
         backend.seed("mapped", self.step, call)  # Alike, whichever groups were reused.
-        ranks = len(by_rank)
-        return [unpack_copy(by_rank[at % ranks][at // ranks]) for at in range(len(groups))]
+        groups = [unpack_copy(row) for _, row in sorted(itertools.chain(*by_rank))]
+        self._calls.counted[source] = sum(size for size, _ in groups)
+        return [row for size, row in groups if size]
 
     def _close(self) -> None:
         self._calls.close()
 
-    def _compute(self, fn: Callable[[Any], Any], keys: list[RowKey], groups: list[range]) -> None:
+    def _map_groups(self, fn: Callable[[Any], Any], call: int, size: int) -> list[RowKey]:
+        group, source = self._backend.group, self._source()
+        groups = split(range(self._sizes[source] or 0), size)
+        own = range(group.rank, len(groups), group.ranks)
+        keys = [RowKey(self.step, call, source, at) for at in own]
+        self._compute(fn, {key: groups[key.group] for key in keys})
+        return keys
+
+    def _map_lanes(self, fn: Callable[[Any], Any], call: int, lanes: int) -> list[RowKey]:
+        """Each lane has one rank, since a lane can be read only in order."""
+        backend, keys, turn = self._backend, list[RowKey](), 0
+        own = list(range(backend.group.rank, lanes, backend.group.ranks))
+        while own:
+            turns = range(turn, turn := turn + -(-_GROUPS_AT_A_TIME // len(own)))
+            ids = [each * lanes + lane for each in turns for lane in own]
+            groups = {RowKey(self.step, call, self._source(), n): range(n, n + 1) for n in ids}
+            self._compute(fn, groups)
+            keys += groups
+            last = keys[-len(own) :]
+            own = [key.group % lanes for key in last if unpack_copy(backend.rows[key])[0]]
+        return keys
+
+    def _compute(self, fn: Callable[[Any], Any], groups: dict[RowKey, range]) -> None:
         backend, source = self._backend, self._source()
-        staged = backend.groups(source, [groups[key.group] for key in keys])
+        keys = [key for key in groups if key not in backend.rows]
+        staged = backend.groups(source, [groups[key] for key in keys])
         with contextlib.closing(staged):
             for key, group in zip(keys, staged, strict=True):
                 backend.vitals.begin(
                     Clock.FIRST_GROUP if key is keys[0] else Clock.GROUP, self.step
                 )
                 try:
-                    batch = backend.batch(source, group, "group", *key)
-                    backend.vitals.phase = Phase.EVALUATION
-                    backend.rows[key] = _pack(fn(batch))
+                    row = None
+                    if group.size:
+                        batch = backend.batch(source, group, "group", *key)
+                        backend.vitals.phase = Phase.EVALUATION
+                        row = fn(batch)
+                    backend.rows[key] = _pack((group.size, row))
                 finally:
                     backend.vitals.rest()
                 backend.report(RowFinished(key, backend.rows[key]))

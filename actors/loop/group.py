@@ -133,6 +133,24 @@ class Group:
         for model in self.models:
             model.require_backward_grad_sync = wanted
 
+    def average_gradients(self) -> None:
+        """As DDP would have. A parameter that no rank has a gradient for is left with none."""
+        parameters = {
+            id(parameter): parameter
+            for model in self.models
+            for name, parameter in model.module.named_parameters()
+            if parameter.requires_grad and name not in model.parameters_to_ignore
+        }.values()
+        layouts = self.gather([None if p.grad is None else p.grad.is_sparse for p in parameters])
+        for parameter, *are_sparse in zip(parameters, *layouts, strict=True):
+            if all(each is None for each in are_sparse):
+                continue
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if any(are_sparse):
+                gradient = gradient.to_dense()
+            dist.all_reduce(gradient.div_(self.ranks))
+            parameter.grad = gradient.to_sparse(1) if any(are_sparse) else gradient
+
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every rank rank 0's values."""
         if self.ranks == 1:

@@ -12,6 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..coordinator.protocol import Sums
+from ..cursor import Shape
+from ..data.iterables import twins_refusal
 from ..errors import JobError
 from ..phases import Clock, Phase
 from .audit import Audit
@@ -54,7 +56,7 @@ class Loop:
         if self.is_restored:
             raise JobError("train may loop over run.steps() only once")
         self.is_restored = True
-        if backend.group.ranks > 1 and not backend.group.models and self._schedule.total_steps:
+        if backend.group.ranks > 1 and not backend.group.models and self._schedule.end_step:
             backend.warn("run.parallel was not called, so the ranks do not share their gradients")
         backend.vitals.phase = Phase.RESTORE
         done = backend.kept.restore()
@@ -66,8 +68,10 @@ class Loop:
     def begin_step(self) -> Step:
         """Waits for the next step's samples, and starts its clock."""
         backend, number = self._backend, self._backend.position.step + 1
-        backend.await_step(number)
-        step = self.step = Step(backend, number)
+        work = backend.await_step(number)
+        if work.shape and backend.assignment.is_streamed:
+            self._check_stream(work.shape)
+        step = self.step = Step(backend, number, work)
         if self._audit:
             self._audit.before(step)
         backend.vitals.begin(Clock.FIRST_STEP if number == self._first_step else Clock.STEP, number)
@@ -118,6 +122,18 @@ class Loop:
         elif not self.is_over:
             raise JobError("train caught an error from run.steps(), and returned in mid-run")
         return self._take_logged()
+
+    def _check_stream(self, shape: Shape) -> None:
+        position, batch_size = self._backend.position, self._schedule.batch_size
+        is_first, epoch = position.step == position.cursor.start, position.cursor.epoch
+        if shape.samples < (batch_size if is_first and self._schedule.drop_last else 1):
+            where = f"epoch {epoch}" if is_first else f"the rest of epoch {epoch}"
+            raise JobError(
+                f"the stream has {shape.samples} items for {where}, fewer than one batch of "
+                f"{batch_size}" + "; each epoch needs a stream that starts anew" * bool(epoch)
+            )
+        if not epoch and (twins := shape.twins()):
+            raise twins_refusal(*twins)
 
     def _stop_clock(self) -> None:
         self._backend.vitals.rest()

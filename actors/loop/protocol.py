@@ -7,7 +7,7 @@ import attrs
 from ..coordinator.protocol import Sums
 from ..data.lengths import Lengths
 from ..job import Policy
-from ..schedule import Position, Schedule
+from ..schedule import TRAINING, Position, Schedule
 from ..state.restoration import Restoration
 
 
@@ -39,6 +39,14 @@ class Assignment:
     audit: str = ""
     """A file in which `tenure check` wants a trace."""
     kill_after: tuple[int, ...] = ()
+
+    @property
+    def is_streamed(self) -> bool:
+        return TRAINING in self.lengths.lanes
+
+    @property
+    def has_bundles(self) -> bool:
+        return self.schedule.is_open and not self.is_streamed
 
 
 class RowKey(NamedTuple):

@@ -30,7 +30,8 @@ class Run:
         self.rank: int = backend.group.rank
         self.ranks: int = assignment.ranks
         self.id: str = assignment.run_id
-        self.total_steps: int = assignment.schedule.total_steps
+        self.total_steps: int | Any = assignment.schedule.total_steps
+        """None if the job counts epochs of unknown length. Other jobs need not check for that."""
         self.epoch_steps: int | None = assignment.schedule.epoch_steps
         self._backend = backend
         self._loop = Loop(backend)
@@ -106,10 +107,12 @@ class Run:
         path = self.dir / f"{name.removesuffix('.pt')}.pt"
         if self.rank == 0:
             backend = self._backend
-            step = self._loop.step.number if self._loop.step else backend.position.step
-            position = {"step": step, "evaluated": True, "stopping": False}
+            position, step = backend.position, self._loop.step
+            if step:
+                position = position.after(step.number, False, False, False, step._work.shape)
+            place = position.to_block() | {"evaluated": True, "stopping": False}
             at_boundary = backend.vitals.phase == Phase.AFTER_THE_LOOP
-            block = backend.assignment.facts | position | {"at_boundary": at_boundary}
+            block = backend.assignment.facts | place | {"at_boundary": at_boundary}
             buffer = snapshot.Buffer(shared_memory("saving"))
             buffer.write(backend.kept.capture(at_boundary))
             buffer.release()

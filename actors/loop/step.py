@@ -8,8 +8,9 @@ import torch
 
 from ..errors import JobError
 from ..phases import Phase
-from ..schedule import TRAINING, split
+from ..schedule import TRAINING, Position
 from .backend import Backend
+from .work import Work
 
 
 class LossLimitExceeded(ArithmeticError):
@@ -19,14 +20,15 @@ class LossLimitExceeded(ArithmeticError):
 class Step:
     """What `run.steps()` yields."""
 
-    def __init__(self, backend: Backend, number: int) -> None:
+    def __init__(self, backend: Backend, number: int, work: Work) -> None:
         assignment, schedule = backend.assignment, backend.assignment.schedule
         self.number = number
-        self.epoch = schedule.epoch(number)
+        self.epoch = schedule.epoch(Position(number))
         self.ends_epoch = bool(schedule.epoch_steps and number % schedule.epoch_steps == 0)
+        if schedule.is_open and work.shape:
+            self.epoch, self.ends_epoch = backend.position.cursor.epoch, work.shape.ends_epoch
         self.replayed = number <= assignment.highest_step
-        own = schedule.batches.share(number, assignment.ranks, backend.group.rank)
-        self._parts = split(own, assignment.microbatch)
+        self._work = work
         self._backend = backend
         self._passes = 0
         self._pass: _Pass | None = None
@@ -34,20 +36,20 @@ class Step:
 
     def microbatches(self) -> Iterator[Any]:
         """This rank's share of the batch, on `run.device`. Call it again for another pass."""
-        backend, number = self._backend, self._passes
+        backend, number, units = self._backend, self._passes, self._work.units
         self._passes += 1
-        current = self._pass = _Pass(backend, self.number)
+        current = self._pass = _Pass(backend, self._work)
         backend.group.begin_pass()
-        is_watched = len(self._parts) > 1 and self.number == backend.assignment.position.step + 1
+        is_watched = len(units) > 1 and self.number == backend.assignment.position.step + 1
         gradients = _gradients(backend) if is_watched else None
         try:
-            for ids in self._parts:
+            for unit in units:
                 if self._over:
                     raise JobError(f"step {self.number} is over, so its samples are gone")
-                current.begin(len(ids), last=ids is self._parts[-1])
+                current.begin(unit.size, last=unit is units[-1])
                 backend.vitals.phase = Phase.LOADING
-                staged = backend.microbatch(ids.start)
-                batch = backend.batch(TRAINING, staged, "microbatch", ids.start, number)
+                staged = backend.microbatch(unit)
+                batch = backend.batch(TRAINING, staged, "microbatch", unit.first, number)
                 del staged
                 backend.vitals.phase = Phase.FORWARD
                 yield batch
@@ -59,7 +61,7 @@ class Step:
             backend.vitals.phase = Phase.UPDATE
         finally:
             backend.group.synchronise_gradients(True)
-            if self._pass is current and len(self._parts) > 1:
+            if self._pass is current and (len(units) != 1 or current.is_thin):
                 self._pass = None
 
     def backward(
@@ -96,11 +98,16 @@ class _Pass:
 
     With weights the divisor is known only at the last microbatch. Until then gradients accumulate
     in units of the largest weight so far, which keeps each factor near 1 for fp16's sake.
+
+    In a *thin* step some rank has no sample, and so no backward pass in which DDP could meet it.
+    Then no microbatch counts as the last, and the gradients are averaged at the end of the pass.
     """
 
-    def __init__(self, backend: Backend, step: int) -> None:
+    def __init__(self, backend: Backend, work: Work) -> None:
         self.weight: float | None = None
-        self._batch_size = len(backend.assignment.schedule.batches.ids(step))
+        shape = work.shape
+        self.is_thin = bool(shape and shape.is_thin)
+        self._batch_size = shape.samples if shape else backend.assignment.schedule.batch_size
         self._backend = backend
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
@@ -120,10 +127,13 @@ class _Pass:
 
     def begin(self, size: int, last: bool) -> None:
         self._check_gradients()
+        last = last and not self.is_thin
         self._size, self._last, self._calls_before = size, last, self._calls
         self._backend.group.synchronise_gradients(last)
 
     def end(self) -> None:
+        if self.is_thin:
+            return self._end_thin()
         if self.is_partial and self._backend.group.ranks > 1:
             raise JobError(
                 "with several ranks the last microbatch must call step.backward, since that is "
@@ -165,6 +175,15 @@ class _Pass:
                 hook.remove()
         if not self._last:
             self._choose_witness(loss)
+
+    def _end_thin(self) -> None:
+        group = self._backend.group
+        weight = group.sum(self.weight or 0.0)
+        if self.weight is not None:
+            self._normalise(weight / group.ranks)
+        if group.sum(self._calls):
+            group.average_gradients()
+        self._calls = 0
 
     def _weigh(self, loss: torch.Tensor, weight: float) -> float:
         if not 0 <= weight < math.inf:

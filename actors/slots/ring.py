@@ -4,6 +4,8 @@ A slot is a header and a payload. The header names the sample, so that a reader 
 was given. The payload is the sample's fields followed by their layout, or, for a sample of any
 other shape, the packed sample. One that outgrows its slot goes to that slot's part of a sparse
 spill file, so no sample is too large and the ring never has to be rebuilt.
+
+A slot may instead hold a *bundle*, which is a list of samples, or be empty.
 """
 
 import ctypes
@@ -12,7 +14,7 @@ import os
 import pickle
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,17 +22,18 @@ import numpy as np
 from ..data.packing import Bytes, Packed, aligned, unpack
 from ..errors import JobError
 from . import memory
-from .handle import RingHandle, Runs
+from .handle import RingHandle, Runs, slots_in
 from .layout import Field, Layout, Writer
 
 HEADER_BYTES = 64
-_HEADER = struct.Struct("5q")
-_ID, _SOURCE, _FORM, _SIZE, _SPILLED = range(5)
+_HEADER = struct.Struct("7q")
+_ID, _SOURCE, _FORM, _SIZE, _SPILLED, _COUNT, _ENDS_EPOCH = range(7)
 _PACKED = 0  # Any other form is a layout's digest.
 _SPILL_BYTES = 1 << 43  # Within what the file systems that may stand in for memfd allow.
 _PUNCH_HOLE = 3
 _CHECKED_SPILL_BYTES = 1 << 24
 _MOST_LAYOUTS = 256
+_FEW_RUNS, _GATHERED_BELOW_BYTES = 4, 1 << 13  # Copying these twice beats a call for each run.
 
 Allocate = Callable[[int], Bytes]
 
@@ -41,6 +44,10 @@ def slot_bytes_for(sample: object) -> int:
     packed = Packed(sample).size_bytes
     payload = max(layout.size_bytes + len(layout.blob), packed) if layout else packed * 5 // 4
     return HEADER_BYTES + aligned(payload)
+
+
+def _select(rows: Any, runs: Runs) -> Any:
+    return rows[runs[0][0] : sum(runs[0])] if len(runs) == 1 else rows[slots_in(runs)]
 
 
 class Ring:
@@ -74,9 +81,21 @@ class Ring:
             view[end : end + len(blob)] = blob
             if words[at // 8 + _SPILLED]:
                 self._trim_spill(slot, 0)
-            pack_into(view, at, sample_id, tag, digest, size, 0)
+            pack_into(view, at, sample_id, tag, digest, size, 0, 1, 0)
 
         return write
+
+    def write_bundle(
+        self, source: str, slot: int, sample_id: int, samples: list[Any], ends_epoch: bool = False
+    ) -> None:
+        """With no samples, the slot is empty."""
+        self._write_packed(slot, sample_id, zlib.crc32(source.encode()), samples)
+        self._headers[slot, _COUNT:] = len(samples), ends_epoch
+
+    def contents(self, runs: Runs) -> tuple[list[int], bool]:
+        """How many samples each slot has, and whether they are of an epoch's last step."""
+        counts, ends = _select(self._headers, runs)[:, _COUNT:].T.tolist()
+        return counts, any(ends)
 
     def _write_packed(self, slot: int, sample_id: int, tag: int, sample: object) -> None:
         packed = Packed(sample)
@@ -88,7 +107,7 @@ class Ring:
             self._spill(slot, sample_id, packed)
         else:
             packed.write(self._rows[slot, HEADER_BYTES:].data)
-        self._headers[slot] = sample_id, tag, _PACKED, packed.size_bytes, held
+        self._headers[slot] = sample_id, tag, _PACKED, packed.size_bytes, held, 1, 0
 
     def _spill(self, slot: int, sample_id: int, packed: Packed) -> None:
         purpose = f"sample {sample_id}"
@@ -111,12 +130,10 @@ class Ring:
         fallocate(self._handle.spill.fileno(), _PUNCH_HOLE, *map(ctypes.c_int64, (start, size)))
         self._headers[slot, _SPILLED] = keep_bytes
 
-    def check(self, source: str, first: int, runs: Runs) -> Layout | None:
+    def check(self, source: str, keys: Sequence[int], runs: Runs) -> Layout | None:
         """Raises unless the slots hold these samples. Returns their layout, if they share one."""
-        parts = [self._headers[slot : slot + count] for slot, count in runs]
-        headers = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        ids, tags, forms = headers[:, :_SIZE].T.tolist()
-        expected, tag = list(range(first, first + len(ids))), zlib.crc32(source.encode())
+        ids, tags, forms = _select(self._headers, runs)[:, :_SIZE].T.tolist()
+        expected, tag = list(keys), zlib.crc32(source.encode())
         if ids != expected or tags.count(tag) != len(tags):
             at = next(at for at in range(len(ids)) if (ids[at], tags[at]) != (expected[at], tag))
             raise RuntimeError(
@@ -129,6 +146,9 @@ class Ring:
         """Copies one field of each slot into `target`, back to back."""
         start, size = HEADER_BYTES + field.offset, field.size_bytes
         rows, row = target.reshape(-1, size), 0
+        if len(runs) > _FEW_RUNS and size < _GATHERED_BELOW_BYTES:
+            rows[:] = self._rows[slots_in(runs), start : start + size]
+            return
         for slot, count in runs:
             rows[row : row + count] = self._rows[slot : slot + count, start : start + size]
             row += count

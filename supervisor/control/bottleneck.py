@@ -17,6 +17,7 @@ class Signs:
     shares: dict[str, float]
     """Of the first rank's recent time."""
     workers: int = 1
+    lanes: int = 0
     still_s: float = 0.0
     """For how long that rank has said nothing, if that is unusually long."""
     starved_s: float = 0.0
@@ -52,6 +53,8 @@ def _for_data(signs: Signs) -> str:
         return f", and no step has ended for {signs.starved_s:.0f} s: see `tenure stack`"
     if signs.are_slots_full:
         return ", with every slot taken: try more slots"
+    if 0 < signs.lanes <= signs.workers and not signs.are_cores_full:
+        return ", with a worker for each lane: a new run could have more lanes"
     return ", with every core busy" if signs.are_cores_full else ": try more workers"
 
 

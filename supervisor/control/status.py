@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import psutil
 
+from ...actors.cursor import LaneMark
 from ...actors.ledger.protocol import View
 from ...actors.phases import Phase
 from ...actors.runtime.child import Child
@@ -101,7 +102,7 @@ class Status:
         plan, step, snapshot = node.plan, node.step, node.snapshots.current
         running = view.state is State.RUNNING
         speed = throughput.steps_per_s(time.monotonic()) if running else 0.0
-        phase = None
+        phase, total = None, plan.schedule.total_steps
         if crew and not crew.entered:
             phase = "restarting" if running else "setting up"
         elif crew:
@@ -112,7 +113,9 @@ class Status:
             "job": generation.code.path,
             "step": step,
             "total_steps": plan.schedule.total_steps,
-            "epoch": plan.schedule.epoch(step),
+            "epoch": plan.schedule.epoch(node.position),
+            "epochs": plan.outline.epochs,
+            "lanes": self._lanes(),
             "epoch_steps": plan.schedule.epoch_steps,
             "phase": phase,
             "frontier": plan.schedule.batches.end(step),
@@ -121,8 +124,8 @@ class Status:
             "microbatch": plan.microbatch,
             "ranks": plan.ranks,
             "workers": node.supplies.current.workers,
-            "samples_per_s": round(speed * plan.outline.batch_size, 1),
-            "left_s": round(max(plan.schedule.total_steps - step, 0) / speed, 1) if speed else None,
+            "samples_per_s": round(speed * throughput.step_samples, 1),
+            "left_s": round(max(total - step, 0) / speed, 1) if speed and total else None,
             "bottleneck": self._bottleneck(crew) if running and crew and crew.entered else "",
             "time_shares": throughput.shares,
             "logged": node.chronicle.metrics.latest,
@@ -132,7 +135,24 @@ class Status:
             "totals": node.costs.report(node.costs.ended, crew).totals.to_json(),
         }
 
+    def _lanes(self) -> list[dict[str, Any]]:
+        node, replaying = self._node, self._node.context.feeding.replaying
+        marks = node.position.cursor.lanes or map(LaneMark, range(node.plan.lanes))
+        return [
+            {
+                "lane": mark.lane,
+                "node": mark.lane % node.plan.nodes,
+                "position": mark.position,
+                "ended": mark.is_ended,
+                "replayed": replaying[mark.lane].done if mark.lane in replaying else None,
+            }
+            for mark in marks
+        ]
+
     def _bottleneck(self, crew: Crew) -> str:
+        if replays := list(self._node.context.feeding.replaying.values()):
+            done, total = self._node.context.feeding.replay_progress()
+            return f"replaying the stream, {done:,} of {total:,} items: {replays[0].reason}"
         throughput, now_s = self._node.chronicle.throughput, time.monotonic()
         first, counts = crew.members[0], self._view.counts if self._view else {}
         busy_cores = sum(cpu for cpu, _ in self._usage.values()) / 100
@@ -147,6 +167,7 @@ class Status:
             snapshot_gap=throughput.snapshot_gap,
             retained_steps=crew.assignment.retained_steps,
             policy=crew.assignment.policy,
+            lanes=len(self._node.plan.own_lanes),
         )
         return bottleneck(signs)
 

@@ -94,6 +94,7 @@ class Admission:
         if best is None:
             return own
         host, recalled = best
+        home.checkpoints.bookmarks.add(recalled.block.get("bookmarks", ()))
         found = judge(Path(recalled.path), recalled.block, home.plan, None)
         cargo = recalled.size_bytes, found.position, found.plan.facts(), True
         await self._replication.fetch(lambda group: Deliver(group, host.node, *cargo))
@@ -155,7 +156,9 @@ class Admission:
         return Stage(adopted.tag, generation.number, wish)
 
     def _beginning(self, start: Position | None, at_start: bool) -> Begin:
-        return Begin(self._home.codebook.adopted.tag, start, self._home.identity, at_start)
+        home = self._home
+        bookmarks = home.checkpoints.bookmarks.leading_to(start.cursor) if start else ()
+        return Begin(home.codebook.adopted.tag, start, home.identity, at_start, tuple(bookmarks))
 
     def _compare(self, ours: Profile, theirs: Profile, node: int) -> None:
         if reason := difference(ours, theirs, node):

@@ -19,6 +19,7 @@ from ..policy.events import Saved, SaveFailed
 from ..policy.resumption import Resumption, check_source, judge
 from ..records.folder import RunFolder
 from ..records.journal import Journal
+from .bookmarks import Bookmarks
 from .snapshots import Snapshot, Snapshots
 
 _KEPT = 3
@@ -33,6 +34,7 @@ class Checkpoints:
     ) -> None:
         self.last: dict[str, Any] | None = None
         """The step, path and time of the newest."""
+        self.bookmarks = Bookmarks()
         self._folder = folder
         self._journal = journal
         self._snapshots = snapshots
@@ -77,6 +79,7 @@ class Checkpoints:
             if not (block or from_source):
                 raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
             found = judge(path, block, plan, launch.source_step if from_source else None)
+            self.bookmarks.add(block.get("bookmarks", ()))
             snapshot = self._snapshots.accept(buffer.number, found.position, found.plan.facts())
             if from_source:
                 self._imported = snapshot and snapshot.taken_s, path
@@ -115,33 +118,38 @@ class Checkpoints:
         """Pins the durable snapshot now, and writes it when the result is awaited."""
         snapshot, pin = self._snapshots.durable, contextlib.ExitStack()
         pin.enter_context(self._snapshots.pinned(snapshot))
+        block: dict[str, Any] = {"completed": order.completed}
+        if snapshot and (bookmarks := self.bookmarks.leading_to(snapshot.position.cursor)):
+            block["bookmarks"] = list(map(list, bookmarks))
 
         async def write() -> Saved | SaveFailed:
             if snapshot is None:
                 return SaveFailed(order.number, "this host has no snapshot to save")
             with pin:
-                written = await (self._copy if order.to else self._save)(snapshot, order)
+                written = await (self._copy if order.to else self._save)(snapshot, order, block)
             if isinstance(written, Refusal):
                 return SaveFailed(order.number, written.reason)
             return Saved(order.number, str(written), snapshot.position.step)
 
         return write()
 
-    async def _write(self, snapshot: Snapshot, order: Save, path: Path) -> Written | Refusal:
-        block = snapshot.facts | attrs.asdict(snapshot.position) | {"completed": order.completed}
+    async def _write(
+        self, snapshot: Snapshot, block: dict[str, Any], path: Path
+    ) -> Written | Refusal:
+        block = snapshot.facts | snapshot.position.to_block() | block
         message = Write(snapshot.shared, str(path), block, self._last_finite)
         answer: Written | Refusal = await self._archivist(message)
         return answer
 
-    async def _copy(self, snapshot: Snapshot, order: Save) -> Path | Refusal:
+    async def _copy(self, snapshot: Snapshot, order: Save, block: dict[str, Any]) -> Path | Refusal:
         """It takes no turn, since the run folder's disk may hang."""
         path = Path(order.to or "")
-        if isinstance(answer := await self._write(snapshot, order, path), Refusal):
+        if isinstance(answer := await self._write(snapshot, block, path), Refusal):
             return Refusal(f"could not write {path}: {answer.reason}")
         self._journal.record("copied", f"saved {path}", step=snapshot.position.step, path=str(path))
         return path
 
-    async def _save(self, snapshot: Snapshot, order: Save) -> Path | Refusal:
+    async def _save(self, snapshot: Snapshot, order: Save, block: dict[str, Any]) -> Path | Refusal:
         step, completed = snapshot.position.step, order.completed
         async with self._turn:
             if source := self.source_of(snapshot):
@@ -153,7 +161,7 @@ class Checkpoints:
                 if self._written in written and path.exists():
                     return path
                 _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
-                answer = await self._write(snapshot, order, path)
+                answer = await self._write(snapshot, block, path)
         if isinstance(answer, Refusal):
             reason = f"could not write the checkpoint for step {step}: {answer.reason}"
             self._journal.warn_once(f"{reason}; the older ones are kept")

@@ -8,6 +8,7 @@ import attrs
 from ...actors.runtime.child import Blueprint, Child, Exit
 from ...actors.runtime.nursery import Nursery
 from ...actors.runtime.port import Handler
+from ..records.feeding import Feeding
 from ..records.folder import RunFolder
 from ..records.journal import Journal
 from .generations import Templates
@@ -42,6 +43,7 @@ class Context:
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self.folder = folder
         self.journal = journal
+        self.feeding = Feeding(journal)
         self.nursery = Nursery()
         self.waits = Waits(self.nursery, journal)
         self.templates = Templates(self.nursery, journal, self.waits)

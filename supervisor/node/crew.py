@@ -49,7 +49,7 @@ from .protocol import Convene, Network
 from .retrying import Interrupted
 from .segments import Segments
 from .snapshots import Snapshots
-from .supply import Supply, name_sample
+from .supply import Supply
 
 
 @attrs.frozen
@@ -123,7 +123,9 @@ class Crew:
         """Frees the slots that the newest snapshot covers, and lets another be taken."""
         if not self._is_over:
             horizon = self.assignment.schedule.horizon(position)
-            self.coordinator.tell(Covered(self.number, position.step, horizon))
+            self.coordinator.tell(
+                Covered(self.number, position.step, horizon, position.cursor.epoch)
+            )
             self._owed = dict.fromkeys(self._provisions.snapshots.writers, carried_s)
             self.offer_spares()
 
@@ -178,14 +180,14 @@ class Crew:
         commits = pipe()
         reads = {rank: pipe() for rank in assignment.own_ranks}
         votes = {rank: pipe() for rank in assignment.own_ranks}
-        limits = schedule.horizon(position), schedule.total_steps
+        limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
         readers = {rank: ends[0] for rank, ends in reads.items()}
         rewind = Rewind(Rewound(self.number, position.step, *limits), commits[0], readers)
         self._provisions.ledger.tell(rewind)
         every = assignment.policy.snapshot_every or math.inf
         slack = int(min(assignment.ahead_steps, assignment.retained_steps, every))
         ranks = tuple(ends[0] for ends in votes.values())
-        form = Form(self.number, position, commits[1], ranks, slack, assignment.ranks)
+        form = Form(self.number, position, commits[1], ranks, slack, assignment.ranks, schedule)
         relays = 0 not in assignment.own_ranks
         self.coordinator.tell(attrs.evolve(form, envoy=network.attach(self.number), relays=relays))
         return {rank: (reads[rank][1], votes[rank][1]) for rank in assignment.own_ranks}
@@ -196,9 +198,13 @@ class Crew:
         ends: dict[int, tuple[Descriptor, Descriptor]],
     ) -> None:
         provisions, ranks = self._provisions, self.assignment.ranks
-        current = provisions.snapshots.current
+        current, lanes = provisions.snapshots.current, self.assignment.lengths.lanes
         for rank in self.assignment.own_ranks:
-            rows = {key: row for key, row in provisions.rows.items() if key.group % ranks == rank}
+            rows = {
+                key: row
+                for key, row in provisions.rows.items()
+                if key.group % lanes.get(key.source, ranks) % ranks == rank
+            }
             ledger, coordinator = ends.pop(rank)
             appointment = Appointment(
                 code=self.generation.code,
@@ -299,8 +305,8 @@ class Crew:
         supply = self._provisions.supply
         failure, stuck = supply.trouble, supply.stuck
         if stuck and stuck.term == self.number:
-            sample = stuck.sample
-            cause = f"{name_sample(sample)} failed {stuck.attempts} times: {sample.cause}"
+            sample, name = stuck.sample, stuck.sample.describe(self.assignment.has_bundles)
+            cause = f"{name} failed {stuck.attempts} times: {sample.cause}"
             failure = Failure("loader", cause, sample.detail, Kind.DATA)
         if failure and not self._is_starved:
             self._is_starved = True

@@ -142,13 +142,14 @@ class Templates:
         """
         early: list[object] = []
 
-        def receive(message: object) -> None:
+        def receive(message: object) -> object:
             if isinstance(message, Imported) and generation:
                 generation.code.sources.setdefault(message.source.module, message.source)
             elif isinstance(message, FilesRead) and generation:
                 self._compare_files(generation, message.checksums)
             else:
-                on_message(message)
+                return on_message(message)
+            return None
 
         def catch_up() -> None:
             child.on_message = receive

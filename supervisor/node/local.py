@@ -17,6 +17,7 @@ from ...actors.archivist.protocol import Open, Write
 from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import shared_memory
+from ...actors.schedule import Position
 from ..launch import Launch, start_afresh
 from ..limits import LIMITS
 from ..plan import Plan, check_outline, make_plan, override
@@ -84,8 +85,12 @@ class LocalNode:
         return self.codebook.adopted.deployment.plan
 
     @property
+    def position(self) -> Position:
+        return (self.crew or self.snapshots).position
+
+    @property
     def step(self) -> int:
-        return (self.crew or self.snapshots).position.step
+        return self.position.step
 
     async def load(self) -> None:
         """Imports the job and builds its datasets. Raises `JobError` for bad input."""
@@ -96,7 +101,7 @@ class LocalNode:
         check_outline(outline, gpus, cluster.nodes)
         if step_s := outline.policy.step_timeout:
             context.waits.slow_s = min(LIMITS.slow_s, max(_SLOW_STEPS * step_s, _LEAST_SLOW_S))
-        self.supplies = Supplies(context, generation, outline)
+        self.supplies = Supplies(context, generation, outline, self.checkpoints.bookmarks)
         lengths = await self.supplies.current.begin()
         plan = make_plan(outline, lengths, gpus, cluster.nodes, cluster.node)
         self.codebook = Codebook(context, Deployment(generation, plan, generation))
@@ -118,8 +123,11 @@ class LocalNode:
     def on_tick(self) -> None:
         crew = self.crew
         seconds = crew.members[0].metered.seconds if crew and crew.members else {}
-        self.chronicle.throughput.sample(time.monotonic(), self.plan.outline.batch_size, seconds)
+        self.chronicle.throughput.sample(time.monotonic(), seconds)
         self.chronicle.metrics.flush()
+        if durable := self.snapshots.durable:
+            self.supplies.current.cursor = durable.position.cursor
+            self.checkpoints.bookmarks.forget_before(durable.position.cursor)
         if crew:
             crew.note_segments(_SEGMENTS_S)
 
@@ -199,7 +207,8 @@ class LocalNode:
             if order.at_start and self.launch.fresh:
                 folder.disown_relatives()
             self.identity = order.identity
-            await self.supplies.current.size(self.plan, order.start.step if order.start else 0)
+            self.checkpoints.bookmarks.add(order.bookmarks)
+            await self.supplies.current.size(self.plan, order.start or Position())
             with ThreadPoolExecutor(1) as thread:  # A long file would silence us to other hosts.
                 await asyncio.wrap_future(thread.submit(self.chronicle.metrics.open, order.start))
             folder.write_record(self.identity)
@@ -233,8 +242,8 @@ class LocalNode:
                 self.snapshots.clear()
             # New workers show `tenure check` a dataset that depends on its earlier calls.
             renew = bool(self.launch.kill_after and self.costs.ended)
-            deployment, step = self.codebook.current.deployment, self.snapshots.position.step
-            return await self.supplies.open(deployment, step, renew)
+            deployment, position = self.codebook.current.deployment, self.snapshots.position
+            return await self.supplies.open(deployment, position, renew)
 
     async def _prepared(self, preparing: "asyncio.Future[Child]") -> Prepared:
         self._ledger = await unless_abandoned(preparing)
@@ -283,6 +292,7 @@ class LocalNode:
     def _hear(self, crew: Crew, news: TermEvent | Agreed | Snapshotted) -> None:
         if isinstance(news, Agreed):
             self.chronicle.on_agreed(news)
+            self.checkpoints.bookmarks.add(news.bookmarks)
             self._report(Progressed(crew.number, news.position, news.evaluation))
         elif isinstance(news, Snapshotted):
             facts, is_durable = crew.assignment.facts, not self.codebook.is_on_trial

@@ -29,6 +29,8 @@ def profile(deployment: Deployment) -> Profile:
         "batch size": plan.outline.batch_size,
         "dataset length": plan.lengths.dataset,
         "sample order": plan.facts()["order"],
+        "drop_last setting": plan.outline.drop_last,
+        "number of lanes": plan.lengths.lanes,
         "size of the evaluation sets": plan.lengths.sets,
         "evaluation batch size": plan.outline.group_size,
         "number of steps between evaluations": plan.schedule.evaluate_every,

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from ...actors.cursor import Bookmark
 from ...actors.hosts.protocol import Meeting
 from ...actors.runtime.descriptors import Descriptor
 from ...actors.schedule import Position
@@ -76,6 +77,7 @@ class Begin:
     start: Position | None
     identity: dict[str, Any]
     at_start: bool
+    bookmarks: tuple[Bookmark, ...] = ()
 
 
 @attrs.frozen

@@ -10,6 +10,7 @@ from ...actors.errors import JobError, Refusal, Refused
 from ...actors.job import JobSummary, whole
 from ...actors.loader.protocol import WORKER
 from ...actors.loop.protocol import RowKey
+from ...actors.schedule import TRAINING
 from ...actors.template.code import Code
 from ..launch import parse_job
 from ..plan import Plan, check_slots, make_plan, override, sample_difference
@@ -54,7 +55,7 @@ async def prepare(
     if difference := sample_difference(old.plan.facts(), plan.facts()):
         raise JobError(f"{difference}, which would change the run's samples")
     if not wish.data:
-        check_slots(plan.own_outline, slots)
+        check_slots(plan, slots)
     if wish.microbatch is None and outline.microbatch == old.plan.outline.microbatch:
         plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
     for rank in plan.own_ranks:  # So that the pause does not include the forks.
@@ -90,7 +91,11 @@ async def _lengths(
         raise JobError("the workers do not have the new evaluation sets; add --data")
     if not wish.data and declared.augmentations != old.plan.outline.augmentations:
         raise JobError("the workers draw the augmentation, so a change of it needs --data")
-    if wish.data or declared.has_sampler or lengths.order:
+    has_grouped = old.plan.schedule.is_open or bool(lengths.lanes)
+    is_regrouped = declared.sets and declared.group_size != old.plan.outline.group_size
+    if not wish.data and has_grouped and is_regrouped:
+        raise JobError("with this data, a change of the evaluation's batch_size needs --data")
+    if wish.data or declared.has_sampler or declared.has_batch_sampler or lengths.order:
         child = await context.templates.fork(
             generation, "surveyor", WORKER, lambda message: None, generation.code
         )
@@ -100,12 +105,17 @@ async def _lengths(
             await child.stop(0)
         if isinstance(found, Refusal):
             raise Refused(found)
-        return found if wish.data else attrs.evolve(found, sets=_only(lengths.sets, declared))
+        if wish.data:
+            return found
+        # The workers keep the evaluation sets that they have.
+        lanes = {name: n for name, n in lengths.lanes.items() if name in declared.sets}
+        lanes |= {name: n for name, n in found.lanes.items() if name == TRAINING}
+        return attrs.evolve(found, sets=_only(lengths.sets, declared), lanes=lanes)
     dataset = lengths.dataset if declared.length is None else declared.length
     return attrs.evolve(lengths, dataset=dataset, sets=_only(lengths.sets, declared))
 
 
-def _only(sets: dict[str, int], outline: JobSummary) -> dict[str, int]:
+def _only(sets: dict[str, int | None], outline: JobSummary) -> dict[str, int | None]:
     return {name: sets[name] for name in outline.sets}
 
 
@@ -131,6 +141,7 @@ def _differences(old: Plan, new: Plan, wish: Wish) -> list[str]:
             "ranks": plan.ranks,
             "microbatch": plan.microbatch,
             "steps": plan.schedule.total_steps,
+            "epochs": plan.schedule.epochs,
             "steps between evaluations": plan.schedule.evaluate_every,
             **attrs.asdict(plan.outline.policy),
         }

@@ -2,8 +2,10 @@
 
 from ...actors.job import JobSummary
 from ...actors.runtime.child import Child
+from ...actors.schedule import Position
 from ..plan import default_workers
 from ..policy.timeouts import Timeouts
+from .bookmarks import Bookmarks
 from .context import Context
 from .generations import Generation
 from .staging import Deployment
@@ -11,10 +13,13 @@ from .supply import Supply
 
 
 class Supplies:
-    def __init__(self, context: Context, generation: Generation, outline: JobSummary) -> None:
+    def __init__(
+        self, context: Context, generation: Generation, outline: JobSummary, bookmarks: Bookmarks
+    ) -> None:
         self.timeouts = Timeouts(outline.policy)
         workers = outline.workers or default_workers()
-        self.current = Supply(context, generation, workers, self.timeouts)
+        self.current = Supply(context, generation, workers, self.timeouts, bookmarks)
+        self._bookmarks = bookmarks
         self._context = context
         self._asked = outline.workers
         """The number of workers that the job asks for."""
@@ -28,14 +33,14 @@ class Supplies:
         else:
             self.current.resize(workers)
 
-    async def open(self, deployment: Deployment, step: int, renew: bool) -> Child:
+    async def open(self, deployment: Deployment, position: Position, renew: bool) -> Child:
         """The ledger, of a supply that suits the deployment."""
         plan, supply = deployment.plan, self.current
         self.timeouts.policy = plan.outline.policy
         self._follow(plan.outline)
         if supply.generation is not deployment.data_generation or supply.portion != plan.portion:
-            await self._swap(deployment, step)
-        return await self.current.open(plan, step, renew)
+            await self._swap(deployment, position)
+        return await self.current.open(plan, position, renew)
 
     def on_kept(self, outline: JobSummary, is_adopted: bool) -> None:
         if self._before_trial is not None and not is_adopted:
@@ -51,14 +56,20 @@ class Supplies:
             self.set_workers(outline.workers or default_workers())
             self._before_trial = before
 
-    async def _swap(self, deployment: Deployment, step: int) -> None:
+    async def _swap(self, deployment: Deployment, position: Position) -> None:
         old, self._is_swapping = self.current, True
         # One worker is needed to size the slots, even if it is parked afterwards.
-        new = Supply(self._context, deployment.data_generation, max(old.workers, 1), self.timeouts)
+        new = Supply(
+            self._context,
+            deployment.data_generation,
+            max(old.workers, 1),
+            self.timeouts,
+            self._bookmarks,
+        )
         try:
             await old.close()
             await new.begin()
-            await new.size(deployment.plan, step)
+            await new.size(deployment.plan, position)
             self.current = new
         finally:
             if self.current is old:

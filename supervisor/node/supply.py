@@ -6,54 +6,43 @@ import os
 import time
 from collections.abc import Callable
 
+import attrs
+
+from ...actors.cursor import Cursor
 from ...actors.data.lengths import Lengths
 from ...actors.errors import JobError, Kind, Refusal, Refused
-from ...actors.job import sample_attempts
-from ...actors.ledger.machine import Rules
 from ...actors.ledger.protocol import (
     LEDGER,
     BadSample,
     Hire,
     Inspect,
     Parked,
+    Staffed,
     Stuck,
-    Substituted,
     View,
     WorkerLost,
 )
-from ...actors.loader.protocol import WORKER, Employ, Prime, Survey
-from ...actors.phases import Clock
+from ...actors.loader.protocol import WORKER, Employ, FindBookmark, Prime, Survey
+from ...actors.phases import LOADING
 from ...actors.runtime.child import Child, Ending, Exit
 from ...actors.runtime.descriptors import pipe, shared_memory
 from ...actors.runtime.errors import ActorDied, ActorError
 from ...actors.runtime.restart import backoff_s
-from ...actors.schedule import TRAINING
+from ...actors.schedule import TRAINING, Position
 from ...actors.slots import memory
 from ...actors.slots.handle import RingHandle
 from ...actors.template.protocol import Warned
 from ..plan import Plan, Sizing, size_slots
-from ..policy.commands import Say
 from ..policy.failure import Failure
 from ..policy.timeouts import Timeouts
+from ..records.feeding import News
+from .bookmarks import Bookmarks
 from .context import Context, Seat
 from .generations import Generation
 
 _UNSIZED_SLOT_BYTES = 1 << 16
 _BUILD_ATTEMPTS = 4
 _HEALTHY_S = 600.0  # A crash after a life this long is not one of a series.
-
-
-def name_sample(sample: BadSample) -> str:
-    source = f" of the evaluation set {sample.source!r}" if sample.source else ""
-    return f"sample {sample.id}{source} (dataset index {sample.index})"
-
-
-def substitution(news: Substituted) -> Say:
-    sample = news.sample
-    message = f"{name_sample(sample)} failed ({sample.cause}); index {news.index} takes its place"
-    fields = {"id": sample.id, "set": sample.source or None, "index": sample.index}
-    fields |= {"substitute": news.index, "cause": sample.cause, "detail": sample.detail}
-    return Say("substituted", message, "yellow", fields)
 
 
 async def survey(context: Context, child: Child) -> Lengths | Refusal:
@@ -68,8 +57,16 @@ async def survey(context: Context, child: Child) -> Lengths | Refusal:
 
 class Supply:
     def __init__(
-        self, context: Context, generation: Generation, workers: int, timeouts: Timeouts
+        self,
+        context: Context,
+        generation: Generation,
+        workers: int,
+        timeouts: Timeouts,
+        bookmarks: Bookmarks,
     ) -> None:
+        self.cursor = Cursor()
+        """No load is of a step before this."""
+        self._bookmarks = bookmarks
         self.generation = generation
         self.workers = workers
         self.trouble: Failure | None = None
@@ -96,16 +93,20 @@ class Supply:
             await self._context.until(lambda: self.lengths or self.trouble)
         return self.lengths
 
-    async def size(self, plan: Plan, step: int) -> Sizing:
+    async def size(self, plan: Plan, position: Position) -> Sizing:
         """Makes the slots, to fit the sample that will be needed first."""
-        slot_bytes, portion = _UNSIZED_SLOT_BYTES, plan.portion
-        if step < plan.schedule.total_steps:
-            first = (portion.id_at(portion.places.end(step) + at) for at in (0, 1))
+        slot_bytes, portion, self.cursor = _UNSIZED_SLOT_BYTES, plan.portion, position.cursor
+        self._context.feeding.has_bundles = plan.outline.has_batch_sampler
+        if not plan.schedule.is_last(attrs.evolve(position, stopping=False)):
+            first = [portion.id_at(portion.places.end(position.step) + at) for at in (0, 1)]
+            if plan.lanes:  # The first seat's worker will go on reading the first lane.
+                seat, first = self._context.seat("loader", 0), list(plan.own_lanes[:2])
+                await self._context.until(lambda: seat.occupant in self._surveyed or self.trouble)
             slot_bytes = await self._prime(TRAINING, *first) or slot_bytes
         elif plan.lengths.sets:
             slot_bytes = await self._prime(next(iter(plan.lengths.sets)), 0) or slot_bytes
         self.portion = portion
-        sizing = self.sizing = size_slots(plan.own_outline, self.workers, slot_bytes)
+        sizing = self.sizing = size_slots(plan, self.workers, slot_bytes)
         ring = shared_memory("slots")
         os.ftruncate(ring.fileno(), sizing.slots * slot_bytes)
         if "memfd:" not in os.readlink(f"/proc/self/fd/{ring.fileno()}"):  # Its disk may fill.
@@ -117,7 +118,7 @@ class Supply:
     def retained_steps(self) -> int:
         return self.sizing.retained_steps(self.portion.count)
 
-    async def open(self, plan: Plan, step: int, renew: bool) -> Child:
+    async def open(self, plan: Plan, position: Position, renew: bool) -> Child:
         """The ledger. If it has died, or the workers are in trouble, all of them start again."""
         if self._ledger and (renew or self.trouble or not self._ledger.alive):
             try:
@@ -126,30 +127,24 @@ class Supply:
                 self.trouble = None
                 self.resize(self.workers)
         if self._ledger is None:
-            policy = plan.outline.policy
-            rules = Rules(
-                self.portion.count,
-                self.sizing.slots,
-                self.sizing.ahead,
-                step,
-                plan.lengths.sets,
-                attempts=sample_attempts(policy),
-                substitute=policy.on_bad_sample == "substitute",
-            )
+            rules = plan.rules(self.sizing.slots, self.sizing.ahead, position)
             self._ledger = self._context.start_own(
                 self._seat, LEDGER, self._on_message, rules, self.portion
             )
+            self._ledger.tell(Staffed(self.workers))
             self._context.notify()
         return self._ledger
 
     def resize(self, workers: int) -> None:
         """Parks or wakes workers, and starts more if there are too few."""
         self.workers = workers
+        if self._ledger:
+            self._ledger.tell(Staffed(workers))
         for number in range(max(workers, len(self._keepers))):
             seat = self._context.seat("loader", number)
             seat.parked = number >= workers
             if number == len(self._keepers):
-                self._keepers.append(self._context.nursery.background(self._keep(seat)))
+                self._keepers.append(self._context.nursery.background(self._keep(seat, number)))
             elif self._ledger and seat.name in self._employed:
                 self._ledger.tell(Parked(self._employed[seat.name], seat.parked))
 
@@ -167,6 +162,7 @@ class Supply:
         children = [s.occupant for s in (*reversed(seats), self._seat) if s.occupant]
         self._keepers, self._ledger = [], None
         self._employed.clear()
+        self._context.feeding.replaying.clear()
         self._surveyed.clear()
         try:
             await asyncio.gather(*(child.stop(grace_s) for child in children))
@@ -179,8 +175,8 @@ class Supply:
             await self._context.until(lambda: self._surveyed or self.trouble)
             if not self._surveyed:
                 break
-            prime = Prime(source, sample_id, shared_memory("first"))
-            worker = next(iter(self._surveyed))
+            prime = Prime(source, sample_id, shared_memory("first"), self.cursor)
+            worker = min(self._surveyed, key=lambda child: child.name)
             try:
                 slot_bytes: int | Refusal = await worker.ask(prime)
             except ActorError as error:  # The ledger will meet this sample too, and deal with it.
@@ -189,17 +185,19 @@ class Supply:
                 continue
             if isinstance(slot_bytes, Refusal):
                 raise Refused(slot_bytes)
+            if not slot_bytes:
+                continue
             self._primed = prime if os.fstat(prime.memory.fileno()).st_size else None
             return slot_bytes
         return None
 
-    async def _keep(self, seat: Seat) -> None:
+    async def _keep(self, seat: Seat, place: int) -> None:
         """Keeps one worker alive."""
         failures = 0
         while True:
             await asyncio.sleep(backoff_s(failures, 0.1))
             try:
-                refusal = await self._live(seat)
+                refusal = await self._live(seat, place)
             except JobError as error:
                 refusal = Refusal(str(error))
             failures = failures + 1 if refusal else 0
@@ -208,9 +206,10 @@ class Supply:
             if seat.occupant:
                 await seat.occupant.stop(0)
             if refusal and (at_start or failures >= _BUILD_ATTEMPTS):
-                return self._on_message(refusal)
+                self._on_message(refusal)
+                return
 
-    async def _live(self, seat: Seat) -> Refusal | None:
+    async def _live(self, seat: Seat, place: int) -> Refusal | None:
         """One incarnation of a worker. Returns why it was of no use, if it was not."""
         context, generation = self._context, self.generation
         child = await context.templates.fork(
@@ -232,8 +231,8 @@ class Supply:
         if self._ledger and child.alive:
             number = self._employed[seat.name] = next(self._numbers)
             near, far = pipe()
-            child.tell(Employ(number, self.ring, near, self._primed, self.portion))
-            self._ledger.tell(Hire(number, far))
+            child.tell(Employ(number, self.ring, near, self._primed, self.portion, self.cursor))
+            self._ledger.tell(Hire(number, place, far))
             self._ledger.tell(Parked(number, seat.parked))
             del near, far
         employed_s = time.monotonic()
@@ -242,19 +241,21 @@ class Supply:
         self._on_lost(seat, exit)
         crashed = exit.kind in (Ending.RAISED, Ending.CRASHED, Ending.EXITED)
         soon = time.monotonic() - employed_s < _HEALTHY_S
-        by_itself = crashed and soon and exit.reading.clock != Clock.SAMPLE
+        by_itself = crashed and soon and exit.reading.clock not in LOADING
         return Refusal(f"{seat.name} failed: {exit.cause}", exit.detail) if by_itself else None
 
     def _on_lost(self, seat: Seat, exit: Exit) -> None:
         blame, reading = None, exit.reading
-        if reading.clock == Clock.SAMPLE:
-            blame = BadSample(TRAINING, reading.item, reading.detail, exit.cause, exit.detail)
+        if reading.clock in LOADING:
+            lane = reading.phase - 1 if reading.phase else None
+            blame = BadSample(TRAINING, reading.item, reading.detail, exit.cause, exit.detail, lane)
+            self._context.feeding.replaying.pop(reading.phase - 1, None)
         if exit.kind is Ending.HUNG:
             self._timeouts.on_hang(reading.clock)
         number = self._employed.pop(seat.name, None)
         if self._ledger and number is not None:
             self._ledger.tell(WorkerLost(number, blame))
-        loading = f" on {name_sample(blame)}" if blame else ""
+        loading = f" on {blame.describe(self._context.feeding.has_bundles)}" if blame else ""
         message = f"{seat.name} failed{loading}: {exit.cause}; restarting it"
         self._context.journal.note(seat.name, f"{message}\n{exit.detail}")
         self._context.journal.say(
@@ -266,11 +267,12 @@ class Supply:
             detail=exit.detail,
         )
 
-    def _on_message(self, message: object) -> None:
+    def _on_message(self, message: object) -> object:
         match message:
-            case Substituted():
-                said = substitution(message)
-                self._context.journal.say(said.event, said.message, said.style, **said.fields)
+            case FindBookmark(wanted):
+                return self._bookmarks.find(wanted)
+            case _ if isinstance(message, News):
+                self._context.feeding.hear(message)
             case Warned(text):
                 self._context.journal.warn_once(text)
             case Stuck():
@@ -279,3 +281,4 @@ class Supply:
                 self.trouble = self.trouble or Failure("loader", reason, detail, Kind.DATA)
         self.on_trouble()
         self._context.notify()
+        return None

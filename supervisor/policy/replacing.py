@@ -79,7 +79,7 @@ class Replacing:
             return
         if isinstance(event, StagingFailed):
             self.drop(event.refusal)
-        elif (total := event.version.plan.schedule.total_steps) < step:
+        elif (total := event.version.plan.schedule.end_step) < step:
             self.drop(Refusal(f"the new job has {total} steps, and the run is at {step}"))
         else:
             current.staged, current.changes = event, list(event.changes)

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from ...actors.cursor import Cursor
 from ...actors.errors import JobError
 from ...actors.schedule import Position
 from ...actors.state.restoration import Restoration
@@ -55,7 +56,11 @@ def check_source(source: Path | None, identity: dict[str, Any], owner: str) -> N
 def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:
     if not block:
         doubts = [] if source_step is not None else ["no --from-step, so it counts as step 0"]
-        return Resumption(path, block, Position(source_step or 0), False, plan, tuple(doubts))
+        position = Position(source_step or 0)
+        if plan.schedule.is_open and position.step:
+            doubts.append("the file does not say where the data stood, so it starts at epoch 0")
+            position = attrs.evolve(position, cursor=Cursor(start=position.step))
+        return Resumption(path, block, position, False, plan, tuple(doubts))
     if source_step not in (None, block["step"]):
         raise JobError(f"{path} is from step {block['step']}, so leave out --from-step")
     now, doubts = plan.facts(), []
@@ -67,8 +72,10 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
         doubts.append("the batch is split differently")
     if not block.get("at_boundary", True):
         doubts.append("it was saved within a step or an evaluation")
-    total = plan.schedule.total_steps
-    extended = total != block["total_steps"] and total > block["step"]
-    position = Position(block["step"], block["evaluated"], block["stopping"] and not extended)
+    position = Position.from_block(block)
+    going_on = attrs.evolve(position, stopping=False)
+    is_changed = any(block.get(key) != now[key] for key in ("total_steps", "epochs"))
+    extended = is_changed and not plan.schedule.is_last(going_on)
+    position = going_on if extended else position
     completed = block.get("completed", False) and not extended
     return Resumption(path, block, position, completed, plan, tuple(doubts))

@@ -3,13 +3,17 @@
 import math
 
 from ...actors.job import Policy
-from ...actors.phases import Clock
+from ...actors.phases import LOADING, Clock
 from ..limits import LIMITS
 
 _DERIVED_LEAST_S = 60.0
 _DERIVED_FACTOR = 20
 _COMPILE_S = 1800.0
-_FIRST = {Clock.FIRST_STEP: Clock.STEP, Clock.FIRST_GROUP: Clock.GROUP}
+_FIRST = {
+    Clock.FIRST_STEP: Clock.STEP,
+    Clock.FIRST_GROUP: Clock.GROUP,
+    Clock.FIRST_ITEM: Clock.SAMPLE,
+}
 _MEETING_STEPS = 60  # Under a `step_timeout`, the ranks have this many of them to meet.
 
 
@@ -27,7 +31,7 @@ class Timeouts:
         if clock == Clock.MEETING:
             step_s = self.policy.step_timeout
             return max(_MEETING_STEPS * step_s, LIMITS.least_meeting_s) if step_s else _COMPILE_S
-        fixed = self.policy.sample_timeout if clock == Clock.SAMPLE else self.policy.step_timeout
+        fixed = self.policy.sample_timeout if clock in LOADING else self.policy.step_timeout
         if fixed is not None:
             return fixed
         if clock in _FIRST:

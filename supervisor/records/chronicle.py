@@ -29,7 +29,13 @@ class Chronicle:
     def begin(self, plan: Plan, job: str, declared: JobSummary) -> None:
         facts, epoch_steps = plan.facts(), plan.schedule.epoch_steps
         steps = declared.steps or (declared.epochs or 0) * (epoch_steps or 0)
-        facts.update(job=job, declared_steps=steps, epoch_steps=epoch_steps)
+        self.throughput.step_samples = plan.outline.batch_size
+        facts.update(
+            job=job,
+            lanes=plan.lanes or None,
+            declared_steps=None if plan.schedule.is_open and declared.epochs else steps,
+            epoch_steps=epoch_steps,
+        )
         self._journal.say("started", plan.describe(), **facts)
         for warning in plan.warnings():
             self._journal.warn(warning)
@@ -50,7 +56,7 @@ class Chronicle:
 
     def on_agreed(self, agreed: Agreed) -> None:
         if not agreed.evaluation:
-            self.throughput.on_commit(time.monotonic())
+            self.throughput.on_commit(time.monotonic(), agreed.samples)
         phase = "evaluation" if agreed.evaluation else "train"
         self._log(agreed.position.step, phase, agreed.logged)
 
@@ -69,9 +75,10 @@ class Chronicle:
 
     def show(self, schedule: Schedule, step: int, note: str = "") -> None:
         speed = self.throughput.steps_per_s(time.monotonic())
-        left_s = (schedule.total_steps - step) / speed if speed else None
-        figures = speed * schedule.batch_size, left_s, self.metrics.latest
-        self._journal.console.progress(step, schedule.total_steps, *figures, note)
+        total = schedule.total_steps
+        left_s = (total - step) / speed if speed and total is not None else None
+        figures = speed * self.throughput.step_samples, left_s, self.metrics.latest
+        self._journal.console.progress(step, total, *figures, note)
 
     def _log(self, step: int, phase: str, logged: dict[str, float]) -> None:
         if self._on_trial is None:

@@ -91,14 +91,21 @@ class Console:
     def progress(
         self,
         step: int,
-        total: int,
+        total: int | None,
         samples_per_s: float,
         left_s: float | None,
         logged: Mapping[str, float | None],
         note: str = "",
     ) -> None:
-        parts = [f"{number(samples_per_s)} samples/s", note or f"{duration(left_s)} left"]
-        line = "  ".join([f"step {step}/{total}", *parts, *numbers(logged)[:_MOST_NUMBERS]])
+        left = note or (f"{duration(left_s)} left" if total is not None else "")
+        parts = (
+            f"step {step}{'' if total is None else f'/{total}'}",
+            f"{number(samples_per_s)} samples/s",
+            left,
+        )
+        self.bar(step, total, "  ".join([*filter(None, parts), *numbers(logged)[:_MOST_NUMBERS]]))
+
+    def bar(self, done: int, total: int | None, line: str) -> None:
         if line == self._line:
             return
         self._line = line
@@ -108,7 +115,9 @@ class Console:
             row.add_column(
                 no_wrap=True, overflow="ellipsis", max_width=max(self._rich.width - 21, 1)
             )
-            row.add_row(ProgressBar(max(total, 1), step, width=20), Text(line))
+            row.add_row(
+                ProgressBar(None if total is None else max(total, 1), done, width=20), Text(line)
+            )
             self._draw(row)
         elif time.monotonic() - self._printed_s > _PLAIN_LINE_S:
             self._print_plain()

@@ -62,7 +62,7 @@ def _catch_up(status: dict[str, Any], step: int, path: Path) -> bool:
     status["step"] = max(step, status["step"])
     if "batch_size" in status:
         status["frontier"] = Batches(status["batch_size"]).end(status["step"])
-        status["total_steps"] = max(status["total_steps"], status["step"])
+        status["total_steps"] = status["total_steps"] and max(status["total_steps"], status["step"])
     return is_beyond
 
 

@@ -4,6 +4,7 @@ from collections import deque
 
 _WINDOW_S = 10.0
 _HISTORY = 120
+_AVERAGED_STEPS = 50
 
 
 class Throughput:
@@ -13,6 +14,8 @@ class Throughput:
         self.shares: dict[str, float] = {}
         """Of rank 0's recent time, by what it was spent on."""
         self.snapshot_gap = 0
+        self.step_samples = 0.0
+        """In a recent step, on average."""
         self._commits: deque[tuple[float, int]] = deque()
         self._steps = 0
         self._spent: deque[tuple[float, dict[str, float]]] = deque()
@@ -25,8 +28,10 @@ class Throughput:
         if not self._commits or now_s - self._commits[-1][0] > _WINDOW_S:
             self._commits = deque([(now_s, self._steps)])
 
-    def on_commit(self, now_s: float) -> None:
+    def on_commit(self, now_s: float, samples: int | None = None) -> None:
         self._steps += 1
+        if samples is not None:
+            self.step_samples += (samples - self.step_samples) / min(self._steps, _AVERAGED_STEPS)
         commits = self._commits
         if len(commits) > 2 and now_s - commits[-2][0] < 0.1:
             commits.pop()
@@ -58,11 +63,11 @@ class Throughput:
         overdue_s = max(now_s - last_s - max(usual_s, 0.5), 0.0)
         return (last - first) / max(last_s - first_s + overdue_s, 1e-9)
 
-    def sample(self, now_s: float, batch_size: int, seconds: dict[str, float]) -> None:
+    def sample(self, now_s: float, seconds: dict[str, float]) -> None:
         if now_s - self._sampled_s < 1:
             return
         self._sampled_s = now_s
-        self.history.append(round(self.steps_per_s(now_s) * batch_size, 1))
+        self.history.append(round(self.steps_per_s(now_s) * self.step_samples, 1))
         spent = self._spent
         if not spent or spent[-1][1] != seconds:
             spent.append((now_s, seconds))

@@ -45,15 +45,17 @@ def check(
         print("running them again with 3 workers, killing the consumer twice", flush=True)
         second = _trace(rough)
         events = _events(calm)
+        diverged = [e for e in _events(rough) if e["event"] == "warning" and "lane" in e]
         kills = sum(event["event"] == "recovered" for event in _events(rough))
     for event in events:
         if event["event"] == "warning":
             print(printable(f"warning: {event['message']}"))
-    if difference := first_difference(first, second, rough.kill_after):
+    started = next(event for event in events if event["event"] == "started")
+    difference = first_difference(first, second, rough.kill_after, bool(started.get("lanes")))
+    if difference := diverged[0]["message"] if diverged else difference:
         print(printable(difference))
         raise typer.Exit(1)
     print(f"ok: the same samples and the same state, bit for bit, after {kills} kills")
-    started = next(event for event in events if event["event"] == "started")
     reached = max((step for step, kind, _ in first if kind == "sample"), default=0)
     if rest := unreached(reached, started["declared_steps"], started["epoch_steps"]):
         print(rest)

@@ -17,7 +17,6 @@ from ..actors.coordinator.protocol import Agreed
 from ..actors.data.datasets import Datasets
 from ..actors.errors import Refused, refusal_of
 from ..actors.job import Job, JobSummary
-from ..actors.ledger.protocol import Substituted
 from ..actors.loop.protocol import Entered
 from ..actors.loop.run import Run
 from ..actors.phases import Phase
@@ -28,7 +27,6 @@ from ..supervisor.launch import Launch, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.node.checkpoints import Checkpoints
 from ..supervisor.node.snapshots import Snapshots
-from ..supervisor.node.supply import substitution
 from ..supervisor.plan import Plan, make_plan, override
 from ..supervisor.policy.commands import Conclude, Dissolve, Log, Print, Save, Say, State
 from ..supervisor.policy.events import (
@@ -47,6 +45,7 @@ from ..supervisor.policy.failure import Failure
 from ..supervisor.policy.run import Options, RunMachine
 from ..supervisor.records.chronicle import Chronicle
 from ..supervisor.records.console import Console
+from ..supervisor.records.feeding import Feeding, News
 from ..supervisor.records.folder import RunFolder, write_json
 from ..supervisor.records.journal import Journal
 from ..supervisor.records.last_status import blank_status
@@ -85,6 +84,7 @@ class _InlineDriver:
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self._folder, self._journal = folder, journal
         self._snapshots, self._chronicle = Snapshots(), Chronicle(folder, journal)
+        self._feeding = Feeding(journal)
         self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
 
     def run(self, launch: Launch, job: Job, datasets: Datasets, plan: Plan) -> int:
@@ -106,7 +106,10 @@ class _InlineDriver:
         current, position = self._snapshots.current, self._snapshots.position
         assignment = plan.assignment(folder.path, identity["id"], "inline", position)
         saved = current.shared if current else None
-        self._backend = InlineBackend(job, datasets, assignment, saved, self._hear)
+        self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
+        slots = plan.least_slots
+        rules = plan.rules(slots, plan.outline.batch_size * (2 if plan.lanes else 1), position)
+        self._backend = InlineBackend(job, datasets, assignment, rules, saved, self._hear, find)
         self._handle(self._train(job))
         self._handle(Ticked(), later_s=60)  # No peer's death is to come and explain an error.
         return self._finish(launch)
@@ -128,8 +131,8 @@ class _InlineDriver:
         match news:
             case Warned(text):
                 self._journal.warn_once(text)
-            case Substituted():
-                self._chronicle.carry_out(substitution(news))
+            case _ if isinstance(news, News):
+                self._feeding.hear(news)
             case Entered():
                 self._chronicle.throughput.on_start(time.monotonic())
                 self._handle(RankEntered(_TERM, 0, news))
@@ -137,6 +140,8 @@ class _InlineDriver:
                     self._at_boundary(self._backend.position)
             case Agreed(position, evaluation):
                 self._chronicle.on_agreed(news)
+                self._checkpoints.bookmarks.add(news.bookmarks)
+                self._checkpoints.bookmarks.forget_before(position.cursor)
                 self._chronicle.metrics.flush()
                 self._chronicle.show(self._plan.schedule, position.step)
                 self._handle(Progressed(_TERM, position, evaluation))

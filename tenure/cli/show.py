@@ -32,14 +32,16 @@ def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
 
 def _status_lines(now: dict[str, Any]) -> Iterator[str]:
     yield f"{now['state']}: {now['job']} in {now['dir']}"
-    if now["total_steps"] is None:
+    if now["generation"] is None:
         step = f"step {now['step']}" * bool(now["step"])
         yield from filter(None, [step, now.get("failure"), now.get("bottleneck")])
         yield from _host_lines(now)
         return
-    speed = f", {number(now['samples_per_s'])} samples/s, {duration(now['left_s'])} left"
+    speed, total = f", {number(now['samples_per_s'])} samples/s", ""
+    if now["total_steps"] is not None:
+        speed, total = f"{speed}, {duration(now['left_s'])} left", f" of {now['total_steps']}"
     yield (
-        f"step {now['step']} of {now['total_steps']}, epoch {now['epoch']}, "
+        f"step {now['step']}{total}, epoch {now['epoch']}, "
         f"generation {now['generation']}{speed if now['state'] == 'running' else ''}"
     )
     logged = "  ".join(numbers(now["logged"]))
@@ -47,6 +49,8 @@ def _status_lines(now: dict[str, Any]) -> Iterator[str]:
     if slots := now["slots"]:
         states = ", ".join(f"{slots[state]} {state}" for state in _SLOT_STATES if slots[state])
         yield f"frontier {now['frontier']}; {slots['total']} slots: {states}"
+    if lanes := now.get("lanes"):
+        yield "lanes at " + ", ".join(f"{n['position']}{' (ended)' * n['ended']}" for n in lanes)
     for gpu in now["gpus"]:
         yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
     yield from _host_lines(now)

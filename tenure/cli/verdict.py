@@ -8,7 +8,9 @@ Trace = dict[tuple[int, str, str], str]
 _MOST_NAMED = 6
 
 
-def first_difference(calm: Trace, rough: Trace, kill_after: Collection[int]) -> str:
+def first_difference(
+    calm: Trace, rough: Trace, kill_after: Collection[int], is_streamed: bool = False
+) -> str:
     order = {key: at for at, key in enumerate(calm | rough)}
     differing = [key for key in order if calm.get(key) != rough.get(key)]
     # What is not kept matters only if it changes something that is.
@@ -16,6 +18,13 @@ def first_difference(calm: Trace, rough: Trace, kill_after: Collection[int]) -> 
     if not harmful:
         return ""
     step, kind, name = min(harmful, key=lambda key: (key[0], key[1] == "sample", order[key]))
+    if kind == "sample" and is_streamed:
+        return (
+            f"sample {name} (step {step}) differs between the runs, so the stream gives other "
+            "items when it is read again. It depends on the clock, on its process, on a generator "
+            "that it makes without a seed, or on something that its lanes share. Draw from the "
+            "global generators, which are seeded for each lane and epoch"
+        )
     if kind == "sample":
         return (
             f"sample {name} (step {step}) differs between the runs. The dataset depends on its "
@@ -73,8 +82,10 @@ def _cure(name: str, step: int, first: dict[tuple[str, str], int], kills: Collec
     )
 
 
-def unreached(reached: int, declared: int, epoch_steps: int | None) -> str:
+def unreached(reached: int, declared: int | None, epoch_steps: int | None) -> str:
     """Empty if the check ran all of the job."""
+    if declared is None:
+        return f"not reached: any steps after {reached:,}; --steps N goes further"
     if reached >= declared:
         return ""
     steps = (

@@ -34,6 +34,6 @@ def test_the_advice_follows_the_signs(shares, signs, ending):
 
 def test_the_shares_are_of_the_recent_time():
     throughput = Throughput()
-    throughput.sample(100.0, 8, {"training": 90.0, "waiting": 0.0})
-    throughput.sample(105.0, 8, {"training": 91.9, "waiting": 3.1})
+    throughput.sample(100.0, {"training": 90.0, "waiting": 0.0})
+    throughput.sample(105.0, {"training": 91.9, "waiting": 3.1})
     assert throughput.shares["waiting"] == pytest.approx(0.62)

@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import default_collate
 
 import tenure
-from tenure.actors.loop.batches import Stager, Unit
+from tenure.actors.loop.batches import Stager
+from tenure.actors.loop.work import Unit
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.vitals import Vitals
 from tenure.actors.slots.handle import RingHandle
@@ -39,7 +40,7 @@ class Slots:
     def batch(self, samples, ids=range(4)):
         for sample_id, (slot, sample) in enumerate(zip((6, 7, 1, 2), samples, strict=True)):
             self.write(slot, sample_id, sample)
-        return self.stager.deliver("", self.stager.stage(Unit("", ids, RUNS)))
+        return self.stager.deliver("", self.stager.stage(Unit("", 0, 4, RUNS, ids)))
 
 
 def assert_same(got, wanted):

@@ -33,7 +33,7 @@ def test_transfer_recurses_and_keeps_each_containers_type(kind):
     job = tenure.Job(train=print, data=[0], batch_size=1, steps=1, collate=lambda _: batch)
     seconds = defaultdict(float)
     stager = Stager(job, None, torch.device(kind, 0), Vitals(), seconds)
-    moved = stager.deliver(TRAINING, Staged([]))
+    moved = stager.deliver(TRAINING, Staged(1, []))
     pair, plain = moved["box"].contents
     tensors = pair.x, plain[0], moved["proxy"]["x"], moved["packed"].data, moved["sparse"]
     assert {tensor.device.type for tensor in tensors} == {kind}

@@ -1,0 +1,76 @@
+"""A rank's share of a step, as the microbatches that it finds in its slots."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from ..cursor import Shape
+from ..ledger.protocol import Grant
+from ..schedule import TRAINING, split
+from ..slots.handle import Runs, part_of, runs_of, slots_in
+from ..slots.ring import Ring
+from .protocol import Assignment
+
+
+@attrs.frozen
+class Unit:
+    """A microbatch or an evaluation group, and the slots that it is in."""
+
+    source: str
+    first: int
+    """The ID that it goes by, and that its seeds come from."""
+    size: int
+    runs: Runs
+    keys: Sequence[int]
+    """What the slots' headers must have."""
+    is_bundle: bool = False
+
+
+@attrs.frozen
+class Work:
+    units: list[Unit]
+    shape: Shape | None = None
+    """None where every step is known to be full."""
+
+
+def group_in(grant: Grant, ring: Ring, assignment: Assignment) -> Unit:
+    is_bundle = grant.source in assignment.lengths.lanes
+    size = ring.contents(grant.runs)[0][0] if is_bundle else grant.count
+    ids = range(grant.first, grant.first + grant.count)
+    return Unit(grant.source, grant.first, size, grant.runs, ids, is_bundle)
+
+
+def share_in(grant: Grant, ring: Ring, assignment: Assignment) -> Work:
+    ids = range(grant.first, grant.first + grant.count)
+    if assignment.schedule.is_regular:
+        return Work(_microbatches(ids.start, grant.runs, ids, assignment.microbatch))
+    if items := grant.items:
+        units = _microbatches(ids.start, grant.runs, items.digests, assignment.microbatch)
+        return Work(units, items.shape)
+    ring.check(TRAINING, ids, grant.runs)
+    counts, ends_epoch = ring.contents(grant.runs)
+    shape = Shape(sum(counts), ends_epoch)
+    if all(counts) and not assignment.schedule.is_open:
+        return Work(_microbatches(ids.start, grant.runs, ids, assignment.microbatch), shape)
+    filled = [each for each in zip(ids, slots_in(grant.runs), counts, strict=True) if each[2]]
+    if assignment.schedule.is_open:
+        return Work(
+            [Unit(TRAINING, n, size, ((at, 1),), [n], True) for n, at, size in filled], shape
+        )
+    runs, keys = runs_of(each[1] for each in filled), [each[0] for each in filled]
+    return Work(_microbatches(ids.start, runs, keys, assignment.microbatch), shape)
+
+
+def _microbatches(first: int, runs: Runs, keys: Sequence[int], size: int | None) -> list[Unit]:
+    if not keys or len(keys) <= (size or len(keys)):
+        return [Unit(TRAINING, first, len(keys), runs, keys)] if keys else []
+    return [
+        Unit(
+            TRAINING,
+            first + part.start,
+            len(part),
+            part_of(runs, part.start, len(part)),
+            keys[part.start : part.stop],
+        )
+        for part in split(range(len(keys)), size)
+    ]

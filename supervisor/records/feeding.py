@@ -1,0 +1,64 @@
+"""What the workers and the ledger say of the data, in the run's events."""
+
+from ...actors.cursor import Diverged, Replaying
+from ...actors.ledger.protocol import LeftOut, Substituted
+from ..plan import count
+from .journal import Journal
+
+News = Substituted | LeftOut | Replaying | Diverged
+
+
+class Feeding:
+    def __init__(self, journal: Journal) -> None:
+        self.has_bundles = False
+        self.replaying: dict[int, Replaying] = {}
+        self._journal = journal
+
+    def hear(self, news: News) -> None:
+        match news:
+            case Substituted():
+                self._on_substituted(news)
+            case LeftOut(epoch, number, is_exact):
+                items = f"{'at least ' * (not is_exact)}{count(number, 'item')}"
+                message = f"epoch {epoch} left out {items}; drop_last=False would use them"
+                tell = self._journal.record if epoch else self._journal.say
+                tell("left_out", message, epoch=epoch, count=number, exact=is_exact)
+            case Replaying():
+                self._on_replaying(news)
+            case Diverged():
+                self._on_diverged(news)
+
+    def replay_progress(self) -> tuple[int, int]:
+        """Of the lanes that are being replayed now."""
+        each = self.replaying.values()
+        return sum(lane.done for lane in each), sum(lane.total for lane in each)
+
+    def _on_substituted(self, news: Substituted) -> None:
+        sample, name = news.sample, news.sample.describe(self.has_bundles)
+        message = f"{name} failed ({sample.cause}); index {news.index} takes its place"
+        fields = {"id": sample.id, "set": sample.source or None, "index": sample.index}
+        fields |= {"substitute": news.index, "cause": sample.cause, "detail": sample.detail}
+        self._journal.say("substituted", message, "yellow", **fields)
+
+    def _on_replaying(self, news: Replaying) -> None:
+        self.replaying[news.lane] = news
+        if news.done == news.total:
+            del self.replaying[news.lane]
+        elif not news.done:
+            message = (
+                f"reading lane {news.lane} again from the epoch's start, up to position "
+                f"{news.total:,}, since {news.reason}"
+            )
+            self._journal.record("replaying", message, lane=news.lane, position=news.total)
+
+    def _on_diverged(self, news: Diverged) -> None:
+        what = f"its first {news.position:,} items were not those that it gave before"
+        if news.found < news.position:
+            what = f"it ended after {news.found:,} items, and had {news.position:,} before"
+        self._journal.warn(
+            f"the run is no longer exact: when lane {news.lane} of the stream was read again in "
+            f"epoch {news.epoch}, {what}. Some items may be repeated or missed. The stream's code "
+            "or files have changed, or it depends on the clock, its process or a generator "
+            "without a seed",
+            lane=news.lane,
+        )
