@@ -12,11 +12,6 @@ from tenure.actors.slots import memory
 from tenure.supervisor.plan import make_plan, size_slots
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        yield 1
-
-
 class Endless:
     def __getitem__(self, index):
         return index
@@ -25,7 +20,7 @@ class Endless:
 def plan(slot_bytes=128, **changes):
     job = tenure.Job(**{"train": print, "data": range(20), "batch_size": 4, "steps": 1} | changes)
     made = make_plan(JobSummary.of(job), Datasets(job).lengths, gpus=0)
-    size_slots(made.outline, 2, slot_bytes)
+    size_slots(made, 2, slot_bytes)
     return made
 
 
@@ -59,7 +54,7 @@ def test_a_numpy_integer_is_a_whole_number():
         ({"data": {"a": 1}}, "plain dict"),
         ({"data": "train.csv"}, "plain str"),
         ({"data": lambda: None}, "has no __getitem__"),
-        ({"data": torch.utils.data.DataLoader([1])}, r"pass its \.dataset"),
+        ({"data": lambda: torch.utils.data.DataLoader([1])}, r"or else its \.dataset"),
         ({"data": Endless(), "steps": None, "epochs": 1}, "endless, so the job needs steps"),
         ({"workers": 100_000}, "workers must be from 1 to 1024"),
         ({"slots": 3}, "too few slots: 3 cannot hold a batch of 4"),

@@ -143,7 +143,8 @@ def test_replacements_leak_nothing(lab):
 @pytest.fixture
 def own_lab(tmp_path):
     with Lab(tmp_path) as lab:
-        lab.tenure("start", edit(lab), "--detach")
+        # Just before an evaluation nothing is loaded ahead, so nothing could be reused.
+        lab.tenure("start", edit(lab, EVALUATE_EVERY=10**6), "--detach")
         advance(lab)
         lab.client.replace().wait(60)
         yield lab
