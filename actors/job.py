@@ -191,6 +191,8 @@ class Job:
     """True, unless a `DataLoader` says otherwise."""
     batch_sampler: Callable[[int, Any], Iterable[Iterable[int]]] | None = None
     microbatches: int | None = None
+    collate_in: Literal["consumer", "workers"] | None = None
+    """The consumer, unless `data` is a `DataLoader`."""
     _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -201,7 +203,11 @@ class Job:
         _normalise(self, 1, "epochs", "workers", "slots")
         if is_loader(self.data):
             self._take_loader()
-        _default(self, drop_last=True)
+        _default(self, drop_last=True, collate_in="consumer")
+        if self.collate_in not in ("consumer", "workers"):
+            raise JobError(
+                f"Job's collate_in must be 'consumer' or 'workers', not {self.collate_in!r}"
+            )
         _check_callable(self, "sampler", "batch_sampler")
         _check_preparation(self)
         self._check_batching()
@@ -225,6 +231,7 @@ class Job:
         object.__setattr__(self, "data", loader.dataset)
         object.__setattr__(self, "_habits", loader.habits)
         _default(self, collate=loader.collate, workers=loader.workers, drop_last=loader.drop_last)
+        _default(self, collate_in="workers")
         if loader.batch_sampler:
             object.__setattr__(self, "sampler", None)
         elif loader.batch_size is None:  # Each of its samples is a batch already.
@@ -257,6 +264,9 @@ class Job:
     def _places(self) -> int:
         """In a step."""
         return self.microbatches or self.batch_size or 0
+
+    def _collates_ahead(self, source: str) -> bool:
+        return self.collate_in == "workers" and self._spec_of(source).collate is not None
 
     def _spec_of(self, source: str) -> "Job | Evaluation":
         """What says how the samples of this source are made into batches."""
@@ -301,6 +311,7 @@ class JobSummary:
     evaluate_initially: bool = False
     drop_last: bool = True
     has_batch_sampler: bool = False
+    has_collators: bool = False
     warnings: tuple[str, ...] = ()
 
     @classmethod
@@ -312,6 +323,7 @@ class JobSummary:
             **{name: getattr(job, name) for name in shared - {"batch_size"}},
             batch_size=job._places,
             has_sampler=job.sampler is not None,
+            has_collators=job.collate_in == "workers" and any(spec.collate for spec in specs),
             has_batch_sampler=job.batch_sampler is not None,
             augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),
             length=len(job.data) if has_length else None,

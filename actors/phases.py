@@ -15,9 +15,10 @@ class Clock(enum.IntEnum):
     """Forming the process group, and the first collective of `run.parallel`."""
     FIRST_ITEM = 8
     """Of a lane, which may have a shuffle buffer to fill."""
+    COLLATE = 9
 
 
-LOADING = (Clock.SAMPLE, Clock.FIRST_ITEM)
+LOADING = (Clock.SAMPLE, Clock.FIRST_ITEM, Clock.COLLATE)
 
 
 class Phase(enum.IntEnum):

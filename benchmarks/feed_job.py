@@ -1,4 +1,4 @@
-"""Tenure's side of the feeding benchmark: `tenure start feed_job.py -- WORKLOAD`."""
+"""Tenure's side of the feeding benchmark: `tenure start feed_job.py -- WORKLOAD [COLLATE_IN]`."""
 
 import sys
 
@@ -16,9 +16,12 @@ def job() -> tenure.Job:
 
     return tenure.Job(
         train=train,
-        data=workload,
+        data=workload.build,
+        collate=workload.collate,
+        collate_in=sys.argv[2] if sys.argv[2:] else "workers",
+        lanes=WORKERS if workload.is_stream else None,
         batch_size=workload.batch_size,
-        epochs=100,
+        steps=10**9,
         workers=WORKERS,
         shuffle=sys.argv[1] != "stalls",  # So that every contender meets the same stalls.
     )

@@ -5,8 +5,11 @@ can, so that the loader is what is measured. `Jpegs` is the exception.
 """
 
 import io
+import os
+import tarfile
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +23,19 @@ WARM_S = 1.0
 class Workload:
     batch_size = 64
     timed_s = 2.0
+    collate: Any = None
+    is_stream = False
 
     def __len__(self) -> int:
         return LENGTH
+
+    @classmethod
+    def build(cls) -> Any:
+        return cls()
+
+    @staticmethod
+    def step(batch: Any) -> None:
+        """What the loop does with a batch."""
 
 
 class Volumes(Workload):
@@ -97,16 +110,168 @@ class Stalls(Tokens):
         return super().__getitem__(index)
 
 
+class Written(Images):
+    """3×224×224 float32, batch 64, changed in place by the loop"""
+
+    @staticmethod
+    def step(batch: Any) -> None:
+        batch[0].numpy()[...] *= 0.5
+
+
+class Read(Images):
+    """3×224×224 float32, batch 64, read whole by the loop"""
+
+    @staticmethod
+    def step(batch: Any) -> None:
+        batch[0].numpy().max()
+
+
+class Arrow(Workload):
+    """Arrow rows of 64 tokens, batch 256"""
+
+    batch_size = 256
+
+    @classmethod
+    def build(cls) -> Any:
+        import datasets
+
+        tokens = np.random.default_rng(0).integers(0, 50_000, (1 << 16, 64))
+        columns = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+        return datasets.Dataset.from_dict(columns).with_format("torch")
+
+
+def _words() -> list[str]:
+    from pydoc_data.topics import topics
+
+    return " ".join(topics.values()).split()
+
+
+class Tokenize:
+    def __init__(self) -> None:
+        self.tokenizer: Any = None
+
+    def __call__(self, texts: list[str]) -> Any:
+        if self.tokenizer is None:
+            from tokenizers import Tokenizer
+
+            self.tokenizer = Tokenizer.from_file(os.environ["BENCH_TOKENIZER"])
+            self.tokenizer.enable_padding()
+        return torch.tensor([each.ids for each in self.tokenizer.encode_batch(texts)])
+
+
+class Tokenizer(Workload):
+    """A tokenizer in collate, batch 64, with a 20 ms step"""
+
+    timed_s = 4.0
+    collate = Tokenize()
+
+    def __init__(self) -> None:
+        self.words = _words()
+
+    def __getitem__(self, index: int) -> str:
+        start = index * 7919 % (len(self.words) - 400)
+        return " ".join(self.words[start : start + 200 + index % 200])
+
+    @staticmethod
+    def step(batch: Any) -> None:
+        time.sleep(0.02)
+
+
+def pad(samples: list[dict[str, Any]]) -> tuple[torch.Tensor, list[str]]:
+    tokens = torch.nn.utils.rnn.pad_sequence([each["tokens"] for each in samples], True)
+    return tokens, [each["text"] for each in samples]
+
+
+class Ragged(Tokens):
+    """32 to 512 tokens and a string, padded by collate, batch 64"""
+
+    collate = staticmethod(pad)
+
+    def __getitem__(self, index: int) -> Any:
+        tokens = self.tokens[index % 4096, : 32 + index % 481].clone()
+        return {"tokens": tokens, "text": f"document {index} " * 8}
+
+
+class Remote(Tokens):
+    """Every load waits 20 ms, batch 64"""
+
+    timed_s = 4.0
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        time.sleep(0.02)
+        return super().__getitem__(index)
+
+
+class Shards(Workload):
+    """WebDataset shards of 64×64×3 uint8 arrays and labels, batch 64"""
+
+    is_stream = True
+
+    @classmethod
+    def build(cls) -> Any:
+        import webdataset
+
+        files = sorted(map(str, Path(os.environ["BENCH_SHARDS"]).glob("*.tar")))
+        shards = webdataset.WebDataset(files, shardshuffle=False).repeat()
+        return shards.shuffle(100).decode().to_tuple("npy", "cls")
+
+
+class Stateful(torch.utils.data.IterableDataset, Workload):
+    """A stream of 512 int64 tokens with exact state, batch 64"""
+
+    is_stream = True
+
+    def __init__(self) -> None:
+        self.tokens, self.count = Tokens().tokens, 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.count = state["count"]
+
+    def __iter__(self) -> Any:
+        info = torch.utils.data.get_worker_info()
+        lane, lanes = (info.id, info.num_workers) if info else (0, 1)
+        while True:
+            self.count += 1
+            yield self.tokens[(self.count * lanes + lane) % 4096].clone()
+
+
 WORKLOADS: dict[str, Any] = {
-    kind.__name__.lower(): kind for kind in (Volumes, Images, Tokens, Jpegs, Stalls)
+    kind.__name__.lower(): kind
+    for kind in (
+        *(Volumes, Images, Read, Written, Tokens, Arrow, Tokenizer, Ragged),
+        *(Jpegs, Stalls, Remote, Shards, Stateful),
+    )
 }
+
+
+def write_files(folder: Path) -> None:
+    """Those that the workloads read. The environment says where they are."""
+    from huggingface_hub import hf_hub_download
+
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+    os.environ["BENCH_TOKENIZER"] = hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
+    os.environ["BENCH_SHARDS"] = str(folder)
+    for shard in range(4):
+        with tarfile.open(folder / f"{shard}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+            for number in range(shard * 1000, shard * 1000 + 1000):
+                pixels = np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)
+                np.save(array := io.BytesIO(), pixels)
+                for suffix, data in (("npy", array.getvalue()), ("cls", b"%d" % number)):
+                    entry = tarfile.TarInfo(f"{number:06}.{suffix}")
+                    entry.size = len(data)
+                    archive.addfile(entry, io.BytesIO(data))
 
 
 def samples_per_s(batches: Iterable[Any], workload: type[Workload]) -> float:
     warm_s = started_s = 0.0
     samples = 0
     for batch in batches:
-        first = batch if isinstance(batch, torch.Tensor) else batch[0]
+        workload.step(batch)
+        fields = list(batch.values()) if isinstance(batch, dict) else batch
+        first = batch if isinstance(batch, torch.Tensor) else fields[0]
         now_s = time.perf_counter()
         warm_s = warm_s or now_s + WARM_S
         if not started_s:

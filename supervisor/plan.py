@@ -88,19 +88,20 @@ class Plan:
             "epochs": self.schedule.epochs,
         }
 
-    def rules(self, slots: int, ahead: int, position: Position) -> Rules:
+    def rules(self, sizing: "Sizing", position: Position) -> Rules:
         """For a ledger that begins here."""
         outline, policy = self.outline, self.outline.policy
         stream = LaneRules(self.own_lanes, outline.drop_last, position.cursor)
         return Rules(
             self.portion.count,
-            slots,
-            ahead,
+            sizing.slots,
+            sizing.ahead,
             position.step,
             {name: size or FAR for name, size in self.lengths.sets.items()},
             attempts=sample_attempts(policy),
             substitute=policy.on_bad_sample == "substitute",
             reserve=self.reserve,
+            lends=sizing.lends,
             stream=stream if self.lanes else None,
             set_lanes={name: lanes for name, lanes in self.lengths.lanes.items() if name},
         )
@@ -296,9 +297,16 @@ class Sizing:
     ahead: int
     """How many samples are kept loaded beyond the frontier."""
     reserve: int = 0
+    lends: bool = False
+    """A batch may be a view of its slots, which then stay taken for one step more."""
+
+    def lending(self, plan: Plan) -> "Sizing":
+        """If there are slots to spare for that. A stream's samples do not lie side by side."""
+        spare = self.slots - self.ahead - plan.outline.group_size - 3 * plan.portion.count
+        return attrs.evolve(self, lends=spare >= 0 and not (plan.cuda or plan.lanes))
 
     def retained_steps(self, batch_size: int) -> int:
-        return max((self.slots - self.reserve - self.ahead) // batch_size, 1)
+        return max((self.slots - self.reserve - self.ahead) // batch_size - self.lends, 1)
 
 
 def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:

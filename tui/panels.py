@@ -13,7 +13,7 @@ from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN, age, bar, line, plain, 
 Status = Mapping[str, Any]
 
 ACTOR_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 4, "memory": 6, "last exit": 0}
-_ROLES = ("consumer", "coordinator", "ledger", "loader")
+_ROLES = ("consumer", "coordinator", "ledger", "collator", "loader")
 _COLOURS = {
     **dict.fromkeys(("running", "completed", "replaced", "resumed", "host_joined"), GOOD),
     **dict.fromkeys(("starting", "paused", "recovered", "warning", "halved", "substituted"), WARN),

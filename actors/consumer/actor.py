@@ -39,9 +39,7 @@ class Consumer(Actor):
             with Reads(assignment.directory) as reads:
                 job = import_job(appointment.code)
                 importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
-                # On the CPU the threads change the bits, so they must not depend on the hosts.
-                sharing = len(assignment.own_ranks) if assignment.cuda else assignment.ranks
-                torch.set_num_threads(Threads.per_rank(sharing))
+                torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
                 backend = SupervisedBackend(job, appointment, mailroom, reads)
                 run = Run(backend)
                 backend.seed("train")

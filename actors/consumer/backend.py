@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Generator
+from concurrent import futures
 
 import torch
 
+from ..collator.protocol import CollatorStarted
 from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Sums
 from ..cursor import Shape
 from ..job import Job
@@ -12,10 +14,11 @@ from ..ledger.protocol import LEDGER, Grant
 from ..loop.backend import Backend, Leave
 from ..loop.batches import Staged
 from ..loop.group import Group
-from ..loop.protocol import Entered
-from ..loop.work import Unit, Work
+from ..loop.protocol import Entered, RowKey
+from ..loop.work import Work
 from ..phases import Phase
 from ..runtime.actor import Mailroom, Quit
+from ..slots.handle import Unit
 from ..slots.ring import Ring
 from ..template.files import Reads, open_files
 from ..template.protocol import FilesRead
@@ -24,6 +27,7 @@ from .protocol import Appointment, GpuMemory, Halted, Metered, Spare, TakeSnapsh
 from .snapshotter import Snapshotter
 
 _METER_S = 0.1
+_COLLATION_POLL_S = 0.01
 
 
 class SupervisedBackend(Backend):
@@ -51,7 +55,7 @@ class SupervisedBackend(Backend):
             "the coordinator", appointment.coordinator, COORDINATOR.accepts
         )
         ledger = mailroom.connect("the ledger", appointment.ledger, LEDGER.accepts)
-        self._feed = Feed(appointment, ledger, self.stager)
+        self._feed = Feed(job, appointment, ledger, self.stager, self.collate_seed)
         self._snapshotter = Snapshotter(assignment, self.kept, self.vitals, self._to_coordinator)
         self._abandoned: list[tuple[str, int]] = []
         self._halting = appointment.halt_on_entry
@@ -77,7 +81,11 @@ class SupervisedBackend(Backend):
             started_s = time.perf_counter()
             self._snapshotter.settle(wait=not self._feed.work(step))
             while self._permitted < step:
-                self._pump(_METER_S * 5)
+                work = self._feed.work(step)
+                collating = self._ready < step and work and self._feed.first_collation(work)
+                if collating:
+                    futures.wait([collating], _COLLATION_POLL_S)
+                self._pump(0 if collating else _METER_S * 5)
                 self._snapshotter.settle(wait=False)  # A peer's samples may need the slots.
                 self._obey()
                 self._say_if_ready(step)
@@ -88,36 +96,36 @@ class SupervisedBackend(Backend):
         work = self._feed.work(step)
         return Work(work.units if work else [], self._shape)
 
-    def microbatch(self, unit: Unit) -> Staged:
+    def microbatch(self, unit: Unit, number: int) -> Staged:
         self._pump(0)
-        return self._feed.take(unit)
+        return self._feed.take(unit, number, self._await_collator)
 
-    def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
-        self._feed.expect_groups(self.position.step, source, groups)
+    def groups(self, source: str, groups: dict[RowKey, range]) -> Generator[Staged, None, None]:
+        self._feed.expect_groups(source, groups)
         taken = 0
         try:
-            for ids in groups:
+            for ids in groups.values():
                 self._pump(0)
                 self._obey()
-                staged = self._feed.take(self._await_unit(source, ids.start))
+                staged = self._take_group(source, ids.start)
                 taken += 1
                 self.meter()
                 yield staged
         except GeneratorExit:  # The function raised. `evaluate` may catch that and map again.
             never_asked = self._feed.abandon_groups()
-            self._abandoned += [
-                (source, g.start) for g in groups[taken:] if g.start not in never_asked
-            ]
+            left = [ids.start for ids in groups.values()][taken:]
+            self._abandoned += [(source, first) for first in left if first not in never_asked]
             raise
 
     def return_abandoned(self) -> None:
         while self._abandoned:
-            self._feed.take(self._await_unit(*self._abandoned.pop(0)))
+            self._take_group(*self._abandoned.pop(0))
 
     def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
         self.return_abandoned()
         open_files.flush()  # A step that is committed may never be run again.
         self._feed.forget(step)
+        self._feed.settle_loans(step)
         self._steps += not evaluation
         shape = None if evaluation else self._shape
         if shape and shape.ends_epoch and self.assignment.is_streamed:
@@ -213,18 +221,26 @@ class SupervisedBackend(Backend):
         self.seconds["snapshot"] += time.perf_counter() - started_s
 
     def _say_if_ready(self, step: int) -> None:
-        if self._ready < step and (work := self._feed.work(step)):
+        if self._ready < step and (work := self._feed.work(step)) and self._feed.is_collated(work):
             self._ready = step
             if self.group.ranks == 1:
                 self._permitted, self._shape = step, work.shape and Shape.of([work.shape])
             else:
                 self._to_coordinator(Ready(*self._address, step, work.shape))
 
-    def _await_unit(self, source: str, first: int) -> Unit:
+    def _take_group(self, source: str, first: int) -> Staged:
         while (unit := self._feed.unit(source, first)) is None:
             self._pump(None)
             self._obey()
-        return unit
+        return self._feed.take(unit, 0, self._await_collator)
+
+    def _await_collator(self, future: "futures.Future[Staged]") -> None:
+        """The collator has a clock of its own, so the step's begins again afterwards."""
+        if future.done():
+            return
+        with self.vitals.paused():
+            while not futures.wait([future], _COLLATION_POLL_S).done:
+                self._pump(0)
 
     def _to_coordinator(self, message: object) -> None:
         self._coordinator.post(message)
@@ -237,6 +253,8 @@ class SupervisedBackend(Backend):
                 match link.unread.popleft():
                     case Grant() as grant:
                         self._feed.on_grant(grant)
+                    case CollatorStarted() as started:
+                        self._feed.collation.on_started(started)
                     case Spare() as spare:
                         self._snapshotter.on_spare(spare)
                     case Agreed(position):

@@ -5,7 +5,7 @@ import re
 import torch
 import torch.distributed as dist
 
-from ..errors import JobError, Kind
+from ..errors import JobError, Kind, Refused
 from ..loop.calls import PeerFailed
 from ..phases import Phase
 from ..runtime.errors import Fault
@@ -35,6 +35,8 @@ def describe(error: BaseException, phase: Phase) -> Failed:
         return Failed(Fault(f"sys.exit({error.code!r})", fault.traceback), phase, kind)
     if isinstance(error, PeerFailed):
         return Failed(Fault(text, fault.traceback), phase, Kind.CONNECTION)
+    if isinstance(error, Refused):
+        return Failed(Fault(text, error.detail), phase, Kind.REFUSAL)
     if isinstance(error, JobError):
         theirs = "" if phase in (Phase.RESTORE, Phase.SNAPSHOT) else fault.traceback
         return Failed(Fault(text, theirs), phase, Kind.REFUSAL)

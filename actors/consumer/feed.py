@@ -2,15 +2,20 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from ..job import Job, sample_attempts
 from ..ledger.protocol import Grant, Read, Released, Withdrew
 from ..loop.batches import Staged, Stager
-from ..loop.work import Unit, Work, group_in, share_in
+from ..loop.protocol import RowKey
+from ..loop.work import Work, group_in, share_in
 from ..phases import Phase
 from ..runtime.link import Link
 from ..schedule import TRAINING, Position
+from ..slots.handle import Unit
+from ..slots.loans import Loans, can_lend
+from .collation import Collation
 from .protocol import Appointment
 
 _READS_AHEAD = 3
@@ -21,11 +26,22 @@ Key = tuple[str, int]
 
 
 class Feed:
-    def __init__(self, appointment: Appointment, ledger: Link, stager: Stager) -> None:
+    def __init__(
+        self,
+        job: Job,
+        appointment: Appointment,
+        ledger: Link,
+        stager: Stager,
+        collate_seed: Callable[..., int],
+    ) -> None:
         assignment = self._assignment = appointment.assignment
         self._address = appointment.term, appointment.rank
         self._batches, self._rank = assignment.schedule.batches, appointment.rank
         self._ledger = ledger
+        self._job, self._collate_seed = job, collate_seed
+        self.collation = Collation(stager, sample_attempts(assignment.policy))
+        if assignment.lends and appointment.ring.columns and can_lend():
+            stager.loans = Loans(appointment.ring.columns)
         self._sending = threading.Lock()
         self._stager = stager
         self._threaded_from = 0 if assignment.cuda else _THREADED_FROM_BYTES
@@ -40,6 +56,7 @@ class Feed:
         self._waiting: dict[Key, Unit] = {}
         self._staged: dict[Key, Future[Staged]] = {}
         self._groups: deque[Read] = deque()
+        self._row_keys: dict[Key, RowKey] = {}
 
     def advance(self, position: Position) -> None:
         """Asks for the steps that follow `position`."""
@@ -47,13 +64,12 @@ class Feed:
             self.forget(self._asked_step)
             self._withdrawn = True
             self._send(Withdrew(*self._address))
-        if self._asked_step >= position.step + _READS_AHEAD:
+        ahead = max(_READS_AHEAD, min(self.collation.width + 1, self._assignment.ahead_steps))
+        if self._asked_step >= position.step + ahead:
             return
         # When many steps are loaded ahead they may be very quick, so ask for several at a time.
         extra = max(self._assignment.ahead_steps // 4 - 1, 0)
-        last = min(
-            position.step + _READS_AHEAD + extra, self._assignment.schedule.horizon(position)
-        )
+        last = min(position.step + ahead + extra, self._assignment.schedule.horizon(position))
         steps = range(self._asked_step + 1, last + 1)
         self._asked_step += len(steps)
         shares = map(self._share, steps)
@@ -77,13 +93,22 @@ class Feed:
         for first in [first for first in self._shares if first < end]:
             for unit in self._shares.pop(first).units:
                 self._waiting.pop((TRAINING, unit.first), None)
-                if unused := self._staged.pop((TRAINING, unit.first), None):
+                unused = self._staged.pop((TRAINING, unit.first), None)
+                # What a collator makes of slots that have changed under it is never looked at.
+                if unused and not unused.cancel() and not self._job._collates_ahead(TRAINING):
                     unused.result()
         self._top_up()
 
-    def expect_groups(self, phase: int, source: str, groups: Iterable[range]) -> None:
-        self._groups.extend(Read(*self._address, source, g.start, len(g), phase) for g in groups)
-        for _ in range(_READS_AHEAD):
+    def settle_loans(self, step: int) -> None:
+        """Before this step is finished. The loop usually still refers to its last batch."""
+        if self._stager.loans:
+            self._stager.loans.settle(self._batches.end(step - 1))
+
+    def expect_groups(self, source: str, groups: dict[RowKey, range]) -> None:
+        for key, ids in groups.items():
+            self._row_keys[source, ids.start] = key
+            self._groups.append(Read(*self._address, source, ids.start, len(ids), key.step))
+        for _ in range(max(_READS_AHEAD, self.collation.width + 1)):
             self._ask_for_group()
 
     def abandon_groups(self) -> set[int]:
@@ -103,7 +128,7 @@ class Feed:
             self._shares[grant.first] = share_in(grant, ring, self._assignment)
             units = self._shares[grant.first].units
         for unit in units:
-            if len(unit.keys) * self._slot_bytes >= self._threaded_from:
+            if self._is_for_collators(unit) or self._is_for_the_thread(unit):
                 self._waiting[unit.source, unit.first] = unit
         self._top_up()
 
@@ -111,28 +136,65 @@ class Feed:
         """The evaluation group that starts at this sample, once it is granted."""
         return self._units.get((source, first))
 
-    def take(self, unit: Unit) -> Staged:
+    def is_collated(self, work: Work) -> bool:
+        """Whether its first microbatch can be had with no wait for a collator."""
+        future = self.first_collation(work)
+        return future is None or future.done()
+
+    def first_collation(self, work: Work) -> Future[Staged] | None:
+        if not (work.units and self._is_for_collators(work.units[0])):
+            return None
+        return self._staged.get((TRAINING, work.units[0].first))
+
+    def take(self, unit: Unit, number: int, wait: Callable[[Future[Staged]], None]) -> Staged:
+        """For the pass of this number. `wait` must read the mail, for a collator's successor."""
         key = unit.source, unit.first
         self._waiting.pop(key, None)
         future = self._staged.pop(key, None)
-        self._top_up()
-        staged = future.result() if future else self._stage(unit)
+        if self._is_for_collators(unit):
+            future = future if future and not number else self._submit(unit, number)
+            self._top_up()
+            wait(future)
+        else:
+            self._top_up()
+        staged = future.result() if future else self._stage(unit, not number)
         if unit.source != TRAINING:
             del self._units[key]
+            self._row_keys.pop(key, None)
             self._ask_for_group()
         return staged
+
+    def _is_for_collators(self, unit: Unit) -> bool:
+        return bool(unit.size) and self._job._collates_ahead(unit.source)
+
+    def _is_for_the_thread(self, unit: Unit) -> bool:
+        is_only_a_view = not (unit.source or self._job.augment or self._stager.is_copying)
+        if is_only_a_view and len(unit.runs) == 1:
+            return False
+        return len(unit.keys) * self._slot_bytes >= self._threaded_from
 
     def _top_up(self) -> None:
         # Training units may wait through an unannounced evaluation, and must not hold it up.
         while self._waiting:
             key = next((key for key in self._waiting if key[0]), next(iter(self._waiting)))
-            if sum(bool(other[0]) == bool(key[0]) for other in self._staged) >= _STAGED_AHEAD:
+            is_collated = self._is_for_collators(self._waiting[key])
+            most = _STAGED_AHEAD + self.collation.width * is_collated
+            if sum(bool(other[0]) == bool(key[0]) for other in self._staged) >= most:
                 return
-            self._staged[key] = self._thread.submit(self._stage, self._waiting.pop(key))
+            unit = self._waiting.pop(key)
+            staging = self._submit(unit, 0) if is_collated else None
+            self._staged[key] = staging or self._thread.submit(self._stage, unit, True)
 
-    def _stage(self, unit: Unit) -> Staged:
+    def _submit(self, unit: Unit, number: int) -> Future[Staged]:
         if unit.source == TRAINING:
-            return self._stager.stage(unit)
+            seed = self._collate_seed("microbatch", unit.first, number)
+            return self.collation.submit(unit, seed, None)
+        seed = self._collate_seed("group", *self._row_keys[unit.source, unit.first])
+        return self.collation.submit(unit, seed, self._release)
+
+    def _stage(self, unit: Unit, may_lend: bool) -> Staged:
+        if unit.source == TRAINING:
+            return self._stager.stage(unit, may_lend=may_lend)
         staged = self._stager.stage(unit, self._release)
         if staged.error and staged.phase == Phase.LOADING:  # `evaluate` may catch it and go on.
             self._release(unit)

@@ -18,13 +18,13 @@ from ..loader.reading import Reading
 from ..loop.backend import Backend
 from ..loop.batches import Staged
 from ..loop.group import Group
-from ..loop.protocol import Assignment, Entered
-from ..loop.work import Unit, Work, group_in, share_in
+from ..loop.protocol import Assignment, Entered, RowKey
+from ..loop.work import Work, group_in, share_in
 from ..phases import Phase
 from ..runtime.descriptors import Descriptor, shared_memory
 from ..runtime.vitals import Vitals
 from ..schedule import TRAINING, Portion
-from ..slots.handle import RingHandle
+from ..slots.handle import RingHandle, Unit
 from ..slots.ring import Ring
 from ..state import snapshot
 
@@ -74,14 +74,18 @@ class InlineBackend(Backend):
         self._shape = work.shape and Shape.of([work.shape])
         return Work(work.units, self._shape)
 
-    def microbatch(self, unit: Unit) -> Staged:
-        return self.stager.stage(unit)
+    def microbatch(self, unit: Unit, number: int) -> Staged:
+        return self._stage(unit, "microbatch", unit.first, number)
 
-    def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
-        for ids in groups:
+    def groups(self, source: str, groups: dict[RowKey, range]) -> Generator[Staged, None, None]:
+        for key, ids in groups.items():
             grant = self._read(source, ids, self.position.step)
-            staged = self.stager.stage(group_in(grant, self.stager.ring, self.assignment))
-            self._tell(ledger.Released(self._ledger.term, 0, source, ids.start, len(ids)))
+            try:
+                staged = self._stage(
+                    group_in(grant, self.stager.ring, self.assignment), "group", *key
+                )
+            finally:
+                self._tell(ledger.Released(self._ledger.term, 0, source, ids.start, len(ids)))
             yield staged
 
     def finish(self, step: int, evaluation: bool, logged: Sums, stop: bool, left: bool) -> None:
@@ -103,6 +107,11 @@ class InlineBackend(Backend):
         buffer.release()
         if self.kept.proof.is_due(buffer):
             self.kept.proof.check(buffer)
+
+    def _stage(self, unit: Unit, *purpose: int | str) -> Staged:
+        if unit.size and self.job._collates_ahead(unit.source):
+            return self.stager.collate_as_a_collator(unit, self.collate_seed(*purpose))
+        return self.stager.stage(unit)
 
     def _rewind(self) -> None:
         position, schedule = self.position, self.assignment.schedule

@@ -2,6 +2,7 @@
 
 import attrs
 
+from ..collator.protocol import CollatorStarted
 from ..coordinator.protocol import Sums
 from ..errors import Kind
 from ..hosts.protocol import Meeting
@@ -89,6 +90,6 @@ class Returned:
 
 CONSUMER = Blueprint(
     f"{__package__}.actor:Consumer",
-    (Spare, TakeSnapshot),
+    (Spare, TakeSnapshot, CollatorStarted),
     (Imported, FilesRead, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
 )

@@ -5,6 +5,7 @@ sender. Here it becomes its bytes, which are copied once and can be read in plac
 """
 
 import io
+import os
 import pickle
 import struct
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from ..runtime.descriptors import Descriptor
 
 Bytes = npt.NDArray[np.uint8]
 ALIGNMENT = 64  # As torch's own allocator has it. Some kernels' rounding depends on alignment.
@@ -32,6 +35,10 @@ def is_plain(value: object) -> bool:
 
 
 def bytes_of(tensor: torch.Tensor) -> Bytes:
+    try:
+        return np.frombuffer(tensor.numpy(), np.uint8)  # A fifth of the time of the general way.
+    except (TypeError, ValueError, RuntimeError):
+        pass
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
 
@@ -40,7 +47,8 @@ def tensor_over(data: Any, dtype: torch.dtype, shape: Sequence[int]) -> torch.Te
     """A tensor that shares `data`'s memory and keeps it alive."""
     if not len(data):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).view(shape)
+    flat = torch.frombuffer(data, dtype=dtype)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def _rebuild(data: Any, dtype: torch.dtype, shape: tuple[int, ...], cuda: bool) -> torch.Tensor:
@@ -77,10 +85,25 @@ class Packed:
         for offset, piece in self.pieces:
             target[offset : offset + len(piece)] = piece
 
+    def write_at(self, file: Descriptor, start: int) -> None:
+        for offset, piece in self.pieces:
+            done = 0
+            while done < len(piece):
+                done += os.pwrite(file.fileno(), piece[done:], start + offset + done)
+
     def __bytes__(self) -> bytes:
         data = bytearray(self.size_bytes)
         self.write(memoryview(data))
         return bytes(data)
+
+
+def read_at(file: Descriptor, start: int, target: Bytes) -> Bytes:
+    done = 0
+    while done < len(target):
+        if not (count := os.preadv(file.fileno(), [target[done:].data], start + done)):
+            return target[:done]  # The padding before an empty part was never written.
+        done += count
+    return target
 
 
 def unpack(data: Bytes) -> Any:

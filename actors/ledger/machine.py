@@ -53,6 +53,8 @@ class Rules:
     attempts: int = 4
     substitute: bool = False
     reserve: int = 0
+    lends: bool = False
+    """A rank may still look at a step's slots until it has finished the next step."""
     stream: LaneRules | None = None
     set_lanes: dict[str, int] = attrs.Factory(dict)
 
@@ -78,9 +80,11 @@ class Ledger:
         self.step = rules.first_step
         """The last one committed."""
         self.frontier = self.limit = self.end = self.batches.end(self.step)
+        self.mark = self.frontier
+        """The first sample that no acknowledged snapshot covers."""
         self.slots = Slots(rules.slots)
         self.loads = Loads(rules.attempts, rules.substitute, rules.set_lanes)
-        self.placement: Placement | Lanes = Placement(self.slots, self.frontier)
+        self.placement: Placement | Lanes = Placement(self.slots, self.frontier, rules.batch_size)
         self.lanes: Lanes | None = None
         if rules.stream:
             if min(rules.ahead, rules.slots - rules.reserve) < 2 * rules.batch_size:
@@ -93,11 +97,6 @@ class Ledger:
         self._wanted = 0  # The end of the furthest read.
         self._told_stuck = self._stopped = False
         self._epoch = rules.stream.cursor.epoch if rules.stream else 0
-
-    @property
-    def mark(self) -> int:
-        """The first sample that no acknowledged snapshot covers."""
-        return self.placement.start
 
     def handle(self, event: Event, now_s: float = 0.0) -> list[Command]:
         commands: list[Command] = []
@@ -191,7 +190,8 @@ class Ledger:
         mark = self.batches.end(step)
         if not self.mark <= mark <= self.frontier or limit_step < step:
             raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
-        self.placement.free_before(mark)
+        self.mark, is_lent = mark, self.rules.lends and isinstance(event, Covered)
+        self.placement.free_before(self.batches.end(step - is_lent))
         if self.lanes and event.epoch > self._epoch:
             self._epoch = event.epoch
             self.lanes.turn_to(event.epoch)
@@ -267,9 +267,9 @@ class Ledger:
                 continue
             if table.cells or self.leases or isinstance(self.placement, Lanes):
                 return
-            if not self.loads.drop_training():
+            if self.placement.end == self.mark or not self.loads.drop_training():
                 return
-            self.placement.free_all()
+            self.placement.free_from(self.mark)
 
     def _admit(self) -> Errand | None:
         if isinstance(self.placement, Lanes):

@@ -16,9 +16,9 @@ class Slots:
         self.taken = bytearray(total)
         self.ready = bytearray(total)
 
-    def take(self, most: int) -> tuple[int, int]:
-        """Up to `most` consecutive slots, as (first, count). One must be free."""
-        first = self.taken.index(0)
+    def take(self, most: int, start: int = 0) -> tuple[int, int]:
+        """Up to `most` consecutive slots, as (first, count). One from `start` must be free."""
+        first = self.taken.index(0, start)
         end = self.taken.find(1, first, first + most)
         count = min(most, self.total - first) if end < 0 else end - first
         self.taken[first : first + count] = b"\1" * count
@@ -59,15 +59,20 @@ class _Extent:
 class Placement:
     """The slots of the training samples from `start` up to `end`, which has no gaps."""
 
-    def __init__(self, slots: Slots, start: int) -> None:
+    def __init__(self, slots: Slots, start: int, batch_size: int) -> None:
+        self._block = bytes(batch_size)
         self._slots = slots
         self._extents: list[_Extent] = []
         self.start = self.end = start
 
     def extend(self, most: int) -> tuple[int, int, int]:
         """Gives slots to up to `most` more samples. Returns (first ID, count, first slot)."""
-        slot, count = self._slots.take(most)
-        last = self._extents[-1] if self._extents else None
+        last, taken = self._extents[-1] if self._extents else None, self._slots.taken
+        # A step's samples lie side by side if they can, so that a batch can be a view of them.
+        start = last.slot + last.count if last and self.end % len(self._block) else -1
+        if not 0 <= start < len(taken) or taken[start]:
+            start = max(taken.find(self._block), 0)
+        slot, count = self._slots.take(most, start)
         if last and last.slot + last.count == slot:
             last.count += count
         else:
@@ -105,7 +110,11 @@ class Placement:
             if not extent.count:
                 del self._extents[0]
 
-    def free_all(self) -> None:
-        start = self.start
-        self.free_before(self.end)
-        self.start = self.end = start
+    def free_from(self, end: int) -> None:
+        while self.end > end:
+            extent = self._extents[-1]
+            size = min(extent.count, self.end - end)
+            extent.count, self.end = extent.count - size, self.end - size
+            self._slots.give_back(extent.slot + extent.count, size)
+            if not extent.count:
+                self._extents.pop()

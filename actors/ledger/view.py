@@ -27,8 +27,9 @@ def view(ledger: Ledger, now_s: float) -> View:
 
 
 def _training_cells(ledger: Ledger) -> bytearray:
-    """One code from `_STATES` per sample, from the mark on."""
-    cells = ledger.placement.readiness().translate(bytes.maketrans(b"\0\1", b"lr"))
+    """One code from `_STATES` per sample, from the mark on, and then those that are still lent."""
+    lent = ledger.mark - ledger.placement.start
+    cells = ledger.placement.readiness()[lent:].translate(bytes.maketrans(b"\0\1", b"lr"))
     retained = ledger.frontier - ledger.mark
     if ledger.lanes:
         retained = ledger.lanes.held_before(ledger.frontier)
@@ -36,7 +37,7 @@ def _training_cells(ledger: Ledger) -> bytearray:
     for lease in ledger.leases:
         leased = slice(*(retained + at - ledger.frontier for at in (lease.first, lease.end)))
         cells[leased] = cells[leased].replace(b"r", b"L")
-    return cells
+    return cells + b"L" * lent
 
 
 def _spans(cells: bytearray) -> list[tuple[str, int]]:

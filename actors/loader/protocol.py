@@ -18,13 +18,19 @@ class Survey:
 
 @attrs.frozen
 class Prime:
-    """Asks a worker to load one sample into `memory`, for the size of slot that it needs."""
+    """Asks a worker to load one sample into `memory`, for `Primed`."""
 
     source: str
     id: int
     """In a training stream, the lane."""
     memory: Descriptor
     cursor: Cursor
+
+
+@attrs.frozen
+class Primed:
+    slot_bytes: int
+    columnar: int
 
 
 @attrs.frozen

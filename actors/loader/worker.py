@@ -9,19 +9,19 @@ import threadpoolctl
 from ..cursor import Bookmark
 from ..data.datasets import EMPTY, Datasets
 from ..data.lane import END
-from ..data.packing import Packed, fresh_bytes, unpack
+from ..data.packing import Packed, fresh_bytes, read_at, unpack
 from ..errors import JobError, Refusal, refusal_of
 from ..ledger.protocol import LEDGER, Advance, Load
 from ..runtime.actor import Actor
 from ..schedule import TRAINING
 from ..slots import memory
-from ..slots.ring import Ring, slot_bytes_for
+from ..slots.ring import Ring, columnar_layout_of, slot_bytes_for
 from ..template.actor import import_job
 from ..template.code import Code, importer
 from ..template.files import Reads, open_files
 from ..template.protocol import FilesRead, Imported, Warned
 from .filling import Filler
-from .protocol import WORKER, Employ, FindBookmark, Prime, Survey
+from .protocol import WORKER, Employ, FindBookmark, Prime, Primed, Survey
 from .reading import Reading
 
 _THREAD_VARIABLES = (
@@ -107,31 +107,26 @@ class Worker(Actor):
         ((index, seed),) = datasets.look_up(source, prime.id, 1)
         return END if index == EMPTY else reading.alone(source, prime.id, index, seed)
 
-    def _prime(self, prime: Prime) -> int | Refusal:
-        """0 if there is no sample to go by."""
+    def _prime(self, prime: Prime) -> Primed | Refusal | None:
+        """None if there is no sample to go by."""
         try:
             sample = self._first_sample(prime)
         except JobError as error:
             return Refusal(str(error))
         if sample is END:
-            return 0
+            return None
+        primed = Primed(slot_bytes_for(sample), columnar_layout_of(sample))
         if prime.source == TRAINING and TRAINING in self._datasets.streams:
-            return slot_bytes_for(sample)  # Its lane keeps it.
+            return primed  # Its lane keeps it.
         self._mailroom.vitals.rest()
         packed = Packed(sample)
         if packed.size_bytes < memory.free_bytes() // 4:  # Else the slots will be refused anyway.
-            with open(prime.memory.fileno(), "wb", closefd=False) as file:
-                for offset, piece in packed.pieces:
-                    file.seek(offset)
-                    file.write(piece)
-                file.truncate(packed.size_bytes)
-        return slot_bytes_for(sample)
+            packed.write_at(prime.memory, 0)
+        return primed
 
     def _primed_sample(self, primed: Prime) -> Any:
         data = fresh_bytes(os.fstat(primed.memory.fileno()).st_size)
-        with open(f"/proc/self/fd/{primed.memory.fileno()}", "rb") as file:
-            file.readinto(data.data)
-        return unpack(data)
+        return unpack(read_at(primed.memory, 0, data))
 
     def _on_load(self, load: Load | Advance) -> None:
         try:

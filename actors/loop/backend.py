@@ -10,6 +10,7 @@ from ..data.seeds import derive, seed_generators
 from ..job import Job
 from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
+from ..slots.handle import Unit
 from ..slots.ring import Ring
 from ..state.kept import Kept
 from ..template.protocol import Warned
@@ -17,7 +18,7 @@ from .batches import Staged, Stager
 from .group import Group
 from .losses import Losses
 from .protocol import Assignment, Entered, RowKey
-from .work import Unit, Work
+from .work import Work
 
 
 class Leave(BaseException):
@@ -57,9 +58,14 @@ class Backend(abc.ABC):
 
     def batch(self, source: str, staged: Staged, *purpose: int | str) -> Any:
         """The batch, with the generators seeded for the user's work on it."""
-        batch = self.stager.deliver(source, staged, ("collate", *purpose))
+        spec = self.job._spec_of(source)
+        seed = self.collate_seed(*purpose) if spec.collate or spec.prepare else 0
+        batch = self.stager.deliver(source, staged, seed)
         self.seed(*purpose)
         return batch
+
+    def collate_seed(self, *purpose: int | str) -> int:
+        return derive(self.job.seed, "collate", *purpose)
 
     @abc.abstractmethod
     def enter(self, entered: Entered) -> None:
@@ -70,10 +76,11 @@ class Backend(abc.ABC):
         """Returns when the step may begin, with the whole step's shape; or raises `Leave`."""
 
     @abc.abstractmethod
-    def microbatch(self, unit: Unit) -> Staged: ...
+    def microbatch(self, unit: Unit, number: int) -> Staged:
+        """For the pass of this number through the step."""
 
     @abc.abstractmethod
-    def groups(self, source: str, groups: list[range]) -> Generator[Staged, None, None]:
+    def groups(self, source: str, groups: dict[RowKey, range]) -> Generator[Staged, None, None]:
         """Yields these evaluation groups in order. May raise `Leave` between them."""
 
     @abc.abstractmethod

@@ -4,29 +4,36 @@
 `Stager.deliver` runs in the loop's own thread, and does whatever might.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
+from ..data.collating import Collated, Collating, collated, is_deferred
 from ..data.fields import field, with_field
-from ..data.packing import Bytes, bytes_of, is_plain, tensor_over
-from ..data.seeds import derive, seed_generators
+from ..data.generators import global_generators, set_state
+from ..data.packing import Bytes, bytes_of, is_plain, read_at, tensor_over, unpack
+from ..data.seeds import seed_generators
 from ..data.trees import map_leaves
 from ..errors import JobError
 from ..job import Evaluation, Job
 from ..phases import Phase
 from ..plugins import Stackable
+from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
-from ..slots.handle import slots_in
-from ..slots.layout import Field
+from ..slots.handle import Unit
+from ..slots.layout import Field, Layout
+from ..slots.loans import Loans
 from ..slots.ring import Ring
+from .direct import Direct
 from .pool import POOLED_FROM_BYTES, Pool
-from .work import Unit
+
+_DIRECT_FROM_BYTES = 1 << 20
 
 
 @attrs.define
@@ -36,6 +43,9 @@ class Staged:
     copied: torch.cuda.Event | None = None
     error: Exception | None = None
     phase: Phase = Phase.LOADING
+    is_collated: bool = False
+    """By a collator."""
+    states: list[Any] | None = None
 
 
 class Stager:
@@ -50,38 +60,65 @@ class Stager:
         self._pool = Pool()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.generator = torch.cuda.default_generators[device.index] if self._stream else None
+        self.loans: Loans | None = None
+        self.is_copying = True
+        """False if the last microbatch was mostly views of its slots."""
+        self._lent_bytes = 0
+        self._direct = None
+        if self._stream and ring.columns is not None and not (job.collate or job.on_cpu):
+            self._direct = Direct(ring.columns, device)
+        self._collating = functools.cache(Collating)
         self._collators = {**default_collate_fn_map, torch.Tensor: self._stack}
         self._collators[Stackable] = lambda samples, **options: samples[0].stack(
             samples, functools.partial(collate, **options)
         )
 
-    def stage(self, unit: Unit, on_copied: Callable[[Unit], None] | None = None) -> Staged:
+    def stage(
+        self, unit: Unit, on_copied: Callable[[Unit], None] | None = None, may_lend: bool = False
+    ) -> Staged:
         """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""
         staged, spec = Staged(unit.size), self._job._spec_of(unit.source)
-        try:
-            if self._stream:
-                torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
-            staged.value = self._timed("staging", self._copy_out, unit) if unit.size else None
+        with self._staging(staged):
+            if unit.size:
+                self._lent_bytes = 0
+                staged.value = self._timed("staging", self._copy_out, unit, may_lend)
+                self.is_copying = self._lent_bytes < 0.9 * unit.size * self.ring.handle.slot_bytes
             if on_copied:
                 on_copied(unit)
-            staged.phase = Phase.TRANSFER
             if spec.collate is None and unit.size:
-                self._move_ahead(spec, staged)
-        except Exception as error:
-            staged.error = error
+                self._move_ahead(
+                    spec, staged, *staged.value if is_deferred(spec) else (staged.value, None)
+                )
         return staged
 
-    def deliver(self, source: str, staged: Staged, purpose: tuple[int | str, ...] = ()) -> Any:
+    def fetch(self, unit: Unit, output: Descriptor, size_bytes: int) -> Staged:
+        """The batch that a collator has left in its output."""
+        staged = Staged(unit.size, is_collated=True)
+        with self._staging(staged):
+            result: Collated = unpack(read_at(output, 0, self._pool.take(size_bytes)))
+            staged.states = result.states
+            self._move_ahead(self._job._spec_of(unit.source), staged, *result[:2])
+        return staged
+
+    def collate_as_a_collator(self, unit: Unit, seed: int) -> Staged:
+        """For `--inline`, which has none."""
+        staged, spec = Staged(unit.size, is_collated=True), self._job._spec_of(unit.source)
+        result = self._collating(spec).run(functools.partial(self.samples, unit), seed)
+        staged.states = result.states
+        self._move_ahead(spec, staged, *result[:2])
+        return staged
+
+    def deliver(self, source: str, staged: Staged, seed: int = 0) -> Any:
         if staged.error:
             self._vitals.phase = staged.phase
             raise staged.error
         batch, spec = staged.value, self._job._spec_of(source)
-        if spec.collate or spec.prepare:
-            seed_generators(derive(self._job.seed, *purpose), self.generator)
-        if spec.collate:
-            descriptors = torch.stack([pair[1] for pair in batch]) if _defers(spec) else None
-            samples = batch if descriptors is None else [pair[0] for pair in batch]
-            batch = self._timed("collate", spec.collate, samples)
+        if spec.prepare or (spec.collate and not staged.is_collated):
+            seed_generators(seed, self.generator)
+        for generator, state in zip(global_generators(), staged.states or (), strict=False):
+            set_state(generator, state)
+        if spec.collate and not staged.is_collated:
+            batch, descriptors, _ = self._timed("collate", collated, spec, batch)
             self._vitals.phase = Phase.TRANSFER
             batch = self._augment(spec, self._transfer(spec, batch, self._move), descriptors)
         elif staged.copied:
@@ -97,8 +134,19 @@ class Stager:
             raise JobError("prepare must return the batch")
         return batch
 
-    def _move_ahead(self, spec: Job | Evaluation, staged: Staged) -> None:
-        batch, descriptors = staged.value if _defers(spec) else (staged.value, None)
+    @contextlib.contextmanager
+    def _staging(self, staged: Staged) -> Iterator[None]:
+        try:
+            if self._stream:
+                torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
+            yield
+        except Exception as error:
+            staged.error = error
+
+    def _move_ahead(
+        self, spec: Job | Evaluation, staged: Staged, batch: Any, descriptors: Any
+    ) -> None:
+        staged.phase = Phase.TRANSFER
         if self._stream is None:
             for key in spec.on_cpu:  # So that a misspelt field is an error without a GPU too.
                 field(batch, key)
@@ -121,16 +169,17 @@ class Stager:
         return result
 
     def samples(self, unit: Unit, borrow: bool = False) -> list[Any]:
-        found = [self.ring.sample(at, self._pool.take, borrow=borrow) for at in slots_in(unit.runs)]
-        return found[0] if unit.is_bundle else found
+        return self.ring.samples(unit, self._pool.take, borrow)
 
-    def _copy_out(self, unit: Unit) -> Any:
+    def _copy_out(self, unit: Unit, may_lend: bool) -> Any:
         ring = self.ring
         layout = ring.check(unit.source, unit.keys, unit.runs)
         if self._job._spec_of(unit.source).collate:
             return self.samples(unit)
         if layout:
-            return layout.build(lambda leaf: self._gather(leaf, unit), batched=True)
+            return layout.build(
+                lambda leaf: self._gather(layout, leaf, unit, may_lend), batched=True
+            )
         # Stacking copies. A collator that the user has registered with torch might not.
         borrow = all(fn.__module__ == collate.__module__ for fn in default_collate_fn_map.values())
         samples = self.samples(unit, borrow)
@@ -138,8 +187,8 @@ class Stager:
             return collate(samples, collate_fn_map=self._collators)
         except (RuntimeError, TypeError, KeyError) as error:
             raise TypeError(
-                f"samples {unit.first} to {unit.first + len(unit.keys) - 1} cannot be stacked "
-                f"into a batch, so they need a collate function: {error}"
+                f"{unit.describe()} cannot be stacked into a batch, so they need a collate "
+                f"function: {error}"
             ) from None
 
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, Bytes]:
@@ -154,11 +203,28 @@ class Stager:
         batch = data.view(dtype).view(shape) if size_bytes else data.new_empty(shape, dtype=dtype)
         return batch, data.numpy()
 
-    def _gather(self, field: Field, unit: Unit) -> torch.Tensor:
-        batch, data = self._empty(field.dtype, (unit.size, *field.shape))
-        if len(data):
-            self.ring.gather(field, unit.runs, data)
+    def _gather(self, layout: Layout, field: Field, unit: Unit, may_lend: bool) -> torch.Tensor:
+        shape, size_bytes = (unit.size, *field.shape), unit.size * field.size_bytes
+        offset = self.ring.column_offset(layout, field, unit.runs[0][0])
+        is_lendable = may_lend and len(unit.runs) == 1 and offset is not None
+        if self.loans and is_lendable:
+            if (view := self.loans.lend(unit.first, offset or 0, size_bytes)) is not None:
+                self._lent_bytes += size_bytes
+                return tensor_over(view, field.dtype, shape)
+        elif self._is_direct(unit, offset, size_bytes) and self._direct and self._stream:
+            rows = self._direct.copy(self.ring.cells(layout, field), unit.runs, self._stream)
+            return rows.view(-1).view(field.dtype).view(shape)
+        batch, data = self._empty(field.dtype, shape)
+        if size_bytes:
+            self.ring.gather(layout, field, unit.runs, data)
         return batch
+
+    def _is_direct(self, unit: Unit, offset: int | None, size_bytes: int) -> bool:
+        """Small fields are not worth a wait. An augmentation's descriptors are among them."""
+        is_ready = self._direct is not None and self._direct.is_ready
+        return (
+            is_ready and not unit.source and offset is not None and size_bytes >= _DIRECT_FROM_BYTES
+        )
 
     def _stack(self, tensors: list[torch.Tensor], **options: Any) -> Any:
         first = tensors[0]
@@ -192,10 +258,6 @@ class Stager:
         if self._stream and leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested:
             leaf = leaf.pin_memory()
         return leaf.to(self._device, non_blocking=bool(self._stream))
-
-
-def _defers(spec: Job | Evaluation) -> bool:
-    return spec.augment is not None and spec.augment.deferred_field is not None
 
 
 def _record_stream(leaf: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:

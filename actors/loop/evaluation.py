@@ -104,7 +104,7 @@ class EvaluationPhase:
     def _compute(self, fn: Callable[[Any], Any], groups: dict[RowKey, range]) -> None:
         backend, source = self._backend, self._source()
         keys = [key for key in groups if key not in backend.rows]
-        staged = backend.groups(source, [groups[key] for key in keys])
+        staged = backend.groups(source, {key: groups[key] for key in keys})
         with contextlib.closing(staged):
             for key, group in zip(keys, staged, strict=True):
                 backend.vitals.begin(

@@ -39,6 +39,13 @@ class Assignment:
     audit: str = ""
     """A file in which `tenure check` wants a trace."""
     kill_after: tuple[int, ...] = ()
+    lends: bool = False
+    """The ledger keeps a step's slots until the step after it is covered."""
+
+    @property
+    def threads_shared_by(self) -> int:
+        """On the CPU the threads change the bits, so they must not depend on the hosts."""
+        return len(self.own_ranks) if self.cuda else self.ranks
 
     @property
     def is_streamed(self) -> bool:

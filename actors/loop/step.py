@@ -48,7 +48,7 @@ class Step:
                     raise JobError(f"step {self.number} is over, so its samples are gone")
                 current.begin(unit.size, last=unit is units[-1])
                 backend.vitals.phase = Phase.LOADING
-                staged = backend.microbatch(unit)
+                staged = backend.microbatch(unit, number)
                 batch = backend.batch(TRAINING, staged, "microbatch", unit.first, number)
                 del staged
                 backend.vitals.phase = Phase.FORWARD

@@ -7,23 +7,9 @@ import attrs
 from ..cursor import Shape
 from ..ledger.protocol import Grant
 from ..schedule import TRAINING, split
-from ..slots.handle import Runs, part_of, runs_of, slots_in
+from ..slots.handle import Runs, Unit, part_of, runs_of, slots_in
 from ..slots.ring import Ring
 from .protocol import Assignment
-
-
-@attrs.frozen
-class Unit:
-    """A microbatch or an evaluation group, and the slots that it is in."""
-
-    source: str
-    first: int
-    """The ID that it goes by, and that its seeds come from."""
-    size: int
-    runs: Runs
-    keys: Sequence[int]
-    """What the slots' headers must have."""
-    is_bundle: bool = False
 
 
 @attrs.frozen

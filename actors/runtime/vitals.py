@@ -4,12 +4,14 @@ Writing it costs no message, and the parent can read it when the actor is hung, 
 `faulthandler` appends stacks from a signal handler, so that works while the GIL is held too.
 """
 
+import contextlib
 import faulthandler
 import fcntl
 import mmap
 import os
 import signal
 import struct
+from collections.abc import Iterator
 
 import attrs
 
@@ -53,6 +55,14 @@ class Vitals:
 
     def rest(self) -> None:
         self._fields[_CLOCK] = 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        clock, self._fields[_CLOCK] = self._fields[_CLOCK], 0
+        try:
+            yield
+        finally:
+            self._fields[_CLOCK] = clock
 
     @property
     def phase(self) -> int:

@@ -1,6 +1,6 @@
 """The ring of slots, as it is passed to another process."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -40,9 +40,32 @@ def part_of(runs: Runs, skip: int, count: int) -> Runs:
     return tuple(part)
 
 
+@attrs.frozen(slots=False)
+class Unit:
+    """A microbatch or an evaluation group, and the slots that it is in."""
+
+    source: str
+    first: int
+    """The ID that it goes by, and that its seeds come from."""
+    size: int
+    runs: Runs
+    keys: Sequence[int]
+    """What the slots' headers must have."""
+    is_bundle: bool = False
+
+    def describe(self) -> str:
+        source = f" of the evaluation set {self.source!r}" if self.source else ""
+        if self.is_bundle:
+            return f"{'group' if source else 'microbatch'} {self.first}{source}"
+        return f"samples {self.first} to {self.first + self.size - 1}{source}"
+
+
 @attrs.frozen
 class RingHandle:
     memory: Descriptor
     spill: Descriptor
     slots: int
     slot_bytes: int
+    columns: Descriptor | None = None
+    columnar: int = 0
+    """The digest of the layout whose fields lie in `columns`."""

@@ -35,8 +35,7 @@ class Field:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self, payload: Bytes) -> Any:
-        data = payload[self.offset : self.offset + self.size_bytes]
+    def read(self, data: Bytes) -> Any:
         if self.kind is torch.Tensor:
             return tensor_over(data, self.dtype, self.shape)
         if self.kind in _NUMBERS:
@@ -54,7 +53,9 @@ class Branch:
 
 Node = Branch | Field
 Writer = Callable[[Any, int], bool]
-"""Writes a value into the payload at an offset of the ring. False if it does not fit the layout."""
+"""Writes a value into a slot. False if it does not fit the layout."""
+Cells = Callable[[Field], Bytes]
+"""Where a field lies: its bytes, with a row for each slot."""
 
 
 class _Irregular(Exception):
@@ -82,8 +83,8 @@ class Layout:
         """The tree with `leaf(field)` at its leaves. In a batch tuples are lists, as in torch's."""
         return _build(self.root, leaf, batched)
 
-    def writer(self, ring: Bytes) -> Writer:
-        return _writer(self.root, ring)
+    def writer(self, cells: Cells) -> Writer:
+        return _writer(self.root, cells)
 
 
 def _describe(value: Any, fields: list[Field]) -> Node:
@@ -121,12 +122,12 @@ def _build(node: Node, leaf: Callable[[Field], Any], batched: bool) -> Any:
     return children if batched else node.kind(children)
 
 
-def _writer(node: Node, ring: Bytes) -> Writer:
+def _writer(node: Node, cells: Cells) -> Writer:
     if isinstance(node, Branch):
-        return _branch_writer(node, [_writer(child, ring) for child in node.children])
+        return _branch_writer(node, [_writer(child, cells) for child in node.children])
     if node.kind is torch.Tensor:
-        return _tensor_writer(node, ring)
-    return _number_writer(node, ring) if node.kind in _NUMBERS else _array_writer(node, ring)
+        return _tensor_writer(node, cells(node))
+    return (_number_writer if node.kind in _NUMBERS else _array_writer)(node, cells(node))
 
 
 def _branch_writer(node: Branch, writers: list[Writer]) -> Writer:
@@ -148,49 +149,48 @@ def _branch_writer(node: Branch, writers: list[Writer]) -> Writer:
     return write
 
 
-def _tensor_writer(field: Field, ring: Bytes) -> Writer:
-    dtype, shape, size, offset = field.dtype, field.shape, field.size_bytes, field.offset
-    address, memmove = ring.ctypes.data + offset, ctypes.memmove
+def _tensor_writer(field: Field, rows: Bytes) -> Writer:
+    dtype, shape, size = field.dtype, field.shape, field.size_bytes
+    address, stride, memmove = rows.ctypes.data, rows.strides[0], ctypes.memmove
     tensor, strided, simple = torch.Tensor, torch.strided, not dtype.is_complex
 
-    def write(value: Any, at: int) -> bool:
+    def write(value: Any, slot: int) -> bool:
         if type(value) is not tensor or value.dtype is not dtype or value.layout is not strided:
             return False
         if value.is_nested or value.shape != shape or not value.is_cpu:
             return False
         if simple and value.is_contiguous() and not value.is_neg():
-            memmove(address + at, value.data_ptr(), size)
+            memmove(address + slot * stride, value.data_ptr(), size)
         else:
-            tensor_over(ring[at + offset : at + offset + size], dtype, shape).copy_(value.detach())
+            tensor_over(rows[slot], dtype, shape).copy_(value.detach())
         return True
 
     return write
 
 
-def _array_writer(field: Field, ring: Bytes) -> Writer:
+def _array_writer(field: Field, rows: Bytes) -> Writer:
     kind: Any = field.kind
-    shape, offset = field.shape, field.offset
-    dtype = np.dtype(field.numpy_dtype)
+    shape, dtype = field.shape, np.dtype(field.numpy_dtype)
+    values = rows.view(dtype).reshape(len(rows), *shape)
 
-    def write(value: Any, at: int) -> bool:
+    def write(value: Any, slot: int) -> bool:
         if type(value) is not kind or value.dtype != dtype or value.shape != shape:
             return False
-        np.ndarray(shape, dtype, ring, at + offset)[...] = value
+        values[slot] = value
         return True
 
     return write
 
 
-def _number_writer(field: Field, ring: Bytes) -> Writer:
-    kind, offset, target = field.kind, field.offset, ring.data
-    pack_into = struct.Struct(_NUMBERS[kind][0]).pack_into
+def _number_writer(field: Field, rows: Bytes) -> Writer:
+    kind, values = field.kind, rows.view(_NUMBERS[field.kind][0])[:, 0]
 
-    def write(value: Any, at: int) -> bool:
+    def write(value: Any, slot: int) -> bool:
         if type(value) is not kind:
             return False
         try:
-            pack_into(target, at + offset, value)
-        except struct.error:
+            values[slot] = value
+        except OverflowError:
             return False
         return True
 

@@ -5,12 +5,15 @@ was given. The payload is the sample's fields followed by their layout, or, for 
 other shape, the packed sample. One that outgrows its slot goes to that slot's part of a sparse
 spill file, so no sample is too large and the ring never has to be rebuilt.
 
+Large samples that are shaped like the run's first have their fields in *columns* instead: a second
+memory, in which each field of consecutive slots lies side by side, as it does in a batch.
+
 A slot may instead hold a *bundle*, which is a list of samples, or be empty.
 """
 
 import ctypes
+import functools
 import mmap
-import os
 import pickle
 import struct
 import zlib
@@ -19,10 +22,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.packing import Bytes, Packed, aligned, unpack
+from ..data.packing import Bytes, Packed, aligned, read_at, unpack
 from ..errors import JobError
 from . import memory
-from .handle import RingHandle, Runs, slots_in
+from .handle import RingHandle, Runs, Unit, slots_in
 from .layout import Field, Layout, Writer
 
 HEADER_BYTES = 64
@@ -33,16 +36,28 @@ _SPILL_BYTES = 1 << 43  # Within what the file systems that may stand in for mem
 _PUNCH_HOLE = 3
 _CHECKED_SPILL_BYTES = 1 << 24
 _MOST_LAYOUTS = 256
+_COLUMNAR_FROM_BYTES = 1 << 15
+_RAGGED_ROOM_BYTES = 1 << 13  # Spilling costs small samples the most.
 _FEW_RUNS, _GATHERED_BELOW_BYTES = 4, 1 << 13  # Copying these twice beats a call for each run.
 
 Allocate = Callable[[int], Bytes]
+
+
+def columnar_layout_of(sample: object) -> int:
+    """The digest of its layout, if it is large enough that sparing a copy is worthwhile. Or 0."""
+    layout = Layout.of(sample)
+    return layout.digest if layout and layout.size_bytes >= _COLUMNAR_FROM_BYTES else 0
 
 
 def slot_bytes_for(sample: object) -> int:
     """A slot size for samples like this one, with room to spare if they may be ragged."""
     layout = Layout.of(sample)
     packed = Packed(sample).size_bytes
-    payload = max(layout.size_bytes + len(layout.blob), packed) if layout else packed * 5 // 4
+    payload = (
+        max(layout.size_bytes + len(layout.blob), packed)
+        if layout
+        else packed * 5 // 4 + min(3 * packed, _RAGGED_ROOM_BYTES)
+    )
     return HEADER_BYTES + aligned(payload)
 
 
@@ -52,7 +67,7 @@ def _select(rows: Any, runs: Runs) -> Any:
 
 class Ring:
     def __init__(self, handle: RingHandle) -> None:
-        self._handle = handle
+        self.handle = handle
         self._slot_bytes = handle.slot_bytes
         self._room = handle.slot_bytes - HEADER_BYTES
         self._stride = _SPILL_BYTES // handle.slots // mmap.PAGESIZE * mmap.PAGESIZE
@@ -61,6 +76,26 @@ class Ring:
         self._rows = self._bytes.reshape(handle.slots, handle.slot_bytes)
         self._headers = self._rows[:, : _HEADER.size].view(np.int64)
         self._layouts: dict[int, Layout] = {}
+        self.columns: Bytes | None = None
+        if handle.columns:
+            columns = mmap.mmap(handle.columns.fileno(), handle.slots * handle.slot_bytes)
+            self.columns = np.frombuffer(columns, np.uint8)
+
+    def column_offset(self, layout: Layout, field: Field, slot: int) -> int | None:
+        """Where in the columns this slot's field begins, if it lies there."""
+        if layout.digest != self.handle.columnar:
+            return None
+        return field.offset * self.handle.slots + slot * field.size_bytes
+
+    def cells(self, layout: Layout, field: Field) -> Bytes:
+        """The field's bytes, with a row for each slot."""
+        start, slots = self.column_offset(layout, field, 0), self.handle.slots
+        if start is None or self.columns is None:
+            start = HEADER_BYTES + field.offset
+            return self._rows[:, start : start + field.size_bytes]
+        return self.columns[start : start + slots * field.size_bytes].reshape(
+            slots, field.size_bytes
+        )
 
     def writer(self, source: str, first_sample: object) -> Callable[[int, int, object], None]:
         """`write(slot, id, sample)`, quickest for samples that are shaped like the first."""
@@ -69,12 +104,12 @@ class Ring:
         layout = Layout.of(first_sample)
         if layout is None or layout.size_bytes + len(layout.blob) > self._room:
             return lambda slot, sample_id, sample: self._write_packed(slot, sample_id, tag, sample)
-        write_fields: Writer = layout.writer(self._bytes)
+        write_fields: Writer = layout.writer(functools.partial(self.cells, layout))
         size, digest, blob = layout.size_bytes, layout.digest, layout.blob
 
         def write(slot: int, sample_id: int, sample: object) -> None:
             at = slot * slot_bytes
-            if not write_fields(sample, at + HEADER_BYTES):
+            if not write_fields(sample, slot):
                 self._write_packed(slot, sample_id, tag, sample)
                 return
             end = at + HEADER_BYTES + size
@@ -116,18 +151,14 @@ class Ring:
         growth = packed.size_bytes - int(self._headers[slot, _SPILLED])
         if growth > _CHECKED_SPILL_BYTES:
             memory.require(growth, purpose, "use fewer slots")
-        memory.allocate(self._handle.spill, slot * self._stride, packed.size_bytes, purpose)
-        for offset, piece in packed.pieces:
-            done = 0
-            while done < len(piece):
-                at = slot * self._stride + offset + done
-                done += os.pwrite(self._handle.spill.fileno(), piece[done:], at)
+        memory.allocate(self.handle.spill, slot * self._stride, packed.size_bytes, purpose)
+        packed.write_at(self.handle.spill, slot * self._stride)
 
     def _trim_spill(self, slot: int, keep_bytes: int) -> None:
         """Gives back the pages of an unusually large sample."""
         start, size = slot * self._stride + keep_bytes, self._stride - keep_bytes
         fallocate = ctypes.CDLL(None).fallocate
-        fallocate(self._handle.spill.fileno(), _PUNCH_HOLE, *map(ctypes.c_int64, (start, size)))
+        fallocate(self.handle.spill.fileno(), _PUNCH_HOLE, *map(ctypes.c_int64, (start, size)))
         self._headers[slot, _SPILLED] = keep_bytes
 
     def check(self, source: str, keys: Sequence[int], runs: Runs) -> Layout | None:
@@ -142,32 +173,45 @@ class Ring:
             )
         return self._layout(runs[0][0]) if forms.count(forms[0]) == len(forms) else None
 
-    def gather(self, field: Field, runs: Runs, target: Bytes) -> None:
+    def gather(self, layout: Layout, field: Field, runs: Runs, target: Bytes) -> None:
         """Copies one field of each slot into `target`, back to back."""
-        start, size = HEADER_BYTES + field.offset, field.size_bytes
-        rows, row = target.reshape(-1, size), 0
-        if len(runs) > _FEW_RUNS and size < _GATHERED_BELOW_BYTES:
-            rows[:] = self._rows[slots_in(runs), start : start + size]
+        cells, rows, row = self.cells(layout, field), target.reshape(-1, field.size_bytes), 0
+        if len(runs) > _FEW_RUNS and field.size_bytes < _GATHERED_BELOW_BYTES:
+            rows[:] = cells[slots_in(runs)]
             return
         for slot, count in runs:
-            rows[row : row + count] = self._rows[slot : slot + count, start : start + size]
+            rows[row : row + count] = cells[slot : slot + count]
             row += count
 
-    def sample(self, slot: int, allocate: Allocate, *, borrow: bool = False) -> Any:
-        """The sample in memory from `allocate`; or, if it may borrow, perhaps in the slot's own."""
-        size = int(self._headers[slot, _SIZE])
-        payload = self._rows[slot, HEADER_BYTES : HEADER_BYTES + size]
-        if size > self._room:
-            payload, done = allocate(size), 0
-            while done < size:
-                at = slot * self._stride + done
-                done += os.preadv(self._handle.spill.fileno(), [payload[done:].data], at)
-        elif not borrow:
-            own = allocate(size)
-            own[:] = payload
-            payload = own
-        layout = self._layout(slot)
-        return layout.build(lambda field: field.read(payload)) if layout else unpack(payload)
+    def samples(self, unit: Unit, allocate: Allocate, borrow: bool = False) -> list[Any]:
+        """Each in memory from `allocate`; or, if they may borrow, perhaps in the slot's own."""
+        found, rows, slots = list[Any](), self._rows, slots_in(unit.runs)
+        for slot, (form, size) in zip(
+            slots, self._headers[slots, _FORM:_SPILLED].tolist(), strict=True
+        ):
+            payload = rows[slot, HEADER_BYTES : HEADER_BYTES + size]
+            if form != _PACKED and (layout := self._layout(slot)):
+                found.append(self._laid_out(layout, slot, None if borrow else allocate(size)))
+            elif size > self._room:
+                found.append(
+                    unpack(read_at(self.handle.spill, slot * self._stride, allocate(size)))
+                )
+            elif borrow:
+                found.append(unpack(payload))
+            else:
+                (own := allocate(size))[:] = payload
+                found.append(unpack(own))
+        return list(found[0]) if unit.is_bundle else found
+
+    def _laid_out(self, layout: Layout, slot: int, own: Bytes | None) -> Any:
+        def read(field: Field) -> Any:
+            data = self.cells(layout, field)[slot]
+            if own is None:
+                return field.read(data)
+            (copy := own[field.offset : field.offset + field.size_bytes])[:] = data
+            return field.read(copy)
+
+        return layout.build(read)
 
     def _layout(self, slot: int) -> Layout | None:
         form, size = self._headers[slot, _FORM : _SIZE + 1].tolist()

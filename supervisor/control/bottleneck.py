@@ -8,7 +8,7 @@ _OTHERS = (
     ("evaluation", 0.5, "evaluating {} of the time"),
     ("agreeing", 0.2, "waiting for other ranks {} of the time"),
     ("augmentation", 0.5, "augmenting {} of the time: try deferring less"),
-    ("collate", 0.3, "collating {} of the time: move that work into the dataset"),
+    ("collate", 0.15, 'collating {} of the time: try collate_in="workers"'),
 )
 
 

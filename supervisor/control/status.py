@@ -23,7 +23,7 @@ from ..records.last_status import blank_status
 from .bottleneck import Signs, bottleneck
 from .course import Course
 
-ROLES = ("ledger", "loader", "coordinator", "consumer")
+ROLES = ("ledger", "loader", "collator", "coordinator", "consumer")
 _USAGE_S = 2.0
 
 
@@ -196,7 +196,9 @@ class Status:
         }
 
     def _is_in_use(self, seat: Seat) -> bool:
-        """Fewer ranks leave seats behind."""
+        """Fewer ranks, or code with no collators, leave seats behind."""
+        if seat.role == "collator":
+            return seat.occupant is not None
         if seat.role != "consumer" or seat.occupant:
             return True
         return int(seat.name.rpartition("-")[2]) in self._node.plan.own_ranks

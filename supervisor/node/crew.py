@@ -42,6 +42,7 @@ from ..policy.events import (
 )
 from ..policy.failure import Failure
 from ..policy.timeouts import Timeouts
+from .collators import Collators, Customers
 from .context import Context
 from .generations import Generation
 from .member import Member
@@ -59,6 +60,7 @@ class Provisions:
     generation: Generation
     assignment: Assignment
     supply: Supply
+    collators: Collators
     ledger: Child
     snapshots: Snapshots
     timeouts: Timeouts
@@ -156,6 +158,7 @@ class Crew:
         """Returns once no consumer runs any more, and all that they said has been reported."""
         self._is_over = True
         self._forming.cancel()
+        self._call_collators(None)
         self._setting_up.close()
         for helper in (self.coordinator, self._provisions.ledger):
             helper.exited.remove_done_callback(self._on_helper_exit)
@@ -226,6 +229,18 @@ class Crew:
                 return self._fail(attrs.evolve(Failure.of(error), kind=_kind_of(error)))
         self._owed = dict.fromkeys(provisions.snapshots.writers, 0.0)
         self.offer_spares()
+        customers = Customers(
+            [member.child for member in self.members],
+            provisions.supply.ring,
+            self.assignment.threads_shared_by,
+            lambda error: self._fail(Failure.of(error)),
+        )
+        self._call_collators(customers)
+
+    def _call_collators(self, customers: Customers | None) -> None:
+        generation, provisions = self.generation, self._provisions
+        wanted = generation if generation.description.outline.has_collators else None
+        provisions.collators.serve(wanted, customers, provisions.supply.workers)
 
     async def _appoint(self, appointment: Appointment) -> None:
         rank, seat = appointment.rank, self._context.seat("consumer", appointment.rank)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import attrs
 
 from ...actors.archivist.protocol import ARCHIVIST
+from ...actors.collator.protocol import COLLATOR
 from ...actors.consumer.protocol import CONSUMER
 from ...actors.errors import Refusal, Refused
 from ...actors.loader.protocol import WORKER
@@ -216,7 +217,7 @@ class Templates:
             sinks = self._journal.sinks("template")
             environment = actor_environment() | {sweeper.MARK: self._mark}
             self._base = self._nursery.spawn("template", environment=environment, sinks=sinks)
-            self._base.begin(BASE, lambda message: None, (ARCHIVIST, CONSUMER, WORKER))
+            self._base.begin(BASE, lambda message: None, (ARCHIVIST, COLLATOR, CONSUMER, WORKER))
         return self._base
 
     async def _import(self, code: Code, name: str, echo: bool) -> tuple[Child, Description]:

@@ -128,6 +128,9 @@ class LocalNode:
         if durable := self.snapshots.durable:
             self.supplies.current.cursor = durable.position.cursor
             self.checkpoints.bookmarks.forget_before(durable.position.cursor)
+        self.supplies.adapt(
+            time.monotonic(), self.plan, crew.members[0].metered if crew and crew.entered else None
+        )
         if crew:
             crew.note_segments(_SEGMENTS_S)
 
@@ -135,6 +138,7 @@ class LocalNode:
         if coordinator := self.context.seat("coordinator").occupant:
             await coordinator.stop(1)
         if self.is_loaded:
+            self.supplies.collators.close()
             await self.supplies.current.close(grace_s=0.2)
 
     def _carry_out(self, order: object) -> Coroutine[Any, Any, Any] | None:
@@ -261,12 +265,13 @@ class LocalNode:
             highest_step=order.highest_step,
             retained_steps=order.retained_steps,
             ahead_steps=supply.sizing.ahead // plan.portion.count,
+            lends=supply.sizing.lends,
             audit=self.launch.audit,
             kill_after=tuple(n for n in self.launch.kill_after if n > order.highest_step),
         )
         code.rows = code.rows or {}
         provisions = Provisions(
-            *(code.deployment.generation, assignment, supply, ledger),
+            *(code.deployment.generation, assignment, supply, self.supplies.collators, ledger),
             *(self.snapshots, self.supplies.timeouts, self._losses, code.rows),
         )
         crew = self.crew = Crew(

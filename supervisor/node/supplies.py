@@ -1,15 +1,19 @@
 """A host's present supply, and swapping it when the data's code or the host's portion changes."""
 
+from ...actors.consumer.protocol import Metered
 from ...actors.job import JobSummary
 from ...actors.runtime.child import Child
 from ...actors.schedule import Position
-from ..plan import default_workers
+from ..plan import Plan, default_workers
+from ..policy.hiring import Hiring
 from ..policy.timeouts import Timeouts
 from .bookmarks import Bookmarks
+from .collators import Collators
 from .context import Context
 from .generations import Generation
 from .staging import Deployment
 from .supply import Supply
+from .usage import Usage
 
 
 class Supplies:
@@ -19,6 +23,10 @@ class Supplies:
         self.timeouts = Timeouts(outline.policy)
         workers = outline.workers or default_workers()
         self.current = Supply(context, generation, workers, self.timeouts, bookmarks)
+        self.collators = Collators(context, self.timeouts)
+        self._hiring = None if outline.workers else Hiring()
+        """For as long as nobody has named a number of workers."""
+        self._usage = Usage()
         self._bookmarks = bookmarks
         self._context = context
         self._asked = outline.workers
@@ -26,8 +34,24 @@ class Supplies:
         self._before_trial: int | None = None
         self._is_swapping = False
 
+    def adapt(self, now_s: float, plan: Plan, metered: Metered | None) -> None:
+        """A stream's lanes would have to move and catch up, so its workers stay as they are."""
+        supply = self.current
+        if self._hiring is None or plan.lanes or self._is_swapping:
+            return
+        period = self._usage.period(now_s, supply.working_pids(), metered)
+        if period and (workers := self._hiring.decide(period)) != supply.workers:
+            reason = f"the loop waited for data {period.waiting:.0%} of the time"
+            reason = reason if workers > supply.workers else "more did not help"
+            self._context.journal.record("workers", f"{workers} workers: {reason}", workers=workers)
+            self._resize(workers)
+
     def set_workers(self, workers: int) -> None:
-        self._before_trial = None
+        self._before_trial = self._hiring = None
+        self._resize(workers)
+
+    def _resize(self, workers: int) -> None:
+        self.collators.grow(workers)
         if self._is_swapping:  # The old supply is closed. The new one takes the number from it.
             self.current.workers = workers
         else:
@@ -46,6 +70,7 @@ class Supplies:
         if self._before_trial is not None and not is_adopted:
             self._asked = outline.workers
             self.set_workers(self._before_trial)
+            self._hiring = None if outline.workers else Hiring()
         self._follow(outline)
         self._before_trial = None
 
@@ -54,7 +79,7 @@ class Supplies:
         if outline.workers != self._asked:
             before, self._asked = self.current.workers, outline.workers
             self.set_workers(outline.workers or default_workers())
-            self._before_trial = before
+            self._before_trial, self._hiring = before, None if outline.workers else Hiring()
 
     async def _swap(self, deployment: Deployment, position: Position) -> None:
         old, self._is_swapping = self.current, True

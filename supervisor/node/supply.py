@@ -22,7 +22,7 @@ from ...actors.ledger.protocol import (
     View,
     WorkerLost,
 )
-from ...actors.loader.protocol import WORKER, Employ, FindBookmark, Prime, Survey
+from ...actors.loader.protocol import WORKER, Employ, FindBookmark, Prime, Primed, Survey
 from ...actors.phases import LOADING
 from ...actors.runtime.child import Child, Ending, Exit
 from ...actors.runtime.descriptors import pipe, shared_memory
@@ -95,24 +95,28 @@ class Supply:
 
     async def size(self, plan: Plan, position: Position) -> Sizing:
         """Makes the slots, to fit the sample that will be needed first."""
-        slot_bytes, portion, self.cursor = _UNSIZED_SLOT_BYTES, plan.portion, position.cursor
+        primed, portion, self.cursor = None, plan.portion, position.cursor
         self._context.feeding.has_bundles = plan.outline.has_batch_sampler
         if not plan.schedule.is_last(attrs.evolve(position, stopping=False)):
             first = [portion.id_at(portion.places.end(position.step) + at) for at in (0, 1)]
             if plan.lanes:  # The first seat's worker will go on reading the first lane.
                 seat, first = self._context.seat("loader", 0), list(plan.own_lanes[:2])
                 await self._context.until(lambda: seat.occupant in self._surveyed or self.trouble)
-            slot_bytes = await self._prime(TRAINING, *first) or slot_bytes
+            primed = await self._prime(TRAINING, *first)
         elif plan.lengths.sets:
-            slot_bytes = await self._prime(next(iter(plan.lengths.sets)), 0) or slot_bytes
-        self.portion = portion
+            primed = await self._prime(next(iter(plan.lengths.sets)), 0)
+        self.portion, slot_bytes = portion, primed.slot_bytes if primed else _UNSIZED_SLOT_BYTES
         sizing = self.sizing = size_slots(plan, self.workers, slot_bytes)
         ring = shared_memory("slots")
         os.ftruncate(ring.fileno(), sizing.slots * slot_bytes)
+        self.ring = RingHandle(ring, shared_memory("spill"), sizing.slots, slot_bytes)
         if "memfd:" not in os.readlink(f"/proc/self/fd/{ring.fileno()}"):  # Its disk may fill.
             memory.allocate(ring, 0, sizing.slots * slot_bytes, "the slots")
-        self.ring = RingHandle(ring, shared_memory("spill"), sizing.slots, slot_bytes)
-        return sizing
+        elif primed and primed.columnar:
+            os.ftruncate((columns := shared_memory("columns")).fileno(), sizing.slots * slot_bytes)
+            self.ring = attrs.evolve(self.ring, columns=columns, columnar=primed.columnar)
+            self.sizing = sizing.lending(plan)
+        return self.sizing
 
     @property
     def retained_steps(self) -> int:
@@ -127,7 +131,7 @@ class Supply:
                 self.trouble = None
                 self.resize(self.workers)
         if self._ledger is None:
-            rules = plan.rules(self.sizing.slots, self.sizing.ahead, position)
+            rules = plan.rules(self.sizing, position)
             self._ledger = self._context.start_own(
                 self._seat, LEDGER, self._on_message, rules, self.portion
             )
@@ -147,6 +151,13 @@ class Supply:
                 self._keepers.append(self._context.nursery.background(self._keep(seat, number)))
             elif self._ledger and seat.name in self._employed:
                 self._ledger.tell(Parked(self._employed[seat.name], seat.parked))
+
+    def working_pids(self) -> list[int]:
+        """Empty unless all the workers that are wanted are at work."""
+        seats = [self._context.seat("loader", number) for number in range(self.workers)]
+        children = [seat.occupant for seat in seats if seat.name in self._employed]
+        pids = [child.pid for child in children if child and child.pid]
+        return pids if len(pids) == self.workers else []
 
     async def view(self, timeout_s: float = 1.0) -> View | None:
         try:
@@ -170,7 +181,7 @@ class Supply:
             for child in children:
                 child.kill()
 
-    async def _prime(self, source: str, *candidates: int) -> int | None:
+    async def _prime(self, source: str, *candidates: int) -> Primed | None:
         for sample_id in candidates:
             await self._context.until(lambda: self._surveyed or self.trouble)
             if not self._surveyed:
@@ -178,17 +189,17 @@ class Supply:
             prime = Prime(source, sample_id, shared_memory("first"), self.cursor)
             worker = min(self._surveyed, key=lambda child: child.name)
             try:
-                slot_bytes: int | Refusal = await worker.ask(prime)
+                primed: Primed | Refusal | None = await worker.ask(prime)
             except ActorError as error:  # The ledger will meet this sample too, and deal with it.
                 if isinstance(error, ActorDied):
                     self._surveyed.discard(worker)
                 continue
-            if isinstance(slot_bytes, Refusal):
-                raise Refused(slot_bytes)
-            if not slot_bytes:
+            if isinstance(primed, Refusal):
+                raise Refused(primed)
+            if not primed:
                 continue
             self._primed = prime if os.fstat(prime.memory.fileno()).st_size else None
-            return slot_bytes
+            return primed
         return None
 
     async def _keep(self, seat: Seat, place: int) -> None:

@@ -47,5 +47,5 @@ class Timeouts:
 
     def on_hang(self, clock: int) -> None:
         """A derived limit may have been wrong, so the next attempt gets longer."""
-        if clock in (Clock.SAMPLE, Clock.STEP, Clock.GROUP):
+        if clock in (Clock.SAMPLE, Clock.STEP, Clock.GROUP, Clock.COLLATE):
             self._least_s[clock] = 3 * self.limit_s(clock)

@@ -27,7 +27,7 @@ from ..supervisor.launch import Launch, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.node.checkpoints import Checkpoints
 from ..supervisor.node.snapshots import Snapshots
-from ..supervisor.plan import Plan, make_plan, override
+from ..supervisor.plan import Plan, Sizing, make_plan, override
 from ..supervisor.policy.commands import Conclude, Dissolve, Log, Print, Save, Say, State
 from ..supervisor.policy.events import (
     Dissolved,
@@ -107,8 +107,8 @@ class _InlineDriver:
         assignment = plan.assignment(folder.path, identity["id"], "inline", position)
         saved = current.shared if current else None
         self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
-        slots = plan.least_slots
-        rules = plan.rules(slots, plan.outline.batch_size * (2 if plan.lanes else 1), position)
+        ahead = plan.outline.batch_size * (2 if plan.lanes else 1)
+        rules = plan.rules(Sizing(plan.least_slots, 0, ahead), position)
         self._backend = InlineBackend(job, datasets, assignment, rules, saved, self._hear, find)
         self._handle(self._train(job))
         self._handle(Ticked(), later_s=60)  # No peer's death is to come and explain an error.

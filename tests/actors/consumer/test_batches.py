@@ -11,10 +11,9 @@ from torch.utils.data import default_collate
 
 import tenure
 from tenure.actors.loop.batches import Stager
-from tenure.actors.loop.work import Unit
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.vitals import Vitals
-from tenure.actors.slots.handle import RingHandle
+from tenure.actors.slots.handle import RingHandle, Unit
 from tenure.actors.slots.ring import Ring, slot_bytes_for
 
 Pair = collections.namedtuple("Pair", "left right")

@@ -1,0 +1,40 @@
+"""What the supervisor and a rank ask of a collator."""
+
+import attrs
+
+from ..runtime.child import Blueprint
+from ..runtime.descriptors import Descriptor
+from ..slots.handle import RingHandle, Unit
+from ..template.protocol import Imported
+
+
+@attrs.frozen
+class Serve:
+    """A term's rank, in place of the one before."""
+
+    ring: RingHandle
+    rank: Descriptor
+    output: Descriptor
+    threads_shared_by: int
+
+
+@attrs.frozen(slots=False)
+class Collate:
+    """Asks for the packed `Collated` in the output, and is answered with its size or a `Fault`."""
+
+    unit: Unit
+    seed: int
+
+
+@attrs.frozen
+class CollatorStarted:
+    """Tells a rank of a collator, and how the one before it in that seat ended."""
+
+    seat: str
+    end: Descriptor
+    output: Descriptor
+    cause: str = ""
+    detail: str = ""
+
+
+COLLATOR = Blueprint(f"{__package__}.actor:Collator", (Serve, Collate), (Imported,))
