@@ -170,11 +170,13 @@ class Ledger:
 
     def _on_committed(self, event: Committed) -> None:
         frontier = self.batches.end(self.step + 1)
-        if self.batches.end(event.step) != frontier or frontier > self.limit:
+        if self.batches.end(event.step) != frontier or self._stopped or frontier > self.end:
             raise IllegalMove(f"step {event.step} is not the next; the frontier is {self.frontier}")
         if not self._is_ready(self.frontier, frontier):
             raise IllegalMove(f"step {event.step} cannot have run: its samples are not loaded")
         self.step, self.frontier = event.step, frontier
+        # What was loaded before an evaluation may be trained before the next snapshot is heard of.
+        self.limit = max(self.limit, frontier)
         if event.last:
             self.limit, self._stopped = frontier, True
         self.leases = [lease for lease in self.leases if lease.end > frontier]
