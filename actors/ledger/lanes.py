@@ -211,8 +211,7 @@ class Lanes:
         places, drop_last = self._places, self._rules.drop_last
         is_followed = len(self._sequence) >= places + (places if drop_last else 1)
         is_last = not (is_followed or self._order)
-        is_last_possible = len(self._sequence) >= places and self.obstacle()
-        if self._is_over or not (is_followed or is_last or is_last_possible):
+        if self._is_over or not (is_followed or is_last):
             return False
         items, self._sequence = self._sequence[:places], self._sequence[places:]
         bookmarks = self._mark(items)
