@@ -37,6 +37,8 @@ properties: $(READY)
 chaos: $(READY)
 	$(BIN)/python tests/chaos.py
 	$(BIN)/python tests/chaos.py --nodes 3 --ranks 1 --faults 200
+	$(BIN)/python tests/chaos.py --streamed --faults 200
+	$(BIN)/python tests/chaos.py --streamed --nodes 3 --ranks 1 --faults 100
 
 lint: $(READY)
 	$(BIN)/ruff check .

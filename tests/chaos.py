@@ -16,7 +16,7 @@ import psutil
 from cluster import Hosts
 
 import tenure
-from harness import JOBS, Lab, gone, same_bits, wait_for
+from harness import JOBS, gone, same_bits, wait_for
 
 JOB = JOBS / "chaotic.py"
 PAUSE_S = 0.003
@@ -122,12 +122,18 @@ def catches(pid, number):
     return int(mask, 16) >> (number - 1) & 1
 
 
-def soak(path, ranks, faults, seed, nodes=1):
+def soak(path, ranks, faults, seed, nodes=1, streamed=False):
     """Raises unless a run with this many faults ends as a clean one does."""
-    with Hosts(path, nodes, "--ranks", ranks) as hosts, Lab(path / "clean") as clean:
+    kind = ["streamed"] * streamed
+    # Hosts own whole lanes, so a stream's steps depend on how many hosts there are.
+    clean_nodes = nodes if streamed else 1
+    with (
+        Hosts(path, nodes, "--ranks", ranks) as hosts,
+        Hosts(path / "clean", clean_nodes, "--ranks", ranks * nodes // clean_nodes) as clean_hosts,
+    ):
 
         def start(node):
-            hosts.start(node, "--", 10**9, PAUSE_S, job=JOB)
+            hosts.start(node, "--", 10**9, PAUSE_S, *kind, job=JOB)
 
         for node in range(nodes):
             start(node)
@@ -137,11 +143,13 @@ def soak(path, ranks, faults, seed, nodes=1):
         storm.run(faults)
         rough.client.pause().wait(90)
         steps = rough.client.status()["step"] + 10
-        rough.client.replace(args=[str(steps), str(PAUSE_S)]).wait(90)
+        rough.client.replace(args=[str(steps), str(PAUSE_S), *kind]).wait(90)
         rough.client.resume()
         hosts.finish()
         wait_for(lambda: not any(lab.processes() for lab in hosts.labs), 5)
-        clean.tenure("start", JOB, "--ranks", ranks * nodes, "--", steps, 0)
+        clean_hosts.start_all("--", steps, 0, *kind, job=JOB)
+        clean_hosts.finish()
+        clean = clean_hosts[0]
         assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]
         assert rough.metrics() == clean.metrics(), "the committed samples differ"
         for lab in hosts.labs:
@@ -157,12 +165,15 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 3], help="on each host")
     parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--streamed", action="store_true", help="train on a stream in lanes")
     options = parser.parse_args()
     for ranks in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
         print(f"{ranks} rank(s), seed {options.seed}, in {folder}", flush=True)
         with open(folder / "output", "w") as output, contextlib.redirect_stdout(output):
-            storm, steps = soak(folder, ranks, options.faults, options.seed, options.nodes)
+            storm, steps = soak(
+                folder, ranks, options.faults, options.seed, options.nodes, options.streamed
+            )
         print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
         print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))
         print("  during " + ", ".join(f"{key} {n}" for key, n in storm.moments.most_common()))

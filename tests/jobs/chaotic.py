@@ -1,4 +1,4 @@
-"""The soak's job: `-- STEPS PAUSE_S`. SIGUSR2 makes a consumer or a worker raise.
+"""The soak's job: `-- STEPS PAUSE_S [streamed]`. SIGUSR2 makes a consumer or a worker raise.
 
 The pauses give the faults time to land in steps, evaluations and snapshots alike.
 """
@@ -12,10 +12,14 @@ import time
 import faults
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset, get_worker_info
 
 import tenure
 
 STEPS, PAUSE_S = int(sys.argv[1]), float(sys.argv[2])
+IS_STREAMED = "streamed" in sys.argv
+LANES = (190, 111, 0, 7, 33, 21)  # On one host an epoch's last step has two items.
+HELD_OUT_LANES = (18, 0, 8, 11)
 
 
 def raise_now(*_):
@@ -24,19 +28,39 @@ def raise_now(*_):
 
 
 class Samples:
+    poisoned = False
+
     def __init__(self, length=200):
-        self.length, self.poisoned = length, False
-        signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "poisoned", True))
+        self.length = length
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(Samples, "poisoned", True))
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
         time.sleep(PAUSE_S / 10)
-        if self.poisoned:
-            self.poisoned = False
+        if Samples.poisoned:
+            Samples.poisoned = False
             raise_now()
         return torch.randn(6) + np.random.rand() + random.random(), index
+
+
+class Stream(IterableDataset):
+    def __init__(self, lengths=LANES):
+        self.lengths, self.samples, self.position = lengths, Samples(sum(lengths)), 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+    def __iter__(self):
+        lane = get_worker_info().id
+        while self.position < self.lengths[lane]:
+            sample = self.samples[sum(self.lengths[:lane]) + self.position]
+            self.position += 1
+            yield sample
 
 
 class Slow:
@@ -50,7 +74,9 @@ class Slow:
 
 def train(run):
     signal.signal(signal.SIGUSR2, raise_now)
-    layers = torch.nn.Linear(6, 9), torch.nn.BatchNorm1d(9), torch.nn.Dropout(0.3)
+    # Three values to a channel, since a short step's microbatch may have one sample.
+    norm = torch.nn.Unflatten(1, (3, 3)), torch.nn.BatchNorm1d(3), torch.nn.Flatten()
+    layers = torch.nn.Linear(6, 9), *norm, torch.nn.Dropout(0.3)
     model = torch.nn.Sequential(*layers, torch.nn.Linear(9, 4))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.99, patience=1)
@@ -75,14 +101,19 @@ def train(run):
         optimizer.zero_grad()
 
 
+data, held_out = {"data": Samples}, {"data": lambda: Samples(37)}
+if IS_STREAMED:
+    data = {"data": Stream, "lanes": len(LANES), "drop_last": False}
+    held_out = {"data": lambda: Stream(HELD_OUT_LANES), "lanes": len(HELD_OUT_LANES)}
+
 job = tenure.Job(
     train=train,
-    data=Samples,
+    **data,
     batch_size=20,
     microbatch=4,
     steps=STEPS,
     workers=2,
     slots=120,
-    evaluation=tenure.Evaluation(data=lambda: Samples(37), batch_size=4, every=7),
+    evaluation=tenure.Evaluation(**held_out, batch_size=4, every=7),
     policy=tenure.Policy(retries=10**6, snapshot_every=2, checkpoint_every=10 if PAUSE_S else None),
 )
