@@ -1,6 +1,7 @@
 """`tenure start` on the job files that people write, and what it shows them."""
 
 import contextlib
+import itertools
 import os
 import pty
 import re
@@ -60,6 +61,23 @@ def test_the_quick_start_learns_and_shows_a_bar_on_a_terminal(tmp_path):
     assert re.search(r"━+ step 780/780 .* samples/s .* loss ", text)
     assert "completed at step 780" in text.splitlines()[-1]
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")  # The cursor is back.
+
+
+def test_the_streamed_language_model_learns_and_its_state_is_exact(tmp_path):
+    example, shards = ROOT / "examples" / "streamed_lm.py", tmp_path / "shards"
+    with Lab(tmp_path) as lab:
+        lab.tenure("start", example, "--steps", 8, "--workers", 1, "--", "--shards", shards)
+        first, *_, last = lab.metrics()
+        assert last["held_out_loss"] < first["loss"] - 1
+        assert [lane["position"] for lane in lab.client.status()["lanes"]] == [128] * 4
+        assert lab.events("warning") == []
+    packed = runpy.run_path(str(example))["PackedShards"]
+    whole = torch.stack(list(packed(shards, "held-out")))
+    for position in (1, 100, len(whole) - 100):
+        stream, resumed = packed(shards, "held-out"), packed(shards, "held-out")
+        before = list(itertools.islice(stream, position))
+        resumed.load_state_dict(stream.state_dict())
+        assert torch.equal(torch.stack([*before, *resumed]), whole)
 
 
 def test_a_script_with_neighbours_spaces_and_ragged_endless_samples(tmp_path):
