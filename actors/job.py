@@ -193,12 +193,14 @@ class Job:
     microbatches: int | None = None
     collate_in: Literal["consumer", "workers"] | None = None
     """The consumer, unless `data` is a `DataLoader`."""
+    threads: int = 1
+    """How many samples each worker loads at once."""
     _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not callable(self.train):
             raise JobError(f"Job's train must be a function, not {self.train!r}")
-        _normalise(self, 1, "ranks", optional=False)
+        _normalise(self, 1, "ranks", "threads", optional=False)
         _normalise(self, 1, "batch_size", "microbatch", "microbatches", "lanes")
         _normalise(self, 1, "epochs", "workers", "slots")
         if is_loader(self.data):
@@ -312,6 +314,7 @@ class JobSummary:
     drop_last: bool = True
     has_batch_sampler: bool = False
     has_collators: bool = False
+    threads: int = 1
     warnings: tuple[str, ...] = ()
 
     @classmethod

@@ -17,6 +17,8 @@ import psutil
 HERE = Path(__file__).parent
 Command = Callable[[Path], list[str]]
 """Makes a command line, given a scratch folder."""
+Figures = dict[str, dict[str, list[float]]]
+"""Each round's figure, by measure and contender. Tenure is the first contender."""
 
 
 def tenure(
@@ -48,11 +50,7 @@ def torchrun(ranks: int, *meeting: str) -> Command:
 def results(*hosts: Command) -> list[float]:
     """Runs the command to its end, and returns the numbers on its `result` line."""
     with running(*hosts) as run:
-        run.process.wait(600)
-        for line in run.output.read_text().splitlines():
-            if line.startswith("result "):
-                return [float(word) for word in line.split()[1:]]
-        raise RuntimeError(f"{run.process.args} gave no result:\n{run.output.read_text()}")
+        return run.result()
 
 
 class Finished(NamedTuple):
@@ -85,6 +83,13 @@ class Running:
         lines = map(str.split, text.splitlines())
         self.steps += (Finished(int(step), int(pid), float(at_s)) for step, pid, at_s in lines)
         return self.steps
+
+    def result(self) -> list[float]:
+        self.process.wait(600)
+        for line in self.output.read_text().splitlines():
+            if line.startswith("result "):
+                return [float(word) for word in line.split()[1:]]
+        raise RuntimeError(f"{self.process.args} gave no result:\n{self.output.read_text()}")
 
     def until(self, condition: Callable[[Finished], bool]) -> Finished:
         """The first step, of those not read yet, that meets the condition."""

@@ -1,4 +1,4 @@
-"""Tenure's side of the feeding benchmark: `tenure start feed_job.py -- WORKLOAD [COLLATE_IN]`."""
+"""Tenure's side of feeding: `tenure start feed_job.py -- WORKLOAD [WORKERS THREADS]`."""
 
 import sys
 
@@ -9,6 +9,7 @@ import tenure
 
 def job() -> tenure.Job:
     workload = WORKLOADS[sys.argv[1]]
+    workers, threads = map(int, sys.argv[2:] or (WORKERS, 1))
 
     def train(run: tenure.Run) -> None:
         batches = (batch for step in run.steps() for batch in step.microbatches())
@@ -18,10 +19,11 @@ def job() -> tenure.Job:
         train=train,
         data=workload.build,
         collate=workload.collate,
-        collate_in=sys.argv[2] if sys.argv[2:] else "workers",
+        collate_in=workload.collate_in,
         lanes=WORKERS if workload.is_stream else None,
         batch_size=workload.batch_size,
         steps=10**9,
-        workers=WORKERS,
+        workers=workers or None,
+        threads=threads,
         shuffle=sys.argv[1] != "stalls",  # So that every contender meets the same stalls.
     )

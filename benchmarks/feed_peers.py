@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, default_collate
-from workloads import WORKERS, WORKLOADS, Stalls, samples_per_s
+from workloads import WORKERS, WORKLOADS, Remote, Stalls, samples_per_s
 
 
 def _torch_loader(kind: Any, workload: Any, workers: int) -> Iterator[Any]:
@@ -97,8 +97,12 @@ def _spdl(workload: Any, workers: int) -> Iterator[Any]:
 
     (data := _Lazy(workload)).built()
     builder = PipelineBuilder().add_source(indices())
-    builder = builder.pipe(data.batch, concurrency=workers, output_order="input").add_sink(4)
-    pipeline = builder.build(num_threads=workers)
+    if workload is Remote:  # A thread for each sample, since they only wait.
+        builder = builder.disaggregate().pipe(data.data.__getitem__, concurrency=workers)
+        builder = builder.aggregate(workload.batch_size).pipe(default_collate)
+    else:
+        builder = builder.pipe(data.batch, concurrency=workers, output_order="input")
+    pipeline = builder.add_sink(4).build(num_threads=workers)
     with pipeline.auto_stop():
         yield from pipeline
 
@@ -112,6 +116,7 @@ def _spdl_shared(workload: Any, workers: int) -> Iterator[Any]:
 
 
 def _zephon(workload: Any, workers: int) -> Iterator[Any]:
+    """It holds hundreds of rows at once, so this is for small batches only."""
     from zephon import Dataset, InMemoryShard, Pipeline, StaticMixtureWorkSource
 
     rows = InMemoryShard([{"at": at} for at in range(1 << 16)])

@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,23 +12,12 @@ from pathlib import Path
 
 import numpy as np
 from blurs import blurs
-from driving import Command, python, results, running, tenure, torchrun
+from driving import Command, Figures, python, results, running, tenure, torchrun
+from feeding import PEERS, feed, remote, resume
 from hosts import hosts
+from workloads import write_files
 
 from tenure import connect
-
-Figures = dict[str, dict[str, list[float]]]
-"""Each round's figure, by measure and contender. Tenure is the first contender."""
-
-PEERS = ("DataLoader", "StatefulDataLoader", "Grain", "SPDL", "DataLoader(num_workers=0)")
-WORKLOADS = ("volumes", "images", "tokens", "jpegs", "stalls")
-
-
-def feed(workload: str, figures: Figures) -> None:
-    row = figures[f"{workload}, samples/s"]
-    row["Tenure"] += results(tenure("feed_job.py", args=(workload,)))
-    for peer in PEERS:
-        row[peer] += results(python("feed_peers.py", peer, workload))
 
 
 def recovery(ranks: int, figures: Figures) -> None:
@@ -116,7 +106,8 @@ def memory(figures: Figures) -> None:
 
 
 MEASURES: dict[str, Callable[[Figures], None]] = {
-    **{name: lambda figures, name=name: feed(name, figures) for name in WORKLOADS},
+    **{name: lambda figures, name=name: feed(name, figures) for name in PEERS},
+    **{measure.__name__: measure for measure in (remote, resume)},
     "recovery": lambda figures: recovery(1, figures),
     "recovery2": lambda figures: recovery(2, figures),
     **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
@@ -132,7 +123,7 @@ def show(figures: Figures) -> None:
             median = statistics.median(values)
             tail = f", p99 {np.percentile(values, 99):.4g}" if len(values) >= 100 else ""
             spread = f"({min(values):.4g} to {max(values):.4g}, n={len(values)}{tail})"
-            print(f"  {name:27}{median:>10.4g} {spread:44}first/this {ours / median:.3g}")
+            print(f"  {name:34}{median:>10.4g} {spread:44}first/this {ours / median:.3g}")
 
 
 def main() -> None:
@@ -144,12 +135,14 @@ def main() -> None:
     if unknown := set(options.measures) - MEASURES.keys():
         parser.error(f"no such measure: {', '.join(sorted(unknown))}")
     figures: Figures = defaultdict(lambda: defaultdict(list))
-    for number in range(options.rounds):
-        for name in options.measures or MEASURES:
-            print(f"round {number + 1}: {name}", flush=True)
-            MEASURES[name](figures)
-            if options.json:
-                options.json.write_text(json.dumps(figures))
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder))
+        for number in range(options.rounds):
+            for name in options.measures or MEASURES:
+                print(f"round {number + 1}: {name}", flush=True)
+                MEASURES[name](figures)
+                if options.json:
+                    options.json.write_text(json.dumps(figures))
     show(figures)
 
 

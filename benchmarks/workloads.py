@@ -17,13 +17,14 @@ import torch
 
 LENGTH = 1 << 20
 WORKERS = 2
-WARM_S = 1.0
 
 
 class Workload:
     batch_size = 64
+    warm_s = 1.0
     timed_s = 2.0
     collate: Any = None
+    collate_in: Any = "consumer"
     is_stream = False
 
     def __len__(self) -> int:
@@ -164,6 +165,7 @@ class Tokenizer(Workload):
 
     timed_s = 4.0
     collate = Tokenize()
+    collate_in = "workers"
 
     def __init__(self) -> None:
         self.words = _words()
@@ -195,11 +197,18 @@ class Ragged(Tokens):
 class Remote(Tokens):
     """Every load waits 20 ms, batch 64"""
 
-    timed_s = 4.0
+    warm_s = 2.0
+    timed_s = 5.2  # `DataLoader`'s workers deliver in waves, 1.3 s apart.
 
     def __getitem__(self, index: int) -> torch.Tensor:
         time.sleep(0.02)
         return super().__getitem__(index)
+
+
+class Adapting(Remote):
+    """The same, timed once the workers have been added"""
+
+    warm_s = 15.0
 
 
 class Shards(Workload):
@@ -242,7 +251,7 @@ WORKLOADS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
         *(Volumes, Images, Read, Written, Tokens, Arrow, Tokenizer, Ragged),
-        *(Jpegs, Stalls, Remote, Shards, Stateful),
+        *(Jpegs, Stalls, Remote, Adapting, Shards, Stateful),
     )
 }
 
@@ -273,7 +282,7 @@ def samples_per_s(batches: Iterable[Any], workload: type[Workload]) -> float:
         fields = list(batch.values()) if isinstance(batch, dict) else batch
         first = batch if isinstance(batch, torch.Tensor) else fields[0]
         now_s = time.perf_counter()
-        warm_s = warm_s or now_s + WARM_S
+        warm_s = warm_s or now_s + workload.warm_s
         if not started_s:
             started_s = now_s if now_s > warm_s else 0.0
             continue

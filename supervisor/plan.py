@@ -134,6 +134,8 @@ class Plan:
                 "on_bad_sample='substitute' does nothing for a stream, which cannot be read past "
                 "an error; pass over bad items inside the stream"
             )
+        if self.lanes and self.outline.threads > 1:
+            warnings.append("threads does nothing for a stream, which is read in order; add lanes")
         if self.lanes % self.nodes:
             warnings.append(
                 f"{self.nodes} hosts cannot share {self.lanes} lanes equally, so some lanes are "
@@ -313,7 +315,8 @@ def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:
     """Enough slots to load ahead, and more for replay. Those are touched only when needed."""
     outline, batch, least = plan.outline, plan.portion.count, plan.least_slots
     wanted = min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_BATCHES * batch)
-    ahead = max(_AHEAD_BATCHES * batch, wanted, 4 * workers, 4 * len(plan.own_lanes))
+    in_hand = 2 * workers * max(outline.threads, 2)
+    ahead = max(_AHEAD_BATCHES * batch, wanted, in_hand, 4 * len(plan.own_lanes))
     slots = outline.slots
     if slots is None:
         retained = max(min(_RETAINED_BATCHES * batch, _RETAINED_BYTES // slot_bytes), batch)

@@ -75,9 +75,10 @@ class Datasets:
         self._has_streams = isinstance(job.data, GroupedFactory)
         self._sources = {name: SampleSource(data, origins) for name, data in self.by_source.items()}
         self._batchings = {
-            name: Batching(source, warn)
+            name: Batching(source, job.threads, warn)
             for name, source in self._sources.items()
-            if is_batched(source.dataset) and job._spec_of(name).augment is None
+            if (job.threads > 1 or is_batched(source.dataset))
+            and job._spec_of(name).augment is None
         }
         self._epochs = Epochs(self.by_source.get(TRAINING), job.seed)
         self._with_epochs = {
@@ -125,7 +126,12 @@ class Datasets:
         return fetch
 
     def together(
-        self, source: str, ids: Sequence[int], indices: Sequence[int], alone: Callable[[int], Any]
+        self,
+        source: str,
+        ids: Sequence[int],
+        indices: Sequence[int],
+        alone: Callable[[int], Any],
+        on_wait: Callable[[int], None],
     ) -> list[Any] | None:
         """These samples from one batched call, if that gives what `alone(n)` does for the nth."""
         if source not in self._batchings:
@@ -134,7 +140,10 @@ class Datasets:
             source, ids[-1]
         ):
             return None
-        return self._batchings[source].load(indices, alone)
+        return self._batchings[source].load(indices, alone, on_wait)
+
+    def loads_together(self, source: str) -> bool:
+        return source in self._batchings and self._batchings[source].is_trusted
 
     def look_up(
         self, source: str, first: int, count: int, substitute: int = 0
@@ -163,6 +172,8 @@ class Datasets:
             raise JobError("a stream has no indices, so it takes no sampler and no batch_sampler")
         if job.lanes and TRAINING not in self.streams:
             raise JobError("Job's lanes is for streams, and its data has __getitem__")
+        if job.threads > 1 and (job.augment or isinstance(job.data, GroupedFactory)):
+            raise JobError("Job's threads cannot be used with augment or with tenure.Streams")
         if job.batch_sampler and isinstance(job.data, GroupedFactory):
             raise JobError("tenure.Streams orders its own samples, so it takes no batch_sampler")
 

@@ -19,6 +19,8 @@ from ..runtime.descriptors import Descriptor
 
 Bytes = npt.NDArray[np.uint8]
 ALIGNMENT = 64  # As torch's own allocator has it. Some kernels' rounding depends on alignment.
+_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+_COUNT = struct.Struct("<q")
 
 
 def aligned(size_bytes: int) -> int:
@@ -66,10 +68,59 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+def _flatten(tree: Any) -> tuple[bytes, list[memoryview]] | None:
+    """The usual sample, a dict or tuple of arrays and plain values, with no class to pickle.
+
+    That takes a third of the time both ways. None for any other tree.
+    """
+    kind = type(tree)
+    if kind not in (dict, tuple, list):
+        return None
+    rest, arrays, buffers, seen = tree.copy() if kind is dict else list(tree), [], [], set()
+    for key, value in tree.items() if kind is dict else enumerate(tree):
+        form = type(value)
+        if form in _ATOMS or (form is list and _ATOMS.issuperset(map(type, value))):
+            continue
+        if form not in (torch.Tensor, np.ndarray) or id(value) in seen:
+            return None
+        seen.add(id(value))
+        try:
+            array = value.numpy() if form is torch.Tensor else value
+            buffers.append(array.data.cast("B"))
+        except (TypeError, ValueError, RuntimeError):  # It has gaps, or is empty or unusual.
+            return None
+        if array.dtype.kind not in "biuf":
+            return None
+        rest[key] = None
+        arrays.append((key, form is torch.Tensor, array.dtype.str, array.shape))
+    return pickle.dumps((rest, kind is tuple, arrays), 5), buffers
+
+
+def _unflatten(data: Bytes, end: int) -> Any:
+    tree, is_tuple, arrays = pickle.loads(data.data[8:end])
+    for key, is_tensor, dtype, shape in arrays:
+        start = -(-end // ALIGNMENT) * ALIGNMENT
+        array: Any = np.ndarray(shape, dtype, data, start)
+        tree[key], end = torch.from_numpy(array) if is_tensor else array, start + array.nbytes
+    return tuple(tree) if is_tuple else tree
+
+
 class Packed:
-    """A count, each part's size, then the parts on aligned offsets: the pickle and its buffers."""
+    """A count, each part's size, then the parts on aligned offsets: the pickle and its buffers.
+
+    A flattened tree begins with the end of its pickle instead, as a negative number.
+    """
 
     def __init__(self, tree: object) -> None:
+        if flat := _flatten(tree):
+            end = 8 + len(flat[0])
+            self.pieces = [(0, memoryview(_COUNT.pack(-end) + flat[0]))]
+            for part in flat[1]:
+                start = -(-end // ALIGNMENT) * ALIGNMENT
+                self.pieces.append((start, part))
+                end = start + len(part)
+            self.size_bytes = end
+            return
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         _Pickler(file, 5, buffer_callback=buffers.append).dump(tree)
@@ -108,7 +159,9 @@ def read_at(file: Descriptor, start: int, target: Bytes) -> Bytes:
 
 def unpack(data: Bytes) -> Any:
     """The tree, whose tensors and arrays share `data`'s memory."""
-    (count,) = struct.unpack_from("<q", data.data)
+    (count,) = _COUNT.unpack_from(data.data)
+    if count < 0:
+        return _unflatten(data, -count)
     end = 8 * (count + 1)
     parts = []
     for size in struct.unpack_from(f"<{count}q", data.data, 8):

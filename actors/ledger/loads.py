@@ -28,6 +28,7 @@ class Errand:
     attempts: int = 0
     original: BadSample | None = None
     replaced: tuple[int, ...] = ()
+    singly: bool = False
 
     def part(self, first: int, end: int) -> "Errand":
         slot = self.slot + first - self.first
@@ -68,6 +69,7 @@ class Loads:
         # The active workers with room, by how many loads they hold. Dicts serve as ordered sets.
         self._with_room: list[dict[int, None]] = [{} for _ in range(_LOADS_IN_HAND)]
         self._sample_s: dict[str, float] = {}
+        self._is_batched: dict[str, bool] = {}
 
     def hire(self, worker: int, seat: int) -> None:
         if worker in self.in_hand:
@@ -113,6 +115,8 @@ class Loads:
         sample_s = max(self._sample_s.get(source, _LOAD_S), 1e-7)
         fair = total // max(len(self.active), 1)
         worthwhile = min(total // 2, int(_SHORTEST_LOAD_S / sample_s))
+        if self._is_batched.get(source):
+            return max(1, fair, worthwhile)
         return max(1, min(max(fair, worthwhile), int(_LOAD_S / sample_s)))
 
     def assign(self, errand: Errand, worker: int | None = None) -> Load:
@@ -120,7 +124,7 @@ class Loads:
         self.in_hand[worker].append(errand)
         self._file(worker)
         what = errand.source, errand.first, errand.count, errand.slot
-        return Load(worker, *what, errand.substitute, errand.replaced)
+        return Load(worker, *what, errand.substitute, errand.replaced, errand.singly)
 
     def on_loaded(self, event: Loaded, commands: list[Command]) -> list[Errand]:
         """Returns the parts that are now ready."""
@@ -136,6 +140,7 @@ class Loads:
         errands.popleft()
         self._file(event.worker)
         self.note_speed(errand.source, event.took_s / errand.count)
+        self._is_batched[errand.source] = event.is_batched
         if errand.original and errand.substitute and not ids:
             commands.append(Substituted(errand.original, event.last_index))
         return list(self._set_apart(errand, event.failures)) if ids else [errand]
@@ -145,7 +150,7 @@ class Loads:
         errands = list(self.in_hand.pop(event.worker, ()))
         if errands and event.blame and 0 <= event.blame.id - errands[0].first < errands[0].count:
             blame = attrs.evolve(event.blame, source=errands[0].source)
-            errands[:1] = list(self._set_apart(errands[0], (blame,)))
+            errands[:1] = self._set_apart(attrs.evolve(errands[0], singly=True), (blame,))
         self.queue.extendleft(reversed(errands))
 
     def forgive(self) -> None:

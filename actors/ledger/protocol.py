@@ -132,6 +132,8 @@ class Loaded:
     took_s: float
     failures: tuple[BadSample, ...] = ()
     last_index: int = 0
+    is_batched: bool = False
+    """Its samples are loaded in one go, so a longer load takes hardly more time."""
 
 
 @attrs.frozen(slots=False)
@@ -187,6 +189,8 @@ class Load:
     """Which of the sample's substitutes to load; 0 for the sample itself."""
     replaced: tuple[int, ...] = ()
     """The dataset index that failed before each of those."""
+    singly: bool = False
+    """A worker was lost on them, so load them one by one, which finds the one to blame."""
 
 
 @attrs.frozen(slots=False)

@@ -67,7 +67,11 @@ class Filler:
             is_filled = [index != EMPTY for index in indices]
             columns = [list(itertools.compress(column, is_filled)) for column in columns]
         failures = tuple(self._load_samples(load, *columns)) if columns[0] else ()
-        return Loaded(load.worker, time.perf_counter() - started_s, failures, indices[-1])
+        took_s, is_batched = (
+            time.perf_counter() - started_s,
+            self._datasets.loads_together(load.source),
+        )
+        return Loaded(load.worker, took_s, failures, indices[-1], is_batched)
 
     def _load_samples(
         self,
@@ -80,7 +84,7 @@ class Filler:
         source, primed, begin = load.source, self.primed, self._reading.vitals.begin
         fetch, write = self._datasets.fetcher(source), self._writers.get(source)
         primed_id = primed[1] if primed and primed[0] == source and not load.substitute else -1
-        batch = self._reading.together(source, ids, indices, seeds)
+        batch = None if load.singly else self._reading.together(source, ids, indices, seeds)
         seeding = batch or self._reading.seeder.each(seeds)
         for slot, sample_id, index, seed, sample in zip(slots, ids, indices, seeds, seeding):  # noqa: B905
             begin(_SAMPLE, sample_id, index)

@@ -36,11 +36,12 @@ class Reading:
         self, source: str, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
     ) -> list[Any] | None:
         def alone(at: int) -> Any:
-            sample = self.alone(source, ids[at], indices[at], seeds[at])
-            self.vitals.begin(_SAMPLE, ids[0], indices[0])  # For the batched call that follows.
-            return sample
+            return self.alone(source, ids[at], indices[at], seeds[at])
 
-        return self.datasets.together(source, ids, indices, alone)
+        def on_wait(at: int) -> None:
+            self.vitals.begin(_SAMPLE, ids[at], indices[at])
+
+        return self.datasets.together(source, ids, indices, alone, on_wait)
 
     def is_bundled(self, source: str) -> bool:
         """Whether a slot holds a whole microbatch or group of it."""

@@ -39,6 +39,7 @@ _MOST_LAYOUTS = 256
 _COLUMNAR_FROM_BYTES = 1 << 15
 _RAGGED_ROOM_BYTES = 1 << 13  # Spilling costs small samples the most.
 _FEW_RUNS, _GATHERED_BELOW_BYTES = 4, 1 << 13  # Copying these twice beats a call for each run.
+_SHARING_BELOW_BYTES = 1 << 14  # Such samples of a unit share one allocation.
 
 Allocate = Callable[[int], Bytes]
 
@@ -65,6 +66,16 @@ def _select(rows: Any, runs: Runs) -> Any:
     return rows[runs[0][0] : sum(runs[0])] if len(runs) == 1 else rows[slots_in(runs)]
 
 
+def _gather(cells: Bytes, runs: Runs, rows: Bytes) -> None:
+    if len(runs) > _FEW_RUNS and rows.shape[1] < _GATHERED_BELOW_BYTES:
+        rows[:] = cells[slots_in(runs)]
+        return
+    row = 0
+    for slot, count in runs:
+        rows[row : row + count] = cells[slot : slot + count]
+        row += count
+
+
 class Ring:
     def __init__(self, handle: RingHandle) -> None:
         self.handle = handle
@@ -75,6 +86,8 @@ class Ring:
         self._bytes = np.frombuffer(self._map, np.uint8)
         self._rows = self._bytes.reshape(handle.slots, handle.slot_bytes)
         self._headers = self._rows[:, : _HEADER.size].view(np.int64)
+        self._view = memoryview(self._map)
+        self._words = self._view.cast("q")
         self._layouts: dict[int, Layout] = {}
         self.columns: Bytes | None = None
         if handle.columns:
@@ -99,8 +112,8 @@ class Ring:
 
     def writer(self, source: str, first_sample: object) -> Callable[[int, int, object], None]:
         """`write(slot, id, sample)`, quickest for samples that are shaped like the first."""
-        tag, view, slot_bytes = zlib.crc32(source.encode()), memoryview(self._map), self._slot_bytes
-        words, pack_into = view.cast("q"), _HEADER.pack_into
+        tag, view, slot_bytes = zlib.crc32(source.encode()), self._view, self._slot_bytes
+        words, pack_into = self._words, _HEADER.pack_into
         layout = Layout.of(first_sample)
         if layout is None or layout.size_bytes + len(layout.blob) > self._room:
             return lambda slot, sample_id, sample: self._write_packed(slot, sample_id, tag, sample)
@@ -133,16 +146,16 @@ class Ring:
         return counts, any(ends)
 
     def _write_packed(self, slot: int, sample_id: int, tag: int, sample: object) -> None:
-        packed = Packed(sample)
+        packed, at = Packed(sample), slot * self._slot_bytes
         spilled = packed.size_bytes if packed.size_bytes > self._room else 0
-        if spilled < self._headers[slot, _SPILLED] // 2:
+        if spilled < self._words[at // 8 + _SPILLED] // 2:
             self._trim_spill(slot, spilled)
-        held = max(spilled, int(self._headers[slot, _SPILLED]))
+        held = max(spilled, self._words[at // 8 + _SPILLED])
         if spilled:
             self._spill(slot, sample_id, packed)
         else:
-            packed.write(self._rows[slot, HEADER_BYTES:].data)
-        self._headers[slot] = sample_id, tag, _PACKED, packed.size_bytes, held, 1, 0
+            packed.write(self._view[at + HEADER_BYTES :])
+        _HEADER.pack_into(self._view, at, sample_id, tag, _PACKED, packed.size_bytes, held, 1, 0)
 
     def _spill(self, slot: int, sample_id: int, packed: Packed) -> None:
         purpose = f"sample {sample_id}"
@@ -175,20 +188,19 @@ class Ring:
 
     def gather(self, layout: Layout, field: Field, runs: Runs, target: Bytes) -> None:
         """Copies one field of each slot into `target`, back to back."""
-        cells, rows, row = self.cells(layout, field), target.reshape(-1, field.size_bytes), 0
-        if len(runs) > _FEW_RUNS and field.size_bytes < _GATHERED_BELOW_BYTES:
-            rows[:] = cells[slots_in(runs)]
-            return
-        for slot, count in runs:
-            rows[row : row + count] = cells[slot : slot + count]
-            row += count
+        _gather(self.cells(layout, field), runs, target.reshape(-1, field.size_bytes))
 
     def samples(self, unit: Unit, allocate: Allocate, borrow: bool = False) -> list[Any]:
         """Each in memory from `allocate`; or, if they may borrow, perhaps in the slot's own."""
         found, rows, slots = list[Any](), self._rows, slots_in(unit.runs)
-        for slot, (form, size) in zip(
-            slots, self._headers[slots, _FORM:_SPILLED].tolist(), strict=True
-        ):
+        forms, sizes = self._headers[slots, _FORM:_SPILLED].T.tolist()
+        width = aligned(max(sizes))
+        if not (borrow or any(forms)) and width <= min(self._room, _SHARING_BELOW_BYTES):
+            together = allocate(len(slots) * width).reshape(-1, width)
+            _gather(rows[:, HEADER_BYTES : HEADER_BYTES + width], unit.runs, together)
+            found = list(map(unpack, together))
+            return list(found[0]) if unit.is_bundle else found
+        for slot, form, size in zip(slots, forms, sizes, strict=True):
             payload = rows[slot, HEADER_BYTES : HEADER_BYTES + size]
             if form != _PACKED and (layout := self._layout(slot)):
                 found.append(self._laid_out(layout, slot, None if borrow else allocate(size)))

@@ -1,0 +1,61 @@
+"""A stream with exact state, under Tenure or as `python resume_job.py STATE STEPS`.
+
+Each says when its first batch came, and which item that began with.
+"""
+
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+BATCH_SIZE, WORKERS = 2000, 2
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    count = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.count = state["count"]
+
+    def __iter__(self) -> Iterator[int]:
+        lane = torch.utils.data.get_worker_info()
+        assert lane
+        while True:
+            self.count += 1
+            yield self.count * lane.num_workers + lane.id
+
+
+def _consume(batches: Iterator[torch.Tensor]) -> None:
+    first = next(batches)
+    print("result", time.monotonic(), int(first[0]), flush=True)
+    for _ in batches:
+        pass
+
+
+def job() -> object:
+    import tenure
+
+    def train(run: tenure.Run) -> None:
+        _consume(batch for step in run.steps() for batch in step.microbatches())
+
+    sizes = {"batch_size": BATCH_SIZE, "lanes": WORKERS, "workers": WORKERS}
+    return tenure.Job(train=train, data=Numbers(), steps=1, **sizes)
+
+
+if __name__ == "__main__":
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader, state = (
+        StatefulDataLoader(Numbers(), BATCH_SIZE, num_workers=WORKERS),
+        Path(sys.argv[1]),
+    )
+    if state.exists():
+        loader.load_state_dict(torch.load(state, weights_only=False))
+    _consume(itertools.islice(loader, int(sys.argv[2])))
+    torch.save(loader.state_dict(), state)
