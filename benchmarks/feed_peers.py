@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, default_collate
-from workloads import WORKERS, WORKLOADS, Remote, Stalls, samples_per_s
+from workloads import WORKERS, WORKLOADS, Stalls, samples_per_s
 
 
 def _torch_loader(kind: Any, workload: Any, workers: int) -> Iterator[Any]:
@@ -97,11 +97,7 @@ def _spdl(workload: Any, workers: int) -> Iterator[Any]:
 
     (data := _Lazy(workload)).built()
     builder = PipelineBuilder().add_source(indices())
-    if workload is Remote:  # A thread for each sample, since they only wait.
-        builder = builder.disaggregate().pipe(data.data.__getitem__, concurrency=workers)
-        builder = builder.aggregate(workload.batch_size).pipe(default_collate)
-    else:
-        builder = builder.pipe(data.batch, concurrency=workers, output_order="input")
+    builder = builder.pipe(data.batch, concurrency=workers, output_order="input")
     pipeline = builder.add_sink(4).build(num_threads=workers)
     with pipeline.auto_stop():
         yield from pipeline

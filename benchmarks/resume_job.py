@@ -32,6 +32,7 @@ class Numbers(torch.utils.data.IterableDataset):
 
 
 def _consume(batches: Iterator[torch.Tensor]) -> None:
+    torch.optim.SGD([torch.zeros(1)])  # Every job has one, and it imports much of torch.
     first = next(batches)
     print("result", time.monotonic(), int(first[0]), flush=True)
     for _ in batches:

@@ -24,6 +24,7 @@ FAULTS = {"SIGKILL": 12, "SIGSEGV": 5, "exception": 6, "SIGSTOP": 1}  # A stop t
 ROLES = {
     "consumer": 12,
     "loader": 4,
+    "collator": 3,
     "coordinator": 3,
     "ledger": 3,
     "archivist": 12,

@@ -81,7 +81,7 @@ class SupervisedBackend(Backend):
             started_s = time.perf_counter()
             self._snapshotter.settle(wait=not self._feed.work(step))
             while self._permitted < step:
-                work = self._feed.work(step)
+                work, part = self._feed.work(step), "waiting" if self._ready < step else "agreeing"
                 collating = self._ready < step and work and self._feed.first_collation(work)
                 if collating:
                     futures.wait([collating], _COLLATION_POLL_S)
@@ -90,7 +90,7 @@ class SupervisedBackend(Backend):
                 self._obey()
                 self._say_if_ready(step)
                 now_s = time.perf_counter()
-                self.seconds["waiting" if self._ready < step else "agreeing"] += now_s - started_s
+                self.seconds[part] += now_s - started_s
                 started_s = now_s
                 self.meter()
         work = self._feed.work(step)

@@ -114,6 +114,8 @@ job = tenure.Job(
     steps=STEPS,
     workers=2,
     slots=120,
+    collate=torch.utils.data.default_collate if IS_STREAMED else None,
+    collate_in="workers" if IS_STREAMED else "consumer",
     evaluation=tenure.Evaluation(**held_out, batch_size=4, every=7),
     policy=tenure.Policy(retries=10**6, snapshot_every=2, checkpoint_every=10 if PAUSE_S else None),
 )

@@ -10,11 +10,12 @@ import torch
 from torch.utils.data import default_collate
 
 import tenure
+from harness import wait_for
 from tenure.actors.loop.batches import Stager
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.vitals import Vitals
 from tenure.actors.slots.handle import RingHandle, Unit
-from tenure.actors.slots.ring import Ring, slot_bytes_for
+from tenure.actors.slots.ring import Ring, columnar_layout_of, slot_bytes_for
 
 Pair = collections.namedtuple("Pair", "left right")
 RUNS = ((6, 2), (1, 2))
@@ -170,3 +171,44 @@ def test_an_object_that_moves_in_place_stays_in_the_batch():
             self.device = device
 
     assert Slots(0, collate=lambda samples: Boxes()).batch([0] * 4).device.type == "cpu"
+
+
+FLAT = {
+    "dict": lambda n: {"x": torch.rand(n + 1, 2), "text": "é" * n, 3: None, "ids": [1, "a"] * n},
+    "tuple": lambda n: (np.arange(n + 1, dtype=">i2"), b"\0" * n, torch.tensor(True), 2**70),
+    "list": lambda n: ["a", np.float32(n), torch.rand(3, 2).T, torch.empty(0), np.array(["x"])],
+}
+
+
+@pytest.mark.parametrize("make", FLAT.values(), ids=FLAT)
+def test_ragged_samples_reach_collate_as_they_were_and_are_its_own(make):
+    samples = list(map(make, range(4)))
+    slots = Slots(samples[0], collate=list)
+    batch = slots.batch(samples)
+    slots.batch(samples[::-1])
+    assert_same(batch, samples)
+
+
+def test_a_tensor_that_a_sample_holds_twice_stays_one():
+    samples = [dict.fromkeys(["input", "label"], torch.ones(n + 1)) | {"t": ""} for n in range(4)]
+    batch = Slots(samples[0], collate=list).batch(samples)
+    assert all(sample["input"] is sample["label"] for sample in batch)
+
+
+@pytest.mark.cuda
+def test_a_large_batch_goes_to_the_gpu_straight_from_its_columns():
+    samples = [(torch.rand(1 << 17), n) for n in range(4)]
+    size, memories = slot_bytes_for(samples[0]), [shared_memory("ring") for _ in range(3)]
+    for memory in memories:
+        os.ftruncate(memory.fileno(), 8 * size)
+    handle = RingHandle(*memories[:2], 8, size, memories[2], columnar_layout_of(samples[0]))
+    write = Ring(handle).writer("", samples[0])
+    for sample_id, slot in enumerate((6, 7, 1, 2)):
+        write(slot, sample_id, samples[sample_id])
+    job = tenure.Job(train=print, data=[0], batch_size=4, steps=1)
+    seconds = collections.defaultdict(float)
+    stager = Stager(job, Ring(handle), torch.device("cuda", 0), Vitals(), seconds)
+    wait_for(lambda: stager._direct.is_ready)
+    x, numbers = stager.deliver("", stager.stage(Unit("", 0, 4, RUNS, range(4))))
+    assert x.is_cuda and numbers.tolist() == [0, 1, 2, 3]
+    assert torch.equal(x.cpu(), torch.stack([sample[0] for sample in samples]))
