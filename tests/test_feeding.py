@@ -63,7 +63,15 @@ def test_collators_give_the_consumers_bits_whatever_befalls_them(lab, tmp_path):
 def test_a_batch_that_cannot_be_collated_is_named_and_the_steps_before_it_are_saved(
     lab, how, cause
 ):
-    output = start(lab, "texts", fault=f"collate:{how}:20:99", retries=1, expect=1, **COLLATED)
+    output = start(
+        lab,
+        "texts",
+        fault=f"collate:{how}:20:99",
+        retries=1,
+        snapshot_every=1,
+        expect=1,
+        **COLLATED,
+    )
     assert "collating samples 19 to 21 failed 2 times" in output and cause in output
     assert lab.checkpoint()["tenure"]["step"] == 2
 

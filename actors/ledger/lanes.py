@@ -131,6 +131,13 @@ class Lanes:
         self._sequence, self.end = [], self.start
         self._left_out = LeftOut(self.epoch, len(unused), is_exact=True)
 
+    def conclude(self, frontier: int) -> Iterator[LeftOut]:
+        """After the run's last step. Its snapshot may never be acknowledged."""
+        if self._is_over and frontier == self.end and self._sequence:
+            unused, self._sequence = self._sequence, []
+            self._slots.give_each_back([item[0] for item in unused])
+            yield LeftOut(self.epoch, len(unused), is_exact=True)
+
     def on_advanced(self, event: Advanced) -> None:
         lane = self._lanes.get(event.lane)
         load = lane.loading if lane else None

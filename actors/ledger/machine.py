@@ -234,6 +234,7 @@ class Ledger:
         if self.evaluation.placed:
             commands.extend(self.evaluation.grants(now_s))
         if self.lanes:
+            commands.extend(self.lanes.conclude(self.frontier) if self._stopped else ())
             ahead = self.rules.ahead * (not self._stopped)
             commands.extend(self.lanes.advance(self.frontier, ahead, self.rules.reserve))
         for reads in self.reads.values():

@@ -127,7 +127,7 @@ def unsplit():
 def drifting():
     for shard in own_shards():
         for number in shard:
-            yield sample(number, os.getpid())
+            yield sample(number, os.getpid() % 1000 / 1000)
 
 
 class Indexed:

@@ -36,7 +36,7 @@ class Worker:
 
     def load(self, ids):
         indices = [index for index, _ in self.datasets.look_up("", ids[0], len(ids))]
-        together = self.datasets.together("", ids, indices, lambda at: self.one(ids[at]))
+        together = self.datasets.together("", ids, indices, lambda at: self.one(ids[at]), id)
         return together or [self.one(sample_id) for sample_id in ids]
 
     def epoch(self, number):
