@@ -95,6 +95,8 @@ class Policy:
     loss_limit: float | None = None
     snapshot_every: int | None = None
     checkpoint_every: int | None = None
+    checkpoint_frozen: bool = True
+    """With False, checkpoints leave out the frozen weights that are as the job constructs them."""
 
     def __attrs_post_init__(self) -> None:
         _normalise(self, 0, "retries", optional=False)
@@ -105,6 +107,10 @@ class Policy:
             if value is not None and not (number and value > above):
                 kind = "a number" if above else "a number of seconds above 0"
                 raise JobError(f"Policy's {name} must be {kind}, not {value!r}")
+        if not isinstance(self.checkpoint_frozen, bool):
+            raise JobError(
+                f"Policy's checkpoint_frozen must be True or False, not {self.checkpoint_frozen!r}"
+            )
         if self.on_bad_sample not in ("fail", "substitute"):
             raise JobError(
                 f"Policy's on_bad_sample must be 'fail' or 'substitute', not {self.on_bad_sample!r}"
@@ -195,12 +201,14 @@ class Job:
     """The consumer, unless `data` is a `DataLoader`."""
     threads: int = 1
     """How many samples each worker loads at once."""
+    model_parallel: int = 1
+    """How many consecutive ranks get the same samples."""
     _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not callable(self.train):
             raise JobError(f"Job's train must be a function, not {self.train!r}")
-        _normalise(self, 1, "ranks", "threads", optional=False)
+        _normalise(self, 1, "ranks", "threads", "model_parallel", optional=False)
         _normalise(self, 1, "batch_size", "microbatch", "microbatches", "lanes")
         _normalise(self, 1, "epochs", "workers", "slots")
         if is_loader(self.data):
@@ -237,7 +245,7 @@ class Job:
         if loader.batch_sampler:
             object.__setattr__(self, "sampler", None)
         elif loader.batch_size is None:  # Each of its samples is a batch already.
-            _default(self, batch_size=self.microbatches or self.ranks)
+            _default(self, batch_size=self.microbatches or self._replicas)
             object.__setattr__(self, "microbatches", None)
             object.__setattr__(self, "microbatch", 1)
         elif (self.batch_size or 0) > loader.batch_size:
@@ -260,7 +268,11 @@ class Job:
                     f"a batch sampler decides each microbatch, so leave out Job's {name}; "
                     "microbatches=N says how many of them make a step"
                 )
-        _default(self, microbatches=self.ranks)
+        _default(self, microbatches=self._replicas)
+
+    @property
+    def _replicas(self) -> int:
+        return max(self.ranks // self.model_parallel, 1)
 
     @property
     def _places(self) -> int:
@@ -315,6 +327,7 @@ class JobSummary:
     has_batch_sampler: bool = False
     has_collators: bool = False
     threads: int = 1
+    model_parallel: int = 1
     warnings: tuple[str, ...] = ()
 
     @classmethod

@@ -30,6 +30,7 @@ from .policy.events import (
     ClientLeft,
     Event,
     HostsChanged,
+    PartsTaken,
     ReplaceAsked,
     SnapshotTaken,
     StopAsked,
@@ -168,6 +169,8 @@ class Driver:
                 self._errands.carry_out(command)
 
     def _on_news(self, news: TermEvent) -> None:
+        if isinstance(news, PartsTaken):
+            return self._errands.on_parts(news)
         self._handle(news)
         if isinstance(news, SnapshotTaken):
             self._errands.acknowledge(news)
@@ -197,7 +200,7 @@ class Driver:
     async def _on_letter(self, host: RemoteNode, letter: Any, report: Reporter) -> object:
         match letter:
             case TermEvent():
-                self._handle(letter)
+                self._on_news(letter)
             case Left(key, was_waiting) if key in self._relayed:
                 if not (left := self._relayed[key][1]).done():
                     left.set_result(was_waiting)

@@ -9,11 +9,13 @@ import attrs
 
 from ..actors.errors import JobError, Refusal, refusal_from
 from .hosts.membership import Membership
-from .hosts.replication import Replication
+from .hosts.replication import PartsLost, Replication
+from .hosts.sharding import Sharding
 from .node.crew import Crew
 from .node.local import LocalNode
 from .node.profile import difference
-from .node.protocol import Convene, Node, Prepare, Prepared, Stage
+from .node.protocol import Convene, Node, Pin, Prepare, Prepared, Stage
+from .node.snapshots import Snapshot
 from .policy.commands import (
     BeginTerm,
     Command,
@@ -29,6 +31,7 @@ from .policy.events import (
     Dissolved,
     Event,
     Faulted,
+    PartsTaken,
     Saved,
     SaveFailed,
     Sighted,
@@ -54,6 +57,10 @@ class Errands:
         self._report = report
         self._start = home.context.nursery.background
         self._forming: asyncio.Task[None] | None = None
+        self._sharding = Sharding(home, membership, replication)
+        self._settling: asyncio.Task[None] | None = None
+        """What may yet change the snapshot that the term ends with."""
+        self._has_fallen_back = False
 
     @property
     def _nodes(self) -> list[Node]:
@@ -73,8 +80,12 @@ class Errands:
                 order = Stage(uuid.uuid4().hex, command.number, command.wish)
                 self._start(self._import(command, order, self._ask_all(order)))
             case Save():
-                step = self._home.snapshots.durable and self._home.snapshots.durable.position.step
-                self._start(self._save(command, step or 0, self._home.ask(command)))
+                if (durable := self._home.snapshots.durable) and durable.count:
+                    self._membership.tell(Pin(command.number, durable.key))
+                    self._start(self._save_parts(command, durable, self._home.ask(command)))
+                else:
+                    step = durable.position.step if durable else 0
+                    self._start(self._save(command, step, self._home.ask(command)))
             case Replicate():
                 self._start(self._replication.level_if_possible())
             case Keep() | Conclude():
@@ -87,6 +98,23 @@ class Errands:
         """The slots that a snapshot covers are freed only once every host has it."""
         if crew := self._home.crew:
             self._start(self._acknowledge(crew, taken))
+
+    def on_parts(self, taken: PartsTaken) -> None:
+        if self._sharding.is_last(taken):
+            self._settling = self._start(self._commit(taken))
+
+    async def _commit(self, taken: PartsTaken) -> None:
+        try:
+            await self._sharding.commit(taken)
+        except JobError as error:
+            self._report(Faulted(taken.term, Failure.of(error)))
+
+    async def _fall_back(self, term: int, lost: PartsLost) -> None:
+        self._has_fallen_back = True
+        try:
+            self._report(await self._sharding.fall_back(term, lost))
+        except JobError as error:
+            self._report(Faulted(term, Failure.of(error)))
 
     async def _acknowledge(self, crew: Crew, taken: SnapshotTaken) -> None:
         try:
@@ -106,8 +134,13 @@ class Errands:
             leveling = asyncio.gather(self._replication.level(), return_exceptions=True)
             _results(await asyncio.shield(leveling))
             restore = self._home.snapshots.current is not None
-            order = Prepare(begin.version.tag, begin.version.plan.microbatch, restore)
+            version, renew = begin.version, self._has_fallen_back
+            order = Prepare(version.tag, version.plan.microbatch, restore, renew)
             prepared: list[Prepared] = _results(await self._ask_all(order))
+            self._has_fallen_back = False
+        except PartsLost as lost:
+            self._settling = self._start(self._fall_back(begin.term, lost))
+            return None
         except JobError as error:
             return self._report(Faulted(begin.term, Failure.of(error)))
         retained_steps = min(each.retained_steps for each in prepared)
@@ -120,6 +153,8 @@ class Errands:
 
     async def _dissolve(self, term: int, asked: Awaitable[list[Any]]) -> None:
         own, *_ = await asked
+        if self._settling:
+            await asyncio.wait([self._settling])
         self._report(Dissolved(term))
         _results([own])
 
@@ -144,7 +179,20 @@ class Errands:
         elsewhere = None if order.to else self._start(self._save_elsewhere(order, step))
         answer = await own
         if elsewhere and order.awaited and await elsewhere and isinstance(answer, SaveFailed):
-            answer = attrs.evolve(answer, elsewhere=True)
+            answer = attrs.evolve(answer, is_final=True)
+        self._report(answer)
+
+    async def _save_parts(
+        self, order: Save, snapshot: Snapshot, own: Awaitable[Saved | SaveFailed]
+    ) -> None:
+        answer = await own
+        self._membership.tell(Pin(order.number))
+        try:
+            self._replication.sources(snapshot)
+        except PartsLost:  # No later try could do better.
+            answer = (
+                attrs.evolve(answer, is_final=True) if isinstance(answer, SaveFailed) else answer
+            )
         self._report(answer)
 
     async def _save_elsewhere(self, order: Save, step: int) -> bool:

@@ -41,12 +41,19 @@ class Plan:
         return self.outline.ranks * self.nodes
 
     @property
+    def replicas(self) -> int:
+        """How many shares a batch has."""
+        return self.ranks // self.outline.model_parallel
+
+    @property
     def own_ranks(self) -> range:
         return range(self.node * self.outline.ranks, (self.node + 1) * self.outline.ranks)
 
     @property
     def portion(self) -> Portion:
-        return Portion.of(self.outline.batch_size, self.ranks, self.own_ranks)
+        each = self.replicas // self.nodes
+        own = range(self.node * each, (self.node + 1) * each)
+        return Portion.of(self.outline.batch_size, self.replicas, own)
 
     @property
     def lanes(self) -> int:
@@ -70,7 +77,7 @@ class Plan:
 
     @property
     def largest_share(self) -> int:
-        return len(share(self.outline.batch_size, self.ranks, 0))
+        return len(share(self.outline.batch_size, self.replicas, 0))
 
     def facts(self) -> dict[str, Any]:
         """What a checkpoint's block records, besides where the run stood."""
@@ -81,6 +88,7 @@ class Plan:
             "dataset_length": self.lengths.dataset,
             "order": self.lengths.order or ("shuffled" if outline.shuffle else "sequential"),
             "ranks": self.ranks,
+            "model_parallel": outline.model_parallel,
             "microbatch": self.microbatch,
             "asked_microbatch": outline.microbatch,
             "total_steps": self.schedule.total_steps,
@@ -124,6 +132,7 @@ class Plan:
             highest_step=position.step,
             retained_steps=1,
             facts=self.facts(),
+            model_parallel=self.outline.model_parallel,
         )
 
     def warnings(self) -> list[str]:
@@ -152,9 +161,10 @@ class Plan:
         if outline.has_batch_sampler:
             places, ranks = count(outline.batch_size, "list"), count(self.ranks, "rank")
             return f"steps of {places} from the batch sampler, on {ranks}"
-        smallest = outline.batch_size // self.ranks
+        smallest = outline.batch_size // self.replicas
         text = f"batches of {outline.batch_size} on {count(self.ranks, 'rank')}"
         text += f" of {self.nodes} hosts" * (self.nodes > 1)
+        text += f", in groups of {outline.model_parallel}" * (outline.model_parallel > 1)
         if self.ranks > 1:
             text += f" ({largest}{f' or {smallest}' * (smallest != largest)} samples each)"
         if self.microbatch and self.microbatch < largest:
@@ -195,15 +205,22 @@ def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
         raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
     if outline.has_batch_sampler and outline.microbatch:
         raise JobError("a batch sampler decides each microbatch, so leave out --microbatch")
-    if outline.has_batch_sampler and outline.ranks * nodes > outline.batch_size:
+    if outline.ranks % outline.model_parallel:
         raise JobError(
-            f"{outline.ranks * nodes} ranks cannot share a step of microbatches="
-            f"{outline.batch_size}: each needs at least one"
+            f"model_parallel={outline.model_parallel} needs a multiple of that many ranks on each "
+            f"host, not {outline.ranks}"
         )
-    if outline.ranks * nodes > outline.batch_size:
+    replicas = outline.ranks * nodes // outline.model_parallel
+    sharers = f"{replicas} {'groups of ' * (outline.model_parallel > 1)}ranks"
+    if outline.has_batch_sampler and replicas > outline.batch_size:
         raise JobError(
-            f"{outline.ranks * nodes} ranks cannot share a batch of {outline.batch_size}: "
-            "each needs at least one sample"
+            f"{sharers} cannot share a step of microbatches={outline.batch_size}: each needs at "
+            "least one"
+        )
+    if replicas > outline.batch_size:
+        raise JobError(
+            f"{sharers} cannot share a batch of {outline.batch_size}: each needs at least one "
+            "sample"
         )
     if gpus and outline.ranks > gpus:
         raise JobError(f"{outline.ranks} ranks need as many GPUs, but only {gpus} can be seen")

@@ -10,7 +10,7 @@ from ..runtime.errors import Fault
 from ..state import checkpoint, snapshot
 from ..template.actor import import_job
 from ..template.code import Code
-from .protocol import ARCHIVIST, Open, Torn, Write, Written
+from .protocol import ARCHIVIST, Commit, Open, OpenParts, Task, Torn, Write, WriteParts, Written
 
 
 class Archivist(Actor):
@@ -24,16 +24,18 @@ class Archivist(Actor):
         return serve(message)
 
 
-def serve(message: Write | Open) -> dict[str, Any] | Written | Refusal | Torn:
-    path = Path(message.path)
+def serve(message: Task) -> object:
     try:
         if isinstance(message, Write):
-            path.parent.mkdir(exist_ok=True)
+            (path := Path(message.path)).parent.mkdir(exist_ok=True)
             return Written(
                 checkpoint.write(path, message.snapshot, message.block, message.last_finite)
             )
-        state, block = checkpoint.read(path, message.advance_scheduler)
-        snapshot.Buffer(message.snapshot).write(state)
+        if isinstance(message, Open) and not os.path.isdir(message.path):
+            state, block = checkpoint.read(Path(message.path), message.advance_scheduler)
+            snapshot.Buffer(message.snapshot).write(state)
+            return block or {}
+        return _serve_folder(message)
     except checkpoint.TornFile as error:
         return Torn(str(error))
     except OSError as error:
@@ -42,4 +44,20 @@ def serve(message: Write | Open) -> dict[str, Any] | Written | Refusal | Torn:
         return Refusal(str(error))
     except Exception as error:
         return Refusal(Fault.of(error).summary)
-    return block or {}
+
+
+def _serve_folder(message: WriteParts | Commit | Open | OpenParts) -> object:
+    from ..state import folder, opening  # Only sharded runs should wait for this import.
+
+    match message:
+        case WriteParts(parts, draft):
+            folder.write_parts(Path(draft), parts)
+        case Commit(draft, path, block, last_finite):
+            return Written(folder.commit(Path(draft), Path(path), block, last_finite))
+        case Open(path):
+            return opening.Folder(Path(path)).block
+        case OpenParts(path, parts, count, advance_scheduler):
+            opened = opening.Folder(Path(path))
+            for rank, memory in parts.items():
+                snapshot.Buffer(memory).write(opened.part(rank, count, advance_scheduler))
+    return None

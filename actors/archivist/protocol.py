@@ -20,16 +20,47 @@ class Write:
 
 
 @attrs.frozen
+class WriteParts:
+    """Asks for these ranks' parts to be written into a draft. May answer a `Refusal`."""
+
+    parts: dict[int, Descriptor]
+    draft: str
+
+
+@attrs.frozen
+class Commit:
+    """Asks for a draft that has all its parts to become a checkpoint. Is answered like `Write`."""
+
+    draft: str
+    path: str
+    block: dict[str, Any]
+    last_finite: int | None
+
+
+@attrs.frozen
 class Written:
     not_finite: list[str]
 
 
 @attrs.frozen
 class Open:
-    """Asks to read a checkpoint into a snapshot buffer, for its block, `Torn` or a `Refusal`."""
+    """Asks to read a checkpoint into a snapshot buffer, for its block, `Torn` or a `Refusal`.
+
+    Of a folder only the block is read.
+    """
 
     path: str
     snapshot: Descriptor
+    advance_scheduler: bool = False
+
+
+@attrs.frozen
+class OpenParts:
+    """Asks to read some of a folder's `count` parts into buffers. May answer as `Open` fails."""
+
+    path: str
+    parts: dict[int, Descriptor]
+    count: int
     advance_scheduler: bool = False
 
 
@@ -38,4 +69,8 @@ class Torn:
     reason: str
 
 
-ARCHIVIST = Blueprint(f"{__package__}.actor:Archivist", (Write, Open))
+Task = Write | WriteParts | Commit | Open | OpenParts
+
+ARCHIVIST = Blueprint(
+    f"{__package__}.actor:Archivist", (Write, WriteParts, Commit, Open, OpenParts)
+)

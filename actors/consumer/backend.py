@@ -7,7 +7,7 @@ from concurrent import futures
 import torch
 
 from ..collator.protocol import CollatorStarted
-from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Sums
+from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Snap, Sums
 from ..cursor import Shape
 from ..job import Job
 from ..ledger.protocol import LEDGER, Grant
@@ -18,8 +18,10 @@ from ..loop.protocol import Entered, RowKey
 from ..loop.work import Work
 from ..phases import Phase
 from ..runtime.actor import Mailroom, Quit
+from ..schedule import Position
 from ..slots.handle import Unit
 from ..slots.ring import Ring
+from ..state.parts import Parts
 from ..template.files import Reads, open_files
 from ..template.protocol import FilesRead
 from .feed import Feed
@@ -43,9 +45,10 @@ class SupervisedBackend(Backend):
             appointment.rendezvous,
             mailroom.vitals,
             local_rank,
+            assignment.model_parallel,
         )
         ring = Ring(appointment.ring)
-        memories = appointment.snapshot, appointment.losses
+        memories = Parts(appointment.snapshot, appointment.parts, group), appointment.losses
         super().__init__(job, assignment, group, ring, mailroom.vitals, *memories)
         self._reads = reads
         self.rows.update(appointment.rows)
@@ -56,13 +59,20 @@ class SupervisedBackend(Backend):
         )
         ledger = mailroom.connect("the ledger", appointment.ledger, LEDGER.accepts)
         self._feed = Feed(job, appointment, ledger, self.stager, self.collate_seed)
-        self._snapshotter = Snapshotter(assignment, self.kept, self.vitals, self._to_coordinator)
+        self._snapshotter = Snapshotter(
+            assignment, self.kept, self.vitals, self._to_coordinator, self.check_written
+        )
         self._abandoned: list[tuple[str, int]] = []
         self._halting = appointment.halt_on_entry
         self._ready = self._permitted = self._steps = 0
         self._shape: Shape | None = None
+        self._snap: Position | None = None
         self._metered_s = 0.0
         self._feed.advance(self.position)
+
+    @property
+    def _is_writer(self) -> bool:
+        return self.group.rank == 0 or bool(self.parts)
 
     def enter(self, entered: Entered) -> None:
         self._reads.stop()
@@ -70,7 +80,9 @@ class SupervisedBackend(Backend):
         if self._reads.checksums:
             self.report(FilesRead(self._reads.checksums))
         self.report(entered)
-        if self.kept.is_as_saved():
+        self._snapshotter.parts, self._feed.is_in_lockstep = self.parts, self.lockstep.is_on
+        is_new = not self.kept.is_as_saved()
+        if not (self.group.sum(is_new) if self.parts else is_new):
             self._snapshotter.last = self.position
         self._at_boundary()
 
@@ -131,7 +143,10 @@ class SupervisedBackend(Backend):
         if shape and shape.ends_epoch and self.assignment.is_streamed:
             self._feed.end_epoch(step)
         vote = *self._address, step, evaluation, logged, stop, left
-        self._to_coordinator(Finished(*vote, shape if self.group.ranks == 1 else None))
+        can_snapshot = self.parts > 1 and self._snapshotter.is_affordable()
+        self._to_coordinator(
+            Finished(*vote, shape if self.group.ranks == 1 else None, can_snapshot)
+        )
         if self.group.ranks == 1:
             self.position = self.position.after(step, evaluation, stop, left, shape)
             self._pump(0)
@@ -140,7 +155,7 @@ class SupervisedBackend(Backend):
             self.vitals.phase = Phase.WAITING
             # Once we are ready our peers' clocks may start, and a long snapshot would run them out.
             may_end = shape and shape.ends_epoch  # Then an evaluation may come first, or nothing.
-            if (self.group.rank or self._snapshotter.is_quick()) and not may_end:
+            if (not self._is_writer or self._snapshotter.is_quick()) and not may_end:
                 self._say_if_ready(step + 1)
             while self.position is before:
                 if self._halting:  # In mid-evaluation: the coordinator agrees to nothing more.
@@ -187,9 +202,10 @@ class SupervisedBackend(Backend):
     def _at_boundary(self) -> None:
         position, snapshotter = self.position, self._snapshotter
         self._feed.advance(position)
-        if self.group.rank == 0:
+        if self._is_writer:
             snapshotter.settle(wait=False)
-            if snapshotter.is_needed(position) or snapshotter.is_affordable(position):
+            is_wanted = self.parts < 2 and snapshotter.is_affordable(position)
+            if snapshotter.is_needed(position) or is_wanted:
                 self._snapshot(wait=snapshotter.is_awaited(position))
         self.meter()
         if not self.assignment.schedule.is_final(position):
@@ -197,9 +213,11 @@ class SupervisedBackend(Backend):
 
     def _obey(self) -> None:
         """Acts on the orders that have come. In an evaluation the snapshot is there already."""
-        if self.group.rank == 0 and (self._halting or self._snapshotter.asked):
+        if self._is_writer and (self._halting or self._snapshotter.asked):
             self._snapshot(wait=True)
             self._snapshotter.asked = False
+        elif self._snap == self.position != self._snapshotter.last:
+            self._snapshot(wait=False)
         if self._halting:
             self._leave()
 
@@ -226,7 +244,10 @@ class SupervisedBackend(Backend):
             if self.group.ranks == 1:
                 self._permitted, self._shape = step, work.shape and Shape.of([work.shape])
             else:
-                self._to_coordinator(Ready(*self._address, step, work.shape))
+                is_counted = self.group.rank % self.assignment.model_parallel == 0
+                self._to_coordinator(
+                    Ready(*self._address, step, work.shape if is_counted else None)
+                )
 
     def _take_group(self, source: str, first: int) -> Staged:
         while (unit := self._feed.unit(source, first)) is None:
@@ -261,6 +282,8 @@ class SupervisedBackend(Backend):
                         self.position = position
                     case Go(step, shape):
                         self._permitted, self._shape = step, shape
+                    case Snap(position):
+                        self._snap = position
                     case Halt():
                         self._halting = True
                     case TakeSnapshot():

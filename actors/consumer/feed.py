@@ -36,7 +36,9 @@ class Feed:
     ) -> None:
         assignment = self._assignment = appointment.assignment
         self._address = appointment.term, appointment.rank
-        self._batches, self._rank = assignment.schedule.batches, appointment.rank
+        self._batches = assignment.schedule.batches
+        self._replica = appointment.rank // assignment.model_parallel
+        self.is_in_lockstep = False
         self._ledger = ledger
         self._job, self._collate_seed = job, collate_seed
         self.collation = Collation(stager, sample_attempts(assignment.policy))
@@ -85,7 +87,7 @@ class Feed:
         self._asked_step, self._epoch = step, self._epoch + 1
 
     def _share(self, step: int) -> range:
-        return self._batches.share(step, self._assignment.ranks, self._rank)
+        return self._batches.share(step, self._assignment.replicas, self._replica)
 
     def forget(self, step: int) -> None:
         """Stops reading the slots of the steps up to this one, which a commit may then free."""
@@ -108,7 +110,10 @@ class Feed:
         for key, ids in groups.items():
             self._row_keys[source, ids.start] = key
             self._groups.append(Read(*self._address, source, ids.start, len(ids), key.step))
-        for _ in range(max(_READS_AHEAD, self.collation.width + 1)):
+        ahead = max(_READS_AHEAD, self.collation.width + 1)
+        if self.is_in_lockstep:  # We wait for our peers, so no group of ours may stay in the slots.
+            ahead = _STAGED_AHEAD + self.collation.width * self._job._collates_ahead(source)
+        for _ in range(ahead):
             self._ask_for_group()
 
     def abandon_groups(self) -> set[int]:
@@ -125,7 +130,9 @@ class Feed:
         elif self._withdrawn or (grant.items and grant.items.epoch < self._epoch):
             return
         else:
-            self._shares[grant.first] = share_in(grant, ring, self._assignment)
+            self._shares[grant.first] = share_in(
+                grant, ring, self._assignment, self._assignment.turns * self.is_in_lockstep
+            )
             units = self._shares[grant.first].units
         for unit in units:
             if self._is_for_collators(unit) or self._is_for_the_thread(unit):
@@ -168,6 +175,8 @@ class Feed:
         return bool(unit.size) and self._job._collates_ahead(unit.source)
 
     def _is_for_the_thread(self, unit: Unit) -> bool:
+        if unit.source and self.is_in_lockstep:
+            return True
         is_only_a_view = not (unit.source or self._job.augment or self._stager.is_copying)
         if is_only_a_view and len(unit.runs) == 1:
             return False

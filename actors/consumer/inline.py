@@ -27,6 +27,7 @@ from ..schedule import TRAINING, Portion
 from ..slots.handle import RingHandle, Unit
 from ..slots.ring import Ring
 from ..state import snapshot
+from ..state.parts import Parts
 
 _SLOT_BYTES = 1 << 16  # Larger samples spill, which is slower and needs no sizing.
 
@@ -38,7 +39,7 @@ class InlineBackend(Backend):
         datasets: Datasets,
         assignment: Assignment,
         rules: Rules,
-        saved: Descriptor | None,
+        saved: Parts | None,
         report: Callable[[object], None],
         find: Callable[[Bookmark], Bookmark | None],
     ) -> None:
@@ -105,6 +106,7 @@ class InlineBackend(Backend):
         buffer = snapshot.Buffer(memory)
         buffer.write(self.kept.capture())
         buffer.release()
+        self.check_written(buffer)
         if self.kept.proof.is_due(buffer):
             self.kept.proof.check(buffer)
 

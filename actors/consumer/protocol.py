@@ -26,7 +26,9 @@ class Appointment:
     ledger: Descriptor
     coordinator: Descriptor
     rendezvous: Descriptor | Meeting | None
-    snapshot: Descriptor | None
+    snapshot: dict[int, Descriptor]
+    """Those of its parts that this host has, by rank."""
+    parts: int
     losses: Descriptor
     rows: dict[RowKey, bytes]
     halt_on_entry: bool

@@ -1,4 +1,4 @@
-"""When rank 0 takes a snapshot, and how it gets one off a GPU without holding up the next step."""
+"""When a rank takes a snapshot, and how it gets one off a GPU without holding up the next step."""
 
 import time
 from collections import deque
@@ -44,6 +44,7 @@ class Snapshotter:
         kept: Kept,
         vitals: Vitals,
         publish: Callable[[Snapshotted], None],
+        check: Callable[[snapshot.Buffer], None] = lambda buffer: None,
     ) -> None:
         self.spare: Spare | None = None
         self.last: Position | None = None
@@ -52,6 +53,8 @@ class Snapshotter:
         self._kept = kept
         self._vitals = vitals
         self._publish = publish
+        self._check_written = check
+        self.parts = 0
         self._buffers: dict[int, snapshot.Buffer] = {}
         self._gap = min(assignment.retained_steps, assignment.policy.snapshot_every or 1 << 62)
         self._costs_s: deque[float] = deque(maxlen=3)
@@ -83,8 +86,8 @@ class Snapshotter:
             or (every is not None and position.step % every == 0)
         )
 
-    def is_affordable(self, position: Position) -> bool:
-        if self.spare is None or position == self.last:
+    def is_affordable(self, position: Position | None = None) -> bool:
+        if self.spare is None or (position and position == self.last):
             return False
         # A buffer's first use costs several times its later ones, so go by the least.
         cost_s = min(self._costs_s) if len(self._costs_s) == self._costs_s.maxlen else 0.0
@@ -104,10 +107,11 @@ class Snapshotter:
         self._vitals.rest()
         buffer = self._buffers[spare.buffer]
         targets, sources = buffer.lay_out(state)
+        self._check_written(buffer)
         if self._kept.proof.is_due(buffer):
             snapshot.copy(targets, sources)
             self._kept.proof.check(buffer)
-        message = Snapshotted(position, spare.buffer)
+        message = Snapshotted(position, spare.buffer, self.parts)
         if self._stream is None:
             snapshot.copy(targets, sources)
             self._publish(message)
@@ -163,7 +167,9 @@ class Snapshotter:
     ) -> None:
         # Only what waits for an optimizer may be copied late. Buffers change in the forward pass.
         # An update that is replayed from a CUDA graph calls no hook, and so would not wait.
-        guarded = self._optimized() if self._overlap and self._updated else set()
+        # A rank cannot drop its part alone, so one of several must never be torn.
+        may_overlap = self._overlap and self._updated and self.parts < 2
+        guarded = self._optimized() if may_overlap else set()
         self._updated = False
         computed = torch.cuda.current_stream().record_event()
         late = [source.is_cuda and source.data_ptr() in guarded for source in sources]

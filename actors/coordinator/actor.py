@@ -25,6 +25,7 @@ from .protocol import (
     Go,
     Halt,
     Ready,
+    Snap,
     Snapshotted,
 )
 
@@ -63,7 +64,7 @@ class RankCoordinator(Actor):
             for command in self._machine.handle(message):
                 self._announce(command)
                 self._carry_out(command)
-        elif isinstance(message, Agreed | Go | Halt):
+        elif isinstance(message, Agreed | Go | Halt | Snap):
             self._carry_out(message)
         elif isinstance(message, Finished | Ready) and self._envoy:
             for vote in self._machine.handle(message):
@@ -75,7 +76,7 @@ class RankCoordinator(Actor):
         self._schedule = form.schedule
         self._slack_steps = form.slack_steps if self._lone else 0
         self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
-        self._ranks = [connect("a rank", end, (Agreed, Go, Halt)) for end in form.ranks]
+        self._ranks = [connect("a rank", end, (Agreed, Go, Halt, Snap)) for end in form.ranks]
         self._envoy = connect("the envoy", form.envoy, ACROSS_HOSTS) if form.envoy else None
         if form.relays:
             self._machine = Relay(len(form.ranks))

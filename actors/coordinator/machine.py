@@ -4,6 +4,7 @@ Invariants:
 - A position is agreed only when every rank has reached it, and positions are agreed in order.
 - With several ranks, a step begins only on `Go`, which waits until every rank has its samples. So
   no rank enters a collective that a peer cannot join, and a halt never cuts a step in two.
+- Ranks that each write a part of a snapshot all hear `Snap` at the same boundary, before its `Go`.
 - A lone rank has nobody to agree with. It waits for no answer, and halts at its next boundary.
 - An illegal event raises and changes nothing. A stale one is ignored.
 """
@@ -22,6 +23,8 @@ from .protocol import (
     HaltAsked,
     IllegalMove,
     Ready,
+    Snap,
+    SnapshotAsked,
     add_up,
     means,
 )
@@ -37,7 +40,7 @@ class Coordinator:
         self._shape: Shape | None = None
         self._ready: dict[int, Shape | None] = {}
         """The ranks that have asked to begin the step after the last one granted."""
-        self._halting = self._halted = False
+        self._halting = self._halted = self._wants_snapshot = False
 
     def handle(self, event: Event) -> list[Command]:
         if event.term != self.term or (self._halted and self.ranks > 1):
@@ -59,7 +62,12 @@ class Coordinator:
                     self._ready[rank] = event.share
             case HaltAsked():
                 self._halting = True
+            case SnapshotAsked():
+                self._wants_snapshot = True
         if self.granted <= self.position.step:
+            if self._wants_snapshot:
+                self._wants_snapshot = False
+                commands.append(Snap(self.position))
             commands.extend(self._between_steps())
         return commands
 
@@ -80,6 +88,7 @@ class Coordinator:
         shape = None if evaluation else shape or self._shape
         stop, left = any(event.stop for event in events), any(event.left for event in events)
         self.position = self.position.after(step, evaluation, stop, left, shape)
+        self._wants_snapshot |= all(event.can_snapshot for event in events)
         logged = means(add_up(event.logged for event in events))
         if shape is None:
             return Agreed(self.position, evaluation, logged)

@@ -45,6 +45,8 @@ class Finished:
     """It broke out of the loop, so that no evaluation can follow."""
     shape: Shape | None = None
     """From a lone rank, which has not said that it was ready."""
+    can_snapshot: bool = False
+    """It could afford its part of a snapshot at the boundary that follows."""
 
 
 @attrs.frozen(slots=False)
@@ -63,7 +65,12 @@ class HaltAsked:
     term: int
 
 
-Event = Finished | Ready | HaltAsked
+@attrs.frozen
+class SnapshotAsked:
+    term: int
+
+
+Event = Finished | Ready | HaltAsked | SnapshotAsked
 
 
 @attrs.frozen(slots=False)
@@ -89,7 +96,14 @@ class Halt:
     """Leave at this boundary, or between two evaluation groups."""
 
 
-Command = Agreed | Go | Halt
+@attrs.frozen(slots=False)
+class Snap:
+    """Every rank is to write its part of a snapshot here, unless it has."""
+
+    position: Position
+
+
+Command = Agreed | Go | Halt | Snap
 
 
 @attrs.frozen
@@ -116,13 +130,15 @@ class Disband:
 class Snapshotted:
     position: Position
     buffer: int
+    parts: int = 0
+    """How many the snapshot has. 0 if this one holds for all ranks."""
 
 
-ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Covered)
+ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Snap, Covered)
 """What one host's coordinator may send to another's."""
 
 COORDINATOR = Blueprint(
     f"{__package__}.actor:RankCoordinator",
-    (Form, Disband, Snapshotted, HaltAsked, *ACROSS_HOSTS),
+    (Form, Disband, Snapshotted, HaltAsked, SnapshotAsked, *ACROSS_HOSTS),
     (Agreed, Snapshotted),
 )

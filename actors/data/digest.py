@@ -85,6 +85,7 @@ def _pieces(value: Any, above: tuple[int, ...]) -> Iterator[bytes | memoryview]:
 def _tensor_pieces(tensor: torch.Tensor) -> Iterator[bytes | memoryview]:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return
+    tensor = getattr(tensor, "_local_tensor", tensor)  # A DTensor's whole would need a collective.
     for part in tensor.unbind() if tensor.is_nested else [tensor]:
         yield repr((part.dtype, part.shape)).encode()
         yield contents(part.dequantize() if part.is_quantized else part.to_dense()).data

@@ -57,5 +57,13 @@ class Carry:
     size_bytes: int
 
 
+@attrs.frozen
+class Trade:
+    """Asks a courier to send and receive parts, each as (its rank, the other host, its memory)."""
+
+    sent: list[tuple[int, int, Descriptor]]
+    received: list[tuple[int, int, Descriptor]]
+
+
 ENVOY = Blueprint(f"{__package__}.envoy:Envoy", (Listen, Send, Attach, *ACROSS_HOSTS), (Arrived,))
-COURIER = Blueprint(f"{__package__}.courier:Courier", (Carry,))
+COURIER = Blueprint(f"{__package__}.courier:Courier", (Carry, Trade))

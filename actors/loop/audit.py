@@ -40,7 +40,7 @@ class Audit:
         backend = self._backend
         if backend.group.rank == 0 and step.number - 1 in backend.assignment.kill_after:
             os.kill(os.getpid(), signal.SIGKILL)
-        entries = list(self._state())
+        entries = self._named_state()
         for unit in step._work.units:
             for at, sample in enumerate(backend.stager.samples(unit)):
                 name = f"{at} of microbatch {unit.first}" if unit.is_bundle else unit.first + at
@@ -48,12 +48,21 @@ class Audit:
         self._write(step.number, entries)
 
     def after(self) -> None:
-        self._write(self._backend.position.step + 1, list(self._state()))
+        self._write(self._backend.position.step + 1, self._named_state())
+
+    def _named_state(self) -> list[Entry]:
+        rank = self._backend.group.rank
+        if rank and not self._backend.parts:
+            return []
+        where = f" on rank {rank}" * bool(rank)
+        return [
+            (kind, name + where, value)
+            for kind, name, value in self._state()
+            if kind == "kept" or not rank
+        ]
 
     def _state(self) -> Iterator[Entry]:
         kept = self._backend.kept
-        if self._backend.group.rank:
-            return
         for name, value in kept.objects.items():
             yield "kept", name, state_of(value)
             yield from self._attributes(name, value)

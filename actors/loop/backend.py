@@ -7,15 +7,19 @@ from typing import Any
 
 from ..coordinator.protocol import Sums
 from ..data.seeds import derive, seed_generators
+from ..errors import JobError
 from ..job import Job
 from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
 from ..slots.handle import Unit
 from ..slots.ring import Ring
 from ..state.kept import Kept
+from ..state.parts import Parts
+from ..state.snapshot import Buffer
 from ..template.protocol import Warned
 from .batches import Staged, Stager
 from .group import Group
+from .lockstep import Lockstep
 from .losses import Losses
 from .protocol import Assignment, Entered, RowKey
 from .work import Work
@@ -33,7 +37,7 @@ class Backend(abc.ABC):
         group: Group,
         ring: Ring,
         vitals: Vitals,
-        snapshot: Descriptor | None,
+        snapshot: Parts | None,
         losses: Descriptor,
     ) -> None:
         self.job = job
@@ -44,7 +48,14 @@ class Backend(abc.ABC):
         self.seconds: dict[str, float] = defaultdict(float)
         self.rows: dict[RowKey, bytes] = {}
         self._warned: set[str] = set()
-        self.kept = Kept(assignment.generation, group.device, snapshot, self.warn)
+        leaves_out = not assignment.policy.checkpoint_frozen
+        saved = snapshot or Parts({}, 1, group)
+        self.kept = Kept(assignment.generation, group.device, saved, self.warn, leaves_out)
+        self.parts = 0
+        """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""
+        self.lockstep = Lockstep(group, ())
+        self.is_borrowing = False
+        """The batch in hand is a peer's, and nothing that comes of it counts."""
         self.losses = Losses(losses, assignment, group.rank, self.warn)
         self.stager = Stager(job, ring, group.device, vitals, self.seconds)
 
@@ -52,6 +63,17 @@ class Backend(abc.ABC):
         if text not in self._warned:
             self._warned.add(text)
             self.report(Warned(text))
+
+    def is_split(self) -> bool:
+        """Whether this rank keeps something that no other has."""
+        return self.kept.is_sharded() or (bool(self.kept.per_rank) and self.group.ranks > 1)
+
+    def check_written(self, buffer: Buffer) -> None:
+        if buffer.has_shards and not self.parts:
+            raise JobError(
+                "run.state or a kept object holds a DTensor, though no kept module, optimizer or "
+                "tensor is sharded; keep the sharded model too"
+            )
 
     def seed(self, *purpose: int | str) -> None:
         seed_generators(derive(self.job.seed, *purpose), self.stager.generator)

@@ -43,6 +43,13 @@ class Calls:
         if not failed:
             self._check()
 
+    def give_up(self) -> None:
+        """The call has failed where the others may be within a collective, and cannot be met."""
+        self._disagreement = (
+            "evaluation.map failed under a sharded model, and evaluate went on; catch the error "
+            "inside the function that is mapped"
+        )
+
     def close(self) -> None:
         self._check()
         self._exchange(_NO_MORE, "", False)

@@ -13,6 +13,7 @@ from ..errors import JobError
 from ..phases import Clock, Phase
 from ..schedule import split
 from ..state.objects import persistent_buffers
+from ..state.shards import local
 from .backend import Backend
 from .calls import Calls
 from .protocol import RowFinished, RowKey
@@ -66,7 +67,12 @@ class EvaluationPhase:
                     keys = self._map_lanes(fn, call, self._lanes[source])
                 else:
                     keys = self._map_groups(fn, call, backend.job.evaluation.batch_size)
+                if backend.lockstep.is_on:
+                    self._keep_company(fn)
         except Exception:
+            if backend.lockstep.is_on:
+                self._calls.give_up()
+                raise
             self._calls.meet(call, source, failed=True)
             raise
         self._calls.meet(call, source)
@@ -79,18 +85,43 @@ class EvaluationPhase:
     def _close(self) -> None:
         self._calls.close()
 
+    def _own(self, count: int) -> range:
+        """Of the ranks that share a model, the first reads the groups and keeps the rows."""
+        assignment = self._backend.assignment
+        replica, place = divmod(self._backend.group.rank, assignment.model_parallel)
+        return range(replica, 0 if place else count, assignment.replicas)
+
+    def _turn(self, own: tuple[Any, RowKey] | None) -> tuple[Any, RowKey] | None:
+        """The batch for the ranks' next pass together. None once no rank has any."""
+        backend = self._backend
+        with backend.vitals.paused():
+            has = [bool(n) for (n,) in backend.group.exchange([own is not None], backend.idle)]
+        return backend.lockstep.even_out(own, has) if any(has) else None
+
+    def _keep_company(self, fn: Callable[[Any], Any]) -> None:
+        backend, clock = self._backend, Clock.FIRST_GROUP
+        while borrowed := self._turn(None):
+            backend.vitals.begin(clock, self.step)
+            backend.vitals.phase, clock = Phase.EVALUATION, Clock.GROUP
+            backend.seed("group", *borrowed[1])
+            backend.is_borrowing = True
+            try:
+                fn(borrowed[0])
+            finally:
+                backend.is_borrowing = False
+                backend.vitals.rest()
+
     def _map_groups(self, fn: Callable[[Any], Any], call: int, size: int) -> list[RowKey]:
-        group, source = self._backend.group, self._source()
+        source = self._source()
         groups = split(range(self._sizes[source] or 0), size)
-        own = range(group.rank, len(groups), group.ranks)
-        keys = [RowKey(self.step, call, source, at) for at in own]
+        keys = [RowKey(self.step, call, source, at) for at in self._own(len(groups))]
         self._compute(fn, {key: groups[key.group] for key in keys})
         return keys
 
     def _map_lanes(self, fn: Callable[[Any], Any], call: int, lanes: int) -> list[RowKey]:
         """Each lane has one rank, since a lane can be read only in order."""
         backend, keys, turn = self._backend, list[RowKey](), 0
-        own = list(range(backend.group.rank, lanes, backend.group.ranks))
+        own = list(self._own(lanes))
         while own:
             turns = range(turn, turn := turn + -(-_GROUPS_AT_A_TIME // len(own)))
             ids = [each * lanes + lane for each in turns for lane in own]
@@ -115,6 +146,8 @@ class EvaluationPhase:
                     if group.size:
                         batch = backend.batch(source, group, "group", *key)
                         backend.vitals.phase = Phase.EVALUATION
+                        if backend.lockstep.is_on:
+                            self._turn((batch, key))
                         row = fn(batch)
                     backend.rows[key] = _pack((group.size, row))
                 finally:
@@ -143,7 +176,9 @@ def _in_eval_mode(backend: Backend) -> Iterator[None]:
         for module in modes
         for name, buffer in persistent_buffers(module)
     ]
-    backend.group.broadcast(buffer for _, _, buffer, _ in places)
+    own = (backend.kept.objects[name] for name in backend.kept.per_rank)
+    apart = {part for root in own if isinstance(root, torch.nn.Module) for part in root.modules()}
+    backend.group.broadcast(b for m, _, b, _ in places if m not in apart and local(b) is b)
     for root in roots:
         root.eval()
     try:

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import datetime
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +20,9 @@ from ..hosts.store import TIMEOUT, connect
 from ..phases import Clock, Phase
 from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
-from ..state.objects import persistent_buffers
+from ..state.objects import is_fsdp, persistent_buffers
+from ..state.shards import local
+from .lone import offer_group
 
 _BROADCAST_BYTES = 1 << 26
 
@@ -43,9 +47,17 @@ class Group:
         rendezvous: Descriptor | Meeting | None,
         vitals: Vitals,
         local_rank: int = 0,
+        model_parallel: int = 1,
     ) -> None:
         self.rank = rank
         self.ranks = ranks
+        self.replicas = ranks // model_parallel
+        """How many groups of ranks there are that have other samples."""
+        self.averaged: list[torch.nn.Module] = []
+        """Their gradients are averaged by us, since DDP cannot take a model that is split."""
+        self._counterparts: Any = None
+        """The ranks of all replicas that hold the same piece of the model as ours."""
+        self._meetings = itertools.count()
         self.device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
         self.models: list[DistributedDataParallel] = []
         self._sharing_buffers: list[DistributedDataParallel] = []
@@ -55,6 +67,7 @@ class Group:
             torch.cuda.set_device(self.device)
             torch.cuda.init()
         if rendezvous is None:
+            offer_group()
             return
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
         vitals.begin(Clock.MEETING)
@@ -65,6 +78,7 @@ class Group:
             # A store in nameless memory: there is no port to guard, and no file to leave behind.
             store = c10d.FileStore(f"/proc/self/fd/{rendezvous.fileno()}", ranks)
             store.set_timeout(TIMEOUT)
+        self._store = store
         dist.init_process_group(
             "nccl" if cuda else "gloo", store=store, rank=rank, world_size=ranks, timeout=TIMEOUT
         )
@@ -74,8 +88,10 @@ class Group:
         vitals.rest()
 
     def parallel(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
-        if self.ranks == 1:
+        if self.replicas == 1 or any(map(is_fsdp, model.modules())):
             return model
+        if self.replicas < self.ranks:
+            return self._replicate(model, options)
         if options.get("static_graph"):
             raise JobError("run.parallel cannot use static_graph, which rules out microbatches")
         # Without this DDP regroups its buckets after its first step, and a restart changes bits.
@@ -91,6 +107,22 @@ class Group:
         wrapped.broadcast_buffers = False
         self.models.append(wrapped)
         return wrapped
+
+    def _replicate(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
+        if options:
+            raise JobError(
+                "with model_parallel, run.parallel does not use DDP, and takes no options"
+            )
+        width = self.ranks // self.replicas
+        with self._meeting():
+            if self._counterparts is None:
+                members = [list(range(at, self.ranks, width)) for at in range(width)]
+                groups = [dist.new_group(ranks, timeout=TIMEOUT) for ranks in members]
+                self._counterparts = groups[self.rank % width]
+            for parameter in model.parameters():
+                dist.broadcast(local(parameter).detach(), self.rank % width, self._counterparts)
+        self.averaged.append(model)
+        return model
 
     @contextlib.contextmanager
     def _meeting(self) -> Iterator[None]:
@@ -140,15 +172,18 @@ class Group:
             for model in self.models
             for name, parameter in model.module.named_parameters()
             if parameter.requires_grad and name not in model.parameters_to_ignore
-        }.values()
-        layouts = self.gather([None if p.grad is None else p.grad.is_sparse for p in parameters])
-        for parameter, *are_sparse in zip(parameters, *layouts, strict=True):
+        }
+        parameters |= {id(p): p for m in self.averaged for p in m.parameters() if p.requires_grad}
+        layouts = self.gather(
+            [None if p.grad is None else p.grad.is_sparse for p in parameters.values()]
+        )
+        for parameter, *are_sparse in zip(parameters.values(), *layouts, strict=True):
             if all(each is None for each in are_sparse):
                 continue
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if any(are_sparse):
                 gradient = gradient.to_dense()
-            dist.all_reduce(gradient.div_(self.ranks))
+            dist.all_reduce(local(gradient).div_(self.replicas), group=self._counterparts)
             parameter.grad = gradient.to_sparse(1) if any(are_sparse) else gradient
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -179,6 +214,31 @@ class Group:
             idle(pause_s := min(1.5 * pause_s, 0.02))
         work.wait()
         return [tensor.tolist() for tensor in each]
+
+    def share(self, data: torch.Tensor, source: int) -> None:
+        for piece in data.split(_BROADCAST_BYTES):
+            dist.broadcast(piece, source, self._control)
+
+    def send(self, data: bytes, rank: int) -> None:
+        dist.send_object_list([data], rank, self._control)
+
+    def receive(self, rank: int) -> bytes:
+        received = [b""]
+        dist.recv_object_list(received, rank, self._control)
+        return received[0]
+
+    def all_arrive(self, patience_s: float) -> bool:
+        """A barrier that is no collective, so that a rank may wait in it alone."""
+        if self.ranks == 1:
+            return True
+        key = f"arrived-{next(self._meetings)}"
+        if self._store.add(key, 1) == self.ranks:
+            self._store.set(f"all-{key}", "")
+        try:
+            self._store.wait([f"all-{key}"], datetime.timedelta(seconds=patience_s))
+        except RuntimeError:
+            return False
+        return True
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.ranks

@@ -16,10 +16,13 @@ from ..cursor import Shape
 from ..data.iterables import twins_refusal
 from ..errors import JobError
 from ..phases import Clock, Phase
+from ..state.zero import inner
 from .audit import Audit
 from .backend import Backend
 from .evaluation import EvaluationPhase
+from .lockstep import Lockstep
 from .protocol import Entered
+from .replicas import differing
 from .step import Step
 
 Evaluate = Callable[[EvaluationPhase], object]
@@ -56,12 +59,12 @@ class Loop:
         if self.is_restored:
             raise JobError("train may loop over run.steps() only once")
         self.is_restored = True
-        if backend.group.ranks > 1 and not backend.group.models and self._schedule.end_step:
-            backend.warn("run.parallel was not called, so the ranks do not share their gradients")
         backend.vitals.phase = Phase.RESTORE
+        backend.parts = backend.group.ranks * bool(backend.group.sum(backend.is_split()))
         done = backend.kept.restore()
+        self._note_parallelism()
         self._is_inside, self._unprotected_updates = True, 0
-        backend.enter(Entered(str(backend.group.device), done, self._take_logged()))
+        backend.enter(Entered(str(backend.group.device), done, self._take_logged(), backend.parts))
         if self.is_stopping:  # The ranks have not agreed on anything yet.
             backend.warn("run.stop() came before the loop, so it takes effect after the next step")
 
@@ -77,9 +80,9 @@ class Loop:
         backend.vitals.begin(Clock.FIRST_STEP if number == self._first_step else Clock.STEP, number)
         backend.vitals.phase = Phase.FORWARD
         self._began_s = time.perf_counter()
-        if number - self._first_step in _COMPARED_AFTER_STEPS and backend.group.models:
-            self._compare_ranks()
         backend.group.begin_step()
+        if number - self._first_step in _COMPARED_AFTER_STEPS and backend.group.ranks > 1:
+            self._compare_ranks()
         backend.seed("step", number)
         return step
 
@@ -123,6 +126,20 @@ class Loop:
             raise JobError("train caught an error from run.steps(), and returned in mid-run")
         return self._take_logged()
 
+    def _note_parallelism(self) -> None:
+        backend, group = self._backend, self._backend.group
+        lockstep = backend.lockstep = Lockstep(group, backend.kept.of_type(torch.nn.Module))
+        if lockstep.is_on:
+            backend.rows.clear()  # The ranks must all make the same passes again.
+        is_shared = group.models or group.averaged or lockstep.fsdp
+        if lockstep.misfit():
+            backend.warn(
+                "the model seems to use tensor parallelism, but every rank gets other samples; set "
+                "the job's model_parallel to the number of ranks that share each layer"
+            )
+        elif group.replicas > 1 and self._schedule.end_step and not is_shared:
+            backend.warn("run.parallel was not called, so the ranks do not share their gradients")
+
     def _check_stream(self, shape: Shape) -> None:
         position, batch_size = self._backend.position, self._schedule.batch_size
         is_first, epoch = position.step == position.cursor.start, position.cursor.epoch
@@ -151,11 +168,18 @@ class Loop:
         return sums
 
     def _compare_ranks(self) -> None:
-        if not self._backend.group.parameters_agree():
-            self._backend.warn(
+        backend = self._backend
+        if backend.group.models and not backend.group.parameters_agree():
+            backend.warn(
                 "the ranks' parameters have drifted apart; run every forward pass through what "
                 "run.parallel returned, call step.backward once after each, and do not leave "
                 "step.microbatches() early"
+            )
+        elif names := differing(backend.kept, backend.group, with_buffers=not backend.parts):
+            when = "under another rank count" if backend.parts else "after a restart"
+            backend.warn(
+                f"the kept {', '.join(names)} is not the same on all ranks, and {when} all would "
+                "get rank 0's; if that is meant, use run.keep_per_rank"
             )
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
@@ -171,7 +195,10 @@ class Loop:
         elif self.step:
             backend.vitals.phase = Phase.UPDATE
             # A kept wrapper, such as Lookahead, shares the groups of the optimizer inside it.
-            groups = (getattr(kept, "param_groups", None) for kept in backend.kept.objects.values())
+            objects = (
+                each for kept in backend.kept.objects.values() for each in (kept, inner(kept))
+            )
+            groups = (getattr(kept, "param_groups", None) for kept in objects)
             if not any(kept is optimizer.param_groups for kept in groups):
                 backend.warn(
                     f"an optimizer ({kind}) steps but is not kept, so a restart would lose its "

@@ -41,6 +41,18 @@ class Assignment:
     kill_after: tuple[int, ...] = ()
     lends: bool = False
     """The ledger keeps a step's slots until the step after it is covered."""
+    model_parallel: int = 1
+
+    @property
+    def replicas(self) -> int:
+        """How many shares a batch has."""
+        return self.ranks // self.model_parallel
+
+    @property
+    def turns(self) -> int:
+        """How many microbatches the largest share of a full batch has."""
+        largest = -(-self.schedule.batch_size // self.replicas)
+        return largest if self.has_bundles else -(-largest // (self.microbatch or largest))
 
     @property
     def threads_shared_by(self) -> int:
@@ -77,3 +89,5 @@ class Entered:
     device: str
     restoration: Restoration
     logged: Sums
+    parts: int = 0
+    """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""

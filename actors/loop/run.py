@@ -12,12 +12,11 @@ import torch
 from ..data.datasets import build
 from ..data.generators import global_generators, preserved
 from ..errors import JobError
-from ..phases import Phase
-from ..runtime.descriptors import Descriptor, shared_memory
+from ..runtime.descriptors import Descriptor
 from ..schedule import TRAINING
-from ..state import checkpoint, snapshot
 from .backend import Backend
 from .loop import Evaluate, Loop
+from .saving import save
 from .step import Step
 
 
@@ -70,10 +69,17 @@ class Run:
 
     def keep(self, **objects: Any) -> None:
         """Names what survives. The objects are restored on entering `run.steps()`."""
+        self._keep(objects, per_rank=False)
+
+    def keep_per_rank(self, **objects: Any) -> None:
+        """For state that differs by rank. It starts afresh under another rank count."""
+        self._keep(objects, per_rank=True)
+
+    def _keep(self, objects: dict[str, Any], per_rank: bool) -> None:
         if self._loop.is_restored:
             raise JobError("run.keep must come before the loop over run.steps()")
         for name, value in objects.items():
-            self._backend.kept.add(name, value)
+            self._backend.kept.add(name, value, per_rank)
 
     def parallel(self, model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
         """The model under DistributedDataParallel; the model itself when there is one rank."""
@@ -81,6 +87,8 @@ class Run:
 
     def log(self, **numbers: Any) -> None:
         """Records numbers or scalar tensors, averaged over the step's calls and the ranks."""
+        if self._backend.is_borrowing:
+            return
         for name, value in numbers.items():
             if name in ("step", "phase"):
                 raise JobError(f"run.log records {name!r} itself; choose another name")
@@ -101,23 +109,13 @@ class Run:
         self._loop.is_stopping = True
 
     def save(self, name: str) -> Path:
-        """Writes the kept state, atomically, to `NAME.pt` in the run folder. Rank 0 does it."""
+        """Writes the kept state, atomically, to `NAME.pt` in the run folder. Rank 0 does it.
+
+        Sharded state goes to the folder `NAME.dcp`, and every rank must make the call.
+        """
         if not name or Path(name).name != name:
             raise JobError(f"run.save takes a name without a folder, not {name!r}")
-        path = self.dir / f"{name.removesuffix('.pt')}.pt"
-        if self.rank == 0:
-            backend = self._backend
-            position, step = backend.position, self._loop.step
-            if step:
-                position = position.after(step.number, False, False, False, step._work.shape)
-            place = position.to_block() | {"evaluated": True, "stopping": False}
-            at_boundary = backend.vitals.phase == Phase.AFTER_THE_LOOP
-            block = backend.assignment.facts | place | {"at_boundary": at_boundary}
-            buffer = snapshot.Buffer(shared_memory("saving"))
-            buffer.write(backend.kept.capture(at_boundary))
-            buffer.release()
-            checkpoint.write(path, buffer.descriptor, block)
-        return path
+        return save(self._backend, self._loop.step, self.dir / name.removesuffix(".pt"))
 
     def steps(self, evaluate: Evaluate | None = None) -> Iterator[Step]:
         """Yields the steps that are left. Asking for the next one completes the last."""

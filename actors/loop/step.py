@@ -1,5 +1,6 @@
 """One optimizer update, in microbatches whose gradients add up to the whole batch's."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from ..errors import JobError
 from ..phases import Phase
 from ..schedule import TRAINING, Position
+from ..state.shards import local
 from .backend import Backend
 from .work import Work
 
@@ -42,15 +44,22 @@ class Step:
         backend.group.begin_pass()
         is_watched = len(units) > 1 and self.number == backend.assignment.position.step + 1
         gradients = _gradients(backend) if is_watched else None
+        counts = self._counts()
         try:
-            for unit in units:
+            for turn in range(turns := max(counts)):
                 if self._over:
                     raise JobError(f"step {self.number} is over, so its samples are gone")
-                current.begin(unit.size, last=unit is units[-1])
-                backend.vitals.phase = Phase.LOADING
-                staged = backend.microbatch(unit, number)
-                batch = backend.batch(TRAINING, staged, "microbatch", unit.first, number)
-                del staged
+                unit, batch = units[turn] if turn < len(units) else None, None
+                current.begin(unit.size if unit else 0, last=turn == turns - 1)
+                backend.vitals.phase, backend.is_borrowing = Phase.LOADING, unit is None
+                if unit:
+                    staged = backend.microbatch(unit, number)
+                    batch = backend.batch(TRAINING, staged, "microbatch", unit.first, number)
+                    del staged
+                else:
+                    backend.seed("borrowed", self.number, turn, number)
+                if turn >= min(counts):
+                    batch = backend.lockstep.even_out(batch, [turn < count for count in counts])
                 backend.vitals.phase = Phase.FORWARD
                 yield batch
                 del batch
@@ -61,8 +70,20 @@ class Step:
             backend.vitals.phase = Phase.UPDATE
         finally:
             backend.group.synchronise_gradients(True)
-            if self._pass is current and (len(units) != 1 or current.is_thin):
+            backend.is_borrowing = False
+            if self._pass is current and (max(counts) != 1 or current.is_thin):
                 self._pass = None
+
+    def _counts(self) -> list[int]:
+        """How many microbatches the ranks have, if they must keep in step and may differ."""
+        backend, own = self._backend, len(self._work.units)
+        assignment = backend.assignment
+        smallest = assignment.schedule.batch_size // assignment.replicas
+        if backend.lockstep.is_on and not (
+            assignment.schedule.is_regular and smallest >= assignment.turns
+        ):
+            return backend.group.gather(own)
+        return [own]
 
     def backward(
         self,
@@ -83,9 +104,11 @@ class Step:
                 raise JobError("step.backward takes a weight in only one pass of a step")
             self._weighted = True
         self._backend.vitals.phase = Phase.BACKWARD
-        weight = None if weight is None else float(weight)
+        weight = None if weight is None else 0.0 if self._pass.is_borrowed else float(weight)
         self._pass.backward(loss, weight, scaler, options)
-        if weight != 0:  # A mean over no items is NaN, and does no harm.
+        if (
+            weight != 0 and not self._pass.is_borrowed
+        ):  # A mean over no items is NaN, and does no harm.
             self._backend.losses.note(self.number, loss)
         self._backend.vitals.phase = Phase.FORWARD
 
@@ -106,7 +129,7 @@ class _Pass:
     def __init__(self, backend: Backend, work: Work) -> None:
         self.weight: float | None = None
         shape = work.shape
-        self.is_thin = bool(shape and shape.is_thin)
+        self.is_thin = bool(shape and shape.is_thin) and not backend.lockstep.is_on
         self._batch_size = shape.samples if shape else backend.assignment.schedule.batch_size
         self._backend = backend
         self._size = self._calls = self._calls_before = 0
@@ -120,6 +143,10 @@ class _Pass:
     def is_partial(self) -> bool:
         """Some of the gradient is there, and more is to come."""
         return self._calls > 0 and (not self._last or self._calls == self._calls_before)
+
+    @property
+    def is_borrowed(self) -> bool:
+        return not self._size
 
     @property
     def is_empty(self) -> bool:
@@ -142,6 +169,8 @@ class _Pass:
             )
         if self.weight is not None and not self._normalised:
             self._normalise(self.weight)
+        if self._backend.group.averaged and not self._calls:
+            self._backend.group.average_gradients()
         self._calls = 0
 
     def backward(
@@ -159,7 +188,7 @@ class _Pass:
         if weight is not None:
             factor = self._weigh(loss, weight)
         else:
-            factor = self._size * group.ranks / self._batch_size  # DDP averages.
+            factor = self._size * group.replicas / self._batch_size  # DDP averages.
             if limit is not None and self._last:
                 group.sum(0)  # No rank goes on to its optimizer until all have passed the limit.
         self._calls += 1
@@ -175,6 +204,8 @@ class _Pass:
                 hook.remove()
         if not self._last:
             self._choose_witness(loss)
+        elif group.averaged:
+            group.average_gradients()
 
     def _end_thin(self) -> None:
         group = self._backend.group
@@ -193,16 +224,20 @@ class _Pass:
         self.weight = (self.weight or 0.0) + weight
         if not weight or not self._last:
             self._find_leaves(loss)
+        group, lockstep = self._backend.group, self._backend.lockstep
+        lockstep.reduce_each_backward()
         if self._last:
-            self._normalise(self._backend.group.sum(self.weight) / self._backend.group.ranks)
-        elif weight > 2 * self._unit:
-            self._rescale(weight)
+            self._normalise(group.sum(self.weight) / group.ranks)
+        else:  # FSDP adds up the ranks' gradients in every backward pass, so they need one unit.
+            size = group.sum(weight) / group.ranks if lockstep.is_on else weight
+            if size > 2 * self._unit:
+                self._rescale(size)
         return weight / self._unit if weight else 0.0
 
     def _find_leaves(self, loss: torch.Tensor) -> None:
         found = list(_leaves(loss))
         if not self._leaves:  # Re-entrant checkpointing hides parameters from the graph.
-            found += self._backend.kept.parameters()
+            found += *self._backend.kept.parameters(), *self._backend.lockstep.parameters
             found += (p for model in self._backend.group.models for p in model.parameters())
         for leaf in found:
             if leaf.requires_grad and leaf.is_leaf and id(leaf) not in self._leaves:
@@ -221,7 +256,7 @@ class _Pass:
 
     def _rescale(self, unit: float) -> None:
         if self._unit and unit != self._unit:
-            gradients = [p.grad for p in self._leaves.values() if p.grad is not None]
+            gradients = [local(p.grad) for p in self._leaves.values() if p.grad is not None]
             if gradients:
                 torch._foreach_mul_(gradients, self._unit / unit)
         self._unit, self._witness = unit, None
@@ -229,9 +264,9 @@ class _Pass:
     def _choose_witness(self, loss: torch.Tensor) -> None:
         """Notes one gradient, whose loss will show that they have all been cleared."""
         candidates = [self._witness[0]] if self._witness else _leaves(loss)
-        for leaf in candidates:
+        for leaf in itertools.chain(candidates, self._backend.lockstep.parameters):
             # An input may have a gradient too, for a penalty, and nobody clears that.
-            if leaf.grad is not None and self._is_trained(leaf):
+            if leaf.grad is not None and local(leaf).numel() and self._is_trained(leaf):
                 self._witness = leaf, leaf.grad, leaf.grad._version
                 return
 
@@ -243,7 +278,7 @@ class _Pass:
         if self._witness is None or not self.is_partial:
             return
         leaf, gradient, version = self._witness
-        if leaf.grad is None or (gradient._version != version and not leaf.grad.any()):
+        if leaf.grad is None or (gradient._version != version and not local(leaf.grad).any()):
             raise JobError(
                 "gradients were cleared between two microbatches; call zero_grad() outside "
                 "`for batch in step.microbatches():`"

@@ -6,7 +6,7 @@ import attrs
 
 from ..cursor import Shape
 from ..ledger.protocol import Grant
-from ..schedule import TRAINING, split
+from ..schedule import TRAINING, share, split
 from ..slots.handle import Runs, Unit, part_of, runs_of, slots_in
 from ..slots.ring import Ring
 from .protocol import Assignment
@@ -26,30 +26,39 @@ def group_in(grant: Grant, ring: Ring, assignment: Assignment) -> Unit:
     return Unit(grant.source, grant.first, size, grant.runs, ids, is_bundle)
 
 
-def share_in(grant: Grant, ring: Ring, assignment: Assignment) -> Work:
+def share_in(grant: Grant, ring: Ring, assignment: Assignment, turns: int = 0) -> Work:
+    """A full share is split into at least so many microbatches, if it has the samples."""
+
+    def microbatches(runs: Runs, keys: Sequence[int]) -> list[Unit]:
+        least = min(turns, len(keys)) if len(keys) == grant.count else 0
+        return _microbatches(grant.first, runs, keys, assignment.microbatch, least)
+
     ids = range(grant.first, grant.first + grant.count)
     if assignment.schedule.is_regular:
-        return Work(_microbatches(ids.start, grant.runs, ids, assignment.microbatch))
+        return Work(microbatches(grant.runs, ids))
     if items := grant.items:
-        units = _microbatches(ids.start, grant.runs, items.digests, assignment.microbatch)
-        return Work(units, items.shape)
+        return Work(microbatches(grant.runs, items.digests), items.shape)
     ring.check(TRAINING, ids, grant.runs)
     counts, ends_epoch = ring.contents(grant.runs)
     shape = Shape(sum(counts), ends_epoch)
     if all(counts) and not assignment.schedule.is_open:
-        return Work(_microbatches(ids.start, grant.runs, ids, assignment.microbatch), shape)
+        return Work(microbatches(grant.runs, ids), shape)
     filled = [each for each in zip(ids, slots_in(grant.runs), counts, strict=True) if each[2]]
     if assignment.schedule.is_open:
         return Work(
             [Unit(TRAINING, n, size, ((at, 1),), [n], True) for n, at, size in filled], shape
         )
     runs, keys = runs_of(each[1] for each in filled), [each[0] for each in filled]
-    return Work(_microbatches(ids.start, runs, keys, assignment.microbatch), shape)
+    return Work(microbatches(runs, keys), shape)
 
 
-def _microbatches(first: int, runs: Runs, keys: Sequence[int], size: int | None) -> list[Unit]:
-    if not keys or len(keys) <= (size or len(keys)):
+def _microbatches(
+    first: int, runs: Runs, keys: Sequence[int], size: int | None, least: int
+) -> list[Unit]:
+    if least < 2 and len(keys) <= (size or len(keys)):
         return [Unit(TRAINING, first, len(keys), runs, keys)] if keys else []
+    if len(parts := split(range(len(keys)), size)) < least:
+        parts = [share(len(keys), least, at) for at in range(least)]
     return [
         Unit(
             TRAINING,
@@ -58,5 +67,5 @@ def _microbatches(first: int, runs: Runs, keys: Sequence[int], size: int | None)
             part_of(runs, part.start, len(part)),
             keys[part.start : part.stop],
         )
-        for part in split(range(len(keys)), size)
+        for part in parts
     ]

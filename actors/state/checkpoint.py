@@ -3,8 +3,8 @@
     {"state": {kept name: its state}, "run_state": {...}, "constructed": {...}, "kept": {...},
      "tenure": block}
 
-`encoding` says what becomes of a value that is not plain. A file has format 2 if it has a `linked`
-entry, and else format 1.
+`encoding` says what becomes of a value that is not plain. A file has format 3 if it leaves out
+frozen weights, 2 if it has a `linked` entry, and else format 1.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ import torch
 from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from ..runtime.errors import Fault
-from . import finite
+from . import finite, frozen
 from .encoding import Encoder, decode
 from .regions import Place
 from .snapshot import Reader, State
 
-FORMAT = 2
+FORMAT = 3
 _PUBLIC = ("state", "run_state", "constructed")
-_PRIVATE = ("carried", "changes", "watched")
+_PRIVATE = ("carried", "changes", "watched", "frozen")
 _OUR_KEY = b"X\x06\x00\x00\x00tenure"  # As a pickle has it.
 
 
@@ -43,34 +43,49 @@ def write(
     reader = Reader(snapshot)
     entries = reader.entries()
     spoilt = finite.spoilt(entries["state"], entries["watched"])
-    regions = reader.layout.regions
+    is_lacking = frozen.leave_out(entries)
+    contents = encoded(reader, tree_of(reader))
+    block = {"format": 3 if is_lacking else 2 if "linked" in contents else 1, **block}
+    save(path, {**contents, "tenure": block | ({"last_finite": last_finite} if spoilt else {})})
+    return spoilt
+
+
+def tree_of(reader: Reader) -> dict[str, Any]:
+    entries, regions = reader.entries(), reader.layout.regions
     kept = {key: entries[key] for key in _PRIVATE}
     kept["references"] = [pair for pair in reader.references if torch.is_tensor(pair[0])]
     kept["on_gpu"] = [leaf for leaf, place in reader.leaves.values() if regions[place.space].on_gpu]
-    with _room_to_recurse():
-        contents = Encoder(reader).encode({key: entries[key] for key in _PUBLIC} | {"kept": kept})
-        block = {"format": 2 if "linked" in contents else 1, **block}
-        block |= {"last_finite": last_finite} if spoilt else {}
-        _save(path, {**contents, "tenure": block})
-    return spoilt
+    return {key: entries[key] for key in _PUBLIC} | {"kept": kept}
+
+
+def encoded(reader: Reader, tree: dict[str, Any]) -> dict[str, Any]:
+    with room_to_recurse():
+        return Encoder(reader).encode(tree)
 
 
 def read(path: Path, advance_scheduler: bool = False) -> tuple[State, dict[str, Any] | None]:
     """The state and the block. A PyTorch checkpoint that is not Tenure's has no block."""
-    contents = _load(path)
+    return state_in(load(path), advance_scheduler)
+
+
+def check_format(block: dict[str, Any]) -> None:
+    if block.get("format", 0) > FORMAT:
+        raise JobError(
+            f"it has format version {block['format']}, and this Tenure reads up to version "
+            f"{FORMAT}; upgrade Tenure"
+        )
+
+
+def state_in(contents: Any, advance_scheduler: bool) -> tuple[State, dict[str, Any] | None]:
     if not isinstance(contents, dict):
         raise JobError(f"it must hold a dict by kept name, not a {type(contents).__name__}")
     block = contents.get("tenure")
     if not isinstance(block, dict):
         contents, block = {"state": contents, "run_state": {}, "constructed": {}}, None
-    elif block.get("format", 0) > FORMAT:
-        raise JobError(
-            f"it has format version {block['format']}, and this Tenure reads up to version "
-            f"{FORMAT}; upgrade Tenure"
-        )
     else:
+        check_format(block)
         try:
-            with _room_to_recurse():
+            with room_to_recurse():
                 decode(contents)
         except Exception as error:
             raise JobError(
@@ -83,7 +98,7 @@ def read(path: Path, advance_scheduler: bool = False) -> tuple[State, dict[str, 
         "imported": block is None,
         "advance_scheduler": advance_scheduler,
         "unplaced": not kept,
-    }
+    } | kept.get("origin", {})
     entries = {
         "run_state": contents["run_state"],
         "carried": kept.get("carried", {}),
@@ -96,12 +111,13 @@ def read(path: Path, advance_scheduler: bool = False) -> tuple[State, dict[str, 
     return State(entries, addresses, set(map(Place.of, kept.get("on_gpu", ())))), block
 
 
-def _save(path: Path, contents: dict[str, Any]) -> None:
+def save(path: Path, contents: dict[str, Any]) -> None:
     """Either all of the new file is there, even after a power cut, or what was there before is."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:
-            torch.save(contents, file)
+            with room_to_recurse():
+                torch.save(contents, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -110,14 +126,18 @@ def _save(path: Path, contents: dict[str, Any]) -> None:
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
 
 
-def _load(path: Path) -> Any:
+def load(path: Path) -> Any:
     """Raises `TornFile` only for damage. Skipping a whole file would throw its steps away."""
     zipped, checked, ours = _examine(path)
     try:
@@ -158,7 +178,7 @@ def _examine(path: Path) -> tuple[bool, bool, bool]:
 
 
 @contextlib.contextmanager
-def _room_to_recurse() -> Iterator[None]:
+def room_to_recurse() -> Iterator[None]:
     """Walking a tree takes several frames for each one that pickling it took."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(8 * limit)

@@ -7,6 +7,7 @@ import torch
 
 from ..data.packing import is_plain
 from .objects import state_of, uncompiled
+from .shards import local
 
 Watched = dict[str, list[str]]
 """Each kept module and tensor, with the keys that were never finite, as a mask's are not."""
@@ -40,7 +41,7 @@ def spoilt(states: Mapping[str, Any], watched: Watched) -> list[str]:
 
 def _not_finite(state: Any) -> Iterator[str]:
     for key, tensor in state.items() if isinstance(state, Mapping) else [("", state)]:
-        if not (is_plain(tensor) and tensor.numel()):
+        if not (is_plain(tensor := local(tensor)) and tensor.numel()):
             continue
         real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         # The extremes need no second tensor of its size. Torch has none for 8-bit floats.

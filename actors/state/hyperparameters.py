@@ -14,6 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import JobError
+from . import zero
 
 # These follow from a scheduler's progress, or from settings that are compared in their own right.
 _NOT_SETTINGS = {"params", "param_names", "last_epoch", "_step_count", "_last_lr"}
@@ -28,7 +29,7 @@ Path = tuple[Any, ...]
 
 def as_constructed(kept: Any) -> dict[Path, Any] | None:
     """The plain settings of an optimizer or a scheduler, by their path in its state dict."""
-    settings: dict[Path, Any] = {(): type(kept).__name__}
+    settings: dict[Path, Any] = {(): type(zero.inner(kept)).__name__}
     if isinstance(kept, Optimizer):
         settings.update(_flatten(("param_groups",), kept.param_groups))
         # Under a scheduler `lr` is only where the schedule starts, and `initial_lr` is the setting.

@@ -6,14 +6,18 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..errors import JobError
 from ..runtime.descriptors import Descriptor
-from . import changes, finite, hyperparameters
-from .objects import check_keepable, is_like, parameters_of, state_of, unwrap
+from . import changes, finite, frozen, hyperparameters, zero
+from .objects import check_keepable, is_fsdp, is_like, is_sharded, parameters_of, state_of, unwrap
+from .parts import Alone, Parts
 from .proof import Proof
 from .references import Address, replace
-from .regions import is_leaf
+from .regions import Place, is_leaf
+from .resharding import Resharding
 from .restoration import Restoration
 from .restoring import Restoring, fill_in_place
+from .shards import local, paths_of
 from .snapshot import Pickled, Reader, State
 
 
@@ -22,10 +26,12 @@ class Kept:
         self,
         generation: str,
         device: torch.device,
-        saved: Descriptor | None,
+        saved: Parts | Descriptor | None,
         warn: Callable[[str], None] = lambda text: None,
+        leaves_out_frozen: bool = False,
     ) -> None:
         self.objects: dict[str, Any] = {}
+        self.per_rank: set[str] = set()
         self.addresses: dict[int, Address] = {}
         self.proof = Proof()
         self.warn = warn
@@ -37,7 +43,12 @@ class Kept:
         self._live: dict[Address, Any] = {}
         self._carried: dict[str, Any] = {}
         self._at_end: dict[str, changes.Record] | None = None
-        self._saved = saved
+        self._leaves_out_frozen = leaves_out_frozen
+        self._frozen: frozen.Constructed = {}
+        self._parts = (
+            saved if isinstance(saved, Parts) else Parts({0: saved} if saved else {}, 1, Alone())
+        )
+        self._saved = saved = self._parts.base()
         self._reader = Reader(saved, device) if saved else None
         self.run_state: dict[str, Any] = self._reader["run_state"] if self._reader else {}
         origin = self._reader["origin"] if self._reader else {}
@@ -48,12 +59,16 @@ class Kept:
         """Whether the code before the loop left nothing that the restored snapshot lacks."""
         return self.is_same_code and self._outline(self.objects) == self._as_saved
 
-    def add(self, name: str, value: Any) -> None:
+    def is_sharded(self) -> bool:
+        return any(map(is_sharded, self.objects.values()))
+
+    def add(self, name: str, value: Any, per_rank: bool = False) -> None:
         if value is None:
             return
         value = unwrap(value)
         check_keepable(name, value)
         self.objects[name] = value
+        (self.per_rank.add if per_rank else self.per_rank.discard)(name)
         # The next incarnation may take it from run.state too, before there is one to refer to.
         if self._is_in_run_state(value) and self.proof.can_hold(State({"value": value})):
             self._carried[name] = value
@@ -75,55 +90,107 @@ class Kept:
 
     def capture(self, at_boundary: bool = True) -> State:
         """Within a step, modes, attributes and gradients are not what a step should begin with."""
+        self._reshard()
         records = self._at_end or self._records()
+        zeros = {name: zero.own_numbers(v) for name, v in self.objects.items() if zero.is_zero(v)}
+        origin = {"generation": self._generation, "names": list(self.objects)}
         if not at_boundary:
             records = {name: changes.lasting(record) for name, record in records.items()}
         entries = {
             "run_state": self.run_state,
             "carried": self._carried,
-            "origin": {"generation": self._generation, "names": list(self.objects)},
+            "origin": origin | {"zero": zeros, "per_rank": sorted(self.per_rank)},
             "state": {name: state_of(value) for name, value in self.objects.items()},
             "constructed": self._constructed,
             "changes": records,
             "watched": self._watched,
+            "frozen": self._frozen,
         }
-        by_value = self._carried.keys()
-        if not by_value:
-            return State(entries, self.addresses)
-        return State(entries, {k: a for k, a in self.addresses.items() if a[0] not in by_value})
+        addresses, by_value = self.addresses, self._carried.keys()
+        if by_value:
+            addresses = {key: at for key, at in addresses.items() if at[0] not in by_value}
+        still = {Place.of(local(each).detach()) for *_, each in frozen.parameters(self.objects)}
+        return State(entries, addresses, frozen=still)
 
     def on_loop_ended(self) -> None:
         """What comes after the loop, such as a last `eval()`, is no change to continue with."""
+        self._reshard()
         self._at_end = self._records()
 
     def restore(self) -> Restoration:
+        self._reshard()
         for name, value in self.objects.items():
             check_keepable(name, value)  # It may have been sharded since it was kept.
+            tensors = value.parameters() if isinstance(value, torch.nn.Module) else ()
+            if any(each.is_meta for each in tensors) and is_sharded(value):
+                raise JobError(f"{name} is still on the meta device; call to_empty before the loop")
             if (constructed := hyperparameters.as_constructed(value)) is not None:
                 self._constructed[name] = constructed
         self._changes = changes.watch(self.objects)
         self._live = {key: part for each in self._changes.values() for key, part in each.parts()}
         self.addresses = {id(part): address for address, part in reversed(self._live.items())}
         reader, saved, self._reader, self._saved = self._reader, self._saved, None, None
+        parts, self._parts = self._parts, Parts({}, 1, Alone())
         if reader is None or saved is None:
+            self._note_frozen({}, {})
             self._watched = finite.watch(self.objects, {})
             self._warn_of_unkept_parameters()
             return Restoration()
         restoring = Restoring(self.objects, self._constructed, self.is_same_code, self._device)
         preview = Reader(saved)
+        paths = paths_of(preview.entries(), preview.shards)
+        afresh = self._drop_other_ranks_state(parts, preview)
+        self._note_frozen(preview["frozen"], preview["state"])
         self._watched = finite.watch(self.objects, preview["watched"])
         for name, record in preview["changes"].items():
             if name in self._changes:
                 state = preview["state"][name]
                 self._changes[name].prepare(record, state, self._live.get, self.is_same_code)
-        reader.resolve = self._resolve
+        resharding = Resharding(self.objects, preview, paths, self._resolve, self._device)
+        resharding.run(parts, self.is_same_code)
+        reader.resolve, reader.made = self._resolve, resharding.made
         fill_in_place(self.objects, preview, reader)
-        moved = reader.moved()
+        moved: dict[int, Any] = reader.moved()
+        early = [*reader.shards]
         entries = reader.entries()
+        moved |= {id(shard): reader.made[reader.numbers[id(shard)]] for shard in early}
         self._link(reader, self._live, moved, entries)
+        _adapt(entries, self.objects, afresh)
+        for name, states in resharding.states.items():
+            entries["state"][name]["state"].update(states)
+        frozen.put_back(self.objects, entries["state"], entries["frozen"])
         reader.close()
         preview.close()
         return restoring.run(entries, self._changes)
+
+    def _reshard(self) -> None:
+        """After a forward pass with no backward, FSDP has others in the parameters' place."""
+        modules = (part for root in self.of_type(torch.nn.Module) for part in root.modules())
+        for module in modules:
+            if hasattr(type(module), "reshard") and is_fsdp(module):
+                module.reshard()
+
+    def _drop_other_ranks_state(self, parts: Parts, preview: Reader) -> set[str]:
+        """Returns the names that start afresh."""
+        afresh = set() if parts.are_ours else self.per_rank
+        if lost := sorted(_adapt(preview.entries(), self.objects, afresh)):
+            self.warn(
+                f"{', '.join(lost)} was kept for each of {parts.count} rank(s), so with "
+                f"{parts.peers.ranks} it starts afresh"
+            )
+        return afresh
+
+    def _note_frozen(self, saved: frozen.Constructed, states: dict[str, Any]) -> None:
+        """Before anything is restored."""
+        if self.is_same_code:
+            self._frozen = saved
+            return
+        keys = {name: set(digests) for name, digests in saved.items()}
+        for name, key, _ in frozen.parameters(self.objects) if self._leaves_out_frozen else ():
+            keys.setdefault(name, set()).add(key)
+        now = frozen.as_constructed(self.objects, keys)
+        frozen.check(states, saved, now)
+        self._frozen = now if self._leaves_out_frozen else {}
 
     def _records(self) -> dict[str, changes.Record]:
         return {name: each.record(self) for name, each in self._changes.items()}
@@ -173,10 +240,27 @@ class Kept:
         held = Pickled(State({"run_state": self.run_state, "state": states}, self.addresses))
         shapes = {leaf.shape for leaf in held.leaves}  # Another object's state may hold copies.
         for name, parameters in loose.items():
-            if any(
-                is_leaf(parameter) and parameter.shape not in shapes for parameter in parameters
-            ):
+            if any(is_leaf(each) and each.shape not in shapes for each in map(local, parameters)):
                 self.warn(
                     f"{name} trains parameters that nothing keeps, so a restart would reset them; "
                     "add their module to run.keep"
                 )
+
+
+def _adapt(entries: dict[str, Any], objects: dict[str, Any], afresh: set[str]) -> set[str]:
+    """Leaves the saved state that is to be restored. Returns which of `afresh` it had."""
+    states = entries["state"]
+    if (
+        entries["origin"].get("imported")
+        and len(states) == 1
+        and not states.keys() & objects.keys()
+    ):
+        (inside,) = states.values()  # Torch's recipes put everything under "app".
+        if isinstance(inside, dict) and inside.keys() & objects.keys():
+            states.clear()
+            states.update(inside)
+    had: set[str] = afresh & states.keys()
+    for key in ("state", "changes", "frozen"):
+        for name in had:
+            entries[key].pop(name, None)
+    return had

@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..data.generators import GENERATORS, get_state, set_state
 from ..errors import JobError
+from . import zero
 
-_SHARDED = frozenset(
-    (
-        "DTensor",
-        "ShardedTensor",
-        "FSDPModule",
-        "FullyShardedDataParallel",
-        "ZeroRedundancyOptimizer",
-    )
-)
+_REFUSED = {
+    "FullyShardedDataParallel": "use fully_shard, from torch.distributed.fsdp",
+    "ShardedTensor": "use DTensors, as fully_shard makes them",
+    "DeepSpeedEngine": "use fully_shard or ZeroRedundancyOptimizer",
+    "DeepSpeedOptimizer": "use fully_shard or ZeroRedundancyOptimizer",
+    "ShardedDataParallel": "use fully_shard or ZeroRedundancyOptimizer",
+    "OSS": "use ZeroRedundancyOptimizer",
+}
 
 
 def unwrap(value: Any) -> Any:
@@ -71,21 +72,36 @@ def check_keepable(name: str, value: Any) -> None:
             "state_dict and load_state_dict, tensors and random generators. Put plain values "
             "in run.state"
         )
+    for part in {type(part): part for part in _parts_of(value)}.values():
+        refuse_unknown_sharding(name, part)
+    if zero.is_zero(value) and value._overlap_with_ddp:
+        raise JobError(f"run.keep cannot keep {name}, which has overlap_with_ddp; leave that out")
+
+
+def _parts_of(value: Any) -> list[Any]:
     parts = [value, getattr(value, "optimizer", None)]
     if isinstance(value, torch.nn.Module):
         parts += [*value.modules(), *value.parameters(), *value.buffers()]
     elif isinstance(value, Optimizer):
         parts += parameters_of(value)
-    for part in {type(part): part for part in parts}.values():
-        refuse_sharded(name, part)
+    return parts
 
 
-def refuse_sharded(owner: str, value: object) -> None:
-    if kinds := _SHARDED.intersection(kind.__name__ for kind in type(value).__mro__):
-        raise JobError(
-            f"{owner} has sharded state ({min(kinds)}), which cannot be kept yet: a restart "
-            "would give every rank rank 0's shard. Use run.parallel, with a plain optimizer"
-        )
+def refuse_unknown_sharding(owner: str, value: object) -> None:
+    for kind in (kind.__name__ for kind in type(value).__mro__):
+        if kind in _REFUSED:
+            raise JobError(
+                f"{owner} has sharded state that cannot be kept ({kind}); {_REFUSED[kind]}"
+            )
+
+
+def is_sharded(value: Any) -> bool:
+    parts = {type(part): part for part in _parts_of(value)}.values()
+    return any(isinstance(part, DTensor) or zero.is_zero(part) or is_fsdp(part) for part in parts)
+
+
+def is_fsdp(value: object) -> bool:
+    return any(kind.__name__ == "FSDPModule" for kind in type(value).__mro__)
 
 
 def state_of(value: Any) -> Any:
@@ -93,7 +109,7 @@ def state_of(value: Any) -> Any:
         return value.detach()
     if isinstance(value, GENERATORS):
         return get_state(value)
-    state = value.state_dict()
+    state = zero.state_of(value) if zero.is_zero(value) else value.state_dict()
     if isinstance(value, torch.nn.Module) and any("_orig_mod." in key for key in state):
         return OrderedDict((uncompiled(key), item) for key, item in state.items())
     return copy.copy(state) if state is value else state
@@ -112,6 +128,8 @@ def load(name: str, value: Any, state: Any, check_shapes: bool) -> None:
                 if not key.endswith("_extra_state"):
                     _check_shape(f"{name}.{key}", item, fresh.get(key))
             value.load_state_dict(fitted)
+        case Optimizer() if zero.is_zero(value):
+            _load_optimizer(zero.inner(value), zero.for_inner(value, state))
         case Optimizer():
             _load_optimizer(value, state)
         case _ if isinstance(value, GENERATORS):

@@ -138,6 +138,6 @@ class Restoring:
 
 def _settings(value: Any) -> Any:
     """Its state dict's settings, with copies of the tensors that are about to be filled."""
-    state = value.state_dict()
+    state = state_of(value)
     state = {"param_groups": state["param_groups"]} if isinstance(value, Optimizer) else state
     return map_leaves(state, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf)

@@ -18,14 +18,17 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from ..data.digest import contents
 from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from ..slots import memory
-from .objects import is_like, refuse_sharded
+from .frozen import checksum
+from .objects import is_like, refuse_unknown_sharding
 from .references import Address, Reference
 from .regions import Arrangement, Leaf, Place, arrange, is_leaf
+from .shards import Cut, Shard, cut_of, local
 
 _OFFSET = struct.Struct("<q")
 _PARAMETER, _TRAINED, _READ_ONLY = 1, 2, 4
@@ -39,10 +42,16 @@ class State:
     """Of the kept objects and their parts, by `id`."""
     on_gpu: Collection[Place] = ()
     """Where those tensors are that belong on a GPU, when none is on one."""
+    frozen: Collection[Place] = ()
+    """Where those are that have probably not changed since the last snapshot."""
 
 
 def _leaf(number: int, form: int, address: Address | None) -> Leaf:
     raise NotImplementedError("this name stands for a tensor or an array; `Reader` resolves it")
+
+
+def _shard(number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
+    raise NotImplementedError("this name stands for a DTensor's piece; `Reader` resolves it")
 
 
 def _reference(address: Address) -> Any:
@@ -58,6 +67,7 @@ class Pickled(pickle.Pickler):
         self.leaves: list[Leaf] = []
         self.named: set[Any] = set()
         """The classes and functions that reading it will import."""
+        self.has_shards = False
         self._addresses = state.addresses
         try:
             for entry in (tuple(state.entries), *state.entries.values()):
@@ -74,10 +84,18 @@ class Pickled(pickle.Pickler):
         if is_leaf(value):
             self.leaves.append(value if type(value) is np.ndarray else value.detach())
             return _leaf, (len(self.leaves) - 1, _form(value), address)
+        if isinstance(value, DTensor):
+            value = Shard(local(value).detach(), cut_of(value), _form(value), address)
+        if type(value) is Shard:
+            if not is_leaf(value.data):
+                raise JobError(f"a DTensor of {type(value.data).__name__}s cannot be kept")
+            self.leaves.append(value.data)
+            self.has_shards = True
+            return _shard, (len(self.leaves) - 1, tuple(value.cut), value.form, value.address)
         if isinstance(value, type | types.FunctionType):
             self.named.add(value)
         elif isinstance(value, torch.Tensor):
-            refuse_sharded("run.state or a kept object", value)
+            refuse_unknown_sharding("run.state or a kept object", value)
         elif type(value) is Reference:
             return _reference, (value.address,)
         elif address:
@@ -97,7 +115,13 @@ def _form(leaf: Leaf) -> int:
     if isinstance(leaf, np.ndarray):
         return 0 if leaf.flags.writeable else _READ_ONLY
     trained = leaf.requires_grad and leaf.is_leaf
-    return _PARAMETER * (type(leaf) is torch.nn.Parameter) | _TRAINED * trained
+    return _PARAMETER * isinstance(leaf, torch.nn.Parameter) | _TRAINED * trained
+
+
+def in_form(tensor: torch.Tensor, form: int) -> torch.Tensor:
+    if form & _PARAMETER:
+        return torch.nn.Parameter(tensor, bool(form & _TRAINED))
+    return tensor.requires_grad_() if form & _TRAINED else tensor
 
 
 class Buffer:
@@ -107,7 +131,10 @@ class Buffer:
         self.descriptor = descriptor
         self.named: set[Any] = set()
         """The classes and functions that reading the snapshot will import."""
+        self.has_shards = False
         self._data: mmap.mmap | None = None
+        self._checksums: dict[int, str | None] = {}
+        """Of the frozen leaves that it holds. None for one that has been seen to change."""
         self._found: list[Place] | None = None
         self._layout = arrange([], [])
         self._pickled_layout = pickle.dumps(self._layout)
@@ -119,6 +146,7 @@ class Buffer:
         """Writes all but the tensors' data. Returns their places in the buffer, and the tensors."""
         described = Pickled(state)
         self.named, leaves = described.named, described.leaves
+        self.has_shards = described.has_shards
         found = list(map(Place.of, leaves))
         if found != self._found:
             on_gpu = [getattr(leaf, "is_cuda", False) for leaf in leaves]
@@ -127,13 +155,14 @@ class Buffer:
             self._found, layout = found, arrange(found, on_gpu)
             if layout != self._layout:
                 self._layout, self._pickled_layout, self._views = layout, pickle.dumps(layout), None
+                self._checksums.clear()
         views = self._describe(self._pickled_layout + described.pickled)
         targets, sources = [], []
         for view, number in zip(views, self._layout.copied, strict=True):
             source: Any = leaves[number]
             if isinstance(view, np.ndarray):
                 np.copyto(view, source)
-            else:
+            elif not self._holds(number, source if found[number] in state.frozen else None):
                 targets.append(view)
                 sources.append(source if view.shape == source.shape else _unexpanded(source))
         return targets, sources
@@ -145,6 +174,15 @@ class Buffer:
         if self._locked:
             torch.cuda.cudart().cudaHostUnregister(self._locked)
             self._locked = 0
+
+    def _holds(self, number: int, frozen: torch.Tensor | None) -> bool:
+        """Whether this leaf is there already. If not, it must be copied now."""
+        was = self._checksums.pop(number, "")
+        if frozen is None:
+            return False
+        now = None if was is None else checksum(frozen)
+        self._checksums[number] = now if was in ("", now) else None
+        return now is not None and now == was
 
     def _describe(self, description: bytes) -> list[Leaf]:
         """Writes the description, and returns the views to copy the leaves into."""
@@ -208,6 +246,12 @@ class Reader(pickle.Unpickler):
         """Those read so far, by `id`."""
         self.references: list[tuple[Any, Address]] = []
         """What has been read in the place of kept objects that were not at hand."""
+        self.shards: list[Shard] = []
+        """Those read so far. Their data is always a view of the buffer."""
+        self.numbers: dict[int, int] = {}
+        """Of the leaves and the shards, by `id`."""
+        self.made: dict[int, torch.Tensor] = {}
+        """What to read in the place of some leaves and shards, by number."""
         self.resolve: Callable[[Address], Any] = lambda address: None
         self._device = device
         self._homes: dict[int, tuple[torch.UntypedStorage, int]] = {}
@@ -265,12 +309,26 @@ class Reader(pickle.Unpickler):
         """Lets go of all that it has read, without waiting for the garbage collector."""
         for held in (self.memo, self.leaves, self.references, self._homes, self._entries):
             held.clear()
+        self.shards, self.made = [], {}
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
+        if found is _shard:
+            return self._shard
         return self._leaf if found is _leaf else self._reference if found is _reference else found
 
+    def _shard(self, number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
+        if number in self.made:
+            return self.made[number]
+        place = self.layout.places[number]
+        data: Any = place.over(self.storage(place.space))
+        self.shards.append(shard := Shard(data, Cut(*cut), form, address))
+        self.numbers[id(shard)] = number
+        return shard
+
     def _leaf(self, number: int, form: int, address: Address | None) -> Leaf:
+        if number in self.made:
+            return self.made[number]
         place = self.layout.places[number]
         live = self.resolve(address) if address else None
         if is_like(live, place):
@@ -278,11 +336,9 @@ class Reader(pickle.Unpickler):
         leaf = place.over(*self.home(place.space))
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = not form & _READ_ONLY
-        elif form & _PARAMETER:
-            leaf = torch.nn.Parameter(leaf, bool(form & _TRAINED))
-        elif form & _TRAINED:
-            leaf.requires_grad_()
-        self.leaves[id(leaf)] = leaf, place
+        else:
+            leaf = in_form(leaf, form)
+        self.leaves[id(leaf)], self.numbers[id(leaf)] = (leaf, place), number
         if address:
             self.references.append((leaf, address))
         return leaf

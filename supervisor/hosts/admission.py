@@ -94,6 +94,17 @@ class Admission:
         if best is None:
             return own
         host, recalled = best
+        if recalled.is_folder:
+            launch, path = attrs.evolve(home.launch, source=None), Path(recalled.path)
+            if not path.is_dir():
+                raise JobError(
+                    f"host {host.node} has the newest checkpoint, {path}, which is sharded; move "
+                    "it into host 0's checkpoints, on a disk that all hosts share"
+                )
+            own = await home.checkpoints.resume(launch, home.plan, home.identity, path) or own
+            if own is None:
+                home.checkpoints.refuse_if_unreadable()
+            return own
         home.checkpoints.bookmarks.add(recalled.block.get("bookmarks", ()))
         found = judge(Path(recalled.path), recalled.block, home.plan, None)
         cargo = recalled.size_bytes, found.position, found.plan.facts(), True

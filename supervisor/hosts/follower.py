@@ -23,7 +23,7 @@ from ..policy.view import RunView
 from ..records.folder import RunFolder
 from .brief import brief, list_hosts
 from .contact import Contact
-from .protocol import Bulletin, Deliver, End, Left, Outcome, Ping, Relayed
+from .protocol import Bulletin, Deliver, End, Left, Outcome, Ping, Relayed, Swap
 from .replication import Dock
 from .rpc import LEADER, Reporter
 
@@ -138,6 +138,8 @@ class Follower:
         out, clock, durable = Outbox(), AwakeClock(), self.node.snapshots.durable
         saving = self._closing = Saving(out, 0.0 if ending.saved else LIMITS.hold_s)
         is_needed = not (ending.saved and self._shares_disk())
+        if durable and durable.count:  # Only with two hosts does each have all the parts.
+            is_needed = not ending.saved and len(durable.parts) == durable.count
         position = durable.position if durable and is_needed else None
         saving.close(position, completed=ending.state is State.COMPLETED)
         while saving.result is None:
@@ -210,6 +212,9 @@ class Follower:
             case _ if self._ending:
                 await context.until(lambda: self._has_left)
                 raise JobError("it has ended")
+            case Swap():
+                meeting = self._contact.meeting(f"couriers-{letter.group}")
+                await self._dock.handle(letter, meeting, None)
             case Deliver():
                 await self._on_delivery(letter)
             case Save():

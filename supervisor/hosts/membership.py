@@ -32,6 +32,7 @@ class Membership:
         on_change: Callable[[HostLost | None], None],
     ) -> None:
         self.supervisor = uuid.uuid4().hex
+        self.nodes = cluster.nodes
         self.rpc = Rpc(context, cluster, self._receive)
         self.rpc.on_heard = self._on_heard
         self.objection = ""

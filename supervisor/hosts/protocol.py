@@ -8,15 +8,30 @@ from typing import Any
 
 import attrs
 
+from ...actors.archivist.protocol import Torn
 from ...actors.errors import Refusal
 from ...actors.hosts.codec import Codec
 from ...actors.schedule import Position
-from ..node.protocol import Begin, Convene, Prepare, Prepared, Profile, Recall, Recalled, Stage
+from ..node.protocol import (
+    Adopt,
+    Begin,
+    Convene,
+    LoadParts,
+    Pin,
+    Prepare,
+    Prepared,
+    Profile,
+    Recall,
+    Recalled,
+    Stage,
+    StoreParts,
+)
 from ..policy.commands import Conclude, Dissolve, Keep, Look, Save, Say, State
 from ..policy.events import (
     Faulted,
     Lingered,
     Overdue,
+    PartsTaken,
     RankEntered,
     RankHalted,
     RankReturned,
@@ -154,9 +169,25 @@ class Deliver:
     """No rollback can undo it, so it may be written as a checkpoint."""
 
 
+@attrs.frozen
+class Swap:
+    """Asks each host to take part in copying parts of a sharded snapshot between hosts."""
+
+    group: int
+    key: str
+    moves: list[tuple[int, int, int]]
+    """Each as (its rank, the host that has it, the host that is to get it)."""
+    size_bytes: int
+    """About how much any one host has to move."""
+    position: Position
+    facts: dict[str, Any]
+    count: int
+
+
 CODEC = Codec(
     *(Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End),
-    *(Relayed, Left, Outcome, Deliver),
+    *(Relayed, Left, Outcome, Deliver, Swap),
+    *(Adopt, Pin, StoreParts, LoadParts, Torn, PartsTaken),
     *(Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene),
     *(Keep, Look, Dissolve, Conclude, Save, Say),
     *(RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Lingered),

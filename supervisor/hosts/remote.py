@@ -21,6 +21,8 @@ class RemoteNode:
         """It has been found to agree, and has its slots."""
         self.snapshot: tuple[float, bool] | None = None
         """When the one that it holds was taken, and whether that is durable."""
+        self.parts: dict[str, set[int]] = {}
+        """The ranks whose parts it holds of sharded snapshots, by their key."""
         self.silent_s = 0.0
         self.lost: HostLost | None = None
         self._rpc = rpc

@@ -1,7 +1,7 @@
-"""Getting a snapshot into the memory of every host.
+"""Getting a snapshot into the memory of other hosts.
 
-Only rank 0 takes snapshots, so every host holds the very same state. The slots that one covers are
-freed only when all hosts have it.
+Rank 0's goes to every host. Of a sharded one, each host's parts go to the next host. The slots that
+a snapshot covers are freed only when that is done.
 """
 
 import asyncio
@@ -12,19 +12,25 @@ from collections.abc import Callable
 from typing import Any
 
 from ...actors.errors import JobError, Refusal, Refused
-from ...actors.hosts.protocol import COURIER, Carry, Meeting
+from ...actors.hosts.protocol import COURIER, Carry, Meeting, Trade
 from ...actors.runtime.child import Child
 from ...actors.runtime.errors import ActorError
 from ..cluster import Cluster
 from ..node.context import Context
+from ..node.protocol import Adopt
 from ..node.retrying import Interrupted, retrying
 from ..node.snapshots import Snapshot, Snapshots
+from ..policy import partners
 from .membership import Membership
-from .protocol import Deliver
+from .protocol import Deliver, Swap
 from .remote import RemoteNode
 
 _PATIENCE_S = 60
 _SLOWEST_RATE = 5 << 20  # Bytes a second.
+
+
+class PartsLost(JobError):
+    """A host and its partner have both been lost."""
 
 
 class Dock:
@@ -38,7 +44,7 @@ class Dock:
         self._meeting: Meeting | None = None
         self._turn = asyncio.Lock()
 
-    async def handle(self, order: Deliver, meeting: Meeting, own: Snapshot | None) -> None:
+    async def handle(self, order: Deliver | Swap, meeting: Meeting, own: Snapshot | None) -> None:
         """Sends our own snapshot, or receives one that becomes the current. Raises `JobError`."""
         if meeting != self._meeting:
             self.dismiss()
@@ -46,10 +52,30 @@ class Dock:
         snapshots = self._snapshots
         with snapshots.pinned(own):
             async with self._turn:
-                buffer = own.parts[0] if own else snapshots.spare_buffer()
+                if isinstance(order, Swap):
+                    return await self._swap(order, meeting)
+                buffer = own.parts[0] if own else snapshots.take_spare()
                 await self._carry(meeting, Carry(order.source, buffer.memory, order.size_bytes))
                 if own is None:
-                    snapshots.accept(buffer.number, order.position, order.facts, order.durable)
+                    snapshots.adopt(
+                        Snapshot({0: buffer}, order.position, order.facts), order.durable
+                    )
+
+    async def _swap(self, order: Swap, meeting: Meeting) -> None:
+        snapshots, node = self._snapshots, self._cluster.node
+        if (snapshot := snapshots.find(order.key)) is None:
+            snapshot = Snapshot({}, order.position, order.facts, order.count, order.key)
+            snapshots.pending = snapshot
+        sent = [
+            (r, to, snapshot.parts[r].memory) for r, source, to in order.moves if source == node
+        ]
+        sources = {rank: source for rank, source, to in order.moves if to == node}
+        parts = {rank: snapshots.take_spare(rank) for rank in sources}
+        with snapshots.pinned(snapshot):
+            await self._carry(
+                meeting, Trade(sent, [(r, sources[r], parts[r].memory) for r in parts])
+            )
+        snapshot.parts.update(parts)
 
     def dismiss(self) -> None:
         """Ends the courier, and with it any delivery that is under way."""
@@ -57,7 +83,7 @@ class Dock:
         if courier:
             courier.kill()
 
-    async def _carry(self, meeting: Meeting, carry: Carry) -> None:
+    async def _carry(self, meeting: Meeting, carry: Carry | Trade) -> None:
         """Returns or raises only when the courier has stopped writing."""
         context, place = self._context, (meeting, self._cluster.node, self._cluster.nodes)
         courier = self._courier if meeting == self._meeting else None
@@ -103,9 +129,59 @@ class Replication:
             if (snapshot := self._snapshots.current) is None:
                 for host in hosts:
                     host.snapshot = None
+            elif snapshot.count:
+                if await self._spread(hosts, snapshot):
+                    self._membership.tell(Adopt(snapshot.key))
             elif any(host.snapshot != self._key(snapshot) for host in hosts):
                 with self._snapshots.pinned(snapshot):
                     await self._send(hosts, snapshot)
+
+    async def spread(self, snapshot: Snapshot) -> None:
+        """For a sharded one, of which each host has just got its own parts."""
+        async with self._turn:
+            hosts, started_s, formed = self._membership.everyone(), time.monotonic(), self._group
+            self.note_own_parts(snapshot)
+            await self._spread(hosts, snapshot)
+            if formed is self._group:
+                self.took_s = time.monotonic() - started_s
+
+    def note_own_parts(self, snapshot: Snapshot) -> None:
+        nodes, count = self._membership.nodes, snapshot.count
+        for host in self._membership.hosts:
+            host.parts = {
+                key: held for key, held in host.parts.items() if self._snapshots.find(key)
+            }
+            own = (rank for rank in range(count) if partners.owner(rank, count, nodes) == host.node)
+            host.parts[snapshot.key] = set(own)
+
+    def sources(self, snapshot: Snapshot) -> dict[int, int]:
+        """Which host to take each part from. Raises `PartsLost`."""
+        found = partners.sources(self._holdings(snapshot), snapshot.count, self._membership.nodes)
+        if lost := [rank for rank, host in found.items() if host is None]:
+            hosts = sorted(partners.keepers(lost[0], snapshot.count, self._membership.nodes))
+            raise PartsLost(
+                f"hosts {hosts[0]} and {hosts[1]} were both lost, and with them some shards"
+            )
+        return {rank: host or 0 for rank, host in found.items()}
+
+    def _holdings(self, snapshot: Snapshot) -> partners.Holdings:
+        others = {host.node: host.parts.get(snapshot.key, ()) for host in self._membership.hosts}
+        return {0: snapshot.parts, **others}
+
+    async def _spread(self, hosts: list[RemoteNode], snapshot: Snapshot) -> bool:
+        """Returns whether any host lacked something."""
+        self.sources(snapshot)
+        nodes, count, key = self._membership.nodes, snapshot.count, snapshot.key
+        moves = partners.moves(self._holdings(snapshot), count, nodes)
+        if not moves and all(key in host.parts for host in hosts):
+            return False
+        about = key, moves, 2 * snapshot.size_bytes * -(-count // nodes), snapshot.position
+        await self._deliver(hosts, lambda n: Swap(n, *about, snapshot.facts, count), snapshot)
+        for host in hosts:
+            held = host.parts.setdefault(key, set())
+            held.update(rank for rank, _, to in moves if to == host.node)
+            host.snapshot = None
+        return True
 
     async def level_if_possible(self) -> None:
         with contextlib.suppress(JobError):  # The next term will say what is wrong.
@@ -135,7 +211,10 @@ class Replication:
             self.took_s = time.monotonic() - started_s
 
     async def _deliver(
-        self, hosts: list[RemoteNode], make_order: Callable[[int], Deliver], sent: Snapshot | None
+        self,
+        hosts: list[RemoteNode],
+        make_order: Callable[[int], Deliver | Swap],
+        sent: Snapshot | None,
     ) -> None:
         async def attempt() -> None:
             if self._group is None or self._group[1] != hosts:

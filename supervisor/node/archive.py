@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...actors.archivist.protocol import ARCHIVIST, Open, Write
+from ...actors.archivist.protocol import ARCHIVIST, Open, OpenParts, Task
 from ...actors.errors import JobError, Refusal
 from ...actors.runtime.errors import ActorError
 from .context import Context
@@ -10,9 +10,9 @@ from .generations import Generation
 from .retrying import Interrupted, retrying
 
 
-async def archive(context: Context, generation: Generation, message: Write | Open) -> Any:
+async def archive(context: Context, generation: Generation, message: Task) -> Any:
     """The archivist's answer, or a `Refusal` if one after another dies."""
-    doing = "writing a checkpoint" if isinstance(message, Write) else "reading a checkpoint"
+    doing = f"{'reading' if isinstance(message, Open | OpenParts) else 'writing'} a checkpoint"
 
     async def attempt() -> Any:
         child = await context.templates.fork(

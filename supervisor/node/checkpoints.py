@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -10,8 +11,18 @@ from typing import Any
 
 import attrs
 
-from ...actors.archivist.protocol import Open, Torn, Write, Written
-from ...actors.errors import JobError, Refusal
+from ...actors.archivist.protocol import (
+    Commit,
+    Open,
+    OpenParts,
+    Task,
+    Torn,
+    Write,
+    WriteParts,
+    Written,
+)
+from ...actors.errors import JobError, Refusal, Refused
+from ...actors.state.drafts import draft_of
 from ..launch import Launch
 from ..plan import Plan
 from ..policy.commands import Save
@@ -20,12 +31,13 @@ from ..policy.resumption import Resumption, check_source, judge
 from ..records.folder import RunFolder
 from ..records.journal import Journal
 from .bookmarks import Bookmarks
+from .protocol import LoadParts, StoreParts
 from .snapshots import Snapshot, Snapshots
 
 _KEPT = 3
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
-Archivist = Callable[[Write | Open], Awaitable[Any]]
+Archivist = Callable[[Task], Awaitable[Any]]
 
 
 class Checkpoints:
@@ -35,6 +47,8 @@ class Checkpoints:
         self.last: dict[str, Any] | None = None
         """The step, path and time of the newest."""
         self.bookmarks = Bookmarks()
+        self.everywhere: Callable[[StoreParts | LoadParts], Awaitable[Torn | None]] = self._alone
+        """Has the hosts share the work on a checkpoint folder. Raises `JobError`."""
         self._folder = folder
         self._journal = journal
         self._snapshots = snapshots
@@ -53,21 +67,21 @@ class Checkpoints:
         return path if taken_s == snapshot.taken_s else None
 
     async def resume(
-        self, launch: Launch, plan: Plan, identity: dict[str, Any]
+        self, launch: Launch, plan: Plan, identity: dict[str, Any], only: Path | None = None
     ) -> Resumption | None:
         """Makes the newest whole checkpoint the current snapshot, or else the `--from` file."""
         if launch.fresh:
             self._folder.disown_relatives()
-        paths = [path for _, path in self._folder.reachable_checkpoints()]
+        paths = [only] if only else [path for _, path in self._folder.reachable_checkpoints()]
         from_source = launch.source is not None and not paths
         if paths:
             check_source(launch.source, identity, str(self._folder.path))
         if from_source:  # So that the same command, run again, continues and does not start over.
             identity["source"] = str(launch.source)
         for path in [launch.source] if from_source and launch.source else paths:
-            buffer = self._snapshots.spare_buffer()
             advance = from_source and launch.advance_scheduler
-            block = await self._archivist(Open(str(path), buffer.memory, advance))
+            step = launch.source_step if from_source else None
+            block = await self._open(path, plan, step, advance, must_be_ours=not from_source)
             if isinstance(block, Refusal):
                 raise JobError(f"cannot continue from {path}: {block.reason}")
             if isinstance(block, Torn):
@@ -76,11 +90,8 @@ class Checkpoints:
                 self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
                 self._torn.append(path)
                 continue
-            if not (block or from_source):
-                raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
-            found = judge(path, block, plan, launch.source_step if from_source else None)
+            found, snapshot = judge(path, block, plan, step), self._snapshots.current
             self.bookmarks.add(block.get("bookmarks", ()))
-            snapshot = self._snapshots.accept(buffer.number, found.position, found.plan.facts())
             if from_source:
                 self._imported = snapshot and snapshot.taken_s, path
             else:
@@ -93,6 +104,53 @@ class Checkpoints:
                 }
             return attrs.evolve(found, completed=found.completed and not from_source)
         return None
+
+    async def _open(
+        self, path: Path, plan: Plan, step: int | None, advance: bool, must_be_ours: bool
+    ) -> dict[str, Any] | Torn | Refusal:
+        """Makes it the current snapshot, if it returns its block."""
+        buffer = self._snapshots.take_spare()
+        block = await self._archivist(Open(str(path), buffer.memory, advance))
+        if not isinstance(block, dict):
+            return block  # type: ignore[no-any-return]
+        if must_be_ours and not block:
+            raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
+        found = judge(path, block, plan, step)
+        if not path.is_dir():
+            self._snapshots.adopt(Snapshot({0: buffer}, found.position, found.plan.facts()))
+            return block
+        count, about = block.get("parts", plan.ranks), (found.position, found.plan.facts(), advance)
+        order = LoadParts(uuid.uuid4().hex, str(path), [*range(count)], count, *about)
+        try:
+            return await self.everywhere(order) or block
+        except Refused as error:
+            return Refusal(str(error))
+
+    async def serve(self, order: StoreParts | LoadParts) -> Torn | None:
+        """This host's share of the work on a folder. What it reads is pending."""
+        if isinstance(order, StoreParts):
+            snapshot = self._snapshots.find(order.key)
+            held = snapshot.memories if snapshot else {}
+            if not held.keys() >= set(order.ranks):
+                raise Refused(Refusal("this host has only some of the shards; ask host 0"))
+            answer = await self._archivist(
+                WriteParts({r: held[r] for r in order.ranks}, order.draft)
+            )
+        else:
+            parts = {rank: self._snapshots.take_spare(rank) for rank in order.ranks}
+            snapshot = Snapshot(parts, order.position, order.facts, order.count, order.key)
+            task = OpenParts(order.path, snapshot.memories, order.count, order.advance_scheduler)
+            answer = await self._archivist(task)
+            self._snapshots.pending = None if answer else snapshot
+        if isinstance(answer, Refusal):
+            raise Refused(answer)
+        return answer  # type: ignore[no-any-return]
+
+    async def _alone(self, order: StoreParts | LoadParts) -> Torn | None:
+        torn = await self.serve(order)
+        if isinstance(order, LoadParts) and self._snapshots.pending:
+            self._snapshots.adopt(self._snapshots.pending)
+        return torn
 
     def refuse_if_unreadable(self) -> None:
         """For a run that has found nothing to continue from."""
@@ -137,8 +195,34 @@ class Checkpoints:
         self, snapshot: Snapshot, block: dict[str, Any], path: Path
     ) -> Written | Refusal:
         block = snapshot.facts | snapshot.position.to_block() | block
-        message = Write(snapshot.shared, str(path), block, self._last_finite)
+        if snapshot.count:
+            return await self._write_folder(snapshot, block | {"parts": snapshot.count}, path)
+        message = Write(snapshot.memories[0], str(path), block, self._last_finite)
         answer: Written | Refusal = await self._archivist(message)
+        return answer
+
+    async def _write_folder(
+        self, snapshot: Snapshot, block: dict[str, Any], path: Path
+    ) -> Written | Refusal:
+        draft = draft_of(path)
+        try:
+            if (
+                path.exists()
+                and not (path / ".metadata").exists()
+                and (path.is_file() or any(path.iterdir()))
+            ):
+                return Refusal("a sharded checkpoint is a folder, and something else has that name")
+            path.parent.mkdir(exist_ok=True)
+            draft.mkdir()
+            await self.everywhere(StoreParts(snapshot.key, str(draft), [*range(snapshot.count)]))
+            message = Commit(str(draft), str(path), block, self._last_finite)
+            answer: Written | Refusal = await self._archivist(message)
+        except JobError as error:
+            return Refusal(str(error))
+        except OSError as error:
+            return Refusal(error.strerror or str(error))
+        finally:
+            _remove([draft])
         return answer
 
     async def _copy(self, snapshot: Snapshot, order: Save, block: dict[str, Any]) -> Path | Refusal:
@@ -154,7 +238,10 @@ class Checkpoints:
         async with self._turn:
             if source := self.source_of(snapshot):
                 return source
-            is_there, path = self._folder.follow(), self._folder.checkpoint(step)
+            is_there, path = (
+                self._folder.follow(),
+                self._folder.checkpoint(step, bool(snapshot.count)),
+            )
             written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
             answer: Written | Refusal = Refusal("the run folder is gone, and cannot be made again")
             if is_there:
@@ -170,6 +257,7 @@ class Checkpoints:
         self.last = {"step": step, "path": str(path), "time": time.time()}
         self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
         self._note_finite(step, answer.not_finite)
+        _remove([self._folder.checkpoint(step, not snapshot.count)])
         files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
         _remove(file for at, file in files[_KEPT:] if at != self._last_finite)
         return path
@@ -182,7 +270,10 @@ class Checkpoints:
             more = f" and {len(not_finite) - 1} more" * (len(not_finite) > 1)
             kept = "no checkpoint has finite ones"
             if last is not None:
-                kept = f"the last finite ones stay in {self._folder.checkpoint(last)}"
+                file = dict(self._folder.checkpoint_files()).get(
+                    last, self._folder.checkpoint(last)
+                )
+                kept = f"the last finite ones stay in {file}"
             self._journal.warn(
                 f"the weights are not finite at step {step} ({not_finite[0]}{more}); {kept}"
             )
@@ -191,4 +282,7 @@ class Checkpoints:
 def _remove(files: Iterable[Path]) -> None:
     for file in files:
         with contextlib.suppress(OSError):
-            file.unlink()
+            if file.is_dir():  # So that half of one is never left under a checkpoint's name.
+                shutil.rmtree(file if file.suffix == ".partial" else file.rename(draft_of(file)))
+            else:
+                file.unlink()

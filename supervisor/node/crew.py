@@ -17,7 +17,14 @@ from ...actors.consumer.protocol import (
     Returned,
     TakeSnapshot,
 )
-from ...actors.coordinator.protocol import COORDINATOR, Agreed, Disband, Form, Snapshotted
+from ...actors.coordinator.protocol import (
+    COORDINATOR,
+    Agreed,
+    Disband,
+    Form,
+    SnapshotAsked,
+    Snapshotted,
+)
 from ...actors.errors import JobError, Kind
 from ...actors.hosts.protocol import Meeting
 from ...actors.ledger.protocol import Covered, Rewind, Rewound
@@ -82,7 +89,7 @@ class Crew:
         self.generation = provisions.generation
         self.position = self.assignment.position
         self.members: list[Member] = []
-        self.reused = 0
+        self.reused = self.parts = 0
         self.recovery_s: float | None = None
         self._context = context
         self._order = order
@@ -128,8 +135,11 @@ class Crew:
             self.coordinator.tell(
                 Covered(self.number, position.step, horizon, position.cursor.epoch)
             )
-            self._owed = dict.fromkeys(self._provisions.snapshots.writers, carried_s)
-            self.offer_spares()
+            self.owe_spares(carried_s)
+
+    def owe_spares(self, carried_s: float) -> None:
+        self._owed = dict.fromkeys(self.assignment.own_ranks if self.parts else [0], carried_s)
+        self.offer_spares()
 
     def offer_spares(self) -> None:
         snapshots = self._provisions.snapshots
@@ -138,9 +148,10 @@ class Crew:
                 member.child.tell(attrs.evolve(spare, carried_s=self._owed.pop(member.rank)))
 
     def ask_for_snapshot(self) -> None:
-        for member in self.members:
-            if member.rank in self._provisions.snapshots.writers:
-                member.child.tell(TakeSnapshot())
+        if self.parts > 1:  # They must all take it at the same boundary.
+            self.coordinator.tell(SnapshotAsked(self.number))
+        elif self.members:
+            self.members[0].child.tell(TakeSnapshot())
 
     def forget_rows(self, covered: Position) -> None:
         self._keep_rows(lambda step: (step, False) >= covered.order)
@@ -218,7 +229,8 @@ class Crew:
                 ledger=ledger,
                 coordinator=coordinator,
                 rendezvous=rendezvous,
-                snapshot=current.shared if current else None,
+                snapshot=current.memories if current else {},
+                parts=current.count if current else 0,
                 losses=provisions.losses,
                 rows=rows,
                 halt_on_entry=self._order.halt_on_entry,
@@ -227,7 +239,7 @@ class Crew:
                 await self._appoint(appointment)
             except JobError as error:
                 return self._fail(attrs.evolve(Failure.of(error), kind=_kind_of(error)))
-        self._owed = dict.fromkeys(provisions.snapshots.writers, 0.0)
+        self._owed = dict.fromkeys(self.assignment.own_ranks, 0.0)  # Any may turn out to need one.
         self.offer_spares()
         customers = Customers(
             [member.child for member in self.members],
@@ -263,7 +275,9 @@ class Crew:
             self.reused = sum(view.counts[state] for state in ("ready", "leased", "retained"))
 
     def _on_coordinator(self, message: Any) -> None:
-        if isinstance(message, Agreed):
+        if isinstance(message, Snapshotted):
+            self.parts = message.parts
+        elif isinstance(message, Agreed):
             self.position = message.position
             if not message.evaluation and self.position.step == self.assignment.position.step + 1:
                 self.note_segments()
@@ -282,6 +296,7 @@ class Crew:
                 self._context.journal.warn_once(text)
             case Entered():
                 self._entered.add(member.rank)
+                self.parts = message.parts
                 self.note_segments()
                 if self.entered:
                     self._setting_up.close()

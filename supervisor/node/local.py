@@ -5,6 +5,7 @@ any other host through the store.
 """
 
 import asyncio
+import contextlib
 import inspect
 import time
 from collections.abc import Callable, Coroutine
@@ -13,7 +14,7 @@ from typing import Any
 
 import attrs
 
-from ...actors.archivist.protocol import Open, Write
+from ...actors.archivist.protocol import Task
 from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import shared_memory
@@ -33,7 +34,15 @@ from ..policy.commands import (
     Save,
     Say,
 )
-from ..policy.events import Progressed, RankEntered, Saved, SaveFailed, SnapshotTaken, TermEvent
+from ..policy.events import (
+    PartsTaken,
+    Progressed,
+    RankEntered,
+    Saved,
+    SaveFailed,
+    SnapshotTaken,
+    TermEvent,
+)
 from ..records.chronicle import Chronicle
 from .archive import archive
 from .checkpoints import Checkpoints
@@ -42,9 +51,23 @@ from .context import Context
 from .costs import Costs
 from .crew import Crew, Provisions
 from .profile import localised, profile, with_checkpoints
-from .protocol import Begin, Convene, Network, Prepare, Prepared, Profile, Recall, Recalled, Stage
+from .protocol import (
+    Adopt,
+    Begin,
+    Convene,
+    LoadParts,
+    Network,
+    Pin,
+    Prepare,
+    Prepared,
+    Profile,
+    Recall,
+    Recalled,
+    Stage,
+    StoreParts,
+)
 from .retrying import unless_abandoned
-from .snapshots import Snapshots
+from .snapshots import Snapshot, Snapshots
 from .staging import Candidate, Deployment
 from .supplies import Supplies
 
@@ -77,6 +100,7 @@ class LocalNode:
         self._losses = shared_memory("losses")
         self._preparing: asyncio.Future[Child] | None = None
         self._ledger: Child | None = None
+        self._pins: dict[int, contextlib.ExitStack] = {}
         self._turn = asyncio.Lock()
 
     @property
@@ -158,6 +182,15 @@ class LocalNode:
                 self._keep(tag)
             case Save():
                 return self._save(order)
+            case StoreParts() | LoadParts():
+                return self.checkpoints.serve(order)
+            case Adopt():
+                self._adopt(order)
+            case Pin(number, key):
+                self._pins.pop(number, contextlib.ExitStack()).close()
+                if key:
+                    pin = self._pins[number] = contextlib.ExitStack()
+                    pin.enter_context(self.snapshots.pinned(self.snapshots.find(key)))
             case Prepare():
                 self._preparing = asyncio.ensure_future(self._prepare(order))
                 return self._prepared(self._preparing)
@@ -196,6 +229,9 @@ class LocalNode:
         self.supplies.on_kept(self.plan.outline, is_adopted)
 
     async def _recall(self) -> Recalled:
+        for step, path in self.context.folder.reachable_checkpoints()[:1]:
+            if path.is_dir():
+                return Recalled(str(path), {"step": step}, is_folder=True)
         launch = attrs.evolve(self.launch, source=None)
         found = await self.checkpoints.resume(launch, self.plan, self.identity)
         if found is None or self.snapshots.current is None:
@@ -228,7 +264,7 @@ class LocalNode:
         is_final = durable is not None and self.plan.schedule.is_final(durable.position)
         return self.checkpoints.save(attrs.evolve(order, completed=order.completed and is_final))
 
-    async def _archive(self, message: Write | Open) -> Any:
+    async def _archive(self, message: Task) -> Any:
         return await archive(self.context, self.codebook.adopted.deployment.generation, message)
 
     # Terms
@@ -245,8 +281,10 @@ class LocalNode:
             if not order.restore:
                 self.snapshots.clear()
             # New workers show `tenure check` a dataset that depends on its earlier calls.
-            renew = bool(self.launch.kill_after and self.costs.ended)
+            renew = order.renew or bool(self.launch.kill_after and self.costs.ended)
             deployment, position = self.codebook.current.deployment, self.snapshots.position
+            if order.renew:
+                self.supplies.current.cursor = position.cursor
             return await self.supplies.open(deployment, position, renew)
 
     async def _prepared(self, preparing: "asyncio.Future[Child]") -> Prepared:
@@ -270,6 +308,7 @@ class LocalNode:
             kill_after=tuple(n for n in self.launch.kill_after if n > order.highest_step),
         )
         code.rows = code.rows or {}
+        self.snapshots.begin_term()
         provisions = Provisions(
             *(code.deployment.generation, assignment, supply, self.supplies.collators, ledger),
             *(self.snapshots, self.supplies.timeouts, self._losses, code.rows),
@@ -300,12 +339,32 @@ class LocalNode:
             self.checkpoints.bookmarks.add(news.bookmarks)
             self._report(Progressed(crew.number, news.position, news.evaluation))
         elif isinstance(news, Snapshotted):
-            facts, is_durable = crew.assignment.facts, not self.codebook.is_on_trial
-            if self.snapshots.accept(news.buffer, news.position, facts, is_durable):
-                crew.forget_rows(news.position)
-                self.chronicle.throughput.on_snapshot(news.position.step)
-                self._report(SnapshotTaken(crew.number, news.position))
+            self._on_written(crew, news)
         else:
             if isinstance(news, RankEntered) and crew.entered:
                 self.chronicle.throughput.on_start(time.monotonic())
             self._report(news)
+
+    def _on_written(self, crew: Crew, news: Snapshotted) -> None:
+        position, writers = news.position, crew.assignment.own_ranks if news.parts else [0]
+        if parts := self.snapshots.collect(news.buffer, position, writers):
+            key = f"{crew.number}/{position.step}/{position.evaluated}"
+            self.snapshots.pending = Snapshot(
+                parts, position, crew.assignment.facts, news.parts, key
+            )
+            if news.parts and self.plan.nodes > 1:
+                self._report(PartsTaken(crew.number, key))
+            else:
+                self._adopt(Adopt(key, crew.number))
+
+    def _adopt(self, order: Adopt) -> None:
+        if (snapshot := self.snapshots.pending) is None or snapshot.key != order.key:
+            return
+        self.snapshots.adopt(snapshot, is_durable=not (order.term and self.codebook.is_on_trial))
+        if crew := self._crew_of(order.term or 0):
+            crew.forget_rows(snapshot.position)
+            self.chronicle.throughput.on_snapshot(snapshot.position.step)
+            if self.plan.node:
+                crew.owe_spares(order.carried_s)
+            else:
+                self._report(SnapshotTaken(crew.number, snapshot.position))

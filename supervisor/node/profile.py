@@ -38,6 +38,7 @@ def profile(deployment: Deployment) -> Profile:
         "number of steps": plan.schedule.total_steps if plan.outline.steps is not None else None,
         "number of epochs": plan.outline.epochs,
         "number of ranks": plan.outline.ranks,
+        "model_parallel setting": plan.outline.model_parallel,
         "microbatch": plan.outline.microbatch,
         "device": "CUDA" if plan.cuda else "the CPU",
     }

@@ -69,6 +69,8 @@ class Recalled:
     path: str = ""
     block: dict[str, Any] = attrs.Factory(dict)
     size_bytes: int = 0
+    is_folder: bool = False
+    """Then it has not been read, since every host must read its own parts."""
 
 
 @attrs.frozen
@@ -87,6 +89,8 @@ class Prepare:
     tag: str
     microbatch: int | None
     restore: bool
+    renew: bool = False
+    """The run has gone back further than the slots reach."""
 
 
 @attrs.frozen
@@ -101,3 +105,46 @@ class Convene:
     halt_on_entry: bool
     retained_steps: int
     """The fewest that any host's slots can hold."""
+
+
+# Sharded snapshots
+
+
+@attrs.frozen
+class Adopt:
+    """Every host has its parts of this snapshot, so it becomes the current one."""
+
+    key: str
+    term: int | None = None
+    """If that has just taken it."""
+    carried_s: float = 0.0
+
+
+@attrs.frozen
+class Pin:
+    """Keeps a snapshot until the same order comes with no key."""
+
+    number: int
+    key: str = ""
+
+
+@attrs.frozen
+class StoreParts:
+    """Asks a host to write these ranks' parts into a checkpoint's draft."""
+
+    key: str
+    draft: str
+    ranks: list[int]
+
+
+@attrs.frozen
+class LoadParts:
+    """Asks a host to read these ranks' parts of a checkpoint folder. It may answer `Torn`."""
+
+    key: str
+    path: str
+    ranks: list[int]
+    count: int
+    position: Position
+    facts: dict[str, Any]
+    advance_scheduler: bool = False

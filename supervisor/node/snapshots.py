@@ -1,7 +1,7 @@
 """The snapshot buffers.
 
-A snapshot is a set of parts, one from each rank that writes one, and is complete when all of them
-are there. Ranks that share their state need only rank 0's.
+A snapshot is a set of parts, one from each rank that writes one. Ranks that share their state need
+only rank 0's. Of a sharded snapshot a host holds its own ranks' parts, and its neighbour's.
 
 Invariant: a buffer is written only while it is its rank's spare. It becomes the spare again once
 its snapshot is neither the current one, nor the durable one, nor pinned.
@@ -36,21 +36,26 @@ class Snapshot:
     """By rank."""
     position: Position
     facts: dict[str, Any]
+    count: int = 0
+    """How many parts it has on all hosts. 0 if it is not sharded."""
+    key: str = ""
+    """What all hosts know a sharded one by."""
     taken_s: float = attrs.Factory(time.time)
 
     @property
-    def shared(self) -> Descriptor:
-        """Rank 0's part, which has the state that all ranks share."""
-        return self.parts[0].memory
+    def memories(self) -> dict[int, Descriptor]:
+        return {rank: buffer.memory for rank, buffer in self.parts.items()}
 
     @property
     def size_bytes(self) -> int:
-        return os.fstat(self.shared.fileno()).st_size
+        """Of the largest part."""
+        return max((os.fstat(each.fileno()).st_size for each in self.memories.values()), default=0)
 
 
 class Snapshots:
-    def __init__(self, writers: Collection[int] = (0,)) -> None:
-        self.writers = writers
+    def __init__(self) -> None:
+        self.pending: Snapshot | None = None
+        """A sharded one, until every host has its parts."""
         self.current: Snapshot | None = None
         self.durable: Snapshot | None = None
         """The newest that no rollback can undo."""
@@ -69,27 +74,43 @@ class Snapshots:
             self._spares[rank] = Buffer(next(self._numbers), shared_memory("snapshot"))
         return self._spares[rank]
 
+    def take_spare(self, rank: int = 0) -> Buffer:
+        """For a buffer that no consumer is to write."""
+        self.spare_buffer(rank)
+        return self._spares.pop(rank)
+
+    def find(self, key: str) -> Snapshot | None:
+        held = self.pending, self.current, self.durable, *self._pins
+        return next((each for each in held if each and each.key == key), None)
+
     def offer(self, rank: int) -> Spare | None:
         if len(self._pins) >= _MOST_PINNED:
             return None
         self._written.pop(rank, None)
         spare = self.spare_buffer(rank)
-        alive = spare.number, *([self.current.parts[rank].number] if self.current else [])
-        return Spare(spare.number, spare.memory, alive)
+        held = self.current.parts.get(rank) if self.current else None
+        return Spare(spare.number, spare.memory, (spare.number, *([held.number] if held else [])))
 
-    def accept(
-        self, number: int, position: Position, facts: dict[str, Any], is_durable: bool = True
-    ) -> Snapshot | None:
-        """Acknowledges what has been written to a spare. Returns the snapshot that it completes."""
+    def collect(
+        self, number: int, position: Position, writers: Collection[int]
+    ) -> dict[int, Buffer] | None:
+        """Notes what has been written to a spare. Returns the parts, once all are there."""
         rank = next((rank for rank, spare in self._spares.items() if spare.number == number), None)
         if rank is None:
             raise RuntimeError(f"a snapshot was written to buffer {number}, which is not a spare")
         self._written[rank] = position
-        if any(self._written.get(writer) != position for writer in self.writers):
+        if any(self._written.get(writer) != position for writer in writers):
             return None
         self._written.clear()
-        parts = {writer: self._spares.pop(writer) for writer in self.writers}
-        snapshot = Snapshot(parts, position, facts)
+        return {writer: self._spares.pop(writer) for writer in writers}
+
+    def begin_term(self) -> None:
+        """What the last one left unfinished is of no use."""
+        self.pending = None
+        self._written.clear()
+
+    def adopt(self, snapshot: Snapshot, is_durable: bool = True) -> Snapshot:
+        self.pending = None
         self._move(snapshot, snapshot if is_durable else self.durable)
         return snapshot
 
@@ -119,4 +140,5 @@ class Snapshots:
 
     def _recycle(self, snapshot: Snapshot | None) -> None:
         if snapshot and snapshot not in (self.current, self.durable, *self._pins):
-            self._spares = snapshot.parts | self._spares
+            wanted = self.current.parts if self.current else ()
+            self._spares = {r: b for r, b in snapshot.parts.items() if r in wanted} | self._spares

@@ -139,6 +139,7 @@ def _differences(old: Plan, new: Plan, wish: Wish) -> list[str]:
     def settings(plan: Plan) -> dict[str, object]:
         return {
             "ranks": plan.ranks,
+            "model_parallel": plan.outline.model_parallel,
             "microbatch": plan.microbatch,
             "steps": plan.schedule.total_steps,
             "epochs": plan.schedule.epochs,

@@ -98,6 +98,21 @@ class SnapshotTaken(TermEvent):
 
 
 @attrs.frozen
+class PartsTaken(TermEvent):
+    """One host's ranks have written theirs. The machine hears `SnapshotTaken` once all have."""
+
+    key: str
+
+
+@attrs.frozen
+class FellBack(TermEvent):
+    """The snapshot is lost, and this older one has taken its place."""
+
+    position: Position | None
+    message: str
+
+
+@attrs.frozen
 class Lingered(TermEvent):
     """A killed rank has not ended yet. All that the ranks said has been heard."""
 
@@ -173,8 +188,8 @@ class Saved:
 class SaveFailed:
     number: int
     reason: str
-    elsewhere: bool = False
-    """Another host has written it."""
+    is_final: bool = False
+    """Trying again is pointless: another host has written it, or some of it is lost."""
 
 
 @attrs.frozen

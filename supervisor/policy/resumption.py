@@ -68,7 +68,8 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
         raise JobError(f"cannot continue from {path}: {difference}; use --fresh to start again")
     if block["asked_microbatch"] == now["asked_microbatch"]:
         plan = attrs.evolve(plan, microbatch=block["microbatch"])
-    if (block["ranks"], block["microbatch"]) != (plan.ranks, plan.microbatch):
+    split = block["ranks"], block["microbatch"], block.get("model_parallel", 1)
+    if split != (plan.ranks, plan.microbatch, plan.outline.model_parallel):
         doubts.append("the batch is split differently")
     if not block.get("at_boundary", True):
         doubts.append("it was saved within a step or an evaluation")

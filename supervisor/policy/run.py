@@ -38,6 +38,7 @@ from .events import (
     ClientLeft,
     Event,
     Faulted,
+    FellBack,
     HostsChanged,
     Lingered,
     PauseAsked,
@@ -321,6 +322,10 @@ class RunMachine:
                 self._on_snapshot(term, position)
             case RankEntered() if term.entered and not was_entered:
                 self._on_entered(term, term.entered)
+            case FellBack(_, position, message):
+                self.snapshot = self.durable = position
+                self._out.say("fell_back", message, "red", step=position.step if position else 0)
+                term.abort()
             case Lingered() if self.durable and self.durable.step:
                 self._saving.in_background()
         if term.outcome:

@@ -106,7 +106,7 @@ class Saving:
         self.hold, self.result = None, f"; saved {path}{advice}"
 
     def _on_last_failed(self, event: SaveFailed) -> None:
-        if event.elsewhere or not self._hold_s or self._out.now_s >= self._until_s:
+        if event.is_final or not self._hold_s or self._out.now_s >= self._until_s:
             self.hold, self.result, self.unsaved = None, ", but that could not be saved", True
         elif not self.hold:
             self._until_s = self._out.now_s + self._hold_s

@@ -37,7 +37,7 @@ from .events import (
 from .failure import Failure, Sighting, blame_hang
 
 _BLAME_S = 0.5  # How long a connection error waits for the death that would explain it.
-_LEAVING_S = 1.0  # How long the other ranks have to halt, once rank 0's snapshot is there.
+_LEAVING_S = 1.0  # How long the other ranks have to halt, once the snapshot is there.
 
 
 class _Stage(enum.Enum):
@@ -162,10 +162,11 @@ class TermMachine:
             self._dissolve()
 
     def _is_saved(self) -> bool:
-        """Rank 0's snapshot may take any time. Within an evaluation it is there already."""
+        """A snapshot may take any time. Within an evaluation it is there already."""
         evaluating = self._schedule.evaluation_due(self.position)
         is_there = evaluating and self.entered is not None and self._snapshot == self.position
-        return is_there or 0 in self._halted or 0 in self._returned
+        writers = range(max(self.entered.parts if self.entered else 0, 1))
+        return is_there or {*self._halted, *self._returned}.issuperset(writers)
 
     def _wait(self, stage: _Stage, seconds: float) -> None:
         self._stage, self._deadline_s = stage, self._out.now_s + seconds

@@ -19,10 +19,18 @@ from ...actors.runtime.descriptors import Descriptor
 from .lock import Lock
 
 DEFAULT_PARENT = Path("runs")
-_OWN = ("run.json", "status.json", "events.jsonl*", "metrics*.jsonl", "reports.jsonl", "*.pt")
+_OWN = (
+    "run.json",
+    "status.json",
+    "events.jsonl*",
+    "metrics*.jsonl",
+    "reports.jsonl",
+    "*.pt",
+    "*.dcp",
+)
 _DIAL_S = 5
 _HOST_FOLDER = re.compile(r"node-\d+")
-_CHECKPOINT = re.compile(r"step-(\d{9,})\.pt")
+_CHECKPOINT = re.compile(r"step-(\d{9,})(\.pt)?")
 
 
 class _Inside:
@@ -156,12 +164,12 @@ class RunFolder:
     def recorded(self) -> dict[str, Any]:
         return read_json(self.record) or {}
 
-    def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:09d}.pt"
+    def checkpoint(self, step: int, is_sharded: bool = False) -> Path:
+        return self.checkpoints / f"step-{step:09d}{'' if is_sharded else '.pt'}"
 
     def checkpoint_files(self) -> list[tuple[int, Path]]:
         """(step, path), newest first."""
-        named = ((_CHECKPOINT.fullmatch(p.name), p) for p in self.checkpoints.glob("step-*.pt"))
+        named = ((_CHECKPOINT.fullmatch(p.name), p) for p in self.checkpoints.glob("step-*"))
         return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
 
     def host_folders(self) -> list["RunFolder"]:

@@ -9,7 +9,7 @@ import typer
 from ..actors.errors import JobError
 from ..supervisor.client import RequestFailed
 from ..supervisor.records.console import printable
-from . import check, operate, show, start, top
+from . import check, export, operate, show, start, top
 
 app = typer.Typer(
     help="Supervised PyTorch training that survives crashes and code changes.",
@@ -21,7 +21,7 @@ app = typer.Typer(
 for _command in (
     *(start.start, show.status, top.top, show.logs, show.stack, show.report),
     *(operate.replace, operate.workers, operate.pause, operate.resume, operate.checkpoint),
-    *(operate.stop, check.check, start.demo),
+    *(operate.stop, export.export, check.check, start.demo),
 ):
     app.command()(_command)
 app.command("list")(show.list_runs)

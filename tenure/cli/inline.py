@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..actors.archivist import actor as archivist
-from ..actors.archivist.protocol import Open, Write
+from ..actors.archivist.protocol import Task
 from ..actors.consumer.failure import describe
 from ..actors.consumer.inline import InlineBackend
 from ..actors.coordinator.protocol import Agreed
@@ -21,12 +21,13 @@ from ..actors.loop.protocol import Entered
 from ..actors.loop.run import Run
 from ..actors.phases import Phase
 from ..actors.schedule import Position
+from ..actors.state.parts import Alone, Parts
 from ..actors.template.actor import Threads, import_job
 from ..actors.template.protocol import Warned
 from ..supervisor.launch import Launch, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.node.checkpoints import Checkpoints
-from ..supervisor.node.snapshots import Snapshots
+from ..supervisor.node.snapshots import Snapshot, Snapshots
 from ..supervisor.plan import Plan, Sizing, make_plan, override
 from ..supervisor.policy.commands import Conclude, Dissolve, Log, Print, Save, Say, State
 from ..supervisor.policy.events import (
@@ -60,7 +61,7 @@ def run_inline(launch: Launch) -> int:
             job = import_job(launch.code)
         with _as_refusal("building the dataset"):
             datasets = Datasets(job, journal.warn_once)
-        outline = override(JobSummary.of(job), launch.overrides | {"ranks": 1})
+        outline = override(JobSummary.of(job), launch.overrides | {"ranks": 1, "model_parallel": 1})
         plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
         launch = start_afresh(launch, folder, journal) if launch.fresh else launch
         return _InlineDriver(folder, journal).run(launch, job, datasets, plan)
@@ -74,7 +75,7 @@ def _as_refusal(doing: str) -> Iterator[None]:
         raise Refused(refusal_of(error, doing)) from None
 
 
-async def _archive(message: Write | Open) -> Any:
+async def _archive(message: Task) -> Any:
     return archivist.serve(message)
 
 
@@ -105,7 +106,7 @@ class _InlineDriver:
         self._handle(Ticked())
         current, position = self._snapshots.current, self._snapshots.position
         assignment = plan.assignment(folder.path, identity["id"], "inline", position)
-        saved = current.shared if current else None
+        saved = Parts(current.memories, current.count, Alone()) if current else None
         self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
         ahead = plan.outline.batch_size * (2 if plan.lanes else 1)
         rules = plan.rules(Sizing(plan.least_slots, 0, ahead), position)
@@ -153,9 +154,10 @@ class _InlineDriver:
         is_due = (every and position.step % every == 0) or schedule.is_last(position)
         is_late = time.monotonic() - self._began_s > self._machine.checkpoint_due_s
         if (is_due or is_late) and not schedule.evaluation_due(position):
-            buffer = self._snapshots.spare_buffer()
+            buffer = self._snapshots.take_spare()
             self._backend.write_snapshot(buffer.memory)
-            self._snapshots.accept(buffer.number, position, self._plan.facts())
+            whole = Snapshot({0: buffer}, position, self._plan.facts(), self._backend.parts)
+            self._snapshots.adopt(whole)
             self._handle(SnapshotTaken(_TERM, position))
             self._handle(Ticked())
 

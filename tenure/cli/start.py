@@ -66,7 +66,7 @@ def start(
     if inline and cluster.nodes > 1:
         raise JobError("--inline is one process, so it cannot run on several hosts")
     source = None if cluster.node else source  # Host 0 reads it for all.
-    if source is not None and not source.is_file():
+    if source is not None and not (source.is_file() or (source / ".metadata").is_file()):
         raise JobError(f"there is no checkpoint file {source}")
     if inline and (hold or tui or detach or (ranks or 1) > 1):
         raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")

@@ -1,0 +1,57 @@
+"""`run.save`: the kept state as it is at this moment, written by the ranks themselves."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..errors import JobError
+from ..phases import Phase
+from ..runtime.descriptors import Descriptor, shared_memory
+from ..state import checkpoint, snapshot
+from ..state.drafts import draft_of
+from .backend import Backend
+from .step import Step
+
+_PATIENCE_S = 300.0
+
+
+def save(backend: Backend, step: Step | None, stem: Path) -> Path:
+    position, at_boundary = backend.position, backend.vitals.phase == Phase.AFTER_THE_LOOP
+    if step:
+        position = position.after(step.number, False, False, False, step._work.shape)
+    place = position.to_block() | {"evaluated": True, "stopping": False}
+    block = backend.assignment.facts | place | {"at_boundary": at_boundary}
+    if backend.parts or backend.is_split():
+        return _save_parts(backend, stem.with_name(f"{stem.name}.dcp"), block)
+    path = stem.with_name(f"{stem.name}.pt")
+    if backend.group.rank == 0:
+        checkpoint.write(path, _captured(backend, at_boundary), block)
+    return path
+
+
+def _captured(backend: Backend, at_boundary: bool) -> Descriptor:
+    buffer = snapshot.Buffer(shared_memory("saving"))
+    buffer.write(backend.kept.capture(at_boundary))
+    buffer.release()
+    return buffer.descriptor
+
+
+def _save_parts(backend: Backend, path: Path, block: dict[str, Any]) -> Path:
+    from ..state import folder  # Only sharded runs should wait for this import.
+
+    group, patience_s = backend.group, backend.assignment.policy.step_timeout
+    with backend.vitals.paused():
+        if not group.all_arrive(patience_s or _PATIENCE_S):
+            raise JobError("the state is sharded, so every rank must call run.save")
+    draft = draft_of(path)
+    if group.rank == 0:
+        for earlier in path.parent.glob(".*.dcp.*.partial"):  # A killed writer's.
+            shutil.rmtree(earlier)
+        draft.mkdir()
+    draft, path = map(Path, group.gather((draft, path))[0])
+    folder.write_parts(draft, {group.rank: _captured(backend, block["at_boundary"])})
+    group.sum(0)
+    if group.rank == 0:
+        folder.commit(draft, path, block | {"parts": group.ranks}, None)
+    group.sum(0)
+    return path

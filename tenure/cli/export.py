@@ -1,0 +1,44 @@
+"""`tenure export`: a run's kept state as one file of whole tensors."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..actors.errors import JobError
+from ..supervisor.client import connect
+from ..supervisor.records.console import printable
+from ..supervisor.records.folder import RunFolder
+from .options import RunDir
+
+
+def export(
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .pt or a .safetensors file.")],
+    run_dir: RunDir = None,
+    step: Annotated[int | None, typer.Option(metavar="N", help="That checkpoint.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only this.")] = None,
+) -> None:
+    """Write the kept state of a live or ended run to one file, with every tensor whole."""
+    from ..actors.state import exporting  # The other commands do without torch.
+
+    if out.is_dir() or not out.absolute().parent.is_dir():
+        raise JobError(f"{out} is a folder" if out.is_dir() else f"there is no folder {out.parent}")
+    source = _checkpoint(connect(run_dir), step)
+    step, left_out = exporting.export(source, out, name)
+    typer.echo(
+        printable(f"exported step {step} to {out}" + f", without {left_out}" * bool(left_out))
+    )
+
+
+def _checkpoint(client: Any, step: int | None) -> Path:
+    folder = RunFolder(client.dir)
+    if step is None and folder.is_live():
+        return Path(client.checkpoint().wait()["path"])
+    found = dict(reversed(folder.reachable_checkpoints()))
+    if not found:
+        raise JobError(f"{folder.path} has no checkpoint")
+    if step is not None and step not in found:
+        raise JobError(
+            f"there is no checkpoint of step {step}, only of {', '.join(map(str, found))}"
+        )
+    return found[max(found) if step is None else step]

@@ -1,0 +1,127 @@
+"""One model, under every kind of sharding: `-- KIND [name=value ...]`, as for `any_data`.
+
+On three ranks its layers' shards are equal, unequal, and in one case empty. A fault at step N
+strikes rank N modulo the ranks.
+"""
+
+import copy
+
+import torch
+from any_data import DROPOUT, IS_WEIGHTED, KIND, OPTIONS, buckets, note, strike
+from sharded_model import Model, Samples, loss_and_weight, optimizer_arguments
+from torch.distributed import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tenure
+
+RATE, EXTRAS = OPTIONS.pop("rate", 0.02), OPTIONS.pop("extras", "")
+WIDTH = OPTIONS.get("model_parallel", 2 * (KIND == "tensor"))
+
+
+def shard(model, ranks):
+    mesh, options = None, {}
+    if KIND.startswith("tensor"):
+        mesh = init_device_mesh("cpu", (ranks // WIDTH, WIDTH), mesh_dim_names=("data", "model"))
+        parallelize_module(
+            model, mesh["model"], {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        )
+        mesh = mesh["data"]
+    if KIND == "hybrid":
+        mesh = init_device_mesh("cpu", (2, ranks // 2), mesh_dim_names=("copies", "shards"))
+    if KIND == "mixed":
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    if KIND not in ("plain", "zero", "tensor"):
+        for part in (model.up, model.down, model):
+            fully_shard(part, mesh=mesh, **options)
+    return model
+
+
+def make_model(ranks):
+    if KIND != "mixed":
+        return shard(Model(DROPOUT), ranks)
+    with torch.device("meta"):
+        model = Model(DROPOUT)
+    shard(model, ranks).to_empty(device="cpu")
+    for own, whole in zip(model.parameters(), Model(0).parameters(), strict=True):
+        own.detach().copy_(distribute_tensor(whole.detach(), own.device_mesh, own.placements))
+    return model
+
+
+class Tripwire:
+    def __init__(self, run):
+        self.run = run
+
+    def state_dict(self):
+        hit(self.run, "snapshot", self.run.completed_steps)
+        return {}
+
+    def load_state_dict(self, state):
+        hit(self.run, "restore", 1)
+
+
+def hit(run, where, at):
+    if run.rank == at % run.ranks:
+        strike(where, at)
+
+
+def train(run):
+    model, seen = make_model(run.ranks), torch.zeros(())
+    net = run.parallel(model)
+    make = torch.optim.AdamW
+    if KIND == "zero":
+        make = lambda groups, **options: ZeroRedundancyOptimizer(
+            groups, torch.optim.AdamW, **options
+        )
+    optimizer = make(optimizer_arguments(model), lr=RATE)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    run.keep(model=model, optimizer=optimizer, scheduler=scheduler, wire=Tripwire(run))
+    if "own" in EXTRAS or "unmarked" in EXTRAS:
+        (run.keep_per_rank if "own" in EXTRAS else run.keep)(seen=seen)
+
+    def look(batch):
+        strike("group", int(batch["number"][0]))
+        return batch["number"].tolist(), loss_and_weight(model, batch, False)[0].item()
+
+    def evaluate(evaluation):
+        rows = evaluation.map(look)
+        run.log(held_out=sum(loss * len(numbers) for numbers, loss in rows) / evaluation.size)
+        if run.rank == 0:
+            note("evaluated", [number for numbers, _ in rows for number in numbers])
+        if "best" in EXTRAS and "best" not in run.state:
+            run.state["best"] = copy.deepcopy(model.state_dict())
+
+    for step in run.steps(evaluate):
+        optimizer.zero_grad()  # So that the snapshots have gradients too.
+        for batch in step.microbatches():
+            hit(run, "forward", step.number)
+            loss, weight = loss_and_weight(net, batch, IS_WEIGHTED)
+            loss.register_hook(lambda _, at=step.number: hit(run, "backward", at) and None)
+            step.backward(loss, weight=weight if IS_WEIGHTED else None)
+            run.log(numbers=batch["number"].sum())
+            seen += batch["number"].sum()
+            facts = step.number, step.epoch, step.ends_epoch, 0
+            note(f"seen-{run.rank}", [*facts, batch["number"].tolist()])
+        optimizer.step()
+        scheduler.step()
+        hit(run, "step", step.number)
+        if "save" in EXTRAS and step.number == 3:
+            note("saved", str(run.save("third")))
+    note(f"end-{run.rank}", [seen.item(), optimizer.param_groups[0]["lr"]])
+
+
+def job():
+    options = {"batch_size": 50, "shuffle": False, "workers": 1} | OPTIONS
+    if every := options.pop("evaluate", None):
+        options["evaluation"] = tenure.Evaluation(data=Samples(27), batch_size=4, every=every)
+    if "buckets" in EXTRAS:
+        options |= {"batch_sampler": buckets, "batch_size": None}
+    names = [
+        n for n in ("retries", "checkpoint_every", "snapshot_every", "step_timeout") if n in options
+    ]
+    policy = tenure.Policy(**{name: options.pop(name) for name in names})
+    return tenure.Job(
+        train=train, data=Samples(options.pop("length", 202)), policy=policy, **options
+    )
