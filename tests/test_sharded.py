@@ -10,7 +10,13 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from harness import Lab, read_lines, same_bits
 
-PHASES = "forward:kill:2:1,backward:raise:3:1,step:kill:4:1,group:kill:12:1,snapshot:kill:5:1,restore:kill:1:1"
+PHASES = ",".join(
+    f"{fault}:1"
+    for fault in (
+        *("forward:kill:2", "backward:raise:3", "step:kill:4"),
+        *("group:kill:12", "snapshot:kill:5", "restore:kill:1"),
+    )
+)
 
 
 @pytest.fixture
@@ -126,7 +132,7 @@ def test_a_folder_that_torch_wrote_starts_a_sharded_run(lab, by_name):
     assert_matches(whole(newest(lab))["state"], *plain_loop(in_order(4)))
 
 
-def test_state_that_differs_by_rank_and_a_lone_save_are_named(lab):
+def test_state_that_differs_by_rank_is_named(lab):
     start(lab, "plain", steps=4, ranks=2, extras="unmarked")
     (warning,) = warnings(lab)
     assert "the kept seen is not the same on all ranks" in warning and "keep_per_rank" in warning

@@ -64,8 +64,8 @@ class Folder:
         """What a checkpoint file of it would hold, and the per-rank names that this lacks."""
         contents = self._skeleton(0)
         kept, wholes = contents["kept"], dict[str, torch.Tensor]()
-        origin = kept.pop("origin")
-        values = {id(marker): self._start_whole(marker, wholes) for marker in kept["stored"]}
+        origin, stored = kept.pop("origin"), kept["stored"]
+        values = {id(marker): self._start_whole(marker, wholes) for marker in stored}
         for rank in range(self.block["parts"]):
             other = self._skeleton(rank) if rank else contents
             for marker in other["kept"]["stored"]:
@@ -78,7 +78,7 @@ class Folder:
         for name in origin["per_rank"]:
             for entry in (contents["state"], kept["changes"], kept["watched"], kept["frozen"]):
                 entry.pop(name, None)
-        if any(Cut(*marker["cut"]).is_partial for marker in kept["stored"] if "cut" in marker):
+        if any(Cut(*marker["cut"]).is_partial for marker in stored if "cut" in marker):
             for record in kept["changes"].values():  # Pending gradients, which are not summed yet.
                 record["gradients"] = {}
         del kept["stored"]

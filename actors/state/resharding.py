@@ -4,6 +4,7 @@ Under the same layout a rank needs only its own part. Under any other, the ranks
 parts together, and each copies what falls in its own pieces. Whole tensors count as one piece.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -166,8 +167,11 @@ class Resharding:
                 if target and is_piece and shard.cut.offsets not in filled[path]:
                     filled[path][shard.cut.offsets] = copy_overlap(target, shard)
             for name, numbers in wanted.items():
-                found = {n: s for n, s in entries["state"][name]["state"].items() if n in numbers}
-                self.states.setdefault(name, {}).update(map_leaves(found, _own_copy))
+                parameters = parameters_of(self._objects[name])
+                for number, state in entries["state"][name]["state"].items():
+                    if number in numbers:
+                        own = map_leaves(state, functools.partial(_own_copy, parameters[number]))
+                        self.states.setdefault(name, {})[number] = own
             reader.close()
         for path, target in lacking.items():
             if sum(filled[path].values()) != target.data.numel():
@@ -175,5 +179,9 @@ class Resharding:
                 raise JobError(f"the ranks' saved pieces of {name} do not make up a whole tensor")
 
 
-def _own_copy(leaf: Any) -> Any:
-    return leaf.clone() if torch.is_tensor(leaf) else leaf
+def _own_copy(parameter: torch.Tensor, leaf: Any) -> Any:
+    if not (isinstance(parameter, DTensor) and getattr(leaf, "shape", None) == parameter.shape):
+        return leaf.clone() if torch.is_tensor(leaf) else leaf
+    own = torch.empty_like(parameter.detach(), dtype=leaf.dtype)
+    copy_overlap(Shard(local(own), cut_of(own)), Shard(leaf, cut_of(leaf)))
+    return own

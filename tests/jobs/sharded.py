@@ -70,12 +70,10 @@ def hit(run, where, at):
 def train(run):
     model, seen = make_model(run.ranks), torch.zeros(())
     net = run.parallel(model)
-    make = torch.optim.AdamW
     if KIND == "zero":
-        make = lambda groups, **options: ZeroRedundancyOptimizer(
-            groups, torch.optim.AdamW, **options
-        )
-    optimizer = make(optimizer_arguments(model), lr=RATE)
+        optimizer = ZeroRedundancyOptimizer(optimizer_arguments(model), torch.optim.AdamW, lr=RATE)
+    else:
+        optimizer = torch.optim.AdamW(optimizer_arguments(model), lr=RATE)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     run.keep(model=model, optimizer=optimizer, scheduler=scheduler, wire=Tripwire(run))
     if "own" in EXTRAS or "unmarked" in EXTRAS:
@@ -107,7 +105,7 @@ def train(run):
         optimizer.step()
         scheduler.step()
         hit(run, "step", step.number)
-        if "save" in EXTRAS and step.number == 3:
+        if "save" in EXTRAS and step.number == 3 and not (run.rank and "alone" in EXTRAS):
             note("saved", str(run.save("third")))
     note(f"end-{run.rank}", [seen.item(), optimizer.param_groups[0]["lr"]])
 

@@ -1,0 +1,61 @@
+"""Sharded state on three hosts, which share host 0's disk for checkpoints."""
+
+import pytest
+from any_data_runs import arguments
+from cluster import Hosts
+from sharded_runs import JOB, assert_matches, in_order, newest, plain_loop, start, whole
+
+from harness import Lab, same_bits, wait_for
+
+pytestmark = pytest.mark.hosts
+
+
+def advance(hosts, steps=3):
+    step = hosts[0].until(lambda status: status["state"] == "running")["step"]
+    hosts[0].until(lambda status: status["step"] > step + steps)
+
+
+def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_disk(tmp_path):
+    options = {"dropout": 0.2, "microbatch": 8, "extras": "own", "evaluate": 7}
+    forever = arguments("fsdp", steps=10**6, **options)
+    with Hosts(tmp_path, 3) as hosts:
+        hosts.start_all(*forever, job=JOB)
+        advance(hosts)
+        hosts.kill(2)
+        hosts.start(2, *forever, job=JOB)
+        wait_for(lambda: hosts[0].events("recovered"))
+        assert not hosts[0].events("fell_back") and not list(tmp_path.glob("*/run/checkpoints/*"))
+        advance(hosts)
+        saved = hosts[1].client.checkpoint().wait(90)["step"]
+        advance(hosts)
+        for node in (1, 2):
+            hosts.kill(node)
+        for node in (1, 2):
+            hosts.start(node, *forever, job=JOB)
+        (event,) = wait_for(lambda: hosts[0].events("fell_back"))
+        assert event["step"] == saved and "hosts 1 and 2 were both lost" in event["message"]
+        advance(hosts)
+        hosts[0].client.pause().wait(90)
+        steps = hosts[0].client.status()["step"] + 20
+        hosts[0].client.replace(args=arguments("fsdp", steps=steps, **options)[1:]).wait(90)
+        hosts[0].client.resume()
+        hosts.finish()
+    with Lab(tmp_path / "calm") as calm:
+        start(calm, "fsdp", steps=steps, ranks=3, **options)
+    assert same_bits(whole(newest(hosts[0]))["state"], whole(newest(calm))["state"])
+    assert hosts[0].metrics()[:steps] == calm.metrics()[:steps]
+
+
+def test_hosts_reshard_what_other_ranks_saved_and_a_survivor_of_two_saves_all(tmp_path):
+    with Hosts(tmp_path, 2) as hosts:
+        start(hosts[0], "fsdp", steps=2, ranks=3)
+        hosts.start_all(*arguments("zero", steps=10**6), job=JOB)
+        advance(hosts)
+        hosts[0].client.replace(ranks=2, args=["fsdp", "steps=1000000"]).wait(90)
+        advance(hosts)
+        hosts.kill(0)
+        hosts[1].client.stop()
+        hosts[1].process.wait(90)
+    ended = whole(newest(hosts[1]))
+    assert ended["tenure"]["ranks"] == 4
+    assert_matches(ended["state"], *plain_loop(in_order(ended["tenure"]["step"])))
