@@ -37,8 +37,10 @@ properties: $(READY)
 chaos: $(READY)
 	$(BIN)/python tests/chaos.py
 	$(BIN)/python tests/chaos.py --nodes 3 --ranks 1 --faults 200
-	$(BIN)/python tests/chaos.py --streamed --faults 200
-	$(BIN)/python tests/chaos.py --streamed --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/chaos.py --kind streamed --faults 200
+	$(BIN)/python tests/chaos.py --kind streamed --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/chaos.py --kind sharded --faults 200
+	$(BIN)/python tests/chaos.py --kind sharded --nodes 3 --ranks 1 --faults 100
 
 lint: $(READY)
 	$(BIN)/ruff check .

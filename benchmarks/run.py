@@ -15,6 +15,7 @@ from blurs import blurs
 from driving import Command, Figures, python, results, running, tenure, torchrun
 from feeding import PEERS, feed, remote, resume
 from hosts import hosts
+from sharding import lora, sharded_recovery, sharded_snapshots
 from workloads import write_files
 
 from tenure import connect
@@ -112,6 +113,7 @@ MEASURES: dict[str, Callable[[Figures], None]] = {
     "recovery2": lambda figures: recovery(2, figures),
     **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
     **{measure.__name__: measure for measure in (augmentation, blurs, hosts)},
+    **{measure.__name__: measure for measure in (sharded_snapshots, sharded_recovery, lora)},
 }
 
 

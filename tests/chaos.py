@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 from cluster import Hosts
+from sharded_runs import newest, whole
 
 import tenure
 from harness import JOBS, gone, same_bits, wait_for
@@ -123,18 +124,17 @@ def catches(pid, number):
     return int(mask, 16) >> (number - 1) & 1
 
 
-def soak(path, ranks, faults, seed, nodes=1, streamed=False):
+def soak(path, ranks, faults, seed, nodes=1, kind="plain"):
     """Raises unless a run with this many faults ends as a clean one does."""
-    kind = ["streamed"] * streamed
     # Hosts own whole lanes, so a stream's steps depend on how many hosts there are.
-    clean_nodes = nodes if streamed else 1
+    clean_nodes = nodes if kind == "streamed" else 1
     with (
         Hosts(path, nodes, "--ranks", ranks) as hosts,
         Hosts(path / "clean", clean_nodes, "--ranks", ranks * nodes // clean_nodes) as clean_hosts,
     ):
 
         def start(node):
-            hosts.start(node, "--", 10**9, PAUSE_S, *kind, job=JOB)
+            hosts.start(node, "--", 10**9, PAUSE_S, kind, job=JOB)
 
         for node in range(nodes):
             start(node)
@@ -144,19 +144,20 @@ def soak(path, ranks, faults, seed, nodes=1, streamed=False):
         storm.run(faults)
         rough.client.pause().wait(90)
         steps = rough.client.status()["step"] + 10
-        rough.client.replace(args=[str(steps), str(PAUSE_S), *kind]).wait(90)
+        rough.client.replace(args=[str(steps), str(PAUSE_S), kind]).wait(90)
         rough.client.resume()
         hosts.finish()
         wait_for(lambda: not any(lab.processes() for lab in hosts.labs), 5)
-        clean_hosts.start_all("--", steps, 0, *kind, job=JOB)
+        clean_hosts.start_all("--", steps, 0, kind, job=JOB)
         clean_hosts.finish()
         clean = clean_hosts[0]
         assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]
         assert rough.metrics() == clean.metrics(), "the committed samples differ"
-        for lab in hosts.labs:
+        assert not any(lab.events("substituted", "fell_back") for lab in hosts.labs)
+        for lab in hosts.labs[: 1 if kind == "sharded" else None]:
+            *_, last = map(whole, sorted(lab.dir.glob("checkpoints/step-*")))  # None is torn.
             for key in ("state", "run_state"):
-                assert same_bits(lab.checkpoint()[key], clean.checkpoint()[key]), f"{key} differs"
-            assert not lab.events("substituted")
+                assert same_bits(last[key], whole(newest(clean))[key]), f"{key} differs"
     return storm, steps
 
 
@@ -166,14 +167,14 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 3], help="on each host")
     parser.add_argument("--nodes", type=int, default=1)
-    parser.add_argument("--streamed", action="store_true", help="train on a stream in lanes")
+    parser.add_argument("--kind", choices=["plain", "streamed", "sharded"], default="plain")
     options = parser.parse_args()
     for ranks in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
         print(f"{ranks} rank(s), seed {options.seed}, in {folder}", flush=True)
         with open(folder / "output", "w") as output, contextlib.redirect_stdout(output):
             storm, steps = soak(
-                folder, ranks, options.faults, options.seed, options.nodes, options.streamed
+                folder, ranks, options.faults, options.seed, options.nodes, options.kind
             )
         print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
         print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))

@@ -131,28 +131,6 @@ def test_training_outside_the_loop_is_warned_of_and_a_warm_up_is_not(tmp_path):
         assert lab.tenure("start", "job.py", "--fresh", "--", 50).stdout.count("unprotected") == 1
 
 
-@pytest.mark.parametrize(
-    ("before", "kind"),
-    [
-        (
-            "from torch.distributed.fsdp import fully_shard; "
-            "fully_shard(model, mesh=torch.distributed.init_device_mesh('cpu', (2,)))",
-            "FSDPModule",
-        ),
-        (
-            "from torch.distributed.optim import ZeroRedundancyOptimizer as Zero; "
-            "optimizer = Zero(model.parameters(), torch.optim.Adam)",
-            "ZeroRedundancyOptimizer",
-        ),
-    ],
-    ids=["fully_shard", "ZeRO"],
-)
-def test_sharded_state_is_refused_before_any_step(tmp_path, before, kind):
-    with Lab(tmp_path) as lab:
-        said = lab.tenure("start", lab.write(job(before)), "--ranks", 2, "--", "plain", expect=2)
-    assert f"has sharded state ({kind})" in said.stdout
-
-
 def test_checkpoints_that_cannot_be_read_are_never_lost(tmp_path):
     source = job(
         "run.state.setdefault('stats', Stats())",

@@ -3,13 +3,18 @@
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from any_data_runs import arguments, fired, warnings
 from jobs.sharded_model import Model
 from sharded_runs import JOB, assert_matches, in_order, newest, plain_loop, start, whole
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from harness import Lab, read_lines, same_bits
+import tenure
+from harness import ROOT, Lab, read_lines, same_bits
+from tenure.actors.state.folder import write_parts
+from tenure.actors.state.opening import Folder
 
+FIXTURE = ROOT / "tests" / "fixtures" / "version-3"
 PHASES = ",".join(
     f"{fault}:1"
     for fault in (
@@ -73,6 +78,15 @@ def test_any_split_gives_a_plain_loops_result_and_counts_no_sample_twice(lab, ki
     assert lab.metrics()[-2]["numbers"] == 200.5  # What ranks made of borrowed batches is left out.
 
 
+def test_a_batch_sampler_whose_lists_do_not_go_round_gives_a_plain_loops_result(lab):
+    start(
+        lab, "fsdp", epochs=1, ranks=3, microbatches=4, drop_last=False, extras="buckets", length=31
+    )
+    lists = list(read_lines(lab.path / "lists")[0])
+    batches = [[n for each in lists[at : at + 4] for n in each] for at in range(0, len(lists), 4)]
+    assert_matches(whole(newest(lab))["state"], *plain_loop(batches))
+
+
 def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_sharding(lab):
     start(lab, "plain", steps=1, extras="own")
     assert newest(lab).suffix == ".pt" and whole(newest(lab))["tenure"]["format"] == 1
@@ -94,7 +108,7 @@ def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_shardi
 
 
 def test_torch_reads_our_checkpoints_and_saves_and_we_export_them(lab):
-    start(lab, "fsdp", steps=4, ranks=3, extras="save+own", checkpoint_every=2)
+    start(lab, "fsdp", steps=4, ranks=3, extras="save+own+dcp", checkpoint_every=2)
     dcp_to_torch_save(newest(lab), lab.path / "theirs.pt")
     theirs = torch.load(lab.path / "theirs.pt", weights_only=True)
     said = lab.tenure("export", "ours.pt").stdout
@@ -115,21 +129,34 @@ def test_torch_reads_our_checkpoints_and_saves_and_we_export_them(lab):
     output = start(lab, "fsdp", steps=4, ranks=2, rate=0.04)
     assert "which is torn" in output and "continuing from step 2" in output
     assert read_lines(lab.path / "end-0")[-1][1] == pytest.approx(0.04 * 0.9**4)
+    start(lab, "fsdp", "--fresh", "--from", "theirs", "--from-step", 4, steps=6, ranks=2)
+    assert_matches(whole(newest(lab))["state"], *plain_loop(in_order(6)))
 
 
-@pytest.mark.parametrize("by_name", [True, False])
-def test_a_folder_that_torch_wrote_starts_a_sharded_run(lab, by_name):
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_folder_with_a_plain_optimizers_state_starts_a_run_under_zero(lab):
     model, optimizer, scheduler = plain_loop(in_order(2))
-    states = get_optimizer_state_dict(model, optimizer) if by_name else optimizer.state_dict()
-    state = {"model": model.state_dict(), "optimizer": states, "scheduler": scheduler.state_dict()}
-    dcp.save({"app": state} if by_name else state, checkpoint_id=lab.path / "theirs", no_dist=True)
-    start(
-        lab, "fsdp" if by_name else "zero", "--from", "theirs", "--from-step", 2, steps=4, ranks=2
-    )
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    dcp.save({k: v.state_dict() for k, v in state.items()}, checkpoint_id=lab.path / "theirs")
+    start(lab, "zero", "--from", "theirs", "--from-step", 2, "--inline", steps=4)
     assert_matches(whole(newest(lab))["state"], *plain_loop(in_order(4)))
+
+
+def test_a_folder_of_format_3_opens_whole_and_in_parts():
+    assert_matches(whole(FIXTURE)["state"], *plain_loop(in_order(2)))
+    parts = [Folder(FIXTURE).part(rank, 3, False).entries["state"] for rank in range(3)]
+    assert [len(part["model"]["head.weight"].data) for part in parts] == [1, 1, 0]
+    assert len({part["seen"].item() for part in parts}) == 3
+
+
+def test_a_host_that_does_not_see_the_draft_says_what_the_disks_must_be(tmp_path):
+    with pytest.raises(tenure.JobError, match="a disk that all hosts share"):
+        write_parts(tmp_path / "elsewhere" / ".step-1.draft.partial", {})
+
+
+def test_a_save_on_one_rank_alone_is_an_error_and_not_a_hang(lab):
+    output = start(lab, "fsdp", steps=4, ranks=2, extras="save+alone", step_timeout=2, expect=1)
+    assert "every rank must call run.save" in output
 
 
 def test_state_that_differs_by_rank_is_named(lab):
@@ -141,3 +168,9 @@ def test_state_that_differs_by_rank_is_named(lab):
 def test_check_works_on_a_sharded_job(lab):
     said = lab.tenure("check", JOB, *arguments("fsdp", steps=9, ranks=2, extras="own")).stdout
     assert "ok: the same samples and the same state" in said
+
+
+def test_the_example_learns(lab):
+    lab.tenure("start", ROOT / "examples" / "sharded_lm.py", "--steps", 8)
+    first, *_, last = lab.metrics()
+    assert last["held_out_loss"] < first["loss"] - 1 and not warnings(lab)

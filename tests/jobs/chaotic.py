@@ -1,4 +1,4 @@
-"""The soak's job: `-- STEPS PAUSE_S [streamed]`. SIGUSR2 makes a consumer or a worker raise.
+"""The soak's job: `-- STEPS PAUSE_S KIND`. SIGUSR2 makes a consumer or a worker raise.
 
 The pauses give the faults time to land in steps, evaluations and snapshots alike.
 """
@@ -78,6 +78,11 @@ def train(run):
     norm = torch.nn.Unflatten(1, (3, 3)), torch.nn.BatchNorm1d(3), torch.nn.Flatten()
     layers = torch.nn.Linear(6, 9), *norm, torch.nn.Dropout(0.3)
     model = torch.nn.Sequential(*layers, torch.nn.Linear(9, 4))
+    if "sharded" in sys.argv:
+        from torch.distributed.fsdp import fully_shard
+
+        for part in (model[0], model):
+            fully_shard(part)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.99, patience=1)
     run.keep(model=model, slow=Slow(), optimizer=optimizer, plateau=plateau)

@@ -7,9 +7,11 @@ strikes rank N modulo the ranks.
 import copy
 
 import torch
+import torch.distributed.checkpoint as dcp
 from any_data import DROPOUT, IS_WEIGHTED, KIND, OPTIONS, buckets, note, strike
 from sharded_model import Model, Samples, loss_and_weight, optimizer_arguments
 from torch.distributed import init_device_mesh
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import distribute_tensor
@@ -107,6 +109,9 @@ def train(run):
         hit(run, "step", step.number)
         if "save" in EXTRAS and step.number == 3 and not (run.rank and "alone" in EXTRAS):
             note("saved", str(run.save("third")))
+    if "dcp" in EXTRAS:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.save({"app": state | {"scheduler": scheduler.state_dict()}}, checkpoint_id="theirs")
     note(f"end-{run.rank}", [seen.item(), optimizer.param_groups[0]["lr"]])
 
 
@@ -115,6 +120,7 @@ def job():
     if every := options.pop("evaluate", None):
         options["evaluation"] = tenure.Evaluation(data=Samples(27), batch_size=4, every=every)
     if "buckets" in EXTRAS:
+        note("lists", list(buckets(0, range(options["length"]))))
         options |= {"batch_sampler": buckets, "batch_size": None}
     names = [
         n for n in ("retries", "checkpoint_every", "snapshot_every", "step_timeout") if n in options

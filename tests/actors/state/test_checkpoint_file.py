@@ -75,8 +75,8 @@ def test_a_file_whose_checksums_match_is_never_called_torn(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(JobError, match="format version 3"):
-        checkpoint.read(write(tmp_path / "a.pt", {"format": 3}))
+    with pytest.raises(JobError, match="format version 4"):
+        checkpoint.read(write(tmp_path / "a.pt", {"format": 4}))
 
 
 def test_a_pickled_model_is_refused(tmp_path):

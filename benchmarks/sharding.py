@@ -1,0 +1,54 @@
+"""Sharded state beside `torch.distributed.checkpoint` under torchrun, and frozen weights."""
+
+import random
+import sys
+import time
+
+from driving import HERE, Command, Figures, free_port, results, running, tenure
+
+
+def _torchrun(ranks: int, megabytes: int, mode: str) -> Command:
+    return lambda scratch: [
+        *(
+            "env",
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=0",
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+        ),
+        *(f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"),
+        *("--max-restarts=1000", str(HERE / "sharded_job.py"), str(megabytes), mode, str(scratch)),
+    ]
+
+
+def _ours(ranks: int, megabytes: int, mode: str) -> Command:
+    start = tenure("sharded_job.py", "--ranks", ranks, args=(megabytes, mode))
+    return lambda scratch: ["env", "OMP_NUM_THREADS=1", *start(scratch)]  # As torchrun has it.
+
+
+def sharded_snapshots(figures: Figures) -> None:
+    for ranks in (1, 2, 4):
+        pause_s, cpu_s, mebibytes = results(_ours(ranks, 1000, "pause"))
+        figures["1 GB sharded, a rank's CPU for a snapshot, s"][f"{ranks} rank(s)"].append(cpu_s)
+        figures["1 GB sharded, a rank's buffer, MiB"][f"{ranks} rank(s)"].append(mebibytes)
+        if ranks == 2:
+            row = figures["1 GB on 2 ranks, pause, s"]
+            row["Tenure"].append(pause_s)
+            row["async_save"] += results(_torchrun(2, 1000, "pause"))
+
+
+def sharded_recovery(figures: Figures) -> None:
+    row = figures["SIGKILL to next new step, 50 MB on 2 ranks, s"]
+    for name, command, kills in (("Tenure", _ours, 10), ("torchrun", _torchrun, 2)):
+        with running(command(2, 50, "train")) as run:
+            run.until(lambda step: step.step > 3)
+            for _ in range(kills):
+                time.sleep(random.uniform(1, 1.3))
+                row[name].append(run.kill_rank_0())
+
+
+def lora(figures: Figures) -> None:
+    with running(tenure("lora_job.py", args=(60,))) as run:
+        figures["LoRA, time between steps, %"]["Tenure"] += run.result()
+        (file,) = run.dir.glob("checkpoints/*")
+        figures["LoRA, checkpoint, MB"]["Tenure"].append(file.stat().st_size / 1e6)
