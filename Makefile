@@ -40,7 +40,7 @@ chaos: $(READY)
 	$(BIN)/python tests/chaos.py --kind streamed --faults 200
 	$(BIN)/python tests/chaos.py --kind streamed --nodes 3 --ranks 1 --faults 100
 	$(BIN)/python tests/chaos.py --kind sharded --faults 200
-	$(BIN)/python tests/chaos.py --kind sharded --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/chaos.py --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
 
 lint: $(READY)
 	$(BIN)/ruff check .

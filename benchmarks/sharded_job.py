@@ -81,7 +81,7 @@ def job() -> object:
         batch_size=parts.BATCH_SIZE,
         steps=PAUSES if is_pause else 10**9,
         workers=2,
-        policy=tenure.Policy(snapshot_every=1 if is_pause else None),
+        policy=tenure.Policy(snapshot_every=1),
     )
 
 

@@ -1,5 +1,6 @@
 """Sharded state beside `torch.distributed.checkpoint` under torchrun, and frozen weights."""
 
+import itertools
 import random
 import sys
 import time
@@ -38,12 +39,13 @@ def sharded_snapshots(figures: Figures) -> None:
 
 
 def sharded_recovery(figures: Figures) -> None:
-    row = figures["SIGKILL to next new step, 50 MB on 2 ranks, s"]
-    for name, command, kills in (("Tenure", _ours, 10), ("torchrun", _torchrun, 2)):
-        with running(command(2, 50, "train")) as run:
+    contenders = ("Tenure", _ours, 10), ("torchrun", _torchrun, 2)
+    for megabytes, (name, command, kills) in itertools.product((13, 50), contenders):
+        row = figures[f"SIGKILL to next new step, {megabytes} MB on 2 ranks, s"]
+        with running(command(2, megabytes, "train")) as run:
             run.until(lambda step: step.step > 3)
             for _ in range(kills):
-                time.sleep(random.uniform(1, 1.3))
+                time.sleep(random.uniform(0.5, 0.8))
                 row[name].append(run.kill_rank_0())
 
 

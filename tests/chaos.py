@@ -127,7 +127,7 @@ def catches(pid, number):
 def soak(path, ranks, faults, seed, nodes=1, kind="plain"):
     """Raises unless a run with this many faults ends as a clean one does."""
     # Hosts own whole lanes, so a stream's steps depend on how many hosts there are.
-    clean_nodes = nodes if kind == "streamed" else 1
+    clean_nodes = nodes if "streamed" in kind else 1
     with (
         Hosts(path, nodes, "--ranks", ranks) as hosts,
         Hosts(path / "clean", clean_nodes, "--ranks", ranks * nodes // clean_nodes) as clean_hosts,
@@ -154,7 +154,7 @@ def soak(path, ranks, faults, seed, nodes=1, kind="plain"):
         assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]
         assert rough.metrics() == clean.metrics(), "the committed samples differ"
         assert not any(lab.events("substituted", "fell_back") for lab in hosts.labs)
-        for lab in hosts.labs[: 1 if kind == "sharded" else None]:
+        for lab in hosts.labs[: 1 if "sharded" in kind else None]:
             *_, last = map(whole, sorted(lab.dir.glob("checkpoints/step-*")))  # None is torn.
             for key in ("state", "run_state"):
                 assert same_bits(last[key], whole(newest(clean))[key]), f"{key} differs"
@@ -167,7 +167,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 3], help="on each host")
     parser.add_argument("--nodes", type=int, default=1)
-    parser.add_argument("--kind", choices=["plain", "streamed", "sharded"], default="plain")
+    parser.add_argument(
+        "--kind", choices=["plain", "streamed", "sharded", "streamed+sharded"], default="plain"
+    )
     options = parser.parse_args()
     for ranks in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))

@@ -49,7 +49,7 @@ class Backend(abc.ABC):
         self.rows: dict[RowKey, bytes] = {}
         self._warned: set[str] = set()
         leaves_out = not assignment.policy.checkpoint_frozen
-        saved = snapshot or Parts({}, 1, group)
+        saved = snapshot or Parts({}, 0, group)
         self.kept = Kept(assignment.generation, group.device, saved, self.warn, leaves_out)
         self.parts = 0
         """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""

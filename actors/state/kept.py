@@ -46,7 +46,7 @@ class Kept:
         self._leaves_out_frozen = leaves_out_frozen
         self._frozen: frozen.Constructed = {}
         self._parts = (
-            saved if isinstance(saved, Parts) else Parts({0: saved} if saved else {}, 1, Alone())
+            saved if isinstance(saved, Parts) else Parts({0: saved} if saved else {}, 0, Alone())
         )
         self._saved = saved = self._parts.base()
         self._reader = Reader(saved, device) if saved else None
@@ -130,7 +130,7 @@ class Kept:
         self._live = {key: part for each in self._changes.values() for key, part in each.parts()}
         self.addresses = {id(part): address for address, part in reversed(self._live.items())}
         reader, saved, self._reader, self._saved = self._reader, self._saved, None, None
-        parts, self._parts = self._parts, Parts({}, 1, Alone())
+        parts, self._parts = self._parts, Parts({}, 0, Alone())
         if reader is None or saved is None:
             self._note_frozen({}, {})
             self._watched = finite.watch(self.objects, {})

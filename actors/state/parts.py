@@ -32,7 +32,8 @@ class Alone:
 
 class Parts:
     def __init__(self, held: dict[int, Descriptor], count: int, peers: Peers) -> None:
-        self.count = max(count, 1)
+        """A `count` of 0 stands for one part that holds for all ranks, and that every host has."""
+        self.count, self._is_everywhere = max(count, 1), not count
         self.peers = peers
         self._held = held
 
@@ -43,7 +44,7 @@ class Parts:
 
     def base(self) -> Descriptor | None:
         """The rank's own, or else rank 0's. Only that last is a collective."""
-        if self.count == 1:
+        if self._is_everywhere:
             return self._held.get(0)
         return self._held[self.peers.rank] if self.are_ours else self._fetch(0)
 

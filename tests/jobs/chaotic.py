@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 import tenure
 
 STEPS, PAUSE_S = int(sys.argv[1]), float(sys.argv[2])
-IS_STREAMED = "streamed" in sys.argv
+IS_STREAMED = "streamed" in sys.argv[3]
 LANES = (190, 111, 0, 7, 33, 21)  # On one host an epoch's last step has two items.
 HELD_OUT_LANES = (18, 0, 8, 11)
 
@@ -78,7 +78,7 @@ def train(run):
     norm = torch.nn.Unflatten(1, (3, 3)), torch.nn.BatchNorm1d(3), torch.nn.Flatten()
     layers = torch.nn.Linear(6, 9), *norm, torch.nn.Dropout(0.3)
     model = torch.nn.Sequential(*layers, torch.nn.Linear(9, 4))
-    if "sharded" in sys.argv:
+    if "sharded" in sys.argv[3]:
         from torch.distributed.fsdp import fully_shard
 
         for part in (model[0], model):

@@ -1,5 +1,7 @@
 """Sharded state on three hosts, which share host 0's disk for checkpoints."""
 
+import shutil
+
 import pytest
 from any_data_runs import arguments
 from cluster import Hosts
@@ -19,12 +21,14 @@ def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_d
     options = {"dropout": 0.2, "microbatch": 8, "extras": "own", "evaluate": 7}
     forever = arguments("fsdp", steps=10**6, **options)
     with Hosts(tmp_path, 3) as hosts:
+        start(hosts[0], "fsdp", steps=1, **options)  # One part, which host 2 will not hold.
+        shutil.copytree(hosts[0].dir, tmp_path / "calm" / "run")
         hosts.start_all(*forever, job=JOB)
         advance(hosts)
         hosts.kill(2)
         hosts.start(2, *forever, job=JOB)
         wait_for(lambda: hosts[0].events("recovered"))
-        assert not hosts[0].events("fell_back") and not list(tmp_path.glob("*/run/checkpoints/*"))
+        assert not hosts[0].events("fell_back") and len(hosts[0].events("checkpoint")) == 1
         advance(hosts)
         saved = hosts[1].client.checkpoint().wait(90)["step"]
         advance(hosts)
