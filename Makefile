@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-fast test-cuda test-slurm test-compat properties chaos lint bench
+.PHONY: demo test test-fast test-slow test-cuda test-slurm test-compat properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -13,7 +13,10 @@ demo: $(READY)
 	$(BIN)/tenure demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not slurm"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-fast: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not real and not slurm"

@@ -7,14 +7,16 @@ import time
 import psutil
 from driving import Command, Figures, python, results, running, tenure
 
-_USUAL = ("DataLoader", "SPDL", "SPDL, shared memory")
+_USUAL = ("DataLoader", "SPDL")
 _ALL = (*_USUAL, "StatefulDataLoader", "Grain", "DataLoader(num_workers=0)")
 PEERS = {
-    **dict.fromkeys(("volumes", "images", "jpegs", "stalls"), _ALL),
-    "tokens": (*_ALL, "Zephon"),
-    **dict.fromkeys(("read", "written", "tokenizer"), _USUAL),
-    **dict.fromkeys(("arrow", "ragged"), (*_USUAL, "Zephon")),
-    **dict.fromkeys(("shards", "stateful"), ("DataLoader", "StatefulDataLoader")),
+    **dict.fromkeys(("volumes", "images"), (*_ALL, "SPDL, shared memory")),
+    "tokens": (*_ALL, "SPDL, shared memory", "Zephon"),
+    **dict.fromkeys(("jpegs", "stalls"), _ALL),
+    **dict.fromkeys(("read", "written", "tokenizer", "ragged"), _USUAL),
+    "arrow": (*_USUAL, "Zephon"),
+    "shards": ("DataLoader",),
+    "stateful": ("StatefulDataLoader",),
 }
 
 

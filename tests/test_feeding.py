@@ -36,6 +36,7 @@ def test_a_lent_batch_is_the_users_own_across_kills_and_many_turns_of_the_ring(l
     assert bool(read_lines(lab.path / "kept")[0]) == (habit == "keep")
 
 
+@pytest.mark.slow
 def test_a_loop_that_keeps_thousands_of_batches_soon_gets_copies_and_none_changes(lab):
     start(lab, "large", steps=2050, slots=80, habit="hoard", fault="step:kill:20:1")
     assert fired(lab) == {"step-20": 1} and read_lines(lab.path / "kept")[0] >= 2000
@@ -110,6 +111,7 @@ def test_threads_give_the_same_samples_and_a_hang_among_them_is_named(lab, tmp_p
     assert lab.metrics() == inline_metrics(tmp_path, "remote", steps=30)
 
 
+@pytest.mark.slow
 def test_a_dataset_that_draws_is_loaded_one_by_one_with_a_warning(lab, tmp_path):
     start(lab, "remote", steps=12, threads=8, habit="draw")
     assert "draws random numbers" in "".join(warnings(lab))

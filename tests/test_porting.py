@@ -149,6 +149,7 @@ def test_the_ported_job_ends_with_the_weights_of_the_ddp_script(lab):
     torch.testing.assert_close(final(lab)["model"], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_all_the_diffs_together_train_as_a_plain_loop_does_and_survive_a_kill(lab, killed):
     source = edited_job(
         "Comparing the two",
@@ -171,6 +172,7 @@ def test_all_the_diffs_together_train_as_a_plain_loop_does_and_survive_a_kill(la
     assert state["scaler"]["_growth_tracker"] == 48  # The scaler made every update.
 
 
+@pytest.mark.slow
 def test_the_ported_job_ends_with_the_weights_of_the_accelerate_script(lab):
     script, job = sides(*blocks("diff", "An Accelerate loop"))
     command = [sys.executable, lab.write(script, "accelerated.py")]

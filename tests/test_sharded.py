@@ -39,7 +39,7 @@ def seen(lab):
     [
         ("mixed", {"ranks": 3, "extras": "own+best"}),
         ("zero", {"ranks": 3}),
-        ("tensor+fsdp", {"ranks": 4, "model_parallel": 2}),
+        pytest.param("tensor+fsdp", {"ranks": 4, "model_parallel": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_faults_in_every_phase_and_a_stop_leave_the_bits_of_a_clean_run(
@@ -63,7 +63,7 @@ def test_faults_in_every_phase_and_a_stop_leave_the_bits_of_a_clean_run(
     ("kind", "options"),
     [
         ("fsdp", {"ranks": 3, "microbatch": 8, "weighted": True}),
-        ("hybrid", {"ranks": 4, "microbatch": 4}),
+        pytest.param("hybrid", {"ranks": 4, "microbatch": 4}, marks=pytest.mark.slow),
         ("tensor", {"ranks": 4, "model_parallel": 2, "microbatch": 8, "weighted": True}),
     ],
 )
@@ -154,6 +154,7 @@ def test_a_host_that_does_not_see_the_draft_says_what_the_disks_must_be(tmp_path
         write_parts(tmp_path / "elsewhere" / ".step-1.draft.partial", {})
 
 
+@pytest.mark.slow
 def test_a_save_on_one_rank_alone_is_an_error_and_not_a_hang(lab):
     output = start(lab, "fsdp", steps=4, ranks=2, extras="save+alone", step_timeout=2, expect=1)
     assert "every rank must call run.save" in output
@@ -165,11 +166,13 @@ def test_state_that_differs_by_rank_is_named(lab):
     assert "the kept seen is not the same on all ranks" in warning and "keep_per_rank" in warning
 
 
+@pytest.mark.slow
 def test_check_works_on_a_sharded_job(lab):
     said = lab.tenure("check", JOB, *arguments("fsdp", steps=9, ranks=2, extras="own")).stdout
     assert "ok: the same samples and the same state" in said
 
 
+@pytest.mark.slow
 def test_the_example_learns(lab):
     lab.tenure("start", ROOT / "examples" / "sharded_lm.py", "--steps", 8)
     first, *_, last = lab.metrics()

@@ -20,7 +20,9 @@ def state(lab):
     return lab.checkpoint()["state"]
 
 
-@pytest.mark.parametrize("kind", ["split", "packed", "hugging_face", "web_dataset"])
+@pytest.mark.parametrize(
+    "kind", ["split", pytest.param("packed", marks=pytest.mark.slow), "hugging_face", "web_dataset"]
+)
 def test_kills_and_two_stops_change_no_item_and_no_bit(kind, lab, tmp_path):
     write_shards(tmp_path / "shards")
     calm = finished(tmp_path / "calm", kind, workers=1, **TWICE)

@@ -104,6 +104,8 @@ class Snapshotter:
             self._buffers[spare.buffer] = snapshot.Buffer(spare.memory)
         self._vitals.begin(Clock.STEP, position.step)  # This runs the user's code, which may hang.
         state = self._kept.capture()
+        if self._stream and state.frozen:  # Their checksums would wait for the GPU, with no clock.
+            torch.cuda.current_stream().synchronize()
         self._vitals.rest()
         buffer = self._buffers[spare.buffer]
         targets, sources = buffer.lay_out(state)

@@ -227,18 +227,20 @@ class Group:
         dist.recv_object_list(received, rank, self._control)
         return received[0]
 
-    def all_arrive(self, patience_s: float) -> bool:
-        """A barrier that is no collective, so that a rank may wait in it alone."""
+    def arrive(self) -> Callable[[float], bool]:
+        """A barrier that a rank may wait in alone. Returns the wait, which takes its time limit."""
         if self.ranks == 1:
-            return True
+            return lambda patience_s: True
         key = f"arrived-{next(self._meetings)}"
         if self._store.add(key, 1) == self.ranks:
             self._store.set(f"all-{key}", "")
-        try:
-            self._store.wait([f"all-{key}"], datetime.timedelta(seconds=patience_s))
-        except RuntimeError:
-            return False
-        return True
+
+        def have_all_come(patience_s: float) -> bool:
+            with contextlib.suppress(RuntimeError):
+                self._store.wait([f"all-{key}"], datetime.timedelta(seconds=patience_s))
+            return self._store.check([f"all-{key}"])
+
+        return have_all_come
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.ranks

@@ -39,10 +39,16 @@ def _captured(backend: Backend, at_boundary: bool) -> Descriptor:
 def _save_parts(backend: Backend, path: Path, block: dict[str, Any]) -> Path:
     from ..state import folder  # Only sharded runs should wait for this import.
 
-    group, patience_s = backend.group, backend.assignment.policy.step_timeout
+    group, patience_s = backend.group, backend.assignment.policy.step_timeout or _PATIENCE_S
     with backend.vitals.paused():
-        if not group.all_arrive(patience_s or _PATIENCE_S):
-            raise JobError("the state is sharded, so every rank must call run.save")
+        have_all_come, rule = (
+            group.arrive(),
+            "the state is sharded, so every rank must call run.save",
+        )
+        if not have_all_come(patience_s / 20):
+            backend.warn(f"rank {group.rank} waits for the others: {rule}")
+        if not have_all_come(patience_s):
+            raise JobError(rule)
     draft = draft_of(path)
     if group.rank == 0:
         for earlier in path.parent.glob(".*.dcp.*.partial"):  # A killed writer's.

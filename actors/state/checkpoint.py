@@ -23,8 +23,9 @@ from ..runtime.descriptors import Descriptor
 from ..runtime.errors import Fault
 from . import finite, frozen
 from .encoding import Encoder, decode
+from .reader import Reader
 from .regions import Place
-from .snapshot import Reader, State
+from .snapshot import State
 
 FORMAT = 3
 _PUBLIC = ("state", "run_state", "constructed")

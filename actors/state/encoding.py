@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .reader import Reader
 from .references import Reference, replace
 from .regions import Place
-from .snapshot import Reader
 
 _PICKLE, _LINKED = "__pickle__", "__linked__"
 _ATOMS = (str, float, bool, complex, type(None), torch.dtype, torch.device, torch.Size)

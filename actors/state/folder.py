@@ -29,10 +29,10 @@ from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from . import checkpoint, finite, frozen, shards
 from .drafts import token_of
+from .reader import Reader
 from .references import replace
 from .regions import Place
 from .shards import Shard
-from .snapshot import Reader
 
 STORED = "__stored__"
 BLOCK = "tenure"

@@ -12,13 +12,16 @@ from . import changes, finite, frozen, hyperparameters, zero
 from .objects import check_keepable, is_fsdp, is_like, is_sharded, parameters_of, state_of, unwrap
 from .parts import Alone, Parts
 from .proof import Proof
+from .reader import Reader
 from .references import Address, replace
 from .regions import Place, is_leaf
 from .resharding import Resharding
 from .restoration import Restoration
 from .restoring import Restoring, fill_in_place
 from .shards import local, paths_of
-from .snapshot import Pickled, Reader, State
+from .snapshot import Pickled, State
+
+_COMPARED_FROM_BYTES = 1 << 16  # A smaller frozen weight is quicker to copy.
 
 
 class Kept:
@@ -109,7 +112,8 @@ class Kept:
         addresses, by_value = self.addresses, self._carried.keys()
         if by_value:
             addresses = {key: at for key, at in addresses.items() if at[0] not in by_value}
-        still = {Place.of(local(each).detach()) for *_, each in frozen.parameters(self.objects)}
+        pieces = (local(each).detach() for *_, each in frozen.parameters(self.objects))
+        still = {Place.of(piece) for piece in pieces if piece.nbytes >= _COMPARED_FROM_BYTES}
         return State(entries, addresses, frozen=still)
 
     def on_loop_ended(self) -> None:

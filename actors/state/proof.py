@@ -7,9 +7,10 @@ from ..errors import JobError
 from ..runtime.descriptors import shared_memory
 from ..runtime.errors import Fault
 from ..template.code import importer
+from .reader import Reader
 from .references import Address
 from .regions import is_leaf
-from .snapshot import Buffer, Reader, State
+from .snapshot import Buffer, State
 
 _TRUSTED = ("builtins", "collections", "numpy", "tenure", "torch")
 

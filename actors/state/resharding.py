@@ -18,9 +18,10 @@ from ..errors import JobError
 from . import zero
 from .objects import fit_keys, is_like, parameters_of, state_of
 from .parts import Parts
+from .reader import Reader
 from .references import Address
 from .shards import Path, Shard, copy_overlap, cut_of, local, paths_of, placements_of, walk
-from .snapshot import Reader, in_form
+from .snapshot import in_form
 
 
 class Resharding:

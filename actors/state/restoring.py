@@ -12,9 +12,10 @@ from ..errors import JobError
 from . import hyperparameters
 from .changes import Changes
 from .objects import fit_keys, is_like, load, state_of
+from .reader import Reader
 from .regions import Place, is_leaf
 from .restoration import Restoration
-from .snapshot import Pickled, Reader, State
+from .snapshot import Pickled, State
 
 
 def fill_in_place(objects: Mapping[str, Any], preview: Reader, reader: Reader) -> None:

@@ -4,7 +4,7 @@ A snapshot is a set of parts, one from each rank that writes one. Ranks that sha
 only rank 0's. Of a sharded snapshot a host holds its own ranks' parts, and its neighbour's.
 
 Invariant: a buffer is written only while it is its rank's spare. It becomes the spare again once
-its snapshot is neither the current one, nor the durable one, nor pinned.
+its snapshot is not pending, current, durable or pinned.
 """
 
 import contextlib
@@ -72,6 +72,8 @@ class Snapshots:
     def spare_buffer(self, rank: int = 0) -> Buffer:
         if rank not in self._spares:
             self._spares[rank] = Buffer(next(self._numbers), shared_memory("snapshot"))
+        if any(each.parts.get(rank) is self._spares[rank] for each in self._held()):
+            raise RuntimeError(f"the spare buffer of rank {rank} holds a snapshot that is needed")
         return self._spares[rank]
 
     def take_spare(self, rank: int = 0) -> Buffer:
@@ -80,8 +82,7 @@ class Snapshots:
         return self._spares.pop(rank)
 
     def find(self, key: str) -> Snapshot | None:
-        held = self.pending, self.current, self.durable, *self._pins
-        return next((each for each in held if each and each.key == key), None)
+        return next((each for each in self._held() if each.key == key), None)
 
     def offer(self, rank: int) -> Spare | None:
         if len(self._pins) >= _MOST_PINNED:
@@ -138,7 +139,10 @@ class Snapshots:
         for snapshot in before:
             self._recycle(snapshot)
 
+    def _held(self) -> list[Snapshot]:
+        return list(filter(None, (self.pending, self.current, self.durable, *self._pins)))
+
     def _recycle(self, snapshot: Snapshot | None) -> None:
-        if snapshot and snapshot not in (self.current, self.durable, *self._pins):
+        if snapshot and snapshot not in self._held():
             wanted = self.current.parts if self.current else ()
             self._spares = {r: b for r, b in snapshot.parts.items() if r in wanted} | self._spares

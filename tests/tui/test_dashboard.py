@@ -133,6 +133,7 @@ def test_once_prints_a_frame_without_torch_or_escape_codes(lab):
     assert " torch\n" not in output
 
 
+@pytest.mark.slow
 def test_it_waits_out_a_silent_run_shows_its_end_and_finds_it_again(tmp_path):
     async def script(pilot):
         await see(pilot, "RUNNING")

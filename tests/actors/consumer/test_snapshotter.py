@@ -15,6 +15,7 @@ from tenure.actors.runtime.vitals import Vitals
 from tenure.actors.schedule import Position
 from tenure.actors.state import snapshot
 from tenure.actors.state.kept import Kept
+from tenure.actors.state.reader import Reader
 
 
 class LateStream:
@@ -87,7 +88,7 @@ class Loop:
 
     def saved(self):
         self.snapshotter.settle(wait=True)
-        return dict(snapshot.Reader(self.spare.memory)["state"]["model"])
+        return dict(Reader(self.spare.memory)["state"]["model"])
 
 
 @pytest.fixture(params=["mock", pytest.param("cuda", marks=pytest.mark.cuda)])

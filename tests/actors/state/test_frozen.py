@@ -8,7 +8,8 @@ import tenure
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.state import frozen
 from tenure.actors.state.kept import Kept
-from tenure.actors.state.snapshot import Buffer, Reader, copy
+from tenure.actors.state.reader import Reader
+from tenure.actors.state.snapshot import Buffer, copy
 
 
 def entered(saved=None, code="code", seed=0, leaves_out=False):
@@ -40,12 +41,12 @@ WRITES = {
 def test_a_frozen_weight_is_copied_only_if_it_has_changed_in_whatever_way(write):
     model, kept = entered()
     buffers = [Buffer(shared_memory("snapshot")) for _ in range(2)]
-    assert [copied_items(each, kept) for each in buffers * 2] == [90304, 90304, 4, 4]
+    assert [copied_items(each, kept) for each in buffers * 2] == [90304, 90304, 304, 304]
     before = model[0].weight.clone()
     for change in (write, lambda weight: weight.data.copy_(before)):
         change(model[0].weight)
         for buffer in buffers:
-            assert copied_items(buffer, kept) == 90004
+            assert copied_items(buffer, kept) == 90304
             assert Reader(buffer.descriptor)["state"]["model"]["0.weight"].equal(model[0].weight)
 
 

@@ -180,6 +180,7 @@ def launch_both(lab, command_and_env):
     return outputs
 
 
+@pytest.mark.slow
 def test_torchrun_and_srun_share_one_run_folder_which_one_host_can_continue(tmp_path):
     with Lab(tmp_path / "shared") as lab, Lab(tmp_path / "one") as one, reserved_port() as port:
         start = lab.argv("start", edit(lab, PACE_S=0))

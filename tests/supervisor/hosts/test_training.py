@@ -80,6 +80,7 @@ def test_several_ranks_on_each_host_with_uneven_shares_and_the_fewest_slots(tmp_
         assert collections.Counter(loads[0] + loads[1]) == collections.Counter(notes(one, "loads"))
 
 
+@pytest.mark.slow
 def test_any_actor_on_any_host_may_die(tmp_path):
     def break_new_ground():
         """A replay would not do: failures are in a row until the highest step is passed."""
@@ -167,6 +168,7 @@ def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_p
         assert all("already completed" in output for output in hosts.finish())
 
 
+@pytest.mark.slow
 def test_only_host_0_needs_the_from_file_and_a_host_lost_in_the_search_ends_the_start(tmp_path):
     source = max(on_one_host(tmp_path, 2, 7).dir.glob("checkpoints/*.pt"))
     expected = on_one_host(tmp_path / "longer", 2, 20).checkpoint()
@@ -229,7 +231,7 @@ def test_a_slow_disk_on_one_host_holds_neither_the_run_nor_a_pile_of_snapshots(t
         held = set()
         for descriptor in Path(f"/proc/{hosts[1].process.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
-                if "tenure-snapshot" in os.readlink(descriptor):
+                if "tenure-snapshot" in os.readlink(descriptor) and descriptor.stat().st_size:
                     held.add(descriptor.stat().st_ino)
         assert 1 <= len(held) <= 3
         (hosts[1].path / "open-disk").touch()
