@@ -16,7 +16,7 @@ from ...actors.schedule import Position
 from ..node.checkpoints import UNREADABLE_CURE
 from ..node.local import LocalNode
 from ..node.profile import code_of, difference, edited, portable, profile
-from ..node.protocol import Begin, Profile, Recall, Recalled, Stage
+from ..node.protocol import Begin, Holding, Inventory, Profile, Recall, Recalled, Stage
 from ..policy.commands import Say, State
 from ..policy.events import Wish
 from ..policy.failure import HostLost
@@ -223,4 +223,6 @@ class Admission:
     async def _begin(self, host: RemoteNode, order: Begin) -> None:
         with contextlib.suppress(HostLost):
             await host.ask(order)
+            holding: Holding = await host.ask(Inventory())
+            host.parts = {key: set(ranks) for key, ranks in holding.parts.items()}
             host.admitted = True

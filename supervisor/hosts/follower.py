@@ -13,7 +13,7 @@ from ..limits import LIMITS
 from ..node.context import Context
 from ..node.local import LocalNode
 from ..node.profile import portable
-from ..node.protocol import Convene
+from ..node.protocol import Convene, Holding, Inventory
 from ..policy.commands import Conclude, Dissolve, Look, Outbox, Print, Save, Say, State
 from ..policy.events import Faulted, Progressed, SaveFailed, Starved, TermEvent
 from ..policy.failure import Failure, HostLost
@@ -212,6 +212,8 @@ class Follower:
             case _ if self._ending:
                 await context.until(lambda: self._has_left)
                 raise JobError("it has ended")
+            case Inventory():
+                return Holding({s.key: list(s.parts) for s in node.snapshots.held() if s.count})
             case Swap():
                 meeting = self._contact.meeting(f"couriers-{letter.group}")
                 await self._dock.handle(letter, meeting, None)

@@ -16,6 +16,8 @@ from ..node.protocol import (
     Adopt,
     Begin,
     Convene,
+    Holding,
+    Inventory,
     LoadParts,
     Pin,
     Prepare,
@@ -187,7 +189,7 @@ class Swap:
 CODEC = Codec(
     *(Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End),
     *(Relayed, Left, Outcome, Deliver, Swap),
-    *(Adopt, Pin, StoreParts, LoadParts, Torn, PartsTaken),
+    *(Adopt, Inventory, Holding, Pin, StoreParts, LoadParts, Torn, PartsTaken),
     *(Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene),
     *(Keep, Look, Dissolve, Conclude, Save, Say),
     *(RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Lingered),

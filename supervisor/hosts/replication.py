@@ -130,8 +130,8 @@ class Replication:
                 for host in hosts:
                     host.snapshot = None
             elif snapshot.count:
-                if await self._spread(hosts, snapshot):
-                    self._membership.tell(Adopt(snapshot.key))
+                await self._spread(hosts, snapshot)
+                self._membership.tell(Adopt(snapshot.key))  # A host may have missed it.
             elif any(host.snapshot != self._key(snapshot) for host in hosts):
                 with self._snapshots.pinned(snapshot):
                     await self._send(hosts, snapshot)
@@ -168,20 +168,18 @@ class Replication:
         others = {host.node: host.parts.get(snapshot.key, ()) for host in self._membership.hosts}
         return {0: snapshot.parts, **others}
 
-    async def _spread(self, hosts: list[RemoteNode], snapshot: Snapshot) -> bool:
-        """Returns whether any host lacked something."""
+    async def _spread(self, hosts: list[RemoteNode], snapshot: Snapshot) -> None:
         self.sources(snapshot)
         nodes, count, key = self._membership.nodes, snapshot.count, snapshot.key
         moves = partners.moves(self._holdings(snapshot), count, nodes)
         if not moves and all(key in host.parts for host in hosts):
-            return False
+            return
         about = key, moves, 2 * snapshot.size_bytes * -(-count // nodes), snapshot.position
         await self._deliver(hosts, lambda n: Swap(n, *about, snapshot.facts, count), snapshot)
         for host in hosts:
             held = host.parts.setdefault(key, set())
             held.update(rank for rank, _, to in moves if to == host.node)
             host.snapshot = None
-        return True
 
     async def level_if_possible(self) -> None:
         with contextlib.suppress(JobError):  # The next term will say what is wrong.

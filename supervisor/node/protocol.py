@@ -121,6 +121,17 @@ class Adopt:
 
 
 @attrs.frozen
+class Inventory:
+    """Asks a host for `Holding`. One that had only lost touch still has its parts."""
+
+
+@attrs.frozen
+class Holding:
+    parts: dict[str, list[int]]
+    """Their ranks, by the snapshot's key."""
+
+
+@attrs.frozen
 class Pin:
     """Keeps a snapshot until the same order comes with no key."""
 

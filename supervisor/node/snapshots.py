@@ -72,7 +72,7 @@ class Snapshots:
     def spare_buffer(self, rank: int = 0) -> Buffer:
         if rank not in self._spares:
             self._spares[rank] = Buffer(next(self._numbers), shared_memory("snapshot"))
-        if any(each.parts.get(rank) is self._spares[rank] for each in self._held()):
+        if any(each.parts.get(rank) is self._spares[rank] for each in self.held()):
             raise RuntimeError(f"the spare buffer of rank {rank} holds a snapshot that is needed")
         return self._spares[rank]
 
@@ -82,7 +82,7 @@ class Snapshots:
         return self._spares.pop(rank)
 
     def find(self, key: str) -> Snapshot | None:
-        return next((each for each in self._held() if each.key == key), None)
+        return next((each for each in self.held() if each.key == key), None)
 
     def offer(self, rank: int) -> Spare | None:
         if len(self._pins) >= _MOST_PINNED:
@@ -139,10 +139,10 @@ class Snapshots:
         for snapshot in before:
             self._recycle(snapshot)
 
-    def _held(self) -> list[Snapshot]:
+    def held(self) -> list[Snapshot]:
         return list(filter(None, (self.pending, self.current, self.durable, *self._pins)))
 
     def _recycle(self, snapshot: Snapshot | None) -> None:
-        if snapshot and snapshot not in self._held():
+        if snapshot and snapshot not in self.held():
             wanted = self.current.parts if self.current else ()
             self._spares = {r: b for r, b in snapshot.parts.items() if r in wanted} | self._spares

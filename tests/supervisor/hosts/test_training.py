@@ -140,7 +140,7 @@ def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twic
         assert same_state(hosts[2].checkpoint(), one.checkpoint())
 
 
-@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_path, lost):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
