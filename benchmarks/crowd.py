@@ -19,7 +19,7 @@ from tenure.actors.hosts.codec import Codec
 from tenure.actors.hosts.protocol import ENVOY, Attach, Listen, Meeting
 from tenure.actors.runtime.descriptors import pipe
 from tenure.actors.runtime.nursery import Nursery
-from tenure.actors.schedule import Position
+from tenure.actors.schedule import Position, Schedule
 
 RANKS, VOTES = 8, 8000
 CODEC = Codec(Finished, Ready)
@@ -58,10 +58,10 @@ async def main() -> None:
     envoy.begin(ENVOY, lambda message: None)
     await envoy.ask(Listen(meeting, "leader", serve=True))
     host = [psutil.Process(child.pid) for child in (coordinator, envoy)]
-    figures = [round_trip_s(meeting)]
+    figures, endless = [round_trip_s(meeting)], Schedule(batch_size=1, total_steps=None)
     for term, nodes in enumerate(map(int, sys.argv[1:]), 1):
         (near, far), steps = pipe(), VOTES // nodes
-        coordinator.tell(Form(term, Position(), pipe()[0], (), 0, nodes * RANKS, far))
+        coordinator.tell(Form(term, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far))
         await envoy.ask(Attach(term, near, tuple(f"host-{node}" for node in range(nodes))))
         before_s = sum(sum(process.cpu_times()[:2]) for process in host)
         await asyncio.to_thread(vote, meeting, term, nodes, steps)
