@@ -13,6 +13,8 @@ PANELS = {
     "tokens, samples/s": "512 tokens, samples/s",
     "jpegs, samples/s": "JPEG decoding, samples/s",
     "stalls, samples/s": "2% stalls, samples/s",
+    "arrow, samples/s": "Arrow rows, samples/s",
+    "ragged, samples/s": "Ragged samples, samples/s",
 }
 
 if __name__ == "__main__":
@@ -24,7 +26,7 @@ if __name__ == "__main__":
     }
     titles = PANELS | {"recovery": "SIGKILL to a new step, s (less is better)"}
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none"})
-    _, grid = plt.subplots(3, 2, figsize=(9, 5.5), layout="constrained")
+    _, grid = plt.subplots(4, 2, figsize=(9, 7.5), layout="constrained")
     for axes, (measure, title) in zip(grid.flat, titles.items(), strict=True):
         row = figures[measure]
         medians = [statistics.median(values) for values in row.values()]

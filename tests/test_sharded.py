@@ -87,6 +87,7 @@ def test_a_batch_sampler_whose_lists_do_not_go_round_gives_a_plain_loops_result(
     assert_matches(whole(newest(lab))["state"], *plain_loop(batches))
 
 
+@pytest.mark.slow
 def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_sharding(lab):
     start(lab, "plain", steps=1, extras="own")
     assert newest(lab).suffix == ".pt" and whole(newest(lab))["tenure"]["format"] == 1

@@ -103,6 +103,7 @@ def test_a_failing_lane_is_restarted_and_then_named(how, lab):
     assert [number for step in steps(lab) for number in step.numbers] == list(range(54))
 
 
+@pytest.mark.slow
 def test_a_stream_that_changes_is_said_to_be_no_longer_exact(lab):
     start(lab, "drifting", steps=2)
     assert not warnings(lab)

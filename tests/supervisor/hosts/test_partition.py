@@ -39,6 +39,7 @@ def namespaces():
         yield names
 
 
+@pytest.mark.slow
 def test_a_partition_lets_neither_side_commit_and_the_run_survives_it(tmp_path, namespaces):
     def cable(state):
         ip("-n", namespaces[1], "link", "set", "cable", state)

@@ -108,6 +108,7 @@ def test_any_actor_on_any_host_may_die(tmp_path):
         assert all(same_state(lab.checkpoint(), expected) for lab in hosts.labs)
 
 
+@pytest.mark.slow
 def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twice(tmp_path):
     with Hosts(tmp_path, 3) as hosts:
         hosts.edit(BATCH=9, LENGTH=1 << 20, EVALUATE_EVERY=1 << 20)
