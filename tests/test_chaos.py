@@ -7,7 +7,7 @@ from chaos import soak
     ("ranks", "nodes", "kind"),
     [
         (1, 1, "plain"),
-        (3, 1, "streamed+sharded"),
+        pytest.param(3, 1, "streamed+sharded", marks=pytest.mark.sharded),
         pytest.param(1, 2, "plain", marks=pytest.mark.hosts),
     ],
 )

@@ -14,6 +14,8 @@ from harness import ROOT, Lab, read_lines, same_bits
 from tenure.actors.state.folder import write_parts
 from tenure.actors.state.opening import Folder
 
+pytestmark = pytest.mark.sharded
+
 FIXTURE = ROOT / "tests" / "fixtures" / "version-3"
 PHASES = ",".join(
     f"{fault}:1"
