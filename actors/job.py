@@ -329,6 +329,8 @@ class JobSummary:
     threads: int = 1
     model_parallel: int = 1
     warnings: tuple[str, ...] = ()
+    script_batches: int = 0
+    """Under `tenure run`, how many of the script's own batches a step has on all ranks."""
 
     @classmethod
     def of(cls, job: Job) -> "JobSummary":

@@ -1,14 +1,19 @@
 """What `tenure start` was asked for."""
 
+import time
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from ..actors.errors import JobError
 from ..actors.template.code import Code
+from ..actors.template.script import Script
 from .cluster import Cluster
 from .records.folder import RunFolder
 from .records.journal import Journal
+
+NO_MICROBATCH = "a script's own batch size is its microbatch, so leave out --microbatch"
 
 
 @attrs.frozen(kw_only=True)
@@ -25,6 +30,26 @@ class Launch:
     cluster: Cluster = attrs.Factory(Cluster)
     audit: str = ""
     kill_after: tuple[int, ...] = ()
+
+
+def as_script(launch: Launch) -> Launch:
+    """For `tenure run`. A run that has checkpoints keeps what its first start fixed."""
+    if "microbatch" in launch.overrides:
+        raise JobError(NO_MICROBATCH)
+    folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
+    ranks = launch.overrides.get("ranks", 1) * launch.cluster.nodes
+    script = Script(ranks, time.time(), str(folder.path))
+    for _, path in [] if launch.fresh else folder.reachable_checkpoints()[:1]:
+        first = RunFolder(path.parent.parent).recorded().get("script", {})
+        script = attrs.evolve(script, is_new=False, **first)
+    return attrs.evolve(launch, code=attrs.evolve(launch.code, script=script))
+
+
+def identity_of(launch: Launch, folder: RunFolder) -> dict[str, Any]:
+    """What `run.json` is to hold."""
+    if script := launch.code.script:
+        return folder.identity() | {"script": {"ranks": script.ranks, "began_s": script.began_s}}
+    return folder.identity()
 
 
 def start_afresh(launch: Launch, folder: RunFolder, journal: Journal) -> Launch:

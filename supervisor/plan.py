@@ -158,6 +158,9 @@ class Plan:
 
     def describe(self) -> str:
         outline, largest = self.outline, self.largest_share
+        if outline.script_batches and not self.lanes:
+            places = f"{outline.script_batches} of the script's batches"
+            return f"each step takes {places}, on {count(self.ranks, 'rank')}"
         if outline.has_batch_sampler:
             places, ranks = count(outline.batch_size, "list"), count(self.ranks, "rank")
             return f"steps of {places} from the batch sampler, on {ranks}"
@@ -203,6 +206,11 @@ def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
     """What can be refused before any dataset is built."""
     if (outline.workers or 0) > MOST_WORKERS:
         raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
+    if outline.script_batches % (outline.ranks * nodes):
+        raise JobError(
+            f"a step is {outline.script_batches} of the script's batches, as at the first start, "
+            f"and {outline.ranks * nodes} ranks cannot share those equally; --fresh starts anew"
+        )
     if outline.has_batch_sampler and outline.microbatch:
         raise JobError("a batch sampler decides each microbatch, so leave out --microbatch")
     if outline.ranks % outline.model_parallel:

@@ -115,11 +115,11 @@ class Lab:
         assert expect in (None, result.returncode), result.stdout
         return result
 
-    def start(self, *args, **options):
+    def start(self, *args, command="start", **options):
         """Begins `tenure start`, in a process group of its own."""
         with open(self.path / "output", "w") as output:
             self.process = subprocess.Popen(
-                [*self.launcher, *self.argv("start", *args)],
+                [*self.launcher, *self.argv(command, *args)],
                 cwd=self.path,
                 env=self.env,
                 stdout=output,

@@ -5,6 +5,7 @@ import contextlib
 
 import torch
 
+from ..job import Job
 from ..loop.backend import Leave
 from ..loop.run import Run
 from ..phases import Phase
@@ -12,7 +13,7 @@ from ..runtime.actor import Actor, Quit
 from ..runtime.birth import flush_output
 from ..slots.memory import keep_freed_pages
 from ..template.actor import Threads, import_job
-from ..template.code import importer
+from ..template.code import Code, importer
 from ..template.files import Reads, open_files
 from ..template.protocol import Imported
 from .backend import SupervisedBackend
@@ -37,7 +38,7 @@ class Consumer(Actor):
         atexit.register(lambda: open_files.close() if is_over else open_files.flush())
         try:
             with Reads(assignment.directory) as reads:
-                job = import_job(appointment.code)
+                job = self._job(appointment.code)
                 importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
                 torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
                 backend = SupervisedBackend(job, appointment, mailroom, reads)
@@ -57,6 +58,9 @@ class Consumer(Actor):
                 backend.meter(force=True)
         mailroom.parent.tell(outcome)
         self._linger()
+
+    def _job(self, code: Code) -> Job:
+        return import_job(code)
 
     def _linger(self) -> None:
         """Keeps our connections open, so no peer fails for want of them and takes the blame."""

@@ -95,3 +95,4 @@ CONSUMER = Blueprint(
     (Spare, TakeSnapshot, CollatorStarted),
     (Imported, FilesRead, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
 )
+SCRIPT_CONSUMER = attrs.evolve(CONSUMER, factory="tenure.scripts.consumer:ScriptConsumer")

@@ -66,7 +66,8 @@ class Backend(abc.ABC):
 
     def is_split(self) -> bool:
         """Whether this rank keeps something that no other has."""
-        return self.kept.is_sharded() or (bool(self.kept.per_rank) and self.group.ranks > 1)
+        has_own = bool(self.kept.per_rank or self.kept.may_differ)
+        return self.kept.is_sharded() or (has_own and self.group.ranks > 1)
 
     def check_written(self, buffer: Buffer) -> None:
         if buffer.has_shards and not self.parts:

@@ -17,6 +17,11 @@ class LossLimitExceeded(ArithmeticError):
     pass
 
 
+def check_limit(loss: torch.Tensor, limit: float | None) -> None:
+    if limit is not None and (not math.isfinite(value := loss.item()) or value > limit):
+        raise LossLimitExceeded(f"the loss is {value:g}, and loss_limit is {limit:g}")
+
+
 class Pass:
     """One trip through a step's microbatches.
 
@@ -82,10 +87,8 @@ class Pass:
             raise JobError("give step.backward a weight in every call of a pass, or in none")
         self._check_gradients()
         limit = self._backend.assignment.policy.loss_limit
-        if limit is not None and weight != 0:
-            value = loss.item()
-            if not math.isfinite(value) or value > limit:
-                raise LossLimitExceeded(f"the loss is {value:g}, and loss_limit is {limit:g}")
+        if weight != 0:
+            check_limit(loss, limit)
         if weight is not None:
             factor = self._weigh(loss, weight)
         else:

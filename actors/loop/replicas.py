@@ -16,7 +16,8 @@ from .group import Group
 
 def differing(kept: Kept, group: Group, with_buffers: bool) -> list[str]:
     """The kept names. A collective."""
-    names = [n for n, v in kept.objects.items() if not (n in kept.per_rank or zero.is_zero(v))]
+    own = kept.per_rank | kept.may_differ
+    names = [n for n, v in kept.objects.items() if not (n in own or zero.is_zero(v))]
     each = group.gather({name: _summary(kept.objects[name], with_buffers) for name in names})
     return [name for name in names if any(other.get(name) != each[0].get(name) for other in each)]
 

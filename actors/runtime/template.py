@@ -23,8 +23,13 @@ class Template(Actor):
 
     def __init__(self) -> None:
         before = open_descriptors()
+        self._inherited = self._mailroom.inherited
         self.prepare()
-        self._inherited = self._mailroom.inherited | (open_descriptors() - before)
+        self._bequeath(before)
+
+    def _bequeath(self, before: frozenset[int]) -> None:
+        """Leaves the forks what has been loaded and opened since these descriptors were open."""
+        self._inherited |= open_descriptors() - before
         gc.freeze()  # A collection in a fork would copy every page that holds an object.
 
     def prepare(self) -> None:

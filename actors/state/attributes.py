@@ -44,7 +44,7 @@ class _Same:
         return f"{type(self.value).__name__}{shape}"
 
 
-def _mark(value: Any, registered: set[int], depth: int = 0) -> Any:
+def mark_of(value: Any, registered: set[int], depth: int = 0) -> Any:
     """What to compare later, to see whether the value has changed."""
     if isinstance(value, _SCALARS):
         return value
@@ -58,18 +58,18 @@ def _mark(value: Any, registered: set[int], depth: int = 0) -> Any:
     if len(value) > _MOST_ITEMS or depth == _DEEPEST:
         return _Same(value, len(value))
     items = value.items() if isinstance(value, dict) else value
-    return [_mark(item, registered, depth + 1) for item in items]
+    return [mark_of(item, registered, depth + 1) for item in items]
 
 
-def _objects_in(mark: Any) -> Iterator[Any]:
+def objects_in(mark: Any) -> Iterator[Any]:
     if type(mark) is _Same:
         yield mark.value
     elif type(mark) is list:
         for item in mark:
-            yield from _objects_in(item)
+            yield from objects_in(item)
 
 
-def _label(mark: Any) -> str:
+def label_of(mark: Any) -> str:
     """Short, and equal for equal values in two incarnations."""
     text = hex(mark) if isinstance(mark, int) and mark.bit_length() > 64 else repr(mark)
     return text if len(text) < 60 else f"{text[:48]}… ({zlib.crc32(ascii(text).encode()):08x})"
@@ -97,7 +97,7 @@ class Attributes:
         self._module = module
         self._registered = registered
         self._constructed = self._members()
-        self._marks = {k: _mark(value, registered) for k, value in self._constructed.items()}
+        self._marks = {k: mark_of(value, registered) for k, value in self._constructed.items()}
         self._mutable = [k for k, mark in self._marks.items() if type(mark) in (list, _Same)]
         self._stored = self._stored_values()
         self._structure = set(map(id, module._modules.values())), self._hooks()
@@ -105,7 +105,7 @@ class Attributes:
     def tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
         """(attribute, a number within it, tensor), for those that the module was made with."""
         for key in self._mutable:
-            for number, value in enumerate(_objects_in(self._marks[key])):
+            for number, value in enumerate(objects_in(self._marks[key])):
                 if isinstance(value, torch.Tensor):
                     yield key, number, value
 
@@ -119,13 +119,15 @@ class Attributes:
         stored = self._stored_values()
         same = len(stored) == len(self._stored) and all(map(operator.is_, stored, self._stored))
         now = self._constructed if same else self._members()
-        marks = {key: _mark(now[key], self._registered) for key in (self._mutable if same else now)}
+        marks = {
+            key: mark_of(now[key], self._registered) for key in (self._mutable if same else now)
+        }
         changed = [key for key in marks if not self._is_as_constructed(key, now[key], marks[key])]
         # A lazy module drops the handles of its hooks, and will do so again.
         deleted = [key for key in self._constructed.keys() - now if key not in self._mutable]
         if not (changed or deleted):
             return {}
-        objects = [value for key in changed for value in _objects_in(marks[key])]
+        objects = [value for key in changed for value in objects_in(marks[key])]
         if not all(map(can_hold, objects)):
             return None
         return {
@@ -140,7 +142,7 @@ class Attributes:
         """Returns what has been edited since, and so does not come back."""
         was, now = changes["was"], changes["now"]
         # Code that makes the change itself before the loop constructs neither an edit nor the old.
-        ends = {key: _label(_mark(now[key], set())) if key in now else _ABSENT for key in was}
+        ends = {key: label_of(mark_of(now[key], set())) if key in now else _ABSENT for key in was}
         edited = [
             key for key in was if not same_code and self._was(key) not in (was[key], ends[key])
         ]
@@ -180,12 +182,12 @@ class Attributes:
         return bool([mark] == [self._marks[key]])  # In a list, a NaN equals itself.
 
     def _was(self, key: str) -> str:
-        return _label(self._marks[key]) if key in self._marks else _ABSENT
+        return label_of(self._marks[key]) if key in self._marks else _ABSENT
 
     def _source(self, changed: Collection[str]) -> list[int]:
         """What a cache may have been computed from: the other attributes, and the module's code."""
         kind: type = type(self._module)
-        others = {key: _label(mark) for key, mark in self._marks.items() if key not in changed}
+        others = {key: label_of(mark) for key, mark in self._marks.items() if key not in changed}
         return [zlib.crc32(ascii(others).encode()), _code_checksum(kind)]
 
     def _members(self) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class Kept:
     ) -> None:
         self.objects: dict[str, Any] = {}
         self.per_rank: set[str] = set()
+        self.may_differ: set[str] = set()
+        """Each rank gets its own back, and under another rank count all get rank 0's."""
         self.addresses: dict[int, Address] = {}
         self.proof = Proof()
         self.warn = warn

@@ -6,7 +6,7 @@ each of those breaks the forks.
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _WARM = (
     "torch.fx.experimental.symbolic_shapes",
     "torch.profiler._cupti_monitor",
 )
+_set_num_threads = torch.set_num_threads
 
 
 class Threads:
@@ -46,26 +47,32 @@ class Threads:
 
 
 def import_job(code: Code) -> Job:
-    """Imports on one thread, since OpenMP's pool does not survive a fork."""
+    if importer.job is not None:  # We are a fork of the process that imported it.
+        torch.set_num_threads = _set_num_threads
+        torch.set_num_threads(1)
+        open_files.separate(os.O_RDONLY)
+        return importer.load(code)
+    seed_generators(derive("import"))  # What it draws must be the same in every process.
+    before = open_descriptors()
+    with on_one_thread(), noting_unseeded():
+        job = importer.load(code)
+    open_files.on_imported(open_descriptors() - before)
+    return job
+
+
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """OpenMP's pool does not survive a fork."""
 
     def remember(count: int, /) -> None:
         Threads.asked = count
 
-    set_num_threads = torch.set_num_threads
-    set_num_threads(1)
-    if importer.job is not None:  # We are a fork of the process that imported it.
-        open_files.separate(os.O_RDONLY)
-        return importer.load(code)
-    seed_generators(derive("import"))  # What it draws must be the same in every process.
+    _set_num_threads(1)
     torch.set_num_threads = remember  # type: ignore[assignment]
-    before = open_descriptors()
     try:
-        with noting_unseeded():
-            job = importer.load(code)
+        yield
     finally:
-        torch.set_num_threads = set_num_threads
-    open_files.on_imported(open_descriptors() - before)
-    return job
+        torch.set_num_threads = _set_num_threads
 
 
 class TorchTemplate(Template):

@@ -18,6 +18,7 @@ import attrs
 from ..errors import JobError
 from ..job import Job
 from ..origin import INSTALLED
+from .script import Script
 
 
 @attrs.frozen
@@ -36,6 +37,8 @@ class Code:
     """By module name. It grows when a running actor imports another of the user's modules."""
     aliases: tuple[str, ...] = ()
     """Earlier generations' names for the job module, which pickled objects may still use."""
+    script: Script | None = None
+    """For a file that `tenure run` runs as `__main__`."""
 
 
 class _Loader(SourceFileLoader):
@@ -92,15 +95,28 @@ class Importer:
         """The generation's job. It is imported unless the process was forked with it in place."""
         self.sources.update(code.sources)
         if self.job is None:
-            sys.meta_path.insert(0, self)
-            sys.path.insert(0, os.path.dirname(code.path))
-            sys.argv = [code.path, *code.args]
-            importlib.invalidate_caches()
-            self.job = _find_job(self._import(code), code)
-            self._loaded = set(sys.modules)
-            imported = self._loaded & self.sources.keys()
-            self._defined = {name: set(vars(sys.modules[name])) for name in imported}
+            self._settle_in(code)
+            return self.adopt(_find_job(self._import(code), code))
         return self.job
+
+    def run_script(self, code: Code) -> None:
+        self.sources.update(code.sources)
+        self._settle_in(code)
+        self.module = "__main__"
+        self._execute(code.path)
+
+    def adopt(self, job: Job) -> Job:
+        """What is defined by now, every process of the generation has."""
+        self.job, self._loaded = job, set(sys.modules)
+        imported = self._loaded & self.sources.keys()
+        self._defined = {name: set(vars(sys.modules[name])) for name in imported}
+        return job
+
+    def _settle_in(self, code: Code) -> None:
+        sys.meta_path[:] = self, *(finder for finder in sys.meta_path if finder is not self)
+        sys.path.insert(0, os.path.dirname(code.path))
+        sys.argv = [code.path, *code.args]
+        importlib.invalidate_caches()
 
     def _find_elsewhere(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -113,13 +129,18 @@ class Importer:
         stem = os.path.splitext(os.path.basename(code.path))[0]
         taken = stem in sys.modules or stem in sys.stdlib_module_names or not stem.isidentifier()
         self.module = "tenure_job" if taken else stem
-        if self.module not in self.sources:
-            self._record(self.module, code.path)
-        spec = self._spec(self.module)
-        module = sys.modules[self.module] = importlib.util.module_from_spec(spec)
-        _Loader(self.sources[self.module]).exec_module(module)
+        module = self._execute(code.path)
         for alias in code.aliases:
             sys.modules.setdefault(alias, module)
+        return module
+
+    def _execute(self, path: str) -> ModuleType:
+        if self.module not in self.sources:
+            self._record(self.module, path)
+        module = sys.modules[self.module] = importlib.util.module_from_spec(self._spec(self.module))
+        if self.module == "__main__":
+            module.__spec__ = None  # As under `python`. Hydra finds its configs by that.
+        _Loader(self.sources[self.module]).exec_module(module)
         return module
 
     def _record(self, name: str, path: str) -> None:

@@ -6,6 +6,7 @@ from ..job import JobSummary
 from ..runtime.child import Blueprint
 from ..runtime.template import Fork
 from .code import Source
+from .script import Libraries, Script
 
 
 @attrs.frozen
@@ -22,6 +23,21 @@ class Description:
     """A checksum of each other file that the import read."""
     spoiled: str
     """Why forks of this template would not work; empty if they do."""
+    gpus: int
+    script: Script | None = None
+    """With what the probe has found out."""
+
+
+@attrs.frozen
+class Preload:
+    """Asks a script's library template to import these too. It answers with its `Fitness`."""
+
+    libraries: Libraries
+
+
+@attrs.frozen
+class Fitness:
+    spoiled: str
     gpus: int
 
 
@@ -44,3 +60,5 @@ class Warned:
 
 BASE = Blueprint(f"{__package__}.actor:TorchTemplate", (Fork,))
 TEMPLATE = Blueprint(f"{__package__}.actor:JobTemplate", (Fork, Describe))
+LIBRARIES = Blueprint("tenure.scripts.templates:LibraryTemplate", (Fork, Preload))
+PROBE = Blueprint("tenure.scripts.templates:Probe", (Fork, Describe))

@@ -10,6 +10,7 @@ import attrs
 
 from ...actors.consumer.protocol import (
     CONSUMER,
+    SCRIPT_CONSUMER,
     Appointment,
     Failed,
     Halted,
@@ -259,7 +260,7 @@ class Crew:
         child = await self._context.templates.fork(
             self.generation,
             seat.name,
-            CONSUMER,
+            SCRIPT_CONSUMER if appointment.code.script else CONSUMER,
             lambda message: self._on_consumer(member, message),
             appointment,
             echo=rank == 0,

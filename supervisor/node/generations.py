@@ -5,12 +5,13 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
 from ...actors.archivist.protocol import ARCHIVIST
 from ...actors.collator.protocol import COLLATOR
-from ...actors.consumer.protocol import CONSUMER
+from ...actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
 from ...actors.errors import Refusal, Refused
 from ...actors.loader.protocol import WORKER
 from ...actors.runtime.child import Blueprint, Child, Ending
@@ -19,7 +20,19 @@ from ...actors.runtime.errors import ActorDied
 from ...actors.runtime.nursery import Nursery
 from ...actors.runtime.port import Handler
 from ...actors.template.code import Code
-from ...actors.template.protocol import BASE, TEMPLATE, Describe, Description, FilesRead, Imported
+from ...actors.template.protocol import (
+    BASE,
+    LIBRARIES,
+    PROBE,
+    TEMPLATE,
+    Describe,
+    Description,
+    FilesRead,
+    Fitness,
+    Imported,
+    Preload,
+)
+from ...actors.template.script import Libraries
 from ..records.journal import Journal
 from . import sweeper
 from .retrying import Interrupted, retrying
@@ -35,12 +48,18 @@ class Generation:
     code: Code
     description: Description
     template: Child | None
+    """For a script, the probe: it waits in the training call, so it has the data."""
+    libraries: Child | None = None
+    """A script's consumers run it from its first line, so they fork from here."""
     standing_by: dict[str, Child] = attrs.Factory(dict)
     """Forks that were made ahead of need, by the name that they will have."""
     files: dict[str, str] = attrs.Factory(dict)
     """A checksum of each file that its code has read while setting up."""
     retired: bool = False
     reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
+
+    def template_for(self, blueprint: Blueprint) -> Child | None:
+        return self.libraries if blueprint is SCRIPT_CONSUMER else self.template
 
 
 def actor_environment() -> dict[str, str]:
@@ -69,10 +88,10 @@ async def _await_death(template: Child) -> bool:
 
 
 @contextlib.contextmanager
-def _killed_if_cancelled(child: Child) -> Iterator[None]:
+def _killed_on_error(child: Child) -> Iterator[None]:
     try:
         yield
-    except asyncio.CancelledError:
+    except BaseException:  # Such as a cancellation.
         child.kill()
         raise
 
@@ -98,31 +117,56 @@ class Templates:
         """(role, process) for those that are alive."""
         found = [("template", self._base)]
         for generation in self._generations:
-            found.append(("template", generation.template))
+            found += (("template", each) for each in (generation.template, generation.libraries))
             found += (("standby", child) for child in generation.standing_by.values())
         return [(role, child) for role, child in found if child and child.alive]
 
     async def load(self, code: Code, number: int) -> Generation:
         """Imports the code as it is on disk now."""
-        template, description = await self._import(code, f"template-{number}", echo=True)
+        if code.script:
+            generation = await self._load_script(code, number)
+        else:
+            template, description = await self._import(code, f"template-{number}", echo=True)
+            generation = Generation(number, code, description, template)
+        description = generation.description
         aliases = tuple({*code.aliases, description.module})
-        code = attrs.evolve(code, sources=description.sources, aliases=aliases)
-        generation = Generation(number, code, description, template, files=dict(description.files))
-        if description.spoiled:
+        generation.code = attrs.evolve(
+            code, sources=description.sources, aliases=aliases, script=description.script
+        )
+        generation.files.update(description.files)
+        if description.spoiled and generation.template:
             self._journal.warn_once(
                 f"importing the job spoils forking ({description.spoiled}), so each process will "
                 "import it anew and restarts will be slower; move that work into a function"
             )
-            template.kill()
+            generation.template.kill()
             generation.template = None
         self._generations.append(generation)
         return generation
+
+    async def _load_script(self, code: Code, number: int) -> Generation:
+        libraries, fitness = await self._import_libraries(code, f"libraries-{number}")
+        with _killed_on_error(libraries):
+            parent = None if fitness.spoiled else libraries
+            probe, found = await self._import(code, f"template-{number}", True, parent)
+            with _killed_on_error(probe), contextlib.suppress(ActorDied):
+                if found.script and not fitness.spoiled:
+                    fitness = await libraries.ask(Preload(found.script.libraries))
+        if fitness.spoiled:
+            self._journal.warn_once(
+                f"importing the script's libraries spoils forking ({fitness.spoiled}), so each "
+                "restart will import them anew"
+            )
+            libraries.kill()
+        found = attrs.evolve(found, gpus=fitness.gpus)
+        return Generation(number, code, found, probe, None if fitness.spoiled else libraries)
 
     def retire(self, *, keep: set[Generation]) -> None:
         for generation in self._generations:
             if generation not in keep:
                 generation.retired = True
-                for child in (generation.template, *generation.standing_by.values()):
+                templates = generation.template, generation.libraries
+                for child in (*templates, *generation.standing_by.values()):
                     if child:
                         child.kill()
         self._generations = [g for g in self._generations if not g.retired]
@@ -159,14 +203,14 @@ class Templates:
 
         async def attempt() -> Child:
             child = self._take_standby(generation, name)
-            child = child or self._spawn(await self._template_of(generation), name, echo)
+            child = child or self._spawn(await self._template_of(generation, blueprint), name, echo)
             child.begin(blueprint, early.append, *args)
-            with _killed_if_cancelled(child):
+            with _killed_on_error(child):
                 if await asyncio.shield(child.started):
                     return child
                 if (exit := await child.wait()).kind is Ending.RAISED:
                     return child
-            template = (generation and generation.template) or self._base
+            template = (generation and generation.template_for(blueprint)) or self._base
             if child.pid is None and template:
                 await _await_death(template)
             raise Interrupted(Refusal(f"{name} could not be started: {exit.cause}", exit.detail))
@@ -184,7 +228,7 @@ class Templates:
 
     def stand_by(self, generation: Generation, name: str, echo: bool) -> None:
         """Forks now, so that the next restart need not."""
-        template = generation.template
+        template = generation.template_for(SCRIPT_CONSUMER if generation.code.script else CONSUMER)
         if template and template.alive and name not in generation.standing_by:
             generation.standing_by[name] = self._spawn(template, name, echo)
 
@@ -200,16 +244,20 @@ class Templates:
     def _spawn(self, template: Child, name: str, echo: bool) -> Child:
         return self._nursery.spawn(name, template=template, sinks=self._journal.sinks(name, echo))
 
-    async def _template_of(self, generation: Generation | None) -> Child:
+    async def _template_of(self, generation: Generation | None, blueprint: Blueprint) -> Child:
         if generation is None:
             return self._base_template()
         async with generation.reviving:
-            if generation.template is None or generation.retired:
+            template, code = generation.template_for(blueprint), generation.code
+            if template is None or generation.retired:
                 return self._base_template()  # Its fork will import the recorded code itself.
-            if not generation.template.alive:
-                name = generation.template.name
-                generation.template, found = await self._import(generation.code, name, echo=False)
-                self._compare_files(generation, found.files)
+            if template.alive:
+                return template
+            if template is generation.libraries:
+                generation.libraries, _ = await self._import_libraries(code, template.name)
+                return generation.libraries
+            generation.template, found = await self._import(code, template.name, echo=False)
+            self._compare_files(generation, found.files)
             return generation.template
 
     def _base_template(self) -> Child:
@@ -220,23 +268,44 @@ class Templates:
             self._base.begin(BASE, lambda message: None, (ARCHIVIST, COLLATOR, CONSUMER, WORKER))
         return self._base
 
-    async def _import(self, code: Code, name: str, echo: bool) -> tuple[Child, Description]:
-        async def attempt() -> tuple[Child, Description | Refusal]:
-            base, sinks = self._base_template(), self._journal.sinks("template", echo)
+    async def _import_libraries(self, code: Code, name: str) -> tuple[Child, Fitness]:
+        question = Preload(code.script.libraries if code.script else Libraries())
+        return await self._start(LIBRARIES, code, name, question, echo=True)
+
+    async def _import(
+        self, code: Code, name: str, echo: bool, parent: Child | None = None
+    ) -> tuple[Child, Description]:
+        blueprint = PROBE if code.script else TEMPLATE
+        return await self._start(blueprint, code, name, Describe(), echo, parent)
+
+    async def _start(
+        self,
+        blueprint: Blueprint,
+        code: Code,
+        name: str,
+        question: object,
+        echo: bool,
+        parent: Child | None = None,
+    ) -> tuple[Child, Any]:
+        """A template, and its answer to the question."""
+
+        async def attempt() -> tuple[Child, Any]:
+            base = parent if parent and parent.alive else self._base_template()
+            sinks = self._journal.sinks("template", echo)
             template = self._nursery.spawn(name, template=base, sinks=sinks)
-            template.begin(TEMPLATE, lambda message: None, code)
+            template.begin(blueprint, lambda message: None, code)
             watch = self._waits.watching(
                 "importing the job", lambda: [template if template.pid else base]
             )
-            with watch, _killed_if_cancelled(template), contextlib.suppress(ActorDied):
-                return template, await template.ask(Describe())
+            with watch, _killed_on_error(template), contextlib.suppress(ActorDied):
+                return template, await template.ask(question)
             exit = await template.wait()
             if template.pid is None and await _await_death(base):
                 exit = await base.wait()
             raise Interrupted(Refusal(f"importing {code.path} failed: {exit.cause}", exit.detail))
 
         template, answer = await retrying(attempt)
-        if isinstance(answer, Description):
-            return template, answer
-        await template.stop(1)
-        raise Refused(answer)
+        if isinstance(answer, Refusal):
+            await template.stop(1)
+            raise Refused(answer)
+        return template, answer

@@ -19,7 +19,7 @@ from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import shared_memory
 from ...actors.schedule import Position
-from ..launch import Launch, start_afresh
+from ..launch import Launch, identity_of, start_afresh
 from ..limits import LIMITS
 from ..plan import Plan, check_outline, make_plan, override
 from ..policy.commands import (
@@ -94,7 +94,7 @@ class LocalNode:
         folder, journal = context.folder, context.journal
         self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._archive)
         self.chronicle = Chronicle(folder, journal)
-        self.costs, self.identity = Costs(folder, journal), folder.identity()
+        self.costs, self.identity = Costs(folder, journal), identity_of(launch, folder)
         self._network = network
         self._report = report
         self._losses = shared_memory("losses")
@@ -132,7 +132,7 @@ class LocalNode:
         if launch.fresh:  # Only now is it known that there is a job to put in the old run's place.
             self.launch = start_afresh(launch, context.folder, context.journal)
             self.costs = Costs(context.folder, context.journal)
-            self.identity = context.folder.identity()
+            self.identity = identity_of(launch, context.folder)
         self.is_loaded = True
         context.notify()
 

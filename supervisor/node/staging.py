@@ -12,7 +12,8 @@ from ...actors.loader.protocol import WORKER
 from ...actors.loop.protocol import RowKey
 from ...actors.schedule import TRAINING
 from ...actors.template.code import Code
-from ..launch import parse_job
+from ...actors.template.script import Libraries
+from ..launch import NO_MICROBATCH, parse_job
 from ..plan import Plan, check_slots, make_plan, override, sample_difference
 from ..policy.events import Wish
 from .context import Context
@@ -48,7 +49,11 @@ async def prepare(
     was = old.generation.code
     args = was.args if wish.args is None else tuple(map(str, wish.args))
     code = parse_job(wish.job or f"{was.path}:{was.name}", args)
-    generation = await context.templates.load(attrs.evolve(code, aliases=was.aliases), order.number)
+    script = was.script and attrs.evolve(was.script, libraries=Libraries())
+    if script and wish.microbatch:
+        raise JobError(NO_MICROBATCH)
+    code = attrs.evolve(code, aliases=was.aliases, script=script)
+    generation = await context.templates.load(code, order.number)
     outline = _merge(old, generation.description.outline, wish)
     lengths = await _lengths(context, old, generation, wish)
     plan = make_plan(outline, lengths, generation.description.gpus, old.plan.nodes, old.plan.node)

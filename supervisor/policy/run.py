@@ -382,7 +382,8 @@ class RunMachine:
         is_hopeless = self.state is State.STARTING and failure.kind is Kind.HANG
         is_hopeless = not options.restarts or (is_hopeless and failure.phase is Phase.SETUP)
         retries = 0 if is_hopeless else plan.outline.policy.retries + options.spare_retries
-        microbatch = plan.microbatch if options.restarts else None
+        can_halve = options.restarts and not plan.outline.script_batches
+        microbatch = plan.microbatch if can_halve else None
         verdict = self._recovery.on_failure(failure, retries, microbatch, plan.largest_share)
         if failure.kind is Kind.UNREAPED:
             return self._give_up(failure)

@@ -18,8 +18,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(start.start)
+app.command("run", help="Supervise a Trainer or Lightning script, unchanged, or continue it.")(
+    start.start
+)
 for _command in (
-    *(start.start, show.status, top.top, show.logs, show.stack, show.report),
+    *(show.status, top.top, show.logs, show.stack, show.report),
     *(operate.replace, operate.workers, operate.pause, operate.resume, operate.checkpoint),
     *(operate.stop, export.export, check.check, start.demo),
 ):

@@ -12,7 +12,8 @@ import attrs
 import typer
 
 from ..actors.errors import JobError
-from ..supervisor.launch import Launch, parse_job
+from ..scripts import reading
+from ..supervisor.launch import Launch, as_script, parse_job
 from ..supervisor.records.console import printable
 from .options import JobArgs, JobFile, Ranks, RunDir, job_arguments
 from .verdict import Trace, first_difference, unreached
@@ -24,6 +25,7 @@ def check(
     run_dir: RunDir = None,
     steps: Annotated[int, typer.Option(min=3, metavar="N", help="Steps to compare.")] = 6,
     ranks: Ranks = None,
+    script: Annotated[bool, typer.Option("--script", help="It is for `tenure run`.")] = False,
 ) -> None:
     """Run a few steps twice, once with kills and other workers, and name the first difference."""
     code = parse_job(file, tuple(job_arguments(args) or ()))
@@ -41,6 +43,8 @@ def check(
             kill_after=(steps // 3, 2 * steps // 3),
         )
         print(f"running {steps} steps with 1 worker", flush=True)
+        is_script = reading.is_script(reading.parse(code), code.name) or script
+        calm, rough = (_as_check(each) if is_script else each for each in (calm, rough))
         first = _trace(calm)
         print("running them again with 3 workers, killing the consumer twice", flush=True)
         second = _trace(rough)
@@ -59,6 +63,12 @@ def check(
     reached = max((step for step, kind, _ in first if kind == "sample"), default=0)
     if rest := unreached(reached, started["declared_steps"], started["epoch_steps"]):
         print(rest)
+
+
+def _as_check(launch: Launch) -> Launch:
+    code = as_script(launch).code
+    script = code.script and attrs.evolve(code.script, is_check=True)
+    return attrs.evolve(launch, code=attrs.evolve(code, script=script))
 
 
 def _trace(launch: Launch) -> Trace:

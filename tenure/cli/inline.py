@@ -23,8 +23,10 @@ from ..actors.phases import Phase
 from ..actors.schedule import Position
 from ..actors.state.parts import Alone, Parts
 from ..actors.template.actor import Threads, import_job
+from ..actors.template.code import Code
 from ..actors.template.protocol import Warned
-from ..supervisor.launch import Launch, start_afresh
+from ..scripts.consumer import inline_job
+from ..supervisor.launch import Launch, identity_of, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.node.checkpoints import Checkpoints
 from ..supervisor.node.snapshots import Snapshot, Snapshots
@@ -58,13 +60,20 @@ def run_inline(launch: Launch) -> int:
     with contextlib.closing(Console(inline=True)) as console:
         folder, journal = open_run(launch, console)
         with _as_refusal(f"importing {launch.code.path}"):
-            job = import_job(launch.code)
+            job, declared = _load(launch.code)
         with _as_refusal("building the dataset"):
             datasets = Datasets(job, journal.warn_once)
-        outline = override(JobSummary.of(job), launch.overrides | {"ranks": 1, "model_parallel": 1})
+        outline = override(declared, launch.overrides | {"ranks": 1, "model_parallel": 1})
         plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
         launch = start_afresh(launch, folder, journal) if launch.fresh else launch
         return _InlineDriver(folder, journal).run(launch, job, datasets, plan)
+
+
+def _load(code: Code) -> tuple[Job, JobSummary]:
+    if code.script:
+        return inline_job(code, code.script)
+    job = import_job(code)
+    return job, JobSummary.of(job)
 
 
 @contextlib.contextmanager
@@ -89,7 +98,7 @@ class _InlineDriver:
         self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
 
     def run(self, launch: Launch, job: Job, datasets: Datasets, plan: Plan) -> int:
-        folder, identity = self._folder, self._folder.identity()
+        folder, identity = self._folder, identity_of(launch, self._folder)
         found = asyncio.run(self._checkpoints.resume(launch, plan, identity))
         if found is None:
             self._checkpoints.refuse_if_unreadable()

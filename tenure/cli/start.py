@@ -12,9 +12,11 @@ import attrs
 import typer
 
 from ..actors.errors import JobError
+from ..actors.template.code import Code
+from ..scripts import reading
 from ..supervisor.client import Client, RequestFailed
 from ..supervisor.cluster import WAIT_S, find_cluster
-from ..supervisor.launch import Launch, parse_job
+from ..supervisor.launch import Launch, as_script, parse_job
 from ..supervisor.records.folder import DEFAULT_PARENT, RunFolder
 from .options import JobArgs, JobFile, Microbatch, Ranks, RunDir, job_arguments
 from .top import attach, require_terminal
@@ -24,6 +26,7 @@ Tui = Annotated[bool, typer.Option("--tui", help="Run inside the dashboard. Impl
 
 
 def start(
+    context: typer.Context,
     file: JobFile,
     args: JobArgs = None,
     run_dir: RunDir = None,
@@ -60,6 +63,8 @@ def start(
 ) -> None:
     """Run a job, or continue it from the newest checkpoint in its run folder."""
     code = parse_job(file, tuple(job_arguments(args) or ()))
+    is_script = context.info_name == "run"
+    _check_kind(code, is_script)
     if source is None and (from_step is not None or advance_scheduler):
         raise JobError("--from-step and --advance-scheduler go with --from FILE")
     cluster = find_cluster(nodes, node_rank, rendezvous, os.environ)
@@ -88,7 +93,16 @@ def start(
         source_step=from_step,
         advance_scheduler=advance_scheduler,
     )
+    launch = as_script(launch) if is_script else launch
     raise typer.Exit(_inline(launch) if inline else _run(launch, detach, tui))
+
+
+def _check_kind(code: Code, is_script: bool) -> None:
+    tree = reading.parse(code)
+    if is_script and reading.is_job_file(tree):
+        raise JobError(f"{code.path} declares a tenure.Job, so it goes with `tenure start`")
+    if not is_script and reading.is_script(tree, code.name):
+        raise JobError(f"{code.path} has a trainer and no job, so it goes with `tenure run`")
 
 
 def demo(

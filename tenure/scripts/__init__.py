@@ -1,0 +1,1 @@
+"""`tenure run`: supervising a script whose loop belongs to a framework."""

@@ -1,0 +1,57 @@
+"""A script as a job whose `train` runs it: in a consumer, or under `--inline`."""
+
+import contextlib
+from typing import NoReturn
+
+import attrs
+
+from ..actors.consumer.actor import Consumer
+from ..actors.errors import JobError
+from ..actors.job import Job, JobSummary
+from ..actors.loop.run import Run
+from ..actors.template.code import Code
+from ..actors.template.script import Script, Survey
+from . import hooks
+from .probing import Probing
+from .supervision import Supervision
+
+
+class ScriptConsumer(Consumer):
+    def _job(self, code: Code) -> Job:
+        """Forks of the probe have the data and collate it, so this job only stands in."""
+        script = code.script
+        if script is None or (survey := script.survey) is None:
+            raise JobError(f"{code.path} has not been probed")
+        hooks.install()
+        return Job(
+            train=lambda run: Supervision(code, script, survey, run).run_script(),
+            data=[],
+            batch_size=1,
+            steps=0,
+            seed=survey.seed,
+            collate=list if survey.collates else None,
+            collate_in="workers",
+        )
+
+
+class _Surveyed(BaseException):
+    pass
+
+
+def inline_job(code: Code, script: Script) -> tuple[Job, JobSummary]:
+    """Runs the script up to its training call. The job's `train` runs it again."""
+    found: list[tuple[Job, JobSummary, Survey]] = []
+
+    def done(job: Job, outline: JobSummary, survey: Survey) -> NoReturn:
+        found.append((job, outline, survey))
+        raise _Surveyed
+
+    def train(run: Run) -> None:
+        Supervision(code, attrs.evolve(script, is_new=False), survey, run).run_script()
+
+    hooks.install()
+    with contextlib.suppress(_Surveyed):
+        Probing(code, script, done).run_script()
+    job, outline, survey = found[0]
+    object.__setattr__(job, "train", train)
+    return job, outline

@@ -1,0 +1,61 @@
+"""Puts the adapters in place as a script imports its framework. Nothing here imports one."""
+
+import datetime
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+import wrapt
+
+from . import huggingface, lightning
+from .role import Role
+from .wrapping import Call, wrap
+
+_SEARCHES = {
+    "optuna": "Study.optimize",
+    "ray.tune": "Tuner.fit",
+    "hydra._internal.hydra": "Hydra.multirun",
+    "lightning.pytorch.tuner.tuning": "Tuner.lr_find Tuner.scale_batch_size",
+    "pytorch_lightning.tuner.tuning": "Tuner.lr_find Tuner.scale_batch_size",
+    "transformers.trainer": "Trainer.hyperparameter_search",
+}
+
+
+@functools.cache
+def install() -> None:
+    wrapt.register_post_import_hook(huggingface.adapt, "transformers.trainer")
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        wrapt.register_post_import_hook(lightning.adapt, package)
+    for module, names in _SEARCHES.items():
+        wrapt.register_post_import_hook(functools.partial(_refuse_searches, names), module)
+    wrapt.register_post_import_hook(_stop_hydras_clock, "hydra.core.utils")
+    wrap(dist, "init_process_group", _join)
+
+
+def _refuse_searches(names: str, module: ModuleType) -> None:
+    def refuse(name: str, role: Role, call: Call) -> None:
+        role.refuse(
+            f"`tenure run` cannot supervise a hyperparameter search ({name}); have the search "
+            "start one `tenure run` for each trial"
+        )
+
+    for name in names.split():
+        wrap(module, name, functools.partial(refuse, name))
+
+
+def _join(role: Role, call: Call) -> None:
+    if not dist.is_initialized():  # Several ranks have met before the script begins.
+        call()
+
+
+def _stop_hydras_clock(module: Any) -> None:
+    """Hydra names its output folder by the time, and a run is to have one."""
+
+    class Stopped(datetime.datetime):
+        @classmethod
+        def now(cls, tz: Any = None) -> Any:
+            role = Role.current
+            return cls.fromtimestamp(role.script.began_s, tz) if role else super().now(tz)
+
+    module.datetime = Stopped

@@ -1,0 +1,274 @@
+"""A rank's side of a framework's loop: its boundaries, its batches and what it keeps.
+
+Invariants:
+- There is one boundary: just before a step's batches are fetched. What the framework does after an
+  update (logging, evaluating, saving, ending an epoch and beginning the next) is part of that step.
+- State is saved and restored only there, so whatever the hooks did on the way is overwritten.
+"""
+
+import contextlib
+import numbers
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..actors.loop.backend import Leave
+from ..actors.loop.passes import check_limit
+from ..actors.loop.run import Run
+from ..actors.phases import Phase
+from ..actors.runtime.birth import flush_output
+from ..actors.schedule import TRAINING
+from ..actors.template.code import Code, importer
+from ..actors.template.script import Script, Survey
+from .role import Role
+from .variables import Fields, Variables
+from .wrapping import Call, wrap
+
+
+class Supervision(Role):
+    def __init__(self, code: Code, script: Script, survey: Survey, run: Run) -> None:
+        backend = self._backend = run._backend
+        assignment = backend.assignment
+        super().__init__(code, script, run.rank, assignment.own_ranks, run.ranks, assignment.cuda)
+        self.survey, self.warn = survey, backend.warn
+        self.accumulation = survey.accumulation * script.ranks // run.ranks
+        self.scratch = str(run.dir / "output") if script.is_check else ""
+        """Where the framework is to write under `tenure check`."""
+        self.batches: deque[Any] = deque()
+        """What is left of the step."""
+        self.epoch_steps = 0
+        """How many steps have begun in the framework's present epoch."""
+        self.ends_epoch = self.has_ended = False
+        self._run, self._loop = run, run._loop
+        self._seeds: deque[tuple[int | str, ...]] = deque()
+        self._count = self._reports = 0
+        self._muting = contextlib.ExitStack()
+        self._data = Variables(backend.kept)
+
+    def run_script(self) -> None:
+        if self.ranks > 1:
+            os.environ["LOCAL_WORLD_SIZE"] = str(len(self.own_ranks))
+            os.environ.setdefault("MASTER_ADDR", "localhost")  # The ranks have met already.
+            os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+            if not self.cuda:
+                os.environ["ACCELERATE_USE_CPU"] = "true"
+            wrap(DistributedDataParallel, "__init__", Supervision._on_ddp)
+        with self._muting, contextlib.suppress(_Checked):
+            self._muting.enter_context(_muted())  # The probe has shown this output.
+            super().run_script()
+
+    def on_call(self) -> None:
+        self._muting.close()
+        importer.adopt(self._backend.job)
+        if self.rank == 0 and self.generators != self.survey.generators:
+            self.warn(
+                "the script's set-up drew other random numbers in this process than in the one "
+                "that loads its data, so a random split may differ between them; seed it with a "
+                "constant"
+            )
+
+    def check_batch(self, batch_size: int | None, accumulation: int) -> None:
+        was = self.survey.batch_size, self.survey.accumulation
+        if accumulation != was[1] or (batch_size and was[0] and batch_size != was[0]):
+            self.refuse(
+                f"the script's batch size and accumulation are {was[0]} and {was[1]} on a lone "
+                f"rank, but {batch_size} and {accumulation} on {self.ranks}; make them independent "
+                "of the number of ranks"
+            )
+
+    def keep(self, objects: dict[str, Any], holders: dict[str, Any], own: dict[str, Any]) -> None:
+        """`objects` are alike on all ranks, and `own` are not. `holders` have plain attributes."""
+        kept = self._backend.kept
+        self._run.keep(**objects)
+        variables = Variables(kept, ignored=self._data.holders)
+        found = variables.watch(holders | _script_scopes())
+        place = Fields(self, "epoch_steps", "ends_epoch", "has_ended")
+        for number, model in enumerate(self._backend.group.models):
+            own[f"ddp-{number}"] = Fields(model, "require_forward_param_sync")
+        own |= {**found, "variables": variables, "place": place}
+        self._run.keep(**own)
+        kept.may_differ.update(own)
+
+    def watch_data(self, **holders: Any) -> None:
+        """The workers have copies of these, which no change made here can reach."""
+        self._data.watch(
+            {name: each for name, each in holders.items() if hasattr(each, "__dict__")}
+        )
+
+    def reach_boundary(self) -> bool:
+        """Commits the step, or enters the loop. True if saved state has just been restored."""
+        loop = self._loop
+        if loop.step:
+            loop.end_step()
+        elif not loop.is_restored:
+            loop.restore()
+            return self._backend.position.step > 0
+        return False
+
+    @property
+    def is_over(self) -> bool:
+        return self._loop.is_over
+
+    @property
+    def is_continuing(self) -> bool:
+        """Whether saved state is yet to be restored."""
+        return not self._loop.is_restored and self._backend.position.step > 0
+
+    def begin_step(self) -> None:
+        backend, step = self._backend, self._loop.begin_step()
+        units = step._work.units
+        counts = [len(units)]
+        if step.ends_epoch:
+            counts = backend.group.gather(len(units))
+        self._seeds.clear()
+        self.batches.clear()
+        for turn in range(max(counts)):
+            backend.vitals.phase, batch = Phase.LOADING, None
+            seed: tuple[int | str, ...] = "borrowed", step.number, turn, self.rank
+            if turn < len(units):
+                seed = "microbatch", units[turn].first, 0
+                batch = backend.batch(TRAINING, backend.microbatch(units[turn], 0), *seed)
+            if turn >= min(counts):  # The framework needs as many batches on every rank.
+                batch = backend.lockstep.even_out(batch, [turn < count for count in counts])
+            self.batches.append(batch)
+            self._seeds.append(seed)
+        backend.vitals.phase = Phase.FORWARD
+        self.epoch_steps += 1
+        self.ends_epoch, self.has_ended = step.ends_epoch, False
+        self._count, self._reports = len(self.batches), 0
+
+    def seed_batch(self) -> None:
+        if self._seeds:
+            self._backend.seed(*self._seeds.popleft())
+
+    def on_loss(self, share: torch.Tensor) -> None:
+        """Takes a batch's share of the step's loss."""
+        if step := self._loop.step:
+            if (limit := self._backend.assignment.policy.loss_limit) is not None:
+                check_limit(share.detach().mean() * self._count, limit)
+            self._backend.losses.note(step.number, share)
+
+    def rest(self, phase: Phase = Phase.EVALUATION) -> contextlib.AbstractContextManager[None]:
+        """For evaluating and saving, which may take far longer than a step."""
+        return (
+            _resting(self._backend.vitals, phase) if self._loop.step else contextlib.nullcontext()
+        )
+
+    def begin_epoch(self) -> None:
+        if self.epoch_steps and not self.ends_epoch:
+            if not self._backend.assignment.is_streamed:
+                self.refuse("`tenure run` cannot supervise an epoch that a callback ends early")
+            self.warn("an epoch has ended before its stream, so the next reads on from there")
+        self.epoch_steps, self.ends_epoch = 0, False
+        self.batches.clear()
+        self._check_data()
+
+    def end_training(self) -> None:
+        loop, backend = self._loop, self._backend
+        self.has_ended = True
+        self._check_data()
+        if step := loop.step:
+            schedule, shape = backend.assignment.schedule, step._work.shape
+            after = backend.position.after(step.number, False, False, False, shape)
+            loop.is_stopping = not schedule.is_last(after)
+        self.reach_boundary()
+        if not loop.is_over:
+            self.refuse("the framework ended its training before the first step")
+        loop.leave()
+        self._reports = 0
+        if self.scratch:
+            raise _Checked
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        is_number = {
+            name: isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
+            for name, value in values.items()
+        }
+        wanted = {name for name in values if is_number[name]} - {"step", "phase"}
+        self._run.log(**{name: value for name, value in values.items() if name in wanted})
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[bool]:
+        """Around one call of the framework's loggers. False if an earlier incarnation made it."""
+        self._reports += 1
+        step, position = self._loop.step, self._backend.position
+        place = [step.number if step else 0, 0, self._reports]
+        if not step and self._loop.is_restored:
+            place = [position.step, 1, self._reports]
+        is_new = not self.notes.has_reported(place)
+        yield is_new
+        if is_new:
+            self.notes.on_reported(place)
+
+    def _check_data(self) -> None:
+        if changed := self._data.state_dict():
+            self.warn(
+                f"the script has changed {', '.join(changed)} while training, but the workers "
+                "have their own copy, which stays as it was; use the dataset's set_epoch"
+            )
+
+    def _on_ddp(self, call: Call) -> None:
+        # DDP regroups its buckets after its first step. Only a sum of two has no order to change.
+        if self.ranks > 2 and (call["static_graph"] or call["find_unused_parameters"] is False):
+            if call["static_graph"] or _recomputes(call["module"]):
+                self.warn(
+                    "without find_unused_parameters, DDP sums the gradients in another order in "
+                    "its first step, so a restart is exact only to rounding"
+                )
+                call()
+            else:
+                call(find_unused_parameters=True)
+        else:
+            call()
+        self._backend.group.models.append(call.owner)
+
+
+class _Checked(Leave):
+    """`tenure check` does not run what follows the training, which would save or publish."""
+
+
+def _recomputes(model: torch.nn.Module) -> bool:
+    """Re-entrant checkpointing rules out the search for unused parameters."""
+    flags = ("gradient_checkpointing", "activation_checkpointing")
+    return any(getattr(part, flag, None) is True for part in model.modules() for flag in flags)
+
+
+def _script_scopes() -> dict[str, Any]:
+    """The script's globals, and the variables of its functions that are running."""
+    scopes: dict[str, Any] = {
+        name.strip("_"): sys.modules[name] for name in importer.sources if name in sys.modules
+    }
+    frame = sys._getframe()
+    while frame.f_back and (frame := frame.f_back):
+        if frame.f_globals.get("__name__") in importer.sources and frame.f_code.co_name[0] != "<":
+            scopes[f"{frame.f_code.co_name}()"] = dict(frame.f_locals)
+    return scopes
+
+
+@contextlib.contextmanager
+def _resting(vitals: Any, phase: Phase) -> Iterator[None]:
+    before, vitals.phase = vitals.phase, phase
+    with vitals.paused():
+        yield
+    vitals.phase = before
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    flush_output()
+    saved, null = {fd: os.dup(fd) for fd in (1, 2)}, os.open(os.devnull, os.O_WRONLY)
+    for fd in saved:
+        os.dup2(null, fd)
+    try:
+        yield
+    finally:
+        flush_output()
+        for fd, copy in saved.items():
+            os.dup2(copy, fd)
+        for fd in (*saved.values(), null):
+            os.close(fd)

@@ -1,0 +1,114 @@
+"""A script's two templates: one with its libraries, and the probe, which has its data."""
+
+import contextlib
+import importlib.machinery
+import os
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import attrs
+
+from ..actors.errors import Refusal, refusal_of
+from ..actors.job import Job, JobSummary
+from ..actors.origin import INSTALLED
+from ..actors.runtime.birth import flush_output, import_for_good
+from ..actors.runtime.descriptors import open_descriptors
+from ..actors.runtime.template import Template
+from ..actors.template.actor import on_one_thread
+from ..actors.template.code import Code, importer
+from ..actors.template.files import Reads, open_files
+from ..actors.template.forkability import examine
+from ..actors.template.protocol import LIBRARIES, PROBE, Describe, Description, Fitness, Preload
+from ..actors.template.script import Libraries, Survey
+from . import consumer, hooks, reading  # noqa: F401 (Its forks are to have the consumer.)
+from .probing import Probing
+
+
+def _is_installed(module: object) -> bool:
+    return str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(
+        INSTALLED
+    )
+
+
+class LibraryTemplate(Template):
+    """It runs none of the user's code, which may ask for its rank as it is imported."""
+
+    accepts = LIBRARIES.accepts
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        super().__init__()
+
+    def prepare(self) -> None:
+        hooks.install()
+        folders = [os.path.dirname(self._code.path), *sys.path]
+        for name, members in reading.leading_imports(reading.parse(self._code)):
+            spec = importlib.machinery.PathFinder.find_spec(name.partition(".")[0], folders)
+            if spec and not (spec.origin or "").startswith(INSTALLED):
+                break
+            with contextlib.suppress(Exception), on_one_thread():  # The script will meet it again.
+                module = import_for_good(name)
+                for member in members:  # A lazy package imports only now.
+                    getattr(module, member, None)
+
+    def receive(self, message: Any) -> Any:
+        if not isinstance(message, Preload):
+            return super().receive(message)
+        before, libraries = open_descriptors(), message.libraries
+        replaced = {name: os.environ.get(name) for name in libraries.environment}
+        os.environ.update(libraries.environment)  # A library may read them as it is imported.
+        with on_one_thread(), warnings.catch_warnings(action="ignore"):
+            for name in libraries.modules:
+                with contextlib.suppress(Exception):
+                    import_for_good(name)
+        for name, value in replaced.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        self._bequeath(before)
+        return Fitness(*examine())
+
+
+class Probe(Template):
+    """It serves from inside the training call, so the script's temporary files are still there."""
+
+    accepts = PROBE.accepts
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        super().__init__()
+
+    def _serve(self) -> None:
+        code = self._code
+        self._before = open_descriptors(), set(sys.modules), dict(os.environ)
+        self._answer: Description | Refusal
+        hooks.install()
+        try:
+            with Reads() as self._reads, on_one_thread():
+                if code.script:
+                    Probing(code, code.script, self._on_surveyed).run_script()
+        except (Exception, SystemExit) as error:
+            self._answer = refusal_of(error, f"running {code.path}")
+        flush_output()
+        super()._serve()
+
+    def receive(self, message: Any) -> Any:
+        return self._answer if isinstance(message, Describe) else super().receive(message)
+
+    def _on_surveyed(self, job: Job, outline: JobSummary, survey: Survey) -> NoReturn:
+        descriptors, modules, environment = self._before
+        self._reads.stop()
+        importer.adopt(job)
+        libraries = Libraries(
+            tuple(n for n, m in list(sys.modules.items()) if n not in modules and _is_installed(m)),
+            dict(os.environ.items() - environment.items()),
+        )
+        script = self._code.script
+        script = script and attrs.evolve(script, is_new=False, survey=survey, libraries=libraries)
+        sources, files = importer.sources, self._reads.checksums
+        self._answer = Description(outline, importer.module, sources, files, "", 0, script)
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its pool is lost in a fork.
+        open_files.on_imported(open_descriptors() - descriptors)
+        self._bequeath(descriptors)
+        flush_output()
+        super()._serve()
+        os._exit(0)
