@@ -227,7 +227,9 @@ class Client:
         microbatch: int | None = None,
         ranks: int | None = None,
         data: bool = False,
+        policy: Sequence[str] = (),
     ) -> Request:
+        """Each of `policy` is `NAME=VALUE`, as on the command line."""
         if isinstance(args, str):
             raise TypeError(f"args is a list of arguments, such as {args.split()}")
         return self._request(
@@ -237,6 +239,7 @@ class Client:
             microbatch=microbatch,
             ranks=ranks,
             data=data,
+            policy=list(policy),
         )
 
     def workers(self, count: int) -> Request:

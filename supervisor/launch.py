@@ -1,12 +1,16 @@
 """What `tenure start` was asked for."""
 
+import ast
+import contextlib
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from ..actors.errors import JobError
+from ..actors.job import Policy
 from ..actors.template.code import Code
 from ..actors.template.script import Script
 from .cluster import Cluster
@@ -20,8 +24,8 @@ NO_MICROBATCH = "a script's own batch size is its microbatch, so leave out --mic
 class Launch:
     code: Code
     directory: Path
-    overrides: dict[str, int] = attrs.Factory(dict)
-    """Values from the command line for the job's `ranks`, `workers`, `microbatch` and so on."""
+    overrides: dict[str, Any] = attrs.Factory(dict)
+    """The command line's `ranks`, `workers` and so on. Its `policy` is a dict of some fields."""
     hold: bool = False
     fresh: bool = False
     source: Path | None = None
@@ -72,3 +76,20 @@ def parse_job(target: str, args: tuple[str, ...], base: Path | None = None) -> C
     if not path.is_file():
         raise JobError(f"{file} is a folder" if path.is_dir() else f"there is no job file {file}")
     return Code(str(path.resolve()), name, args)
+
+
+def parse_policy(settings: Iterable[str]) -> dict[str, Any]:
+    """Reads each `NAME=VALUE`. A value is a Python literal or a bare word; commas make a tuple."""
+
+    def literal(text: str) -> Any:
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(text.strip())
+        return tuple(map(literal, text.split(","))) if "," in text else text.strip()
+
+    values, names = {}, attrs.fields_dict(Policy)
+    for name, equals, text in (setting.partition("=") for setting in settings):
+        if not equals or name not in names:
+            raise JobError(f"--policy takes NAME=VALUE, with one of {', '.join(names)}; not {name}")
+        values[name] = literal(text)
+    Policy(**values)
+    return values

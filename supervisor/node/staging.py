@@ -7,13 +7,13 @@ import attrs
 
 from ...actors.data.lengths import Lengths
 from ...actors.errors import JobError, Refusal, Refused
-from ...actors.job import JobSummary, whole
+from ...actors.job import JobSummary, Policy, whole
 from ...actors.loader.protocol import WORKER
 from ...actors.loop.protocol import RowKey
 from ...actors.schedule import TRAINING
 from ...actors.template.code import Code
 from ...actors.template.script import Libraries
-from ..launch import NO_MICROBATCH, parse_job
+from ..launch import NO_MICROBATCH, parse_job, parse_policy
 from ..plan import Plan, check_slots, make_plan, override, sample_difference
 from ..policy.events import Wish
 from .context import Context
@@ -80,6 +80,11 @@ def _merge(old: Deployment, declared: JobSummary, wish: Wish) -> JobSummary:
         for name in ("ranks", "microbatch", "workers", "slots")
         if getattr(declared, name) == getattr(was_declared, name)
     }
+    values["policy"] = {
+        name: getattr(was.policy, name)
+        for name in attrs.fields_dict(Policy)
+        if getattr(declared.policy, name) == getattr(was_declared.policy, name)
+    } | parse_policy(wish.policy)
     if (declared.steps, declared.epochs) == (was_declared.steps, was_declared.epochs):
         values |= {"steps": was.steps, "epochs": was.epochs}
     for name in ("ranks", "microbatch"):

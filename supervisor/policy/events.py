@@ -19,6 +19,7 @@ class Wish:
     microbatch: int | None = None
     ranks: int | None = None
     data: bool = False
+    policy: list[str] = attrs.Factory(list)
 
 
 @attrs.frozen

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from ..supervisor.client import Request, connect
-from ..supervisor.launch import parse_job
+from ..supervisor.launch import parse_job, parse_policy
 from ..supervisor.records.console import printable
 from ..supervisor.records.folder import RunFolder
-from .options import JobArgs, Microbatch, Ranks, RunDir, job_arguments
+from .options import JobArgs, Microbatch, Policies, Ranks, RunDir, job_arguments
 
 
 def replace(
@@ -21,14 +21,16 @@ def replace(
     microbatch: Microbatch = None,
     ranks: Ranks = None,
     data: Annotated[bool, typer.Option("--data", help="Swap the loader workers too.")] = False,
+    policy: Policies = None,
 ) -> None:
     """Swap the consumers for the job file as it is now, and go on from the same step."""
     if job is not None:
         code = parse_job(job, ())
         job = f"{code.path}:{code.name}"
     arguments = job_arguments(args)
-    client = connect(run_dir)
-    _follow(client.replace(job=job, args=arguments, microbatch=microbatch, ranks=ranks, data=data))
+    parse_policy(policy := policy or [])
+    sizes = {"microbatch": microbatch, "ranks": ranks}
+    _follow(connect(run_dir).replace(job=job, args=arguments, data=data, policy=policy, **sizes))
 
 
 def workers(

@@ -18,6 +18,10 @@ Ranks = Annotated[int | None, typer.Option(min=1, metavar="N", help="How many co
 Microbatch = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="The most samples in one forward pass.")
 ]
+Policies = Annotated[
+    list[str] | None,
+    typer.Option("--policy", metavar="NAME=VALUE", help="Set one field of the job's Policy."),
+]
 
 
 def job_arguments(args: list[str] | None) -> list[str] | None:

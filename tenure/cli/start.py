@@ -16,9 +16,9 @@ from ..actors.template.code import Code
 from ..scripts import reading
 from ..supervisor.client import Client, RequestFailed
 from ..supervisor.cluster import WAIT_S, find_cluster
-from ..supervisor.launch import Launch, as_script, parse_job
+from ..supervisor.launch import Launch, as_script, parse_job, parse_policy
 from ..supervisor.records.folder import DEFAULT_PARENT, RunFolder
-from .options import JobArgs, JobFile, Microbatch, Ranks, RunDir, job_arguments
+from .options import JobArgs, JobFile, Microbatch, Policies, Ranks, RunDir, job_arguments
 from .top import attach, require_terminal
 
 _DETACHED = "TENURE_DETACHED"
@@ -35,6 +35,7 @@ def start(
     microbatch: Microbatch = None,
     slots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Sample slots.")] = None,
     steps: Annotated[int | None, typer.Option(min=0, metavar="N", help="Steps in all.")] = None,
+    policy: Policies = None,
     hold: Annotated[bool, typer.Option("--hold", help="After a lasting failure, wait.")] = False,
     tui: Tui = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
@@ -79,6 +80,7 @@ def start(
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
     given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
+    others = {"steps": steps, "policy": parse_policy(policy or ())}
     directory = run_dir or DEFAULT_PARENT / name
     if cluster.node and (run_dir is None or node_rank is None):  # The hosts may share that folder.
         directory /= f"node-{cluster.node}"
@@ -86,7 +88,7 @@ def start(
         code=code,
         directory=directory,
         cluster=attrs.evolve(cluster, wait_s=host_timeout),
-        overrides={key: n for key, n in (given | {"steps": steps}).items() if n is not None},
+        overrides={key: n for key, n in (given | others).items() if n is not None},
         hold=hold or tui,
         fresh=fresh,
         source=source and source.resolve(),

@@ -1,0 +1,49 @@
+"""A Lightning script that learns to read handwritten digits. It never names Tenure.
+
+    tenure run examples/lightning_digits.py --ranks 2
+
+The images are the UCI set "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak,
+as scikit-learn ships it. It needs `pip install "tenure[lightning]" scikit-learn`.
+"""
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+
+class Reader(lightning.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        features = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
+        self.net = nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.3), nn.Linear(512, 10))
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        is_right = self.net(batch[0]).argmax(1) == batch[1]
+        self.log("accuracy", is_right.float().mean(), sync_dist=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
+
+
+def main() -> None:
+    lightning.seed_everything(0)
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    digits = TensorDataset(images.float().view(-1, 1, 8, 8) / 16, labels)
+    training, validation = random_split(digits, [0.8, 0.2])
+    best = ModelCheckpoint(monitor="accuracy", mode="max")
+    stopping = EarlyStopping("accuracy", mode="max", patience=5)
+    trainer = lightning.Trainer(max_epochs=30, log_every_n_steps=5, callbacks=[best, stopping])
+    trainer.fit(Reader(), DataLoader(training, 32, shuffle=True), DataLoader(validation, 128))
+    trainer.print(f"the best accuracy is {best.best_model_score:.3f}, in {best.best_model_path}")
+
+
+if __name__ == "__main__":
+    main()
