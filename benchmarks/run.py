@@ -1,6 +1,7 @@
 """Tenure beside its peers, interleaved in one run: `python benchmarks/run.py [MEASURE ...]`."""
 
 import argparse
+import functools
 import json
 import random
 import statistics
@@ -14,6 +15,7 @@ import numpy as np
 from blurs import blurs
 from driving import Command, Figures, python, results, running, tenure, torchrun
 from feeding import PEERS, feed, remote, resume
+from frameworks import framework
 from hosts import hosts
 from sharding import lora, sharded_recovery, sharded_snapshots
 from workloads import write_files
@@ -111,6 +113,7 @@ MEASURES: dict[str, Callable[[Figures], None]] = {
     **{measure.__name__: measure for measure in (remote, resume)},
     "recovery": lambda figures: recovery(1, figures),
     "recovery2": lambda figures: recovery(2, figures),
+    **{kind: functools.partial(framework, kind) for kind in ("trainer", "lightning")},
     **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
     **{measure.__name__: measure for measure in (augmentation, blurs, hosts)},
     **{measure.__name__: measure for measure in (sharded_snapshots, sharded_recovery, lora)},

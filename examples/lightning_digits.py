@@ -2,8 +2,8 @@
 
     tenure run examples/lightning_digits.py --ranks 2
 
-The images are the UCI set "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak,
-as scikit-learn ships it. It needs `pip install "tenure[lightning]" scikit-learn`.
+The images are the UCI set "Optical Recognition of Handwritten Digits", by E. Alpaydin and C.
+Kaynak, as scikit-learn ships it. It needs `pip install "tenure[lightning]" scikit-learn`.
 """
 
 import lightning

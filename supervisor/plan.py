@@ -195,8 +195,8 @@ def count(number: int, noun: str) -> str:
 def override(outline: JobSummary, values: dict[str, Any]) -> JobSummary:
     if values.get("steps") is not None:
         outline = attrs.evolve(outline, epochs=None)
-    policy = attrs.evolve(outline.policy, **values.get("policy", {}))
-    return attrs.evolve(outline, **values | {"policy": policy})
+    values = values | {"policy": attrs.evolve(outline.policy, **values.get("policy", {}))}
+    return attrs.evolve(outline, **values)
 
 
 def default_workers() -> int:

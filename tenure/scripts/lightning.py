@@ -38,6 +38,7 @@ PRIVATE = (
     "loops.training_epoch_loop:_TrainingEpochLoop.on_advance_end _batches_that_stepped",
     "loops.fetchers:_PrefetchDataFetcher.__next__",
     "loggers.csv_logs:ExperimentWriter._check_log_dir_exists",
+    "loggers.csv_logs:ExperimentWriter.save metrics metrics_file_path",
     "loggers.csv_logs:CSVLogger._get_next_version",
     "loggers.tensorboard:TensorBoardLogger._get_next_version",
 )

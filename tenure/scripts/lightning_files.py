@@ -19,7 +19,8 @@ _WRITING = ("Checkpoint", "SaveConfigCallback")
 def adapt(module: Any) -> None:
     for logger in (module.loggers.CSVLogger, module.loggers.TensorBoardLogger):
         wrap(logger, "_get_next_version", _version)
-    wrap(module.loggers.csv_logs.ExperimentWriter, "_check_log_dir_exists", _continue_table)
+    wrap(module.loggers.csv_logs.ExperimentWriter, "_check_log_dir_exists", _begin_table)
+    wrap(module.loggers.csv_logs.ExperimentWriter, "save", _continue_table)
     wrapt.register_post_import_hook(
         lambda cli: wrap(cli.SaveConfigCallback, "setup", _save_config), f"{module.__name__}.cli"
     )
@@ -55,20 +56,17 @@ def _version(role: Role, call: Call) -> Any:
     return role.notes.pin(["version", type(call.owner).__name__, str(call.owner.root_dir)], call)
 
 
+def _begin_table(role: Role, call: Call) -> None:
+    """Lightning would delete the rows so far at every restart."""
+    role.notes.pin(["table", call.owner.metrics_file_path], call)
+
+
 def _continue_table(role: Role, call: Call) -> None:
-    """Lightning would delete the rows so far."""
-    writer, is_begun = call.owner, True
-
-    def begin() -> bool:
-        nonlocal is_begun
-        is_begun = False
-        call()
-        return True
-
-    role.notes.pin(["table", writer.metrics_file_path], begin)
-    if is_begun and writer._fs.isfile(writer.metrics_file_path):
-        with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+    writer, path = call.owner, call.owner.metrics_file_path
+    if writer.metrics and not writer.metrics_keys and writer._fs.isfile(path):
+        with writer._fs.open(path, "r", newline="") as file:
             writer.metrics_keys = next(csv.reader(file), [])
+    call()
 
 
 def _save_config(role: Role, call: Call) -> None:

@@ -56,13 +56,19 @@ def leading_imports(tree: ast.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
             return
 
 
-def most_training_calls(node: ast.AST) -> int:
-    """On one path through the file. A loop counts twice."""
+def most_training_calls(tree: ast.Module) -> int:
+    """On one path through the top level, or through any one function. A loop counts twice."""
+    scopes = (node for node in ast.walk(tree) if isinstance(node, ast.Module | ast.FunctionDef))
+    return max(sum(map(_training_calls, scope.body)) for scope in scopes)
 
+
+def _training_calls(node: ast.AST) -> int:
     def total(*nodes: ast.AST) -> int:
-        return sum(map(most_training_calls, nodes))
+        return sum(map(_training_calls, nodes))
 
     match node:
+        case ast.FunctionDef():
+            return 0
         case ast.If(test, body, orelse):
             return total(test) + max(total(*body), total(*orelse))
         case ast.Try(body, _, orelse, finalbody):

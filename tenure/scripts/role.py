@@ -1,5 +1,6 @@
 """What a process runs the script for: to see its data, or to train."""
 
+import builtins
 import contextlib
 import os
 import random
@@ -35,6 +36,7 @@ class Role:
         self.warn: Callable[[str], None] = warnings.warn
         self._code = code
         self._is_called = False
+        self._setting_up = contextlib.ExitStack()
         self._updates = 0
         self._error: BaseException | None = None
 
@@ -45,7 +47,8 @@ class Role:
         seed_generators(derive("import"))  # Every process must make the same split of the data.
         guard = register_optimizer_step_pre_hook(self._before_update)
         try:
-            with _no_entropy():
+            with _no_entropy(), self._setting_up:
+                self._setting_up.enter_context(_imports_that_draw_nothing())
                 importer.run_script(self._code)
         except SystemExit as exit:
             if exit.code and self._error is None:
@@ -68,6 +71,7 @@ class Role:
                 "give each its own `tenure run`"
             )
         self._is_called = True
+        self._setting_up.close()
         self.generators = digest(list(map(get_state, global_generators())))
         self.on_call()
         try:
@@ -107,3 +111,27 @@ def _no_entropy() -> Iterator[None]:
         yield
     finally:
         numpy.randbits = draw
+
+
+@contextlib.contextmanager
+def _imports_that_draw_nothing() -> Iterator[None]:
+    """A library may draw as it is imported, which it is in the probe but not in a consumer."""
+    load: Any = builtins.__import__
+
+    def guarded(name: str, globals: Any = None, *others: Any, **named: Any) -> Any:
+        if (globals or {}).get("__name__") not in importer.sources:
+            return load(name, globals, *others, **named)
+        states = [(each, get_state(each)) for each in global_generators()]
+        module = load(name, globals, *others, **named)
+        if not any(
+            own.partition(".")[0] == module.__name__.partition(".")[0] for own in importer.sources
+        ):
+            for generator, state in states:
+                set_state(generator, state)
+        return module
+
+    builtins.__import__ = guarded  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        builtins.__import__ = load

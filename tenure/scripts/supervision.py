@@ -37,7 +37,7 @@ class Supervision(Role):
         super().__init__(code, script, run.rank, assignment.own_ranks, run.ranks, assignment.cuda)
         self.survey, self.warn = survey, backend.warn
         self.accumulation = survey.accumulation * script.ranks // run.ranks
-        self.scratch = str(run.dir / "output") if script.is_check else ""
+        self.scratch = str(run.dir / "scratch") if script.is_check else ""
         """Where the framework is to write under `tenure check`."""
         self.batches: deque[Any] = deque()
         """What is left of the step."""

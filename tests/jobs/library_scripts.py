@@ -1,4 +1,4 @@
-"""Scripts for the frameworks' subclasses: `library_scripts.py KIND [kill]`. Each saves weights.pt."""
+"""Scripts for the frameworks' subclasses: `library_scripts.py KIND [kill]` saves weights.pt."""
 
 import os
 import sys
@@ -45,7 +45,9 @@ def gpt(vocabulary):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    return GPT2LMHeadModel(GPT2Config(vocabulary, 64, 8, 2, 2, **rates))
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=2, n_head=2, **rates)
+    )
 
 
 def seq2seq():

@@ -14,7 +14,8 @@ ENDLESS = {
 
 
 def edit(script, old, new):
-    assert old in (text := script.read_text())
+    text = script.read_text()
+    assert old in text
     script.write_text(text.replace(old, new))
 
 
@@ -106,10 +107,16 @@ def test_two_hosts_give_the_bits_of_two_ranks(tmp_path, framework):
     with Lab(tmp_path / "clean") as clean, Hosts(tmp_path, 2) as hosts:
         framework.run(clean, 2, framework.random)
         for node, lab in enumerate(hosts.labs):
-            lab.path = hosts[0].path / ("." if node == 0 else "../host-0")  # One shared disk.
-            lab.env["LAB"], lab.dir = str(lab.path), lab.path / "run" / ("node-1" * node)
+            lab.env["LAB"] = str(hosts[0].path)
+            out = "--output_dir" if framework is TRAINER else "--out", hosts[0].path / "out"
             lab.start(
-                framework.script, *hosts.flags(node), "--", *arguments, "--kills", command="run"
+                framework.script,
+                *hosts.flags(node),
+                "--",
+                *arguments,
+                *out,
+                "--kills",
+                command="run",
             )
         hosts.finish()
         assert fired(hosts[0]) == framework.faults

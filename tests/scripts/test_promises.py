@@ -6,6 +6,9 @@ from script_runs import BOTH, LIGHTNING, TRAINER, assert_close, assert_same, fir
 from harness import Lab, wait_for
 
 slow = pytest.mark.slow
+IN_ORDER = (
+    "--train_sampling_strategy sequential --dataloader_drop_last --per_device_eval_batch_size 3"
+)
 STREAM = "--stream --max_steps 12"
 
 
@@ -30,7 +33,7 @@ def cases(*rows):
         (TRAINER, 1, "--patience 1"),
         (TRAINER, 1, "--eval_on_start --eval_strategy epoch --save_strategy epoch", slow),
         (TRAINER, 2, "", slow),
-        (TRAINER, 2, "--train_sampling_strategy sequential --dataloader_drop_last", slow),
+        (TRAINER, 2, IN_ORDER, slow),
         (TRAINER, 1, STREAM, slow),
         (LIGHTNING, 1, "--epochs 9 --patience 1"),
         (LIGHTNING, 2, "", slow),

@@ -1,0 +1,43 @@
+"""`tenure run` beside the same script on its own, and under `torchrun` with its own resume."""
+
+import statistics
+import sys
+import time
+from itertools import pairwise
+
+from driving import HERE, Command, Figures, free_port, running
+
+_SCRIPT = str(HERE / "framework_script.py")
+
+
+def _supervised(kind: str) -> Command:
+    return lambda scratch: [
+        *(sys.executable, "-m", "tenure", "run", _SCRIPT, "--run-dir", str(scratch / "run")),
+        *("--", kind, str(scratch / "out")),
+    ]
+
+
+def _plain(kind: str) -> Command:
+    return lambda scratch: [sys.executable, _SCRIPT, kind, str(scratch / "out")]
+
+
+def _elastic(kind: str) -> Command:
+    return lambda scratch: [
+        *(sys.executable, "-m", "torch.distributed.run", "--max-restarts=1000"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
+        *(_SCRIPT, kind, str(scratch / "out"), "resume"),
+    ]
+
+
+def framework(kind: str, figures: Figures) -> None:
+    contenders = {"Tenure": _supervised, "the plain script": _plain, "torchrun": _elastic}
+    for name, command in contenders.items():
+        with running(command(kind)) as run:
+            run.until(lambda step: step.step > (10 if name == "torchrun" else 110))
+            if name != "torchrun":  # In stretches, so that snapshots count and a hiccup does not.
+                times_s = [step.at_s for step in run.steps[10::10]]
+                step_s = statistics.median(b - a for a, b in pairwise(times_s)) / 10
+                figures[f"{kind}: step time, s"][name].append(step_s)
+            for _ in range({"Tenure": 8, "torchrun": 2}.get(name, 0)):
+                time.sleep(0.5)
+                figures[f"{kind}: SIGKILL to next new step, s"][name].append(run.kill_rank_0())
