@@ -33,7 +33,7 @@ def framework(kind: str, figures: Figures) -> None:
     contenders = {"Tenure": _supervised, "the plain script": _plain, "torchrun": _elastic}
     for name, command in contenders.items():
         with running(command(kind)) as run:
-            run.until(lambda step: step.step > (10 if name == "torchrun" else 110))
+            run.until(lambda step, last=10 if name == "torchrun" else 110: step.step > last)
             if name != "torchrun":  # In stretches, so that snapshots count and a hiccup does not.
                 times_s = [step.at_s for step in run.steps[10::10]]
                 step_s = statistics.median(b - a for a, b in pairwise(times_s)) / 10

@@ -12,7 +12,7 @@ import numpy as np
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..actors.data.digest import digest
-from ..actors.data.generators import get_state, global_generators
+from ..actors.data.generators import get_state, global_generators, set_state
 from ..actors.data.seeds import derive, seed_generators
 from ..actors.errors import JobError
 from ..actors.template.code import Code, importer
@@ -130,7 +130,7 @@ def _imports_that_draw_nothing() -> Iterator[None]:
                 set_state(generator, state)
         return module
 
-    builtins.__import__ = guarded  # type: ignore[assignment]
+    builtins.__import__ = guarded
     try:
         yield
     finally:
