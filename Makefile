@@ -40,6 +40,8 @@ properties: $(READY)
 chaos: $(READY)
 	$(BIN)/python tests/chaos.py
 	$(BIN)/python tests/chaos.py --nodes 3 --ranks 1 --faults 200
+	$(BIN)/python tests/chaos.py --warm --faults 200
+	$(BIN)/python tests/chaos.py --warm --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
 	$(BIN)/python tests/chaos.py --kind streamed --faults 200
 	$(BIN)/python tests/chaos.py --kind streamed --nodes 3 --ranks 1 --faults 100
 	$(BIN)/python tests/chaos.py --kind sharded --faults 200

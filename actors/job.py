@@ -16,6 +16,7 @@ from .plugins import Augmentation, GroupedFactory
 
 Collate = Callable[[list[Any]], Any]
 ONLY_SET = "evaluation"
+_CHOICES = {"on_bad_sample": ("fail", "substitute"), "standby": ("warm", "none", None)}
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -97,6 +98,8 @@ class Policy:
     checkpoint_every: int | None = None
     checkpoint_frozen: bool = True
     """With False, checkpoints leave out the frozen weights that are as the job constructs them."""
+    standby: Literal["warm", "none"] | None = None
+    """What is kept ready for a restart. None is a fork; "warm" has also rehearsed a step."""
 
     def __attrs_post_init__(self) -> None:
         _normalise(self, 0, "retries", optional=False)
@@ -111,10 +114,10 @@ class Policy:
             raise JobError(
                 f"Policy's checkpoint_frozen must be True or False, not {self.checkpoint_frozen!r}"
             )
-        if self.on_bad_sample not in ("fail", "substitute"):
-            raise JobError(
-                f"Policy's on_bad_sample must be 'fail' or 'substitute', not {self.on_bad_sample!r}"
-            )
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                allowed = " or ".join(map(repr, choices))
+                raise JobError(f"Policy's {name} must be {allowed}, not {value!r}")
 
 
 def sample_attempts(policy: Policy) -> int:

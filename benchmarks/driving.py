@@ -47,6 +47,23 @@ def torchrun(ranks: int, *meeting: str) -> Command:
     ]
 
 
+def restarting(ranks: int, script: str, args: Callable[[Path], list[object]]) -> Command:
+    """`torchrun` on one host, for any script."""
+    return lambda scratch: [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1000"),
+        *(str(HERE / script), *map(str, args(scratch))),
+    ]
+
+
+def wait_for(condition: Callable[[], object]) -> None:
+    deadline_s = time.monotonic() + 300
+    while not condition():
+        if time.monotonic() > deadline_s:
+            raise TimeoutError(f"{condition} never held")
+        time.sleep(0.05)
+
+
 def results(*hosts: Command) -> list[float]:
     """Runs the command to its end, and returns the numbers on its `result` line."""
     with running(*hosts) as run:

@@ -5,7 +5,7 @@ import sys
 import time
 from itertools import pairwise
 
-from driving import HERE, Command, Figures, free_port, running
+from driving import HERE, Command, Figures, restarting, running
 
 _SCRIPT = str(HERE / "framework_script.py")
 
@@ -22,11 +22,7 @@ def _plain(kind: str) -> Command:
 
 
 def _elastic(kind: str) -> Command:
-    return lambda scratch: [
-        *(sys.executable, "-m", "torch.distributed.run", "--max-restarts=1000"),
-        *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
-        *(_SCRIPT, kind, str(scratch / "out"), "resume"),
-    ]
+    return restarting(1, _SCRIPT, lambda scratch: [kind, scratch / "out", "resume"])
 
 
 def framework(kind: str, figures: Figures) -> None:

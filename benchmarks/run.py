@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import math
 import random
 import statistics
 import tempfile
@@ -18,6 +19,7 @@ from feeding import PEERS, feed, remote, resume
 from frameworks import framework
 from hosts import hosts
 from sharding import lora, sharded_recovery, sharded_snapshots
+from standbys import real_recovery
 from workloads import write_files
 
 from tenure import connect
@@ -113,6 +115,9 @@ MEASURES: dict[str, Callable[[Figures], None]] = {
     **{measure.__name__: measure for measure in (remote, resume)},
     "recovery": lambda figures: recovery(1, figures),
     "recovery2": lambda figures: recovery(2, figures),
+    "distilgpt2": functools.partial(real_recovery, "distilgpt2", 1),
+    "compiled": functools.partial(real_recovery, "compiled", 1),
+    "compiled2": functools.partial(real_recovery, "compiled", 2),
     **{kind: functools.partial(framework, kind) for kind in ("trainer", "lightning")},
     **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
     **{measure.__name__: measure for measure in (augmentation, blurs, hosts)},
@@ -128,7 +133,9 @@ def show(figures: Figures) -> None:
             median = statistics.median(values)
             tail = f", p99 {np.percentile(values, 99):.4g}" if len(values) >= 100 else ""
             spread = f"({min(values):.4g} to {max(values):.4g}, n={len(values)}{tail})"
-            print(f"  {name:34}{median:>10.4g} {spread:44}first/this {ours / median:.3g}")
+            print(
+                f"  {name:34}{median:>10.4g} {spread:44}first/this {ours / (median or math.nan):.3g}"
+            )
 
 
 def main() -> None:

@@ -13,6 +13,15 @@ import torch
 import torch.distributed as dist
 
 
+def join_group(rank: int, ranks: int) -> None:
+    store: dist.Store | None = None
+    if os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True":
+        # The agent's store outlives a restart, so each attempt keeps its keys apart.
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+
+
 def elastic(path: str) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     model = net = parts.make_model()
@@ -24,12 +33,7 @@ def elastic(path: str) -> None:
         optimizer.load_state_dict(saved["optimizer"])
         step = saved["step"]
     if ranks > 1:
-        store: dist.Store | None = None
-        if os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True":
-            # The agent's store outlives a restart, so each attempt keeps its keys apart.
-            store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-            store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+        join_group(rank, ranks)
         net = torch.nn.parallel.DistributedDataParallel(model)
     loader = torch.utils.data.DataLoader(
         parts.make_data(),

@@ -26,6 +26,7 @@ from .policy.commands import (
     Look,
     Replicate,
     Save,
+    StandBy,
 )
 from .policy.events import (
     Dissolved,
@@ -39,8 +40,10 @@ from .policy.events import (
     Staged,
     StagingFailed,
     Version,
+    Warming,
 )
 from .policy.failure import Failure
+from .standbys import Standbys
 
 
 class Errands:
@@ -61,6 +64,7 @@ class Errands:
         self._settling: asyncio.Task[None] | None = None
         """What may yet change the snapshot that the term ends with."""
         self._has_fallen_back = False
+        self._standbys = Standbys(home.context, lambda: self._nodes)
 
     @property
     def _nodes(self) -> list[Node]:
@@ -70,6 +74,8 @@ class Errands:
         match command:
             case BeginTerm():
                 self._forming = self._start(self._form(command))
+            case StandBy(version):
+                self._standbys.stand_by(version)
             case Look():
                 self._start(self._look(command.term, self._ask_all(command)))
             case Dissolve():
@@ -144,8 +150,10 @@ class Errands:
         except JobError as error:
             return self._report(Faulted(begin.term, Failure.of(error)))
         retained_steps = min(each.retained_steps for each in prepared)
+        about = begin.term, begin.highest_step, begin.halt_on_entry, retained_steps
+        convene = Convene(*about, self._standbys.take(begin.version))
         for node in self._nodes:
-            node.tell(Convene(begin.term, begin.highest_step, begin.halt_on_entry, retained_steps))
+            node.tell(convene)
 
     async def _look(self, term: int, asked: Awaitable[list[Any]]) -> None:
         answers = [answer for answer in await asked if isinstance(answer, Sighted)]
@@ -173,6 +181,10 @@ class Errands:
             refusal = Refusal(f"the request failed: {error!r}")
             return self._report(StagingFailed(command.request, refusal))
         version = Version(order.tag, order.number, candidate.deployment.plan)
+        if (crew := self._home.crew) and crew.position.step > crew.assignment.position.step:
+            if version.plan.outline.policy.standby == "warm":
+                self._report(Warming(command.request))
+            await self._standbys.warm_up(version)
         self._report(Staged(command.request, version, candidate.changes, command.wish.data))
 
     async def _save(self, order: Save, step: int, own: Awaitable[Saved | SaveFailed]) -> None:

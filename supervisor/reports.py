@@ -56,6 +56,8 @@ class Incarnation(_Open):
     host_shortfall_bytes: int | None = None
     gpus: list[GpuCost] | None = None
     recovery_s: float | None = None
+    """From the fault to the end of the first new step."""
+    recovery_parts: dict[str, float] | None = None
     samples_reused: int | None = None
     steps_replayed: int | None = None
     losses_compared: int | None = None

@@ -39,7 +39,8 @@ HOST_DEATHS = 0.03  # Of the rounds. Starting one again takes seconds.
 
 
 class Soak:
-    def __init__(self, hosts, start, seed):
+    def __init__(self, hosts, start, seed, standby):
+        self.is_warm = bool(standby)
         self.hosts = hosts
         self.start = start
         self.random = random.Random(seed)
@@ -101,6 +102,8 @@ class Soak:
         step = self.hosts[0].until(lambda status: True)["step"]
         for lab in self.hosts.labs:
             lab.until(lambda status: status["step"] > step + 2)
+        if self.is_warm and self.random.random() < 0.7:  # Or most faults would find none ready.
+            self.hosts[0].until(lambda now: now["standby"] == "ready" or now["step"] > step + 40)
 
     def run(self, faults):
         while self.fired.total() < faults:
@@ -124,7 +127,7 @@ def catches(pid, number):
     return int(mask, 16) >> (number - 1) & 1
 
 
-def soak(path, ranks, faults, seed, nodes=1, kind="plain"):
+def soak(path, ranks, faults, seed, nodes=1, kind="plain", standby=None):
     """Raises unless a run with this many faults ends as a clean one does."""
     # Hosts own whole lanes, so a stream's steps depend on how many hosts there are.
     clean_nodes = nodes if "streamed" in kind else 1
@@ -134,13 +137,15 @@ def soak(path, ranks, faults, seed, nodes=1, kind="plain"):
     ):
 
         def start(node):
-            hosts.start(node, "--", 10**9, PAUSE_S, kind, job=JOB)
+            hosts.start(
+                node, *["--standby", "warm"] * bool(standby), "--", 10**9, PAUSE_S, kind, job=JOB
+            )
 
         for node in range(nodes):
             start(node)
         rough = hosts[0]
         rough.until(lambda status: status["step"] > 0)
-        storm = Soak(hosts, start, seed)
+        storm = Soak(hosts, start, seed, standby)
         storm.run(faults)
         rough.client.pause().wait(90)
         steps = rough.client.status()["step"] + 10
@@ -152,6 +157,9 @@ def soak(path, ranks, faults, seed, nodes=1, kind="plain"):
         clean_hosts.finish()
         clean = clean_hosts[0]
         assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]
+        storm.takeovers = sum(
+            not each["parts"]["process group"] for each in rough.events("recovered", "replaced")
+        )
         assert rough.metrics() == clean.metrics(), "the committed samples differ"
         assert not any(lab.events("substituted", "fell_back") for lab in hosts.labs)
         for lab in hosts.labs[: 1 if "sharded" in kind else None]:
@@ -170,14 +178,22 @@ if __name__ == "__main__":
     parser.add_argument(
         "--kind", choices=["plain", "streamed", "sharded", "streamed+sharded"], default="plain"
     )
+    parser.add_argument("--warm", action="store_true", help="with warm standbys")
     options = parser.parse_args()
     for ranks in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
         print(f"{ranks} rank(s), seed {options.seed}, in {folder}", flush=True)
         with open(folder / "output", "w") as output, contextlib.redirect_stdout(output):
             storm, steps = soak(
-                folder, ranks, options.faults, options.seed, options.nodes, options.kind
+                folder,
+                ranks,
+                options.faults,
+                options.seed,
+                options.nodes,
+                options.kind,
+                options.warm,
             )
         print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
         print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))
+        print(f"  {storm.takeovers} takeovers by standbys" * options.warm, end="\n" * options.warm)
         print("  during " + ", ".join(f"{key} {n}" for key, n in storm.moments.most_common()))

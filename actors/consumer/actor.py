@@ -18,13 +18,14 @@ from ..template.files import Reads, open_files
 from ..template.protocol import Imported
 from .backend import SupervisedBackend
 from .failure import describe
-from .protocol import CONSUMER, Appointment, Returned
+from .protocol import CONSUMER, Appointment, Cue, Returned
+from .standby import StandbyBackend
 
 
 class Consumer(Actor):
     accepts = CONSUMER.accepts
 
-    def __init__(self, appointment: Appointment) -> None:
+    def __init__(self, appointment: Appointment | Cue) -> None:
         self._appointment = appointment
         keep_freed_pages()
 
@@ -41,7 +42,11 @@ class Consumer(Actor):
                 job = self._job(appointment.code)
                 importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
                 torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
-                backend = SupervisedBackend(job, appointment, mailroom, reads)
+                backend = (
+                    StandbyBackend(job, appointment, mailroom, reads)
+                    if isinstance(appointment, Cue)
+                    else SupervisedBackend(job, appointment, mailroom, reads)
+                )
                 run = Run(backend)
                 backend.seed("train")
                 job.train(run)
@@ -49,6 +54,8 @@ class Consumer(Actor):
         except Leave:
             return
         except BaseException as error:
+            if backend and backend.is_standing_by:
+                backend.abandon_rehearsal(error)
             outcome = describe(error, Phase(mailroom.vitals.phase))
         is_over = True
         flush_output()

@@ -1,14 +1,18 @@
 """The loop's host in a consumer: its side of the protocol with the ledger and the coordinator."""
 
+import contextlib
+import sys
 import time
 from collections.abc import Generator
 from concurrent import futures
 
+import attrs
 import torch
 
 from ..collator.protocol import CollatorStarted
 from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Snap, Sums
 from ..cursor import Shape
+from ..errors import JobError
 from ..job import Job
 from ..ledger.protocol import LEDGER, Grant
 from ..loop.backend import Backend, Leave
@@ -18,6 +22,7 @@ from ..loop.protocol import Entered, RowKey
 from ..loop.work import Work
 from ..phases import Phase
 from ..runtime.actor import Mailroom, Quit
+from ..runtime.descriptors import Descriptor, shared_memory
 from ..schedule import Position
 from ..slots.handle import Unit
 from ..slots.ring import Ring
@@ -25,8 +30,9 @@ from ..state.parts import Parts
 from ..template.files import Reads, open_files
 from ..template.protocol import FilesRead
 from .feed import Feed
-from .protocol import Appointment, GpuMemory, Halted, Metered, Spare, TakeSnapshot
+from .protocol import Appointment, Cue, GpuMemory, Halted, Metered, Spare, TakeSnapshot, Used
 from .snapshotter import Snapshotter
+from .specimen import small_ring, specimen_of
 
 _METER_S = 0.1
 _COLLATION_POLL_S = 0.01
@@ -34,25 +40,35 @@ _COLLATION_POLL_S = 0.01
 
 class SupervisedBackend(Backend):
     def __init__(
-        self, job: Job, appointment: Appointment, mailroom: Mailroom, reads: Reads
+        self, job: Job, order: Appointment | Cue, mailroom: Mailroom, reads: Reads
     ) -> None:
-        assignment, rank = appointment.assignment, appointment.rank
-        local_rank = assignment.own_ranks.index(rank)
-        group = Group(
-            rank,
+        assignment, started_s = order.assignment, time.perf_counter()
+        self._mailroom, self._reads = mailroom, reads
+        self._modules = set(sys.modules)
+        self.group = Group(
+            order.rank,
             assignment.ranks,
             assignment.cuda,
-            appointment.rendezvous,
+            order.rendezvous,
             mailroom.vitals,
-            local_rank,
+            assignment.own_ranks.index(order.rank),
             assignment.model_parallel,
         )
-        ring = Ring(appointment.ring)
-        memories = Parts(appointment.snapshot, appointment.parts, group), appointment.losses
-        super().__init__(job, assignment, group, ring, mailroom.vitals, *memories)
-        self._reads = reads
+        self.meeting_s = time.perf_counter() - started_s
+        ring, snapshot, losses = self._memories_of(order)
+        super().__init__(job, assignment, self.group, ring, mailroom.vitals, snapshot, losses)
+        if isinstance(order, Appointment):
+            self._join(order)
+
+    def _memories_of(self, order: Appointment | Cue) -> tuple[Ring, Parts | None, Descriptor]:
+        if isinstance(order, Appointment):
+            return Ring(order.ring), Parts(order.snapshot, order.parts, self.group), order.losses
+        ring = order.specimen.ring if order.specimen else small_ring(1)
+        return Ring(ring), None, shared_memory("losses")
+
+    def _join(self, appointment: Appointment) -> None:
+        job, assignment, mailroom = self.job, self.assignment, self._mailroom
         self.rows.update(appointment.rows)
-        self._mailroom = mailroom
         self._address = appointment.term, appointment.rank
         self._coordinator = mailroom.connect(
             "the coordinator", appointment.coordinator, COORDINATOR.accepts
@@ -79,7 +95,8 @@ class SupervisedBackend(Backend):
         open_files.find_writers()
         if self._reads.checksums:
             self.report(FilesRead(self._reads.checksums))
-        self.report(entered)
+        seconds = {"process group": self.meeting_s, **entered.seconds}
+        self.report(attrs.evolve(entered, seconds=seconds))
         self._snapshotter.parts, self._feed.is_in_lockstep = self.parts, self.lockstep.is_on
         is_new = not self.kept.is_as_saved()
         if not (self.group.sum(is_new) if self.parts else is_new):
@@ -106,7 +123,11 @@ class SupervisedBackend(Backend):
                 started_s = now_s
                 self.meter()
         work = self._feed.work(step)
-        return Work(work.units if work else [], self._shape)
+        work = Work(work.units if work else [], self._shape)
+        if not self._steps and self.assignment.policy.standby == "warm":
+            with contextlib.suppress(JobError):  # There is no memory for it.
+                self.report(specimen_of(work, self.stager))
+        return work
 
     def microbatch(self, unit: Unit, number: int) -> Staged:
         self._pump(0)
@@ -139,6 +160,11 @@ class SupervisedBackend(Backend):
         self._feed.forget(step)
         self._feed.settle_loans(step)
         self._steps += not evaluation
+        if self._steps == 1 and not evaluation:
+            self.report(
+                Used(tuple(name for name in list(sys.modules) if name not in self._modules))
+            )
+            self.meter(force=True)
         shape = None if evaluation else self._shape
         if shape and shape.ends_epoch and self.assignment.is_streamed:
             self._feed.end_epoch(step)

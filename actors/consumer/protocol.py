@@ -1,9 +1,12 @@
 """What the supervisor and a consumer say to each other."""
 
+import enum
+
 import attrs
 
 from ..collator.protocol import CollatorStarted
 from ..coordinator.protocol import Sums
+from ..cursor import Shape
 from ..errors import Kind
 from ..hosts.protocol import Meeting
 from ..loop.protocol import Assignment, Entered, RowFinished, RowKey
@@ -11,7 +14,7 @@ from ..phases import Phase
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
 from ..runtime.errors import Fault
-from ..slots.handle import RingHandle
+from ..slots.handle import RingHandle, Unit
 from ..template.code import Code
 from ..template.protocol import FilesRead, Imported, Warned
 
@@ -32,6 +35,50 @@ class Appointment:
     losses: Descriptor
     rows: dict[RowKey, bytes]
     halt_on_entry: bool
+
+
+class Depth(enum.IntEnum):
+    """How far a standby goes before it waits."""
+
+    GROUP = 1
+    SET_UP = 2
+    REHEARSAL = 3
+
+
+@attrs.frozen
+class Specimen:
+    """A copy of a rank's share of one step, for a standby to rehearse on."""
+
+    ring: RingHandle
+    units: list[Unit]
+    shape: Shape | None
+
+
+@attrs.frozen
+class Cue:
+    """Begins a consumer as a standby. Its `Appointment` follows, if it is ever needed."""
+
+    code: Code
+    assignment: Assignment
+    rank: int
+    rendezvous: Descriptor | Meeting | None
+    depth: Depth
+    specimen: Specimen | None
+
+
+@attrs.frozen
+class Waiting:
+    """A standby has gone as far as it can."""
+
+    where: str
+    """Empty if it has rehearsed."""
+
+
+@attrs.frozen
+class Used:
+    """The modules that a consumer has had to import on the way through its first step."""
+
+    modules: tuple[str, ...]
 
 
 @attrs.frozen
@@ -92,7 +139,10 @@ class Returned:
 
 CONSUMER = Blueprint(
     f"{__package__}.actor:Consumer",
-    (Spare, TakeSnapshot, CollatorStarted),
-    (Imported, FilesRead, Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
+    (Appointment, Spare, TakeSnapshot, CollatorStarted),
+    (
+        *(Imported, FilesRead, Used, Specimen, Waiting),
+        *(Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
+    ),
 )
 SCRIPT_CONSUMER = attrs.evolve(CONSUMER, factory="tenure.scripts.consumer:ScriptConsumer")

@@ -64,8 +64,9 @@ class Audit:
     def _state(self) -> Iterator[Entry]:
         kept = self._backend.kept
         for name, value in kept.objects.items():
-            yield "kept", name, state_of(value)
-            yield from self._attributes(name, value)
+            if name not in kept.incomparable:
+                yield "kept", name, state_of(value)
+                yield from self._attributes(name, value)
         yield "kept", "run.state", kept.run_state
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "_live":

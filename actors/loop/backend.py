@@ -1,9 +1,12 @@
 """What the training loop needs of the process that it runs in: a consumer, or `--inline`."""
 
 import abc
+import time
 from collections import defaultdict
 from collections.abc import Generator
 from typing import Any
+
+import torch.compiler.config
 
 from ..coordinator.protocol import Sums
 from ..data.seeds import derive, seed_generators
@@ -41,23 +44,35 @@ class Backend(abc.ABC):
         losses: Descriptor,
     ) -> None:
         self.job = job
-        self.assignment = assignment
         self.group = group
         self.vitals = vitals
-        self.position = assignment.position
         self.seconds: dict[str, float] = defaultdict(float)
         self.rows: dict[RowKey, bytes] = {}
         self._warned: set[str] = set()
         leaves_out = not assignment.policy.checkpoint_frozen
-        saved = snapshot or Parts({}, 0, group)
-        self.kept = Kept(assignment.generation, group.device, saved, self.warn, leaves_out)
+        self.kept = Kept(assignment.generation, group.device, None, self.warn, leaves_out)
         self.parts = 0
         """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""
         self.lockstep = Lockstep(group, ())
         self.is_borrowing = False
         """The batch in hand is a peer's, and nothing that comes of it counts."""
-        self.losses = Losses(losses, assignment, group.rank, self.warn)
-        self.stager = Stager(job, ring, group.device, vitals, self.seconds)
+        self.is_standing_by = False
+        """The process is a standby, so its position and its `run.state` are not the run's."""
+        self.take_up(assignment, ring, snapshot, losses)
+        # So that a restart compiles for the same dynamic shapes, and finds those kernels cached.
+        torch.compiler.config.job_id = torch.compiler.config.job_id or assignment.run_id
+
+    def take_up(
+        self, assignment: Assignment, ring: Ring, snapshot: Parts | None, losses: Descriptor
+    ) -> None:
+        self.assignment, self.position = assignment, assignment.position
+        self.losses = Losses(losses, assignment, self.group.rank, self.warn)
+        self.stager = Stager(self.job, ring, self.group.device, self.vitals, self.seconds)
+        started_s = time.perf_counter()
+        self.kept.open(snapshot)
+        self.set_up_s = time.perf_counter()
+        """When the set-up began, or went on after a standby's wait."""
+        self.opening_s = self.set_up_s - started_s
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
@@ -113,6 +128,16 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def report(self, message: object) -> None:
         """Tells the supervisor."""
+
+    def will_rehearse(self) -> bool:
+        """Asked once, at the loop's entry. A collective among standbys."""
+        return False
+
+    def await_run(self, where: str) -> None:  # noqa: B027
+        """A standby waits here until it takes over. `where` is empty after its rehearsal."""
+
+    def abandon_rehearsal(self, error: BaseException) -> None:  # noqa: B027
+        """Ends a standby at once, with none of the job's handlers run."""
 
     def return_abandoned(self) -> None:  # noqa: B027
         """Gives back the slots of the groups that a failed `map` had asked for."""

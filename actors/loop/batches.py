@@ -30,6 +30,7 @@ from ..slots.handle import Unit
 from ..slots.layout import Field, Layout
 from ..slots.loans import Loans
 from ..slots.ring import Ring
+from .capturing import gpu_turn
 from .direct import Direct
 from .pool import POOLED_FROM_BYTES, Pool
 
@@ -137,9 +138,10 @@ class Stager:
     @contextlib.contextmanager
     def _staging(self, staged: Staged) -> Iterator[None]:
         try:
-            if self._stream:
-                torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
-            yield
+            with gpu_turn if self._stream else contextlib.nullcontext():
+                if self._stream:
+                    torch.cuda.set_device(self._device)  # A new thread starts on GPU 0.
+                yield
         except Exception as error:
             staged.error = error
 

@@ -7,6 +7,7 @@ import torch
 
 from ..data.packing import Bytes
 from ..slots.handle import Runs
+from .capturing import page_locking
 
 
 class Direct:
@@ -32,7 +33,7 @@ class Direct:
 
     def _lock_pages(self) -> None:
         # The runtime remembers an error for each thread, so this one's never reaches the loop.
-        with contextlib.suppress(torch.cuda.CudaError):
+        with page_locking, contextlib.suppress(torch.cuda.CudaError):
             torch.cuda.set_device(self._device)
             address, size_bytes = self._columns.ctypes.data, len(self._columns)
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size_bytes, 0))

@@ -22,6 +22,7 @@ from ..runtime.descriptors import Descriptor
 from ..runtime.vitals import Vitals
 from ..state.objects import is_fsdp, persistent_buffers
 from ..state.shards import local
+from .capturing import guard_captures
 from .lone import offer_group
 
 _BROADCAST_BYTES = 1 << 26
@@ -66,6 +67,7 @@ class Group:
         if cuda:
             torch.cuda.set_device(self.device)
             torch.cuda.init()
+            guard_captures()
         if rendezvous is None:
             offer_group()
             return

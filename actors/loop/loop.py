@@ -2,11 +2,16 @@
 
 `restore` comes first. Then, until `is_over`, either `evaluate` if `is_evaluation_due`, or else
 `begin_step`, the user's update, and `end_step`. Then `leave`, and `conclude` once `train` returns.
+In a warm standby the first step is a rehearsal, and the restore happens within its `end_step`.
 """
 
+import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from types import FrameType
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -16,6 +21,8 @@ from ..cursor import Shape
 from ..data.iterables import twins_refusal
 from ..errors import JobError
 from ..phases import Clock, Phase
+from ..runtime.errors import is_ours
+from ..state.rehearsal import Rehearsal
 from ..state.zero import inner
 from .audit import Audit
 from .backend import Backend
@@ -29,6 +36,7 @@ Evaluate = Callable[[EvaluationPhase], object]
 
 _COMPARED_AFTER_STEPS = (2, 100)  # Of an incarnation. A warm-up's first update may be zero.
 _WARM_UP_UPDATES = 12  # Capturing a CUDA graph under DDP takes eleven.
+_LEFT = "it left the loop in its rehearsal"
 
 
 class Loop:
@@ -41,32 +49,76 @@ class Loop:
         self._schedule = backend.assignment.schedule
         self._first_step = backend.position.step + 1
         self._audit = Audit(backend) if backend.assignment.audit else None
-        self._is_inside = False
+        self._rehearsal: Rehearsal | None = None
+        self._logged_before: Sums = {}
+        self._is_inside = self._was_stopping = False
         self._unprotected_updates = 0
         self._began_s = 0.0
         register_optimizer_step_pre_hook(self._before_update)
 
     @property
+    def is_rehearsing(self) -> bool:
+        return self._rehearsal is not None
+
+    @property
     def is_over(self) -> bool:
-        return self._schedule.is_final(self._backend.position)
+        return not self.is_rehearsing and self._schedule.is_final(self._backend.position)
 
     @property
     def is_evaluation_due(self) -> bool:
-        return self._schedule.evaluation_due(self._backend.position)
+        return not self.is_rehearsing and self._schedule.evaluation_due(self._backend.position)
+
+    def await_run(self, where: str) -> None:
+        """For set-up that cannot be done ahead. A rehearsal stands for step 1, and goes on."""
+        if not self.is_rehearsing:
+            self._backend.await_run(where)
 
     def restore(self) -> None:
         backend = self._backend
         if self.is_restored:
             raise JobError("train may loop over run.steps() only once")
-        self.is_restored = True
-        backend.vitals.phase = Phase.RESTORE
+        self.is_restored, rehearses = True, backend.will_rehearse()
+        self._logged_before = self._take_logged()
         backend.parts = backend.group.ranks * bool(backend.group.sum(backend.is_split()))
+        if not rehearses:
+            backend.await_run("at the loop")
+            return self._enter()
+        self._rehearsal = Rehearsal(backend.kept, backend.group, backend.parts)
+        self._was_stopping = self.is_stopping
+        self._note_parallelism()
+        self._is_inside = True
+
+    def _enter(self) -> None:
+        backend, started_s = self._backend, time.perf_counter()
+        backend.vitals.phase, self._first_step = Phase.RESTORE, backend.position.step + 1
         done = backend.kept.restore()
         self._note_parallelism()
         self._is_inside, self._unprotected_updates = True, 0
-        backend.enter(Entered(str(backend.group.device), done, self._take_logged(), backend.parts))
+        seconds = {
+            "set-up": started_s - backend.set_up_s,
+            "restore": time.perf_counter() - started_s + backend.opening_s,
+        }
+        device = str(backend.group.device)
+        backend.enter(Entered(device, done, self._logged_before, backend.parts, seconds))
         if self.is_stopping:  # The ranks have not agreed on anything yet.
             backend.warn("run.stop() came before the loop, so it takes effect after the next step")
+        if backend.position.step and backend.assignment.cuda and torch.backends.cudnn.benchmark:
+            backend.warn(
+                "torch.backends.cudnn.benchmark has each process choose its kernels by timing "
+                "them, so this restart may not be exact"
+            )
+
+    def _take_over(self) -> None:
+        backend, self.step, self.is_stopping = self._backend, None, self._was_stopping
+        self.logged.clear()
+        try:
+            if self._rehearsal:
+                self._rehearsal.undo()
+        except Exception as error:
+            backend.abandon_rehearsal(error)
+        self._rehearsal = None
+        backend.await_run("")
+        self._enter()
 
     def begin_step(self) -> Step:
         """Waits for the next step's samples, and starts its clock."""
@@ -90,6 +142,8 @@ class Loop:
         for calls in self.logged.values():  # This waits for the GPU, so the clock must still run.
             calls[:] = map(float, calls)
         self._stop_clock()
+        if self.is_rehearsing:
+            return self._take_over()
         self._commit(left=False)
 
     def evaluate(self, evaluate: Evaluate | None) -> None:
@@ -106,6 +160,8 @@ class Loop:
     def leave(self) -> None:
         """The loop has ended; or it was left within a step, which `conclude` may yet commit."""
         backend, self._is_inside = self._backend, False
+        if self.is_rehearsing:
+            return _before_the_next_line(backend.abandon_rehearsal)
         if self.step:
             self._stop_clock()
         else:
@@ -120,6 +176,8 @@ class Loop:
         """`train` has returned. Returns what it logged after the loop."""
         if not self.is_restored:
             raise JobError("train returned without looping over run.steps()")
+        if self.is_rehearsing:
+            raise JobError(_LEFT)
         if self.step:
             self._commit(left=True)
         elif not self.is_over:
@@ -209,3 +267,20 @@ class Loop:
                     "a kept optimizer stepped between two microbatches; call optimizer.step() "
                     "after `for batch in step.microbatches():`"
                 )
+
+
+def _before_the_next_line(end: Callable[[BaseException], None]) -> None:
+    """What follows the loop must not run, and a generator that is being closed cannot raise.
+
+    If an exception has left the loop and nothing handles it, it goes on with its traceback.
+    """
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            end(sys.exception() or JobError(_LEFT))
+        return trace
+
+    sys.settrace(lambda *_: None)
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not is_ours(frame.f_code.co_filename):
+            frame.f_trace = trace

@@ -91,3 +91,5 @@ class Entered:
     logged: Sums
     parts: int = 0
     """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""
+    seconds: dict[str, float] = attrs.Factory(dict)
+    """What the `process group`, the `set-up` and the `restore` have taken."""

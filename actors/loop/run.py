@@ -51,14 +51,17 @@ class Run:
     @property
     def state(self) -> dict[str, Any]:
         """Plain values that survive, such as the best score. Restored before `train` is called."""
+        self._loop.await_run("at run.state")
         return self._backend.kept.run_state
 
     @state.setter
     def state(self, values: dict[str, Any]) -> None:
+        self._loop.await_run("at run.state")
         self._backend.kept.run_state = values
 
     @property
     def completed_steps(self) -> int:
+        self._loop.await_run("at run.completed_steps")
         return self._backend.position.step
 
     @functools.cached_property
@@ -115,6 +118,7 @@ class Run:
         """
         if not name or Path(name).name != name:
             raise JobError(f"run.save takes a name without a folder, not {name!r}")
+        self._loop.await_run("at run.save")
         return save(self._backend, self._loop.step, self.dir / name.removesuffix(".pt"))
 
     def steps(self, evaluate: Evaluate | None = None) -> Iterator[Step]:

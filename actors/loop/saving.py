@@ -21,9 +21,12 @@ def save(backend: Backend, step: Step | None, stem: Path) -> Path:
         position = position.after(step.number, False, False, False, step._work.shape)
     place = position.to_block() | {"evaluated": True, "stopping": False}
     block = backend.assignment.facts | place | {"at_boundary": at_boundary}
-    if backend.parts or backend.is_split():
-        return _save_parts(backend, stem.with_name(f"{stem.name}.dcp"), block)
-    path = stem.with_name(f"{stem.name}.pt")
+    is_split = backend.parts or backend.is_split()
+    path = stem.with_name(f"{stem.name}.{'dcp' if is_split else 'pt'}")
+    if backend.is_standing_by:
+        return path
+    if is_split:
+        return _save_parts(backend, path, block)
     if backend.group.rank == 0:
         checkpoint.write(path, _captured(backend, at_boundary), block)
     return path

@@ -119,6 +119,11 @@ class Child:
     def alive(self) -> bool:
         return not self.exited.done()
 
+    @property
+    def overdue_s(self) -> float:
+        """For how long it has been at its present task, or stopped."""
+        return max(self._busy_s, self._stopped_s)
+
     def tell(self, message: object) -> None:
         check_message(self.name, self._accepts, message)
         self._port.send(message)

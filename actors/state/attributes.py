@@ -75,6 +75,29 @@ def label_of(mark: Any) -> str:
     return text if len(text) < 60 else f"{text[:48]}… ({zlib.crc32(ascii(text).encode()):08x})"
 
 
+def refill(held: Any, value: Any) -> None:
+    """Gives a container, an array or a tensor new contents. Something else may hold it too."""
+    if isinstance(held, torch.Tensor):
+        held.detach().copy_(value)
+    elif isinstance(held, np.ndarray):
+        held[...] = value
+    else:
+        held.clear()
+        held.extend(value) if isinstance(held, list | deque) else held.update(value)
+
+
+def _copies(value: Any, registered: set[int], depth: int = 0) -> Iterator[tuple[Any, Any]]:
+    """Each part of the value that can change in place, with a copy of it."""
+    if isinstance(value, torch.Tensor):
+        if id(value) not in registered and value.is_leaf:
+            yield value, value.detach().clone()
+    elif isinstance(value, np.ndarray | list | set | dict | deque):
+        yield value, value.copy()
+    if isinstance(value, list | tuple | dict | deque) and depth < _DEEPEST:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _copies(item, registered, depth + 1)
+
+
 @functools.cache
 def _code_checksum(kind: type) -> int:
     """Of the methods that a subclass of `Module` adds, wherever in their file they stand."""
@@ -161,6 +184,24 @@ class Attributes:
                 vars(self._module).pop(key, None)
         return [f"{self._label}.{key}: {was[key]} → {self._was(key)}" for key in edited]
 
+    def remember(self) -> Callable[[Collection[str]], None]:
+        """What it returns makes these attributes again as they are now."""
+        module, caches = self._module, set(self._module._non_persistent_buffers_set)
+        copies = {k: list(_copies(self._constructed[k], self._registered)) for k in self._mutable}
+
+        def revert(keys: Collection[str]) -> None:
+            for key in keys:
+                for held, copied in copies.get(key, ()):
+                    refill(held, copied)
+                if key in self._constructed:
+                    (module._buffers if key in caches else vars(module))[key] = self._constructed[
+                        key
+                    ]
+                else:
+                    delattr(module, key)
+
+        return revert
+
     def _put(self, key: str, value: Any, in_place: bool, is_buffer: bool) -> None:
         held: Any = self._constructed.get(key) if in_place else None
         if is_buffer:
@@ -168,11 +209,10 @@ class Attributes:
             self._module._non_persistent_buffers_set.add(key)
         elif held is value or type(held) is not type(value):
             vars(self._module)[key] = value
-        elif isinstance(held, list | deque | set | dict):  # Something else may hold it too.
-            held.clear()
-            held.extend(value) if isinstance(held, list | deque) else held.update(value)
-        elif isinstance(held, np.ndarray) and held.shape == value.shape:
-            held[...] = value
+        elif isinstance(held, list | deque | set | dict) or (
+            isinstance(held, np.ndarray) and held.shape == value.shape
+        ):
+            refill(held, value)
         else:
             vars(self._module)[key] = value
 

@@ -69,6 +69,14 @@ class Changes:
                 tensor.grad = saved.to(tensor.device, getattr(tensor, "grad_dtype", tensor.dtype))
         return []
 
+    def remember(self) -> Callable[[Record], None]:
+        """What it returns takes back the changes in a later record."""
+        return self._revert
+
+    def _revert(self, record: Record) -> None:
+        for key, tensor in self.trainable():
+            tensor.requires_grad = self._trained.get(key, tensor.requires_grad)
+
 
 class ModuleChanges(Changes):
     def __init__(self, name: str, root: torch.nn.Module) -> None:
@@ -136,6 +144,21 @@ class ModuleChanges(Changes):
             if prefix in self._attributes:
                 edits += self._attributes[prefix].restore(changes, same_code)
         return edits
+
+    def remember(self) -> Callable[[Record], None]:
+        attributes = {prefix: each.remember() for prefix, each in self._attributes.items()}
+
+        def revert(record: Record) -> None:
+            self._revert(record)
+            for prefix in record["training"].keys() & self._modes.keys():
+                self._modules[prefix].training = self._modes[prefix]
+            for (prefix, key), (was, _) in record["buffers"].items():
+                held = self._buffers.get((prefix, key))
+                self._modules[prefix]._buffers[key] = held if held is None else held.resize_(was[0])
+            for prefix, changes in record["attributes"].items():
+                attributes[prefix](changes["was"])
+
+        return revert
 
     def _changed_attributes(self, context: Context) -> Iterator[tuple[str, Record]]:
         for prefix, attributes in self._attributes.items():
@@ -208,6 +231,13 @@ class OptimizerChanges(Changes):
         groups += [{**self._value.defaults, "params": []} for _ in wanted[len(groups) :]]
         del groups[len(wanted) :]
         for group, parameters in zip(groups, wanted, strict=True):
+            group["params"][:] = parameters
+
+    def _revert(self, record: Record) -> None:
+        super()._revert(record)
+        groups = self._value.param_groups
+        del groups[len(self._groups) :]
+        for group, parameters in zip(groups, self._groups, strict=True):
             group["params"][:] = parameters
 
     def _present_ids(self) -> list[list[int]]:

@@ -37,6 +37,8 @@ class Kept:
         self.per_rank: set[str] = set()
         self.may_differ: set[str] = set()
         """Each rank gets its own back, and under another rank count all get rank 0's."""
+        self.incomparable: set[str] = set()
+        """Two right runs may differ in these, so `tenure check` leaves them out."""
         self.addresses: dict[int, Address] = {}
         self.proof = Proof()
         self.warn = warn
@@ -50,15 +52,47 @@ class Kept:
         self._at_end: dict[str, changes.Record] | None = None
         self._leaves_out_frozen = leaves_out_frozen
         self._frozen: frozen.Constructed = {}
+        self.run_state: dict[str, Any] = {}
+        self.spare_states: dict[Optimizer, dict[Any, Any]] = {}
+        """Optimizer state that a rehearsal has left, whose memory a restore can use."""
+        self.open(saved)
+
+    def open(self, saved: Parts | Descriptor | None) -> None:
+        """Takes the snapshot that `restore` is to read. A standby learns of it late."""
         self._parts = (
             saved if isinstance(saved, Parts) else Parts({0: saved} if saved else {}, 0, Alone())
         )
         self._saved = saved = self._parts.base()
-        self._reader = Reader(saved, device) if saved else None
-        self.run_state: dict[str, Any] = self._reader["run_state"] if self._reader else {}
-        origin = self._reader["origin"] if self._reader else {}
-        self.is_same_code = origin.get("generation") == generation
+        reader = self._reader = Reader(saved, self._device) if saved else None
+        held, self.run_state = self.run_state, reader["run_state"] if reader else {}
+        if self.objects and type(held) is type(self.run_state) is dict:  # The loop may hold it.
+            held.clear()
+            held.update(self.run_state)
+            self.run_state = held
+        origin = reader["origin"] if reader else {}
+        self.is_same_code = origin.get("generation") == self._generation
         self._as_saved = self._outline(origin.get("names", ())) if self.is_same_code else None
+        for name, value in list(self.objects.items()):
+            self.add(name, value, name in self.per_rank)
+
+    def twin(self, saved: Parts | None) -> "Kept":
+        """Keeps the same objects, with a memory of its own."""
+        twin = Kept(self._generation, self._device, saved)
+        for name, value in self.objects.items():
+            twin.add(name, value, name in self.per_rank)
+        return twin
+
+    def remember(self) -> Callable[[], None]:
+        """Follows `restore`. What it returns takes back the changes that no state dict has."""
+        reverts = [each.remember() for each in self._changes.values()]
+
+        def revert() -> None:
+            self._reshard()
+            records = self._records().values()
+            for each, record in zip(reverts, records, strict=True):
+                each(record)
+
+        return revert
 
     def is_as_saved(self) -> bool:
         """Whether the code before the loop left nothing that the restored snapshot lacks."""
@@ -155,7 +189,8 @@ class Kept:
         resharding = Resharding(self.objects, preview, paths, self._resolve, self._device)
         resharding.run(parts, self.is_same_code)
         reader.resolve, reader.made = self._resolve, resharding.made
-        fill_in_place(self.objects, preview, reader)
+        fill_in_place(self.objects, preview, reader, self.spare_states)
+        self.spare_states = {}
         moved: dict[int, Any] = reader.moved()
         early = [*reader.shards]
         entries = reader.entries()

@@ -11,20 +11,25 @@ from ..data.trees import map_leaves
 from ..errors import JobError
 from . import hyperparameters
 from .changes import Changes
-from .objects import fit_keys, is_like, load, state_of
+from .objects import fit_keys, is_like, load, parameters_of, state_of
 from .reader import Reader
 from .regions import Place, is_leaf
 from .restoration import Restoration
 from .snapshot import Pickled, State
 
 
-def fill_in_place(objects: Mapping[str, Any], preview: Reader, reader: Reader) -> None:
+def fill_in_place(
+    objects: Mapping[str, Any], preview: Reader, reader: Reader, spare: Mapping[Optimizer, Any]
+) -> None:
     """Has `reader` read each tensor that exists already into the memory that it has.
 
     So nothing is copied twice, and a saved view of a kept tensor is a view of the live one.
     """
     homes: set[Place] = set()
-    for live, saved in _counterparts(objects, preview, reader):
+    for live, saved in (
+        *_counterparts(objects, preview, reader),
+        *_spares(objects, preview, spare),
+    ):
         if is_leaf(live) and id(saved) in preview.leaves and Place.of(live) not in homes:
             homes.add(Place.of(live))
             reader.fill(live, preview.leaves[id(saved)][1])
@@ -53,6 +58,23 @@ def _counterparts(
     for item, address in preview.references:
         if isinstance(item, torch.Tensor) and is_like(live := reader.resolve(address), item):
             yield live, item
+
+
+def _spares(
+    objects: Mapping[str, Any], preview: Reader, spare: Mapping[Optimizer, Any]
+) -> Iterator[tuple[Any, Any]]:
+    """Gives an optimizer back the tensors that it had in a rehearsal. Fresh pages are slow."""
+    for name, value in objects.items():
+        saved = preview["state"].get(name) if isinstance(value, Optimizer) else None
+        if not isinstance(saved, Mapping) or "param_groups" not in saved or value not in spare:
+            continue
+        numbers = (number for group in saved["param_groups"] for number in group["params"])
+        for number, parameter in zip(numbers, parameters_of(value), strict=False):
+            held, items = spare[value].get(parameter, {}), saved["state"].get(number, {})
+            fitting = {k: v for k, v in held.items() if is_leaf(v) and is_like(v, items.get(k))}
+            if fitting:
+                value.state[parameter] = fitting
+                yield from ((tensor, items[key]) for key, tensor in fitting.items())
 
 
 def _is_read(item: Any, preview: Reader, reader: Reader) -> bool:

@@ -6,15 +6,19 @@ each of those breaks the forks.
 
 import contextlib
 import os
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ..data.generators import noting_unseeded
+from ..data.digest import digest
+from ..data.generators import get_state, global_generators, noting_unseeded
 from ..data.seeds import derive, seed_generators
 from ..errors import Refusal, refusal_of
 from ..job import Job, JobSummary
+from ..origin import INSTALLED
 from ..runtime.birth import import_for_good
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import open_descriptors
@@ -22,7 +26,8 @@ from ..runtime.template import Template
 from .code import Code, importer
 from .files import Reads, open_files
 from .forkability import examine
-from .protocol import TEMPLATE, Describe, Description
+from .protocol import TEMPLATE, Describe, Description, Fitness, Preload
+from .script import Libraries
 
 # What torch would otherwise import on a consumer's way to its first step, at each restart.
 _WARM = (
@@ -89,7 +94,38 @@ class TorchTemplate(Template):
             import_for_good(blueprint.factory.partition(":")[0])
 
 
-class JobTemplate(Template):
+class Preloading(Template):
+    def preload(self, libraries: Libraries) -> Fitness:
+        before, states = open_descriptors(), digest(list(map(get_state, global_generators())))
+        replaced = {name: os.environ.get(name) for name in libraries.environment}
+        os.environ.update(libraries.environment)  # A library may read them as it is imported.
+        with on_one_thread(), warnings.catch_warnings(action="ignore"):
+            for name in libraries.modules:
+                with contextlib.suppress(Exception):
+                    import_for_good(name)
+            _prime_compiler()
+        for name, value in replaced.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        self._bequeath(before)
+        return Fitness(*examine(), states != digest(list(map(get_state, global_generators()))))
+
+
+def _prime_compiler() -> None:
+    """Each process would find these out again, which takes seconds even with the caches warm."""
+    if "torch._inductor.compile_fx" in sys.modules:
+        with contextlib.suppress(Exception):  # They are private, and only save time.
+            sys.modules["torch._inductor.codecache"].torch_key()
+            sys.modules["torch._inductor.cpu_vec_isa"].valid_vec_isa_list()
+
+
+def installed_parts(modules: Sequence[str]) -> Libraries:
+    """Those of packages that are imported here. Another may depend on the rank that imports it."""
+    tops = {name: sys.modules.get(name.partition(".")[0]) for name in modules}
+    files = {name: str(getattr(top, "__file__", "")) for name, top in tops.items()}
+    return Libraries(tuple(name for name in modules if files[name].startswith(INSTALLED)))
+
+
+class JobTemplate(Preloading):
     accepts = TEMPLATE.accepts
 
     def __init__(self, code: Code) -> None:
@@ -109,4 +145,6 @@ class JobTemplate(Template):
             )
 
     def receive(self, message: Any) -> Any:
+        if isinstance(message, Preload):
+            return self.preload(installed_parts(message.libraries.modules))
         return self._description if isinstance(message, Describe) else super().receive(message)

@@ -30,15 +30,19 @@ class Description:
 
 @attrs.frozen
 class Preload:
-    """Asks a script's library template to import these too. It answers with its `Fitness`."""
+    """Asks a template to import these too. It answers with its `Fitness`."""
 
     libraries: Libraries
+    are_late: bool = False
+    """A consumer has imported them, after others had started without them."""
 
 
 @attrs.frozen
 class Fitness:
     spoiled: str
     gpus: int
+    has_drawn: bool = False
+    """The imports have drawn random numbers, so a fork that skips them would draw other ones."""
 
 
 @attrs.frozen
@@ -59,6 +63,6 @@ class Warned:
 
 
 BASE = Blueprint(f"{__package__}.actor:TorchTemplate", (Fork,))
-TEMPLATE = Blueprint(f"{__package__}.actor:JobTemplate", (Fork, Describe))
+TEMPLATE = Blueprint(f"{__package__}.actor:JobTemplate", (Fork, Describe, Preload))
 LIBRARIES = Blueprint("tenure.scripts.templates:LibraryTemplate", (Fork, Preload))
 PROBE = Blueprint("tenure.scripts.templates:Probe", (Fork, Describe))

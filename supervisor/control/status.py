@@ -57,6 +57,7 @@ class Status:
         )
         self._measure([seat.occupant for seat in seats if seat.occupant])
         helpers = context.templates.helpers()
+        helpers += [("standby", child) for child in node.reserve.children()]
         helpers += [
             (s.role, s.occupant)
             for s in context.seats.values()
@@ -75,6 +76,7 @@ class Status:
             "events": list(context.journal.recent),
             "nodes": node.launch.cluster.nodes,
             "node": node.launch.cluster.node,
+            "standby": node.reserve.describe(),
             "waits": context.waits.overdue(),
         }
         if node.has_begun:

@@ -163,7 +163,8 @@ class Admission:
             code = generation.code
             args = None if code.args == launch.code.args else list(code.args)
             job = portable(f"{code.path}:{code.name}", launch)
-            wish = Wish(job, args, outline.microbatch, outline.ranks, data=True)
+            policy = [f"{name}={value!r}" for name, value in attrs.asdict(outline.policy).items()]
+            wish = Wish(job, args, outline.microbatch, outline.ranks, True, policy)
         return Stage(adopted.tag, generation.number, wish)
 
     def _beginning(self, start: Position | None, at_start: bool) -> Begin:

@@ -181,6 +181,7 @@ class Follower:
 
     def _on_broken(self, lost: HostLost) -> None:
         self._dock.dismiss()
+        self.node.reserve.dismiss()
         if (crew := self.node.crew) and not (self._abandoning and not self._abandoning.done()):
             self._abandoning = self._context.nursery.background(self._abandon(crew.number, lost))
 

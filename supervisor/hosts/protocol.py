@@ -16,6 +16,7 @@ from ..node.protocol import (
     Adopt,
     Begin,
     Convene,
+    Dismiss,
     Holding,
     Inventory,
     LoadParts,
@@ -26,7 +27,10 @@ from ..node.protocol import (
     Recall,
     Recalled,
     Stage,
+    StandbyNews,
     StoreParts,
+    Warm,
+    Watch,
 )
 from ..policy.commands import Conclude, Dissolve, Keep, Look, Save, Say, State
 from ..policy.events import (
@@ -191,6 +195,7 @@ CODEC = Codec(
     *(Relayed, Left, Outcome, Deliver, Swap),
     *(Adopt, Inventory, Holding, Pin, StoreParts, LoadParts, Torn, PartsTaken),
     *(Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene),
+    *(Warm, Watch, Dismiss, StandbyNews),
     *(Keep, Look, Dissolve, Conclude, Save, Say),
     *(RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Lingered),
     *(Sighted, Saved, SaveFailed),

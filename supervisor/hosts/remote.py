@@ -36,7 +36,7 @@ class RemoteNode:
         return asyncio.ensure_future(self._answer(self.lost or self._rpc.ask(self.inbox, order)))
 
     def lose(self, cause: str) -> HostLost:
-        self.lost = HostLost(self.node, cause)
+        self.lost = HostLost(self.node, cause, max(self.silent_s - 1, 0.0))  # It beats each second.
         self._rpc.abandon(self.inbox, self.lost)
         return self.lost
 

@@ -22,6 +22,9 @@ class Codebook:
     def is_on_trial(self) -> bool:
         return self.current is not self.adopted
 
+    def __contains__(self, tag: str) -> bool:
+        return tag in self._by_tag
+
     def __getitem__(self, tag: str) -> Candidate:
         if tag not in self._by_tag:
             raise JobError("it was started again after the new code had been imported")

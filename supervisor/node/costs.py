@@ -83,6 +83,7 @@ def _cost(crew: Crew, member: Member) -> Incarnation:
         peak_host_bytes=None if child.alive else child.exited.result().peak_memory_bytes,
         gpus=[],
         recovery_s=crew.recovery_s,
+        recovery_parts=crew.recovery_parts,
         samples_reused=crew.reused if crew.number > 1 and crew.entered else None,
         steps_replayed=max(
             min(crew.assignment.highest_step - crew.assignment.position.step, steps), 0

@@ -9,14 +9,14 @@ from typing import Any
 import attrs
 
 from ...actors.consumer.protocol import (
-    CONSUMER,
-    SCRIPT_CONSUMER,
     Appointment,
     Failed,
     Halted,
     Metered,
     Returned,
+    Specimen,
     TakeSnapshot,
+    Used,
 )
 from ...actors.coordinator.protocol import (
     COORDINATOR,
@@ -32,7 +32,7 @@ from ...actors.ledger.protocol import Covered, Rewind, Rewound
 from ...actors.loop.protocol import Assignment, Entered, RowFinished, RowKey
 from ...actors.phases import Phase
 from ...actors.runtime.child import Child, Ending, Exit
-from ...actors.runtime.descriptors import Descriptor, pipe, shared_memory
+from ...actors.runtime.descriptors import Descriptor, pipe
 from ...actors.runtime.errors import ActorDied
 from ...actors.schedule import Position
 from ...actors.template.protocol import Warned
@@ -54,7 +54,8 @@ from .collators import Collators, Customers
 from .context import Context
 from .generations import Generation
 from .member import Member
-from .protocol import Convene, Network
+from .protocol import Convene, Network, rendezvous_for
+from .reserve import Reserve
 from .retrying import Interrupted
 from .segments import Segments
 from .snapshots import Snapshots
@@ -75,6 +76,8 @@ class Provisions:
     losses: Descriptor
     rows: dict[RowKey, bytes]
     """The finished rows of the evaluations that no snapshot has passed."""
+    reserve: Reserve
+    on_specimen: Callable[[int, Specimen], None]
 
 
 class Crew:
@@ -92,6 +95,8 @@ class Crew:
         self.members: list[Member] = []
         self.reused = self.parts = 0
         self.recovery_s: float | None = None
+        self.recovery_parts: dict[str, float] | None = None
+        self._standbys = provisions.reserve.take(order.standbys)
         self._context = context
         self._order = order
         self._provisions = provisions
@@ -120,9 +125,7 @@ class Crew:
         ends = self._connect(network)
         # Steps that are replayed under another split end in other weights, so later rows go too.
         self._keep_rows(lambda step: (step, False) == self.position.order)
-        rendezvous: Descriptor | Meeting | None = network.meeting(f"term-{self.number}")
-        if rendezvous is None and assignment.ranks > 1:
-            rendezvous = shared_memory("rendezvous")
+        rendezvous = rendezvous_for(network, f"term-{self.number}", assignment.ranks)
         watch = context.waits.watching("setting up", lambda: [m.child for m in self.members])
         self._setting_up.enter_context(watch)
         context.nursery.background(self._count_reused())
@@ -170,6 +173,9 @@ class Crew:
         """Returns once no consumer runs any more, and all that they said has been reported."""
         self._is_over = True
         self._forming.cancel()
+        for standby in self._standbys.values():
+            if all(member.child is not standby.child for member in self.members):
+                standby.child.kill()
         self._call_collators(None)
         self._setting_up.close()
         for helper in (self.coordinator, self._provisions.ledger):
@@ -213,6 +219,8 @@ class Crew:
         ends: dict[int, tuple[Descriptor, Descriptor]],
     ) -> None:
         provisions, ranks = self._provisions, self.assignment.ranks
+        if self._order.standbys and self._standbys.keys() != set(self.assignment.own_ranks):
+            return self._fail(Failure("standby", "it had just been lost", kind=Kind.REQUESTED))
         current, lanes = provisions.snapshots.current, self.assignment.lengths.lanes
         for rank in self.assignment.own_ranks:
             rows = {
@@ -257,14 +265,17 @@ class Crew:
 
     async def _appoint(self, appointment: Appointment) -> None:
         rank, seat = appointment.rank, self._context.seat("consumer", appointment.rank)
-        child = await self._context.templates.fork(
-            self.generation,
-            seat.name,
-            SCRIPT_CONSUMER if appointment.code.script else CONSUMER,
-            lambda message: self._on_consumer(member, message),
-            appointment,
-            echo=rank == 0,
-        )
+
+        def on_message(message: object) -> None:
+            self._on_consumer(member, message)
+
+        if standby := self._standbys.get(rank):
+            child = standby.appoint(appointment, on_message)
+        else:
+            generation, fork = self.generation, self._context.templates.fork
+            child = await fork(
+                generation, seat.name, generation.consumer, on_message, appointment, echo=rank == 0
+            )
         member = Member(rank, seat, seat.fill(child))
         self.members.append(member)
         child.patience = self._provisions.timeouts
@@ -282,10 +293,16 @@ class Crew:
             self.position = message.position
             if not message.evaluation and self.position.step == self.assignment.position.step + 1:
                 self.note_segments()
-                for member in self.members:
-                    name, echo = member.seat.name, member.rank == 0
-                    self._context.templates.stand_by(self.generation, name, echo)
+                self._stand_by()
         self._report(message)
+
+    def _stand_by(self) -> None:
+        for member in self.members if self.assignment.policy.standby is None else ():
+            self._context.templates.stand_by(self.generation, member.seat.name, member.rank == 0)
+
+    async def _preload(self, modules: tuple[str, ...]) -> None:
+        if await self._context.templates.preload(self.generation, modules):
+            self._stand_by()
 
     def _on_consumer(self, member: Member, message: object) -> None:
         match message:
@@ -293,6 +310,10 @@ class Crew:
                 member.metered = message
             case RowFinished(key, row):
                 self._provisions.rows[key] = row
+            case Specimen():
+                self._provisions.on_specimen(member.rank, message)
+            case Used(modules):
+                self._context.nursery.background(self._preload(modules))
             case Warned(text):
                 self._context.journal.warn_once(text)
             case Entered():
@@ -306,6 +327,8 @@ class Crew:
                 self._on_consumer(member, Returned({}))  # Its peers may have the model to save.
             case Failed(fault, phase, kind, shortfall_bytes, on_gpu):
                 member.outcome, name = message, member.seat.name
+                if kind is Kind.MEMORY and self._provisions.reserve.make_room():
+                    kind = Kind.REQUESTED  # Halving the microbatch would change the bits.
                 failure = Failure(name, fault.summary, fault.traceback, kind, member.rank, phase)
                 self._fail(attrs.evolve(failure, shortfall_bytes=shortfall_bytes, on_gpu=on_gpu))
             case Halted():
@@ -318,6 +341,8 @@ class Crew:
     def _on_exit(self, member: Member, exit: Exit) -> None:
         if member.outcome is None and exit.kind is not Ending.STOPPED and not self._is_over:
             failure = _death(member.seat.name, exit)
+            if self._standbys and member.rank not in self._entered:  # It may have been dying.
+                failure = attrs.evolve(failure, kind=Kind.REQUESTED)
             self._fail(attrs.evolve(failure, rank=member.rank, phase=Phase(exit.reading.phase)))
 
     def _on_helper_exit(self, exited: "asyncio.Future[Exit]") -> None:
@@ -330,7 +355,9 @@ class Crew:
             member.child.kill()
         else:
             clock = 0 if member.child.stopped else member.child.reading().clock
-            self._report(Overdue(self.number, member.rank, hang.cause, clock))
+            self._report(
+                Overdue(self.number, member.rank, hang.cause, clock, member.child.overdue_s)
+            )
 
     def _on_trouble(self) -> None:
         supply = self._provisions.supply

@@ -14,7 +14,7 @@ from ...actors.collator.protocol import COLLATOR
 from ...actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
 from ...actors.errors import Refusal, Refused
 from ...actors.loader.protocol import WORKER
-from ...actors.runtime.child import Blueprint, Child, Ending
+from ...actors.runtime.child import Blueprint, Child, Ending, Sink
 from ...actors.runtime.descriptors import Descriptor
 from ...actors.runtime.errors import ActorDied
 from ...actors.runtime.nursery import Nursery
@@ -39,6 +39,7 @@ from .retrying import Interrupted, retrying
 from .waits import Waits
 
 _DYING_S = 2.0
+_WORTH_PRELOADING = 20  # Modules.
 _STREAMING = "glibc.cpu.x86_non_temporal_threshold"
 
 
@@ -55,8 +56,14 @@ class Generation:
     """Forks that were made ahead of need, by the name that they will have."""
     files: dict[str, str] = attrs.Factory(dict)
     """A checksum of each file that its code has read while setting up."""
+    used: tuple[str, ...] = ()
+    """The modules that its first consumer had to import."""
     retired: bool = False
     reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
+
+    @property
+    def consumer(self) -> Blueprint:
+        return SCRIPT_CONSUMER if self.code.script else CONSUMER
 
     def template_for(self, blueprint: Blueprint) -> Child | None:
         return self.libraries if blueprint is SCRIPT_CONSUMER else self.template
@@ -179,6 +186,7 @@ class Templates:
         on_message: Handler,
         *args: object,
         echo: bool = False,
+        sinks: tuple[Sink, ...] = (),
     ) -> Child:
         """Returns once the actor has started, or has died of its own code.
 
@@ -202,8 +210,11 @@ class Templates:
                 receive(message)
 
         async def attempt() -> Child:
-            child = self._take_standby(generation, name)
-            child = child or self._spawn(await self._template_of(generation, blueprint), name, echo)
+            child = (not sinks and self._take_standby(generation, name)) or self._nursery.spawn(
+                name,
+                template=await self._template_of(generation, blueprint),
+                sinks=sinks or self._journal.sinks(name, echo),
+            )
             child.begin(blueprint, early.append, *args)
             with _killed_on_error(child):
                 if await asyncio.shield(child.started):
@@ -228,9 +239,25 @@ class Templates:
 
     def stand_by(self, generation: Generation, name: str, echo: bool) -> None:
         """Forks now, so that the next restart need not."""
-        template = generation.template_for(SCRIPT_CONSUMER if generation.code.script else CONSUMER)
+        template = generation.template_for(generation.consumer)
         if template and template.alive and name not in generation.standing_by:
-            generation.standing_by[name] = self._spawn(template, name, echo)
+            sinks = self._journal.sinks(name, echo)
+            generation.standing_by[name] = self._nursery.spawn(name, template=template, sinks=sinks)
+
+    async def preload(self, generation: Generation, modules: tuple[str, ...]) -> bool:
+        """Spares later consumers these imports, once. Returns whether the standbys are outdated."""
+        template = generation.template_for(generation.consumer)
+        if generation.used or len(modules) < _WORTH_PRELOADING or template is None:
+            return False
+        generation.used = modules
+        with contextlib.suppress(ActorDied):
+            fitness: Fitness = await template.ask(Preload(Libraries(modules), are_late=True))
+            if fitness.spoiled or fitness.has_drawn:
+                template.kill()  # It is made again without them.
+                return False
+            while generation.standing_by:
+                generation.standing_by.popitem()[1].kill()
+        return True
 
     def _compare_files(self, generation: Generation, checksums: dict[str, str]) -> None:
         for path, checksum in checksums.items():
@@ -240,9 +267,6 @@ class Templates:
                     "read it again, so the run may not be exact from here. Edits that are meant to "
                     "take effect belong with `tenure replace`"
                 )
-
-    def _spawn(self, template: Child, name: str, echo: bool) -> Child:
-        return self._nursery.spawn(name, template=template, sinks=self._journal.sinks(name, echo))
 
     async def _template_of(self, generation: Generation | None, blueprint: Blueprint) -> Child:
         if generation is None:

@@ -6,6 +6,7 @@ any other host through the store.
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import time
 from collections.abc import Callable, Coroutine
@@ -16,6 +17,7 @@ import attrs
 
 from ...actors.archivist.protocol import Task
 from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
+from ...actors.errors import Kind
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import shared_memory
 from ...actors.schedule import Position
@@ -55,6 +57,7 @@ from .protocol import (
     Adopt,
     Begin,
     Convene,
+    Dismiss,
     LoadParts,
     Network,
     Pin,
@@ -64,9 +67,14 @@ from .protocol import (
     Recall,
     Recalled,
     Stage,
+    StandbyNews,
     StoreParts,
+    Warm,
+    Watch,
 )
+from .reserve import Reserve
 from .retrying import unless_abandoned
+from .room import Room
 from .snapshots import Snapshot, Snapshots
 from .staging import Candidate, Deployment
 from .supplies import Supplies
@@ -95,6 +103,7 @@ class LocalNode:
         self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._archive)
         self.chronicle = Chronicle(folder, journal)
         self.costs, self.identity = Costs(folder, journal), identity_of(launch, folder)
+        self.reserve = Reserve(context, network)
         self._network = network
         self._report = report
         self._losses = shared_memory("losses")
@@ -157,8 +166,10 @@ class LocalNode:
         )
         if crew:
             crew.note_segments(_SEGMENTS_S)
+        self.reserve.on_tick()
 
     async def close(self) -> None:
+        self.reserve.dismiss()
         if coordinator := self.context.seat("coordinator").occupant:
             await coordinator.stop(1)
         if self.is_loaded:
@@ -196,6 +207,12 @@ class LocalNode:
                 return self._prepared(self._preparing)
             case Convene():
                 self._convene(order)
+            case Warm():
+                return self._warmed(self._warm(order))
+            case Watch(key):
+                return self.reserve.watch(key)
+            case Dismiss(key):
+                self.reserve.dismiss(unless=lambda present: present.key != key)
             case Dissolve():
                 return self._dissolve(order)
             case Conclude():
@@ -212,6 +229,7 @@ class LocalNode:
         self.chronicle.carry_out(order)
         if isinstance(order, Say) and order.event == "recovered" and self.crew:
             self.crew.recovery_s = order.fields["seconds"]
+            self.crew.recovery_parts = order.fields["parts"]
 
     # Code and checkpoints
 
@@ -223,6 +241,7 @@ class LocalNode:
         codebook = self.codebook
         was_on_trial, is_adopted = codebook.is_on_trial, codebook.current.tag == tag
         codebook.keep(tag)
+        self.reserve.dismiss(unless=lambda present: present.tag == tag)
         if was_on_trial:
             (self.snapshots.confirm if is_adopted else self.snapshots.revert)()
             self.chronicle.end_trial(is_adopted)
@@ -269,6 +288,16 @@ class LocalNode:
 
     # Terms
 
+    def _warm(self, order: Warm) -> "asyncio.Future[StandbyNews] | None":
+        if self.crew is None or order.tag not in self.codebook:
+            return None
+        current = self.snapshots.current
+        room = Room(self.crew.members, current.size_bytes * len(current.parts) if current else 0)
+        return self.reserve.warm(order, self.codebook[order.tag], self.identity["id"], room)
+
+    async def _warmed(self, warming: "asyncio.Future[StandbyNews] | None") -> StandbyNews:
+        return await warming if warming else StandbyNews("the term has ended", Kind.REQUESTED)
+
     def _crew_of(self, term: int) -> Crew | None:
         return self.crew if self.crew and self.crew.number == term else None
 
@@ -312,6 +341,7 @@ class LocalNode:
         provisions = Provisions(
             *(code.deployment.generation, assignment, supply, self.supplies.collators, ledger),
             *(self.snapshots, self.supplies.timeouts, self._losses, code.rows),
+            *(self.reserve, functools.partial(self.reserve.keep_specimen, code)),
         )
         crew = self.crew = Crew(
             self.context, order, provisions, lambda news: self._hear(crew, news)

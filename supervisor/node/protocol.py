@@ -10,8 +10,9 @@ from typing import Any, Protocol
 import attrs
 
 from ...actors.cursor import Bookmark
+from ...actors.errors import Kind
 from ...actors.hosts.protocol import Meeting
-from ...actors.runtime.descriptors import Descriptor
+from ...actors.runtime.descriptors import Descriptor, shared_memory
 from ...actors.schedule import Position
 from ..policy.events import Wish
 
@@ -105,6 +106,45 @@ class Convene:
     halt_on_entry: bool
     retained_steps: int
     """The fewest that any host's slots can hold."""
+    standbys: str = ""
+    """The key of those that are to become the consumers."""
+
+
+def rendezvous_for(network: Network, name: str, ranks: int) -> Descriptor | Meeting | None:
+    return network.meeting(name) or (shared_memory("rendezvous") if ranks > 1 else None)
+
+
+# Standbys
+
+
+@attrs.frozen
+class Warm:
+    """Asks a host for standbys in the place of any that it has, and for their `StandbyNews`."""
+
+    key: str
+    tag: str
+    microbatch: int | None
+    depth: int
+
+
+@attrs.frozen
+class Watch:
+    """Asks for the `StandbyNews` of their end."""
+
+    key: str
+
+
+@attrs.frozen
+class Dismiss:
+    key: str
+
+
+@attrs.frozen
+class StandbyNews:
+    text: str
+    """Where they wait, which is empty after a rehearsal; or why they are lost."""
+    loss: Kind | None = None
+    detail: str = ""
 
 
 # Sharded snapshots

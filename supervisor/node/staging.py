@@ -63,7 +63,8 @@ async def prepare(
         check_slots(plan, slots)
     if wish.microbatch is None and outline.microbatch == old.plan.outline.microbatch:
         plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
-    for rank in plan.own_ranks:  # So that the pause does not include the forks.
+    await context.templates.preload(generation, old.generation.used)  # Not within the pause.
+    for rank in plan.own_ranks if plan.outline.policy.standby is None else ():
         context.templates.stand_by(generation, f"consumer-{rank}", rank == 0)
     edits = _edits(was, generation.code)
     deployment = Deployment(generation, plan, generation if wish.data else old.data_generation)

@@ -35,6 +35,13 @@ class BeginTerm:
 
 
 @attrs.frozen
+class StandBy:
+    """Have standbys ready for this, if its policy wants any. With None, have none."""
+
+    version: Version | None
+
+
+@attrs.frozen
 class AskHalt:
     term: int
 
@@ -156,6 +163,7 @@ class Wake:
 
 Command = (
     BeginTerm
+    | StandBy
     | AskHalt
     | AskSnapshot
     | Look

@@ -78,6 +78,7 @@ class Overdue(TermEvent):
     rank: int
     cause: str
     clock: int
+    for_s: float = 0.0
 
 
 @attrs.frozen
@@ -173,6 +174,13 @@ class Staged:
 
 
 @attrs.frozen
+class Warming:
+    """A request's new code is imported, and its standbys have begun."""
+
+    request: int
+
+
+@attrs.frozen
 class StagingFailed:
     request: int
     refusal: Refusal
@@ -214,6 +222,7 @@ Event = (
     | StopAsked
     | ClientLeft
     | Staged
+    | Warming
     | StagingFailed
     | Saved
     | SaveFailed

@@ -15,10 +15,11 @@ _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parall
 
 
 class HostLost(JobError):
-    def __init__(self, node: int, cause: str) -> None:
+    def __init__(self, node: int, cause: str, silent_s: float = 0.0) -> None:
         super().__init__(f"host {node} was lost: {cause}")
         self.node = node
         self.cause = cause
+        self.silent_s = silent_s
 
 
 @attrs.frozen
@@ -36,12 +37,15 @@ class Failure:
     shortfall_bytes: int | None = None
     on_gpu: bool = False
     stacks: dict[int, str] = attrs.Factory(dict)
+    unnoticed_s: float = 0.0
 
     @classmethod
     def of(cls, error: JobError) -> "Failure":
         """Of an error that kept the consumers from starting."""
         if isinstance(error, HostLost):
-            return cls(f"host {error.node}", error.cause, kind=Kind.HOST)
+            return cls(
+                f"host {error.node}", error.cause, kind=Kind.HOST, unnoticed_s=error.silent_s
+            )
         return cls("job", str(error), refusal_from(error).detail, Kind.DATA)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,26 +1,30 @@
 """Tells the user of failures: once, with their outcome, and with how long the run stood still."""
 
+from ...actors.errors import Kind
+from ...actors.loop.protocol import Entered
 from ...actors.phases import Phase
 from ..plan import count
 from .commands import Outbox, Print
+from .delay import Delay
 from .failure import Failure
 
 
 class Outage:
-    """The time from a failure until consumers are in the loop again."""
+    """The time from a failure to the end of the first new step."""
 
     def __init__(self, out: Outbox) -> None:
         self._out = out
         self._failure: Failure | None = None
-        self._since_s = 0.0
+        self._delay = Delay(0.0, 0.0)
+        self._start = self._reused = 0
 
-    def on_retry(self, failure: Failure) -> None:
+    def on_retry(self, failure: Failure, since_s: float) -> None:
         if failure.phase == Phase.AFTER_THE_LOOP:  # The rerun may well pass, with no steps to take.
             self._out.append(Print(details=(failure.detail,)))
         if self._failure:
             self._out.append(Print(f"{self._failure}; trying again"))
         else:
-            self._since_s = self._out.now_s
+            self._delay = Delay(since_s, self._out.now_s)
         self._failure = failure
 
     def on_halved(self, failure: Failure, microbatch: int) -> None:
@@ -32,20 +36,32 @@ class Outage:
             microbatch=microbatch,
         )
 
-    def on_entered(self, step: int, reused: int) -> None:
-        failure, self._failure = self._failure, None
-        if failure is None:
+    def on_entered(self, entered: Entered, step: int, reused: int) -> None:
+        if self._failure:
+            self._delay.on_entered(entered, self._out.now_s)
+            self._start, self._reused = step, reused
+
+    def on_replayed(self) -> None:
+        self._delay.on_step(self._out.now_s)
+
+    def end(self, at_s: float, is_cut_short: bool = False) -> None:
+        """The run is past the failure; or it is in the loop again, but that term has ended."""
+        failure, delay = self._failure, self._delay
+        if failure is None or not delay.has_entered:
             return
-        seconds = self._out.now_s - self._since_s
+        self._failure = None
+        delay.end(at_s)
+        took = delay.describe(has_advice=failure.kind is not Kind.HOST and not is_cut_short)
         self._out.say(
             "recovered",
-            f"{failure}; continued from step {step} in {seconds:.2f} s, "
-            f"{count(reused, 'sample')} reused",
+            f"{failure}; continued from step {self._start} in {took}, "
+            f"{count(self._reused, 'sample')} reused{', but made no new step' * is_cut_short}",
             "yellow",
             cause=failure.cause,
-            step=step,
-            seconds=round(seconds, 4),
-            samples_reused=reused,
+            step=self._start,
+            seconds=round(delay.seconds, 4),
+            samples_reused=self._reused,
+            **delay.fields(),
         )
 
     def abandon(self) -> None:

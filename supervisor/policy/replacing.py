@@ -13,11 +13,12 @@ from typing import Any
 import attrs
 
 from ...actors.errors import Refusal
-from ...actors.state.restoration import Restoration
+from ...actors.loop.protocol import Entered
 from ..limits import LIMITS
 from ..plan import count
 from .commands import Answer, Import, Inform, Keep, Outbox
-from .events import ClientLeft, ReplaceAsked, Staged, StagingFailed, Version, Wish
+from .delay import Delay
+from .events import ClientLeft, ReplaceAsked, Staged, StagingFailed, Version, Warming, Wish
 
 _IDLE_S = 1.0
 
@@ -35,8 +36,7 @@ class Replacement:
     """Its version, from when the old consumers have left."""
     abandoned: Refusal | None = None
     changes: list[str] = attrs.Factory(list)
-    halted_s: float = 0.0
-    pause_s: float = 0.0
+    pause: Delay = attrs.Factory(lambda: Delay(0.0, 0.0))
     was_told_of_workers: bool = False
 
 
@@ -107,13 +107,20 @@ class Replacing:
 
     def begin_trial(self, halted_s: float) -> None:
         if (current := self.current) and current.staged:
-            current.trial, current.halted_s = current.staged.version, halted_s
+            current.trial, current.pause = current.staged.version, Delay(halted_s, self._out.now_s)
             current.since_s = self._out.now_s
             self._out.append(Inform(current.request, "trying the new code"))
 
-    def on_entered(self, done: Restoration) -> None:
+    def on_warming(self, event: Warming) -> None:
+        if self.current and self.current.request == event.request:
+            self._out.append(Inform(event.request, "warming the new code up, while the old trains"))
+
+    def on_entered(self, entered: Entered, is_at_no_step: bool) -> None:
         if trial := self.trial:
-            trial.pause_s = self._out.now_s - trial.halted_s
+            done = entered.restoration
+            trial.pause.on_entered(entered, self._out.now_s)
+            if is_at_no_step:
+                trial.pause.end(self._out.now_s)
             trial.changes += done.changes
             trial.changes += [f"{name} starts fresh" for name in done.missing]
             trial.changes += [f"{name} is dropped" for name in done.unused]
@@ -143,9 +150,10 @@ class Replacing:
         number, changes = self.adopted.number, list(dict.fromkeys(trial.changes))
         reused = 0 if trial.staged.new_workers else held
         result: dict[str, Any] = {"generation": number, "step": step, "changes": changes}
-        result |= {"pause_s": round(trial.pause_s, 4), "samples_reused": reused}
+        (pause := trial.pause).end(self._out.now_s)
+        result |= {"pause_s": round(pause.seconds, 4), "samples_reused": reused, **pause.fields()}
         message = (
-            f"generation {number} took over after step {step}: paused {trial.pause_s:.2f} s, "
+            f"generation {number} took over after step {step}: paused {pause.describe()}, "
             f"{count(reused, 'sample')} reused; {'; '.join(changes) or 'nothing changed'}"
         )
         self._out.append(Keep(self.adopted.tag))

@@ -30,12 +30,14 @@ from .commands import (
     Log,
     Outbox,
     Replicate,
+    StandBy,
     State,
     Wake,
 )
 from .events import (
     CheckpointAsked,
     ClientLeft,
+    Dissolved,
     Event,
     Faulted,
     FellBack,
@@ -56,6 +58,7 @@ from .events import (
     TermEvent,
     Ticked,
     Version,
+    Warming,
 )
 from .failure import Failure
 from .outage import Outage
@@ -114,7 +117,7 @@ class RunMachine:
         self._turns: deque[PauseAsked | ResumeAsked | CheckpointAsked] = deque()
         self._resumed: list[tuple[int, int]] = []
         self._not_before_s = self._left_s = 0.0
-        self._is_replicated = False
+        self._is_replicated = self._has_standbys = False
 
     @property
     def step(self) -> int:
@@ -176,6 +179,8 @@ class RunMachine:
                 self._replacing.on_left(event)
             case Staged() | StagingFailed():
                 self._replacing.on_staged(event, self.step)
+            case Warming():
+                self._replacing.on_warming(event)
             case Saved() | SaveFailed():
                 self._saving.handle(event)
             case HostsChanged():
@@ -206,6 +211,10 @@ class RunMachine:
             term.abort()
         elif self._should_halt(term):
             term.halt()
+        elif not (self._has_standbys or replacing.current) and term.position.step > term.start.step:
+            self._has_standbys = True
+            self._out.append(StandBy(replacing.adopted))
+        self._has_standbys &= not replacing.current  # Its own take their place.
         is_coming = bool(self.term or self._goal is Goal.TRAIN) and not replacing.trial
         self._saving.serve(self.durable, self.step, is_coming)
         if self._is_settled():
@@ -248,12 +257,14 @@ class RunMachine:
     def _begin_term(self) -> None:
         version, number = self._replacing.version, next(self._terms)
         self.term = TermMachine(number, version.plan, self.snapshot or Position(), self._out)
-        self._is_replicated, only_restores = False, self._goal is Goal.PAUSE
+        self._is_replicated = self._has_standbys = False
+        only_restores = self._goal is Goal.PAUSE
         self._out.append(BeginTerm(number, version, self._recovery.highest_step, only_restores))
 
     def _park(self) -> None:
         if (state := _PARKED.get(self._goal)) and state is not self.state:
             self._outage.abandon()
+            self._out.append(StandBy(None))
             self.state = state
             if state is State.PAUSED:
                 self._out.say("paused", f"paused at step {self.step}", step=self.step)
@@ -312,9 +323,12 @@ class RunMachine:
 
     def _on_term_event(self, term: TermMachine, event: TermEvent) -> None:
         was_entered = term.entered
+        if isinstance(event, Dissolved):
+            self._outage.end(term.left_s, is_cut_short=True)
         term.handle(event)
         match event:
             case Progressed(_, position, False):
+                self._follow_outage(term, position.step > self._recovery.highest_step)
                 self._recovery.on_commit(position.step)
                 if self._adopt(term) and self._goal is Goal.TRAIN:
                     self.state = State.RUNNING
@@ -333,13 +347,22 @@ class RunMachine:
 
     def _on_entered(self, term: TermMachine, entered: Entered) -> None:
         self._out.append(Log(term.start.step, "start", entered.logged))
-        self._replacing.on_entered(entered.restoration)
+        self._replacing.on_entered(entered, term.is_at_no_step or self._goal is Goal.PAUSE)
         if self._goal is Goal.TRAIN and not self._replacing.trial:
             self.state = State.RUNNING
         if self._resumption:
             self._out.append(self._resumption.announce(entered.restoration))
             self._resumption = None
-        self._outage.on_entered(term.start.step, term.reused)
+        self._outage.on_entered(entered, term.start.step, term.reused)
+        if term.is_at_no_step and term.position.step >= self._recovery.highest_step:
+            self._outage.end(self._out.now_s)
+
+    def _follow_outage(self, term: TermMachine, is_new: bool) -> None:
+        """An evaluation that comes before the next new step is work that has not been lost."""
+        if is_new or (term.is_at_no_step and term.position.step == self._recovery.highest_step):
+            self._outage.end(self._out.now_s)
+        else:
+            self._outage.on_replayed()
 
     def _on_snapshot(self, term: TermMachine, position: Position) -> None:
         self.snapshot = position
@@ -394,7 +417,7 @@ class RunMachine:
             return self._roll_back(Refusal(str(failure), failure.detail))
         elif isinstance(verdict, GiveUp) and not self._replacing.is_ready:  # That may be the cure.
             return self._give_up(failure)
-        self._outage.on_retry(failure)
+        self._outage.on_retry(failure, self._left_s)
         if isinstance(verdict, Retry) and verdict.delay_s:
             self._not_before_s = self._out.now_s + verdict.delay_s
             self._out.append(Wake(verdict.delay_s))
@@ -425,6 +448,7 @@ class RunMachine:
 
     def _end(self, state: State, reason: str = "the run ended before it could be replaced") -> None:
         self._ending, self.snapshot = state, self.durable
+        self._out.append(StandBy(None))
         self._replacing.close(reason)
         self._saving.close(self.durable, completed=state is State.COMPLETED)
 

@@ -57,8 +57,8 @@ class TermMachine:
         """Rank 0's, with all ranks' logged numbers, once every rank is in the loop."""
         self.reused = 0
         self.is_halting = False
-        self.left_s = 0.0
-        """When the first consumer left the loop."""
+        self.left_s = math.inf
+        """When the training stopped: at the fault, or at the boundary where it was to halt."""
         self.outcome: Failure | Halted | Returned | None = None
         self._ranks, self._schedule = plan.ranks, plan.schedule
         self._out = out
@@ -77,10 +77,17 @@ class TermMachine:
     def is_training(self) -> bool:
         return self.entered is not None and self._stage is _Stage.RUNNING and not self.is_halting
 
+    @property
+    def is_at_no_step(self) -> bool:
+        """Whether an evaluation or the end comes next."""
+        return self._schedule.evaluation_due(self.position) or self._schedule.is_last(self.position)
+
     def handle(self, event: TermEvent | Ticked) -> None:
         match event:
             case Progressed(_, position):
                 self.position = position
+                if self.is_halting and self._stage is _Stage.RUNNING and not self._suspect:
+                    self.left_s = self._out.now_s
             case SnapshotTaken(_, position):
                 self._snapshot = position
             case RankEntered():
@@ -91,10 +98,12 @@ class TermMachine:
                 self._returned[rank] = logged
             case Faulted(_, failure):
                 self._failures.append(failure)
+                self._note_left(failure.unnoticed_s)
             case Starved(_, failure):
                 self._starved = self._starved or failure
             case Overdue() if self._suspect is None and self._is_open():
                 self._suspect = event
+                self._note_left(event.for_s)
                 self._out.append(Look(self.number, event.clock))
             case Sighted(_, sightings) if self._suspect and self._is_open():
                 self._on_sighted(self._suspect, sightings)
@@ -151,13 +160,13 @@ class TermMachine:
     def _decide(self) -> None:
         if self._stage is not _Stage.RUNNING:
             return
-        self.left_s = self._out.now_s
         if len(self._returned) == self._ranks or self._causes():
             self._dissolve()
         elif self._failures:
             self._wait(_Stage.BLAMING, _BLAME_S)
         elif self._halted and self.entered:  # Or else slower ranks are still restoring.
             self._stage = _Stage.SAVING
+            self._note_left()
         elif self.is_halting and not self.entered:
             self._dissolve()
 
@@ -171,7 +180,11 @@ class TermMachine:
     def _wait(self, stage: _Stage, seconds: float) -> None:
         self._stage, self._deadline_s = stage, self._out.now_s + seconds
 
+    def _note_left(self, ago_s: float = 0.0) -> None:
+        self.left_s = min(self.left_s, self._out.now_s - ago_s)
+
     def _dissolve(self) -> None:
+        self._note_left()
         self._stage, self._all_returned = _Stage.DISSOLVING, len(self._returned) == self._ranks
         self._out.append(Dissolve(self.number, self._all_returned))
 

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -106,6 +107,11 @@ def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
         f"recovering {totals.recovering_s:.2f} s\n{totals.samples_reused:,} samples reused, "
         f"{totals.steps_replayed:,} steps replayed"
     )
+    parts: Counter[str] = Counter()
+    for cost in (cost for cost in found.incarnations if not cost.rank):
+        parts.update(cost.recovery_parts or {})
+    if parts:
+        print("recovering: " + ", ".join(f"{name} {s:.2f} s" for name, s in parts.items()))
     if totals.losses_compared:
         print(f"{totals.losses_compared:,} losses replayed, {totals.losses_differing:,} differed")
     first = next((c for c in found.incarnations if c.outcome == "failed" and c.detail), None)

@@ -36,6 +36,9 @@ def start(
     slots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Sample slots.")] = None,
     steps: Annotated[int | None, typer.Option(min=0, metavar="N", help="Steps in all.")] = None,
     policy: Policies = None,
+    standby: Annotated[
+        str | None, typer.Option(metavar="warm|none", help="What to keep ready for a restart.")
+    ] = None,
     hold: Annotated[bool, typer.Option("--hold", help="After a lasting failure, wait.")] = False,
     tui: Tui = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
@@ -80,7 +83,8 @@ def start(
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
     given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
-    others = {"steps": steps, "policy": parse_policy(policy or ())}
+    settings = *(policy or ()), *([f"standby={standby}"] if standby else [])
+    others = {"steps": steps, "policy": parse_policy(settings)}
     directory = run_dir or DEFAULT_PARENT / name
     if cluster.node and (run_dir is None or node_rank is None):  # The hosts may share that folder.
         directory /= f"node-{cluster.node}"

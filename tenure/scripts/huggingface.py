@@ -19,7 +19,7 @@ PRIVATE = (
     "trainer:Trainer._inner_training_loop _run_epoch _finalize_training on_train_begin",
     "trainer:Trainer._run_epoch epoch epochs_trained steps_trained_in_current_epoch "
     "train_dataloader resume_from_checkpoint get_batch_samples get_resumed_dataloader "
-    "_load_rng_state training_step",
+    "_load_rng_state training_step _maybe_log_save_evaluate",
     "trainer:Trainer.get_batch_samples epoch_iterator num_batches",
     "trainer:Trainer.set_initial_training_values",
     "trainer:Trainer._evaluate",
@@ -172,6 +172,7 @@ class _Adapter:
         intercept(trainer, "_run_epoch", self._run_epoch)
         intercept(trainer, "get_batch_samples", self._fetch)
         intercept(trainer, "training_step", self._step)
+        intercept(trainer, "_maybe_log_save_evaluate", self._follow_step)
         intercept(trainer, "_evaluate", self._evaluate)
         intercept(trainer, "_save_checkpoint", functools.partial(self._rest, Phase.SNAPSHOT))
         intercept(trainer, "_finalize_training", self._end)
@@ -207,6 +208,7 @@ class _Adapter:
 
     def _run_epoch(self, call: Call) -> None:
         supervision, trainer = self._supervision, self._trainer
+        supervision.offer_collate(call["train_dataloader"].collate_fn)
         supervision.begin_epoch()
         with contextlib.suppress(_Over):
             while True:
@@ -253,6 +255,10 @@ class _Adapter:
         self._supervision.seed_batch()
         self._supervision.on_loss(loss := call())
         return loss
+
+    def _follow_step(self, call: Call) -> None:
+        if not self._supervision.is_rehearsing:
+            call()
 
     def _evaluate(self, call: Call) -> Any:
         if self._supervision.is_continuing:  # It is `eval_on_start`, whose result is kept.

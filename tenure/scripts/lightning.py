@@ -8,10 +8,10 @@ from typing import Any
 
 import torch.distributed as dist
 import wrapt
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, default_collate
 
 from ..actors.data.generators import find_generators, global_generators, preserved
-from ..actors.loaders import is_a, is_stream
+from ..actors.loaders import is_a, is_stream, unpack_loader
 from ..actors.loop.backend import Leave
 from ..actors.phases import Phase
 from . import lightning_files
@@ -34,7 +34,7 @@ PRIVATE = (
     "trainer.trainer:Trainer._run _data_connector prepare_data _call_setup_hook",
     "loops.fit_loop:_FitLoop.setup_data _process_dataloader _data_fetcher",
     "loops.fit_loop:_FitLoop.run on_run_start on_advance_start advance on_run_end",
-    "loops.training_epoch_loop:_TrainingEpochLoop.advance is_last_batch done",
+    "loops.training_epoch_loop:_TrainingEpochLoop.advance is_last_batch done update_lr_schedulers",
     "loops.training_epoch_loop:_TrainingEpochLoop.on_advance_end _batches_that_stepped",
     "loops.fetchers:_PrefetchDataFetcher.__next__",
     "loggers.csv_logs:ExperimentWriter._check_log_dir_exists",
@@ -216,6 +216,10 @@ class _Over(BaseException):
     pass
 
 
+class _Rehearsed(BaseException):
+    pass
+
+
 class _BetweenEpochs(BaseException):
     """The restored run had ended with an epoch, and has been extended since."""
 
@@ -237,6 +241,7 @@ class _Adapter:
         intercept(fit_loop, "advance", self._run_epoch)
         intercept(fit_loop, "on_run_end", self._end)
         intercept(epoch_loop, "advance", self._advance)
+        intercept(epoch_loop, "update_lr_schedulers", self._follow_update)
         intercept(epoch_loop.val_loop, "run", functools.partial(self._rest, Phase.EVALUATION))
         intercept(trainer, "save_checkpoint", functools.partial(self._rest, Phase.SNAPSHOT))
         intercept(trainer.strategy, "backward", self._backward)
@@ -245,6 +250,7 @@ class _Adapter:
         supervision, loader = self._supervision, call["dataloader"]
         supervision.check_batch(loader.batch_size, supervision.survey.accumulation)
         supervision.watch_data(dataset=loader.dataset, collate=loader.collate_fn)
+        supervision.offer_collate(unpack_loader(loader).collate or default_collate)
         batches = supervision.survey.epoch_batches
         if role.ranks != role.script.ranks and self._trainer.limit_train_batches != 1.0:
             role.refuse("limit_train_batches counts a rank's batches, so the ranks cannot change")
@@ -287,6 +293,14 @@ class _Adapter:
             if is_restored and not self._state.settle():
                 raise _BetweenEpochs
             supervision.begin_step()
+        try:
+            call()
+        except _Rehearsed:
+            self._advance(call)
+
+    def _follow_update(self, call: Call) -> None:
+        if self._supervision.is_rehearsing and not self._supervision.batches:
+            raise _Rehearsed
         call()
 
     def _next(self, role: Role, call: Call) -> Any:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ..actors.errors import JobError
 from ..actors.loop.backend import Leave
 from ..actors.loop.passes import check_limit
 from ..actors.loop.run import Run
@@ -45,6 +46,7 @@ class Supervision(Role):
         """How many steps have begun in the framework's present epoch."""
         self.ends_epoch = self.has_ended = False
         self._run, self._loop = run, run._loop
+        self._was_standby = backend.is_standing_by
         self._seeds: deque[tuple[int | str, ...]] = deque()
         self._count = self._reports = 0
         self._muting = contextlib.ExitStack()
@@ -93,6 +95,7 @@ class Supervision(Role):
         own |= {**found, "variables": variables, "place": place}
         self._run.keep(**own)
         kept.may_differ.update(own)
+        kept.incomparable.update(own)  # They hold times and paths.
 
     def watch_data(self, **holders: Any) -> None:
         """The workers have copies of these, which no change made here can reach."""
@@ -100,15 +103,25 @@ class Supervision(Role):
             {name: each for name, each in holders.items() if hasattr(each, "__dict__")}
         )
 
+    def offer_collate(self, collate: Any) -> None:
+        """A standby has no collators, and rehearses with its own copy of the script's function."""
+        if self._backend.is_standing_by and self.survey.collates:
+            object.__setattr__(self._backend.job, "collate", collate)
+
     def reach_boundary(self) -> bool:
         """Commits the step, or enters the loop. True if saved state has just been restored."""
-        loop = self._loop
+        loop, was_rehearsing = self._loop, self.is_rehearsing
         if loop.step:
             loop.end_step()
         elif not loop.is_restored:
             loop.restore()
-            return self._backend.position.step > 0
-        return False
+            return self._backend.position.step > 0 or (self._was_standby and not self.is_rehearsing)
+        return was_rehearsing
+
+    @property
+    def is_rehearsing(self) -> bool:
+        """Then an adapter must stop short of whatever logs, evaluates or saves."""
+        return self._loop.is_rehearsing
 
     @property
     def is_over(self) -> bool:
@@ -117,7 +130,7 @@ class Supervision(Role):
     @property
     def is_continuing(self) -> bool:
         """Whether saved state is yet to be restored."""
-        return not self._loop.is_restored and self._backend.position.step > 0
+        return not self._loop.is_restored and (self._was_standby or self._backend.position.step > 0)
 
     def begin_step(self) -> None:
         backend, step = self._backend, self._loop.begin_step()
@@ -170,6 +183,8 @@ class Supervision(Role):
 
     def end_training(self) -> None:
         loop, backend = self._loop, self._backend
+        if self.is_rehearsing:
+            backend.abandon_rehearsal(JobError("the training ended in its rehearsal"))
         self.has_ended = True
         self._check_data()
         if step := loop.step:
@@ -200,7 +215,7 @@ class Supervision(Role):
         place = [step.number if step else 0, 0, self._reports]
         if not step and self._loop.is_restored:
             place = [position.step, 1, self._reports]
-        is_new = not self.notes.has_reported(place)
+        is_new = not self._backend.is_standing_by and not self.notes.has_reported(place)
         yield is_new
         if is_new:
             self.notes.on_reported(place)

@@ -4,7 +4,6 @@ import contextlib
 import importlib.machinery
 import os
 import sys
-import warnings
 from typing import Any, NoReturn
 
 import attrs
@@ -15,11 +14,10 @@ from ..actors.origin import INSTALLED
 from ..actors.runtime.birth import flush_output, import_for_good
 from ..actors.runtime.descriptors import open_descriptors
 from ..actors.runtime.template import Template
-from ..actors.template.actor import on_one_thread
+from ..actors.template.actor import Preloading, installed_parts, on_one_thread
 from ..actors.template.code import Code, importer
 from ..actors.template.files import Reads, open_files
-from ..actors.template.forkability import examine
-from ..actors.template.protocol import LIBRARIES, PROBE, Describe, Description, Fitness, Preload
+from ..actors.template.protocol import LIBRARIES, PROBE, Describe, Description, Preload
 from ..actors.template.script import Libraries, Survey
 from . import consumer, hooks, reading  # noqa: F401 (Its forks are to have the consumer.)
 from .probing import Probing
@@ -31,7 +29,7 @@ def _is_installed(module: object) -> bool:
     )
 
 
-class LibraryTemplate(Template):
+class LibraryTemplate(Preloading):
     """It runs none of the user's code, which may ask for its rank as it is imported."""
 
     accepts = LIBRARIES.accepts
@@ -55,17 +53,8 @@ class LibraryTemplate(Template):
     def receive(self, message: Any) -> Any:
         if not isinstance(message, Preload):
             return super().receive(message)
-        before, libraries = open_descriptors(), message.libraries
-        replaced = {name: os.environ.get(name) for name in libraries.environment}
-        os.environ.update(libraries.environment)  # A library may read them as it is imported.
-        with on_one_thread(), warnings.catch_warnings(action="ignore"):
-            for name in libraries.modules:
-                with contextlib.suppress(Exception):
-                    import_for_good(name)
-        for name, value in replaced.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-        self._bequeath(before)
-        return Fitness(*examine())
+        libraries = message.libraries
+        return self.preload(installed_parts(libraries.modules) if message.are_late else libraries)
 
 
 class Probe(Template):

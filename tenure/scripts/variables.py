@@ -16,13 +16,14 @@ import torch
 
 from ..actors.loaders import is_a, is_loader, is_stream
 from ..actors.origin import is_users
-from ..actors.state.attributes import label_of, mark_of, objects_in
+from ..actors.state.attributes import label_of, mark_of, objects_in, refill
 from ..actors.state.kept import Kept
 from ..actors.state.objects import has_state, is_like, unwrap
 
 _CONTAINERS = (list, dict, set, deque)
 _DEEPEST = 4
 _SEARCHED_ITEMS = 64
+_MOST_COPIED = 10_000
 _ABSENT = "absent"
 
 
@@ -88,9 +89,9 @@ class Variables:
 
     def load_state_dict(self, state: Mapping[str, tuple[str, Any]]) -> None:
         for key, value in list(self._present()):  # The hooks before the boundary changed these.
-            is_saved = ".".join(key) in state or key not in self._constructed
+            is_saved = ".".join(key) in state
             if not is_saved and self._is_changed(key, value) and self._can_hold(key, value):
-                self._put(key, _copied(self._constructed[key][1]))
+                self._revert(key)
         for path, (was, value) in state.items():
             name, _, attribute = path.rpartition(".")
             is_edited = not self._kept.is_same_code and self._was((name, attribute)) != was
@@ -99,6 +100,14 @@ class Variables:
             elif name in self._scopes:
                 now = self._was((name, attribute))
                 self._kept.warn(f"{path} began as {was} and now begins as {now}, so it starts anew")
+
+    def _revert(self, key: tuple[str, str]) -> None:
+        scope = self._scopes[key[0]]
+        if key in self._constructed:
+            self._put(key, _copied(self._constructed[key][1]))
+            self._marks[key] = mark_of(scope[key[1]], self._parameters)
+        else:
+            del scope[key[1]]
 
     def _present(self) -> Iterator[tuple[tuple[str, str], Any]]:
         for name, scope in self._scopes.items():
@@ -129,8 +138,7 @@ class Variables:
         held: Any = self._constructed.get(key, (None,))[0]
         is_local = key[0].endswith("()")
         if isinstance(held, _CONTAINERS) and isinstance(value, type(held)) and held is not value:
-            held.clear()
-            held.extend(value) if isinstance(held, list | deque) else held.update(value)
+            refill(held, value)
             value = held
         elif is_local and is_like(held, value) and torch.is_tensor(value):
             value = held.detach().copy_(value)
@@ -170,7 +178,9 @@ def _members(name: str, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _copied(value: Any, depth: int = 0) -> Any:
-    if not isinstance(value, _CONTAINERS) or depth == _DEEPEST or len(value) > 10_000:
+    if not depth and type(value) is torch.Tensor and value.numel() <= _MOST_COPIED:
+        return value.detach().clone()
+    if not isinstance(value, _CONTAINERS) or depth == _DEEPEST or len(value) > _MOST_COPIED:
         return value
     made = copy.copy(value)
     if isinstance(made, list | dict):

@@ -95,7 +95,11 @@ def streamed():
 
     rows = [{"input_ids": [n % 7, n % 5, 3], "labels": [n % 7, n % 5, 3]} for n in range(64)]
     stream = datasets.Dataset.from_list(rows).to_iterable_dataset(4).shuffle(3, buffer_size=8)
-    train(t.Trainer(gpt(8), t.TrainingArguments(**OPTIONS), None, stream, rows[:4]))
+    train(
+        t.Trainer(
+            gpt(8), t.TrainingArguments(dataloader_num_workers=1, **OPTIONS), None, stream, rows[:4]
+        )
+    )
 
 
 def fsdp():

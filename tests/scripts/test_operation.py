@@ -1,5 +1,8 @@
 """The commands for a live run, on a script."""
 
+import os
+import signal
+
 import pytest
 from cluster import Hosts
 from script_runs import BOTH, LIGHTNING, TRAINER, assert_same, fired, outcome
@@ -121,3 +124,20 @@ def test_two_hosts_give_the_bits_of_two_ranks(tmp_path, framework):
         hosts.finish()
         assert fired(hosts[0]) == framework.faults
         assert_same(outcome(hosts[0]), outcome(clean))
+
+
+@slow
+@pytest.mark.parametrize("framework", BOTH)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_warm_standby_changes_nothing_that_a_script_leaves(tmp_path, framework, ranks):
+    with Lab(tmp_path / "clean") as clean, Lab(tmp_path / "rough") as lab:
+        framework.run(clean, ranks, framework.random)
+        framework.start(lab, ranks, f"{framework.random} --gate 6", "--standby", "warm")
+        wait_for((lab.path / "at-step").exists)
+        assert wait_for(lambda: lab.events("standby", "warning"))[0].get("rehearsed")
+        os.kill(lab.pids("consumer")[0], signal.SIGKILL)
+        (lab.path / "open-step").touch()
+        lab.finish()
+        assert lab.events("recovered")[0]["parts"]["process group"] == 0
+        assert not lab.events("warning")
+        assert_same(outcome(lab), outcome(clean))

@@ -1,0 +1,29 @@
+"""Copies a step's samples out of the slots, into a small ring of their own."""
+
+import mmap
+import os
+
+import attrs
+
+from ..loop.batches import Stager
+from ..loop.work import Work
+from ..runtime.descriptors import shared_memory
+from ..schedule import TRAINING
+from ..slots.handle import RingHandle, Unit
+from ..slots.ring import Ring
+from .protocol import Specimen
+
+
+def small_ring(slots: int) -> RingHandle:
+    """Whatever outgrows a page spills."""
+    handle = RingHandle(shared_memory("slots"), shared_memory("spill"), slots, mmap.PAGESIZE)
+    os.ftruncate(handle.memory.fileno(), slots * mmap.PAGESIZE)
+    return handle
+
+
+def specimen_of(work: Work, stager: Stager) -> Specimen:
+    ring, units = Ring(small_ring(len(work.units) or 1)), []
+    for slot, unit in enumerate(work.units):
+        ring.write_bundle(TRAINING, slot, unit.first, stager.samples(unit, borrow=True))
+        units.append(Unit(TRAINING, unit.first, unit.size, ((slot, 1),), [unit.first], True))
+    return Specimen(ring.handle, units, work.shape and attrs.evolve(work.shape, ends_epoch=False))

@@ -1,0 +1,112 @@
+"""The backend of a consumer that begins as a standby.
+
+Invariants:
+- Until it is appointed it has no pipe to the ledger or the coordinator, and no slot or snapshot of
+  the run's. So nothing that it does can reach the run.
+- Either every rank rehearses or none does.
+"""
+
+import gc
+import os
+from typing import Any
+
+import torch
+import wrapt
+
+from ..errors import JobError
+from ..job import Job
+from ..loop.batches import Staged
+from ..loop.work import Work
+from ..phases import Phase
+from ..runtime.actor import Mailroom
+from ..slots.handle import Unit
+from ..template.files import Reads
+from .backend import SupervisedBackend
+from .failure import describe
+from .protocol import Appointment, Cue, Depth, Waiting
+
+_TRACKERS = {"wandb": "init", "mlflow": "start_run"}
+
+
+class StandbyBackend(SupervisedBackend):
+    def __init__(self, job: Job, cue: Cue, mailroom: Mailroom, reads: Reads) -> None:
+        self._depth, self._specimen = cue.depth, cue.specimen
+        self._held: list[object] = []
+        """What its set-up has had to report."""
+        self._is_rehearsing = False
+        super().__init__(job, cue, mailroom, reads)
+        self.is_standing_by = True
+        for module, name in _TRACKERS.items():  # Two processes must not have one tracker run.
+            self._wait_at(module, name)
+        if cue.assignment.cuda:  # The context and NCCL's rings are made at their first use.
+            self.group.broadcast([torch.zeros(1, device=self.group.device)])
+        if cue.depth is Depth.GROUP:
+            self.await_run("before train")
+
+    def will_rehearse(self) -> bool:
+        can = self.is_standing_by and self._depth is Depth.REHEARSAL and self._specimen is not None
+        self._is_rehearsing = not self.group.sum(not can)
+        self._reads.stop()
+        return self._is_rehearsing
+
+    def await_run(self, where: str) -> None:
+        if not self.is_standing_by:
+            return
+        self._specimen, self._is_rehearsing = None, False
+        gc.collect()
+        torch.cuda.empty_cache()
+        parent = self._mailroom.parent
+        parent.tell(Waiting(where))
+        while not (parent.unread or parent.channel.ended):
+            parent.unread.extend(parent.channel.receive(block=True))
+        if not (parent.unread and isinstance(appointment := parent.unread.popleft(), Appointment)):
+            os._exit(0)
+        self.is_standing_by, self.meeting_s = False, 0.0
+        self.seconds.clear()
+        self._warned.clear()
+        self.take_up(appointment.assignment, *self._memories_of(appointment))
+        self._join(appointment)
+        while self._held:
+            self.report(self._held.pop(0))
+
+    def abandon_rehearsal(self, error: BaseException) -> None:
+        self._mailroom.parent.tell(describe(error, Phase(self.vitals.phase)))
+        os._exit(1)
+
+    def await_step(self, step: int) -> Work:
+        if self.is_standing_by and self._specimen:
+            return Work(self._specimen.units, self._specimen.shape)
+        return super().await_step(step)
+
+    def microbatch(self, unit: Unit, number: int) -> Staged:
+        if not self.is_standing_by:
+            return super().microbatch(unit, number)
+        if self.job._collates_ahead(unit.source):
+            return self.stager.collate_as_a_collator(unit, self.collate_seed("rehearsal"))
+        return self.stager.stage(unit)
+
+    def report(self, message: object) -> None:
+        if not self.is_standing_by:
+            super().report(message)
+        elif not self._is_rehearsing:
+            self._held.append(message)
+
+    def before_update(self) -> None:
+        if not self.is_standing_by:
+            super().before_update()
+
+    def meter(self, force: bool = False) -> None:
+        if not self.is_standing_by:
+            super().meter(force)
+
+    def _wait_at(self, module: str, name: str) -> None:
+        @wrapt.decorator
+        def waiting(function: Any, owner: object, args: Any, kwargs: Any) -> Any:
+            if self._is_rehearsing:
+                self.abandon_rehearsal(JobError(f"its rehearsal called {module}.{name}"))
+            self.await_run(f"at {module}.{name}")
+            return function(*args, **kwargs)
+
+        wrapt.register_post_import_hook(
+            lambda found: setattr(found, name, waiting(getattr(found, name))), module
+        )

@@ -1,0 +1,68 @@
+"""From SIGKILL to the next new step with real models, beside `torchrun` with its caches warm."""
+
+import json
+import statistics
+import time
+from itertools import pairwise
+
+from driving import Figures, Running, restarting, running, tenure, wait_for
+
+from tenure import connect
+
+
+def real_recovery(kind: str, ranks: int, figures: Figures, kills: int = 3) -> None:
+    label, step_s = f"{kind} on {ranks} rank(s)", 0.0
+    whole = figures[f"{label}: SIGKILL to next new step, s"]
+    beyond = figures[f"{label}: the same, less the steps themselves, s"]
+
+    def kill(name: str, run: Running) -> None:
+        whole[name].append(run.kill_rank_0())
+        highest = max(step.step for step in run.steps if step.pid != run.steps[-1].pid)
+        again = [s for s in run.steps if s.pid == run.steps[-1].pid and s.step <= highest + 1]
+        beyond[name].append(whole[name][-1] - len(again) * step_s)
+
+    for name, options in {"Tenure, warm": ["--standby", "warm"], "Tenure": []}.items():
+        with running(tenure("real_job.py", "--ranks", ranks, *options, args=(kind,))) as run:
+            for _ in range(kills):
+                step_s = _settle(run, is_warm=bool(options))
+                kill(name, run)
+            if options:
+                figures[f"{label}: a step, s"]["Tenure"].append(step_s)
+                _replace(run, figures[f"{label}: gap between steps at a warm replace, s"])
+            wait_for(lambda run=run: len(_recoveries(run)) == kills)
+            for part, seconds in (p for each in _recoveries(run) for p in each["parts"].items()):
+                figures[f"{label}: {name}, as reported by part, s"][part].append(seconds)
+    peer = restarting(ranks, "real_job.py", lambda scratch: [kind, scratch / "checkpoint.pt"])
+    with running(peer) as run:
+        for _ in range(min(kills, 2)):
+            run.until(lambda step: step.step > 1)
+            wait_for(lambda: not (run.dir.parent / "checkpoint.pt.partial").exists())
+            kill("torchrun", run)
+
+
+def _settle(run: Running, is_warm: bool) -> float:
+    """Waits until the last restart is over. Returns a step's time, with its snapshot."""
+    run.until(lambda step: True)
+    if is_warm:
+        wait_for(lambda: connect(run.dir).status()["standby"] == "ready")
+    else:
+        wait_for(lambda: any(h["role"] == "standby" for h in connect(run.dir).status()["helpers"]))
+        time.sleep(6)  # The template imports what the first consumer had to.
+    first = len(run.read())
+    run.until(lambda step: len(run.steps) >= first + 4)
+    step_s = statistics.median(b.at_s - a.at_s for a, b in pairwise(run.steps[first:]))
+    time.sleep(step_s / 3)
+    return step_s
+
+
+def _replace(run: Running, row: dict[str, list[float]]) -> None:
+    step_s, old = _settle(run, is_warm=True), run.steps[-1].pid
+    connect(run.dir).replace().wait()
+    last = max(at for at, step in enumerate(run.read()) if step.pid == old)
+    row["Tenure"].append(run.steps[last + 1].at_s - run.steps[last].at_s)
+    row["a step"].append(step_s)
+
+
+def _recoveries(run: Running) -> list[dict]:
+    events = map(json.loads, (run.dir / "events.jsonl").read_text().splitlines())
+    return [event for event in events if event["event"] == "recovered"]

@@ -1,0 +1,61 @@
+"""Has a standby give way to the training, by means that can be taken back.
+
+Without privileges a process that has been made nice stays so. Then only its session's share is
+lowered, which counts where the kernel groups by session, and it runs as a batch task.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+_NICENESS = 10  # About a tenth of a core that is contested. Any less, and it would never be ready.
+_FIRST_TO_KILL = 1000
+
+
+def lower(pid: int) -> None:
+    _schedule(pid, os.SCHED_BATCH, _NICENESS)
+    _write(pid, "oom_score_adj", _FIRST_TO_KILL)
+
+
+def restore(pid: int) -> None:
+    _schedule(pid, os.SCHED_OTHER, 0)
+
+
+def protect(pid: int) -> None:
+    """From the kernel's out-of-memory killer, for a standby that has become a consumer."""
+    _write(pid, "oom_score_adj", int(Path("/proc/self/oom_score_adj").read_text()))
+
+
+@functools.cache
+def can_renice() -> bool:
+    def attempt() -> None:
+        thread, base = threading.get_native_id(), os.getpriority(os.PRIO_PROCESS, 0)
+        os.setpriority(os.PRIO_PROCESS, thread, base + 1)
+        os.setpriority(os.PRIO_PROCESS, thread, base)
+
+    with ThreadPoolExecutor(1) as throwaway:
+        return throwaway.submit(attempt).exception() is None
+
+
+def _schedule(pid: int, policy: int, niceness: int) -> None:
+    _write(pid, "autogroup", niceness)
+    threads, base = [], os.getpriority(os.PRIO_PROCESS, 0)
+    with contextlib.suppress(psutil.Error):
+        for process in (leader := psutil.Process(pid), *leader.children(recursive=True)):
+            threads += [thread.id for thread in process.threads()]
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, policy, os.sched_param(0))
+            if can_renice():
+                os.setpriority(os.PRIO_PROCESS, thread, base + niceness)
+
+
+def _write(pid: int, name: str, value: int) -> None:
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/{name}").write_text(str(value))
