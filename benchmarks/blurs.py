@@ -56,3 +56,20 @@ def blurs(figures: dict[str, dict[str, list[float]]]) -> None:
             started_s = time.perf_counter()
             work()
             figures[measure][name].append(time.perf_counter() - started_s)
+
+
+def on_device(figures: dict[str, dict[str, list[float]]]) -> None:
+    """The same volumes on the GPU, if there is one, beside one thread of the CPU."""
+    torch.set_num_threads(1)
+    volumes, sigmas = torch.randn(8, 1, 64, 64, 64), torch.linspace(1, 2, 8).tolist()
+    directions = torch.randn(8, 3)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for measure, work in {
+        "Gaussian blur, s": lambda v: tenure.gaussian_blur_3d(v, sigmas),
+        "directional blur, s": lambda v: tenure.directional_blur_3d(v, directions, sigmas, 0.5),
+    }.items():
+        for name, moved in {"the device": volumes.to(device), "one thread": volumes}.items():
+            for _ in range(3):  # The last counts.
+                started_s = time.perf_counter()
+                work(moved).sum().item()
+            figures[measure][name].append(time.perf_counter() - started_s)

@@ -1,7 +1,7 @@
 """Recovery with real models: `tenure start real_job.py -- MODEL`.
 
 `torchrun real_job.py MODEL FILE` is the peer, which writes a checkpoint after every step and
-continues from it. MODEL is `distilgpt2`, `transformer` or `compiled`.
+continues from it. MODEL is `distilgpt2`, `transformer`, `compiled` or `tiny`.
 """
 
 import os
@@ -15,7 +15,7 @@ from train_peers import join_group
 import tenure
 
 KIND, CONTEXT = sys.argv[1], 64
-BATCH_SIZE = 2 if KIND == "distilgpt2" else 16
+BATCH_SIZE = 2 if KIND == "distilgpt2" else 8
 if KIND == "distilgpt2":
     from transformers import AutoModelForCausalLM
 
@@ -25,7 +25,9 @@ class Transformer(nn.Module):
         super().__init__()
         layer = nn.TransformerEncoderLayer(192, 4, 768, batch_first=True, norm_first=True)
         self.tokens, self.head = nn.Embedding(256, 192), nn.Linear(192, 256)
-        self.blocks = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+        self.blocks = nn.TransformerEncoder(
+            layer, 1 if KIND == "tiny" else 4, enable_nested_tensor=False
+        )
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits = self.head(self.blocks(self.tokens(tokens[:, :-1])))

@@ -1,10 +1,12 @@
 """From SIGKILL to the next new step with real models, beside `torchrun` with its caches warm."""
 
+import contextlib
 import json
 import statistics
 import time
 from itertools import pairwise
 
+import psutil
 from driving import Figures, Running, restarting, running, tenure, wait_for
 
 from tenure import connect
@@ -45,14 +47,28 @@ def _settle(run: Running, is_warm: bool) -> float:
     run.until(lambda step: True)
     if is_warm:
         wait_for(lambda: connect(run.dir).status()["standby"] == "ready")
-    else:
-        wait_for(lambda: any(h["role"] == "standby" for h in connect(run.dir).status()["helpers"]))
-        time.sleep(6)  # The template imports what the first consumer had to.
+    _await_idle_helpers(run)
     first = len(run.read())
     run.until(lambda step: len(run.steps) >= first + 4)
     step_s = statistics.median(b.at_s - a.at_s for a, b in pairwise(run.steps[first:]))
     time.sleep(step_s / 3)
     return step_s
+
+
+def _await_idle_helpers(run: Running) -> None:
+    """After a first step the template imports what the consumer had to."""
+    status = connect(run.dir).status()
+    actors = {each["pid"] for each in status["actors"]}
+
+    def is_idle() -> bool:
+        family = psutil.Process(status["pid"]).children(recursive=True)
+        with contextlib.suppress(psutil.Error):
+            helpers = [(each, sum(each.cpu_times())) for each in family if each.pid not in actors]
+            time.sleep(0.5)
+            return sum(sum(each.cpu_times()) - before for each, before in helpers) < 0.03
+        return False
+
+    wait_for(is_idle)
 
 
 def _replace(run: Running, row: dict[str, list[float]]) -> None:

@@ -69,7 +69,7 @@ class Lab:
             **os.environ,
             "LAB": str(self.path),
             "LAB_MARK": self._mark,
-            "PYTHONPATH": str(JOBS),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")])),
             "TMPDIR": str(self.path),  # So that commands see no other test's runs.
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",

@@ -164,3 +164,28 @@ def test_a_run_that_cannot_save_holds_its_state_until_it_is_saved_elsewhere(lab)
     assert torch.load(lab.path / "rescued.pt", weights_only=True)["tenure"]["step"] == step
     said = lab.tenure("start", JOB, "--fresh", "--from", "rescued.pt", "--steps", step + 2).stdout
     assert f"completed at step {step + 2}" in said
+
+
+SLOW_START = """
+import os, time, torch, faults, tenure
+
+def train(run):
+    is_cold = True
+    for step in run.steps():
+        if is_cold and (faults.LAB / "fired-kill").exists():
+            time.sleep(1.5)  # As compiling would.
+        is_cold = False
+        if step.number == 3 and faults.first_time("kill"):
+            faults.inflict("kill")
+
+job = tenure.Job(train=train, data=range(99), batch_size=2, steps=4, workers=1)
+"""
+
+
+def test_a_recovery_counts_its_first_step_and_says_what_would_shorten_that(tmp_path):
+    with Lab(tmp_path) as lab:
+        lab.tenure("start", lab.write(SLOW_START), "--policy", "snapshot_every=1")
+        (event,) = lab.events("recovered")
+        assert event["seconds"] >= event["parts"]["first step"] > 1.4
+        assert lab.client.report().totals.recovering_s == event["seconds"]
+        assert "first step 1." in event["message"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -278,6 +279,11 @@ class Crew:
             )
         member = Member(rank, seat, seat.fill(child))
         self.members.append(member)
+        # A GPU may go on writing to a snapshot's buffer until the process is quite gone.
+        reserve, is_cpu = self._provisions.reserve, not self.assignment.cuda
+        self._context.nursery.background(
+            member.attend(lambda: is_cpu and reserve.describe() == "ready")
+        )
         child.patience = self._provisions.timeouts
         child.on_hang = lambda _, hang: self._on_overdue(member, hang)
         child.exited.add_done_callback(lambda done: self._on_exit(member, done.result()))
@@ -341,6 +347,8 @@ class Crew:
     def _on_exit(self, member: Member, exit: Exit) -> None:
         if member.outcome is None and exit.kind is not Ending.STOPPED and not self._is_over:
             failure = _death(member.seat.name, exit)
+            if member.died_s:
+                failure = attrs.evolve(failure, unnoticed_s=time.monotonic() - member.died_s)
             if self._standbys and member.rank not in self._entered:  # It may have been dying.
                 failure = attrs.evolve(failure, kind=Kind.REQUESTED)
             self._fail(attrs.evolve(failure, rank=member.rank, phase=Phase(exit.reading.phase)))

@@ -1,6 +1,8 @@
 """One consumer of a term, as its own host's supervisor knows it."""
 
+import asyncio
 import time
+from collections.abc import Callable
 
 import attrs
 
@@ -9,8 +11,10 @@ from ...actors.errors import Kind
 from ...actors.runtime.child import Child
 from ..limits import LIMITS
 from ..policy.failure import Sighting
+from . import dying
 from .context import Seat
 
+_POLL_S, _LARGE_BYTES = 0.02, 512 << 20
 _HALT_GRACE_S = 5.0
 _EXIT_GRACE_S = 60.0  # For the user's exit handlers, which may be uploading a run's records.
 
@@ -23,6 +27,18 @@ class Member:
     began_s: float = attrs.Factory(time.monotonic)
     metered: Metered = attrs.Factory(Metered)
     outcome: Failed | Halted | Returned | None = None
+    died_s: float | None = None
+
+    async def attend(self, is_urgent: Callable[[], bool]) -> None:
+        """Notes when it dies. If that is urgent, it counts as gone while its memory is freed."""
+        child, most_bytes = self.child, 0
+        while child.alive and child.pid:
+            if (size_bytes := dying.resident_bytes(child.pid)) is None:
+                self.died_s = self.died_s or time.monotonic()
+                if is_urgent() and (status := dying.final_status(child.pid)):
+                    return child.bury(status, most_bytes)
+            most_bytes = max(most_bytes, size_bytes or 0)
+            await asyncio.sleep(_POLL_S if most_bytes > _LARGE_BYTES else 1.0)
 
     async def sight(self) -> Sighting:
         """Where it is while the ranks hang. A stopped one goes on, to write its stack."""

@@ -4,6 +4,7 @@ Without privileges a process that has been made nice stays so. Then only its ses
 lowered, which counts where the kernel groups by session, and it runs as a batch task.
 """
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -15,6 +16,8 @@ import psutil
 
 _NICENESS = 10  # About a tenth of a core that is contested. Any less, and it would never be ready.
 _FIRST_TO_KILL = 1000
+_AGAIN_S = 0.11
+_owed: dict[int, int] = {}
 
 
 def lower(pid: int) -> None:
@@ -24,10 +27,6 @@ def lower(pid: int) -> None:
 
 def restore(pid: int) -> None:
     _schedule(pid, os.SCHED_OTHER, 0)
-
-
-def protect(pid: int) -> None:
-    """From the kernel's out-of-memory killer, for a standby that has become a consumer."""
     _write(pid, "oom_score_adj", int(Path("/proc/self/oom_score_adj").read_text()))
 
 
@@ -43,7 +42,7 @@ def can_renice() -> bool:
 
 
 def _schedule(pid: int, policy: int, niceness: int) -> None:
-    _write(pid, "autogroup", niceness)
+    _write_session(pid, niceness)
     threads, base = [], os.getpriority(os.PRIO_PROCESS, 0)
     with contextlib.suppress(psutil.Error):
         for process in (leader := psutil.Process(pid), *leader.children(recursive=True)):
@@ -54,6 +53,21 @@ def _schedule(pid: int, policy: int, niceness: int) -> None:
                 os.sched_setscheduler(thread, policy, os.sched_param(0))
             if can_renice():
                 os.setpriority(os.PRIO_PROCESS, thread, base + niceness)
+
+
+def _write_session(pid: int, niceness: int | None = None) -> None:
+    """Without privileges the kernel takes ten of these a second."""
+    if niceness is not None:
+        _owed[pid] = niceness
+    try:
+        if pid in _owed:
+            Path(f"/proc/{pid}/autogroup").write_text(str(_owed[pid]))
+    except BlockingIOError:
+        asyncio.get_running_loop().call_later(_AGAIN_S, _write_session, pid)
+        return
+    except OSError:
+        pass
+    _owed.pop(pid, None)
 
 
 def _write(pid: int, name: str, value: int) -> None:

@@ -36,9 +36,7 @@ class Standby:
         self.on_message, self._is_appointed = on_message, True
         self.child.tell(appointment)
         if pid := self.child.pid:
-            priority.protect(pid)
-            if not self.is_waiting:
-                priority.restore(pid)
+            priority.restore(pid)
         return self.child
 
 
@@ -171,8 +169,6 @@ class Reserve:
     def _on_waiting(self, standbys: Standbys, standby: Standby, news: Waiting, count: int) -> None:
         """Once one rank waits early none can rehearse, and its peers may be waiting for it."""
         standby.is_waiting = True
-        if standby.child.pid:
-            priority.restore(standby.child.pid)
         waiting = sum(each.is_waiting for each in standbys.members.values())
         if (news.where or waiting == count) and not standbys.ready.done():
             standbys.ready.set_result(StandbyNews(news.where))

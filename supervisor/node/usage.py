@@ -61,12 +61,12 @@ def _between(old: _Reading, new: _Reading) -> Period:
                 // 4
                 // max(psutil.Process(new.pids[0]).memory_full_info().uss, 1)
             )
-    idle = min((new.idle_s - old.idle_s) / took_s, _quota_cores() - cores)
+    idle = min((new.idle_s - old.idle_s) / took_s, quota_cores() - cores)
     steps_per_s = (new.metered.steps - old.metered.steps) / took_s
     return Period(count, steps_per_s, waited_s / took_s, cores / count, idle, affordable)
 
 
-def _quota_cores() -> float:
+def quota_cores() -> float:
     """A container sees the whole machine's idle cores, whatever its own limit."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

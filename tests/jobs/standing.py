@@ -1,6 +1,6 @@
 """A loop that changes all that a rehearsal could leave behind. It waits for the test at step 7.
 
-Each word of the arguments turns on one habit. Every set-up and step is noted with its process.
+Each word of the arguments turns on one habit. Every step is noted with its process.
 """
 
 import os
@@ -43,7 +43,6 @@ class Log:
 
 
 def train(run):
-    faults.note("set-up", os.getpid(), os.sched_getscheduler(0))
     model, log = Net().to(run.device), Log()
     if "sharded" in sys.argv:
         torch.distributed.fsdp.fully_shard(model)
@@ -51,7 +50,7 @@ def train(run):
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     extra = torch.zeros(()) if EXTRA else None
     run.keep(model=model, optimizer=optimizer, schedule=schedule, log=log, extra=extra)
-    net = run.parallel(model)
+    net, _ballast = run.parallel(model), torch.ones(1 << 28) if "large" in sys.argv else None
     net = torch.compile(net) if "compiled" in sys.argv else net
     if "reading" in sys.argv and run.rank == 0:
         run.state.setdefault("seen", 0)
@@ -81,6 +80,7 @@ def train(run):
             if "hungry" in sys.argv and faults.first_time("memory"):
                 torch.empty(1 << 60, dtype=torch.uint8)
     faults.note("ended", os.getpid())
+    faults.note("priority", os.sched_getscheduler(0), os.nice(0))
 
 
 def change(model, step):

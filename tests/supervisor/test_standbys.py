@@ -49,24 +49,22 @@ def clean(tmp_path_factory):
 
 def test_it_rehearses_quietly_takes_over_and_is_followed_by_another(tmp_path, clean):
     with Lab(tmp_path) as lab:
-        begin(lab)
+        begin(lab, "large")
         saved = (lab.dir / "first.pt").stat()
         (first,) = standbys(lab)
         assert (str(first), "1", "True") in notes(lab, "steps")
         assert (lab.dir / "first.pt").stat() == saved
-        assert (os.sched_getscheduler(first), os.getpriority(os.PRIO_PROCESS, first)) == (
-            0,
-            os.nice(0),
-        )
+        assert os.sched_getscheduler(first) == os.SCHED_BATCH
 
         os.kill(first, signal.SIGKILL)
         wait_for(lambda: lab.events("standby_lost"))
         (second,) = standbys(lab)
         kill_and_finish(lab)
         assert notes(lab, "ended") == [(str(second),)]
-        assert (str(second), str(os.SCHED_BATCH)) in notes(lab, "set-up")
+        assert notes(lab, "priority") == [(str(os.SCHED_OTHER), str(os.nice(0)))]
         assert lab.output.splitlines().count("step 1") == 1 and "step 12" in lab.output
         (recovered,) = lab.events("recovered")
+        assert recovered["cause"] == "killed by SIGKILL"
         assert tuple(recovered["parts"]) == PARTS
         assert sum(recovered["parts"].values()) == pytest.approx(recovered["seconds"], abs=1e-3)
         assert not lab.events("warning")

@@ -1,0 +1,1 @@
+"""`tenure doctor`: whether this machine keeps Tenure's promises."""
