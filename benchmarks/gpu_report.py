@@ -1,8 +1,8 @@
 """Proves a GPU in ten minutes: `python benchmarks/gpu_report.py [--out FILE] [--quick]`.
 
-It runs `tenure doctor`, the `cuda` tests and the GPU benchmarks, and writes one JSON report. It needs
-a checkout, Tenure's dependencies, pytest, pytest-xdist, pytest-timeout, hypothesis and scipy; it
-installs nothing and uses no network. Without a GPU the same code runs on the CPU.
+It runs `tenure doctor`, the `cuda` tests and the GPU benchmarks, and writes one JSON report. It
+needs a checkout, Tenure's dependencies, pytest, pytest-xdist, pytest-timeout, hypothesis and scipy.
+It installs nothing and uses no network. Without a GPU the same code runs on the CPU.
 """
 
 import argparse

@@ -133,9 +133,8 @@ def show(figures: Figures) -> None:
             median = statistics.median(values)
             tail = f", p99 {np.percentile(values, 99):.4g}" if len(values) >= 100 else ""
             spread = f"({min(values):.4g} to {max(values):.4g}, n={len(values)}{tail})"
-            print(
-                f"  {name:34}{median:>10.4g} {spread:44}first/this {ours / (median or math.nan):.3g}"
-            )
+            ratio = ours / median if median else math.nan
+            print(f"  {name:34}{median:>10.4g} {spread:44}first/this {ratio:.3g}")
 
 
 def main() -> None:

@@ -24,9 +24,8 @@ def doctor(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     from ..supervisor.node.profile import version
 
     started_s, findings = time.monotonic(), []
-    parent = next(
-        path for path in (p := (run_dir or Path()).resolve(), *p.parents) if path.exists()
-    )
+    folder = (run_dir or Path()).resolve()
+    parent = next(path for path in (folder, *folder.parents) if path.exists())
     try:
         scratch = tempfile.TemporaryDirectory(prefix="tenure-doctor-", dir=parent)
     except OSError as error:
