@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+SEAWEED := $(CURDIR)/.venv/seaweedfs
 
 .PHONY: demo test test-fast test-slow test-cuda test-slurm test-compat properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,examples,streams]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,examples,streams,tensorboard,wandb,mlflow,mirror]"
 	touch $@
 
 demo: $(READY)
 	$(BIN)/tenure demo
 
-test: $(READY)
+# An S3 server for the mirror's tests, which are skipped without one.
+$(SEAWEED): | $(READY)
+	if command -v micromamba; then micromamba create -qy --override-channels -c conda-forge -p $@ seaweedfs; fi
+
+test: $(READY) $(SEAWEED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not slurm"
 
 test-slow: $(READY)

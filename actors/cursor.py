@@ -11,6 +11,8 @@ import attrs
 
 _DIGEST_SUM = (1 << 32) - 1
 _TELLING_ITEMS = 4  # Fewer may be equal by chance.
+LANE_SPAN = 1 << 44
+"""In a slot's header, a stream's item has its lane times this, plus its position, for an index."""
 
 
 def filled_before(place: int, places: int, count: int) -> int:

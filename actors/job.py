@@ -16,7 +16,11 @@ from .plugins import Augmentation, GroupedFactory
 
 Collate = Callable[[list[Any]], Any]
 ONLY_SET = "evaluation"
-_CHOICES = {"on_bad_sample": ("fail", "substitute"), "standby": ("warm", "none", None)}
+_CHOICES = {
+    "on_bad_sample": ("fail", "substitute"),
+    "on_bad_loss": ("fail", "skip"),
+    "standby": ("warm", "none", None),
+}
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -100,10 +104,17 @@ class Policy:
     """With False, checkpoints leave out the frozen weights that are as the job constructs them."""
     standby: Literal["warm", "none"] | None = None
     """What is kept ready for a restart. None is a fork; "warm" has also rehearsed a step."""
+    on_bad_loss: Literal["fail", "skip"] = "fail"
+    keep_last: int = 3
+    keep_every: int | None = None
+    keep_best: tuple[str, Literal["min", "max"], int] | None = None
+    """A logged name, which way is better, and how many checkpoints to keep for it."""
 
     def __attrs_post_init__(self) -> None:
         _normalise(self, 0, "retries", optional=False)
-        _normalise(self, 1, "snapshot_every", "checkpoint_every")
+        _normalise(self, 1, "snapshot_every", "checkpoint_every", "keep_every")
+        _normalise(self, 1, "keep_last", optional=False)
+        self._check_keep_best()
         for name, above in (("step_timeout", 0), ("sample_timeout", 0), ("loss_limit", -math.inf)):
             value = getattr(self, name)
             number = isinstance(value, int | float) and not isinstance(value, bool)
@@ -118,6 +129,25 @@ class Policy:
             if (value := getattr(self, name)) not in choices:
                 allowed = " or ".join(map(repr, choices))
                 raise JobError(f"Policy's {name} must be {allowed}, not {value!r}")
+
+    def _check_keep_best(self) -> None:
+        given: Any = self.keep_best
+        match given:
+            case None:
+                pass
+            case [str(name), "min" | "max" as way, count]:
+                best = name, way, whole("the count in Policy's keep_best", count)
+                object.__setattr__(self, "keep_best", best)
+            case _:
+                raise JobError(
+                    "Policy's keep_best must be a logged name, 'min' or 'max', and a count, such "
+                    f"as ('accuracy', 'max', 2); not {given!r}"
+                )
+
+    def _is_checkpointed(self, step: int) -> bool:
+        return any(
+            every and step % every == 0 for every in (self.checkpoint_every, self.keep_every)
+        )
 
 
 def sample_attempts(policy: Policy) -> int:

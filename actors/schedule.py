@@ -114,6 +114,11 @@ class Schedule:
     def is_final(self, position: Position) -> bool:
         return self.is_last(position) and not self.evaluation_due(position)
 
+    def has_reached(self, position: Position, goal: Position) -> bool:
+        """A goal that is `evaluated` takes in the evaluation after its step, if there is one."""
+        is_due = goal.evaluated and position.step == goal.step and self.evaluation_due(position)
+        return position.step >= goal.step and not is_due
+
     def horizon(self, position: Position) -> int:
         """The last step that can run from here without a foreseen evaluation coming first."""
         if self.is_last(position) or self.evaluation_due(position):

@@ -255,6 +255,16 @@ class Client:
         """With `to`, it is written to that file and not to the run folder."""
         return self._request("checkpoint", to=None if to is None else os.path.abspath(to))
 
+    def rewind(self, step: int, skip: Sequence[str] = ()) -> Request:
+        """Each of `skip` is `A-B`, as on the command line."""
+        return self._request(
+            "rewind", step=step, skip=[skip] if isinstance(skip, str) else list(skip)
+        )
+
+    def profile(self, steps: int = 5) -> Request:
+        """The result has the trace's `path`, and a `table` of the top operations."""
+        return self._request("profile", steps=steps)
+
     def restart(self, actor: str) -> Request:
         """Kills an actor, which then restarts as after any death, without spending a retry."""
         return self._request("restart", actor=actor)

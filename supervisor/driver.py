@@ -6,13 +6,16 @@ It decides nothing itself. With one host, the list of nodes has one entry.
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
 
 from ..actors.errors import JobError, Refusal, Refused
+from ..actors.skips import Skips
 from .clock import AwakeClock
 from .errands import Errands
+from .going_back import continued
 from .hosts.admission import Absent, Admission
 from .hosts.brief import list_hosts
 from .hosts.membership import Membership
@@ -31,6 +34,7 @@ from .policy.events import (
     Event,
     HostsChanged,
     PartsTaken,
+    Progressed,
     ReplaceAsked,
     SnapshotTaken,
     StopAsked,
@@ -43,9 +47,12 @@ from .policy.failure import Failure, HostLost
 from .policy.requests import BadRequest, parse_request
 from .policy.run import Options, RunMachine
 from .policy.view import RunView
+from .records.history import History
 
 
 class Driver:
+    is_orphan = False
+
     def __init__(self, context: Context, launch: Launch) -> None:
         self._context = context
         self._membership = Membership(context, launch.cluster, self._on_letter, self._on_hosts)
@@ -70,10 +77,11 @@ class Driver:
     def shared_status(self) -> dict[str, Any]:
         return {"hosts": list_hosts(self.node, (host.brief for host in self._membership.hosts))}
 
-    async def prepare(self) -> None:
+    async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
         """Raises `JobError` for bad input. The run may have ended without beginning."""
         node, launch = self.node, self.node.launch
         await self._membership.open(self._publish)
+        await fetch()
         await node.load()
         try:
             await self._admission.gather()
@@ -81,15 +89,21 @@ class Driver:
         except (Absent, HostLost) as error:
             self._never_began = RunView(State.FAILED, summary=str(error))
             return
-        if found and found.completed:
+        history = History.read(self._context.folder)
+        rewind = launch.rewind or history.rewind
+        if found and found.completed and not rewind:
             self._never_began = RunView(State.COMPLETED, summary=found.describe_completion())
             return
         await self._admission.begin(found.position if found else None)
+        self._errands.past.history = history = continued(history, node.launch, found)
         version = Version(node.codebook.adopted.tag, 1, found.plan if found else node.plan)
         options = Options(
             hold=launch.hold,
             spare_retries=len(launch.kill_after),
             host_wait_s=launch.cluster.wait_s,
+            skips=history.skips or Skips(),
+            rewind=rewind,
+            only_rewinds=launch.rewind is not None,
         )
         self._machine, self._clock = RunMachine(version, found, options), AwakeClock()
         self._on_hosts(None)
@@ -174,6 +188,8 @@ class Driver:
         self._handle(news)
         if isinstance(news, SnapshotTaken):
             self._errands.acknowledge(news)
+        elif isinstance(news, Progressed):
+            self._errands.past.on_progress()
 
     def _on_hosts(self, lost: HostLost | None) -> None:
         membership = self._membership

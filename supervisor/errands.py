@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from ..actors.errors import JobError, Refusal, refusal_from
+from .going_back import GoingBack, Unfinished
 from .hosts.membership import Membership
 from .hosts.replication import PartsLost, Replication
 from .hosts.sharding import Sharding
@@ -21,6 +22,8 @@ from .policy.commands import (
     Command,
     Conclude,
     Dissolve,
+    EndRewind,
+    GoBack,
     Import,
     Keep,
     Look,
@@ -33,6 +36,7 @@ from .policy.events import (
     Event,
     Faulted,
     PartsTaken,
+    RewindRefused,
     Saved,
     SaveFailed,
     Sighted,
@@ -65,6 +69,7 @@ class Errands:
         """What may yet change the snapshot that the term ends with."""
         self._has_fallen_back = False
         self._standbys = Standbys(home.context, lambda: self._nodes)
+        self.past = GoingBack(home, lambda: self._nodes)
 
     @property
     def _nodes(self) -> list[Node]:
@@ -73,7 +78,12 @@ class Errands:
     def carry_out(self, command: Command) -> None:
         match command:
             case BeginTerm():
+                self.past.note_skips(command.skips)
                 self._forming = self._start(self._form(command))
+            case GoBack():
+                self._start(self._go_back(command))
+            case EndRewind():
+                self.past.note(rewind=None)
             case StandBy(version):
                 self._standbys.stand_by(version)
             case Look():
@@ -86,17 +96,14 @@ class Errands:
                 order = Stage(uuid.uuid4().hex, command.number, command.wish)
                 self._start(self._import(command, order, self._ask_all(order)))
             case Save():
-                if (durable := self._home.snapshots.durable) and durable.count:
-                    self._membership.tell(Pin(command.number, durable.key))
-                    self._start(self._save_parts(command, durable, self._home.ask(command)))
-                else:
-                    step = durable.position.step if durable else 0
-                    self._start(self._save(command, step, self._home.ask(command)))
+                self._start(self._report_later(self._begin_save(command)))
             case Replicate():
                 self._start(self._replication.level_if_possible())
             case Keep() | Conclude():
                 for node in self._nodes:
                     node.tell(command)
+                if isinstance(command, Conclude):
+                    self.past.note()
             case _:
                 self._home.tell(command)
 
@@ -121,6 +128,28 @@ class Errands:
             self._report(await self._sharding.fall_back(term, lost))
         except JobError as error:
             self._report(Faulted(term, Failure.of(error)))
+
+    async def _go_back(self, order: GoBack) -> None:
+        try:
+            if self._home.step:
+                answer = await self._begin_save(Save(awaited=True))
+                if isinstance(answer, SaveFailed):
+                    raise JobError(f"the present state would be lost: {answer.reason}")
+            went = await self.past.go(order)
+        except JobError as error:
+            return self._report(RewindRefused(refusal_from(error), isinstance(error, Unfinished)))
+        self._has_fallen_back = True
+        self._report(went)
+
+    async def _report_later(self, event: Awaitable[Event]) -> None:
+        self._report(await event)
+
+    def _begin_save(self, order: Save) -> Awaitable[Saved | SaveFailed]:
+        """It is of the snapshot that is durable now, whenever it is awaited."""
+        if (durable := self._home.snapshots.durable) and durable.count:
+            self._membership.tell(Pin(order.number, durable.key))
+            return self._save_parts(order, durable, self._home.ask(order))
+        return self._save(order, durable.position.step if durable else 0, self._home.ask(order))
 
     async def _acknowledge(self, crew: Crew, taken: SnapshotTaken) -> None:
         try:
@@ -151,7 +180,7 @@ class Errands:
             return self._report(Faulted(begin.term, Failure.of(error)))
         retained_steps = min(each.retained_steps for each in prepared)
         about = begin.term, begin.highest_step, begin.halt_on_entry, retained_steps
-        convene = Convene(*about, self._standbys.take(begin.version))
+        convene = Convene(*about, self._standbys.take(begin.version), begin.skips, begin.until)
         for node in self._nodes:
             node.tell(convene)
 
@@ -187,16 +216,18 @@ class Errands:
             await self._standbys.warm_up(version)
         self._report(Staged(command.request, version, candidate.changes, command.wish.data))
 
-    async def _save(self, order: Save, step: int, own: Awaitable[Saved | SaveFailed]) -> None:
+    async def _save(
+        self, order: Save, step: int, own: Awaitable[Saved | SaveFailed]
+    ) -> Saved | SaveFailed:
         elsewhere = None if order.to else self._start(self._save_elsewhere(order, step))
         answer = await own
         if elsewhere and order.awaited and await elsewhere and isinstance(answer, SaveFailed):
             answer = attrs.evolve(answer, is_final=True)
-        self._report(answer)
+        return answer
 
     async def _save_parts(
         self, order: Save, snapshot: Snapshot, own: Awaitable[Saved | SaveFailed]
-    ) -> None:
+    ) -> Saved | SaveFailed:
         answer = await own
         self._membership.tell(Pin(order.number))
         try:
@@ -205,7 +236,7 @@ class Errands:
             answer = (
                 attrs.evolve(answer, is_final=True) if isinstance(answer, SaveFailed) else answer
             )
-        self._report(answer)
+        return answer
 
     async def _save_elsewhere(self, order: Save, step: int) -> bool:
         await self._replication.level_if_possible()

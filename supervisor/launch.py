@@ -14,7 +14,9 @@ from ..actors.job import Policy
 from ..actors.template.code import Code
 from ..actors.template.script import Script
 from .cluster import Cluster
+from .policy.events import Rewind
 from .records.folder import RunFolder
+from .records.history import Origin
 from .records.journal import Journal
 
 NO_MICROBATCH = "a script's own batch size is its microbatch, so leave out --microbatch"
@@ -34,6 +36,12 @@ class Launch:
     cluster: Cluster = attrs.Factory(Cluster)
     audit: str = ""
     kill_after: tuple[int, ...] = ()
+    rewind: Rewind | None = None
+    """The run is started only to do this, and stops then."""
+    trackers: tuple[str, ...] = ()
+    mirror: str | None = None
+    notify: str | None = None
+    time_limit_s: float | None = None
 
 
 def as_script(launch: Launch) -> Launch:
@@ -42,11 +50,19 @@ def as_script(launch: Launch) -> Launch:
         raise JobError(NO_MICROBATCH)
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     ranks = launch.overrides.get("ranks", 1) * launch.cluster.nodes
-    script = Script(ranks, time.time(), str(folder.path))
-    for _, path in [] if launch.fresh else folder.reachable_checkpoints()[:1]:
-        first = RunFolder(path.parent.parent).recorded().get("script", {})
-        script = attrs.evolve(script, is_new=False, **first)
+    is_check = bool(launch.code.script and launch.code.script.is_check)
+    script = Script(ranks, time.time(), str(folder.path), is_check=is_check)
+    owners = [RunFolder(path.parent.parent) for _, path in folder.reachable_checkpoints()]
+    owners += [folder] * bool(launch.rewind or "rewinds" in folder.recorded())
+    if owners and not launch.fresh:
+        script = attrs.evolve(script, is_new=False, **owners[0].recorded().get("script", {}))
     return attrs.evolve(launch, code=attrs.evolve(launch.code, script=script))
+
+
+def origin_launch(launch: Launch, origin: Origin) -> Launch:
+    """With the `--from` that the run began with."""
+    source = {"source": Path(origin.path), "source_step": origin.given_step}
+    return attrs.evolve(launch, advance_scheduler=origin.advance_scheduler, **source)  # type: ignore[arg-type]
 
 
 def identity_of(launch: Launch, folder: RunFolder) -> dict[str, Any]:

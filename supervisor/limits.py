@@ -27,6 +27,8 @@ class Limits:
     """A killed rank that is still there after this makes the run save a checkpoint."""
     reaping_s: float = 30.0
     """And after this, fail."""
+    parting_s: float = 30.0
+    """A run that ends waits this long for a tracker or a mirror that is down, or for `--notify`."""
 
 
 def _parse(text: str) -> Limits:

@@ -6,11 +6,14 @@ import os
 import resource
 import signal
 import sys
+import time
 import traceback
 from typing import Any
 
 from ..actors.errors import JobError
 from ..actors.runtime.birth import GROUP_SIGNALS
+from .aides.deadline import Deadline
+from .aides.staff import Staff
 from .clock import AwakeClock
 from .control.requests import Requests
 from .control.server import Control
@@ -70,7 +73,10 @@ class _Supervisor:
         launch = self._launch
         course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
         self._course, self._status = course, Status(course, self._view)
-        control = Control(course.node, Requests(course, self._status, self._stop))
+        self._staff, self._parted = Staff(course.node), asyncio.Event()
+        control = Control(
+            course.node, Requests(course, self._status, self._stop, self._parted.wait)
+        )
         self._folder.on_moved = lambda is_new: self._on_moved(control, is_new)
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._on_bug)
@@ -80,10 +86,12 @@ class _Supervisor:
         try:
             async with control.listening():
                 ticking = context.nursery.background(self._tick())
+                timing = context.nursery.background(self._mind_the_time())
                 try:
                     await self._train()
                 finally:
                     ticking.cancel()
+                    timing.cancel()
                     await course.take_leave(sys.exception())
                     await self._finish()
         finally:
@@ -99,9 +107,20 @@ class _Supervisor:
         self._course.stop()
         self._context.notify()
 
+    async def _mind_the_time(self) -> None:
+        reason = await Deadline(self._course.node, self._staff.mirror_s).arrive()
+        if not self._is_stopping:
+            self._journal.say("out_of_time", f"{reason}: saving a checkpoint and stopping")
+            self._stop()
+
+    async def _prepare(self) -> None:
+        await self._course.prepare(self._staff.fetch)
+        if self._course.node.has_begun or self._view().state is State.COMPLETED:
+            self._staff.start()
+
     async def _train(self) -> None:
         course, context = self._course, self._context
-        preparing = asyncio.create_task(course.prepare())
+        preparing = asyncio.create_task(self._prepare())
         preparing.add_done_callback(context.notify)
         await context.until(lambda: preparing.done() or self._is_stopping)
         if not preparing.done():
@@ -121,16 +140,26 @@ class _Supervisor:
         node, console = self._course.node, self._journal.console
         if not self._view().has_ended:
             self._cut_short = RunView(State.FAILED)
-        view = self._view()
+        view, error = self._view(), sys.exception()
+        # Host 0 tells of the run's end, unless there is no run yet, or host 0 is what was lost.
+        is_untold = not node.has_begun if self._launch.cluster.node == 0 else self._course.is_orphan
+        if view.state is State.FAILED and is_untold:
+            cause = {"cause": view.failure or view.summary or str(error)}
+            self._staff.notify(
+                {"time": time.time(), "event": "failed", "message": cause["cause"], **cause}
+            )
         if node.has_begun and self._folder.follow():
-            self._journal.record(view.state, view.summary, step=node.step)
+            cause = {"cause": view.failure or str(error)} if view.state is State.FAILED else {}
+            self._journal.record(view.state, view.summary, step=node.step, **cause)
             node.chronicle.metrics.flush()
             self._show_progress(view)
             await self._write_status()
         console.end_progress()
-        if view.summary and not isinstance(sys.exception(), JobError):
+        if view.summary and not isinstance(error, JobError):
             console.say(view.summary, error=view.state is State.FAILED or view.unsaved)
         await node.close()
+        await self._staff.finish()
+        self._parted.set()
         self._context.notify()
 
     async def _tick(self) -> None:

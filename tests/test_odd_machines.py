@@ -86,8 +86,8 @@ def test_closed_streams_and_an_ignored_sigchld_do_no_harm(tmp_path):
 
 def test_fresh_waits_for_a_job_that_loads_and_names_stay_text(tmp_path):
     with Lab(tmp_path) as lab:
-        said = lab.tenure("start", job(lab)).stdout + lab.tenure("status").stdout
-        assert said.count("loss␛]0;title� 1") == 2 and "\x1b" not in said
+        for said in (lab.tenure("start", job(lab)).stdout, lab.tenure("status").stdout):
+            assert "loss␛]0;title� 1" in said and "\x1b" not in said
         before = {path: path.read_bytes() for path in lab.dir.rglob("*.*")}
         lab.write("print('importing')\ndef train(:")
         assert "SyntaxError" in lab.tenure("start", "job.py", "--fresh", expect=2).stdout

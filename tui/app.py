@@ -15,7 +15,9 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer
 
 from ..supervisor.client import Client, Request, RequestFailed
+from ..supervisor.records.finding import known_runs
 from . import hosts, panels, slots
+from .closeup import CloseUp
 from .curves import Curves
 from .screens import Confirm, Details, Keys, Replace
 from .text import FAINT, line, plain
@@ -42,9 +44,12 @@ class Overview(Screen[None]):
         Binding("minus", "workers(-1)", show=False),
         Binding("p", "pause", "pause", tooltip="Pause or resume"),
         Binding("c", "checkpoint", "save", tooltip="Write a checkpoint"),
-        Binding("k", "restart", "restart", tooltip="Kill the selected actor, which restarts"),
+        Binding("k", "restart", "kill", tooltip="Kill the selected actor, which restarts"),
         Binding("s", "stop", "stop", tooltip="Checkpoint, and end the run"),
+        Binding("f", "close_up", "curve", tooltip="Full screen: zoom, a step's samples, a rewind"),
         Binding("g", "next_curve", show=False, tooltip="Show the next curve"),
+        Binding("l", "log", show=False, tooltip="Switch the log scale on or off"),
+        Binding("n", "next_run", show=False, tooltip="Go to your next live run"),
         Binding("question_mark", "keys", "keys", key_display="?", tooltip="This list"),
         Binding("q", "app.quit", "leave", tooltip="Leave; the run goes on (Ctrl-C too)"),
     ]
@@ -52,7 +57,7 @@ class Overview(Screen[None]):
     def __init__(self, client: Client, readonly: bool) -> None:
         super().__init__()
         self.status: dict[str, Any] = {}
-        self._client = client
+        self.client = client
         self._readonly = readonly
         self._history: dict[str, Any] = {}
         self._memory: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=200))
@@ -65,8 +70,8 @@ class Overview(Screen[None]):
 
         yield Lines(self._draw_header, "header")
         yield Lines(self._draw_hosts, "hosts")
+        yield Lines(self._draw_slots, "slots", "Slots")
         with Grid():
-            yield Lines(self._draw_slots, "slots", "Slots")
             yield Actors()
             yield Lines(when_known(lambda *size: panels.leases(self.status, *size)), "leases")
             yield Lines(
@@ -74,27 +79,25 @@ class Overview(Screen[None]):
                 "memory",
                 "Memory",
             )
-            yield Curves()
-            yield Lines(
-                when_known(lambda _, rows: panels.events(self.status, rows)), "events", "Events"
-            )
+        yield Curves()
+        yield Lines(when_known(lambda *size: panels.events(self.status, *size)), "events", "Events")
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
         self._poll()
 
-    @work
+    @work(exclusive=True, group="polls")
     async def _poll(self) -> None:
         polls = 0
         while True:
             before, curves = self.status, polls % _CURVES_EVERY == 0
             try:
-                self.status = await asyncio.to_thread(self._client.status, _ANSWER_S)
+                self.status = await asyncio.to_thread(self.client.status, _ANSWER_S)
                 curves |= any(
                     before.get(key) != self.status[key] for key in ("state", "generation")
                 )
                 if curves:
-                    self._history = await asyncio.to_thread(self._client.history, _ANSWER_S)
+                    self._history = await asyncio.to_thread(self.client.history, _ANSWER_S)
                 self._notice = ""
                 self._note_memory()
             except (RequestFailed, TimeoutError) as error:
@@ -118,6 +121,7 @@ class Overview(Screen[None]):
 
     def _show(self, curves: bool) -> None:
         self._fit_hosts()
+        self._fit_slots()
         for panel in self.query(Lines):
             panel.redraw()
         if self.status:
@@ -142,6 +146,12 @@ class Overview(Screen[None]):
             rows = min(count, 8 if self.has_class("-tall") else 3)
             panel.styles.height = rows + panel.styles.gutter.height
 
+    def _fit_slots(self) -> None:
+        panel = self.query_one("#slots")
+        wanted = -(-(self.status.get("slots", {}).get("total", 0) + 3) // max(panel.size.width, 1))
+        rows = min(wanted, 3 if self.has_class("-tall") else 1) + 1 + bool(self.status.get("lanes"))
+        panel.styles.height = rows + panel.styles.gutter.height
+
     def _draw_hosts(self, width: int, rows: int) -> list[Text]:
         return hosts.lines(self.status["hosts"], width, rows) if self.status.get("hosts") else []
 
@@ -163,7 +173,7 @@ class Overview(Screen[None]):
         )
 
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
-        self.app.push_screen(Details(self._client, str(event.row_key.value)))
+        self.app.push_screen(Details(self.client, str(event.row_key.value)))
 
     def action_keys(self) -> None:
         keys = [("↑ ↓", "Select an actor"), ("enter", "Its log, traceback, cost report and stack")]
@@ -179,36 +189,57 @@ class Overview(Screen[None]):
         self.query_one(Curves).first += 1
         self._show(curves=True)
 
+    def action_log(self) -> None:
+        self.query_one(Curves).is_log ^= True
+        self._show(curves=True)
+
+    def action_close_up(self) -> None:
+        curves = self.query_one(Curves)
+        looks = curves.first, curves.is_log, self._readonly
+        self.app.push_screen(CloseUp(self.client, lambda: self._history, *looks))
+
+    @work(exclusive=True, group="switches")
+    async def action_next_run(self) -> None:
+        live = await asyncio.to_thread(lambda: [run for run in known_runs() if run.is_live()])
+        others = [run for run in live if run.path != self.client.dir]
+        if not others:
+            return self.notify("No other run is live.", timeout=3)
+        self.client = Client(min(others, key=lambda run: (run.path < self.client.dir, run.path)))
+        self.status, self._history, self._notice = {}, {}, "connecting…"
+        self._memory.clear()
+        self.notify(plain(self.client.dir).plain, markup=False, timeout=3)
+        self._poll()
+
     def action_replace(self) -> None:
-        self.app.push_screen(Replace(self._client, self.status), lambda _: self._wake.set())
+        self.app.push_screen(Replace(self.client, self.status), lambda _: self._wake.set())
 
     def action_workers(self, change: int) -> None:
         count = max(self.status["workers"] + change, 0)
         if count:
             self.status["workers"] = count  # So that quick presses add up.
-            self._send(lambda: self._client.workers(count))
+            self._send(lambda: self.client.workers(count))
         else:
             consequence = "Training waits once the loaded samples are used."
-            self._ask("Park the last worker?", consequence, lambda: self._client.workers(0))
+            self._ask("Park the last worker?", consequence, lambda: self.client.workers(0))
 
     def action_pause(self) -> None:
         if self.status["state"] in ("paused", "held"):
-            self._send(self._client.resume)
+            self._send(self.client.resume)
         else:
             consequence = "The consumers exit and free their GPUs. Samples and state stay."
-            self._ask("Pause the run?", consequence, self._client.pause)
+            self._ask("Pause the run?", consequence, self.client.pause)
 
     def action_checkpoint(self) -> None:
-        self._send(self._client.checkpoint)
+        self._send(self.client.checkpoint)
 
     def action_restart(self) -> None:
         if actor := self.query_one(Actors).selected:
             consequence = "It is killed, and the run recovers as it would from a crash."
-            self._ask(f"Restart {actor}?", consequence, lambda: self._client.restart(actor))
+            self._ask(f"Restart {actor}?", consequence, lambda: self.client.restart(actor))
 
     def action_stop(self) -> None:
         consequence = "It writes a checkpoint and ends. The same `tenure start` continues it."
-        self._ask("Stop the run?", consequence, self._client.stop)
+        self._ask("Stop the run?", consequence, self.client.stop)
 
     def _ask(self, question: str, consequence: str, request: Callable[[], Request]) -> None:
         def on_answer(agreed: bool | None) -> None:

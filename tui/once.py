@@ -7,6 +7,7 @@ from rich.text import Text
 from ..supervisor.client import Client
 from ..supervisor.records.console import number
 from . import hosts, panels, slots
+from .curves import logged_curves
 from .text import FAINT, line, plain, sparkline
 
 _ROWS = 32
@@ -38,10 +39,11 @@ def print_once(client: Client) -> None:
     section("Leases", *panels.leases(status, width, _ROWS))
     section("Memory", *filter(None, panels.memory(status, {}, width, _ROWS)))
     curves = []
-    for name, points in history.get("curves", {}).items():
+    for name, points in logged_curves(history).items():
         label = line(plain(name[:30]), (f" {number(status['logged'].get(name))} ", "bold"))
         room = max(width - label.cell_len, 1)
-        values = [value for _, value in points[:: max(-(-len(points) // room), 1)]]
+        size = max(-(-len(points) // room), 1)
+        values = [max(v for _, v in points[at : at + size]) for at in range(0, len(points), size)]
         curves.append(line(label, sparkline([value - min(values) for value in values], room)))
     section("Logged", *curves)
-    section("Events", *panels.events(status, 5))
+    section("Events", *panels.events(status, width, 8))

@@ -1,5 +1,6 @@
 """What each panel says, as lines of text made from a status. `--once` prints the same lines."""
 
+import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,11 +13,14 @@ from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN, age, bar, line, plain, 
 
 Status = Mapping[str, Any]
 
+FEW_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 5, "memory": 7}
 ACTOR_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 4, "memory": 6, "last exit": 0}
 _ROLES = ("consumer", "coordinator", "ledger", "collator", "loader")
 _COLOURS = {
     **dict.fromkeys(("running", "completed", "replaced", "resumed", "host_joined"), GOOD),
     **dict.fromkeys(("starting", "paused", "recovered", "warning", "halved", "substituted"), WARN),
+    **dict.fromkeys(("skipped", "out_of_time"), WARN),
+    "rewound": GOOD,
     **dict.fromkeys(("held", "failed", "failure", "rolled_back", "worker_restarted"), BAD),
     "waiting": WARN,
     "host_lost": BAD,
@@ -183,19 +187,25 @@ def _gpu_grid(gpus: Sequence[Status], width: int, rows: int) -> list[Text]:
     return [line(*padded[start : start + across]) for start in range(0, len(cells), across)]
 
 
-def events(status: Status, rows: int) -> list[Text]:
-    # A recovery repeats its failure, and adds how it ended.
-    every = status["events"]
-    following = [event["event"] for event in every[1:]] + [""]
-    told = [
-        e
-        for e, then in zip(every, following, strict=False)
-        if (e["event"], then) != ("failure", "recovered")
-    ]
-    return [
-        line(
-            (time.strftime("%H:%M:%S ", time.localtime(event["time"])), FAINT),
-            plain(event["message"], _COLOURS.get(event["event"], "")),
-        )
-        for event in told[-rows:]
-    ]
+def events(status: Status, width: int, rows: int) -> list[Text]:
+    """The latest failures come first, and whole. They leave a row for what has happened since."""
+    troubles, lines = status.get("troubles", ()), list[Text]()
+    for at, event in enumerate(reversed(troubles)):
+        wrapped = textwrap.wrap(plain(event["message"]).plain, max(width - 9, 10))
+        room = max(rows - 1, 1) if at == 0 else rows // 2 - len(lines)
+        if at and len(wrapped) > room:
+            break
+        heads = [_clock(event), *[" " * 9] * room]
+        lines[:0] = [line((head, FAINT), (text, BAD)) for head, text in zip(heads, wrapped[:room], strict=False)]
+    times = {(event["time"], event["event"]) for event in troubles}
+    routine = [event for event in status["events"] if (event["time"], event["event"]) not in times]
+    for event in routine[max(len(routine) - rows + len(lines), 0) :]:
+        # A recovery repeats its failure, and adds how it ended.
+        _, cut, outcome = event["message"].partition("; continued from")
+        message = f"continued from{outcome}" if cut and troubles else event["message"]
+        lines.append(line((_clock(event), FAINT), plain(message, _COLOURS.get(event["event"], ""))))
+    return lines
+
+
+def _clock(event: Status) -> str:
+    return time.strftime("%H:%M:%S ", time.localtime(event["time"]))

@@ -1,6 +1,7 @@
 """The dialogs: confirming, replacing, an actor's details, and the keys."""
 
 import asyncio
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Label, Static, TabbedContent, TabPane
 
 from ..supervisor.client import Client, RequestFailed
+from ..supervisor.records.console import printable
+from .changes import changes
 from .text import ACCENT, BAD, FAINT, GOOD, line, plain
 
 _MOST_CHARACTERS = 20_000
@@ -68,6 +71,7 @@ class Replace(Dialog):
     def __init__(self, client: Client, status: Mapping[str, Any]) -> None:
         super().__init__()
         self._client, self._status = client, status
+        self._arguments = printable(shlex.join(status.get("args", ())))
 
     def compose(self) -> ComposeResult:
         with self.frame("Replace the consumers?", "enter replaces · esc closes", "wide"):
@@ -79,10 +83,13 @@ class Replace(Dialog):
                     value = f"{value // nodes} a host" if name == "ranks" and nodes > 1 else value
                     now = f"{value or 'not split'} (unchanged)"
                     yield Input(placeholder=now, restrict=r"[0-9]{0,9}", id=name, compact=True)
+            with Horizontal(classes="field"):
+                yield Label("arguments")
+                yield Input(self._arguments, id="arguments", compact=True, select_on_focus=False)
             with Horizontal(classes="buttons"):
                 yield Button("Replace", variant="warning", compact=True)
             with VerticalScroll(id="outcome"):
-                yield Static(id="result")
+                yield Static(changes(self._client.dir, self._status.get("code", "")), id="result")
 
     def on_input_submitted(self) -> None:
         self.query_one(Button).press()
@@ -94,14 +101,17 @@ class Replace(Dialog):
     @work
     async def _replace(self) -> None:
         result = self.query_one("#result", Static)
-        microbatch, ranks = (
-            int(field.value) if field.value else None for field in self.query(Input)
-        )
+        *sizes, arguments = (field.value for field in self.query(Input))
+        microbatch, ranks = (int(size) if size else None for size in sizes)
         try:
-            request = self._client.replace(microbatch=microbatch, ranks=ranks)
+            args = None if arguments == self._arguments else shlex.split(arguments)
+            request = self._client.replace(args=args, microbatch=microbatch, ranks=ranks)
             async for update in request:
                 result.update(plain(f"{update}…", FAINT))
             result.update(plain((await request)["message"], GOOD))
+            self._arguments = arguments
+        except ValueError as error:
+            result.update(plain(f"The arguments cannot be read: {error}", BAD))
         except RequestFailed as error:
             result.update(plain(error.detail) + plain(f"Not replaced: {error}", BAD))
         self.query_one(Button).disabled = False

@@ -54,14 +54,17 @@ class Actors(DataTable[Text]):
     def selected(self) -> str | None:
         return list(self._rows)[self.cursor_row] if self._rows else None
 
+    @property
+    def _widths(self) -> dict[str, int]:
+        """Where it is narrow, the last exit is left to the events."""
+        return panels.ACTOR_COLUMNS if self.size.width >= 66 else panels.FEW_COLUMNS
+
     def show(self, status: Mapping[str, Any]) -> None:
         rows = panels.actor_rows(status)
         if list(rows) != list(self._rows):
             self._lay_out(rows)
         for name, cells in rows.items():
-            for column, cell, before in zip(
-                panels.ACTOR_COLUMNS, cells, self._rows[name], strict=True
-            ):
+            for column, cell, before in zip(self._widths, cells, self._rows[name], strict=False):
                 if cell != before:
                     self.update_cell(name, column, cell)
         self._rows = rows
@@ -73,10 +76,12 @@ class Actors(DataTable[Text]):
         selected, self._rows = self.selected, rows
         self.clear(columns=True)
         taken = sum(width + 2 for width in panels.ACTOR_COLUMNS.values()) + 1
-        for column, width in panels.ACTOR_COLUMNS.items():
+        self.show_header = self.size.height > len(rows)
+        self.cell_padding = int(self._widths is panels.ACTOR_COLUMNS)
+        for column, width in self._widths.items():
             label = Text(column, justify="right" if 0 < width < 8 else "left")
             self.add_column(label, key=column, width=width or max(self.size.width - taken, 9))
         for name, cells in rows.items():
-            self.add_row(*cells, key=name)
+            self.add_row(*cells[: len(self._widths)], key=name)
         if selected in rows:
             self.move_cursor(row=list(rows).index(selected))

@@ -30,7 +30,18 @@ from ..state.parts import Parts
 from ..template.files import Reads, open_files
 from ..template.protocol import FilesRead
 from .feed import Feed
-from .protocol import Appointment, Cue, GpuMemory, Halted, Metered, Spare, TakeSnapshot, Used
+from .profiling import Profiling
+from .protocol import (
+    Appointment,
+    Cue,
+    GpuMemory,
+    Halted,
+    Metered,
+    Spare,
+    StartProfile,
+    TakeSnapshot,
+    Used,
+)
 from .snapshotter import Snapshotter
 from .specimen import small_ring, specimen_of
 
@@ -78,6 +89,7 @@ class SupervisedBackend(Backend):
         self._snapshotter = Snapshotter(
             assignment, self.kept, self.vitals, self._to_coordinator, self.check_written
         )
+        self._profiling = Profiling(assignment.cuda, self.report)
         self._abandoned: list[tuple[str, int]] = []
         self._halting = appointment.halt_on_entry
         self._ready = self._permitted = self._steps = 0
@@ -127,6 +139,7 @@ class SupervisedBackend(Backend):
         if not self._steps and self.assignment.policy.standby == "warm":
             with contextlib.suppress(JobError):  # There is no memory for it.
                 self.report(specimen_of(work, self.stager))
+        self._profiling.before(step)
         return work
 
     def microbatch(self, unit: Unit, number: int) -> Staged:
@@ -159,6 +172,7 @@ class SupervisedBackend(Backend):
         open_files.flush()  # A step that is committed may never be run again.
         self._feed.forget(step)
         self._feed.settle_loans(step)
+        self._profiling.after(step, stop or left or step >= self.assignment.schedule.end_step)
         self._steps += not evaluation
         if self._steps == 1 and not evaluation:
             self.report(
@@ -175,6 +189,7 @@ class SupervisedBackend(Backend):
         )
         if self.group.ranks == 1:
             self.position = self.position.after(step, evaluation, stop, left, shape)
+            self._snapshotter.on_logged(self.position, logged)
             self._pump(0)
         else:
             started_s, before = time.perf_counter(), self.position
@@ -234,7 +249,10 @@ class SupervisedBackend(Backend):
             if snapshotter.is_needed(position) or is_wanted:
                 self._snapshot(wait=snapshotter.is_awaited(position))
         self.meter()
-        if not self.assignment.schedule.is_final(position):
+        schedule, until = self.assignment.schedule, self.assignment.until
+        has_arrived = until is not None and schedule.has_reached(position, until)
+        self._halting |= has_arrived
+        if has_arrived or not schedule.is_final(position):
             self._obey()
 
     def _obey(self) -> None:
@@ -304,8 +322,11 @@ class SupervisedBackend(Backend):
                         self._feed.collation.on_started(started)
                     case Spare() as spare:
                         self._snapshotter.on_spare(spare)
-                    case Agreed(position):
+                    case Agreed(position, _, logged):
                         self.position = position
+                        self._snapshotter.on_logged(position, logged)
+                    case StartProfile() as order:
+                        self._profiling.order = order
                     case Go(step, shape):
                         self._permitted, self._shape = step, shape
                     case Snap(position):

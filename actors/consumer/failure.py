@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from ..errors import JobError, Kind, Refused
 from ..loop.calls import PeerFailed
+from ..loop.passes import LossLimitExceeded
 from ..phases import Phase
 from ..runtime.errors import Fault
 from ..slots.memory import free_bytes
@@ -49,7 +50,7 @@ def describe(error: BaseException, phase: Phase) -> Failed:
         return Failed(fault, phase, Kind.MEMORY)
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _CONNECTION.search(text):
         return Failed(fault, phase, Kind.CONNECTION)
-    return Failed(fault, phase)
+    return Failed(fault, phase, is_bad_loss=isinstance(error, LossLimitExceeded))
 
 
 def _gpu_shortfall(text: str) -> int | None:

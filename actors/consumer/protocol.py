@@ -9,7 +9,7 @@ from ..coordinator.protocol import Sums
 from ..cursor import Shape
 from ..errors import Kind
 from ..hosts.protocol import Meeting
-from ..loop.protocol import Assignment, Entered, RowFinished, RowKey
+from ..loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipped
 from ..phases import Phase
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
@@ -99,6 +99,23 @@ class TakeSnapshot:
 
 
 @attrs.frozen
+class StartProfile:
+    """Has the next steps recorded. `Profiled` follows."""
+
+    steps: int
+    folder: str
+
+
+@attrs.frozen
+class Profiled:
+    first_step: int
+    last_step: int
+    path: str = ""
+    table: str = ""
+    error: str = ""
+
+
+@attrs.frozen
 class GpuMemory:
     uuid: str
     total_bytes: int
@@ -125,6 +142,7 @@ class Failed:
     kind: Kind = Kind.ERROR
     shortfall_bytes: int | None = None
     on_gpu: bool = False
+    is_bad_loss: bool = False
 
 
 @attrs.frozen
@@ -139,9 +157,9 @@ class Returned:
 
 CONSUMER = Blueprint(
     f"{__package__}.actor:Consumer",
-    (Appointment, Spare, TakeSnapshot, CollatorStarted),
+    (Appointment, Spare, TakeSnapshot, StartProfile, CollatorStarted),
     (
-        *(Imported, FilesRead, Used, Specimen, Waiting),
+        *(Imported, FilesRead, Used, Specimen, Waiting, Skipped, Profiled),
         *(Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
     ),
 )

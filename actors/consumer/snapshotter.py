@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import attrs
 import torch
@@ -63,6 +63,14 @@ class Snapshotter:
         self._stream = torch.cuda.Stream() if assignment.cuda else None
         self._overlap = True
         self._updated = False
+        self._scored_step, self._is_candidate = assignment.position.step - 1, False
+
+    def on_logged(self, position: Position, names: Container[str]) -> None:
+        """A step that logs `keep_best`'s number may be wanted on disk, unless every step does."""
+        best = self._assignment.policy.keep_best
+        is_scored = best is not None and best[0] in names
+        self._is_candidate = is_scored and self._scored_step < position.step - 1
+        self._scored_step = position.step if is_scored else self._scored_step
 
     def on_spare(self, spare: Spare) -> None:
         self.spare = spare
@@ -76,14 +84,14 @@ class Snapshotter:
 
     def is_needed(self, position: Position) -> bool:
         """Whether the run cannot go on, or would break a promise, without a snapshot here."""
-        every = self._assignment.policy.checkpoint_every
         return position != self.last and (
             self.last is None
             or self.asked
             or position.step - self.last.step >= self._gap
             or position.evaluated
             or self.is_awaited(position)
-            or (every is not None and position.step % every == 0)
+            or self._is_candidate
+            or self._assignment.policy._is_checkpointed(position.step)
         )
 
     def is_affordable(self, position: Position | None = None) -> bool:

@@ -24,6 +24,7 @@ def small_ring(slots: int) -> RingHandle:
 def specimen_of(work: Work, stager: Stager) -> Specimen:
     ring, units = Ring(small_ring(len(work.units) or 1)), []
     for slot, unit in enumerate(work.units):
-        ring.write_bundle(TRAINING, slot, unit.first, stager.samples(unit, borrow=True))
+        samples, indices = stager.samples(unit, borrow=True), stager.ring.indices(unit)
+        ring.write_bundle(TRAINING, slot, unit.first, samples, indices=indices)
         units.append(Unit(TRAINING, unit.first, unit.size, ((slot, 1),), [unit.first], True))
     return Specimen(ring.handle, units, work.shape and attrs.evolve(work.shape, ends_epoch=False))

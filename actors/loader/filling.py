@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..cursor import Bookmark
+from ..cursor import LANE_SPAN, Bookmark
 from ..data.datasets import EMPTY
 from ..data.lane import END, Lane
 from ..errors import JobError
@@ -60,6 +60,7 @@ class Filler:
         indices, seeds = zip(*itertools.chain(*entries), strict=True)
         started_s = time.perf_counter()
         columns: Any = range(load.slot, load.slot + load.count), ids, indices, seeds
+        self._ring.write_indices(columns[0], indices)
         if EMPTY in indices:
             for slot, sample_id, index, _ in zip(*columns, strict=True):
                 if index == EMPTY:
@@ -103,6 +104,7 @@ class Filler:
     def _load_bundles(self, load: Load, ids: list[int]) -> Loaded:
         reading, source, primed = self._reading, load.source, self.primed
         started_s, failures, substitute = time.perf_counter(), [], 0
+        bundles = self._datasets.bundles if source == TRAINING else None
         for slot, sample_id in enumerate(ids, load.slot):
             try:
                 if primed and primed[:2] == (source, sample_id) and not load.substitute:
@@ -114,8 +116,10 @@ class Filler:
             except (Exception, SystemExit) as error:  # The run may end before a bad epoch.
                 failures.append(self._blame(source, sample_id, reading.index, error))
             else:
-                self._ring.write_bundle(source, slot, sample_id, samples, ends_epoch)
-        if load.replaced and not failures and (bundles := self._datasets.bundles):
+                indices = bundles.look_up(sample_id, load.replaced).indices if bundles else ()
+                self._ring.write_bundle(source, slot, sample_id, samples, ends_epoch, indices)
+        if load.replaced and not failures and self._datasets.bundles:
+            bundles = self._datasets.bundles
             was, now = (bundles.look_up(ids[0], r).indices for r in ((), load.replaced))
             substitute = now[was.index(load.replaced[0])] if load.replaced[0] in was else EMPTY
             if others := sorted(set(load.replaced[1:]) & set(was)):
@@ -127,6 +131,8 @@ class Filler:
         before_item, digests = reading.enter_lane(order.lane), list[int]()
         wanted = Bookmark(order.lane, order.epoch, order.position, order.digest, "")
         started_s, counted = time.perf_counter(), 0
+        first = order.lane * LANE_SPAN + order.position
+        self._ring.write_indices(order.slots, range(first, first + len(order.slots)))
         try:
             lane = stream.resume(wanted, before_item, self._find, self._tell)
             started_s = time.perf_counter()

@@ -1,7 +1,8 @@
 """The training loop as explicit calls, for `Run.steps` and for whatever else drives a run.
 
 `restore` comes first. Then, until `is_over`, either `evaluate` if `is_evaluation_due`, or else
-`begin_step`, the user's update, and `end_step`. Then `leave`, and `conclude` once `train` returns.
+`begin_step`, the user's update unless `is_skipping`, and `end_step`. Then `leave`, and `conclude`
+once `train` returns.
 In a warm standby the first step is a rehearsal, and the restore happens within its `end_step`.
 """
 
@@ -28,9 +29,11 @@ from .audit import Audit
 from .backend import Backend
 from .evaluation import EvaluationPhase
 from .lockstep import Lockstep
-from .protocol import Entered
+from .naming import name_samples, samples_in
+from .protocol import Entered, Skipped
 from .replicas import differing
 from .step import Step
+from .work import Work
 
 Evaluate = Callable[[EvaluationPhase], object]
 
@@ -67,6 +70,12 @@ class Loop:
     @property
     def is_evaluation_due(self) -> bool:
         return not self.is_rehearsing and self._schedule.evaluation_due(self._backend.position)
+
+    @property
+    def is_skipping(self) -> bool:
+        """Whether the step that has begun is to be passed over."""
+        skips = self._backend.assignment.skips
+        return not self.is_rehearsing and self._backend.position.step + 1 in skips
 
     def await_run(self, where: str) -> None:
         """For set-up that cannot be done ahead. A rehearsal stands for step 1, and goes on."""
@@ -129,6 +138,9 @@ class Loop:
         step = self.step = Step(backend, number, work)
         if self._audit:
             self._audit.before(step)
+        if self.is_skipping:
+            self._first_step += number == self._first_step
+            self._report_skip(number, work)
         backend.vitals.begin(Clock.FIRST_STEP if number == self._first_step else Clock.STEP, number)
         backend.vitals.phase = Phase.FORWARD
         self._began_s = time.perf_counter()
@@ -209,6 +221,13 @@ class Loop:
             )
         if not epoch and (twins := shape.twins()):
             raise twins_refusal(*twins)
+
+    def _report_skip(self, number: int, work: Work) -> None:
+        backend, assignment = self._backend, self._backend.assignment
+        shares = backend.group.gather(samples_in(work, backend.stager.ring, assignment))
+        if backend.group.rank == 0:
+            samples = [each for share in shares[:: assignment.model_parallel] for each in share]
+            backend.report(Skipped(number, samples, name_samples(samples)))
 
     def _stop_clock(self) -> None:
         self._backend.vitals.rest()

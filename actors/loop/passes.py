@@ -10,6 +10,7 @@ import torch
 from ..errors import JobError
 from ..state.shards import local
 from .backend import Backend
+from .naming import name_samples, samples_in
 from .work import Work
 
 
@@ -17,9 +18,14 @@ class LossLimitExceeded(ArithmeticError):
     pass
 
 
-def check_limit(loss: torch.Tensor, limit: float | None) -> None:
+def check_limit(loss: torch.Tensor, backend: Backend, work: Work) -> None:
+    limit = backend.assignment.policy.loss_limit
     if limit is not None and (not math.isfinite(value := loss.item()) or value > limit):
-        raise LossLimitExceeded(f"the loss is {value:g}, and loss_limit is {limit:g}")
+        samples = name_samples(samples_in(work, backend.stager.ring, backend.assignment))
+        raise LossLimitExceeded(
+            f"the loss is {value:g}, and loss_limit is {limit:g}; this rank has {samples} "
+            f"(see `tenure samples {backend.position.step + 1}`)"
+        )
 
 
 class Pass:
@@ -37,7 +43,7 @@ class Pass:
         shape = work.shape
         self.is_thin = bool(shape and shape.is_thin) and not backend.lockstep.is_on
         self._batch_size = shape.samples if shape else backend.assignment.schedule.batch_size
-        self._backend = backend
+        self._backend, self._work = backend, work
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
         self._unit = 0.0
@@ -88,7 +94,7 @@ class Pass:
         self._check_gradients()
         limit = self._backend.assignment.policy.loss_limit
         if weight != 0:
-            check_limit(loss, limit)
+            check_limit(loss, self._backend, self._work)
         if weight is not None:
             factor = self._weigh(loss, weight)
         else:

@@ -8,6 +8,7 @@ from ..coordinator.protocol import Sums
 from ..data.lengths import Lengths
 from ..job import Policy
 from ..schedule import TRAINING, Position, Schedule
+from ..skips import Skips
 from ..state.restoration import Restoration
 
 
@@ -42,6 +43,9 @@ class Assignment:
     lends: bool = False
     """The ledger keeps a step's slots until the step after it is covered."""
     model_parallel: int = 1
+    skips: Skips = attrs.Factory(Skips)
+    until: Position | None = None
+    """Where a rewind's replay is to leave the loop."""
 
     @property
     def replicas(self) -> int:
@@ -80,6 +84,15 @@ class RowKey(NamedTuple):
 class RowFinished:
     key: RowKey
     row: bytes
+
+
+@attrs.frozen
+class Skipped:
+    """From rank 0, with all ranks' samples."""
+
+    step: int
+    samples: list[dict[str, int]]
+    named: str
 
 
 @attrs.frozen

@@ -133,8 +133,10 @@ class Run:
             if loop.is_evaluation_due:
                 loop.evaluate(evaluate)
                 continue
+            step = loop.begin_step()
             try:
-                yield loop.begin_step()
+                if not loop.is_skipping:
+                    yield step
             except GeneratorExit:
                 break
             loop.end_step()

@@ -1,5 +1,6 @@
 """One optimizer update, in microbatches whose gradients add up to the whole batch's."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..errors import JobError
 from ..phases import Phase
 from ..schedule import TRAINING, Position
 from .backend import Backend
+from .naming import samples_in
 from .passes import Pass
 from .work import Work
 
@@ -29,6 +31,14 @@ class Step:
         self._passes = 0
         self._pass: Pass | None = None
         self._weighted = self._over = False
+
+    @functools.cached_property
+    def indices(self) -> list[int]:
+        """The dataset index of each of this rank's samples; in a stream, its position in a lane."""
+        if self._over:
+            raise JobError(f"step {self.number} is over, so its samples are gone")
+        samples = samples_in(self._work, self._backend.stager.ring, self._backend.assignment)
+        return [sample["index"] for sample in samples]
 
     def microbatches(self) -> Iterator[Any]:
         """This rank's share of the batch, on `run.device`. Call it again for another pass."""

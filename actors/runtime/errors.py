@@ -6,7 +6,9 @@ import traceback
 import attrs
 
 _HERE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_OURS = tuple(os.path.join(_HERE, part) for part in ("actors/", "supervisor/", "cli/", "scripts/"))
+_OURS = tuple(
+    os.path.join(_HERE, part) for part in ("actors/", "supervisor/", "cli/", "scripts/", "alone/")
+)
 
 
 def is_ours(filename: str) -> bool:

@@ -22,14 +22,14 @@ from typing import Any
 
 import numpy as np
 
-from ..data.packing import Bytes, Packed, aligned, read_at, unpack
+from ..data.packing import Bytes, Packed, aligned, fresh_bytes, read_at, unpack
 from ..errors import JobError
 from . import memory
 from .handle import RingHandle, Runs, Unit, slots_in
 from .layout import Field, Layout, Writer
 
 HEADER_BYTES = 64
-_HEADER = struct.Struct("7q")
+_HEADER = struct.Struct("7q")  # An eighth word has the sample's index.
 _ID, _SOURCE, _FORM, _SIZE, _SPILLED, _COUNT, _ENDS_EPOCH = range(7)
 _PACKED = 0  # Any other form is a layout's digest.
 _SPILL_BYTES = 1 << 43  # Within what the file systems that may stand in for memfd allow.
@@ -86,6 +86,7 @@ class Ring:
         self._bytes = np.frombuffer(self._map, np.uint8)
         self._rows = self._bytes.reshape(handle.slots, handle.slot_bytes)
         self._headers = self._rows[:, : _HEADER.size].view(np.int64)
+        self._indices = self._rows[:, _HEADER.size : HEADER_BYTES].view(np.int64)[:, 0]
         self._view = memoryview(self._map)
         self._words = self._view.cast("q")
         self._layouts: dict[int, Layout] = {}
@@ -134,11 +135,26 @@ class Ring:
         return write
 
     def write_bundle(
-        self, source: str, slot: int, sample_id: int, samples: list[Any], ends_epoch: bool = False
+        self,
+        source: str,
+        slot: int,
+        sample_id: int,
+        samples: list[Any],
+        ends_epoch: bool = False,
+        indices: Sequence[int] = (),
     ) -> None:
         """With no samples, the slot is empty."""
-        self._write_packed(slot, sample_id, zlib.crc32(source.encode()), samples)
+        self._write_packed(slot, sample_id, zlib.crc32(source.encode()), (samples, indices))
         self._headers[slot, _COUNT:] = len(samples), ends_epoch
+
+    def write_indices(self, slots: Sequence[int], indices: Sequence[int]) -> None:
+        self._indices[list(slots)] = indices
+
+    def indices(self, unit: Unit) -> list[int]:
+        if unit.is_bundle:
+            return list(self._read(unit, fresh_bytes, borrow=True)[0][1])
+        found: list[int] = _select(self._indices, unit.runs).tolist()
+        return found
 
     def contents(self, runs: Runs) -> tuple[list[int], bool]:
         """How many samples each slot has, and whether they are of an epoch's last step."""
@@ -192,14 +208,17 @@ class Ring:
 
     def samples(self, unit: Unit, allocate: Allocate, borrow: bool = False) -> list[Any]:
         """Each in memory from `allocate`; or, if they may borrow, perhaps in the slot's own."""
+        found = self._read(unit, allocate, borrow)
+        return list(found[0][0]) if unit.is_bundle else found
+
+    def _read(self, unit: Unit, allocate: Allocate, borrow: bool) -> list[Any]:
         found, rows, slots = list[Any](), self._rows, slots_in(unit.runs)
         forms, sizes = self._headers[slots, _FORM:_SPILLED].T.tolist()
         width = aligned(max(sizes))
         if not (borrow or any(forms)) and width <= min(self._room, _SHARING_BELOW_BYTES):
             together = allocate(len(slots) * width).reshape(-1, width)
             _gather(rows[:, HEADER_BYTES : HEADER_BYTES + width], unit.runs, together)
-            found = list(map(unpack, together))
-            return list(found[0]) if unit.is_bundle else found
+            return list(map(unpack, together))
         for slot, form, size in zip(slots, forms, sizes, strict=True):
             payload = rows[slot, HEADER_BYTES : HEADER_BYTES + size]
             if form != _PACKED and (layout := self._layout(slot)):
@@ -213,7 +232,7 @@ class Ring:
             else:
                 (own := allocate(size))[:] = payload
                 found.append(unpack(own))
-        return list(found[0]) if unit.is_bundle else found
+        return found
 
     def _laid_out(self, layout: Layout, slot: int, own: Bytes | None) -> Any:
         def read(field: Field) -> Any:

@@ -1,9 +1,10 @@
 """The control socket's requests, and those of them that each host serves by itself."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ...actors.consumer.protocol import StartProfile
 from ...actors.errors import JobError
 from ...actors.runtime.child import Ending, Exit
 from ..node.context import Seat
@@ -17,7 +18,15 @@ Result = dict[str, Any]
 
 
 class Requests:
-    def __init__(self, course: Course, status: Status, stop: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        course: Course,
+        status: Status,
+        stop: Callable[[], None],
+        parted: Callable[[], Awaitable[object]],
+    ) -> None:
+        """`parted` returns once the trackers and the mirror have had their last turn."""
+        self._parted = parted
         self._course = course
         self._node = course.node
         self._context = course.node.context
@@ -49,6 +58,9 @@ class Requests:
             case {"request": "restart", "actor": str(name)}:
                 await self._until_begun()
                 return await self._restart(name)
+            case {"request": "profile", "steps": steps}:
+                await self._until_begun()
+                return await self._profile(steps)
             case {"request": str(name)} if name in OPERATIONS:
                 await self._until_begun()
                 return await self._course.operate(request, report, left)
@@ -60,6 +72,7 @@ class Requests:
         await self._context.until(lambda: view().has_ended or view().unsaved)
         if view().unsaved:
             raise JobError(view().summary or view().failure)
+        await self._parted()
         return {"message": view().summary, "step": self._node.step}
 
     async def _until_begun(self) -> None:
@@ -75,6 +88,22 @@ class Requests:
         message = f"{count(workers, 'worker')} now"
         self._context.journal.say("workers", message, workers=workers)
         return {"message": message, "workers": workers}
+
+    async def _profile(self, steps: Any) -> Result:
+        if type(steps) is not int or steps < 1:
+            raise BadRequest(f"steps must be a whole number of at least 1, not {steps!r}")
+        view, node = self._status.view, self._node
+        await self._context.until(
+            lambda: (node.crew and node.crew.entered) or view().state not in ("starting", "running")
+        )
+        if node.crew is None:
+            raise JobError(f"the run is {view().state}, so it takes no steps")
+        found = await node.crew.profile(StartProfile(steps, str(self._context.folder.profiles)))
+        if found.error:
+            raise JobError(f"no profile was recorded: {found.error}")
+        message = f"recorded steps {found.first_step} to {found.last_step} in {found.path}"
+        self._context.journal.record("profiled", message, path=found.path)
+        return {"message": message, "path": found.path, "table": found.table}
 
     async def _restart(self, name: str) -> Result:
         if (child := self._seat(name).occupant) is None:

@@ -74,6 +74,7 @@ class Status:
             "actors": [self._actor(seat) for seat in seats],
             "helpers": [{"name": c.name, "role": role, "pid": c.pid} for role, c in helpers],
             "events": list(context.journal.recent),
+            "troubles": list(context.journal.troubles),
             "nodes": node.launch.cluster.nodes,
             "node": node.launch.cluster.node,
             "standby": node.reserve.describe(),
@@ -94,6 +95,7 @@ class Status:
         curves = chronicle.metrics.curves if self._node.has_begun else {}
         return {
             "curves": {name: curve.points() for name, curve in curves.items()},
+            "extremes": {name: curve.extremes() for name, curve in curves.items()},
             "marks": list(chronicle.marks),
             "samples_per_s": list(chronicle.throughput.history),
         }
@@ -110,9 +112,12 @@ class Status:
         elif crew:
             phase = "evaluation" if plan.schedule.evaluation_due(crew.position) else "training"
             phase = "finishing" if plan.schedule.is_final(crew.position) else phase
+            phase = "replaying" if crew.assignment.until else phase
         return {
             "id": node.identity["id"],
             "job": generation.code.path,
+            "args": list(generation.code.args),
+            "code": node.codebook.adopted.tag,
             "step": step,
             "total_steps": plan.schedule.total_steps,
             "epoch": plan.schedule.epoch(node.position),

@@ -101,7 +101,7 @@ class Admission:
                     f"host {host.node} has the newest checkpoint, {path}, which is sharded; move "
                     "it into host 0's checkpoints, on a disk that all hosts share"
                 )
-            own = await home.checkpoints.resume(launch, home.plan, home.identity, path) or own
+            own = await home.checkpoints.resume(launch, home.plan, home.identity, [path]) or own
             if own is None:
                 home.checkpoints.refuse_if_unreadable()
             return own
@@ -148,8 +148,11 @@ class Admission:
         return max(self._deadline_s - time.monotonic(), 0.0)
 
     def _newest_step(self, host: RemoteNode) -> int:
-        step = self._profiles[host].newest_step if host in self._profiles else None
-        return -1 if step is None else step
+        """Those of a host that has missed a rewind may be of steps that were taken back."""
+        found, rewinds = self._profiles.get(host), self._home.identity.get("rewinds", ())
+        if found is None or found.newest_step is None:
+            return -1
+        return -1 if len(found.record.get("rewinds", ())) < len(rewinds) else found.newest_step
 
     async def _inspect(self, host: RemoteNode) -> None:
         with contextlib.suppress(HostLost):
@@ -192,7 +195,10 @@ class Admission:
                     "move one's away, or give every host --fresh"
                 )
         check_source(self._home.launch.source, records[first], f"host {first}")
-        self._home.identity.update(records[first])
+        identity = self._home.identity
+        known = (each.get("rewinds", []) for each in (identity, *records.values()))
+        rewinds = max(known, key=len)
+        identity.update(records[first] | ({"rewinds": rewinds} if rewinds else {}))
 
     async def _admit(self, host: RemoteNode) -> None:
         home, journal = self._home, self._context.journal

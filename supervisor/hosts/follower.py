@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -44,6 +45,8 @@ class Follower:
         self._answering_end: asyncio.Task[Any] | None = None
         self._abandoning: asyncio.Task[Any] | None = None
         self._is_stopping = self._has_left = False
+        self.is_orphan = False
+        """Host 0 is lost, and this is the host that is to say so."""
         self._saving = asyncio.Lock()
 
     def view(self) -> RunView:
@@ -63,7 +66,8 @@ class Follower:
         totals = self._bulletin.totals if not self._ended else None
         return {"hosts": list_hosts(self.node, others)} | ({"totals": totals} if totals else {})
 
-    async def prepare(self) -> None:
+    async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
+        """Host 0 fetches for all."""
         context = self._context
         context.nursery.background(self._keep_contact())
         loading = asyncio.ensure_future(self.node.load())
@@ -162,6 +166,7 @@ class Follower:
 
     async def _keep_contact(self) -> None:
         ending = await self._contact.keep(lambda: brief(self.node))
+        self.is_orphan = self._ending is None and self._cluster.node == 1
         self._ending = self._ending or ending
         self._context.notify()
 

@@ -21,7 +21,10 @@ from ...actors.archivist.protocol import (
     WriteParts,
     Written,
 )
+from ...actors.coordinator.protocol import Agreed
 from ...actors.errors import JobError, Refusal, Refused
+from ...actors.job import Policy
+from ...actors.skips import Skips
 from ...actors.state.drafts import draft_of
 from ..launch import Launch
 from ..plan import Plan
@@ -30,11 +33,11 @@ from ..policy.events import Saved, SaveFailed
 from ..policy.resumption import Resumption, check_source, judge
 from ..records.folder import RunFolder
 from ..records.journal import Journal
+from ..records.retention import Retention
 from .bookmarks import Bookmarks
 from .protocol import LoadParts, StoreParts
 from .snapshots import Snapshot, Snapshots
 
-_KEPT = 3
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
 Archivist = Callable[[Task], Awaitable[Any]]
@@ -47,6 +50,9 @@ class Checkpoints:
         self.last: dict[str, Any] | None = None
         """The step, path and time of the newest."""
         self.bookmarks = Bookmarks()
+        self.retention, self.skips = Retention(), Skips()
+        self.longest_s = 0.0
+        """That a write has taken."""
         self.everywhere: Callable[[StoreParts | LoadParts], Awaitable[Torn | None]] = self._alone
         """Has the hosts share the work on a checkpoint folder. Raises `JobError`."""
         self._folder = folder
@@ -58,8 +64,34 @@ class Checkpoints:
         self._torn: list[Path] = []
         self._last_finite: int | None = None
         """The step of the newest checkpoint whose weights are finite, which is never pruned."""
+        self._scored_step, self._is_rare = 0, False
         self._is_spoilt = False
         self._turn = asyncio.Lock()
+
+    def begin(self, policy: Policy) -> None:
+        self.retention = Retention.read(self._folder)
+        self.retention.follow(policy)
+
+    def on_agreed(self, agreed: Agreed) -> None:
+        self.bookmarks.add(agreed.bookmarks)
+        best, step = self.retention.keep_best, agreed.position.step
+        if best and best[0] in agreed.logged:
+            self._is_rare = agreed.evaluation or self._scored_step != step - 1
+            self._scored_step = step
+
+    def is_best(self, step: int, logged: dict[str, float]) -> bool:
+        """Whether `keep_best` calls for one. A number that every step logs calls for none."""
+        return self._is_rare and step == self._scored_step and self.retention.is_best(step, logged)
+
+    async def go_back(self, step: int, rewind: int) -> None:
+        """Sets the later ones aside, once no write is under way."""
+        async with self._turn:
+            for folder in (self._folder, *self._folder.relatives()):
+                folder.set_aside_after(step, rewind)
+            self._written, logged = None, self.retention.logged
+            self.retention.logged = {at: each for at, each in logged.items() if at <= step}
+            if self.last and self.last["step"] > step:
+                self.last = None
 
     def source_of(self, snapshot: Snapshot) -> Path | None:
         """The `--from` file, if that is all it is. A copy would lose --advance-scheduler."""
@@ -67,12 +99,12 @@ class Checkpoints:
         return path if taken_s == snapshot.taken_s else None
 
     async def resume(
-        self, launch: Launch, plan: Plan, identity: dict[str, Any], only: Path | None = None
+        self, launch: Launch, plan: Plan, identity: dict[str, Any], only: list[Path] | None = None
     ) -> Resumption | None:
         """Makes the newest whole checkpoint the current snapshot, or else the `--from` file."""
         if launch.fresh:
             self._folder.disown_relatives()
-        paths = [only] if only else [path for _, path in self._folder.reachable_checkpoints()]
+        paths = [path for _, path in self._folder.reachable_checkpoints()] if only is None else only
         from_source = launch.source is not None and not paths
         if paths:
             check_source(launch.source, identity, str(self._folder.path))
@@ -172,11 +204,13 @@ class Checkpoints:
                 self._journal.say("set_aside", f"moved {path.name} to {aside}", path=str(aside))
         self._torn.clear()
 
-    def save(self, order: Save) -> Coroutine[Any, Any, Saved | SaveFailed]:
+    def save(
+        self, order: Save, logged: dict[str, float]
+    ) -> Coroutine[Any, Any, Saved | SaveFailed]:
         """Pins the durable snapshot now, and writes it when the result is awaited."""
         snapshot, pin = self._snapshots.durable, contextlib.ExitStack()
         pin.enter_context(self._snapshots.pinned(snapshot))
-        block: dict[str, Any] = {"completed": order.completed}
+        block: dict[str, Any] = {"completed": order.completed, **self.skips.to_block()}
         if snapshot and (bookmarks := self.bookmarks.leading_to(snapshot.position.cursor)):
             block["bookmarks"] = list(map(list, bookmarks))
 
@@ -184,7 +218,10 @@ class Checkpoints:
             if snapshot is None:
                 return SaveFailed(order.number, "this host has no snapshot to save")
             with pin:
-                written = await (self._copy if order.to else self._save)(snapshot, order, block)
+                if order.to:
+                    written = await self._copy(snapshot, order, block)
+                else:
+                    written = await self._save(snapshot, block, logged)
             if isinstance(written, Refusal):
                 return SaveFailed(order.number, written.reason)
             return Saved(order.number, str(written), snapshot.position.step)
@@ -233,8 +270,10 @@ class Checkpoints:
         self._journal.record("copied", f"saved {path}", step=snapshot.position.step, path=str(path))
         return path
 
-    async def _save(self, snapshot: Snapshot, order: Save, block: dict[str, Any]) -> Path | Refusal:
-        step, completed = snapshot.position.step, order.completed
+    async def _save(
+        self, snapshot: Snapshot, block: dict[str, Any], logged: dict[str, float]
+    ) -> Path | Refusal:
+        step, completed = snapshot.position.step, block["completed"]
         async with self._turn:
             if source := self.source_of(snapshot):
                 return source
@@ -248,7 +287,9 @@ class Checkpoints:
                 if self._written in written and path.exists():
                     return path
                 _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
+                started_s = time.monotonic()
                 answer = await self._write(snapshot, block, path)
+                self.longest_s = max(self.longest_s, time.monotonic() - started_s)
         if isinstance(answer, Refusal):
             reason = f"could not write the checkpoint for step {step}: {answer.reason}"
             self._journal.warn_once(f"{reason}; the older ones are kept")
@@ -258,9 +299,17 @@ class Checkpoints:
         self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
         self._note_finite(step, answer.not_finite)
         _remove([self._folder.checkpoint(step, not snapshot.count)])
-        files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
-        _remove(file for at, file in files[_KEPT:] if at != self._last_finite)
+        self._prune(step, logged)
         return path
+
+    def _prune(self, step: int, logged: dict[str, float]) -> None:
+        retention = self.retention
+        retention.last_finite = self._last_finite
+        retention.add(step, logged or retention.logged.get(step, {}))
+        retention.write(self._folder)
+        files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
+        reasons = retention.reasons(at for at, _ in files)
+        _remove(file for at, file in files if not reasons[at])
 
     def _note_finite(self, step: int, not_finite: list[str]) -> None:
         if not not_finite:

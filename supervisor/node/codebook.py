@@ -7,6 +7,7 @@ import attrs
 
 from ...actors.errors import JobError
 from .context import Context
+from .past import revive
 from .protocol import Stage
 from .staging import Candidate, Deployment, prepare
 
@@ -20,7 +21,7 @@ class Codebook:
 
     @property
     def is_on_trial(self) -> bool:
-        return self.current is not self.adopted
+        return self.current is not self.adopted and not self.current.is_past
 
     def __contains__(self, tag: str) -> bool:
         return tag in self._by_tag
@@ -53,7 +54,10 @@ class Codebook:
         self._context.templates.retire(keep={deployment.generation, deployment.data_generation})
 
     async def _stage(self, order: Stage, slots: int) -> Candidate:
-        if order.tag not in self._by_tag:
+        if order.past:
+            now = self.adopted.deployment
+            self._by_tag[order.tag] = await revive(self._context, now, order.tag, order.past)
+        elif order.tag not in self._by_tag:
             old, wish = self.adopted.deployment, order.wish
             new = await prepare(self._context, old, order, wish, slots) if wish else None
             self._by_tag[order.tag] = new or Candidate(order.tag, old)

@@ -14,8 +14,10 @@ from ...actors.consumer.protocol import (
     Failed,
     Halted,
     Metered,
+    Profiled,
     Returned,
     Specimen,
+    StartProfile,
     TakeSnapshot,
     Used,
 )
@@ -30,7 +32,7 @@ from ...actors.coordinator.protocol import (
 from ...actors.errors import JobError, Kind
 from ...actors.hosts.protocol import Meeting
 from ...actors.ledger.protocol import Covered, Rewind, Rewound
-from ...actors.loop.protocol import Assignment, Entered, RowFinished, RowKey
+from ...actors.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipped
 from ...actors.phases import Phase
 from ...actors.runtime.child import Child, Ending, Exit
 from ...actors.runtime.descriptors import Descriptor, pipe
@@ -42,6 +44,7 @@ from ..policy.events import (
     Faulted,
     Lingered,
     Overdue,
+    PassedOver,
     RankEntered,
     RankHalted,
     RankReturned,
@@ -108,6 +111,7 @@ class Crew:
         """The ranks that wait for a spare, each with how long its last snapshot took to carry."""
         self._is_over = self._is_starved = False
         self._setting_up = contextlib.ExitStack()
+        self._profile: asyncio.Future[Profiled] | None = None
         seat = context.seat("coordinator")
         self.coordinator = seat.occupant or context.start_own(
             seat, COORDINATOR, self._on_coordinator
@@ -158,6 +162,15 @@ class Crew:
         elif self.members:
             self.members[0].child.tell(TakeSnapshot())
 
+    def profile(self, order: StartProfile) -> "asyncio.Future[Profiled]":
+        if self._profile and not self._profile.done():
+            raise JobError("a profile is being recorded already")
+        if self._is_over or not self.entered:
+            raise JobError("the consumers are not in their loop; try again in a moment")
+        self._profile = asyncio.Future()
+        self.members[0].child.tell(order)
+        return self._profile
+
     def forget_rows(self, covered: Position) -> None:
         self._keep_rows(lambda step: (step, False) >= covered.order)
 
@@ -195,6 +208,7 @@ class Crew:
             )
             self._fail(Failure(member.seat.name, cause, kind=Kind.UNREAPED, rank=member.rank))
         self._segments.remove()
+        self._on_profiled(Profiled(0, 0, error="the consumer ended before those steps did"))
 
     def _connect(self, network: Network) -> dict[int, tuple[Descriptor, Descriptor]]:
         """Gives the ledger and the coordinator this term's pipes. Returns each rank's two ends."""
@@ -318,6 +332,10 @@ class Crew:
                 self._provisions.rows[key] = row
             case Specimen():
                 self._provisions.on_specimen(member.rank, message)
+            case Skipped():
+                self._report(PassedOver(self.number, message))
+            case Profiled():
+                self._on_profiled(message)
             case Used(modules):
                 self._context.nursery.background(self._preload(modules))
             case Warned(text):
@@ -331,18 +349,23 @@ class Crew:
                 self._report(RankEntered(self.number, member.rank, message, self.reused))
             case Failed(_, Phase.AFTER_THE_LOOP, Kind.CLEAN_EXIT):
                 self._on_consumer(member, Returned({}))  # Its peers may have the model to save.
-            case Failed(fault, phase, kind, shortfall_bytes, on_gpu):
+            case Failed(fault, phase, kind, shortfall_bytes, on_gpu, is_bad_loss):
                 member.outcome, name = message, member.seat.name
                 if kind is Kind.MEMORY and self._provisions.reserve.make_room():
                     kind = Kind.REQUESTED  # Halving the microbatch would change the bits.
                 failure = Failure(name, fault.summary, fault.traceback, kind, member.rank, phase)
-                self._fail(attrs.evolve(failure, shortfall_bytes=shortfall_bytes, on_gpu=on_gpu))
+                failure = attrs.evolve(failure, shortfall_bytes=shortfall_bytes, on_gpu=on_gpu)
+                self._fail(attrs.evolve(failure, is_bad_loss=is_bad_loss))
             case Halted():
                 member.outcome = message
                 self._report(RankHalted(self.number, member.rank))
             case Returned(logged):
                 member.outcome = message
                 self._report(RankReturned(self.number, member.rank, logged))
+
+    def _on_profiled(self, result: Profiled) -> None:
+        if self._profile and not self._profile.done():
+            self._profile.set_result(result)
 
     def _on_exit(self, member: Member, exit: Exit) -> None:
         if member.outcome is None and exit.kind is not Ending.STOPPED and not self._is_over:

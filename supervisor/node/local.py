@@ -21,7 +21,7 @@ from ...actors.errors import Kind
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import shared_memory
 from ...actors.schedule import Position
-from ..launch import Launch, identity_of, start_afresh
+from ..launch import Launch, as_script, identity_of, start_afresh
 from ..limits import LIMITS
 from ..plan import Plan, check_outline, make_plan, override
 from ..policy.commands import (
@@ -46,12 +46,14 @@ from ..policy.events import (
     TermEvent,
 )
 from ..records.chronicle import Chronicle
+from ..records.folder import write_json
 from .archive import archive
 from .checkpoints import Checkpoints
 from .codebook import Codebook
 from .context import Context
 from .costs import Costs
 from .crew import Crew, Provisions
+from .past import Recorder
 from .profile import localised, profile, with_checkpoints
 from .protocol import (
     Adopt,
@@ -66,6 +68,7 @@ from .protocol import (
     Profile,
     Recall,
     Recalled,
+    SetAside,
     Stage,
     StandbyNews,
     StoreParts,
@@ -104,6 +107,7 @@ class LocalNode:
         self.chronicle = Chronicle(folder, journal)
         self.costs, self.identity = Costs(folder, journal), identity_of(launch, folder)
         self.reserve = Reserve(context, network)
+        self._recorder = Recorder(folder)
         self._network = network
         self._report = report
         self._losses = shared_memory("losses")
@@ -127,7 +131,9 @@ class LocalNode:
 
     async def load(self) -> None:
         """Imports the job and builds its datasets. Raises `JobError` for bad input."""
-        context, launch, cluster = self.context, self.launch, self.launch.cluster
+        context, cluster = self.context, self.launch.cluster
+        launch = self.launch = as_script(self.launch) if self.launch.code.script else self.launch
+        self.identity = identity_of(launch, context.folder)  # A mirror may have filled the folder.
         generation = await context.templates.load(launch.code, 1)
         outline = override(generation.description.outline, launch.overrides)
         gpus = generation.description.gpus
@@ -158,6 +164,7 @@ class LocalNode:
         seconds = crew.members[0].metered.seconds if crew and crew.members else {}
         self.chronicle.throughput.sample(time.monotonic(), seconds)
         self.chronicle.metrics.flush()
+        self._recorder.note(self.codebook.adopted)
         if durable := self.snapshots.durable:
             self.supplies.current.cursor = durable.position.cursor
             self.checkpoints.bookmarks.forget_before(durable.position.cursor)
@@ -189,6 +196,8 @@ class LocalNode:
                 return self._recall()
             case Begin():
                 return self._begin(order)
+            case SetAside():
+                return self._set_aside(order)
             case Keep(tag):
                 self._keep(tag)
             case Save():
@@ -246,6 +255,9 @@ class LocalNode:
             (self.snapshots.confirm if is_adopted else self.snapshots.revert)()
             self.chronicle.end_trial(is_adopted)
         self.supplies.on_kept(self.plan.outline, is_adopted)
+        self.checkpoints.retention.follow(self.plan.outline.policy)
+        if self.has_begun:
+            self._recorder.note(codebook.adopted)
 
     async def _recall(self) -> Recalled:
         for step, path in self.context.folder.reachable_checkpoints()[:1]:
@@ -265,23 +277,44 @@ class LocalNode:
                 return
             if order.at_start and self.launch.fresh:
                 folder.disown_relatives()
+            known = folder.recorded().get("rewinds", ())
+            if missed := order.identity.get("rewinds", [])[len(known) :]:
+                folder.set_aside_after(min(missed), len(known) + 1)
             self.identity = order.identity
+            self.checkpoints.begin(self.plan.outline.policy)
             self.checkpoints.bookmarks.add(order.bookmarks)
             await self.supplies.current.size(self.plan, order.start or Position())
             with ThreadPoolExecutor(1) as thread:  # A long file would silence us to other hosts.
                 await asyncio.wrap_future(thread.submit(self.chronicle.metrics.open, order.start))
             folder.write_record(self.identity)
             self.checkpoints.set_torn_aside()
+            self._recorder.note(self.codebook.adopted)
             self.has_begun = True
             declared = self.codebook.adopted.deployment.generation.description.outline
             self.chronicle.begin(self.plan, self.launch.code.path, declared)
             self.context.notify()
 
+    async def _set_aside(self, order: SetAside) -> None:
+        folder, rewinds = self.context.folder, order.identity["rewinds"]
+        step = rewinds[-1]
+        await self.checkpoints.go_back(step, len(rewinds))
+        self.chronicle.metrics.flush()
+        with ThreadPoolExecutor(1) as thread:
+            metrics = await asyncio.wrap_future(thread.submit(self.chronicle.metrics.rewound, step))
+        self.chronicle.go_back(step, metrics)
+        self.checkpoints.skips, self._losses = order.skips, shared_memory("losses")
+        for path in folder.path.glob("script/*/reported.json"):  # Its loggers are to go on too.
+            write_json(path, {"place": [step + 1]})
+        self.identity = order.identity
+        folder.write_record(self.identity)  # Last, since trackers and mirrors go by it.
+
     def _save(self, order: Save) -> Coroutine[Any, Any, Saved | SaveFailed]:
         self.chronicle.metrics.flush()
         durable = self.snapshots.durable  # The run's last snapshot may never have reached us.
         is_final = durable is not None and self.plan.schedule.is_final(durable.position)
-        return self.checkpoints.save(attrs.evolve(order, completed=order.completed and is_final))
+        logged = self.chronicle.metrics.at(durable.position.step if durable else 0)
+        order = attrs.evolve(order, completed=order.completed and is_final)
+        return self.checkpoints.save(order, logged)
 
     async def _archive(self, message: Task) -> Any:
         return await archive(self.context, self.codebook.adopted.deployment.generation, message)
@@ -333,10 +366,13 @@ class LocalNode:
             retained_steps=order.retained_steps,
             ahead_steps=supply.sizing.ahead // plan.portion.count,
             lends=supply.sizing.lends,
+            skips=order.skips,
+            until=order.until,
             audit=self.launch.audit,
             kill_after=tuple(n for n in self.launch.kill_after if n > order.highest_step),
         )
         code.rows = code.rows or {}
+        self.checkpoints.skips, self.chronicle.is_checking = order.skips, order.until is not None
         self.snapshots.begin_term()
         provisions = Provisions(
             *(code.deployment.generation, assignment, supply, self.supplies.collators, ledger),
@@ -366,13 +402,13 @@ class LocalNode:
     def _hear(self, crew: Crew, news: TermEvent | Agreed | Snapshotted) -> None:
         if isinstance(news, Agreed):
             self.chronicle.on_agreed(news)
-            self.checkpoints.bookmarks.add(news.bookmarks)
+            self.checkpoints.on_agreed(news)
             self._report(Progressed(crew.number, news.position, news.evaluation))
         elif isinstance(news, Snapshotted):
             self._on_written(crew, news)
         else:
             if isinstance(news, RankEntered) and crew.entered:
-                self.chronicle.throughput.on_start(time.monotonic())
+                self.chronicle.on_entered()
             self._report(news)
 
     def _on_written(self, crew: Crew, news: Snapshotted) -> None:
@@ -397,4 +433,6 @@ class LocalNode:
             if self.plan.node:
                 crew.owe_spares(order.carried_s)
             else:
-                self._report(SnapshotTaken(crew.number, snapshot.position))
+                step = snapshot.position.step
+                is_best = self.checkpoints.is_best(step, self.chronicle.metrics.at(step))
+                self._report(SnapshotTaken(crew.number, snapshot.position, is_best))

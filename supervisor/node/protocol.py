@@ -14,7 +14,9 @@ from ...actors.errors import Kind
 from ...actors.hosts.protocol import Meeting
 from ...actors.runtime.descriptors import Descriptor, shared_memory
 from ...actors.schedule import Position
+from ...actors.skips import Skips
 from ..policy.events import Wish
+from ..records.history import Stretch
 
 Digests = dict[str, tuple[str, str]]
 """Each source file's name and digest, by module. The job file's key is empty."""
@@ -44,6 +46,8 @@ class Stage:
     number: int
     wish: Wish | None
     """None for the code that the host was started with."""
+    past: Stretch | None = None
+    """The steps whose recorded code is wanted instead."""
 
 
 @attrs.frozen
@@ -84,6 +88,14 @@ class Begin:
 
 
 @attrs.frozen
+class SetAside:
+    """Has a host move away what came after the last of the `rewinds` in this `run.json`."""
+
+    identity: dict[str, Any]
+    skips: Skips
+
+
+@attrs.frozen
 class Prepare:
     """Asks a host to get its slots ready for the next term, for `Prepared`."""
 
@@ -108,6 +120,8 @@ class Convene:
     """The fewest that any host's slots can hold."""
     standbys: str = ""
     """The key of those that are to become the consumers."""
+    skips: Skips = attrs.Factory(Skips)
+    until: Position | None = None
 
 
 def rendezvous_for(network: Network, name: str, ranks: int) -> Descriptor | Meeting | None:

@@ -40,6 +40,8 @@ class Candidate:
     changes: tuple[str, ...] = ()
     rows: dict[RowKey, bytes] | None = attrs.Factory(dict)
     """Its finished evaluation rows. None if it is to take over those of the code before it."""
+    is_past: bool = False
+    """It has been brought back for a replay, and so is not on trial."""
 
 
 async def prepare(
@@ -107,15 +109,7 @@ async def _lengths(
     if not wish.data and has_grouped and is_regrouped:
         raise JobError("with this data, a change of the evaluation's batch_size needs --data")
     if wish.data or declared.has_sampler or declared.has_batch_sampler or lengths.order:
-        child = await context.templates.fork(
-            generation, "surveyor", WORKER, lambda message: None, generation.code
-        )
-        try:
-            found = await survey(context, child)
-        finally:
-            await child.stop(0)
-        if isinstance(found, Refusal):
-            raise Refused(found)
+        found = await lengths_of(context, generation)
         if wish.data:
             return found
         # The workers keep the evaluation sets that they have.
@@ -124,6 +118,19 @@ async def _lengths(
         return attrs.evolve(found, sets=_only(lengths.sets, declared), lanes=lanes)
     dataset = lengths.dataset if declared.length is None else declared.length
     return attrs.evolve(lengths, dataset=dataset, sets=_only(lengths.sets, declared))
+
+
+async def lengths_of(context: Context, generation: Generation) -> Lengths:
+    child = await context.templates.fork(
+        generation, "surveyor", WORKER, lambda message: None, generation.code
+    )
+    try:
+        found = await survey(context, child)
+    finally:
+        await child.stop(0)
+    if isinstance(found, Refusal):
+        raise Refused(found)
+    return found
 
 
 def _only(sets: dict[str, int | None], outline: JobSummary) -> dict[str, int | None]:

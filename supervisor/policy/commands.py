@@ -7,7 +7,9 @@ import attrs
 
 from ...actors.coordinator.protocol import Sums
 from ...actors.errors import Refusal
-from .events import Version, Wish
+from ...actors.schedule import Position
+from ...actors.skips import Skips
+from .events import Rewind, Version, Wish
 from .failure import Failure
 
 
@@ -32,6 +34,22 @@ class BeginTerm:
     version: Version
     highest_step: int
     halt_on_entry: bool
+    skips: Skips = attrs.Factory(Skips)
+    until: Position | None = None
+    """Where a leg of a replay ends."""
+
+
+@attrs.frozen
+class GoBack:
+    """Make the nearest earlier checkpoint the snapshot. `WentBack` or `RewindRefused` follows."""
+
+    rewind: Rewind
+    skips: Skips
+
+
+@attrs.frozen
+class EndRewind:
+    """The replay has arrived, so no later start need take it up."""
 
 
 @attrs.frozen
@@ -163,6 +181,8 @@ class Wake:
 
 Command = (
     BeginTerm
+    | GoBack
+    | EndRewind
     | StandBy
     | AskHalt
     | AskSnapshot

@@ -4,8 +4,9 @@ import attrs
 
 from ...actors.coordinator.protocol import Sums
 from ...actors.errors import Refusal
-from ...actors.loop.protocol import Entered
+from ...actors.loop.protocol import Entered, Skipped
 from ...actors.schedule import Position
+from ...actors.skips import Skips, Span
 from ..plan import Plan
 from .failure import Failure, Sighting
 
@@ -30,6 +31,27 @@ class Version:
     """What every host knows it by."""
     number: int
     plan: Plan
+
+
+@attrs.frozen
+class Rewind:
+    """What `tenure rewind` was asked for."""
+
+    step: int
+    skips: tuple[Span, ...] = ()
+    forgets_skips: bool = False
+    """Those after the step, which earlier rewinds asked for."""
+
+    def applied_to(self, skips: Skips) -> Skips:
+        return skips.back_to(self.step, self.forgets_skips).with_asked(self.skips)
+
+
+@attrs.frozen
+class Leg:
+    """A part of a replay, under the code and the split that its steps first had."""
+
+    version: Version
+    until: Position
 
 
 # Of a term
@@ -97,6 +119,13 @@ class Progressed(TermEvent):
 @attrs.frozen(slots=False)
 class SnapshotTaken(TermEvent):
     position: Position
+    is_best: bool = False
+    """`keep_best` would keep it."""
+
+
+@attrs.frozen
+class PassedOver(TermEvent):
+    skipped: Skipped
 
 
 @attrs.frozen
@@ -150,6 +179,13 @@ class CheckpointAsked:
 
 
 @attrs.frozen
+class RewindAsked:
+    request: int
+    """0 for one that the run was started with."""
+    rewind: Rewind
+
+
+@attrs.frozen
 class StopAsked:
     pass
 
@@ -187,6 +223,22 @@ class StagingFailed:
 
 
 @attrs.frozen
+class WentBack:
+    """What came after the rewind's step is set aside, and this is the current snapshot."""
+
+    position: Position | None
+    legs: tuple[Leg, ...]
+    skips: Skips
+    aside: str = ""
+
+
+@attrs.frozen
+class RewindRefused:
+    refusal: Refusal
+    is_fatal: bool = False
+
+
+@attrs.frozen
 class Saved:
     number: int
     path: str
@@ -215,7 +267,7 @@ class Ticked:
     """Some host has no worker that loads."""
 
 
-RequestEvent = ReplaceAsked | PauseAsked | ResumeAsked | CheckpointAsked
+RequestEvent = ReplaceAsked | PauseAsked | ResumeAsked | CheckpointAsked | RewindAsked
 Event = (
     TermEvent
     | RequestEvent
@@ -224,6 +276,8 @@ Event = (
     | Staged
     | Warming
     | StagingFailed
+    | WentBack
+    | RewindRefused
     | Saved
     | SaveFailed
     | HostsChanged

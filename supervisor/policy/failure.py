@@ -38,6 +38,7 @@ class Failure:
     on_gpu: bool = False
     stacks: dict[int, str] = attrs.Factory(dict)
     unnoticed_s: float = 0.0
+    is_bad_loss: bool = False
 
     @classmethod
     def of(cls, error: JobError) -> "Failure":

@@ -43,8 +43,12 @@ class RecoveryPolicy:
         splittable = failure.kind is Kind.MEMORY and failure.in_step and microbatch is not None
         if splittable and (size := min(microbatch or 0, share)) > 1:
             return Shrink(-(-size // 2))
+        # A glitch passes, but the same samples and weights will give the same loss again.
+        is_repeated = failure.is_bad_loss and any(
+            each.is_bad_loss and each.step == failure.step for each in self.streak
+        )
         self.streak.append(failure)
-        final = splittable or failure.kind in _FINAL
+        final = splittable or is_repeated or failure.kind in _FINAL
         if final or len(self.streak) > retries:
             return GiveUp()
         return Retry(backoff_s(len(self.streak), 0.05))

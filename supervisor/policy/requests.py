@@ -1,18 +1,36 @@
 """From a request as a client sends it, to the event that the run's machine takes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cattrs
 
 from ...actors.errors import JobError
 from ...actors.job import whole
-from .events import CheckpointAsked, PauseAsked, ReplaceAsked, RequestEvent, ResumeAsked, Wish
+from ...actors.skips import parse_span
+from .events import (
+    CheckpointAsked,
+    PauseAsked,
+    ReplaceAsked,
+    RequestEvent,
+    ResumeAsked,
+    Rewind,
+    RewindAsked,
+    Wish,
+)
 
-OPERATIONS = ("replace", "pause", "resume", "checkpoint")
+OPERATIONS = ("replace", "pause", "resume", "checkpoint", "rewind")
 
 
 class BadRequest(ValueError):
     """The request itself is wrong, as opposed to one that was tried and failed."""
+
+
+def parse_rewind(step: int, skips: Sequence[str]) -> Rewind:
+    """A skip of a step that has been taken takes the run back to before that one."""
+    spans = tuple(parse_span(str(text)) for text in skips if text != "none")
+    step = min([whole("the step", step, 0), *(first - 1 for first, _ in spans)])
+    return Rewind(step, spans, "none" in skips)
 
 
 def parse_request(number: int, request: dict[str, Any]) -> RequestEvent:
@@ -23,6 +41,11 @@ def parse_request(number: int, request: dict[str, Any]) -> RequestEvent:
                     whole(name, 1 if request.get(name) is None else request[name])
                 return ReplaceAsked(number, cattrs.structure(request, Wish))
             except (cattrs.BaseValidationError, JobError) as error:
+                raise BadRequest(str(error)) from None
+        case {"request": "rewind", "step": step, "skip": list(skips)}:
+            try:
+                return RewindAsked(number, parse_rewind(step, skips))
+            except JobError as error:
                 raise BadRequest(str(error)) from None
         case {"request": "pause"}:
             return PauseAsked(number)

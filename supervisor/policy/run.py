@@ -18,7 +18,9 @@ from ...actors.errors import Kind, Refusal
 from ...actors.loop.protocol import Entered
 from ...actors.phases import Phase
 from ...actors.schedule import Position
+from ...actors.skips import Skips
 from ..limits import LIMITS
+from ..plan import Plan
 from .absence import Absence
 from .commands import (
     ENDED,
@@ -26,7 +28,9 @@ from .commands import (
     AskSnapshot,
     BeginTerm,
     Command,
+    EndRewind,
     Inform,
+    Keep,
     Log,
     Outbox,
     Replicate,
@@ -42,13 +46,18 @@ from .events import (
     Faulted,
     FellBack,
     HostsChanged,
+    Leg,
     Lingered,
+    PassedOver,
     PauseAsked,
     Progressed,
     RankEntered,
     ReplaceAsked,
     RequestEvent,
     ResumeAsked,
+    Rewind,
+    RewindAsked,
+    RewindRefused,
     Saved,
     SaveFailed,
     SnapshotTaken,
@@ -59,13 +68,16 @@ from .events import (
     Ticked,
     Version,
     Warming,
+    WentBack,
 )
 from .failure import Failure
 from .outage import Outage
 from .recovery import GiveUp, RecoveryPolicy, Retry, Shrink
 from .replacing import Replacing
 from .resumption import Resumption
+from .rewinding import Rewinding
 from .saving import Saving
+from .skipping import Skipping
 from .term import TermMachine
 from .view import RunView
 
@@ -80,6 +92,7 @@ class Goal(enum.Enum):
 
 
 _PARKED = {Goal.PAUSE: State.PAUSED, Goal.HOLD: State.HELD}
+_REWINDING = "a rewind is under way; wait for it, or end it where it is with `tenure rewind {}`"
 
 
 @attrs.frozen(kw_only=True)
@@ -91,6 +104,10 @@ class Options:
     restarts: bool = True
     """False if `train` runs in the supervisor's own process, which nobody can send a request to."""
     host_wait_s: float = 0.0
+    skips: Skips = attrs.Factory(Skips)
+    rewind: Rewind | None = None
+    """To be done before anything else."""
+    only_rewinds: bool = False
 
 
 class RunMachine:
@@ -111,6 +128,9 @@ class RunMachine:
         self._replacing = Replacing(out, version)
         self._saving = Saving(out, LIMITS.hold_s if options.restarts else 0.0)
         self._recovery = RecoveryPolicy(self.step)
+        self._skipping = Skipping(out, options.skips, self.step)
+        self._rewinding = Rewinding(out)
+        self._rewinding.waiting = RewindAsked(0, options.rewind) if options.rewind else None
         self._outage = Outage(out)
         self._absence = Absence(out, options.host_wait_s)
         self._terms = itertools.count(1)
@@ -167,6 +187,17 @@ class RunMachine:
                     self._on_term_event(self.term, event)
             case Ticked():
                 self._on_tick(event)
+            case ReplaceAsked() if self._rewinding.is_active:
+                self._out.refuse(event.request, _REWINDING.format(self.step))
+            case RewindAsked() if self._replacing.current or self._ending:
+                doing = "ending" if self._ending else "being replaced"
+                self._out.refuse(event.request, f"the run is {doing}; try again after that")
+            case RewindAsked():
+                self._rewinding.ask(event, self._recovery.highest_step)
+            case WentBack():
+                self._on_went_back(event)
+            case RewindRefused():
+                self._on_rewind_refused(event)
             case ReplaceAsked():
                 self._replacing.ask(event)
             case PauseAsked() | ResumeAsked() | CheckpointAsked():
@@ -194,7 +225,8 @@ class RunMachine:
             self.term.handle(event)
         if event.idle_workers and self._goal is not Goal.PAUSE:
             self._replacing.on_idle_workers()
-        if not self._ending and self.durable and self.durable.step and self._saving.is_due():
+        can_save = not (self._ending or self._rewinding.ordered)
+        if can_save and self.durable and self.durable.step and self._saving.is_due():
             self._saving.in_background()
         self._saving.on_tick()
 
@@ -202,6 +234,8 @@ class RunMachine:
 
     def _advance(self) -> None:
         term, replacing = self.term, self._replacing
+        if self._rewinding.ordered:  # There is no telling which snapshot is the current one.
+            return
         if self._turns:
             self._take_turn(self._turns[0])
         replacing.advance(is_pause_waiting=self._goal is Goal.PAUSE and bool(self._turns))
@@ -211,18 +245,21 @@ class RunMachine:
             term.abort()
         elif self._should_halt(term):
             term.halt()
-        elif not (self._has_standbys or replacing.current) and term.position.step > term.start.step:
-            self._has_standbys = True
-            self._out.append(StandBy(replacing.adopted))
+        elif not (self._has_standbys or replacing.current or self._rewinding.replaying):
+            self._has_standbys = term.position.step > term.start.step
+            self._out.extend([StandBy(replacing.adopted)] * self._has_standbys)
         self._has_standbys &= not replacing.current  # Its own take their place.
         is_coming = bool(self.term or self._goal is Goal.TRAIN) and not replacing.trial
-        self._saving.serve(self.durable, self.step, is_coming)
+        if not self._rewinding.ordered:
+            self._saving.serve(self.durable, self.step, is_coming)
         if self._is_settled():
             self._answer_settled()
 
     def _should_halt(self, term: TermMachine) -> bool:
-        if self._goal is Goal.STOP or self._replacing.is_ready:
+        if self._goal is Goal.STOP or self._replacing.is_ready or self._rewinding.waiting:
             return True
+        if self._rewinding.replaying:  # A paused run replays too, and is paused again after it.
+            return False
         if self._replacing.trial:  # While paused, new code is tried as far as its restore.
             return self._goal is Goal.PAUSE and term.entered is not None
         return self._goal is not Goal.TRAIN
@@ -240,6 +277,12 @@ class RunMachine:
                 self._failure = failure
                 self._outage.on_lasting([failure])
                 self._end(State.FAILED)
+        elif self._rewinding.waiting:
+            self._outage.abandon()
+            self._out.append(StandBy(None))
+            self._rewinding.order(self._skipping.skips)
+        elif self._rewinding.replaying and self._goal is not Goal.HOLD:
+            self._replay()
         elif replacing.trial and replacing.trial.abandoned:
             self._roll_back(replacing.trial.abandoned)
         elif replacing.is_ready:
@@ -254,12 +297,15 @@ class RunMachine:
                 self._is_replicated = True
                 self._out.append(Replicate())
 
-    def _begin_term(self) -> None:
-        version, number = self._replacing.version, next(self._terms)
+    def _begin_term(self, leg: Leg | None = None) -> None:
+        version, number = leg.version if leg else self._replacing.version, next(self._terms)
         self.term = TermMachine(number, version.plan, self.snapshot or Position(), self._out)
         self._is_replicated = self._has_standbys = False
-        only_restores = self._goal is Goal.PAUSE
-        self._out.append(BeginTerm(number, version, self._recovery.highest_step, only_restores))
+        highest = max(self._recovery.highest_step, leg.until.step if leg else 0)
+        only_restores, skips = self._goal is Goal.PAUSE and not leg, self._skipping.skips
+        self._out.append(
+            BeginTerm(number, version, highest, only_restores, skips, leg.until if leg else None)
+        )
 
     def _park(self) -> None:
         if (state := _PARKED.get(self._goal)) and state is not self.state:
@@ -268,6 +314,36 @@ class RunMachine:
             self.state = state
             if state is State.PAUSED:
                 self._out.say("paused", f"paused at step {self.step}", step=self.step)
+
+    # Rewinds
+
+    def _on_went_back(self, went: WentBack) -> None:
+        self._rewinding.on_went_back(went)
+        self.snapshot = self.durable = went.position
+        self._recovery, self._resumption, self._failure = RecoveryPolicy(self.step), None, None
+        self._goal = Goal.TRAIN if self._goal is Goal.HOLD else self._goal
+        self._is_replicated = False
+        if asked := self._rewinding.replaying:
+            self._skipping.go_back(asked.rewind.step, went.skips)
+
+    def _on_rewind_refused(self, event: RewindRefused) -> None:
+        if not self._rewinding.replaying:
+            self._out.append(Keep(self._replacing.adopted.tag))
+        if not self._rewinding.on_refused(event.refusal) or event.is_fatal:
+            self.refusal = event.refusal
+            self._end(State.FAILED)
+
+    def _replay(self) -> None:
+        if leg := self._rewinding.leg_from(self.snapshot or Position()):
+            if self._out.now_s >= self._not_before_s:
+                self._begin_term(leg)
+            return
+        self._out.extend([Keep(self._replacing.adopted.tag), EndRewind()])
+        self._rewinding.arrive(self.step)
+        if self._options.only_rewinds:
+            self._goal = Goal.STOP
+        elif self.step:
+            self._saving.in_background()
 
     # Requests
 
@@ -288,7 +364,8 @@ class RunMachine:
     def _pause(self, request: int) -> bool:
         if self._goal is Goal.TRAIN or self._replacing.current:
             self._goal = Goal.PAUSE
-        if self.term or self._replacing.trial:
+        is_replaying = self._rewinding.replaying and self._goal is not Goal.HOLD
+        if self.term or self._replacing.trial or self._rewinding.waiting or is_replaying:
             return False
         self._park()
         result = {"message": f"{self.state} at step {self.step}", "step": self.step}
@@ -330,10 +407,13 @@ class RunMachine:
             case Progressed(_, position, False):
                 self._follow_outage(term, position.step > self._recovery.highest_step)
                 self._recovery.on_commit(position.step)
-                if self._adopt(term) and self._goal is Goal.TRAIN:
+                is_proof = position.step not in self._skipping.skips
+                if is_proof and self._adopt(term) and self._goal is Goal.TRAIN:
                     self.state = State.RUNNING
-            case SnapshotTaken(_, position):
-                self._on_snapshot(term, position)
+            case SnapshotTaken():
+                self._on_snapshot(term, event)
+            case PassedOver():
+                self._skipping.on_passed_over(event)
             case RankEntered() if term.entered and not was_entered:
                 self._on_entered(term, term.entered)
             case FellBack(_, position, message):
@@ -364,13 +444,13 @@ class RunMachine:
         else:
             self._outage.on_replayed()
 
-    def _on_snapshot(self, term: TermMachine, position: Position) -> None:
-        self.snapshot = position
+    def _on_snapshot(self, term: TermMachine, taken: SnapshotTaken) -> None:
+        position = self.snapshot = taken.position
         if self._replacing.trial:
             return
-        self.durable, plan = position, self._replacing.version.plan
-        every = plan.outline.policy.checkpoint_every
-        is_due = every and position.step and position.step % every == 0 and position != term.start
+        self.durable, plan = position, term.plan
+        is_wanted = taken.is_best or plan.outline.policy._is_checkpointed(position.step)
+        is_due = is_wanted and position.step and position != term.start
         if is_due and not plan.schedule.evaluation_due(position):
             self._saving.in_background()
 
@@ -384,13 +464,14 @@ class RunMachine:
 
     def _roll_back(self, refusal: Refusal) -> None:
         self.snapshot = self.durable
+        self._skipping.go_back(self.step)
         self._recovery.streak.clear()
         self._replacing.drop(refusal)
 
     def _on_ended(self, term: TermMachine, outcome: Failure | Halted | Returned) -> None:
         self.term, self._left_s = None, term.left_s
         if isinstance(outcome, Failure):
-            return self._on_failure(outcome)
+            return self._on_failure(outcome, term.plan)
         if (term.entered and self._goal is not Goal.STOP) or isinstance(outcome, Returned):
             self._adopt(term)
         if self._replacing.trial:
@@ -399,13 +480,16 @@ class RunMachine:
             self._out.append(Log(self.step, "end", outcome.logged))
             self._end(State.COMPLETED)
 
-    def _on_failure(self, failure: Failure) -> None:
-        plan, options, trial = self._replacing.version.plan, self._options, self._replacing.trial
+    def _on_failure(self, failure: Failure, plan: Plan) -> None:
+        options, trial, rewinding = self._options, self._replacing.trial, self._rewinding
+        can_adapt = options.restarts and not rewinding.replaying  # A replay must change nothing.
+        if can_adapt and self._skipping.on_failure(failure, plan.outline.policy):
+            return self._outage.on_retry(failure, self._left_s)
         # Ranks that have never met will not meet the next time either.
         is_hopeless = self.state is State.STARTING and failure.kind is Kind.HANG
         is_hopeless = not options.restarts or (is_hopeless and failure.phase is Phase.SETUP)
         retries = 0 if is_hopeless else plan.outline.policy.retries + options.spare_retries
-        can_halve = options.restarts and not plan.outline.script_batches
+        can_halve = can_adapt and not plan.outline.script_batches
         microbatch = plan.microbatch if can_halve else None
         verdict = self._recovery.on_failure(failure, retries, microbatch, plan.largest_share)
         if failure.kind is Kind.UNREAPED:
@@ -415,8 +499,8 @@ class RunMachine:
             self._outage.on_halved(failure, verdict.microbatch)
         elif trial:
             return self._roll_back(Refusal(str(failure), failure.detail))
-        elif isinstance(verdict, GiveUp) and not self._replacing.is_ready:  # That may be the cure.
-            return self._give_up(failure)
+        elif isinstance(verdict, GiveUp) and not (self._replacing.is_ready or rewinding.waiting):
+            return self._give_up(failure)  # Either of those may have been the cure.
         self._outage.on_retry(failure, self._left_s)
         if isinstance(verdict, Retry) and verdict.delay_s:
             self._not_before_s = self._out.now_s + verdict.delay_s
@@ -433,6 +517,7 @@ class RunMachine:
             self.refusal = Refusal(failure.cause, failure.detail)
             return self._end(State.FAILED)
         self._failure = failure
+        self._rewinding.fail(f"the replay has failed: {failure}")
         self._outage.on_lasting(self._recovery.streak)
         self._recovery.streak.clear()
         if not holds:
@@ -442,7 +527,7 @@ class RunMachine:
             if self.step:
                 self._saving.in_background()
             message = f"held at step {self.step}; fix the job and run `tenure replace`"
-            self._out.say("held", message, "yellow")
+            self._out.say("held", message, "yellow", step=self.step, cause=str(failure))
 
     # The end
 
@@ -450,6 +535,7 @@ class RunMachine:
         self._ending, self.snapshot = state, self.durable
         self._out.append(StandBy(None))
         self._replacing.close(reason)
+        self._rewinding.close()
         self._saving.close(self.durable, completed=state is State.COMPLETED)
 
     def _close(self, state: State) -> None:

@@ -60,6 +60,7 @@ class TermMachine:
         self.left_s = math.inf
         """When the training stopped: at the fault, or at the boundary where it was to halt."""
         self.outcome: Failure | Halted | Returned | None = None
+        self.plan = plan
         self._ranks, self._schedule = plan.ranks, plan.schedule
         self._out = out
         self._stage = _Stage.RUNNING

@@ -1,5 +1,6 @@
 """What a run shows of its progress: its metrics, its speed, and the marks on its curves."""
 
+import math
 import time
 from collections import deque
 from typing import Any
@@ -12,10 +13,11 @@ from ..policy.commands import Log, Print, Say
 from ..policy.failure import Failure
 from .folder import RunFolder
 from .journal import Journal
-from .metrics import Metrics
+from .metrics import PHASES, Metrics
 from .throughput import Throughput
 
-_MARKS = {"recovered": "restart", "replaced": "replacement"}
+_MARKS = {"recovered": "restart", "replaced": "replacement", "rewound": "rewind", "skipped": "skip"}
+_REPLAY_TOLERANCE = 1e-6
 
 
 class Chronicle:
@@ -23,6 +25,9 @@ class Chronicle:
         self.metrics = Metrics(lambda: folder.metrics)
         self.throughput = Throughput()
         self.marks: deque[dict[str, Any]] = deque(maxlen=64)
+        self.longest_step_s = self._boundary_s = 0.0
+        self.is_checking = False
+        """Whether a rewind's replay is on, and has so far logged the losses that are on record."""
         self._journal = journal
         self._on_trial: list[tuple[int, str, dict[str, float]]] | None = None
 
@@ -54,11 +59,24 @@ class Chronicle:
             case Log(step, phase, sums):
                 self._log(step, phase, means(sums))
 
+    def on_entered(self) -> None:
+        self._boundary_s = time.monotonic()
+        self.throughput.on_start(self._boundary_s)
+
     def on_agreed(self, agreed: Agreed) -> None:
-        if not agreed.evaluation:
+        before_s, self._boundary_s = self._boundary_s, time.monotonic()
+        if not agreed.evaluation:  # That can be left between two groups.
+            took_s = self._boundary_s - (before_s or self._boundary_s)
+            self.longest_step_s = max(self.longest_step_s, took_s)
             self.throughput.on_commit(time.monotonic(), agreed.samples)
         phase = "evaluation" if agreed.evaluation else "train"
+        if self.is_checking:
+            self._compare(agreed.position.step, phase, agreed.logged)
         self._log(agreed.position.step, phase, agreed.logged)
+
+    def go_back(self, step: int, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self.marks = deque((each for each in self.marks if each["step"] <= step), self.marks.maxlen)
 
     def on_concluded(self, failure: Failure | None) -> None:
         if failure:
@@ -79,6 +97,18 @@ class Chronicle:
         left_s = (total - step) / speed if speed and total is not None else None
         figures = speed * self.throughput.step_samples, left_s, self.metrics.latest
         self._journal.console.progress(step, total, *figures, note)
+
+    def _compare(self, step: int, phase: str, logged: dict[str, float]) -> None:
+        """Other numbers may be times, which differ."""
+        for name, was in self.metrics.recent.get((step, PHASES.index(phase)), {}).items():
+            now = logged.get(name, was)
+            is_comparable = "loss" in name.lower() and was is not None and now is not None
+            if is_comparable and not math.isclose(was or 0, now or 0, rel_tol=_REPLAY_TOLERANCE):
+                self.is_checking = False
+                return self._journal.warn(
+                    f"the replay is not exact: {name} was {was:.9g} in step {step}, and is "
+                    f"{now:.9g} now. The data, a package or something that is not kept has changed"
+                )
 
     def _log(self, step: int, phase: str, logged: dict[str, float]) -> None:
         if self._on_trial is None:

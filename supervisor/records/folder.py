@@ -19,15 +19,19 @@ from ...actors.runtime.descriptors import Descriptor
 from .lock import Lock
 
 DEFAULT_PARENT = Path("runs")
+TRACKED = "tracked.json"
 _OWN = (
     "run.json",
     "status.json",
     "events.jsonl*",
     "metrics*.jsonl",
     "reports.jsonl",
+    "retention.json",
+    "rewound-*",
     "*.pt",
     "*.dcp",
 )
+_OWN_FOLDERS = ("logs", "checkpoints", "unreadable", "provenance", "profiles")
 _DIAL_S = 5
 _HOST_FOLDER = re.compile(r"node-\d+")
 _CHECKPOINT = re.compile(r"step-(\d{9,})(\.pt)?")
@@ -47,6 +51,10 @@ class RunFolder:
     logs = _Inside("logs")
     checkpoints = _Inside("checkpoints")
     unreadable = _Inside("unreadable")
+    provenance = _Inside("provenance")
+    profiles = _Inside("profiles")
+    tensorboard = _Inside("tensorboard")
+    retention = _Inside("retention.json")
     events = _Inside("events.jsonl")
     metrics = _Inside("metrics.jsonl")
     reports = _Inside("reports.jsonl")
@@ -138,11 +146,8 @@ class RunFolder:
         """Moves the last run's files into a folder of their own, and returns that."""
         if not self.record.exists() and not self.checkpoint_files():
             return None
-        files = [
-            file
-            for pattern in (*_OWN, "logs", "checkpoints", "unreadable")
-            for file in self.path.glob(pattern)
-        ]
+        files = [file for pattern in (*_OWN, *_OWN_FOLDERS) for file in self.path.glob(pattern)]
+        files += [self.tensorboard] * (self.tensorboard / TRACKED).exists()  # Or it is the job's.
         number = 1
         while (aside := self.path / f"earlier-{number}").exists():
             number += 1
@@ -152,6 +157,16 @@ class RunFolder:
                 file.rename(aside / file.name)
         return aside
 
+    def set_aside_after(self, step: int, rewind: int) -> None:
+        """Moves the later checkpoints into a folder named for the rewind's number."""
+        for path in [path for at, path in self.checkpoint_files() if at > step]:
+            with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host's doing.
+                self.rewound(rewind).mkdir(exist_ok=True)
+                path.rename(self.rewound(rewind) / path.name)
+
+    def rewound(self, rewind: int) -> Path:
+        return self.path / f"rewound-{rewind}"
+
     def identity(self) -> dict[str, Any]:
         """What `run.json` holds, or a new run's."""
         return {"id": uuid.uuid4().hex[:12], **self.recorded()}
@@ -159,7 +174,7 @@ class RunFolder:
     def write_record(self, identity: dict[str, Any]) -> None:
         self._identity = identity
         with self.writing():
-            _replace_json(self.record, identity)
+            replace_json(self.record, identity)
 
     def recorded(self) -> dict[str, Any]:
         return read_json(self.record) or {}
@@ -264,10 +279,10 @@ def read_json(path: Path) -> dict[str, Any] | None:
 def write_json(path: Path, value: object) -> None:
     """Atomic. With a full disk the old contents stay, which is no reason to end a run."""
     with contextlib.suppress(OSError):
-        _replace_json(path, value)
+        replace_json(path, value)
 
 
-def _replace_json(path: Path, value: object) -> None:
+def replace_json(path: Path, value: object) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(json.dumps(value))
     partial.replace(path)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _EVENTS_BYTES = 64 << 20
 _LINE_BYTES = 1 << 20
 _REDRAWN_BYTES = 1 << 13  # A bar that redraws itself after a carriage return never ends its line.
 _RECENT = 40
+_TROUBLES = ("failure", "rolled_back", "worker_restarted", "host_lost", "fell_back", "unsaved")
 _MOST_HELD = 4096
 # Tenure sets this option itself, for a reason that the warning does not know of.
 _NOISE = b"find_unused_parameters=True was specified in DDP constructor"
@@ -42,6 +44,9 @@ class Journal:
         """A journal that is `held` writes nothing until `release`: the files are another run's."""
         self.console = console
         self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT)
+        self.troubles: deque[dict[str, Any]] = deque(maxlen=4)
+        """The latest failures, which no number of routine events pushes out."""
+        self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
         self._folder = folder
         self._shown: deque[str] = deque(maxlen=64)
         self._held: deque[tuple[Path, bytes, int]] | None = deque(maxlen=_MOST_HELD)
@@ -57,8 +62,11 @@ class Journal:
 
     def record(self, event: str, message: str, **fields: Any) -> None:
         head = {"time": round(time.time(), 3), "event": event, "message": message}
-        self.recent.append({**head, "message": message[:300]})
+        self.recent.append({**head, "message": message[:600]})
+        if event in _TROUBLES:
+            self.troubles.append(self.recent[-1])
         self._append(self._folder.events, json.dumps(head | fields).encode() + b"\n", _EVENTS_BYTES)
+        self.on_event(head | fields)
 
     def say(self, event: str, message: str, style: str = "", **fields: Any) -> None:
         self.record(event, message, **fields)

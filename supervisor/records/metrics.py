@@ -1,40 +1,68 @@
 """`metrics.jsonl`, in which a replayed step appears once, and a bounded summary for curves."""
 
+import bisect
 import json
 import math
-from collections.abc import Callable
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 from ...actors.errors import JobError
-from ...actors.schedule import Position
+from ...actors.schedule import FAR, Position
+from .curve import Curve
 from .journal import append
 
-_PHASES = ("start", "train", "evaluation", "end")
-_MOST_POINTS = 256
+PHASES = ("start", "train", "evaluation", "end")
 _MOST_CURVES = 32
 _MOST_PENDING = 50_000
+_MOST_RECENT = 2048
+
+Place = tuple[int, int]
+"""A row's step, and the number of its phase."""
 
 
-class Curve:
-    """Means over equal stretches of a series. The stretches double in length as it grows."""
+class Row(NamedTuple):
+    place: Place
+    logged: dict[str, Any]
 
-    def __init__(self) -> None:
-        self._buckets: list[list[float]] = []  # Last step, sum, count.
-        self._width = 1
 
-    def add(self, step: int, value: float) -> None:
-        buckets = self._buckets
-        if buckets and buckets[-1][2] < self._width:
-            buckets[-1] = [step, buckets[-1][1] + value, buckets[-1][2] + 1]
-            return
-        if len(buckets) == _MOST_POINTS:
-            pairs = zip(buckets[::2], buckets[1::2], strict=True)
-            buckets[:] = [[b[0], a[1] + b[1], a[2] + b[2]] for a, b in pairs]
-            self._width *= 2
-        buckets.append([step, value, 1])
+def end_of(step: int) -> Place:
+    return step, PHASES.index("evaluation")
 
-    def points(self) -> list[tuple[float, float]]:
-        return [(step, float(f"{total / count:.6g}")) for step, total, count in self._buckets]
+
+def parse_row(line: bytes) -> Row | None:
+    """None for a line that is no row."""
+    try:
+        row = json.loads(line)
+        place = int(row.pop("step")), PHASES.index(row.pop("phase"))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    is_sound = all(isinstance(value, int | float | None) for value in row.values())
+    return Row(place, row) if is_sound else None
+
+
+def rows_between(path: Path, first: int, last: int) -> Iterator[Row]:
+    """It finds the first by bisection, so a long file costs no more than a short one."""
+
+    def step_after(file: BinaryIO, offset: int) -> int:
+        file.seek(offset)
+        file.readline()
+        return next((row.place[0] for row in map(parse_row, file) if row), FAR)
+
+    if not path.exists():
+        return
+    with open(path, "rb") as file:
+        offsets = range(file.seek(0, os.SEEK_END))
+        file.seek(
+            max(bisect.bisect_left(offsets, first, key=lambda at: step_after(file, at)) - 1, 0)
+        )
+        for row in filter(None, map(parse_row, file)):
+            if row.place[0] > last:
+                return
+            if row.place[0] >= first:
+                yield row
 
 
 class Metrics:
@@ -42,6 +70,7 @@ class Metrics:
         """The run folder may move, so the path is asked for at each use."""
         self.latest: dict[str, float | None] = {}
         self.curves: dict[str, Curve] = {}
+        self.recent: OrderedDict[Place, dict[str, float | None]] = OrderedDict()
         self._path = path
         self._pending: list[str] = []
         self._written = 0, -1
@@ -51,15 +80,29 @@ class Metrics:
         if self._path().exists():
             self._continue()
 
+    def rewound(self, step: int) -> "Metrics":
+        """Those that are to take our place. The rows after this step move aside."""
+        self.flush()
+        metrics = Metrics(self._path)
+        metrics._written = min(self._written, end_of(step))
+        if self._path().exists():
+            metrics._continue()
+        return metrics
+
+    def at(self, step: int) -> dict[str, float]:
+        """What a recent step and its evaluation have logged."""
+        rows = (self.recent.get((step, phase), {}) for phase in (1, 2))
+        return {name: value for row in rows for name, value in row.items() if value is not None}
+
     def add(self, step: int, phase: str, logged: dict[str, float]) -> None:
-        place = step, _PHASES.index(phase)
+        place = step, PHASES.index(phase)
         if place <= self._written:
             return
         self._written = place
         if logged:
             finite = {name: v if math.isfinite(v) else None for name, v in logged.items()}
             self._pending.append(json.dumps({"step": step, "phase": phase, **finite}) + "\n")
-            self._note(step, finite)
+            self._note(Row(place, finite))
 
     def flush(self) -> None:
         """Rows that a full disk refuses wait for room, up to a limit."""
@@ -67,32 +110,30 @@ class Metrics:
             self._pending.clear()
         del self._pending[:-_MOST_PENDING]
 
-    def _note(self, step: int, logged: dict[str, float | None]) -> None:
-        for name, value in logged.items():
+    def _note(self, row: Row) -> None:
+        self.recent[row.place] = row.logged
+        if len(self.recent) > _MOST_RECENT:
+            self.recent.popitem(last=False)
+        for name, value in row.logged.items():
             if name not in self.curves:
                 if len(self.curves) == _MOST_CURVES:
                     continue
                 self.curves[name] = Curve()
             self.latest[name] = value
             if value is not None:
-                self.curves[name].add(step, value)
+                self.curves[name].add(row.place[0], value)
 
     def _continue(self) -> None:
         """Reads the rows up to where the run continues, and moves aside those that it will redo."""
         with open(self._path(), "r+b") as file:
             for line in iter(file.readline, b""):
-                try:
-                    row = json.loads(line)
-                    step, phase = row.pop("step"), _PHASES.index(row.pop("phase"))
-                    later = (step, phase) > self._written
-                    if not later:
-                        self._note(step, row)
-                except (ValueError, LookupError, TypeError, AttributeError):
-                    later = False
-                if later or not line.endswith(b"\n"):
+                row = parse_row(line)
+                if (row and row.place > self._written) or not line.endswith(b"\n"):
                     end = file.tell() - len(line)
                     aside = self._path().with_name("metrics-superseded.jsonl")
                     if not append(aside, line + file.read()):
                         raise JobError(f"cannot write to {aside}; is the disk full?")
                     file.truncate(end)
                     return
+                if row:
+                    self._note(row)

@@ -9,7 +9,7 @@ import typer
 from ..actors.errors import JobError
 from ..supervisor.client import RequestFailed
 from ..supervisor.records.console import printable
-from . import check, doctor, export, operate, show, start, top
+from . import check, doctor, export, operate, past, show, start, top
 
 app = typer.Typer(
     help="Supervised PyTorch training that survives crashes and code changes.",
@@ -25,6 +25,7 @@ app.command("run", help="Supervise a Trainer or Lightning script, unchanged, or 
 for _command in (
     *(show.status, top.top, show.logs, show.stack, show.report),
     *(operate.replace, operate.workers, operate.pause, operate.resume, operate.checkpoint),
+    *(past.rewind, past.samples, past.replay, past.checkpoints, operate.profile),
     *(operate.stop, export.export, check.check, doctor.doctor, start.demo),
 ):
     app.command()(_command)

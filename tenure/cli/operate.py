@@ -30,24 +30,24 @@ def replace(
     arguments = job_arguments(args)
     parse_policy(policy := policy or [])
     sizes = {"microbatch": microbatch, "ranks": ranks}
-    _follow(connect(run_dir).replace(job=job, args=arguments, data=data, policy=policy, **sizes))
+    follow(connect(run_dir).replace(job=job, args=arguments, data=data, policy=policy, **sizes))
 
 
 def workers(
     count: Annotated[int, typer.Argument(min=0, metavar="N")], run_dir: RunDir = None
 ) -> None:
     """Park or start loader workers, so that N are loading."""
-    _follow(connect(run_dir).workers(count))
+    follow(connect(run_dir).workers(count))
 
 
 def pause(run_dir: RunDir = None) -> None:
     """End the consumers and free their GPUs. Samples and state stay in memory."""
-    _follow(connect(run_dir).pause())
+    follow(connect(run_dir).pause())
 
 
 def resume(run_dir: RunDir = None) -> None:
     """Continue a paused run, or try a held one again."""
-    _follow(connect(run_dir).resume())
+    follow(connect(run_dir).resume())
 
 
 def checkpoint(
@@ -55,17 +55,27 @@ def checkpoint(
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="Save it there instead.")] = None,
 ) -> None:
     """Write a checkpoint now."""
-    _follow(connect(run_dir).checkpoint(to))
+    follow(connect(run_dir).checkpoint(to))
 
 
 def stop(run_dir: RunDir = None) -> None:
     """Write a checkpoint at the next boundary, and end the run."""
     client = connect(run_dir)
-    _follow(client.stop())
+    follow(client.stop())
     RunFolder(client.dir).await_release()
 
 
-def _follow(request: Request) -> None:
+def profile(
+    run_dir: RunDir = None,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many to record.")] = 5,
+) -> None:
+    """Record the next steps with torch.profiler, and show the top operations."""
+    request = connect(run_dir).profile(steps)
+    typer.echo(printable(request.wait()["table"]))
+    follow(request)
+
+
+def follow(request: Request) -> None:
     for update in request:
         typer.secho(f"{update}…", dim=True, err=True)
     typer.echo(printable(request.wait()["message"]))

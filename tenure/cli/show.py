@@ -57,7 +57,7 @@ def _status_lines(now: dict[str, Any]) -> Iterator[str]:
     yield from _host_lines(now)
     columns = ("name", "state", "pid", "restarts", "last_exit")
     yield ""
-    yield from _table(columns, ([actor[key] for key in columns] for actor in now["actors"]))
+    yield from table(columns, ([actor[key] for key in columns] for actor in now["actors"]))
 
 
 def _host_lines(now: dict[str, Any]) -> Iterator[str]:
@@ -67,7 +67,7 @@ def _host_lines(now: dict[str, Any]) -> Iterator[str]:
     ]
     if hosts:
         yield ""
-        yield from _table(columns, ([host[key] for key in columns] for host in hosts))
+        yield from table(columns, ([host[key] for key in columns] for host in hosts))
 
 
 def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:
@@ -86,7 +86,7 @@ def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
-        print("\n".join(_table(keys, (list(row.values()) for row in rows))) if rows else "no runs")
+        print("\n".join(table(keys, (list(row.values()) for row in rows))) if rows else "no runs")
 
 
 def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
@@ -99,7 +99,7 @@ def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     if as_json:
         return print(json.dumps(found.to_json(), indent=2))
     columns = ("actor", "generation", "steps", "runtime", "peak_host", "peak_gpu", "outcome")
-    print("\n".join(_table(columns, map(_cost_row, found.incarnations))))
+    print("\n".join(table(columns, map(_cost_row, found.incarnations))))
     totals = found.totals
     print(
         f"\ntraining {totals.training_s:.1f} s, evaluating {totals.evaluating_s:.1f} s, "
@@ -209,7 +209,7 @@ def _size(size_bytes: int | None) -> str:
     return "-" if size_bytes is None else format_bytes(size_bytes)
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     cells = [[name.replace("_", " ").upper() for name in columns]]
     cells += [["-" if value is None else printable(str(value)) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -64,6 +64,18 @@ def start(
     host_timeout: Annotated[
         int, typer.Option(min=2, metavar="SECONDS", help="How long to wait for a missing host.")
     ] = int(WAIT_S),
+    track: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="tensorboard, wandb or mlflow.")
+    ] = None,
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="Copy checkpoints there.")
+    ] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="4h", help="End within this time.")
+    ] = None,
+    notify: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run it with each notable event as input.")
+    ] = None,
 ) -> None:
     """Run a job, or continue it from the newest checkpoint in its run folder."""
     code = parse_job(file, tuple(job_arguments(args) or ()))
@@ -79,6 +91,10 @@ def start(
         raise JobError(f"there is no checkpoint file {source}")
     if inline and (hold or tui or detach or (ranks or 1) > 1):
         raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")
+    if inline and (track or mirror or time_limit or notify):
+        raise JobError(
+            "--inline is one process: it rules out --track, --mirror, --time-limit and --notify"
+        )
     if tui and detach:
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
@@ -99,8 +115,25 @@ def start(
         source_step=from_step,
         advance_scheduler=advance_scheduler,
     )
+    if track or mirror or notify or time_limit is not None:
+        launch = _with_aides(launch, track or [], mirror, notify, time_limit)
     launch = as_script(launch) if is_script else launch
     raise typer.Exit(_inline(launch) if inline else _run(launch, detach, tui))
+
+
+def _with_aides(
+    launch: Launch, track: list[str], mirror: str | None, notify: str | None, limit: str | None
+) -> Launch:
+    from ..supervisor.aides.deadline import parse_duration
+    from ..supervisor.aides.staff import check_aides
+
+    trackers = tuple(dict.fromkeys(name for given in track for name in given.split(",")))
+    limit_s = None if limit is None else parse_duration(limit)
+    launch = attrs.evolve(
+        launch, trackers=trackers, mirror=mirror, notify=notify, time_limit_s=limit_s
+    )
+    check_aides(launch)
+    return launch
 
 
 def _check_kind(code: Code, is_script: bool) -> None:
@@ -184,12 +217,17 @@ def _has_begun(client: Client, pid: int) -> bool:
     return bool(status["pid"] == pid and (begun or status.get("phase") == "waiting for hosts"))
 
 
-def _inline(launch: Launch) -> int:
+def settle_hashes() -> None:
+    """For a command that runs the job's code itself: starts it again with the actors' hash seed."""
     from ..supervisor.node.generations import actor_environment
 
     environment = actor_environment()
     if environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED"):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-    from .inline import run_inline
+
+
+def _inline(launch: Launch) -> int:
+    settle_hashes()
+    from ..alone.inline import run_inline
 
     return run_inline(launch)

@@ -40,6 +40,7 @@ def attach(client: Client, readonly: bool = False) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     dashboard = Dashboard(client, readonly)
     dashboard.run()
+    client = dashboard.overview.client
     where = f"--run-dir {shlex.quote(str(client.dir))}"
     if client.live:
         print("The run goes on.")

@@ -19,12 +19,14 @@ PRIVATE = (
     "trainer:Trainer._inner_training_loop _run_epoch _finalize_training on_train_begin",
     "trainer:Trainer._run_epoch epoch epochs_trained steps_trained_in_current_epoch "
     "train_dataloader resume_from_checkpoint get_batch_samples get_resumed_dataloader "
-    "_load_rng_state training_step _maybe_log_save_evaluate",
+    "_load_rng_state training_step _maybe_log_save_evaluate _tr_loss steps_in_epoch",
     "trainer:Trainer.get_batch_samples epoch_iterator num_batches",
     "trainer:Trainer.set_initial_training_values",
+    "trainer:Trainer._maybe_log_save_evaluate _globalstep_last_logged",
     "trainer:Trainer._evaluate",
     "trainer:Trainer._save_checkpoint",
     "training_args:TrainingArguments._setup_devices.func _n_gpu",
+    "trainer_callback:TrainerControl._new_step",
     "trainer_callback:CallbackHandler.call_event callbacks",
 )
 _DISPLAYS = ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback")
@@ -154,6 +156,10 @@ class _Restored(BaseException):
     """The epoch's loop has counters in its own variables, so it must be entered again."""
 
 
+class _Skipped(BaseException):
+    """The same goes for a step that has been passed over."""
+
+
 class _Over(BaseException):
     pass
 
@@ -210,6 +216,7 @@ class _Adapter:
         supervision, trainer = self._supervision, self._trainer
         supervision.offer_collate(call["train_dataloader"].collate_fn)
         supervision.begin_epoch()
+        self._epoch_call = call
         with contextlib.suppress(_Over):
             while True:
                 self.is_in_epoch, done = True, supervision.epoch_steps * supervision.accumulation
@@ -224,6 +231,8 @@ class _Adapter:
                     break
                 except _Restored:
                     self._on_restored()
+                except _Skipped:
+                    pass
             if supervision.ends_epoch or not trainer.control.should_training_stop:
                 self.epoch, self.is_in_epoch = self.epoch + 1, False
         if supervision.is_over or self.epoch >= trainer.state.num_train_epochs:
@@ -247,9 +256,25 @@ class _Adapter:
             if supervision.is_over:
                 raise _Over
             supervision.begin_step()
+            if supervision.is_skipping:
+                self._skip()
         batches = list(supervision.batches)
         supervision.batches.clear()
         return call(epoch_iterator=iter(batches), num_batches=len(batches))
+
+    def _skip(self) -> None:
+        """The step counts, so an evaluation or a save that is due after it still comes."""
+        trainer, supervision, given = self._trainer, self._supervision, self._epoch_call
+        state, done = trainer.state, supervision.epoch_steps * supervision.accumulation
+        state.global_step += 1
+        state.epoch = self.epoch + min(done / given["steps_in_epoch"], 1)
+        trainer._globalstep_last_logged += 1  # The logged loss is a mean over the real updates.
+        trainer.control._new_step()
+        trainer.control = trainer.callback_handler.on_step_end(trainer.args, state, trainer.control)
+        about = given["model"], None, self.epoch, given["ignore_keys_for_eval"], given["start_time"]
+        trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *about)
+        if not trainer.control.should_training_stop:
+            raise _Skipped
 
     def _step(self, call: Call) -> Any:
         self._supervision.seed_batch()

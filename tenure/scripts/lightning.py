@@ -293,6 +293,8 @@ class _Adapter:
             if is_restored and not self._state.settle():
                 raise _BetweenEpochs
             supervision.begin_step()
+            if supervision.is_skipping:
+                return self._state.skip_step()
         try:
             call()
         except _Rehearsed:

@@ -77,6 +77,7 @@ def _save_config(role: Role, call: Call) -> None:
 def _redirect(supervision: Supervision, call: Call) -> None:
     if supervision.scratch:
         call.owner.dirpath = supervision.scratch
+        call.owner._should_remove_checkpoint = lambda *_: False  # Its state may name real files.
     call()
 
 

@@ -63,6 +63,21 @@ class LoopState:
         )
         return True
 
+    def skip_step(self) -> None:
+        """The step counts, so a validation that is due after it still comes."""
+        supervision, loop, fit_loop = self._supervision, self._loop, self._trainer.fit_loop
+        for counter in (loop.batch_progress.total, loop.batch_progress.current):
+            vars(counter).update(
+                {k: n + supervision.step_batches for k, n in vars(counter).items()}
+            )
+        fit_loop._data_fetcher.fetched += supervision.step_batches
+        fit_loop._data_fetcher.done = loop.batch_progress.is_last_batch = supervision.ends_epoch
+        updates = loop.automatic_optimization.optim_progress.optimizer.step
+        updates.increment_ready()
+        updates.increment_completed()
+        if supervision.ends_epoch:
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
     def _progress(self, loop: Any = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in vars(loop or self._trainer.fit_loop).items():
             if is_a(value, "_BaseProgress"):

@@ -48,7 +48,7 @@ class Supervision(Role):
         self._run, self._loop = run, run._loop
         self._was_standby = backend.is_standing_by
         self._seeds: deque[tuple[int | str, ...]] = deque()
-        self._count = self._reports = 0
+        self.step_batches = self._reports = 0
         self._muting = contextlib.ExitStack()
         self._data = Variables(backend.kept)
 
@@ -124,6 +124,11 @@ class Supervision(Role):
         return self._loop.is_rehearsing
 
     @property
+    def is_skipping(self) -> bool:
+        """Then an adapter only moves the framework's counters past the step that has begun."""
+        return self._loop.is_skipping
+
+    @property
     def is_over(self) -> bool:
         return self._loop.is_over
 
@@ -140,7 +145,7 @@ class Supervision(Role):
             counts = backend.group.gather(len(units))
         self._seeds.clear()
         self.batches.clear()
-        for turn in range(max(counts)):
+        for turn in range(0 if self.is_skipping else max(counts)):
             backend.vitals.phase, batch = Phase.LOADING, None
             seed: tuple[int | str, ...] = "borrowed", step.number, turn, self.rank
             if turn < len(units):
@@ -153,7 +158,7 @@ class Supervision(Role):
         backend.vitals.phase = Phase.FORWARD
         self.epoch_steps += 1
         self.ends_epoch, self.has_ended = step.ends_epoch, False
-        self._count, self._reports = len(self.batches), 0
+        self.step_batches, self._reports = max(counts), 0
 
     def seed_batch(self) -> None:
         if self._seeds:
@@ -162,8 +167,8 @@ class Supervision(Role):
     def on_loss(self, share: torch.Tensor) -> None:
         """Takes a batch's share of the step's loss."""
         if step := self._loop.step:
-            if (limit := self._backend.assignment.policy.loss_limit) is not None:
-                check_limit(share.detach().mean() * self._count, limit)
+            if self._backend.assignment.policy.loss_limit is not None:
+                check_limit(share.detach().mean() * self.step_batches, self._backend, step._work)
             self._backend.losses.note(step.number, share)
 
     def rest(self, phase: Phase = Phase.EVALUATION) -> contextlib.AbstractContextManager[None]:

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import signal
+import tempfile
 import time
 
 import pytest
+from spiky_runs import SPIKY, pause_at, seen
 
 from harness import JOBS, Lab, gone
 from tenure.tui.app import Dashboard
@@ -150,3 +152,39 @@ def test_it_waits_out_a_silent_run_shows_its_end_and_finds_it_again(tmp_path):
         lab.start(JOBS / "watched.py")
         lab.until(lambda status: status["step"] > 5)
         drive(lab, script)
+
+
+def test_the_cursor_finds_a_spike_and_leads_to_its_samples_and_a_rewind(lab, tmp_path, monkeypatch):
+    async def script(pilot):
+        await see(pilot, "PAUSED", "loss")
+        assert pilot.app.screen.query_one("#curves").size.height >= 7
+        await pilot.press("f")
+        await see(pilot, "step 209  loss 1")
+        await pilot.press("l", "plus", "plus", "plus")
+        await see(pilot, "steps 205 to 213  log")
+        await pilot.press("right")
+        await see(pilot, "step 210  loss")
+        await pilot.press("left", "enter")
+        await see(pilot, "The samples of step 209", f"832  {seen(209, spiked)[0]}")
+        await pilot.press("escape", "w", "enter")
+        await see(pilot, "back at the end of step 208", "209 will be skipped")
+        await pilot.press("escape", "escape")
+        job.write_text(job.read_text().replace("SCALE = 1.0", "SCALE = 0.5"))
+        await pilot.press("r")
+        await see(pilot, "-SCALE = 1.0", "+SCALE = 0.5", "--spikes 209")
+        await pilot.press("tab", "tab", "end", *" --pace 0", "enter")
+        await see(pilot, "took over", "edited job.py")
+        await pilot.press("escape", "n")
+        await see(pilot, "watched.py", "RUNNING")
+
+    with Lab(tmp_path) as spiked:
+        spiked.env["TMPDIR"] = lab.env["TMPDIR"]
+        monkeypatch.setattr(tempfile, "tempdir", lab.env["TMPDIR"])
+        for name in ("LAB", "LAB_MARK", "PYTHONPATH", "CUDA_VISIBLE_DEVICES"):
+            monkeypatch.setenv(name, spiked.env[name])
+        job = spiked.write(SPIKY.read_text())
+        arguments = "--steps", 999, "--gates", 300, "--spikes", 209
+        spiked.start(job, "--policy", "checkpoint_every=200", "--", *arguments)
+        pause_at(spiked, 300)
+        drive(spiked, script)
+        assert spiked.client.status()["args"][-2:] == ["--pace", "0"]

@@ -5,8 +5,10 @@ import attrs
 from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import Hired, Load, Loaded, Parked, Rewound
 from tenure.actors.ledger.view import view
-from tenure.supervisor.records.metrics import Curve
+from tenure.supervisor.records.curve import Curve
+from tenure.supervisor.records.metrics import Metrics
 from tenure.tui import panels, slots
+from tenure.tui.closeup import read_window
 
 GIB = 1 << 30
 
@@ -69,3 +71,23 @@ def test_a_curve_of_a_million_steps_has_few_points_and_keeps_its_shape():
     assert 128 <= len(points) <= 256
     assert points[-1][0] == 1_000_000
     assert all(0 <= step - value <= 4096 for step, value in points)
+
+
+def test_a_spike_keeps_its_height_and_its_step_in_a_long_curve(tmp_path):
+    metrics = Metrics(lambda: tmp_path / "metrics.jsonl")
+    for step in range(1, 50_001):
+        metrics.add(step, "train", {"loss": {20_909: 77.0, 30_000: -3.0}.get(step, 1 / step)})
+    metrics.flush()
+    extremes = metrics.curves["loss"].extremes()
+    assert {(20_909, 77.0), (30_000, -3.0)} < set(extremes) and len(extremes) <= 512
+    for first in (1, 2, 20_905, 49_995):
+        window = read_window(tmp_path / "metrics.jsonl", "loss", first, first + 5)
+        assert [step for step, _ in window] == list(range(first, first + 6))
+
+
+def test_a_failure_stays_readable_above_any_number_of_routine_events():
+    cause = "rank 0 failed in step 209 (forward): ValueError: " + "a long story " * 5 + "the end"
+    saves = [{"time": at, "event": "checkpoint", "message": f"saved {at}"} for at in range(1, 41)]
+    status = {"events": saves, "troubles": [{"time": 0, "event": "failure", "message": cause}]}
+    lines = [line.plain[9:] for line in panels.events(status, 78, 3)]
+    assert [" ".join(lines[:2]), *lines[2:]] == [cause, "saved 40"]

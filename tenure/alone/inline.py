@@ -4,9 +4,10 @@ import asyncio
 import bdb
 import contextlib
 import time
-from collections.abc import Iterator
+import uuid
 from typing import Any
 
+import attrs
 import torch
 
 from ..actors.archivist import actor as archivist
@@ -15,17 +16,18 @@ from ..actors.consumer.failure import describe
 from ..actors.consumer.inline import InlineBackend
 from ..actors.coordinator.protocol import Agreed
 from ..actors.data.datasets import Datasets
-from ..actors.errors import Refused, refusal_of
+from ..actors.errors import JobError, Refused
 from ..actors.job import Job, JobSummary
-from ..actors.loop.protocol import Entered
+from ..actors.loop.protocol import Entered, Skipped
 from ..actors.loop.run import Run
 from ..actors.phases import Phase
 from ..actors.schedule import Position
+from ..actors.skips import Skips
 from ..actors.state.parts import Alone, Parts
-from ..actors.template.actor import Threads, import_job
-from ..actors.template.code import Code
+from ..actors.template.actor import Threads
+from ..actors.template.code import importer
 from ..actors.template.protocol import Warned
-from ..scripts.consumer import inline_job
+from ..supervisor.going_back import continued
 from ..supervisor.launch import Launch, identity_of, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.node.checkpoints import Checkpoints
@@ -36,6 +38,7 @@ from ..supervisor.policy.events import (
     Dissolved,
     Event,
     Faulted,
+    PassedOver,
     Progressed,
     RankEntered,
     RankReturned,
@@ -50,8 +53,11 @@ from ..supervisor.records.chronicle import Chronicle
 from ..supervisor.records.console import Console
 from ..supervisor.records.feeding import Feeding, News
 from ..supervisor.records.folder import RunFolder, write_json
+from ..supervisor.records.history import History, Stretch
 from ..supervisor.records.journal import Journal
 from ..supervisor.records.last_status import blank_status
+from ..supervisor.records.provenance import Provenance, record_of
+from .loading import load
 
 _TERM = 1
 
@@ -59,29 +65,11 @@ _TERM = 1
 def run_inline(launch: Launch) -> int:
     with contextlib.closing(Console(inline=True)) as console:
         folder, journal = open_run(launch, console)
-        with _as_refusal(f"importing {launch.code.path}"):
-            job, declared = _load(launch.code)
-        with _as_refusal("building the dataset"):
-            datasets = Datasets(job, journal.warn_once)
+        job, declared, datasets = load(launch.code, journal.warn_once)
         outline = override(declared, launch.overrides | {"ranks": 1, "model_parallel": 1})
         plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
         launch = start_afresh(launch, folder, journal) if launch.fresh else launch
         return _InlineDriver(folder, journal).run(launch, job, datasets, plan)
-
-
-def _load(code: Code) -> tuple[Job, JobSummary]:
-    if code.script:
-        return inline_job(code, code.script)
-    job = import_job(code)
-    return job, JobSummary.of(job)
-
-
-@contextlib.contextmanager
-def _as_refusal(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise Refused(refusal_of(error, doing)) from None
 
 
 async def _archive(message: Task) -> Any:
@@ -94,12 +82,14 @@ class _InlineDriver:
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self._folder, self._journal = folder, journal
         self._snapshots, self._chronicle = Snapshots(), Chronicle(folder, journal)
-        self._feeding = Feeding(journal)
+        self._feeding, self._recorded = Feeding(journal), -1
         self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
 
     def run(self, launch: Launch, job: Job, datasets: Datasets, plan: Plan) -> int:
         folder, identity = self._folder, identity_of(launch, self._folder)
         found = asyncio.run(self._checkpoints.resume(launch, plan, identity))
+        if History.read(folder).rewind:
+            raise JobError("a rewind has yet to be replayed; start the run once without --inline")
         if found is None:
             self._checkpoints.refuse_if_unreadable()
         elif found.completed:
@@ -110,11 +100,17 @@ class _InlineDriver:
         folder.write_record(identity)
         self._checkpoints.set_torn_aside()
         self._chronicle.begin(plan, launch.code.path, JobSummary.of(job))
-        self._machine = RunMachine(Version("inline", 1, plan), found, Options(restarts=False))
+        self._checkpoints.begin(plan.outline.policy)
+        self._history = continued(History.read(folder), launch, found)
+        skips = self._checkpoints.skips = self._history.skips or Skips()
+        self._tag, self._code = uuid.uuid4().hex, launch.code
+        options = Options(restarts=False, skips=skips)
+        self._machine = RunMachine(Version(self._tag, 1, plan), found, options)
         self._began_s = time.monotonic()
         self._handle(Ticked())
         current, position = self._snapshots.current, self._snapshots.position
-        assignment = plan.assignment(folder.path, identity["id"], "inline", position)
+        assignment = plan.assignment(folder.path, identity["id"], self._tag, position)
+        assignment = attrs.evolve(assignment, skips=skips)
         saved = Parts(current.memories, current.count, Alone()) if current else None
         self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
         ahead = plan.outline.batch_size * (2 if plan.lanes else 1)
@@ -143,31 +139,47 @@ class _InlineDriver:
                 self._journal.warn_once(text)
             case _ if isinstance(news, News):
                 self._feeding.hear(news)
+            case Skipped():
+                self._handle(PassedOver(_TERM, news))
             case Entered():
-                self._chronicle.throughput.on_start(time.monotonic())
+                self._chronicle.on_entered()
                 self._handle(RankEntered(_TERM, 0, news))
                 if self._plan.schedule.is_final(self._backend.position):
                     self._at_boundary(self._backend.position)
             case Agreed(position, evaluation):
+                self._note_history()
                 self._chronicle.on_agreed(news)
-                self._checkpoints.bookmarks.add(news.bookmarks)
+                self._checkpoints.on_agreed(news)
                 self._checkpoints.bookmarks.forget_before(position.cursor)
                 self._chronicle.metrics.flush()
                 self._chronicle.show(self._plan.schedule, position.step)
                 self._handle(Progressed(_TERM, position, evaluation))
                 self._at_boundary(position)
 
+    def _note_history(self) -> None:
+        if self._recorded != len(importer.sources):
+            self._recorded, plan = len(importer.sources), self._plan
+            code = attrs.evolve(self._code, sources=importer.sources)
+            record = record_of(code, 1, plan.outline, plan.cuda)
+            Provenance(self._folder).write(self._tag, record, code, {})
+            start = self._backend.assignment.position
+            self._history.note(
+                self._folder, Stretch(*start.order, self._tag, plan.microbatch, 1, 1)
+            )
+
     def _at_boundary(self, position: Position) -> None:
         """Nothing restarts here, so a snapshot is taken only if it is to be written."""
-        schedule, every = self._plan.schedule, self._plan.outline.policy.checkpoint_every
-        is_due = (every and position.step % every == 0) or schedule.is_last(position)
+        schedule, step = self._plan.schedule, position.step
+        is_best = self._checkpoints.is_best(step, self._chronicle.metrics.at(step))
+        is_due = self._plan.outline.policy._is_checkpointed(step) or schedule.is_last(position)
+        is_due |= is_best
         is_late = time.monotonic() - self._began_s > self._machine.checkpoint_due_s
         if (is_due or is_late) and not schedule.evaluation_due(position):
             buffer = self._snapshots.take_spare()
             self._backend.write_snapshot(buffer.memory)
             whole = Snapshot({0: buffer}, position, self._plan.facts(), self._backend.parts)
             self._snapshots.adopt(whole)
-            self._handle(SnapshotTaken(_TERM, position))
+            self._handle(SnapshotTaken(_TERM, position, is_best))
             self._handle(Ticked())
 
     def _handle(self, event: Event, later_s: float = 0.0) -> None:
@@ -180,7 +192,8 @@ class _InlineDriver:
                 case Dissolve():
                     self._handle(Dissolved(_TERM))
                 case Save():
-                    self._handle(asyncio.run(self._checkpoints.save(command)))
+                    logged = self._chronicle.metrics.at(self._snapshots.position.step)
+                    self._handle(asyncio.run(self._checkpoints.save(command, logged)))
 
     def _finish(self, launch: Launch) -> int:
         view, step = self._machine.view(), self._machine.step

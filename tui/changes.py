@@ -1,0 +1,30 @@
+"""What a replacement would change: the files on disk, against the record of the running code."""
+
+import difflib
+import os
+from pathlib import Path
+
+from rich.text import Text
+
+from ..actors.errors import JobError
+from ..supervisor.records.folder import RunFolder
+from ..supervisor.records.provenance import Provenance
+from .text import ACCENT, BAD, FAINT, GOOD, plain
+
+_MOST_LINES = 400
+_STYLES = {"+": GOOD, "-": BAD, "@": FAINT}
+
+
+def changes(folder: Path, tag: str) -> Text:
+    provenance, lines = Provenance(RunFolder(folder)), []
+    try:
+        code = provenance.code(provenance.read(tag))
+    except JobError as error:
+        return plain(f"The changes are not known: {error}", FAINT)
+    for source in code.sources.values():
+        now = Path(source.path).read_bytes() if os.path.isfile(source.path) else b""
+        texts = (text.decode("utf-8-sig", "replace").splitlines() for text in (source.text, now))
+        if diff := list(difflib.unified_diff(*texts, n=1, lineterm=""))[2:]:  # type: ignore[arg-type]
+            lines.append(plain(os.path.relpath(source.path, os.path.dirname(code.path)), f"bold {ACCENT}"))
+            lines += (plain(each, _STYLES.get(each[:1], "")) for each in diff)
+    return Text("\n").join(lines[:_MOST_LINES] or [plain("No source file has changed.", FAINT)])

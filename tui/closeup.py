@@ -1,0 +1,166 @@
+"""One curve on the whole screen, with a cursor. Zooming reads `metrics.jsonl`, down to each step."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from ..supervisor.client import Client
+from ..supervisor.records.console import number
+from ..supervisor.records.curve import Curve
+from ..supervisor.records.folder import RunFolder
+from ..supervisor.records.metrics import rows_between
+from .curves import legend, logged_curves
+from .past import Rewind, Samples
+from .plot import GUTTER, Plot, Points, Series
+from .text import FAINT, WARN, line, plain
+from .widgets import Lines, entitle
+
+_LEAST_STEPS = 8
+
+
+def read_window(metrics: Path, name: str, first: int, last: int) -> Points:
+    curve = Curve()
+    for row in rows_between(metrics, first, last):
+        if (value := row.logged.get(name)) is not None:
+            curve.add(row.place[0], value)
+    return curve.extremes()
+
+
+class CloseUp(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "move(-1)", "move", key_display="←→"),
+        Binding("right", "move(1)", show=False),
+        Binding("shift+left,pageup", "move(-10)", show=False),
+        Binding("shift+right,pagedown", "move(10)", show=False),
+        Binding("m", "peak", "peak"),
+        Binding("plus,equals_sign", "zoom(0.25)", "zoom", key_display="+/-"),
+        Binding("minus", "zoom(4)", show=False),
+        Binding("l", "log", "log"),
+        Binding("g", "next_curve", "next"),
+        Binding("enter", "samples", "samples"),
+        Binding("w", "rewind", "rewind"),
+        Binding("escape,f,q", "app.pop_screen", "back"),
+    ]
+
+    def __init__(
+        self, client: Client, history: Callable[[], Mapping[str, Any]], first: int, is_log: bool, readonly: bool
+    ) -> None:
+        super().__init__()
+        self.cursor: int | None = None
+        self._client, self._history, self._readonly = client, history, readonly
+        self._first, self._is_log = first, is_log
+        self._curve = ""
+        self._window: tuple[int, int] | None = None
+        self._points: Points = ()
+        self._whole: Points = ()
+
+    def compose(self) -> ComposeResult:
+        yield Plot()
+        yield Lines(self._read_off, "readout")
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self._load()
+        self.set_interval(2, self._load)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return not (action == "rewind" and self._readonly)
+
+    def action_move(self, columns: int) -> None:
+        """To the highest point of another column, so that no spike can be stepped over."""
+        if self.cursor is None or not self._points:
+            return
+        first, last = self._window or (self._points[0][0], self._points[-1][0])
+        width = (last - first) / max(self.size.width - GUTTER, 1)
+        for _ in range(abs(columns)):
+            here, way = self.cursor, 1 if columns > 0 else -1
+            beyond = [point for point in self._points if (point[0] - here) * way > 0][::way]
+            if not beyond:
+                self._pan(way)
+                break
+            near = (point for point in beyond if abs(point[0] - beyond[0][0]) <= width)
+            self.cursor = int(max(near, key=lambda point: point[1])[0])
+        self._show()
+
+    def action_peak(self) -> None:
+        """The point that stands highest above all before it, since a loss begins at its highest."""
+        lows = itertools.accumulate((value for _, value in self._points), min)
+        rises = [(value - low, value, step) for (step, value), low in zip(self._points, lows, strict=True)]
+        if rises:
+            self.cursor = int(max(rises)[2])
+            self._show()
+
+    def action_zoom(self, factor: float) -> None:
+        if self.cursor is None or not self._whole:
+            return
+        start, end = int(self._whole[0][0]), int(self._whole[-1][0])
+        first, last = self._window or (start, end)
+        steps = max(round((last - first) * factor), _LEAST_STEPS)
+        first = max(min(self.cursor - steps // 2, end - steps), start)
+        self._window = None if steps >= end - start else (first, first + steps)
+        self._load()
+
+    def action_log(self) -> None:
+        self._is_log = not self._is_log
+        self._show()
+
+    def action_next_curve(self) -> None:
+        self._first += 1
+        self._load()
+
+    def action_samples(self) -> None:
+        if self.cursor:
+            self.app.push_screen(Samples(self._client, self.cursor))
+
+    def action_rewind(self) -> None:
+        if self.cursor:
+            self.app.push_screen(Rewind(self._client, self.cursor))
+
+    def _pan(self, way: int) -> None:
+        if self._window and self._whole:
+            first, last = self._window
+            room = int(self._whole[-1][0]) - last if way > 0 else first - int(self._whole[0][0])
+            shift = way * max(min((last - first) // 2, room), 0)
+            self._window = first + shift, last + shift
+            self._load()
+
+    @work(exclusive=True)
+    async def _load(self) -> None:
+        if not (curves := list(logged_curves(self._history()).items())):
+            return self._show()
+        self._curve, self._whole = curves[self._first % len(curves)]
+        points = self._whole
+        if self._window:
+            metrics = RunFolder(self._client.dir).metrics
+            points = await asyncio.to_thread(read_window, metrics, self._curve, *self._window)
+        self._points = points
+        if points and self.cursor is None:
+            self.action_peak()
+        elif points and not points[0][0] <= (self.cursor or 0) <= points[-1][0]:
+            self.cursor = int(min(points, key=lambda point: abs(point[0] - (self.cursor or 0)))[0])
+        self._show()
+
+    def _show(self) -> None:
+        plot, history = self.query_one(Plot), self._history()
+        window = "  steps {:,} to {:,}".format(*self._window) if self._window else ""
+        entitle(plot, line(plain(self._curve[:40]), (window + "  log" * self._is_log, FAINT), legend(history)))
+        plot.show(Series(self._points, history.get("marks", ()), is_log=self._is_log, cursor=self.cursor))
+        self.query_one(Lines).redraw()
+
+    def _read_off(self, width: int, rows: int) -> list[Text]:
+        if self.cursor is None:
+            return [line(("Nothing has been logged yet.", FAINT))]
+        found = rows_between(RunFolder(self._client.dir).metrics, self.cursor, self.cursor)
+        logged = {name: value for row in found for name, value in row.logged.items()}
+        names = sorted(logged, key=lambda name: name != self._curve)
+        values = (line(plain(f"  {name} ", FAINT), number(logged[name])) for name in names)
+        return [line((f"step {self.cursor:,}", f"bold {WARN}"), *values)]
