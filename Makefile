@@ -20,7 +20,7 @@ $(SEAWEED): | $(READY)
 test: $(READY) $(SEAWEED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not slurm"
 
-test-slow: $(READY)
+test-slow: $(READY) $(SEAWEED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-fast: $(READY)

@@ -8,12 +8,13 @@ import attrs
 
 from ..actors.data.lengths import Lengths
 from ..actors.errors import JobError
-from ..actors.job import JobSummary, sample_attempts
+from ..actors.job import sample_attempts
 from ..actors.ledger.lanes import LaneRules
 from ..actors.ledger.machine import Rules
 from ..actors.loop.protocol import Assignment
 from ..actors.schedule import FAR, TRAINING, Portion, Position, Schedule, share
 from ..actors.slots import memory
+from ..actors.summary import JobSummary
 
 MOST_WORKERS = 1024
 _AHEAD_BATCHES = 4

@@ -13,11 +13,12 @@ import attrs
 
 from tenure.actors.data.lengths import Lengths
 from tenure.actors.errors import Kind, Refusal
-from tenure.actors.job import JobSummary, Policy
+from tenure.actors.job import Policy
 from tenure.actors.loop.protocol import Entered
 from tenure.actors.phases import Clock, Phase
 from tenure.actors.schedule import Position
 from tenure.actors.state.restoration import Restoration
+from tenure.actors.summary import JobSummary
 from tenure.supervisor.plan import make_plan
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
@@ -72,7 +73,7 @@ class Crew:
         self.term, self.tag = order.term, order.version.tag
         self.schedule = order.version.plan.schedule
         self.ranks = range(order.version.plan.ranks)
-        self.position, self.snapshot = start or Position(), start
+        self.position, self.snapshot, self.until = start or Position(), start, order.until
         self.is_halting = order.halt_on_entry
         self.is_snapshot_wanted = start is None
         self.is_dissolved = False
@@ -86,7 +87,7 @@ class Crew:
         idle = self.stuck | {slow}
         moves = [partial(self._enter, rank) for rank in sorted(self.setting_up - idle)]
         able = sorted(self.looping - idle)
-        is_leaving = self.is_halting or self.schedule.is_final(self.position)
+        is_leaving = self.is_halting or self._has_arrived or self.schedule.is_final(self.position)
         at_horizon = self.schedule.horizon(self.position) == self.position.step
         is_wanted = self.is_snapshot_wanted or is_leaving or at_horizon or self.position.evaluated
         if 0 in able and is_wanted and self.snapshot != self.position:
@@ -97,6 +98,10 @@ class Crew:
         elif len(able) == len(self.ranks):
             moves.append(self._progress)
         return moves
+
+    @property
+    def _has_arrived(self):
+        return self.until and self.schedule.has_reached(self.position, self.until)
 
     def fail(self, rank, kind):
         """Kills a rank that is still there."""
@@ -139,7 +144,7 @@ class Crew:
 
     def _leave(self, rank):
         self.looping.remove(rank)
-        if self.schedule.is_final(self.position):
+        if self.schedule.is_final(self.position) and not self.until:
             self.news[rank].append(e.RankReturned(self.term, rank, {}))
         else:
             self.news[rank].append(e.RankHalted(self.term, rank))
@@ -231,6 +236,9 @@ class World:
             self.hanging[len(self.requests) + 1] = hangs_in
         return self.ask(e.ReplaceAsked, e.Wish())
 
+    def rewind(self, step):
+        return self.ask(e.RewindAsked, e.Rewind(step))
+
     def stop(self):
         self.was_stopped = True
         self.tell(e.StopAsked())
@@ -286,6 +294,9 @@ class World:
                 pass
             case c.Import() | c.AskHalt() | c.AskSnapshot() | c.Look() | c.Admit():
                 self.errands.append(command)
+            case c.GoBack():
+                assert self.term is None, "the run goes back while consumers run"
+                self.errands.append(command)
             case c.Inform(request):
                 assert request in self.unanswered
             case c.Answer(request, result):
@@ -309,6 +320,10 @@ class World:
                 self.tell(crew.sight() if crew else e.Sighted(term, []))
             case c.Import(request, number):
                 self.tell(e.Staged(request, e.Version(_tag(request), number, self.plan)))
+            case c.GoBack() if self.is_disk_full:
+                self.tell(e.RewindRefused(Refusal("the present state would be lost")))
+            case c.GoBack():
+                self._go_back(errand)
             case c.Admit() if self.hosts.joining:
                 self._change_hosts(e.HostsChanged())
             case (c.Save(number, _, None), _) if self.is_disk_full:
@@ -317,6 +332,16 @@ class World:
                 self.on_disk.add(snapshot)
                 step = snapshot.position.step
                 self.tell(e.Saved(number, to or f"step-{step}.pt", step))
+
+    def _go_back(self, order):
+        step = order.rewind.step
+        self.on_disk |= {self.durable} - {None}
+        earlier = [each for each in self.on_disk if each.position.step <= step]
+        base = max(earlier, key=lambda each: each.position.order, default=None)
+        self.current = self.durable = base
+        self._least_steps = dict.fromkeys(self._least_steps, 0)
+        leg = e.Leg(e.Version(self.kept[-1], 1, self.plan), Position(step, evaluated=True))
+        self.tell(e.WentBack(base and base.position, (leg,), order.skips))
 
     def _hear(self, news):
         event = news.popleft()
@@ -365,6 +390,8 @@ class World:
             case e.CheckpointAsked(request) if not is_refused:
                 assert result["step"] >= self._least_steps[request]
                 assert result["step"] in {snapshot.position.step for snapshot in self.on_disk}
+            case e.RewindAsked(_, rewind) if not is_refused:
+                assert (self.durable.position.step if self.durable else 0) == rewind.step
             case e.PauseAsked() if not is_refused:
                 assert self.term is None, "consumers still run"
 

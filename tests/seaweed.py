@@ -13,7 +13,9 @@ from cluster import reserved_port
 from harness import ROOT, wait_for
 
 KEY, SECRET = "made-up-key", "made-up-secret"
-_PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+_PORTS = [
+    f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+]
 
 
 class Seaweed(contextlib.ExitStack):
@@ -24,7 +26,11 @@ class Seaweed(contextlib.ExitStack):
             pytest.skip("needs SeaweedFS, which `make test` installs if it finds micromamba")
         path.mkdir()
         credentials = [{"accessKey": KEY, "secretKey": SECRET}]
-        user = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "List", "Write"]}
+        user = {
+            "name": "test",
+            "credentials": credentials,
+            "actions": ["Admin", "Read", "List", "Write"],
+        }
         (path / "s3.json").write_text(json.dumps({"identities": [user]}))
         ports = {name: self.enter_context(reserved_port()) for name in _PORTS}
         self._command = [

@@ -7,8 +7,8 @@ import torch
 import tenure
 from harness import Lab, wait_for
 from tenure.actors.data.datasets import Datasets
-from tenure.actors.job import JobSummary
 from tenure.actors.slots import memory
+from tenure.actors.summary import JobSummary
 from tenure.supervisor.plan import make_plan, size_slots
 
 

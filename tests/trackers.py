@@ -23,7 +23,9 @@ def from_tensorboard(lab, name):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     board = EventAccumulator(str(lab.dir / "tensorboard"), {"scalars": 0}).Reload()
-    return [(e.step, e.value) for e in board.Scalars(name)] if name in board.Tags()["scalars"] else []
+    return (
+        [(e.step, e.value) for e in board.Scalars(name)] if name in board.Tags()["scalars"] else []
+    )
 
 
 def from_mlflow(lab, name):

@@ -23,8 +23,10 @@ def changes(folder: Path, tag: str) -> Text:
         return plain(f"The changes are not known: {error}", FAINT)
     for source in code.sources.values():
         now = Path(source.path).read_bytes() if os.path.isfile(source.path) else b""
-        texts = (text.decode("utf-8-sig", "replace").splitlines() for text in (source.text, now))
-        if diff := list(difflib.unified_diff(*texts, n=1, lineterm=""))[2:]:  # type: ignore[arg-type]
-            lines.append(plain(os.path.relpath(source.path, os.path.dirname(code.path)), f"bold {ACCENT}"))
+        was, new = (text.decode("utf-8-sig", "replace").splitlines() for text in (source.text, now))
+        if diff := list(difflib.unified_diff(was, new, n=1, lineterm=""))[2:]:
+            lines.append(
+                plain(os.path.relpath(source.path, os.path.dirname(code.path)), f"bold {ACCENT}")
+            )
             lines += (plain(each, _STYLES.get(each[:1], "")) for each in diff)
     return Text("\n").join(lines[:_MOST_LINES] or [plain("No source file has changed.", FAINT)])

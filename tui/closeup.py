@@ -1,4 +1,4 @@
-"""One curve on the whole screen, with a cursor. Zooming reads `metrics.jsonl`, down to each step."""
+"""One curve on the whole screen, with a cursor. Zooming reads `metrics.jsonl`, step by step."""
 
 import asyncio
 import itertools
@@ -52,7 +52,12 @@ class CloseUp(Screen[None]):
     ]
 
     def __init__(
-        self, client: Client, history: Callable[[], Mapping[str, Any]], first: int, is_log: bool, readonly: bool
+        self,
+        client: Client,
+        history: Callable[[], Mapping[str, Any]],
+        first: int,
+        is_log: bool,
+        readonly: bool,
     ) -> None:
         super().__init__()
         self.cursor: int | None = None
@@ -94,7 +99,10 @@ class CloseUp(Screen[None]):
     def action_peak(self) -> None:
         """The point that stands highest above all before it, since a loss begins at its highest."""
         lows = itertools.accumulate((value for _, value in self._points), min)
-        rises = [(value - low, value, step) for (step, value), low in zip(self._points, lows, strict=True)]
+        rises = [
+            (value - low, value, step)
+            for (step, value), low in zip(self._points, lows, strict=True)
+        ]
         if rises:
             self.cursor = int(max(rises)[2])
             self._show()
@@ -152,8 +160,15 @@ class CloseUp(Screen[None]):
     def _show(self) -> None:
         plot, history = self.query_one(Plot), self._history()
         window = "  steps {:,} to {:,}".format(*self._window) if self._window else ""
-        entitle(plot, line(plain(self._curve[:40]), (window + "  log" * self._is_log, FAINT), legend(history)))
-        plot.show(Series(self._points, history.get("marks", ()), is_log=self._is_log, cursor=self.cursor))
+        entitle(
+            plot,
+            line(
+                plain(self._curve[:40]), (window + "  log" * self._is_log, FAINT), legend(history)
+            ),
+        )
+        plot.show(
+            Series(self._points, history.get("marks", ()), is_log=self._is_log, cursor=self.cursor)
+        )
         self.query_one(Lines).redraw()
 
     def _read_off(self, width: int, rows: int) -> list[Text]:

@@ -196,7 +196,10 @@ def events(status: Status, width: int, rows: int) -> list[Text]:
         if at and len(wrapped) > room:
             break
         heads = [_clock(event), *[" " * 9] * room]
-        lines[:0] = [line((head, FAINT), (text, BAD)) for head, text in zip(heads, wrapped[:room], strict=False)]
+        lines[:0] = [
+            line((head, FAINT), (text, BAD))
+            for head, text in zip(heads, wrapped[:room], strict=False)
+        ]
     times = {(event["time"], event["event"]) for event in troubles}
     routine = [event for event in status["events"] if (event["time"], event["event"]) not in times]
     for event in routine[max(len(routine) - rows + len(lines), 0) :]:

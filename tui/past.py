@@ -1,4 +1,4 @@
-"""The dialogs for a past step. Each runs the command of its name, which works for an ended run too."""
+"""The dialogs for a past step. Each runs the command of its name, which suits an ended run too."""
 
 import asyncio
 import subprocess
@@ -42,13 +42,17 @@ class Samples(Dialog):
 
     def compose(self) -> ComposeResult:
         with self.frame(f"The samples of step {self._step:,}", "esc closes", "full"):
-            yield Static(plain(f"tenure samples {self._step} --save FILE writes the batch.\n", FAINT))
+            yield Static(
+                plain(f"tenure samples {self._step} --save FILE writes the batch.\n", FAINT)
+            )
             with VerticalScroll():
                 yield Static(plain("importing the job…", FAINT), id="result")
 
     @work
     async def on_mount(self) -> None:
-        self.query_one("#result", Static).update(await _command(self._client, "samples", str(self._step)))
+        self.query_one("#result", Static).update(
+            await _command(self._client, "samples", str(self._step))
+        )
 
 
 class Rewind(Dialog):
@@ -58,8 +62,13 @@ class Rewind(Dialog):
 
     def compose(self) -> ComposeResult:
         with self.frame("Rewind the run?", "enter rewinds · esc closes", "wide"):
-            yield Static(plain("Later checkpoints and metrics are set aside, and not deleted.", FAINT))
-            fields = ("to the end of", self._step - 1, r"[0-9]*"), ("then skip", self._step, r"[0-9 -]*")
+            yield Static(
+                plain("Later checkpoints and metrics are set aside, and not deleted.", FAINT)
+            )
+            fields = (
+                ("to the end of", self._step - 1, r"[0-9]*"),
+                ("then skip", self._step, r"[0-9 -]*"),
+            )
             for label, value, allowed in fields:
                 with Horizontal(classes="field"):
                     yield Label(label)
@@ -77,6 +86,10 @@ class Rewind(Dialog):
         event.button.disabled, result = True, self.query_one("#result", Static)
         step, skips = (field.value for field in self.query(Input))
         result.update(plain("rewinding…", FAINT))
-        result.update(await _command(self._client, "rewind", step, *(f"--skip={each}" for each in skips.split())))
+        result.update(
+            await _command(
+                self._client, "rewind", step, *(f"--skip={each}" for each in skips.split())
+            )
+        )
         event.button.disabled = False
         self.query_one("#outcome").scroll_end(animate=False)

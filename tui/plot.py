@@ -12,7 +12,12 @@ from textual_hires_canvas import Canvas, HiResMode
 from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN
 
 GUTTER = 7
-MARKS = {"restart": ("✕", BAD), "replacement": ("▲", GOOD), "rewind": ("◀", OTHER), "skip": ("↷", WARN)}
+MARKS = {
+    "restart": ("✕", BAD),
+    "replacement": ("▲", GOOD),
+    "rewind": ("◀", OTHER),
+    "skip": ("↷", WARN),
+}
 
 Points = Sequence[Sequence[float]]
 
@@ -32,7 +37,9 @@ def _short(value: float) -> str:
         if 1e3 * scale > abs(value) >= 10 * scale or (unit == "M" and 1e7 > abs(value) >= scale):
             return f"{value / scale:.3g}{unit}"
     return next(
-        text for digits in (4, 3, 2, 1) if len(text := f"{value:.{digits}g}") < GUTTER or digits == 1
+        text
+        for digits in (4, 3, 2, 1)
+        if len(text := f"{value:.{digits}g}") < GUTTER or digits == 1
     )
 
 
@@ -88,16 +95,22 @@ class Plot(Canvas):
         for step, value in (point for point in points if point[0] == series.cursor):
             self.set_pixel(int(across(step)), int(down(value)), "●", WARN)
 
-    def _draw_axes(self, rows: int, values: tuple[float, float], steps: tuple[float, float]) -> None:
+    def _draw_axes(
+        self, rows: int, values: tuple[float, float], steps: tuple[float, float]
+    ) -> None:
         (low, high), (width, height) = values, self.size
         ticks = max(min(rows // 3, 6), 1)
         for row in {round(at * (rows - 1) / ticks) for at in range(ticks + 1)}:
             level = high - (high - low) * row / max(rows - 1, 1)
-            self._label(0, row, _short(10**level if self._shown.is_log else level).rjust(GUTTER - 1))
+            self._label(
+                0, row, _short(10**level if self._shown.is_log else level).rjust(GUTTER - 1)
+            )
         ticks = max(min((width - GUTTER) // 24, int(steps[1] - steps[0])), 1)
         for at in range(ticks + 1) if rows < height else ():
             step = round(steps[0] + (steps[1] - steps[0]) * at / ticks)
-            x = GUTTER + int((step - steps[0]) / (steps[1] - steps[0] or 1) * (width - GUTTER - 0.5))
+            x = GUTTER + int(
+                (step - steps[0]) / (steps[1] - steps[0] or 1) * (width - GUTTER - 0.5)
+            )
             self._label(min(x, width - len(f"{step:,}")), rows, f"{step:,}")
 
     def _label(self, x: int, y: int, text: str) -> None:

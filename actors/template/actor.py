@@ -17,12 +17,13 @@ from ..data.digest import digest
 from ..data.generators import get_state, global_generators, noting_unseeded
 from ..data.seeds import derive, seed_generators
 from ..errors import Refusal, refusal_of
-from ..job import Job, JobSummary
+from ..job import Job
 from ..origin import INSTALLED
 from ..runtime.birth import import_for_good
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import open_descriptors
 from ..runtime.template import Template
+from ..summary import JobSummary
 from .code import Code, importer
 from .files import Reads, open_files
 from .forkability import examine

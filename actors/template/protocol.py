@@ -2,9 +2,9 @@
 
 import attrs
 
-from ..job import JobSummary
 from ..runtime.child import Blueprint
 from ..runtime.template import Fork
+from ..summary import JobSummary
 from .code import Source
 from .script import Libraries, Script
 

@@ -7,10 +7,11 @@ import attrs
 
 from ...actors.data.lengths import Lengths
 from ...actors.errors import JobError, Refusal, Refused
-from ...actors.job import JobSummary, Policy, whole
+from ...actors.job import Policy, whole
 from ...actors.loader.protocol import WORKER
 from ...actors.loop.protocol import RowKey
 from ...actors.schedule import TRAINING
+from ...actors.summary import JobSummary
 from ...actors.template.code import Code
 from ...actors.template.script import Libraries
 from ..launch import NO_MICROBATCH, parse_job, parse_policy

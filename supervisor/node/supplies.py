@@ -1,9 +1,9 @@
 """A host's present supply, and swapping it when the data's code or the host's portion changes."""
 
 from ...actors.consumer.protocol import Metered
-from ...actors.job import JobSummary
 from ...actors.runtime.child import Child
 from ...actors.schedule import Position
+from ...actors.summary import JobSummary
 from ..plan import Plan, default_workers
 from ..policy.hiring import Hiring
 from ..policy.timeouts import Timeouts

@@ -6,8 +6,8 @@ from collections import deque
 from typing import Any
 
 from ...actors.coordinator.protocol import Agreed, means
-from ...actors.job import JobSummary
 from ...actors.schedule import Schedule
+from ...actors.summary import JobSummary
 from ..plan import Plan
 from ..policy.commands import Log, Print, Say
 from ..policy.failure import Failure

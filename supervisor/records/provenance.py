@@ -17,7 +17,7 @@ import attrs
 import cattrs
 
 from ...actors.errors import JobError
-from ...actors.job import JobSummary
+from ...actors.summary import JobSummary
 from ...actors.template.code import Code, Source
 from .folder import RunFolder, read_json, write_json
 

@@ -17,13 +17,14 @@ from ..actors.consumer.inline import InlineBackend
 from ..actors.coordinator.protocol import Agreed
 from ..actors.data.datasets import Datasets
 from ..actors.errors import JobError, Refused
-from ..actors.job import Job, JobSummary
+from ..actors.job import Job
 from ..actors.loop.protocol import Entered, Skipped
 from ..actors.loop.run import Run
 from ..actors.phases import Phase
 from ..actors.schedule import Position
 from ..actors.skips import Skips
 from ..actors.state.parts import Alone, Parts
+from ..actors.summary import JobSummary
 from ..actors.template.actor import Threads
 from ..actors.template.code import importer
 from ..actors.template.protocol import Warned

@@ -9,7 +9,8 @@ import attrs
 
 from ..actors.data.datasets import Datasets
 from ..actors.errors import Refused, refusal_of
-from ..actors.job import Job, JobSummary
+from ..actors.job import Job
+from ..actors.summary import JobSummary
 from ..actors.template.actor import import_job
 from ..actors.template.code import Code
 from ..actors.template.script import Script

@@ -7,8 +7,9 @@ import attrs
 
 from ..actors.consumer.actor import Consumer
 from ..actors.errors import JobError
-from ..actors.job import Job, JobSummary
+from ..actors.job import Job
 from ..actors.loop.run import Run
+from ..actors.summary import JobSummary
 from ..actors.template.code import Code
 from ..actors.template.script import Script, Survey
 from . import hooks

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
-from ..actors.job import Job, JobSummary
+from ..actors.job import Job
 from ..actors.loaders import is_loader, is_stream, unpack_loader
 from ..actors.loop.lone import offer_group
+from ..actors.summary import JobSummary
 from ..actors.template.code import Code
 from ..actors.template.script import Script, Survey
 from . import reading

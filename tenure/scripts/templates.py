@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import attrs
 
 from ..actors.errors import Refusal, refusal_of
-from ..actors.job import Job, JobSummary
+from ..actors.job import Job
 from ..actors.origin import INSTALLED
 from ..actors.runtime.birth import flush_output, import_for_good
 from ..actors.runtime.descriptors import open_descriptors
 from ..actors.runtime.template import Template
+from ..actors.summary import JobSummary
 from ..actors.template.actor import Preloading, installed_parts, on_one_thread
 from ..actors.template.code import Code, importer
 from ..actors.template.files import Reads, open_files

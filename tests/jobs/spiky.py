@@ -71,6 +71,8 @@ def train(run):
             step.backward(loss + 1e4 * (step.number in options.spikes))
             run.log(loss=loss + 1e4 * (step.number in options.spikes), total=x.sum())
             seen += index.tolist()
+        if "sharded" in options.kind and not step.indices:
+            seen = []  # A rank that has no samples has run a borrowed one.
         assert step.indices == [index % 100 for index in seen]
         faults.note(f"seen-{run.rank}", step.number, *seen)
         optimizer.step()

@@ -3,8 +3,8 @@
 import pytest
 
 import tenure
-from tenure.actors.job import JobSummary
 from tenure.actors.phases import Phase
+from tenure.actors.summary import JobSummary
 from tenure.supervisor.plan import check_outline
 from tenure.supervisor.policy.failure import hung_rank
 

@@ -14,7 +14,7 @@ from torch.utils.data import (
 import tenure
 from tenure.actors.data.datasets import EMPTY, Datasets
 from tenure.actors.data.lane import END
-from tenure.actors.job import JobSummary
+from tenure.actors.summary import JobSummary
 
 NUMBERS = list(range(10))
 

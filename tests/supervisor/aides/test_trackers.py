@@ -33,7 +33,9 @@ def test_each_step_arrives_once_across_kills_a_replacement_and_a_resume(tmp_path
         (lab.path / "armed").touch()
         lab.start(*start)
         reach_gate(lab, 9)
-        wait_for(lambda: (lab.dir / "tensorboard").exists() and trackers.from_tensorboard(lab, "loss"))
+        wait_for(
+            lambda: (lab.dir / "tensorboard").exists() and trackers.from_tensorboard(lab, "loss")
+        )
         for name, number in (("tensorboard", signal.SIGSTOP), ("wandb", signal.SIGKILL)):
             os.kill(helper(lab, name), number)
         pause_at(lab, 9)
@@ -92,7 +94,8 @@ def test_mlflow_gets_no_metric_twice_after_a_death_between_two_calls(tmp_path, m
         monkeypatch.setattr(dying, "_note", lambda mark: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dying.send(rows[:4], Mark(0, 4, 1))
-        assert (sink := Sink(folder)).mark == Mark()
+        sink = Sink(folder)
+        assert sink.mark == Mark()
         sink.send(rows[:2], Mark(0, 2, 1))
         sink.send(rows[2:], Mark(0, 6, 1))
         assert trackers.from_mlflow(lab, "loss") == [(step, step) for step in range(1, 7)]

@@ -55,7 +55,10 @@ def test_a_mirror_follows_a_rewind_passes_over_a_torn_copy_and_keeps_other_runs(
         lab.tenure("start", *start)
         lab.tenure("rewind", 9, "--skip", "10-11")
         lab.tenure("start", *start[:5], "--steps", 18, *start[5:])
-        names = [sorted(path.name[-2:] for path in (mirror / each).iterdir()) for each in ("checkpoints", "rewound-1/checkpoints")]
+        names = [
+            sorted(path.name[-2:] for path in (mirror / each).iterdir())
+            for each in ("checkpoints", "rewound-1/checkpoints")
+        ]
         assert names == [["10", "15", "18"], ["15", "20", "24"]]
         next((mirror / "checkpoints" / "step-000000018").glob("*.distcp")).write_bytes(b"torn")
         shutil.rmtree(lab.dir)
@@ -63,7 +66,9 @@ def test_a_mirror_follows_a_rewind_passes_over_a_torn_copy_and_keeps_other_runs(
         assert same_bits(state(lab), reference("--ranks 2", "--kind sharded --pass-over 10 11")[0])
 
         other.tenure("start", SPIKY, "--steps", 1)
-        assert "holds another run" in other.tenure("start", SPIKY, "--mirror", mirror, expect=2).stdout
+        assert (
+            "holds another run" in other.tenure("start", SPIKY, "--mirror", mirror, expect=2).stdout
+        )
         other.tenure("start", SPIKY, "--mirror", mirror, "--fresh")
         assert len(list(mirror.glob("earlier-*/checkpoints/step-*/.metadata"))) == 3
         assert sorted(path.suffix for path in (mirror / "checkpoints").iterdir()) == [".pt"] * 3

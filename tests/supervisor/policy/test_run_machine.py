@@ -50,6 +50,11 @@ class Run(RuleBasedStateMachine):
         self.world.ask(e.CheckpointAsked, to)
         self.world.proceed(seed)
 
+    @rule(seed=SEEDS, back=st.integers(-1, 4))
+    def rewind(self, back, seed):
+        self.world.rewind(max(self.world.machine.step - back, 0))
+        self.world.proceed(seed)
+
     @rule(seed=SEEDS, hangs_in=st.sampled_from([None, None, "import", "set-up"]))
     def replace(self, hangs_in, seed):
         self.world.replace(hangs_in)
