@@ -144,13 +144,13 @@ class Overview(Screen[None]):
         if count:
             entitle(panel, hosts.title(self.status))
             rows = min(count, 8 if self.has_class("-tall") else 3)
-            panel.styles.height = rows + panel.styles.gutter.height
+            panel.styles.height = rows
 
     def _fit_slots(self) -> None:
         panel = self.query_one("#slots")
         wanted = -(-(self.status.get("slots", {}).get("total", 0) + 3) // max(panel.size.width, 1))
         rows = min(wanted, 3 if self.has_class("-tall") else 1) + 1 + bool(self.status.get("lanes"))
-        panel.styles.height = rows + panel.styles.gutter.height
+        panel.styles.height = rows
 
     def _draw_hosts(self, width: int, rows: int) -> list[Text]:
         return hosts.lines(self.status["hosts"], width, rows) if self.status.get("hosts") else []

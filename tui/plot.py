@@ -100,7 +100,8 @@ class Plot(Canvas):
     ) -> None:
         (low, high), (width, height) = values, self.size
         ticks = max(min(rows // 3, 6), 1)
-        for row in {round(at * (rows - 1) / ticks) for at in range(ticks + 1)}:
+        labelled = {round(at * (rows - 1) / ticks) for at in range(ticks + 1)}
+        for row in labelled if high > low else [int((rows - 0.25) / 2)]:
             level = high - (high - low) * row / max(rows - 1, 1)
             self._label(
                 0, row, _short(10**level if self._shown.is_log else level).rjust(GUTTER - 1)

@@ -67,6 +67,7 @@ class Keeper:
                 cause = f"no answer within {timeout_s:g} s"
             else:
                 cause = (await child.wait()).cause
+            self._child = None
             await child.stop(0)
             raise Trouble(cause) from None
         if isinstance(answer, Refusal):
@@ -75,7 +76,7 @@ class Keeper:
 
     def _employ(self) -> Child:
         context, path = self._context, self._context.folder.path
-        if self._child and self._child[0].alive and self._child[1] == path:
+        if self._child and self._child[1] == path:
             return self._child[0]
         if self._child:
             self._child[0].kill()

@@ -8,6 +8,7 @@ from harness import Lab, same_bits
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("framework", BOTH)
 def test_a_skip_gives_the_bits_of_one_from_the_start(tmp_path, framework, ranks):
@@ -30,7 +31,7 @@ def test_a_skip_gives_the_bits_of_one_from_the_start(tmp_path, framework, ranks)
             run(lab)
             assert lab.client.status()["step"] == last
             assert len(lab.events("skipped")) == 2
-        assert same_bits(early.checkpoint()["state"]["model"], late.checkpoint()["state"]["model"])
+        assert same_bits(outcome(early)["weights"], outcome(late)["weights"])
         assert not same_bits(outcome(late)["weights"], unskipped["weights"])
         assert outcome(late)["told"] == outcome(early)["told"]
         assert outcome(late)["told"].keys() == unskipped["told"].keys()
