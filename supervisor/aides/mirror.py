@@ -31,7 +31,12 @@ class Mirror(Actor):
                 self._remote = Remote(self._url, self._folder.path)
             except (ImportError, ValueError) as error:
                 return Refusal(f"--mirror cannot use that URL: {error}")
-            self._manifest = self._remote.read()
+            found = self._remote.read()
+            if not found.id and self._remote.is_in_use():
+                return Refusal(
+                    "--mirror names a run folder, or other checkpoints; name a new place"
+                )
+            self._manifest = found
         manifest, record = self._manifest, self._folder.recorded()
         if manifest.id not in ("", record.get("id", manifest.id)):
             is_empty = isinstance(message, Look | Fetch) and not self._folder.checkpoint_files()
@@ -85,7 +90,11 @@ class Mirror(Actor):
     def _catch_up(self, manifest: Manifest, record: dict[str, Any], is_last: bool) -> bool:
         """Copies one checkpoint. The record has been read first, so none is of steps taken back."""
         folder, rewinds, before = self._folder, record.get("rewinds", []), attrs.asdict(manifest)
-        manifest.id = record["id"]
+        if not manifest.id:  # Before any checkpoint, which would pass for somebody else's.
+            manifest.id, manifest.rewinds = record["id"], len(rewinds)
+            self._put_files(manifest)
+            self._remote.write(manifest)
+            return True
         if missed := rewinds[manifest.rewinds :]:
             manifest.rewinds = len(rewinds)
             self._set_aside(manifest, min(missed), folder.rewound(len(rewinds)).name)

@@ -44,6 +44,12 @@ class Remote:
         except FileNotFoundError:
             return Manifest()
 
+    def is_in_use(self) -> bool:
+        """Whether it has a run folder's own files, or checkpoints."""
+        if any(self._fs.exists(self._at(name)) for name in ("lock", "events.jsonl")):
+            return True
+        return any("/step-" in path for path in self._fs.find(self._at("checkpoints")))
+
     def write(self, manifest: Manifest) -> None:
         text = json.dumps(cattrs.unstructure(manifest))
         self._fs.pipe_file(draft := self._draft(_MANIFEST), text.encode())

@@ -95,6 +95,8 @@ def start(
         raise JobError(
             "--inline is one process: it rules out --track, --mirror, --time-limit and --notify"
         )
+    if "" in (mirror, notify):
+        raise JobError(f"{'--mirror' if mirror == '' else '--notify'} was given an empty value")
     if tui and detach:
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")

@@ -74,6 +74,17 @@ def test_a_mirror_follows_a_rewind_passes_over_a_torn_copy_and_keeps_other_runs(
         assert sorted(path.suffix for path in (mirror / "checkpoints").iterdir()) == [".pt"] * 3
 
 
+def test_a_mirror_is_never_laid_over_a_run_folder_or_other_checkpoints(tmp_path):
+    with Lab(tmp_path) as lab:
+        theirs = lab.write("weights", "backup/checkpoints/step-000000001.pt")
+        for place in (lab.dir, "backup"):
+            assert (
+                "name a new place" in lab.tenure("start", SPIKY, "--mirror", place, expect=2).stdout
+            )
+        assert "empty value" in lab.tenure("start", SPIKY, "--mirror", "", expect=2).stdout
+        assert theirs.read_text() == "weights"
+
+
 @pytest.mark.parametrize("how", ["flag", pytest.param("slurm", marks=pytest.mark.slow)])
 def test_a_run_is_saved_and_gone_before_its_time_is_up_and_can_be_profiled(tmp_path, how):
     with Lab(tmp_path) as lab:
