@@ -72,7 +72,9 @@ class Loop:
         kept.add("optimizer", self.optimizer)
         self.published = []
         self.spare = Spare(0, shared_memory("snapshot"), (0,))
-        assignment = SimpleNamespace(retained_steps=1, policy=tenure.Policy(), cuda=True)
+        assignment = SimpleNamespace(
+            position=Position(), retained_steps=1, policy=tenure.Policy(), cuda=True
+        )
         self.snapshotter = Snapshotter(assignment, kept, Vitals(), self.published.append)
 
     def step(self, hooked=True):
