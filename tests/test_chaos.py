@@ -8,8 +8,8 @@ from chaos import soak
     [
         (1, 1, "plain"),
         (2, 1, "streamed+warm"),
-        pytest.param(3, 1, "streamed+sharded", marks=pytest.mark.sharded),
-        pytest.param(1, 2, "plain", marks=pytest.mark.hosts),
+        pytest.param(3, 1, "streamed+sharded", marks=[pytest.mark.sharded, pytest.mark.slow]),
+        pytest.param(1, 2, "plain", marks=[pytest.mark.hosts, pytest.mark.slow]),
     ],
 )
 def test_a_short_soak_ends_with_the_samples_and_bits_of_a_clean_run(tmp_path, ranks, nodes, kind):

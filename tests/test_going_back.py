@@ -77,6 +77,7 @@ def test_a_live_rewind_with_a_skip_holds_through_kills_and_a_resume(tmp_path, ra
         assert indices(listed(lab, 23)) == seen(23, lab)
 
 
+@pytest.mark.slow
 def test_an_ended_run_is_replayed_under_the_code_and_split_that_each_step_had(tmp_path):
     with Lab(tmp_path) as lab:
         job = lab.write(SPIKY.read_text())

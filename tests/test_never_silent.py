@@ -79,6 +79,7 @@ def test_a_file_that_is_read_again_after_an_edit_is_named(tmp_path):
     assert sorted(changed) == [str(tmp_path / "rate.txt"), str(tmp_path / "scale.txt")]
 
 
+@pytest.mark.slow
 def test_the_last_finite_checkpoint_stays_also_after_another_start(tmp_path):
     mask = "model.register_buffer('mask', torch.tensor(-torch.inf))"
     spoil = "scale = float('nan') if step.number == 2 else 1"
@@ -119,6 +120,7 @@ def test_state_that_no_checkpoint_can_hold_ends_the_run_where_it_appears(
         assert lab.checkpoint()["tenure"]["step"] == 2
 
 
+@pytest.mark.slow
 def test_training_outside_the_loop_is_warned_of_and_a_warm_up_is_not(tmp_path):
     source = job(
         "for _ in range(11): optimizer.step()",

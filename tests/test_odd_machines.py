@@ -84,6 +84,7 @@ def test_closed_streams_and_an_ignored_sigchld_do_no_harm(tmp_path):
         assert len(lab.events("recovered")) == 1 and not lab.events("warning")
 
 
+@pytest.mark.slow
 def test_fresh_waits_for_a_job_that_loads_and_names_stay_text(tmp_path):
     with Lab(tmp_path) as lab:
         for said in (lab.tenure("start", job(lab)).stdout, lab.tenure("status").stdout):
@@ -107,6 +108,7 @@ def test_a_folder_without_locks_still_keeps_out_a_second_run(tmp_path, monkeypat
     assert RunFolder(tmp_path).claim().is_local
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_whole_lines_and_gets_a_clear_refusal(tmp_path):
     script = """
         mount -t tmpfs -o size=256k tmpfs run || exit 77
@@ -160,6 +162,7 @@ SEGMENTS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["completed", "killed"])
 def test_nccls_files_go_with_the_ranks_that_had_mapped_them(tmp_path, ending):
     stem = Path(f"/dev/shm/nccl-{uuid.uuid4().hex[:8]}")

@@ -182,6 +182,7 @@ def test_the_ported_job_ends_with_the_weights_of_the_accelerate_script(lab):
     torch.testing.assert_close(final(lab)["model"], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_lora_survives_a_kill_with_only_its_adapters_kept(lab, killed):
     from safetensors.torch import load_file
 

@@ -40,7 +40,7 @@ def seen(lab):
     ("kind", "options"),
     [
         ("mixed", {"ranks": 3, "extras": "own+best"}),
-        ("zero", {"ranks": 3}),
+        pytest.param("zero", {"ranks": 3}, marks=pytest.mark.slow),
         pytest.param("tensor+fsdp", {"ranks": 4, "model_parallel": 2}, marks=pytest.mark.slow),
     ],
 )
@@ -80,6 +80,7 @@ def test_any_split_gives_a_plain_loops_result_and_counts_no_sample_twice(lab, ki
     assert lab.metrics()[-2]["numbers"] == 200.5  # What ranks made of borrowed batches is left out.
 
 
+@pytest.mark.slow
 def test_a_batch_sampler_whose_lists_do_not_go_round_gives_a_plain_loops_result(lab):
     start(
         lab, "fsdp", epochs=1, ranks=3, microbatches=4, drop_last=False, extras="buckets", length=31
@@ -110,6 +111,7 @@ def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_shardi
     assert "seen was kept for each of 3 rank(s), so with 2 it starts afresh" in warnings(lab)
 
 
+@pytest.mark.slow
 def test_torch_reads_our_checkpoints_and_saves_and_we_export_them(lab):
     start(lab, "fsdp", steps=4, ranks=3, extras="save+own+dcp", checkpoint_every=2)
     dcp_to_torch_save(newest(lab), lab.path / "theirs.pt")
@@ -136,6 +138,7 @@ def test_torch_reads_our_checkpoints_and_saves_and_we_export_them(lab):
     assert_matches(whole(newest(lab))["state"], *plain_loop(in_order(6)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_folder_with_a_plain_optimizers_state_starts_a_run_under_zero(lab):
     model, optimizer, scheduler = plain_loop(in_order(2))

@@ -21,7 +21,14 @@ def state(lab):
 
 
 @pytest.mark.parametrize(
-    "kind", ["split", pytest.param("packed", marks=pytest.mark.slow), "hugging_face", "web_dataset"]
+    "kind",
+    [
+        "hugging_face",
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("split", "packed", "web_dataset")
+        ),
+    ],
 )
 def test_kills_and_two_stops_change_no_item_and_no_bit(kind, lab, tmp_path):
     write_shards(tmp_path / "shards")
@@ -76,6 +83,7 @@ def test_a_killed_evaluation_counts_each_item_once(lab):
     assert size == len(numbers) == len(set(numbers)) == 59
 
 
+@pytest.mark.slow
 def test_exact_state_spares_the_replay_and_an_incomplete_one_is_found_out(tmp_path):
     for kind, is_replayed in (("counting", False), ("forgetful", True)):
         options = {"batch_size": 60, "slots": 120}
@@ -90,7 +98,7 @@ def test_exact_state_spares_the_replay_and_an_incomplete_one_is_found_out(tmp_pa
         assert not warnings(lab)
 
 
-@pytest.mark.parametrize("how", ["raise", "kill", "hang"])
+@pytest.mark.parametrize("how", ["raise", "kill", pytest.param("hang", marks=pytest.mark.slow)])
 def test_a_failing_lane_is_restarted_and_then_named(how, lab):
     options = {"steps": 9, "retries": 1, "sample_timeout": 0.5, "on_bad_sample": "substitute"}
     fault = f"sample:{how}:12:1,sample:{how}:41:2"
@@ -119,6 +127,7 @@ def test_lanes_that_duplicate_each_other_are_refused(kind, status, lab):
     assert "lanes 0 and 1 of the stream give the same items" in output
 
 
+@pytest.mark.slow
 def test_the_lanes_are_part_of_the_run_and_a_short_stream_is_named(lab):
     assert "has 61 items for epoch 0" in start(lab, "split", steps=1, batch_size=62, expect=1)
     start(lab, "split", steps=1)

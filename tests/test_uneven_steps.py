@@ -52,6 +52,7 @@ def test_a_batch_samplers_step_is_the_mean_over_all_its_lists(ranks, weighted, t
     assert_as_a_plain_loop(lab, weighted)
 
 
+@pytest.mark.slow
 def test_a_batch_sampler_continues_exactly_and_a_bad_sample_gets_a_substitute(tmp_path):
     options = {"steps": 25, "microbatches": 2, "dropout": 0.2, "on_bad_sample": "substitute"}
     calm = finished(tmp_path / "calm", "buckets", "--inline", fault="sample:raise:7:99", **options)

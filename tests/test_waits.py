@@ -31,6 +31,7 @@ def warned(lab, words):
     return wait_for(lambda: [e for e in lab.events("warning") if words in e["message"]])[0]
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_reading_stalls_neither_training_nor_signals(lab):
     argv = lab.argv("start", JOB, "--", "flood")
     with subprocess.Popen(argv, env=lab.env, stdout=subprocess.PIPE) as process:
@@ -72,6 +73,7 @@ def test_a_replacement_that_hangs_gives_way_and_the_old_code_goes_on(lab):
         assert advance(lab)["generation"] == generation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "what"), [("dataset", "building the dataset"), ("setup", "setting up")]
 )
@@ -84,12 +86,14 @@ def test_a_slow_start_is_shown_with_its_stack_and_can_be_stopped(lab, place, wha
     lab.finish()
 
 
+@pytest.mark.slow
 def test_a_slow_load_state_dict_is_shown_with_its_stack(lab):
     lab.tenure("start", JOB, "--steps", 2)
     lab.start(JOB, "--", "restore")
     assert "load_state_dict" in "".join(warned(lab, "setting up")["stacks"].values())
 
 
+@pytest.mark.slow
 def test_ranks_that_never_meet_fail_in_the_end(lab):
     said = lab.tenure("start", JOB, "--ranks", 2, "--", "setup", "hurried", expect=1).stdout
     assert "while the ranks were to meet" in said and "hang_in" in said
@@ -102,6 +106,7 @@ def test_ranks_that_disagree_about_map_get_an_error(lab, how, error):
     assert error in lab.tenure("start", JOB, "--ranks", 2, "--", how, expect=1).stdout
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_be_reaped_does_not_block_the_checkpoint(lab):
     lab.start(JOB, "--ranks", 2)
     lab.until(lambda status: (status.get("snapshot") or {}).get("step"))

@@ -43,7 +43,7 @@ def test_a_live_script_is_shown_paused_and_replaced(tmp_path, framework):
         assert not any(lab.pids("consumer"))
         lab.tenure("resume")
 
-        edit(script, "LOSS_SCALE = 1.0", "LOSS_SCALE = -1.0")
+        edit(script, "* LOSS_SCALE", "* LOSS_SCALE - 100")  # The loss itself may have reached 0.
         edit(script, 'self.events.append(f"epoch ', 'faults.note("new", f"epoch ')
         arguments = framework.command(1, ENDLESS[framework])
         if framework is TRAINER:

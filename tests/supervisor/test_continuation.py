@@ -154,6 +154,7 @@ def test_an_untagged_checkpoint_is_imported(story, reference, tmp_path):
         assert same_state(lab.checkpoint(), reference[0])
 
 
+@pytest.mark.slow
 def test_a_scheduler_is_advanced_once_and_a_missing_scaler_is_not_exact(story, tmp_path):
     state = torch.load(story.lab.dir / "checkpoints" / "step-000000028.pt")["state"]
     del state["scaler"]
@@ -183,6 +184,7 @@ def test_a_version_1_checkpoint_can_be_continued(tmp_path):
         assert saved["state"]["model"]["weight"].item() == pytest.approx(1.0193347, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_checkpoints_come_by_the_clock_and_a_last_one_that_fails_is_an_error(tmp_path):
     with Lab(tmp_path) as lab:
         lab.env["TENURE_LIMITS"] = '{"checkpoint_s": 0.1, "hold_s": 0.5}'

@@ -7,6 +7,8 @@ import select
 import signal
 import subprocess
 
+import pytest
+
 from harness import JOBS, Lab, wait_for
 
 
@@ -32,6 +34,7 @@ class Terminal:
         wait_for(arrived)
 
 
+@pytest.mark.slow
 def test_leaving_the_dashboard_or_losing_its_terminal_never_ends_the_run(tmp_path):
     with Lab(tmp_path) as lab:
         terminal = Terminal(lab, "start", JOBS / "watched.py", "--tui")

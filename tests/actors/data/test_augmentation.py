@@ -150,6 +150,7 @@ def test_the_brain_examples_crops_avoid_the_held_out_slab_and_mark_the_edge():
     assert crops.labels.unique().tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_brain_example_trains_and_a_new_recipe_needs_new_workers(tmp_path):
     with Lab(tmp_path) as lab:
         lab.start(ROOT / "examples/brain_unet.py", "--workers", 1, "--", "--defer", "all")

@@ -295,6 +295,7 @@ def test_streams_that_do_not_pair_are_refused_with_status_2(tmp_path):
     assert output.startswith("tenure: the streams 'coarse' and 'fine' share an objective, but")
 
 
+@pytest.mark.slow
 def test_the_climate_example_beats_plain_interpolation(tmp_path):
     with Lab(tmp_path) as lab:
         lab.tenure("start", ROOT / "examples/climate_downscaling.py", "--steps", 130)

@@ -85,7 +85,8 @@ def test_a_mirror_is_never_laid_over_a_run_folder_or_other_checkpoints(tmp_path)
         assert theirs.read_text() == "weights"
 
 
-@pytest.mark.parametrize("how", ["flag", pytest.param("slurm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["flag", "slurm"])
 def test_a_run_is_saved_and_gone_before_its_time_is_up_and_can_be_profiled(tmp_path, how):
     with Lab(tmp_path) as lab:
         end = time.time() + 30

@@ -112,6 +112,7 @@ def test_hosts_that_disagree_are_all_refused_with_each_difference_named(tmp_path
             assert "the job code (job.py) differs" in output
 
 
+@pytest.mark.slow
 def test_another_version_of_tenure_is_refused(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
@@ -122,6 +123,7 @@ def test_another_version_of_tenure_is_refused(tmp_path):
             assert f"the Tenure version is 99.0 on host 1 and {version()} on host 0" in output
 
 
+@pytest.mark.slow
 def test_a_job_that_one_host_cannot_import_is_refused_on_the_others(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         edit(hosts[0])
@@ -132,6 +134,7 @@ def test_a_job_that_one_host_cannot_import_is_refused_on_the_others(tmp_path):
         assert all("No module named 'missing'" in output for output in hosts.finish(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("present", "absent"), [(0, "host 1 of 2"), (1, "host 0")])
 def test_a_host_that_never_arrives_gives_a_timeout(tmp_path, present, absent):
     with Hosts(tmp_path, 2, "--host-timeout", 2) as hosts:
@@ -142,6 +145,7 @@ def test_a_host_that_never_arrives_gives_a_timeout(tmp_path, present, absent):
         assert not hosts[present].processes()
 
 
+@pytest.mark.slow
 def test_a_hosts_own_slow_start_does_not_use_up_its_wait(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
@@ -154,6 +158,7 @@ def test_a_hosts_own_slow_start_does_not_use_up_its_wait(tmp_path):
         assert "timed out" not in hosts[1].output
 
 
+@pytest.mark.slow
 def test_a_detached_start_returns_while_it_waits_and_can_be_stopped(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()

@@ -85,6 +85,7 @@ def test_nothing_from_the_store_is_unpickled_and_garbage_there_does_no_harm(live
     assert len(live[0].events("failure")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", [0, 1])
 def test_a_repeated_node_rank_is_refused_and_the_run_goes_on(live, tmp_path, node):
     with Lab(tmp_path) as lab:
@@ -187,6 +188,7 @@ def test_one_host_running_out_of_memory_halves_the_microbatch_on_all(live):
     assert [event["rank"] for event in live[0].events("failure")][-1] == 1
 
 
+@pytest.mark.slow
 def test_a_held_run_is_mended_from_any_host_and_a_signal_to_one_stops_all(tmp_path):
     with Hosts(tmp_path, 2, "--hold") as hosts:
         hosts.edit(BROKEN="step", BROKEN_FROM=4)

@@ -19,6 +19,7 @@ def advance(hosts, steps=3):
     hosts[0].until(lambda status: status["step"] > step + steps)
 
 
+@pytest.mark.slow
 def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_disk(tmp_path):
     options = {"dropout": 0.2, "microbatch": 8, "extras": "own", "evaluate": 7}
     forever = arguments("fsdp", steps=10**6, **options)

@@ -66,6 +66,7 @@ def test_every_host_blames_the_rank_that_failed(ordeal):
         assert all(len(f["stacks"]) == 3 for f in failures if f["kind"] == "hang")
 
 
+@pytest.mark.slow
 def test_several_ranks_on_each_host_with_uneven_shares_and_the_fewest_slots(tmp_path):
     one = on_one_host(tmp_path, 4, 25, BATCH=10)
     with Hosts(tmp_path, 2, "--ranks", 2, "--slots", 6) as hosts:
@@ -141,7 +142,8 @@ def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twic
         assert same_state(hosts[2].checkpoint(), one.checkpoint())
 
 
-@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
 def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_path, lost):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
@@ -221,6 +223,7 @@ GATED_SAVE = """
 """
 
 
+@pytest.mark.slow
 def test_a_slow_disk_on_one_host_holds_neither_the_run_nor_a_pile_of_snapshots(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         for lab in hosts.labs:
@@ -241,6 +244,7 @@ def test_a_slow_disk_on_one_host_holds_neither_the_run_nor_a_pile_of_snapshots(t
         assert hosts[1].checkpoint()["tenure"]["completed"]
 
 
+@pytest.mark.slow
 def test_on_a_shared_disk_a_survivor_writes_the_checkpoint_that_host_0_died_writing(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts[1].dir = hosts[0].dir / "node-1"
