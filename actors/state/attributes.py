@@ -44,7 +44,9 @@ class _Same:
         return f"{type(self.value).__name__}{shape}"
 
 
-def mark_of(value: Any, registered: set[int], depth: int = 0) -> Any:
+def mark_of(
+    value: Any, registered: set[int], size: Callable[[Any], int] = len, depth: int = 0
+) -> Any:
     """What to compare later, to see whether the value has changed."""
     if isinstance(value, _SCALARS):
         return value
@@ -55,10 +57,10 @@ def mark_of(value: Any, registered: set[int], depth: int = 0) -> Any:
         return _Same(value, zlib.crc32(contents(value).data))
     if not isinstance(value, list | tuple | set | dict | deque):
         return _Same(value)
-    if len(value) > _MOST_ITEMS or depth == _DEEPEST:
+    if size(value) > _MOST_ITEMS or depth == _DEEPEST:
         return _Same(value, len(value))
     items = value.items() if isinstance(value, dict) else value
-    return [mark_of(item, registered, depth + 1) for item in items]
+    return [mark_of(item, registered, size, depth + 1) for item in items]
 
 
 def objects_in(mark: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import copy
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..actors.state.objects import has_state, is_like, unwrap
 _CONTAINERS = (list, dict, set, deque)
 _DEEPEST = 4
 _SEARCHED_ITEMS = 64
+_SAMPLED_ITEMS = 4
 _MOST_COPIED = 10_000
 _ABSENT = "absent"
 
@@ -76,7 +78,7 @@ class Variables:
                     continue
                 self.holders.add(id(value))
         for key, value in self._present():
-            self._marks[key] = mark_of(value, self._parameters)
+            self._marks[key] = self._mark(value)
             self._constructed[key] = value, _copied(value)
         return found
 
@@ -105,7 +107,7 @@ class Variables:
         scope = self._scopes[key[0]]
         if key in self._constructed:
             self._put(key, _copied(self._constructed[key][1]))
-            self._marks[key] = mark_of(scope[key[1]], self._parameters)
+            self._marks[key] = self._mark(scope[key[1]])
         else:
             del scope[key[1]]
 
@@ -115,15 +117,18 @@ class Variables:
                 if not attribute.startswith("__"):
                     yield (name, attribute), value
 
+    def _mark(self, value: Any) -> Any:
+        return mark_of(value, self._parameters, _size)
+
     def _is_changed(self, key: tuple[str, str], value: Any) -> bool:
-        return key not in self._marks or [mark_of(value, self._parameters)] != [self._marks[key]]
+        return key not in self._marks or [self._mark(value)] != [self._marks[key]]
 
     def _was(self, key: tuple[str, str]) -> str:
         return label_of(self._marks[key]) if key in self._marks else _ABSENT
 
     def _can_hold(self, key: tuple[str, str], value: Any) -> bool:
         """A library's handle, such as a file or a loader, is for the code to make again."""
-        for part in objects_in(mark_of(value, self._parameters)):
+        for part in objects_in(self._mark(value)):
             if id(part) in self.holders and id(part) not in self._kept.addresses:
                 return False
             if isinstance(part, ModuleType) or is_loader(part) or not self._kept.can_hold(part):
@@ -177,10 +182,23 @@ def _members(name: str, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{key}[{at}]", item) for at, item in items)
 
 
+def _size(container: Any) -> int:
+    """A script's variables hold its data too, and a snapshot must not read all of those rows."""
+    return len(container) if len(container) <= _SEARCHED_ITEMS else _estimate(container)
+
+
+def _estimate(value: Any, depth: int = 0) -> int:
+    """The items at all depths, going by a few of them."""
+    if not isinstance(value, (*_CONTAINERS, tuple)) or not value or depth == _DEEPEST:
+        return 1
+    few = list(islice(value.values() if isinstance(value, dict) else value, _SAMPLED_ITEMS))
+    return len(value) * sum(_estimate(item, depth + 1) for item in few) // len(few)
+
+
 def _copied(value: Any, depth: int = 0) -> Any:
     if not depth and type(value) is torch.Tensor and value.numel() <= _MOST_COPIED:
         return value.detach().clone()
-    if not isinstance(value, _CONTAINERS) or depth == _DEEPEST or len(value) > _MOST_COPIED:
+    if not isinstance(value, _CONTAINERS) or depth == _DEEPEST or _size(value) > _MOST_COPIED:
         return value
     made = copy.copy(value)
     if isinstance(made, list | dict):
