@@ -3,13 +3,22 @@
 With `resume` it has the framework save every step, and continue from the newest whole checkpoint.
 """
 
+import os
 import sys
+import time
 from pathlib import Path
 
 import model as parts
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 KIND, FOLDER, RESUMES = sys.argv[1], Path(sys.argv[2]), "resume" in sys.argv
+
+
+def note(moment: str) -> None:
+    """So that the driver can tell the model's own time from what comes between two steps."""
+    with open(os.environ["BENCH_TRACE"] + "-moments", "a") as file:
+        file.write(f"{moment} {time.monotonic()}\n")
 
 
 def with_trainer() -> None:
@@ -21,6 +30,7 @@ def with_trainer() -> None:
             self.net = parts.make_heavy_model()
 
         def forward(self, x: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+            note("forward")
             return {"loss": torch.nn.functional.cross_entropy(self.net(x), labels)}
 
     class Trace(transformers.TrainerCallback):
@@ -52,6 +62,7 @@ def with_lightning() -> None:
             self.net = parts.make_heavy_model()
 
         def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+            note("forward")
             return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
         def on_train_batch_end(self, *_: object) -> None:
@@ -68,5 +79,6 @@ def with_lightning() -> None:
     trainer.fit(Model(), loader, ckpt_path=newest)
 
 
+register_optimizer_step_post_hook(lambda *_: note("updated"))
 torch.manual_seed(0)
 with_trainer() if KIND == "trainer" else with_lightning()

@@ -5,7 +5,7 @@ import sys
 import time
 from itertools import pairwise
 
-from driving import HERE, Command, Figures, restarting, running
+from driving import HERE, Command, Figures, Running, restarting, running
 
 _SCRIPT = str(HERE / "framework_script.py")
 
@@ -25,6 +25,13 @@ def _elastic(kind: str) -> Command:
     return restarting(1, _SCRIPT, lambda scratch: [kind, scratch / "out", "resume"])
 
 
+def _between(run: Running) -> float:
+    """The mean, after the first ten steps. It varies far less than the model's own time."""
+    lines = (run.dir.parent / "trace-moments").read_text().splitlines()[20:220]
+    pairs = pairwise(map(str.split, lines))
+    return statistics.mean(float(b[1]) - float(a[1]) for a, b in pairs if a[0] == "updated")
+
+
 def framework(kind: str, figures: Figures) -> None:
     contenders = {"Tenure": _supervised, "the plain script": _plain, "torchrun": _elastic}
     for name, command in contenders.items():
@@ -34,6 +41,7 @@ def framework(kind: str, figures: Figures) -> None:
                 times_s = [step.at_s for step in run.steps[10::10]]
                 step_s = statistics.median(b - a for a, b in pairwise(times_s)) / 10
                 figures[f"{kind}: step time, s"][name].append(step_s)
+                figures[f"{kind}: from an update to the next step, s"][name].append(_between(run))
             for _ in range({"Tenure": 8, "torchrun": 2}.get(name, 0)):
                 time.sleep(0.5)
                 figures[f"{kind}: SIGKILL to next new step, s"][name].append(run.kill_rank_0())

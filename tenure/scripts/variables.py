@@ -132,7 +132,7 @@ class Variables:
             if id(part) in self.holders and id(part) not in self._kept.addresses:
                 return False
             if isinstance(part, ModuleType) or is_loader(part) or not self._kept.can_hold(part):
-                if _is_users(part):
+                if _is_users(part) or isinstance(part, _CONTAINERS):
                     self._kept.warn(f"{'.'.join(key)} cannot be saved, so a restart resets it")
                 return False
         return True

@@ -4,6 +4,15 @@ from tenure.actors.state.kept import Kept
 from tenure.scripts.variables import Variables
 
 
+read = set()
+
+
+class Row(list):
+    def __iter__(self):
+        read.add(id(self))
+        return super().__iter__()
+
+
 def watching(scope):
     variables = Variables(Kept("generation", torch.device("cpu"), None))
     variables.watch({"script": scope})
@@ -11,13 +20,6 @@ def watching(scope):
 
 
 def test_a_snapshot_reads_only_a_few_of_a_scripts_rows():
-    read = set()
-
-    class Row(list):
-        def __iter__(self):
-            read.add(id(self))
-            return super().__iter__()
-
     scope = {"everything": {"rows": [Row(range(50)) for _ in range(5000)], "losses": []}}
     variables = watching(scope)
     assert variables.state_dict() == {} and 0 < len(read) < 10
