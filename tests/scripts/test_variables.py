@@ -3,7 +3,6 @@ import torch
 from tenure.actors.state.kept import Kept
 from tenure.scripts.variables import Variables
 
-
 read = set()
 
 
