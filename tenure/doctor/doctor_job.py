@@ -24,6 +24,8 @@ class Volumes:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         volume = torch.randn(1, SIDE, SIDE, SIDE)
+        if "augmented" in WORDS:  # Only bytes can be deferred.
+            volume = torch.randint(256, volume.shape, dtype=torch.uint8)
         volume[0, 0, 0, 0] = volume[0, -1, -1, -1] = index % 4
         return {"volume": volume, "label": index % 4}
 
