@@ -39,7 +39,8 @@ def test_the_doctors_trials_for_a_gpu_hold_on_the_cpu(tmp_path, monkeypatch):
     runs = trials.ON_ANY_MACHINE + trials.ON_A_GPU + trials.ON_TWO_RANKS
     with contextlib.closing(trials.Trials(tmp_path, runs)) as running:
         findings = [examine(*check) for check in running.checks()]
-    assert [each for each in findings if (each.status == "passed") == (each.name == "NVML")] == []
+    others = {each.name: each.detail for each in findings if each.status != "passed"}
+    assert list(others) == ["NVML"], others
 
 
 @pytest.mark.slow

@@ -23,9 +23,11 @@ class Volumes:
         return 256
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        volume = torch.randn(1, SIDE, SIDE, SIDE)
+        shape = 1, SIDE, SIDE, SIDE
         if "augmented" in WORDS:  # Only bytes can be deferred.
-            volume = torch.randint(256, volume.shape, dtype=torch.uint8)
+            volume = torch.randint(256, shape, dtype=torch.uint8)
+        else:
+            volume = torch.randn(shape)
         volume[0, 0, 0, 0] = volume[0, -1, -1, -1] = index % 4
         return {"volume": volume, "label": index % 4}
 
