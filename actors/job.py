@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import attrs
 
+from .conventions import Conventions
 from .errors import JobError
 from .loaders import Habits, is_a, is_indexed, is_loader, is_stream, unpack_loader
 from .plugins import Augmentation, GroupedFactory
@@ -227,7 +228,7 @@ class Job:
     policy: Policy = Policy()
     lanes: int | None = None
     drop_last: bool | None = None
-    """True, unless a `DataLoader` says otherwise."""
+    """False, unless a `DataLoader` says otherwise."""
     batch_sampler: Callable[[int, Any], Iterable[Iterable[int]]] | None = None
     microbatches: int | None = None
     collate_in: Literal["consumer", "workers"] | None = None
@@ -237,6 +238,10 @@ class Job:
     model_parallel: int = 1
     """How many consecutive ranks get the same samples."""
     _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
+    _conventions: Conventions = attrs.field(default=Conventions(), init=False, repr=False)
+    _own_build_seed: int = attrs.field(default=0, init=False, repr=False)
+    """What a new run of this import would have, which a run that is under way may not."""
+    _names_drop_last: bool = attrs.field(default=False, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not callable(self.train):
@@ -246,7 +251,8 @@ class Job:
         _normalise(self, 1, "epochs", "workers", "slots")
         if is_loader(self.data):
             self._take_loader()
-        _default(self, drop_last=True, collate_in="consumer")
+        object.__setattr__(self, "_names_drop_last", self.drop_last is not None)
+        _default(self, drop_last=False, collate_in="consumer")
         if self.collate_in not in ("consumer", "workers"):
             raise JobError(
                 f"Job's collate_in must be 'consumer' or 'workers', not {self.collate_in!r}"
@@ -256,6 +262,7 @@ class Job:
         self._check_batching()
         _normalise(self, 0, "steps")
         _normalise(self, 0, "seed", optional=False)
+        object.__setattr__(self, "_own_build_seed", self.seed)
         if (self.steps is None) == (self.epochs is None):
             raise JobError("a Job needs either steps or epochs, and not both")
         if not is_factory(self.data):
@@ -302,6 +309,20 @@ class Job:
                     "microbatches=N says how many of them make a step"
                 )
         _default(self, microbatches=self._replicas)
+
+    def _follow(self, conventions: Conventions) -> None:
+        """Makes this process's copy of the job go by what its run has fixed."""
+        object.__setattr__(self, "_conventions", conventions)
+        if not self._names_drop_last:
+            object.__setattr__(self, "drop_last", conventions.is_first_edition)
+
+    @property
+    def _build_seed(self) -> int:
+        return self.seed if (seed := self._conventions.build_seed) is None else seed
+
+    @property
+    def _training_seed(self) -> int:
+        return self._build_seed if (seed := self._conventions.training_seed) is None else seed
 
     @property
     def _replicas(self) -> int:

@@ -30,8 +30,12 @@ class Habits:
     """What a loader does that no argument of a job says."""
 
     worker_init: Callable[[int], None] | None = None
-    lanes: int = 1
+    workers: int | None = None
+    """Its `num_workers`. None if the data came in no loader."""
     unhonoured: tuple[str, ...] = ()
+    """Settings that have no effect here, which does not change what is trained on."""
+    unfaithful: tuple[str, ...] = ()
+    """Why the loop would not get the data that this loader gives, each with its cure."""
 
 
 @attrs.frozen
@@ -82,7 +86,9 @@ def unpack_loader(loader: Any) -> Unpacked:
         batches = None
     shuffle = _is_plain_shuffle(sampler, loader.dataset)
     is_plain = shuffle or is_stream(loader.dataset) or _is_in_order(sampler, loader.dataset)
-    habits = Habits(loader.worker_init_fn, max(loader.num_workers, 1), tuple(_unhonoured(loader)))
+    habits = Habits(
+        loader.worker_init_fn, loader.num_workers, (*_unhonoured(loader),), (*_unfaithful(loader),)
+    )
     return Unpacked(
         dataset=loader.dataset,
         batch_size=batch_size,
@@ -128,8 +134,6 @@ def _undistributed(sampler: Any) -> Any:
 
 
 def _unhonoured(loader: Any) -> Iterator[str]:
-    if not _is_torchs(type(loader).__iter__, "__iter__"):
-        yield f"its class's own __iter__ ({type(loader).__name__}) is never called"
     if loader.timeout:
         yield "timeout is not used; Policy(sample_timeout=...) limits each sample"
     if loader.prefetch_factor not in (None, 2):
@@ -140,6 +144,20 @@ def _unhonoured(loader: Any) -> Iterator[str]:
         yield "in_order=False is not used, since it would make the samples depend on timing"
     if loader.persistent_workers and is_stream(loader.dataset):
         yield "persistent_workers is not used; each epoch reads a fresh copy, after set_epoch"
-    for sampler in (loader.sampler, loader.batch_sampler):
-        if getattr(sampler, "num_replicas", 1) > 1 and not is_a(sampler, "DistributedSampler"):
-            yield f"its {type(sampler).__name__} gives one rank's part, and only that is read"
+
+
+def _unfaithful(loader: Any) -> Iterator[str]:
+    for name in ("__iter__", "_get_iterator"):
+        if hasattr(loader, name) and not _is_torchs(getattr(type(loader), name), name):
+            yield (
+                f"{type(loader).__name__} has its own {name}, which Tenure's workers would "
+                "never call; give a plain DataLoader, and move that work into the dataset, the "
+                "collate function or Job's prepare"
+            )
+    batches = loader.batch_sampler
+    for each in (batches, getattr(batches, "sampler", loader.sampler)):
+        if getattr(each, "num_replicas", 1) > 1 and not is_a(each, "DistributedSampler"):
+            yield (
+                f"its {type(each).__name__} gives only one rank's part of the data; make it with "
+                "num_replicas=1, since Tenure deals the samples out to the ranks"
+            )

@@ -80,6 +80,9 @@ class Schedule:
     evaluate_every: int | None = None
     evaluate_initially: bool = False
     drop_last: bool = True
+    """Also true where the batches divide an epoch evenly, so that no step is short."""
+    outlasts_hosts: bool = False
+    """Each host drops its last incomplete portion of a stream, and the others read on."""
     is_open: bool = False
     """Its epochs end unannounced."""
     epochs: int | None = None

@@ -4,6 +4,7 @@ from typing import Literal
 
 import attrs
 
+from .errors import JobError
 from .job import Evaluation, Job, Policy
 from .loaders import is_stream
 
@@ -30,7 +31,9 @@ class JobSummary:
     group_size: int = 0
     evaluate_every: int | Literal["epoch"] = "epoch"
     evaluate_initially: bool = False
-    drop_last: bool = True
+    drop_last: bool = False
+    edition: int = 2
+    """Of the run's conventions."""
     has_batch_sampler: bool = False
     has_collators: bool = False
     threads: int = 1
@@ -43,6 +46,10 @@ class JobSummary:
     def of(cls, job: Job) -> "JobSummary":
         shared = attrs.fields_dict(cls).keys() & attrs.fields_dict(Job).keys()
         specs: list[Job | Evaluation] = [job, job.evaluation] if job.evaluation else [job]
+        notes = [note for spec in specs for note in spec._habits.unhonoured]
+        flaws = [flaw for spec in specs for flaw in spec._habits.unfaithful]
+        if flaws and not job._conventions.is_first_edition:  # Those runs have begun without it.
+            raise JobError(f"the DataLoader cannot be used: {flaws[0]}")
         has_length = hasattr(type(job.data), "__len__") and not is_stream(job.data)
         outline = cls(
             **{name: getattr(job, name) for name in shared - {"batch_size"}},
@@ -52,7 +59,8 @@ class JobSummary:
             has_batch_sampler=job.batch_sampler is not None,
             augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),
             length=len(job.data) if has_length else None,
-            warnings=tuple(f"the DataLoader: {n}" for s in specs for n in s._habits.unhonoured),
+            warnings=tuple(f"the DataLoader: {note}" for note in notes + flaws),
+            edition=job._conventions.edition,
         )
         if job.evaluation is None:
             return outline

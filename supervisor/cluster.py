@@ -9,7 +9,6 @@ import attrs
 import psutil
 
 from ..actors.errors import JobError
-from ..actors.hosts.protocol import Meeting
 from .limits import LIMITS
 
 WAIT_S = 600.0
@@ -25,7 +24,7 @@ class Cluster:
     wait_s: float = WAIT_S
     """For a host to arrive, or to come back."""
     has_store: bool = False
-    """`torchrun` serves the store already."""
+    """`torchrun` has a store of its own on that port."""
 
     @property
     def silence_s(self) -> float:
@@ -39,9 +38,6 @@ class Cluster:
             if ":" in self.address
             else f"{self.address}:{self.port}"
         )
-
-    def meeting(self, name: str, interface: str = "") -> Meeting:
-        return Meeting(self.address, self.port, f"tenure/{name}", interface)
 
 
 def find_cluster(

@@ -156,7 +156,9 @@ class Driver:
         before = machine.state, machine.is_unsaved
         try:
             while self._events:
-                for command in machine.handle(self._events[0], self._clock.now_s()):
+                commands = machine.handle(self._events[0], self._clock.now_s())
+                self.node.checkpoints.rewind_to = machine.rewind_target
+                for command in commands:
                     self._carry_out(command)
                 self._events.popleft()
         finally:

@@ -24,6 +24,7 @@ from .policy.commands import (
     Dissolve,
     EndRewind,
     GoBack,
+    GoOn,
     Import,
     Keep,
     Look,
@@ -99,7 +100,7 @@ class Errands:
                 self._start(self._report_later(self._begin_save(command)))
             case Replicate():
                 self._start(self._replication.level_if_possible())
-            case Keep() | Conclude():
+            case Keep() | Conclude() | GoOn():
                 for node in self._nodes:
                     node.tell(command)
                 if isinstance(command, Conclude):
@@ -136,6 +137,8 @@ class Errands:
                 if isinstance(answer, SaveFailed):
                     raise JobError(f"the present state would be lost: {answer.reason}")
             went = await self.past.go(order)
+            if not went.legs and self._home.checkpoints.take_over_source():
+                await self._begin_save(Save(awaited=True))
         except JobError as error:
             return self._report(RewindRefused(refusal_from(error), isinstance(error, Unfinished)))
         self._has_fallen_back = True

@@ -28,7 +28,7 @@ def continued(history: History, launch: Launch, found: Resumption | None) -> His
     origin = history.origin if found or history.rewind else None
     if found and found.path == launch.source:
         given = launch.source_step, launch.advance_scheduler, found.path.stat().st_mtime_ns
-        origin = Origin(str(found.path), found.position.step, *given)
+        origin = Origin(str(found.path), found.position.step, *given, launch.trusts_source)
     return attrs.evolve(history, skips=skips, origin=origin)
 
 
@@ -84,7 +84,8 @@ class GoingBack:
         if (error := (await asyncio.gather(*asks, return_exceptions=True))[0]) is not None:
             raise Unfinished(f"the rewind could not be finished: {error}")
         aside = self._folder.rewound(len(rewinds))
-        return WentBack(position, tuple(legs), order.skips, str(aside) * aside.exists())
+        named = str(aside) if aside.exists() else ""
+        return WentBack(position, tuple(legs), order.skips, named, went_on=before.reached > step)
 
     async def _load(self, route: Route) -> Position | None:
         home, origin = self._home, self.history.origin

@@ -30,7 +30,11 @@ class Launch:
     """The command line's `ranks`, `workers` and so on. Its `policy` is a dict of some fields."""
     hold: bool = False
     fresh: bool = False
+    continues: bool = False
+    """The command's own job, arguments and flags win over those that the run has had."""
     source: Path | None = None
+    trusts_source: bool = False
+    """The `--from` file may hold any pickle."""
     source_step: int | None = None
     advance_scheduler: bool = False
     cluster: Cluster = attrs.Factory(Cluster)
@@ -61,8 +65,13 @@ def as_script(launch: Launch) -> Launch:
 
 def origin_launch(launch: Launch, origin: Origin) -> Launch:
     """With the `--from` that the run began with."""
-    source = {"source": Path(origin.path), "source_step": origin.given_step}
-    return attrs.evolve(launch, advance_scheduler=origin.advance_scheduler, **source)  # type: ignore[arg-type]
+    return attrs.evolve(
+        launch,
+        source=Path(origin.path),
+        trusts_source=origin.is_trusted,
+        source_step=origin.given_step,
+        advance_scheduler=origin.advance_scheduler,
+    )
 
 
 def identity_of(launch: Launch, folder: RunFolder) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     lock = folder.claim()
     journal = Journal(folder, console, held=launch.fresh)
+    journal.guard((*launch.code.args, launch.mirror or ""))
     if lock.is_local:
         journal.warn(
             f"the file system of {folder.path} has no locks, so nothing keeps another machine "
@@ -74,6 +75,7 @@ class _Supervisor:
         course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
         self._course, self._status = course, Status(course, self._view)
         self._staff, self._parted = Staff(course.node), asyncio.Event()
+        self._deadline = Deadline(course.node, self._staff.mirror_s, self._checkpoint)
         control = Control(
             course.node, Requests(course, self._status, self._stop, self._parted.wait)
         )
@@ -107,8 +109,11 @@ class _Supervisor:
         self._course.stop()
         self._context.notify()
 
+    async def _checkpoint(self) -> None:
+        await self._course.operate({"request": "checkpoint"}, lambda text: None, asyncio.Future())
+
     async def _mind_the_time(self) -> None:
-        reason = await Deadline(self._course.node, self._staff.mirror_s).arrive()
+        reason = await self._deadline.arrive()
         if not self._is_stopping:
             self._journal.say("out_of_time", f"{reason}: saving a checkpoint and stopping")
             self._stop()
@@ -158,7 +163,9 @@ class _Supervisor:
         if view.summary and not isinstance(error, JobError):
             console.say(view.summary, error=view.state is State.FAILED or view.unsaved)
         await node.close()
+        self._deadline.remember()  # In time for the mirror's last round.
         await self._staff.finish()
+        self._deadline.remember()
         self._parted.set()
         self._context.notify()
 

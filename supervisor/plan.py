@@ -100,7 +100,8 @@ class Plan:
     def rules(self, sizing: "Sizing", position: Position) -> Rules:
         """For a ledger that begins here."""
         outline, policy = self.outline, self.outline.policy
-        stream = LaneRules(self.own_lanes, outline.drop_last, position.cursor)
+        outlasts_hosts = self.schedule.outlasts_hosts
+        stream = LaneRules(self.own_lanes, outline.drop_last, position.cursor, outlasts_hosts)
         return Rules(
             self.portion.count,
             sizing.slots,
@@ -181,12 +182,12 @@ class Plan:
         if self.lanes:
             return f"{text}; a stream in {count(self.lanes, 'lane')}"
         if self.lengths.epoch is None or self.schedule.epoch_steps is None:
-            return f"{text}; the dataset is endless"
+            return f"{text}; the {'sampler' if self.lengths.is_endless else 'dataset'} is endless"
         text += f"; an epoch is {count(self.schedule.epoch_steps, 'step')}"
         rest = self.lengths.epoch % outline.batch_size
         if outline.drop_last:
             return f"{text} and leaves out {rest} of {self.lengths.epoch:,} samples"
-        return f"{text}, and its last has {count(rest or outline.batch_size, 'sample')}"
+        return f"{text}, and its last has {count(rest, 'sample')}" if rest else text
 
 
 def count(number: int, noun: str) -> str:
@@ -280,6 +281,8 @@ def make_plan(
             f"{what} {count(lengths.epoch or 0, 'sample')}, fewer than one batch of "
             f"{outline.batch_size}"
         )
+    if outline.epochs is not None and lengths.is_endless:
+        raise JobError("the sampler seems to be endless, so the job needs steps, not epochs")
     if outline.epochs is not None and epoch_steps is None and not is_open:
         raise JobError("a dataset with no __len__ is endless, so the job needs steps, not epochs")
     every = outline.evaluate_every if outline.sets else None
@@ -292,7 +295,8 @@ def make_plan(
         evaluates=bool(outline.sets),
         evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
         evaluate_initially=outline.evaluate_initially,
-        drop_last=outline.drop_last,
+        drop_last=outline.drop_last or not (is_open or (lengths.epoch or 0) % outline.batch_size),
+        outlasts_hosts=bool(lanes) and outline.drop_last and nodes > 1 and outline.edition > 1,
         is_open=is_open,
         epochs=outline.epochs if is_open else None,
         evaluate_at_epochs=is_open and every == "epoch",

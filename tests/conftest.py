@@ -35,8 +35,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     import torch
 
     # Unlike `is_available`, this asks NVML, so the test process can still fork.
-    lacking = {"cuda": not torch.cuda.device_count(), "hosts": torch.__version__ < "2.8"}
-    reasons = {"cuda": "needs a GPU", "hosts": "several hosts need torch 2.8"}
+    lacking = {"cuda": not torch.cuda.device_count()}
+    reasons = {"cuda": "needs a GPU"}
     lacking["sharded"] = torch.__version__ < "2.7"
     reasons["sharded"] = "torch 2.6 cannot run fully_shard on the CPU"
     for item in items:

@@ -71,6 +71,7 @@ class Lab:
             "LAB_MARK": self._mark,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")])),
             "TMPDIR": str(self.path),  # So that commands see no other test's runs.
+            "TENURE_SECRET": "made up for the tests",
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "TENURE_LIMITS": json.dumps(LIMITS),

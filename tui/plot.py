@@ -12,6 +12,7 @@ from textual_hires_canvas import Canvas, HiResMode
 from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN
 
 GUTTER = 7
+_GREATEST = 1e306
 MARKS = {
     "restart": ("✕", BAD),
     "replacement": ("▲", GOOD),
@@ -66,6 +67,8 @@ class Plot(Canvas):
         points = series.points
         if series.is_log:
             points = [(step, math.log10(value)) for step, value in points if value > 0]
+        # The distance between the greatest floats would itself be too great for one.
+        points = [(step, min(max(value, -_GREATEST), _GREATEST)) for step, value in points]
         if not points or width < 3 * GUTTER or not height:
             return
         rows = height - (height > 5)

@@ -8,6 +8,7 @@ from ..errors import JobError, Refusal
 from ..runtime.actor import Actor
 from ..runtime.errors import Fault
 from ..state import checkpoint, snapshot
+from ..state.sources import is_sharded
 from ..template.actor import import_job
 from ..template.code import Code
 from .protocol import ARCHIVIST, Commit, Open, OpenParts, Task, Torn, Write, WriteParts, Written
@@ -31,8 +32,8 @@ def serve(message: Task) -> object:
             return Written(
                 checkpoint.write(path, message.snapshot, message.block, message.last_finite)
             )
-        if isinstance(message, Open) and not os.path.isdir(message.path):
-            state, block = checkpoint.read(Path(message.path), message.advance_scheduler)
+        if isinstance(message, Open) and not is_sharded(Path(message.path)):
+            state, block = checkpoint.read(Path(message.path), message.source)
             snapshot.Buffer(message.snapshot).write(state)
             return block or {}
         return _serve_folder(message)
@@ -54,10 +55,10 @@ def _serve_folder(message: WriteParts | Commit | Open | OpenParts) -> object:
             folder.write_parts(Path(draft), parts)
         case Commit(draft, path, block, last_finite):
             return Written(folder.commit(Path(draft), Path(path), block, last_finite))
-        case Open(path):
-            return opening.Folder(Path(path)).block
-        case OpenParts(path, parts, count, advance_scheduler):
-            opened = opening.Folder(Path(path))
+        case Open(path, _, source):
+            return opening.Folder(Path(path), source).block
+        case OpenParts(path, parts, count, source):
+            opened = opening.Folder(Path(path), source)
             for rank, memory in parts.items():
-                snapshot.Buffer(memory).write(opened.part(rank, count, advance_scheduler))
+                snapshot.Buffer(memory).write(opened.part(rank, count))
     return None

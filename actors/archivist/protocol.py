@@ -6,6 +6,7 @@ import attrs
 
 from ..runtime.child import Blueprint
 from ..runtime.descriptors import Descriptor
+from ..state.sources import Source
 
 
 @attrs.frozen
@@ -51,7 +52,8 @@ class Open:
 
     path: str
     snapshot: Descriptor
-    advance_scheduler: bool = False
+    source: Source | None = None
+    """None for one of the run's own."""
 
 
 @attrs.frozen
@@ -61,7 +63,8 @@ class OpenParts:
     path: str
     parts: dict[int, Descriptor]
     count: int
-    advance_scheduler: bool = False
+    source: Source | None = None
+    """None for one of the run's own."""
 
 
 @attrs.frozen

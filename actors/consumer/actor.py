@@ -48,7 +48,7 @@ class Consumer(Actor):
                     else SupervisedBackend(job, appointment, mailroom, reads)
                 )
                 run = Run(backend)
-                backend.seed("train")
+                backend.seeding.begin_set_up()
                 job.train(run)
             outcome = Returned(run._loop.conclude())
         except Leave:

@@ -250,7 +250,11 @@ class SupervisedBackend(Backend):
                 self._snapshot(wait=snapshotter.is_awaited(position))
         self.meter()
         schedule, until = self.assignment.schedule, self.assignment.until
-        has_arrived = until is not None and schedule.has_reached(position, until)
+        # A replay halts at an early stop too. The run may have been extended from there.
+        has_arrived = until is not None and (
+            schedule.has_reached(position, until)
+            or (position.stopping and schedule.is_final(position))
+        )
         self._halting |= has_arrived
         if has_arrived or not schedule.is_final(position):
             self._obey()

@@ -38,10 +38,11 @@ class InlineBackend(Backend):
         vitals, losses = Vitals(), shared_memory("losses")
         group = Group(0, 1, assignment.cuda, None, vitals)
         super().__init__(job, assignment, group, self._supply.ring, vitals, saved, losses)
-        self._report = report
+        self._datasets, self._report = datasets, report
         self._shape: Shape | None = None
 
     def enter(self, entered: Entered) -> None:
+        self._datasets.begin_at(self.position.cursor)  # The set-up has settled the seeds.
         self._report(entered)
 
     def await_step(self, step: int) -> Work:

@@ -47,8 +47,7 @@ class OwnSupply:
         self._ledger = Ledger(rules)
         self._loads: deque[ledger.Load | ledger.Advance] = deque()
         self._answer: ledger.Grant | ledger.Stuck | None = None
-        if datasets.bundles:
-            datasets.bundles.begin_at(self._position.cursor)
+        datasets.begin_at(self._position.cursor)
         self._tell(ledger.Hired(0), ledger.Parked(0, False))
         self._rewind()
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .digest import digest
+from .entropy import entropy
 from .generators import fingerprint, global_generators
 from .source import SampleSource
 from .wrappers import unsubset
@@ -23,6 +24,11 @@ def is_batched(dataset: Any) -> bool:
     # A Hugging Face transform is given the batch, and may pad a sample too rarely for us to see.
     transformed = getattr(inner, "_format_type", None) == "custom"
     return callable(getattr(inner, "__getitems__", None)) and not transformed
+
+
+def _randomness() -> list[object]:
+    """It changes with any draw from a global generator, and when one is made without a seed."""
+    return [entropy.draws, *map(fingerprint, global_generators())]
 
 
 class Batching:
@@ -52,13 +58,13 @@ class Batching:
             expected = {at: digest(alone(at)) for at in compared}
         except Exception:  # Loading them one by one will name the sample.
             return None
-        before = list(map(fingerprint, global_generators()))
+        before = _randomness()
         try:
             samples = self._together(indices, on_wait)
         except Exception:
             self.is_trusted = proven or self._pool is not None
             return None
-        if self._source.has_drawn() or before != list(map(fingerprint, global_generators())):
+        if self._source.has_drawn() or before != _randomness():
             self.is_trusted = proven and not self._pool
             if self._pool:
                 self._warn(

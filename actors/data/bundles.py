@@ -13,9 +13,19 @@ import numpy as np
 from ..cursor import Cursor, filled_before
 from ..errors import JobError
 from ..job import Job
-from .sampling import Sampling, checked_indices
+from .sampling import (
+    Endless,
+    Sampling,
+    Unending,
+    as_list,
+    checked_indices,
+    longest_epoch,
+    one_epoch,
+)
 from .seeds import Words, derive, scramble
 from .source import Epochs
+
+_ENDLESS_BLOCK = 16  # Lists.
 
 
 @attrs.frozen
@@ -34,14 +44,22 @@ class _Lists:
 
 
 class Bundles:
-    def __init__(self, job: Job, dataset: Any, size: int | None, epochs: Epochs) -> None:
-        self._job, self._size, self._places = job, size, job._places
+    """Says which indices and seeds the bundle with a sample ID has."""
+
+    def __init__(self, job: Job, dataset: Any, size: int | None, epochs: Epochs, seed: int) -> None:
+        self._job, self._size, self._places, self._seed = job, size, job._places, seed
         sampler: Any = job.batch_sampler
-        sampling = Sampling(sampler, dataset, epochs, job.seed, self._read)
+        sampling = Sampling(sampler, dataset, epochs, seed, self._read)
         self._lists = functools.lru_cache(maxsize=2)(sampling.indices)
-        first = self._lists(0)
+        self._endless: Endless | None = None
+        try:
+            first = self._lists(0)
+        except Unending:
+            self._endless = Endless(sampling, _ENDLESS_BLOCK, as_list)
+            first = self._joined(0, self._endless.block(0))
         contents = first.indices.tobytes() + np.array(first.starts, np.uint64).tobytes()
         self.order = hashlib.sha256(contents).hexdigest()[:16]
+        self.is_endless = self._endless is not None
         self._first_epoch, self._starts = 0, [0]
 
     def begin_at(self, cursor: Cursor) -> None:
@@ -49,6 +67,8 @@ class Bundles:
         self._first_epoch, self._starts = cursor.epoch, [cursor.start]
 
     def epoch(self, sample_id: int) -> int:
+        if self._endless:
+            return 0
         step = sample_id // self._places
         while self._starts[-1] <= step:
             count = len(self._lists(self._first_epoch + len(self._starts) - 1).starts) - 1
@@ -58,35 +78,43 @@ class Bundles:
 
     def look_up(self, sample_id: int, replaced: tuple[int, ...] = ()) -> Bundle:
         """Each index in `replaced` gets a substitute from the same epoch, in turn."""
-        epoch, (step, place) = self.epoch(sample_id), divmod(sample_id, self._places)
-        start, end = self._starts[epoch - self._first_epoch :][:2]
-        lists, before = self._lists(epoch), (step - start) * self._places
-        count = min(len(lists.starts) - 1 - before, self._places)
-        first, last = (before + filled_before(at, self._places, count) for at in (place, place + 1))
-        indices = lists.indices[lists.starts[first] : lists.starts[last]].copy()
-        seed = derive(self._job.seed, "bundle", sample_id)
+        indices, others, ends_epoch = self._list_at(sample_id)
+        seed = derive(self._seed, "bundle", sample_id)
         for depth, bad in enumerate(replaced):
-            indices[indices == bad] = lists.indices[derive(seed, depth) % len(lists.indices)]
+            indices[indices == bad] = others[derive(seed, depth) % len(others)]
         seeds = scramble(np.arange(len(indices), dtype=np.uint64), seed)
-        return Bundle(indices.tolist(), seeds.tolist(), step + 1 == end)
+        return Bundle(indices.tolist(), seeds.tolist(), ends_epoch)
+
+    def _list_at(self, sample_id: int) -> tuple[Words, Words, bool]:
+        """Its indices, those that substitutes come from, and whether its step ends an epoch."""
+        if self._endless:
+            block, first = divmod(sample_id, _ENDLESS_BLOCK)
+            lists, last, ends_epoch = self._joined(0, self._endless.block(block)), first + 1, False
+        else:
+            epoch, (step, place) = self.epoch(sample_id), divmod(sample_id, self._places)
+            start, end = self._starts[epoch - self._first_epoch :][:2]
+            lists, before = self._lists(epoch), (step - start) * self._places
+            count = min(len(lists.starts) - 1 - before, self._places)
+            first, last = (
+                before + filled_before(n, self._places, count) for n in (place, place + 1)
+            )
+            ends_epoch = step + 1 == end
+        indices = lists.indices[lists.starts[first] : lists.starts[last]].copy()
+        return indices, lists.indices, ends_epoch
 
     def _read(self, epoch: int, given: Any) -> _Lists:
-        lists = list(map(_as_list, given if isinstance(given, Iterable) else [given]))
-        if not all(lists):
-            raise JobError(f"the batch sampler gave an empty list in epoch {epoch}")
+        given = given if isinstance(given, Iterable) else [given]
+        lists = one_epoch(given, longest_epoch(self._job, self._size), has_lists=True)
         if len(lists) < (self._places if self._job.drop_last else 1):
             raise JobError(
                 f"the batch sampler gave {len(lists)} lists for epoch {epoch}, and a step takes "
                 f"{self._places}"
             )
+        return self._joined(epoch, lists)
+
+    def _joined(self, epoch: int, lists: list[list[Any]]) -> _Lists:
+        if not all(lists):
+            raise JobError(f"the batch sampler gave an empty list in epoch {epoch}")
         indices = list(itertools.chain.from_iterable(lists))
         starts = [0, *itertools.accumulate(map(len, lists))]
         return _Lists(checked_indices("batch sampler", indices, self._size), starts)
-
-
-def _as_list(given: Any) -> list[Any]:
-    """At once, since a sampler may yield the same list again with other contents."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(given, Iterable):
-        raise JobError(f"the batch sampler must return lists of indices, not {given!r}")
-    return list(given)

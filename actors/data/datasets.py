@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..cursor import filled_before
+from ..cursor import Cursor, filled_before
 from ..errors import JobError
-from ..job import Job, check_dataset, is_factory
+from ..job import Job
 from ..loaders import is_stream
 from ..plugins import GroupedFactory
 from ..schedule import TRAINING
 from .batching import Batching, is_batched
+from .building import Built, declared
 from .bundles import Bundles
-from .generators import noting_unseeded
-from .iterables import LaneSource
+from .entropy import install
+from .iterables import LaneSource, workers_for
 from .lane import as_worker
 from .lengths import Lengths
 from .order import permute
-from .sampling import EqualEpochs, Sampling
-from .seeds import derive, scramble, seed_generators
+from .sampling import Endless, EqualEpochs, Sampling, Unending, checked_indices, longest_epoch
+from .seeds import derive, scramble
 from .source import Epochs, SampleSource
 from .wrappers import overlap, with_epochs
 
@@ -33,44 +34,34 @@ Fetch = Callable[[int, int, int], Any]
 """Makes a sample from its ID, its dataset index and its seed."""
 
 
-def _declared(job: Job, source: str) -> Any:
-    return job.evaluation.sets[source] if source and job.evaluation else job.data
-
-
-def build(job: Job, source: str) -> Any:
-    data = _declared(job, source)
-    if is_factory(data):
-        seed_generators(derive(job.seed, "dataset", source))
-        with noting_unseeded():
-            data = data()
-        if isinstance(data, GroupedFactory):
-            raise JobError("give tenure.Streams as the data itself, not a function that returns it")
-        check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data, True)
-    return data
-
-
 def _length(dataset: Any) -> int | None:
     return len(dataset) if hasattr(type(dataset), "__len__") else None
 
 
-def _build_in_worker(job: Job, source: str) -> Any:
-    """A function that makes a stream may ask for its worker info at once."""
-    if (lanes := job._spec_of(source).lanes) is None:
-        return build(job, source)
-    with as_worker(0, lanes, job.seed, None):
-        return build(job, source)
+def _stream(job: Job, built: Built, source: str) -> LaneSource:
+    spec, stream = job._spec_of(source), built.datasets[source]
+    again = functools.partial(built.again, source)
+    workers = workers_for(spec, stream, job._conventions)
+    return LaneSource(spec, declared(job, source), again, stream, workers)
 
 
 class Datasets:
+    """A worker's datasets. It says which index and seed a sample ID has, and loads that sample."""
+
     def __init__(self, job: Job, warn: Callable[[str], None] = lambda text: None) -> None:
         self.job = job
-        names = [TRAINING, *(job.evaluation.sets if job.evaluation else ())]
-        built = {name: _build_in_worker(job, name) for name in names}
-        self.streams = {n: self._stream(n, data) for n, data in built.items() if is_stream(data)}
-        self.by_source = {name: data for name, data in built.items() if name not in self.streams}
+        install()
+        built = Built(job)
+        seeds = built.seeds()
+        self.streams = {
+            name: _stream(job, built, name)
+            for name, data in built.datasets.items()
+            if is_stream(data)
+        }
+        self.by_source = {n: data for n, data in built.datasets.items() if n not in self.streams}
         self._check_kinds()
         self._initialise_workers()
-        self._sizes = {name: _length(self.by_source.get(name)) for name in names}
+        self._sizes = {name: _length(self.by_source.get(name)) for name in built.datasets}
         origins: dict[int, tuple[Any, bytes]] = {}
         self._has_streams = isinstance(job.data, GroupedFactory)
         self._sources = {name: SampleSource(data, origins) for name, data in self.by_source.items()}
@@ -80,39 +71,73 @@ class Datasets:
             if (job.threads > 1 or is_batched(source.dataset))
             and job._spec_of(name).augment is None
         }
-        self._epochs = Epochs(self.by_source.get(TRAINING), job.seed)
+        # The order's digest must be the same at every start, also before the seeds are settled.
+        order = self._arrange(job._build_seed)
         self._with_epochs = {
             name
             for name, data in self.by_source.items()
             if any(id(target) in self._epochs.targets for target in with_epochs(data))
         }
-        self._block = functools.lru_cache(maxsize=4)(self._look_up_block)
-        self._epoch_length, order = self._sizes[TRAINING], ""
-        self.bundles: Bundles | None = None
-        if job.batch_sampler:
-            self.bundles = Bundles(job, built[TRAINING], self._epoch_length, self._epochs)
-            self._epoch_length, order = None, self.bundles.order
-        elif TRAINING in self.streams:
-            order = f"a stream in {self.streams[TRAINING].lanes} lanes"
-        elif job.sampler:
-            read = EqualEpochs(self._epoch_length)
-            sampling = Sampling(job.sampler, built[TRAINING], self._epochs, job.seed, read)
-            self._sampled = functools.lru_cache(maxsize=2)(sampling.indices)
-            self._epoch_length = len(self._sampled(0))
-            order = hashlib.sha256(self._sampled(0).tobytes()).hexdigest()[:16]
         groups = {}
         if self._has_streams:
             groups = {"+".join(names): n for names, n in self.by_source[TRAINING].groups.items()}
             order = f"{order} {'shuffled' if job.shuffle else 'sequential'} {groups}".strip()
-        sizes = self._sizes[TRAINING], self._epoch_length
-        lanes = {name: stream.lanes for name, stream in self.streams.items()}
-        warnings = tuple(self._overlaps())
-        self.lengths = Lengths(*sizes, order, self._set_sizes(), groups, warnings, lanes)
+        self.lengths = Lengths(
+            dataset=self._sizes[TRAINING],
+            epoch=self._epoch_length,
+            order=order,
+            sets=self._set_sizes(),
+            groups=groups,
+            warnings=tuple(self._overlaps()),
+            lanes={name: stream.lanes for name, stream in self.streams.items()},
+            seeds=seeds,
+            is_endless=self.is_endless,
+        )
+        self.begin_at(Cursor())
+
+    def begin_at(self, cursor: Cursor) -> None:
+        """Gets ready to load the steps from here on, under the seed that the job has by now."""
+        if self.seed != self.job._training_seed:
+            self._arrange(self.job._training_seed)
+        if self.bundles:
+            self.bundles.begin_at(cursor)
+
+    def _arrange(self, seed: int) -> str:
+        """Makes all that depends on the seed. Returns what tells this order from another."""
+        job, dataset, order = self.job, self.by_source.get(TRAINING), ""
+        self.seed, self._epochs = seed, Epochs(dataset, seed)
+        self._block = functools.lru_cache(maxsize=4)(self._look_up_block)
+        self._epoch_length = size = self._sizes[TRAINING]
+        self.bundles: Bundles | None = None
+        self._endless: Endless | None = None
+        for name, stream in self.streams.items():
+            stream.reseed(derive(seed, "lane", name))
+        if job.batch_sampler:
+            self.bundles = Bundles(job, dataset, size, self._epochs, seed)
+            self._epoch_length, order = None, self.bundles.order
+        elif TRAINING in self.streams:
+            order = f"a stream in {self.streams[TRAINING].lanes} lanes"
+        elif job.sampler:
+            read = EqualEpochs(size, longest_epoch(job, size))
+            sampling = Sampling(job.sampler, dataset, self._epochs, seed, read)
+            self._sampled = functools.lru_cache(maxsize=2)(sampling.indices)
+            try:
+                self._epoch_length = len(first := self._sampled(0))
+            except Unending:
+                self._endless, self._epoch_length = Endless(sampling, _BLOCK), None
+                first = checked_indices("sampler", self._endless.block(0), size)
+            order = hashlib.sha256(first.tobytes()).hexdigest()[:16]
+        return order
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether the sampler or the batch sampler never comes to an epoch's end."""
+        return bool(self._endless or (self.bundles and self.bundles.is_endless))
 
     def fetcher(self, source: str) -> Fetch:
         dataset, recipe = self.by_source[source], self.job._spec_of(source).augment
         if source == TRAINING and self._has_streams:
-            period, seed = self._period(source) or 1, self.job.seed if self.job.shuffle else None
+            period, seed = self._period(source) or 1, self.seed if self.job.shuffle else None
             return lambda sample_id, index, _: dataset.draw(index, sample_id // period, seed)
         load, has_epochs = self._sources[source].load, source in self._with_epochs
 
@@ -161,11 +186,6 @@ class Datasets:
             yield from zip(indices, self._seeds(source, first, len(indices)), strict=True)
             first, count = first + len(indices), count - len(indices)
 
-    def _stream(self, source: str, built: Any) -> LaneSource:
-        job, again = self.job, functools.partial(build, self.job, source)
-        seed = derive(job.seed, "lane", source)
-        return LaneSource(job._spec_of(source), _declared(job, source), again, built, seed)
-
     def _check_kinds(self) -> None:
         job = self.job
         if TRAINING in self.streams and (job.sampler or job.batch_sampler):
@@ -181,7 +201,7 @@ class Datasets:
         """Every worker is shown as the only one, so that no sample depends on which it is."""
         for name, dataset in self.by_source.items():
             if worker_init := self.job._spec_of(name)._habits.worker_init:
-                with as_worker(0, 1, self.job.seed, dataset):
+                with as_worker(0, 1, self.job._build_seed, dataset):
                     worker_init(0)
 
     def _epoch(self, source: str, sample_id: int) -> int:
@@ -207,8 +227,8 @@ class Datasets:
             if name != TRAINING and (shared := overlap(self.by_source.get(TRAINING), data)):
                 yield (
                     f"the training set and the evaluation set {name!r} overlap: {shared:,} of its "
-                    f"{len(data):,} samples are trained on. Each set is built under a seed of its "
-                    "own, so give the split one: random_split(..., "
+                    f"{len(data):,} samples are trained on. Unless that is meant, take both from "
+                    "one split with a seed: random_split(..., "
                     "generator=torch.Generator().manual_seed(0))"
                 )
 
@@ -221,7 +241,7 @@ class Datasets:
 
     def _seeds(self, source: str, first: int, count: int) -> list[int]:
         ids = np.arange(first, first + count, dtype=np.uint64)
-        seeds: list[int] = scramble(ids, derive(self.job.seed, "sample", source)).tolist()
+        seeds: list[int] = scramble(ids, derive(self.seed, "sample", source)).tolist()
         return seeds
 
     def _look_up_block(self, source: str, epoch: int, block: int) -> npt.NDArray[np.int64]:
@@ -237,20 +257,25 @@ class Datasets:
             is_empty[short] = before == spread(places[short] - full + 1)
             places[short] = np.minimum(full + before, length - 1)
         indices = places.astype(np.uint64)
-        if period and job.sampler:
+        if self._endless and source == TRAINING:
+            indices = checked_indices("sampler", self._endless.block(block), self._sizes[source])
+        elif period and job.sampler:
             indices = self._sampled(epoch)[indices]
         elif period and job.shuffle:
-            indices = permute(indices, length, derive(job.seed, "order", epoch))
+            indices = permute(indices, length, derive(self.seed, "order", epoch))
         return np.where(is_empty, EMPTY, indices.astype(np.int64))
 
     def _substitute(self, source: str, sample_id: int, depth: int) -> tuple[int, int]:
-        seed = derive(self.job.seed, "substitute", source, sample_id, depth)
+        seed = derive(self.seed, "substitute", source, sample_id, depth)
         period, size = self._period(source), self._sizes[source]
         if period:  # From the same epoch's samples, so that a sampler's choice is respected.
             other = sample_id - sample_id % period + derive(seed) % period
             while (index := next(self.look_up(source, other, 1))[0]) == EMPTY:
                 other -= 1
             return index, seed
+        if self._endless and source == TRAINING:
+            other = sample_id - sample_id % _BLOCK + derive(seed) % _BLOCK
+            return next(self.look_up(source, other, 1))[0], seed
         return derive(seed) % (size or sample_id + _BLOCK), seed
 
     def _set_sizes(self) -> dict[str, int | None]:

@@ -6,7 +6,6 @@ import pickle
 import random
 import sys
 import types
-import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,9 +24,6 @@ _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Ten
 _DEEPEST = 100
 _FEW = 256  # A longer container is searched whole only if its first items hold a generator.
 
-_entropies: set[int] = set()
-_unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
-
 
 def get_state(generator: Any) -> Any:
     match generator:
@@ -37,7 +33,7 @@ def get_state(generator: Any) -> Any:
             return generator.get_state(legacy=False)
         case random.Random():
             return generator.getstate()
-    return _bits(generator).state
+    return bit_generator_of(generator).state
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -49,7 +45,7 @@ def set_state(generator: Any, state: Any) -> None:
         case random.Random():
             generator.setstate(state)
         case _:
-            _bits(generator).state = state
+            bit_generator_of(generator).state = state
 
 
 def fingerprint(generator: Any) -> bytes:
@@ -64,11 +60,13 @@ def reseed(generator: Any, seed: int) -> None:
     elif isinstance(generator, random.Random):
         generator.seed(seed)
     elif not isinstance(generator, np.random.RandomState):
-        set_state(generator, type(_bits(generator))(seed).state)
-    elif type(_bits(generator)) is np.random.MT19937:
+        set_state(generator, type(bit_generator_of(generator))(seed).state)
+    elif type(bit_generator_of(generator)) is np.random.MT19937:
         generator.seed(divmod(seed, 1 << 32))
     else:
-        generator.set_state(get_state(np.random.RandomState(type(_bits(generator))(seed))))
+        generator.set_state(
+            get_state(np.random.RandomState(type(bit_generator_of(generator))(seed)))
+        )
 
 
 @contextlib.contextmanager
@@ -82,48 +80,12 @@ def preserved(generators: Iterable[Any]) -> Iterator[None]:
             set_state(generator, state)
 
 
-def _bits(generator: Any) -> Any:
+def bit_generator_of(generator: Any) -> Any:
     return getattr(generator, "_bit_generator", generator)
 
 
-@contextlib.contextmanager
-def noting_unseeded() -> Iterator[None]:
-    """Notes the generators that the system seeds meanwhile. It changes none of them."""
-    numpy: Any = np.random.bit_generator
-    draw, seed = numpy.randbits, random.Random.seed
-
-    def draw_entropy(bits: int) -> int:
-        _entropies.add(entropy := draw(bits))
-        return int(entropy)
-
-    def seed_python(self: random.Random, a: Any = None, version: int = 2) -> None:
-        (_unseeded.add if a is None else _unseeded.discard)(self)
-        seed(self, a, version)
-
-    numpy.randbits, random.Random.seed = draw_entropy, seed_python  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        numpy.randbits, random.Random.seed = draw, seed  # type: ignore[method-assign]
-
-
-def is_unseeded(generator: Any) -> bool:
-    if isinstance(generator, random.Random):
-        return generator in _unseeded
-    entropy = getattr(getattr(_bits(generator), "seed_seq", None), "entropy", None)
-    return isinstance(entropy, int) and entropy in _entropies
-
-
-def inherit_unseeded(original: object, made: object) -> None:
-    """For a deep copy. NumPy's generators bring the sign along by themselves."""
-    pairs = zip(find_generators(original).values(), find_generators(made).values(), strict=False)
-    for old, new in pairs:
-        if isinstance(old, random.Random) and old in _unseeded:
-            _unseeded.add(new)
-
-
 def global_generators() -> tuple[Any, ...]:
-    return torch.default_generator, np.random.mtrand._rand, random.seed.__self__  # type: ignore[attr-defined]
+    return torch.default_generator, np.random.mtrand._rand, random.random.__self__  # type: ignore[attr-defined]
 
 
 def find_generators(root: object) -> dict[str, Any]:

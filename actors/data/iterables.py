@@ -5,17 +5,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
+from ..conventions import Conventions
 from ..cursor import Bookmark, Diverged, Replaying
 from ..errors import JobError
 from ..job import Evaluation, Job, is_factory
 from ..runtime.errors import Fault
 from .digest import checksum
-from .generators import find_generators, get_state, inherit_unseeded
+from .entropy import inherit_unseeded
+from .generators import find_generators, get_state
 from .lane import END, Lane, Recipe
-from .libraries import splits_into
+from .libraries import counts_its_items, splits_into
 
 _MOST_DEFAULT_LANES = 8
 _SHARED_FROM_BYTES = 1 << 26
@@ -33,13 +36,26 @@ def twins_refusal(one: int, other: int) -> JobError:
     )
 
 
+def workers_for(spec: Job | Evaluation, stream: Any, conventions: Conventions) -> int:
+    """How many `DataLoader` workers the stream is to see. Each is a lane, and 0 is one lane too.
+
+    Splitting may change a stream's items, since each worker would skip or take its own. So a
+    loader's own count wins, and a stream that counts its items is not split unasked.
+    """
+    by_shards, asked = min(splits_into(stream) or 0, _MOST_DEFAULT_LANES), spec._habits.workers
+    if spec.lanes or conventions.is_first_edition:
+        return spec.lanes or by_shards or asked or 1
+    if asked is not None:
+        return asked
+    return 1 if counts_its_items(stream) else by_shards or 1
+
+
 class LaneSource:
     def __init__(
-        self, spec: Job | Evaluation, data: Any, build: Callable[[], Any], built: Any, seed: int
+        self, spec: Job | Evaluation, data: Any, build: Callable[[], Any], built: Any, workers: int
     ) -> None:
         """`data` is what the job names, and `built` is what one call of `build` has made of it."""
-        default = min(splits_into(built) or 0, _MOST_DEFAULT_LANES) or spec._habits.lanes
-        self.lanes = spec.lanes or default
+        self.lanes = max(workers, 1)
         self._open: dict[int, Lane] = {}
         self._why_replayed = "it has no state_dict, or none from this early in the epoch"
         shared = find_generators((data, built)).values()
@@ -50,7 +66,12 @@ class LaneSource:
             return _copy_of(made) if made is built else made
 
         factory, worker_init = data if is_factory(data) else None, spec._habits.worker_init
-        self._recipe = Recipe(make, factory, self.lanes, seed, worker_init, first_states)
+        self._recipe = Recipe(make, factory, workers, 0, worker_init, first_states)
+
+    def reseed(self, seed: int) -> None:
+        """Must be called before a lane is read. Any that are open begin again."""
+        self._recipe = attrs.evolve(self._recipe, seed=seed)
+        self._open.clear()
 
     def first_item(self, number: int, epoch: int, warn: Callable[[str], None]) -> tuple[Lane, Any]:
         """Also refuses lanes that duplicate each other, where that shows so early."""

@@ -18,14 +18,8 @@ from torch.utils.data._utils import worker
 
 from ..cursor import Bookmark, extend_digest
 from .digest import checksum
-from .generators import (
-    find_generators,
-    get_state,
-    global_generators,
-    is_unseeded,
-    reseed,
-    set_state,
-)
+from .entropy import entropy, is_unseeded
+from .generators import find_generators, get_state, global_generators, reseed, set_state
 from .libraries import forgets_its_buffer, make_repeatable
 from .seeds import derive, seed_generators
 from .wrappers import with_epochs
@@ -46,12 +40,19 @@ class _WorkerInfo(worker.WorkerInfo):
 
 @contextlib.contextmanager
 def as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator[None]:
-    """Shows the dataset which worker it is in, in a world of one rank."""
-    world = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "WORKER": number, "NUM_WORKERS": count}
+    """Shows the dataset which worker it is in, in a world of one rank. With a count of 0, none."""
+    world = {
+        "RANK": 0,
+        "LOCAL_RANK": 0,
+        "WORLD_SIZE": 1,
+        "WORKER": number,
+        "NUM_WORKERS": count or 1,
+    }
     before = {name: os.environ[name] for name in world if name in os.environ}
     os.environ.update({name: str(world[name]) for name in before})
     was = worker._worker_info
-    worker._worker_info = _WorkerInfo(id=number, num_workers=count, seed=seed >> 1, dataset=dataset)
+    shown = _WorkerInfo(id=number, num_workers=count, seed=seed >> 1, dataset=dataset)
+    worker._worker_info = shown if count else None
     try:
         yield
     finally:
@@ -66,7 +67,8 @@ class Recipe:
     make: Callable[[], Any]
     factory: Any
     """The user's function behind `make`, if there is one."""
-    lanes: int
+    workers: int
+    """How many the stream is shown: its lanes, or 0 for a `DataLoader` that has no workers."""
     seed: int
     worker_init: Callable[[int], None] | None
     first_states: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
@@ -82,7 +84,7 @@ class Lane:
         self._seed = derive(recipe.seed, epoch, number)
         self._peeked: list[Any] = []
         self._read_s, self._bookmark_s = 0.0, _BOOKMARK_S
-        with as_worker(number, recipe.lanes, self._seed, None):
+        with as_worker(number, recipe.workers, self._seed, None):
             self._dataset = recipe.make()
         self._generators = [*global_generators(), *self._own_generators()]
         seed_generators(self._seed)
@@ -98,7 +100,7 @@ class Lane:
         started_s = time.perf_counter()
         self._set_states(self._states)
         try:
-            with as_worker(self.number, self._recipe.lanes, self._seed, self._dataset):
+            with as_worker(self.number, self._recipe.workers, self._seed, self._dataset):
                 yield
         finally:
             self._states = list(map(get_state, self._generators))
@@ -109,6 +111,7 @@ class Lane:
         if self._peeked:
             item = self._peeked.pop()
         else:
+            entropy.place = self._seed, self.position
             item = END if self.is_ended else next(self._reader(), END)
         if item is END:
             self.is_ended = True
@@ -119,11 +122,13 @@ class Lane:
 
     def peek(self) -> tuple[Any, bool]:
         """The first item, which stays to be taken. Also whether it asked which worker it is."""
+        entropy.place = self._seed, self.position
         self._peeked = self._peeked or [next(self._reader(), END)]
         return self._peeked[0], _WorkerInfo.asked_which
 
     def restore(self, bookmark: Bookmark) -> None:
         state = pickle.loads(zlib.decompress(base64.b64decode(bookmark.state)))
+        entropy.place = self._seed, 0
         self._begin(*state[:2])
         for at, generator_state in state[2].items():
             set_state(self._generators[at], generator_state)
@@ -156,7 +161,7 @@ class Lane:
         return self._begin() if self._items is None else self._items
 
     def _begin(self, state: Any = None, iterator_state: Any = None) -> Iterator[Any]:
-        if self._recipe.worker_init:
+        if self._recipe.worker_init and self._recipe.workers:
             self._recipe.worker_init(self.number)
         for target in with_epochs(self._dataset):
             target.set_epoch(self.epoch)

@@ -17,3 +17,7 @@ class Lengths:
     warnings: tuple[str, ...] = attrs.field(default=(), eq=False)
     lanes: dict[str, int] = attrs.Factory(dict)
     """Of each source that is a stream."""
+    seeds: str = attrs.field(default="", eq=False)
+    """A digest of the seeds that were set for the datasets and their generators, if any were."""
+    is_endless: bool = False
+    """The sampler or the batch sampler never comes to an epoch's end."""

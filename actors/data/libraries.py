@@ -1,11 +1,12 @@
 """What Tenure knows of other libraries' streams. It imports none of them.
 
 It leans on these private parts, and does without any that is missing:
-- Hugging Face: the chain of `_ex_iterable`, `ex_iterable` and `ex_iterables`, and the class name
-  `BufferShuffledExamplesIterable`.
+- Hugging Face: the chain of `_ex_iterable`, `ex_iterable` and `ex_iterables`, and the class names
+  `BufferShuffledExamplesIterable`, `SkipExamplesIterable` and `TakeExamplesIterable`.
 - WebDataset: a pipeline stage's `f`, `args` and `kw`, and its `epoch`, `seed` and `deterministic`.
 """
 
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -44,13 +45,23 @@ def make_repeatable(dataset: Any, seed: int, epoch: int) -> None:
 
 def forgets_its_buffer(dataset: Any) -> bool:
     """Whether its state is known to be incomplete, in a way that a few items might not show."""
+    return any(is_a(link, "BufferShuffledExamplesIterable") for link in _links(dataset))
+
+
+def counts_its_items(dataset: Any) -> bool:
+    """Whether it skips or takes a number of items, as a split into training and held-out does."""
+    kinds = "SkipExamplesIterable", "TakeExamplesIterable"
+    is_sliced = any(getattr(stage, "f", None) is itertools.islice for stage in _stages(dataset))
+    return is_sliced or any(is_a(link, kind) for link in _links(dataset) for kind in kinds)
+
+
+def _links(dataset: Any) -> Iterator[Any]:
+    """The operations that a Hugging Face stream is made of."""
     pending: list[Any] = [getattr(dataset, "_ex_iterable", None)]
     while pending:
-        if is_a(link := pending.pop(), "BufferShuffledExamplesIterable"):
-            return True
+        yield (link := pending.pop())
         pending += getattr(link, "ex_iterables", ())
         pending += [link.ex_iterable] if hasattr(link, "ex_iterable") else []
-    return False
 
 
 def _stages(dataset: Any) -> Iterator[Any]:

@@ -89,7 +89,7 @@ def _flatten(tree: Any) -> tuple[bytes, list[memoryview]] | None:
             buffers.append(array.data.cast("B"))
         except (TypeError, ValueError, RuntimeError):  # It has gaps, or is empty or unusual.
             return None
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf" or not array.size:  # An empty one may begin past the end.
             return None
         rest[key] = None
         arrays.append((key, form is torch.Tensor, array.dtype.str, array.shape))

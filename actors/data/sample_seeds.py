@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
 
+from .entropy import entropy, seed_numpy
 from .seeds import derive, scramble
 
 _WORDS = 624  # Of 32 bits, in a Mersenne Twister.
@@ -30,7 +31,7 @@ def _memory(address: int, size_bytes: int) -> memoryview:
 
 class SampleSeeder:
     def __init__(self, in_place: bool = True) -> None:
-        self._python: Any = random.seed.__self__  # type: ignore[attr-defined]
+        self._python: Any = random.random.__self__  # type: ignore[attr-defined]
         self._numpy: Any = get_bit_generator()
         self._views = self._find_states() if in_place else None
 
@@ -45,6 +46,7 @@ class SampleSeeder:
                 for seed, row in zip(block, words.view(np.uint32), strict=True):
                     seed_torch(seed)
                     _set_states(row)
+                    entropy.place = (seed,)
                     yield
                 continue
             python_place, python_key, numpy_key, numpy_place = self._views
@@ -52,12 +54,13 @@ class SampleSeeder:
             for seed in block:
                 seed_torch(seed)
                 if numpy_place[0]:  # It has been drawn from, and may hold a spare normal variate.
-                    np.random.seed(0)
+                    seed_numpy(0)
                 self._python.gauss_next = None
                 python_key[:] = data[at : at + _BYTES]
                 numpy_key[:] = data[at + _BYTES : at + 2 * _BYTES]
                 python_place[0] = numpy_place[0] = 0
                 at += 2 * _BYTES
+                entropy.place = (seed,)
                 yield
 
     def seed(self, seed: int) -> None:
@@ -83,4 +86,4 @@ def _set_states(words: Any, place: int = 0) -> None:
     if type(get_bit_generator()) is np.random.MT19937:
         np.random.set_state(("MT19937", words[_WORDS:], place, 0, 0.0))
     else:
-        np.random.seed(words[_WORDS : _WORDS + 2])
+        seed_numpy(words[_WORDS : _WORDS + 2])

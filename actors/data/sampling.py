@@ -3,20 +3,31 @@
 A sampler may hold generators of its own. Each epoch then finds them as the epochs before it would
 have left them, which is what one uninterrupted `DataLoader` gives. To get there after a restart,
 the earlier epochs are drawn again.
+
+A sampler that never ends is read a block at a time instead, as one epoch.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ..errors import JobError
+from ..job import Job
 from .digest import digest
-from .generators import find_generators, get_state, is_unseeded, preserved, reseed, set_state
+from .entropy import entropy, is_unseeded
+from .generators import find_generators, get_state, global_generators, preserved, reseed, set_state
 from .seeds import Words, derive, seed_generators
 from .source import Epochs
 
 _REMEMBERED = 4
+_RECENT_BLOCKS = 64
+_READ_AT_ONCE = 256
+_MOST_BELIEVED = 1 << 27  # An endless sampler may give a huge number as its length.
 
 States = list[Any]
 
@@ -24,7 +35,45 @@ States = list[Any]
 Drawn = TypeVar("Drawn")
 
 
+class Unending(JobError):
+    """The sampler has given more indices than any epoch could have."""
+
+
+def longest_epoch(job: Job, size: int | None) -> float:
+    """How many indices a sampler may give, beyond its own `len`, before it counts as endless."""
+    if job._conventions.is_first_edition:
+        return math.inf
+    floor, passes = (1 << 16, 4) if job.epochs is None else (1 << 21, 64)
+    return max(floor, passes * (size or 0))
+
+
+def one_epoch(given: Iterable[Any], most: float, has_lists: bool = False) -> list[Any]:
+    """All that a sampler or a batch sampler gives. Raises `Unending`."""
+    claimed = 0
+    with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+        claimed = len(given)  # type: ignore[arg-type]
+    claimed = claimed if claimed <= _MOST_BELIEVED else 0
+    source = map(as_list, given) if has_lists else iter(given)
+    items, count = list[Any](), 0
+    while some := list(itertools.islice(source, _READ_AT_ONCE)):
+        items += some
+        count += sum(len(each) or 1 for each in some) if has_lists else len(some)
+        if count > most and len(items) > claimed:
+            raise Unending("the sampler's first epoch ended, but a later one does not")
+    return items
+
+
+def as_list(given: Any) -> list[Any]:
+    """At once, since a batch sampler may yield the same list again with other contents."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, Iterable):
+        raise JobError(f"the batch sampler must return lists of indices, not {given!r}")
+    return list(given)
+
+
 class Sampling(Generic[Drawn]):
+    """Draws any epoch of a sampler."""
+
     def __init__(
         self,
         sampler: Callable[[int, Any], Any],
@@ -63,6 +112,23 @@ class Sampling(Generic[Drawn]):
             del self._starts[next(iter(self._starts))]
         return indices
 
+    def blocks(self, size: int, convert: Callable[[Any], Any]) -> Iterator[list[Any]]:
+        """What an endless sampler gives, so many at a time. Samples are loaded in between."""
+        self._epochs.enter(0)
+        passes = (self._sampler(number, self._dataset) for number in itertools.count())
+        items = map(convert, itertools.chain.from_iterable(passes))
+        generators = [*global_generators(), *self._generators]
+        seed_generators(derive(self._seed, "sampler", 0))
+        states = [*map(get_state, global_generators()), *self._first]
+        for number in itertools.count():
+            with preserved(generators):
+                for generator, state in zip(generators, states, strict=True):
+                    set_state(generator, state)
+                entropy.place = self._seed, number
+                block = list(itertools.islice(items, size))
+                states = list(map(get_state, generators))
+            yield block
+
     def _draws_on(self, epoch: int, after: States) -> bool:
         """False for a sampler that seeds its generators, and so ends alike from any state."""
         return digest(self._draw(epoch, after)[1]) != digest(after)
@@ -78,17 +144,37 @@ class Sampling(Generic[Drawn]):
             return indices, list(map(get_state, self._generators))
 
 
+class Endless:
+    """Finds any block of an endless sampler. For one that is long past, it begins again."""
+
+    def __init__(
+        self, sampling: Sampling[Any], size: int, convert: Callable[[Any], Any] = lambda item: item
+    ) -> None:
+        self._begin = functools.partial(sampling.blocks, size, convert)
+        self._blocks = enumerate(self._begin())
+        self._recent: dict[int, list[Any]] = {}
+
+    def block(self, number: int) -> list[Any]:
+        if number < min(self._recent, default=0):
+            self._blocks, self._recent = enumerate(self._begin()), {}
+        while number not in self._recent:
+            newest, block = next(self._blocks)
+            self._recent[newest] = block
+            self._recent.pop(newest - _RECENT_BLOCKS, None)
+        return self._recent[number]
+
+
 class EqualEpochs:
     """Reads a sampler's indices."""
 
-    def __init__(self, size: int | None) -> None:
-        self._size = size
+    def __init__(self, size: int | None, most: float) -> None:
+        self._size, self._most = size, most
         self._length: int | None = None
 
     def __call__(self, epoch: int, given: Any) -> Words:
         if given is None or isinstance(given, int):
             raise JobError(f"the sampler must return an epoch's indices, not {given!r}")
-        given = given if hasattr(given, "__array__") else list(given)
+        given = given if hasattr(given, "__array__") else one_epoch(given, self._most)
         if len(given) and np.ndim(given[0]):
             raise JobError(
                 "the sampler must return whole numbers, but it returns lists of them; give it as "

@@ -4,11 +4,13 @@ Stored runs continue bit for bit only while these functions stay as they are.
 """
 
 import hashlib
-import random
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from .digest import digest
+from .entropy import entropy, seed_numpy, seed_python
 
 Words = npt.NDArray[np.uint64]
 
@@ -16,6 +18,11 @@ Words = npt.NDArray[np.uint64]
 def derive(*parts: int | str) -> int:
     """A 64-bit seed, unrelated to that of any other `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def mixed_with(seed: int, *others: object) -> int:
+    """The seed, shaped by those that the job has set. It stays as it is if the job set none."""
+    return derive(seed, digest(others)) if any(others) else seed
 
 
 def scramble(words: Words, key: int) -> Words:
@@ -29,7 +36,8 @@ def scramble(words: Words, key: int) -> Words:
 def seed_generators(seed: int, device: torch.Generator | None = None) -> None:
     """Seeds torch, NumPy and `random`. `torch.manual_seed` would take a hundred times as long."""
     torch.default_generator.manual_seed(seed)
-    np.random.seed(seed >> 32)  # Torch's is the same generator, and uses the low half.
-    random.seed(seed)
+    seed_numpy(seed >> 32)  # Torch's is the same generator, and uses the low half.
+    seed_python(seed)
+    entropy.place = (seed,)
     if device is not None:
         device.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Messages as JSON. Anyone who reaches the store can write to it, so nothing there is a pickle."""
+"""Messages as JSON. Nothing between hosts is a pickle, so no message can run code."""
 
 from typing import Any
 

@@ -5,27 +5,28 @@ coordinators' messages carry their term, and one that names another term is drop
 goes wrong with the store ends the envoy, so no other actor ever waits on the network.
 """
 
-import contextlib
 import json
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
-import torch
-import torch._C._distributed_c10d as c10d
 
 from ..coordinator.protocol import ACROSS_HOSTS, COORDINATOR
-from ..errors import Refusal
+from ..errors import JobError, Refusal
 from ..runtime.actor import Actor
 from ..runtime.channel import Channel
 from ..runtime.descriptors import pipe
 from ..runtime.link import Link
-from . import store
 from .codec import Codec
-from .protocol import ENVOY, Arrived, Attach, Listen, Meeting, Send
+from .protocol import ENVOY, Arrived, Attach, Listen, Rebuffed, Send
+from .rendezvous import await_server, listen
+from .server import Server
+from .store import Mail
 
 _CODEC = Codec(*ACROSS_HOSTS)
 _FOR_SUPERVISOR, _FOR_COORDINATOR = b"s", b"c"
+_MOST_NAMED = 20  # Strangers. A scan of the network must not fill the log.
 
 
 @attrs.frozen
@@ -38,7 +39,7 @@ class Envoy(Actor):
     accepts = ENVOY.accepts
 
     def __init__(self) -> None:
-        self._store: c10d.Store | None = None
+        self._store: Server | Mail | None = None
         self._coordinator: Link | None = None
         self._term = 0
         self._peers: tuple[str, ...] = ()
@@ -49,8 +50,9 @@ class Envoy(Actor):
             case _Popped(data, error):
                 if error:
                     raise ConnectionError(f"the store is gone: {error}")
-                with contextlib.suppress(ValueError, TypeError, RecursionError):  # A stranger's.
-                    self._deliver(data[:1], data[1:].decode())
+                self._deliver(data[:1], data[1:].decode())
+            case Rebuffed():
+                self._mailroom.post(self._mailroom.parent, message)
             case Listen():
                 return self._listen(message)
             case Send(inboxes, text):
@@ -68,7 +70,7 @@ class Envoy(Actor):
 
     def on_stop(self) -> None:
         if self._store:
-            self._store.check(["flushed"])  # A push has no answer. This does, and comes after it.
+            self._store.flush()
 
     def _between_rounds(self) -> None:
         if self._outgoing:
@@ -77,7 +79,7 @@ class Envoy(Actor):
 
     def _push(self, inboxes: tuple[str, ...], addressee: bytes, text: str) -> None:
         for inbox in inboxes if self._store else ():
-            self._store.queue_push(inbox, addressee + text.encode())  # type: ignore[union-attr]
+            self._store.push(inbox, addressee + text.encode())  # type: ignore[union-attr]
 
     def _deliver(self, addressee: bytes, text: str) -> None:
         if addressee == _FOR_SUPERVISOR:
@@ -88,34 +90,43 @@ class Envoy(Actor):
                 for message in [_CODEC.decode(item) for item in items]:
                     self._mailroom.post(self._coordinator, message)
 
-    def _listen(self, order: Listen) -> str | Refusal:
-        meeting = order.meeting
-        if not hasattr(c10d.Store, "queue_pop"):
-            return Refusal(
-                f"several hosts need torch 2.8 or newer, and this is {torch.__version__}"
-            )
-        if order.serve:
-            try:
-                self._server = store.serve(meeting.address, meeting.port)
-            except OSError as error:
-                reason = (error.strerror or str(error)).partition(" (")[0]
-                return Refusal(
-                    f"cannot listen on {order.rendezvous}: {reason}; node rank 0 belongs on that "
-                    "host, and must not be repeated"
-                )
-        reached = store.await_server(meeting.address, meeting.port)
-        meeting = attrs.evolve(meeting, address=reached)
-        self._store = store.connect(meeting)
+    def _listen(self, order: Listen) -> tuple[str, int] | Refusal:
         near, far = pipe()
         self._mailroom.connect("the inbox", near)
-        link = Link("the envoy", Channel(far), (_Popped,))
-        threading.Thread(target=_read, args=(meeting, order.inbox, link), daemon=True).start()
-        return reached
+        envoy = _Feed(Link("the envoy", Channel(far), (_Popped, Rebuffed)))
+        try:
+            if order.serve:
+                listener, meeting = listen(order)
+                self._store = Server(listener, meeting.certificate, envoy.on_stranger)
+            else:
+                wire, meeting = await_server(order)
+                self._store = Mail(wire, meeting)
+        except JobError as error:
+            return Refusal(str(error))
+        inbox = self._store.follow(order.inbox)
+        threading.Thread(target=envoy.read, args=(inbox,), daemon=True).start()
+        return meeting.address, meeting.port
 
 
-def _read(meeting: Meeting, inbox: str, envoy: Link) -> None:
-    try:
-        for data in store.follow(meeting, inbox):
-            envoy.tell(_Popped(data))
-    except RuntimeError as error:
-        envoy.tell(_Popped(b"", str(error).partition("\n")[0] or type(error).__name__))
+class _Feed:
+    """Passes on to the envoy's own thread what the other threads have heard."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._lock = link, threading.Lock()
+        self._strangers: set[str] = set()
+
+    def read(self, inbox: Iterator[bytes]) -> None:
+        try:
+            for data in inbox:
+                self._tell(_Popped(data))
+        except OSError as error:
+            self._tell(_Popped(b"", str(error) or type(error).__name__))
+
+    def on_stranger(self, address: str) -> None:
+        if address not in self._strangers and len(self._strangers) < _MOST_NAMED:
+            self._strangers.add(address)
+            self._tell(Rebuffed(address))
+
+    def _tell(self, message: object) -> None:
+        with self._lock:
+            self._link.tell(message)

@@ -14,18 +14,22 @@ class Meeting:
     address: str
     port: int
     prefix: str
+    certificate: str = attrs.field(repr=False)
+    """With its private key, which proves that we have the run's."""
     interface: str = ""
 
 
 @attrs.frozen
 class Listen:
-    """Asks the envoy to reach the store, for the IP address that answered or a `Refusal`."""
+    """Asks the envoy to reach the store, for its IP address and port, or a `Refusal`."""
 
     meeting: Meeting
     inbox: str
     serve: bool
     rendezvous: str = ""
     """As the user knows it."""
+    has_launcher_store: bool = False
+    """`torchrun` has taken the meeting's port."""
 
 
 @attrs.frozen
@@ -37,6 +41,13 @@ class Send:
 @attrs.frozen
 class Arrived:
     text: str
+
+
+@attrs.frozen
+class Rebuffed:
+    """Somebody at this address has connected without the run's key."""
+
+    address: str
 
 
 @attrs.frozen
@@ -65,5 +76,7 @@ class Trade:
     received: list[tuple[int, int, Descriptor]]
 
 
-ENVOY = Blueprint(f"{__package__}.envoy:Envoy", (Listen, Send, Attach, *ACROSS_HOSTS), (Arrived,))
+ENVOY = Blueprint(
+    f"{__package__}.envoy:Envoy", (Listen, Send, Attach, *ACROSS_HOSTS), (Arrived, Rebuffed)
+)
 COURIER = Blueprint(f"{__package__}.courier:Courier", (Carry, Trade))

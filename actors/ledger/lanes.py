@@ -43,6 +43,13 @@ class LaneRules:
     """The lanes that this host reads."""
     drop_last: bool
     cursor: Cursor
+    outlasts_hosts: bool = False
+    """Under `drop_last`, whether the epoch goes on while another host can fill its portion."""
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether this host's last step is the epoch's. If not, empty ones may follow it."""
+        return self.drop_last and not self.outlasts_hosts
 
 
 @attrs.define
@@ -92,11 +99,11 @@ class Lanes:
     def grant(self, first: int, count: int) -> tuple[Runs, Items]:
         """The host's first rank passes on where the lanes stand."""
         at, place = divmod(first - self.start, self._places)
-        step, drop_last = self._steps[at], self._rules.drop_last
+        step, ends_epoch = self._steps[at], self._rules.ends_epoch
         ends = (filled_before(n, self._places, len(step.items)) for n in (place, place + count))
         items = step.items[slice(*ends)]
         news = ((), ()) if place else (step.marks, step.bookmarks)
-        is_over = step.is_last and drop_last, step.is_last and not drop_last
+        is_over = step.is_last and ends_epoch, step.is_last and not ends_epoch
         shape = Shape(len(items), *is_over, False, *news)
         runs = tuple([(item[0], 1) for item in items])
         return runs, Items(step.epoch, tuple([item[1] for item in items]), shape)
@@ -133,7 +140,9 @@ class Lanes:
 
     def conclude(self, frontier: int) -> Iterator[LeftOut]:
         """After the run's last step. Its snapshot may never be acknowledged."""
-        if self._is_over and frontier == self.end and self._sequence:
+        is_rest = self._rules.outlasts_hosts and not self._order
+        is_rest = is_rest and self.held_before(frontier) == self.held_before(self.end)
+        if (is_rest or (self._is_over and frontier == self.end)) and self._sequence:
             unused, self._sequence = self._sequence, []
             self._slots.give_each_back([item[0] for item in unused])
             yield LeftOut(self.epoch, len(unused), is_exact=True)
@@ -220,11 +229,12 @@ class Lanes:
         is_last = not (is_followed or self._order)
         if self._is_over or not (is_followed or is_last):
             return False
-        items, self._sequence = self._sequence[:places], self._sequence[places:]
+        count = 0 if self._rules.outlasts_hosts and len(self._sequence) < places else places
+        items, self._sequence = self._sequence[:count], self._sequence[count:]
         bookmarks = self._mark(items)
         self._steps.append(_Step(self.epoch, items, is_last, (*self._marks.values(),), bookmarks))
         self.end += places
-        self._is_over = is_last and drop_last  # Or else empty steps follow, while other hosts read.
+        self._is_over = is_last and self._rules.ends_epoch
         return True
 
     def _mark(self, items: list[Item]) -> tuple[Bookmark, ...]:

@@ -2,6 +2,7 @@
 
 import attrs
 
+from ..conventions import Conventions
 from ..cursor import Bookmark, Cursor, Diverged, Replaying
 from ..errors import Refusal
 from ..runtime.child import Blueprint
@@ -42,6 +43,8 @@ class Employ:
     """The sample that sized the slots, so that nobody loads it again."""
     portion: Portion
     cursor: Cursor
+    conventions: Conventions
+    """They may have been settled since the worker began."""
 
 
 @attrs.frozen

@@ -85,7 +85,7 @@ class Reading:
         if (recipe := job._spec_of(source).augment) is None:
             return item
         where = source, lane.epoch, lane.number, lane.position
-        return recipe.in_worker(item, derive(job.seed, "item", *where))
+        return recipe.in_worker(item, derive(self.datasets.seed, "item", *where))
 
     def _group(self, source: str, sample_id: int) -> list[Any]:
         """A streamed set's groups come from its lanes in turn. One past a lane's end is empty."""

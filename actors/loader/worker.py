@@ -84,8 +84,8 @@ class Worker(Actor):
         self._filler = Filler(self._reading, ring, employ.portion, parent.tell, self._find_bookmark)
         if primed := employ.primed:
             self._filler.primed = primed.source, primed.id, lambda: self._primed_sample(primed)
-        if self._datasets.bundles:
-            self._datasets.bundles.begin_at(employ.cursor)
+        self._job._follow(employ.conventions)
+        self._datasets.begin_at(employ.cursor)
         self._ledger = self._mailroom.connect("the ledger", employ.ledger, LEDGER.accepts)
 
     def _find_bookmark(self, wanted: Bookmark) -> Bookmark | None:
@@ -94,8 +94,7 @@ class Worker(Actor):
 
     def _first_sample(self, prime: Prime) -> Any:
         datasets, reading, source = self._datasets, self._reading, prime.source
-        if datasets.bundles:
-            datasets.bundles.begin_at(prime.cursor)
+        datasets.begin_at(prime.cursor)
         if reading.is_bundled(source):
             return reading.bundle(source, prime.id)
         if source in datasets.streams:

@@ -9,7 +9,6 @@ from typing import Any
 import torch.compiler.config
 
 from ..coordinator.protocol import Sums
-from ..data.seeds import derive, seed_generators
 from ..errors import JobError
 from ..job import Job
 from ..runtime.descriptors import Descriptor
@@ -20,11 +19,13 @@ from ..state.kept import Kept
 from ..state.parts import Parts
 from ..state.snapshot import Buffer
 from ..template.protocol import Warned
+from .averaging import Averaging
 from .batches import Staged, Stager
 from .group import Group
 from .lockstep import Lockstep
 from .losses import Losses
 from .protocol import Assignment, Entered, RowKey
+from .seeding import Seeding
 from .work import Work
 
 
@@ -45,12 +46,14 @@ class Backend(abc.ABC):
     ) -> None:
         self.job = job
         self.group = group
+        self.seeding = Seeding(job, group)
         self.vitals = vitals
         self.seconds: dict[str, float] = defaultdict(float)
         self.rows: dict[RowKey, bytes] = {}
         self._warned: set[str] = set()
         leaves_out = not assignment.policy.checkpoint_frozen
         self.kept = Kept(assignment.generation, group.device, None, self.warn, leaves_out)
+        self.averaging = Averaging(group, self.kept)
         self.parts = 0
         """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""
         self.lockstep = Lockstep(group, ())
@@ -92,7 +95,7 @@ class Backend(abc.ABC):
             )
 
     def seed(self, *purpose: int | str) -> None:
-        seed_generators(derive(self.job.seed, *purpose), self.stager.generator)
+        self.seeding.seed(*purpose)
 
     def batch(self, source: str, staged: Staged, *purpose: int | str) -> Any:
         """The batch, with the generators seeded for the user's work on it."""
@@ -103,7 +106,7 @@ class Backend(abc.ABC):
         return batch
 
     def collate_seed(self, *purpose: int | str) -> int:
-        return derive(self.job.seed, "collate", *purpose)
+        return self.seeding.for_collate(*purpose)
 
     @abc.abstractmethod
     def enter(self, entered: Entered) -> None:

@@ -26,6 +26,7 @@ from .capturing import guard_captures
 from .lone import offer_group
 
 _BROADCAST_BYTES = 1 << 26
+_NONE, _DENSE, _SPARSE = range(3)  # What gradient a parameter has.
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -115,16 +116,28 @@ class Group:
             raise JobError(
                 "with model_parallel, run.parallel does not use DDP, and takes no options"
             )
-        width = self.ranks // self.replicas
         with self._meeting():
-            if self._counterparts is None:
-                members = [list(range(at, self.ranks, width)) for at in range(width)]
-                groups = [dist.new_group(ranks, timeout=TIMEOUT) for ranks in members]
-                self._counterparts = groups[self.rank % width]
-            for parameter in model.parameters():
-                dist.broadcast(local(parameter).detach(), self.rank % width, self._counterparts)
+            self.share_among_replicas(model.parameters())
         self.averaged.append(model)
         return model
+
+    def share_among_replicas(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gives every replica the first one's values."""
+        pieces, width = [local(each).detach() for each in tensors], self.ranks // self.replicas
+        if width == 1:
+            return self.broadcast(pieces)
+        for piece in pieces:
+            dist.broadcast(piece, self.rank % width, self._carrier_for(piece))
+
+    def _carrier_for(self, tensor: torch.Tensor) -> Any:
+        """The process group of the ranks that hold the same piece of the model as this one."""
+        if (width := self.ranks // self.replicas) == 1:
+            return self._control if tensor.is_cpu else None
+        if self._counterparts is None:
+            members = [list(range(at, self.ranks, width)) for at in range(width)]
+            groups = [dist.new_group(ranks, timeout=TIMEOUT) for ranks in members]
+            self._counterparts = groups[self.rank % width]
+        return self._counterparts
 
     @contextlib.contextmanager
     def _meeting(self) -> Iterator[None]:
@@ -163,30 +176,39 @@ class Group:
             # armed, and it would then synchronise on the next pass's first microbatch.
             model.reducer._reset_state()
 
+    def begin_microbatch(self, is_last: bool) -> None:
+        self.synchronise_gradients(is_last)
+        for model in self.models:  # DDP sets it in a forward pass whose gradients it will average.
+            model.require_forward_param_sync = False
+
     def synchronise_gradients(self, wanted: bool) -> None:
         for model in self.models:
             model.require_backward_grad_sync = wanted
 
-    def average_gradients(self) -> None:
+    def was_ddp_bypassed(self) -> bool:
+        """Whether the last microbatch went through none of the wrappers, so that none averaged."""
+        return bool(self.models) and not any(m.require_forward_param_sync for m in self.models)
+
+    def average_gradients(self, parameters: list[torch.Tensor]) -> None:
         """As DDP would have. A parameter that no rank has a gradient for is left with none."""
-        parameters = {
-            id(parameter): parameter
-            for model in self.models
-            for name, parameter in model.module.named_parameters()
-            if parameter.requires_grad and name not in model.parameters_to_ignore
-        }
-        parameters |= {id(p): p for m in self.averaged for p in m.parameters() if p.requires_grad}
-        layouts = self.gather(
-            [None if p.grad is None else p.grad.is_sparse for p in parameters.values()]
-        )
-        for parameter, *are_sparse in zip(parameters.values(), *layouts, strict=True):
-            if all(each is None for each in are_sparse):
-                continue
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            if any(are_sparse):
-                gradient = gradient.to_dense()
-            dist.all_reduce(local(gradient).div_(self.replicas), group=self._counterparts)
-            parameter.grad = gradient.to_sparse(1) if any(are_sparse) else gradient
+        if not parameters:
+            return
+        own = [
+            _NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters
+        ]
+        layouts, works = torch.tensor(own, dtype=torch.int32, device="cpu"), []
+        dist.all_reduce(layouts, dist.ReduceOp.MAX, self._control)
+        for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
+            if layout != _NONE:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = gradient = gradient.to_dense() if gradient.is_sparse else gradient
+                piece = local(gradient).detach().div_(self.replicas)
+                works.append(dist.all_reduce(piece, group=self._carrier_for(piece), async_op=True))
+        for work in works:
+            work.wait()
+        for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
+            if layout == _SPARSE and parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every rank rank 0's values."""

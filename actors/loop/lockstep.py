@@ -22,12 +22,16 @@ class Lockstep:
         self.fsdp: list[Any] = [m for root in roots for m in root.modules() if is_fsdp(m)]
         self.parameters = [p for root in roots for p in root.parameters() if isinstance(p, DTensor)]
         """While a module runs, FSDP has others in their place."""
-        is_wanted = self.fsdp or self.parameters or group.replicas < group.ranks
+        modules = [module for root in roots for module in root.modules()]
+        self._layers = [m for m in modules if isinstance(m, torch.nn.Linear | torch.nn.Embedding)]
+        is_synced = any(isinstance(module, torch.nn.SyncBatchNorm) for module in modules)
+        is_wanted = is_synced or self.fsdp or self.parameters or group.replicas < group.ranks
         self.is_on = group.ranks > 1 and bool(is_wanted)
 
     def misfit(self) -> bool:
-        """Whether the model seems split within its layers, though every rank has other samples."""
-        splits = (sum(not each.is_replicate() for each in p.placements) for p in self.parameters)
+        """Whether the model is split within its layers, though every rank has other samples."""
+        found = (p for layer in self._layers for p in layer.parameters() if isinstance(p, DTensor))
+        splits = (sum(not each.is_replicate() for each in p.placements) for p in found)
         is_split = max(splits, default=0) > bool(self.fsdp)
         return is_split and self._group.replicas == self._group.ranks > 1
 

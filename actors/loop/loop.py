@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..conventions import OTHER_SEEDS
 from ..coordinator.protocol import Sums
 from ..cursor import Shape
 from ..data.iterables import twins_refusal
@@ -54,7 +55,7 @@ class Loop:
         self._audit = Audit(backend) if backend.assignment.audit else None
         self._rehearsal: Rehearsal | None = None
         self._logged_before: Sums = {}
-        self._is_inside = self._was_stopping = False
+        self._is_inside = self._was_stopping = self._averages = False
         self._unprotected_updates = 0
         self._began_s = 0.0
         register_optimizer_step_pre_hook(self._before_update)
@@ -82,10 +83,14 @@ class Loop:
         if not self.is_rehearsing:
             self._backend.await_run(where)
 
-    def restore(self) -> None:
+    def restore(self, averages: bool = False) -> None:
+        """`averages` says that no framework keeps the ranks' models alike, so we do."""
         backend = self._backend
         if self.is_restored:
             raise JobError("train may loop over run.steps() only once")
+        if not backend.seeding.end_set_up(backend.assignment.lengths.seeds):
+            backend.warn(OTHER_SEEDS)
+        self._averages = averages
         self.is_restored, rehearses = True, backend.will_rehearse()
         self._logged_before = self._take_logged()
         backend.parts = backend.group.ranks * bool(backend.group.sum(backend.is_split()))
@@ -102,13 +107,16 @@ class Loop:
         backend.vitals.phase, self._first_step = Phase.RESTORE, backend.position.step + 1
         done = backend.kept.restore()
         self._note_parallelism()
+        if self._averages:
+            backend.averaging.begin(is_restored=bool(done.restored) and not done.missing)
         self._is_inside, self._unprotected_updates = True, 0
         seconds = {
             "set-up": started_s - backend.set_up_s,
             "restore": time.perf_counter() - started_s + backend.opening_s,
         }
         device = str(backend.group.device)
-        backend.enter(Entered(device, done, self._logged_before, backend.parts, seconds))
+        seed = backend.job._conventions.training_seed
+        backend.enter(Entered(device, done, self._logged_before, backend.parts, seconds, seed))
         if self.is_stopping:  # The ranks have not agreed on anything yet.
             backend.warn("run.stop() came before the loop, so it takes effect after the next step")
         if backend.position.step and backend.assignment.cuda and torch.backends.cudnn.benchmark:
@@ -145,6 +153,8 @@ class Loop:
         backend.vitals.phase = Phase.FORWARD
         self._began_s = time.perf_counter()
         backend.group.begin_step()
+        if self._averages:
+            backend.averaging.begin_step()
         if number - self._first_step in _COMPARED_AFTER_STEPS and backend.group.ranks > 1:
             self._compare_ranks()
         backend.seed("step", number)
@@ -201,19 +211,18 @@ class Loop:
         lockstep = backend.lockstep = Lockstep(group, backend.kept.of_type(torch.nn.Module))
         if lockstep.is_on:
             backend.rows.clear()  # The ranks must all make the same passes again.
-        is_shared = group.models or group.averaged or lockstep.fsdp
         if lockstep.misfit():
-            backend.warn(
-                "the model seems to use tensor parallelism, but every rank gets other samples; set "
-                "the job's model_parallel to the number of ranks that share each layer"
+            raise JobError(
+                "the model's layers are split over the ranks, as by tensor parallelism, but every "
+                "rank gets other samples; set the job's model_parallel to the number of ranks that "
+                "share each layer"
             )
-        elif group.replicas > 1 and self._schedule.end_step and not is_shared:
-            backend.warn("run.parallel was not called, so the ranks do not share their gradients")
 
     def _check_stream(self, shape: Shape) -> None:
         position, batch_size = self._backend.position, self._schedule.batch_size
         is_first, epoch = position.step == position.cursor.start, position.cursor.epoch
-        if shape.samples < (batch_size if is_first and self._schedule.drop_last else 1):
+        needs_whole = is_first and self._schedule.drop_last and not self._schedule.outlasts_hosts
+        if shape.samples < (batch_size if needs_whole else 1):
             where = f"epoch {epoch}" if is_first else f"the rest of epoch {epoch}"
             raise JobError(
                 f"the stream has {shape.samples} items for {where}, fewer than one batch of "

@@ -36,14 +36,18 @@ class Pass:
 
     In a *thin* step some rank has no sample, and so no backward pass in which DDP could meet it.
     Then no microbatch counts as the last, and the gradients are averaged at the end of the pass.
+    Ranks that must keep in step borrow a peer's batch instead.
     """
 
-    def __init__(self, backend: Backend, work: Work) -> None:
+    def __init__(self, backend: Backend, work: Work, is_in_lockstep: bool) -> None:
         self.weight: float | None = None
         shape = work.shape
-        self.is_thin = bool(shape and shape.is_thin) and not backend.lockstep.is_on
+        self.is_thin = bool(shape and shape.is_thin) and not is_in_lockstep
+        self.is_averaged = False
+        """Whether the gradients of a plain `backward` have been averaged in this pass."""
         self._batch_size = shape.samples if shape else backend.assignment.schedule.batch_size
         self._backend, self._work = backend, work
+        self._is_first_step = backend.position.step == backend.assignment.position.step
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
         self._unit = 0.0
@@ -60,17 +64,13 @@ class Pass:
     def is_borrowed(self) -> bool:
         return not self._size
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._calls
-
     def begin(self, size: int, last: bool) -> None:
         self._check_gradients()
         last = last and not self.is_thin
         self._size, self._last, self._calls_before = size, last, self._calls
-        self._backend.group.synchronise_gradients(last)
+        self._backend.group.begin_microbatch(last)
 
-    def end(self) -> None:
+    def end(self, is_first: bool) -> None:
         if self.is_thin:
             return self._end_thin()
         if self.is_partial and self._backend.group.ranks > 1:
@@ -81,8 +81,11 @@ class Pass:
             )
         if self.weight is not None and not self._normalised:
             self._normalise(self.weight)
-        if self._backend.group.averaged and not self._calls:
-            self._backend.group.average_gradients()
+        # The job may have assigned the gradients itself. A later pass may be one rank's alone.
+        group = self._backend.group
+        is_ours = group.averaged or (is_first and not group.models)
+        if is_ours and not (self._calls or self.is_averaged):
+            self._backend.averaging.average()
         self._calls = 0
 
     def backward(
@@ -108,14 +111,25 @@ class Pass:
         # A mean over no items is NaN, so multiplying by 0 is not enough. DDP needs the call itself.
         muted = [] if factor else [leaf.register_hook(_mute) for leaf in self._leaves.values()]
         try:
+            self._check_shared(loss)
             (scaler.scale(scaled) if scaler else scaled).backward(**options)
         finally:
             for hook in muted:
                 hook.remove()
         if not self._last:
             self._choose_witness(loss)
-        elif group.averaged:
-            group.average_gradients()
+        else:
+            self._backend.averaging.average(with_ddp=group.was_ddp_bypassed())
+
+    def _check_shared(self, loss: torch.Tensor) -> None:
+        averaging = self._backend.averaging
+        if self._is_first_step and averaging.is_idle:
+            found = (leaf for leaf in leaves_of(loss) if isinstance(leaf, torch.nn.Parameter))
+            if any(id(leaf) not in averaging.per_rank for leaf in found):
+                raise JobError(
+                    "each rank would train a model of its own, since Tenure does not know of its "
+                    "parameters; pass the model to run.keep"
+                )
 
     def _end_thin(self) -> None:
         group = self._backend.group
@@ -123,7 +137,7 @@ class Pass:
         if self.weight is not None:
             self._normalise(weight / group.ranks)
         if group.sum(self._calls):
-            group.average_gradients()
+            self._backend.averaging.average(with_ddp=True)
         self._calls = 0
 
     def _weigh(self, loss: torch.Tensor, weight: float) -> float:
@@ -145,7 +159,7 @@ class Pass:
         return weight / self._unit if weight else 0.0
 
     def _find_leaves(self, loss: torch.Tensor) -> None:
-        found = list(_leaves(loss))
+        found = list(leaves_of(loss))
         if not self._leaves:  # Re-entrant checkpointing hides parameters from the graph.
             found += *self._backend.kept.parameters(), *self._backend.lockstep.parameters
             found += (p for model in self._backend.group.models for p in model.parameters())
@@ -173,7 +187,7 @@ class Pass:
 
     def _choose_witness(self, loss: torch.Tensor) -> None:
         """Notes one gradient, whose loss will show that they have all been cleared."""
-        candidates = [self._witness[0]] if self._witness else _leaves(loss)
+        candidates = [self._witness[0]] if self._witness else leaves_of(loss)
         for leaf in itertools.chain(candidates, self._backend.lockstep.parameters):
             # An input may have a gradient too, for a penalty, and nobody clears that.
             if leaf.grad is not None and local(leaf).numel() and self._is_trained(leaf):
@@ -200,7 +214,8 @@ def _mute(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return None if gradient is None else torch.zeros_like(gradient)
 
 
-def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+def leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors that its backward pass would give a gradient."""
     stack, seen = [loss.grad_fn], set()
     while stack:
         node = stack.pop()

@@ -106,3 +106,5 @@ class Entered:
     """How many ranks write a part of each snapshot. 0 if rank 0's holds for all."""
     seconds: dict[str, float] = attrs.Factory(dict)
     """What the `process group`, the `set-up` and the `restore` have taken."""
+    training_seed: int | None = None
+    """Of the run's conventions, which the first set-up has settled."""

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from ..data.datasets import build
+from ..data.building import build
+from ..data.entropy import entropy
 from ..data.generators import global_generators, preserved
 from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from ..schedule import TRAINING
 from .backend import Backend
 from .loop import Evaluate, Loop
+from .plain_backward import watching_backward
 from .saving import save
 from .step import Step
 
@@ -67,8 +69,8 @@ class Run:
     @functools.cached_property
     def dataset(self) -> Any:
         """The training dataset, built in this process on first use."""
-        with preserved(global_generators()):
-            return build(self._backend.job, TRAINING)
+        with preserved(global_generators()), entropy.preserved():
+            return build(self._backend.job, TRAINING)[0]
 
     def keep(self, **objects: Any) -> None:
         """Names what survives. The objects are restored on entering `run.steps()`."""
@@ -128,16 +130,18 @@ class Run:
             self._backend.warn(
                 "the job has an Evaluation, but run.steps() was given no function for it"
             )
-        loop.restore()
-        while not loop.is_over:
-            if loop.is_evaluation_due:
-                loop.evaluate(evaluate)
-                continue
-            step = loop.begin_step()
-            try:
-                if not loop.is_skipping:
-                    yield step
-            except GeneratorExit:
-                break
-            loop.end_step()
+        loop.restore(averages=True)
+        is_split = self.ranks > 1 or self._backend.assignment.turns > 1
+        with watching_backward(lambda: loop.step) if is_split else contextlib.nullcontext():
+            while not loop.is_over:
+                if loop.is_evaluation_due:
+                    loop.evaluate(evaluate)
+                    continue
+                step = loop.begin_step()
+                try:
+                    if not loop.is_skipping:
+                        yield step
+                except GeneratorExit:
+                    break
+                loop.end_step()
         loop.leave()

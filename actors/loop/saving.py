@@ -21,6 +21,7 @@ def save(backend: Backend, step: Step | None, stem: Path) -> Path:
         position = position.after(step.number, False, False, False, step._work.shape)
     place = position.to_block() | {"evaluated": True, "stopping": False}
     block = backend.assignment.facts | place | {"at_boundary": at_boundary}
+    block |= backend.job._conventions.to_record()
     is_split = backend.parts or backend.is_split()
     path = stem.with_name(f"{stem.name}.{'dcp' if is_split else 'pt'}")
     if backend.is_standing_by:

@@ -1,7 +1,7 @@
 """One optimizer update, in microbatches whose gradients add up to the whole batch's."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +31,11 @@ class Step:
         self._passes = 0
         self._pass: Pass | None = None
         self._weighted = self._over = False
+        self._is_iterating = self._has_used_backward = self._is_in_backward = False
+        self._plain_calls = 0
+        # With drop_last the job counts on every rank having a batch, also once its host has none.
+        is_outlasted = schedule.outlasts_hosts and bool(work.shape and work.shape.is_thin)
+        self._is_in_lockstep = backend.lockstep.is_on or is_outlasted
 
     @functools.cached_property
     def indices(self) -> list[int]:
@@ -44,11 +49,9 @@ class Step:
         """This rank's share of the batch, on `run.device`. Call it again for another pass."""
         backend, number, units = self._backend, self._passes, self._work.units
         self._passes += 1
-        current = self._pass = Pass(backend, self._work)
+        current = self._pass = Pass(backend, self._work, self._is_in_lockstep)
         backend.group.begin_pass()
-        is_watched = len(units) > 1 and self.number == backend.assignment.position.step + 1
-        gradients = _gradients(backend) if is_watched else None
-        counts = self._counts()
+        counts, self._is_iterating = self._counts(), True
         try:
             for turn in range(turns := max(counts)):
                 if self._over:
@@ -67,14 +70,12 @@ class Step:
                 backend.vitals.phase = Phase.FORWARD
                 yield batch
                 del batch
-            if gradients is not None and current.is_empty:
-                _warn_of_plain_backward(backend, gradients)
-            current.end()
+            current.end(is_first=not number)
             backend.seed("pass", self.number, number)
             backend.vitals.phase = Phase.UPDATE
         finally:
             backend.group.synchronise_gradients(True)
-            backend.is_borrowing = False
+            backend.is_borrowing = self._is_iterating = False
             if self._pass is current and (max(counts) != 1 or current.is_thin):
                 self._pass = None
 
@@ -83,7 +84,7 @@ class Step:
         backend, own = self._backend, len(self._work.units)
         assignment = backend.assignment
         smallest = assignment.schedule.batch_size // assignment.replicas
-        if backend.lockstep.is_on and not (
+        if self._is_in_lockstep and not (
             assignment.schedule.is_regular and smallest >= assignment.turns
         ):
             return backend.group.gather(own)
@@ -109,7 +110,11 @@ class Step:
             self._weighted = True
         self._backend.vitals.phase = Phase.BACKWARD
         weight = None if weight is None else 0.0 if self._pass.is_borrowed else float(weight)
-        self._pass.backward(loss, weight, scaler, options)
+        self._has_used_backward = self._is_in_backward = True
+        try:
+            self._pass.backward(loss, weight, scaler, options)
+        finally:
+            self._is_in_backward = False
         if (
             weight != 0 and not self._pass.is_borrowed
         ):  # A mean over no items is NaN, and does no harm.
@@ -119,17 +124,30 @@ class Step:
     def _is_between_microbatches(self) -> bool:
         return self._pass is not None and self._pass.is_partial
 
+    def _plain_backward(self, backward: Callable[[], None], leaves: list[torch.Tensor]) -> None:
+        """The job has called `backward` itself, on a loss that reaches these parameters.
 
-def _gradients(backend: Backend) -> set[tuple[int, int]]:
-    """Which gradients there are, and how often each has been written."""
-    found = (parameter.grad for parameter in backend.kept.parameters())
-    return {(id(gradient), gradient._version) for gradient in found if gradient is not None}
-
-
-def _warn_of_plain_backward(backend: Backend, before: set[tuple[int, int]]) -> None:
-    if _gradients(backend) - before:
-        backend.warn(
-            "gradients were made without step.backward in a step of several microbatches, so "
-            "they add up and are not averaged; call step.backward(loss), unless you scale each "
-            "loss yourself"
-        )
+        That gives the whole batch's mean only if every replica has one microbatch of one size.
+        """
+        assignment, units = self._backend.assignment, self._work.units
+        samples = self._work.shape.samples if self._work.shape else assignment.schedule.batch_size
+        is_even = sum(unit.size for unit in units) * assignment.replicas == samples
+        self._plain_calls += 1
+        # Outside the microbatches it may be a penalty, or one loss over all of them.
+        is_the_loss = self._is_iterating or not self._has_used_backward
+        is_summed = len(units) > 1 and (self._is_iterating or self._plain_calls > 1)
+        if is_the_loss and (is_summed or not is_even):
+            wrong = "adds up the microbatches" if is_summed else "ignores the ranks' unequal shares"
+            raise JobError(
+                f"a plain backward() {wrong} in step {self.number}, so the gradient would not be "
+                "that of the batch's mean; call step.backward(loss), and do not divide the loss"
+            )
+        self._is_in_backward = True
+        try:
+            backward()
+        finally:
+            self._is_in_backward = False
+        if self._backend.averaging.has_any_of(leaves):
+            self._backend.averaging.average()
+            if self._pass:
+                self._pass.is_averaged = True

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .harmless import HarmlessUnpickler
 from .reader import Reader
 from .references import Reference, replace
 from .regions import Place
@@ -178,7 +179,7 @@ class Encoder:
         return torch.empty(0, dtype=dtype, device="cpu").set_(self._reader.home(region)[0])
 
 
-def decode(contents: dict[str, Any]) -> dict[str, Any]:
+def decode(contents: dict[str, Any], is_trusted: bool = True) -> dict[str, Any]:
     """Changes `contents` in place. Its tensors and arrays go on sharing the file's memory."""
     linked = contents.pop("linked", None)
     markers: dict[int, dict[str, Any]] = {}
@@ -189,9 +190,10 @@ def decode(contents: dict[str, Any]) -> dict[str, Any]:
         return value
 
     replace(contents, note)
-    together = _Unpickler(linked["pickle"], linked["parts"]).load() if linked else []
+    unpickler = _Unpickler if is_trusted else _WaryUnpickler
+    together = unpickler(linked["pickle"], linked["parts"]).load() if linked else []
     values = {
-        key: _Unpickler(marker[_PICKLE]).load() if _PICKLE in marker else together[marker[_LINKED]]
+        key: unpickler(marker[_PICKLE]).load() if _PICKLE in marker else together[marker[_LINKED]]
         for key, marker in markers.items()
     }
     replace([contents, together], lambda value: values.get(id(value), value))
@@ -219,3 +221,7 @@ class _Unpickler(pickle.Unpickler):
             return view.requires_grad_(flag)
         view.flags.writeable = flag
         return view
+
+
+class _WaryUnpickler(_Unpickler, HarmlessUnpickler):
+    """For a file from outside the run."""

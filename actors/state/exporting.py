@@ -1,5 +1,7 @@
 """A checkpoint as one file of whole tensors. It needs no job and no process group."""
 
+import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 
 from ..errors import JobError
 from . import checkpoint
+from .drafts import plainly_named, replacing
 from .opening import Folder
 
 
@@ -60,9 +63,11 @@ def _save_tensors(name: str, state: Any, out: Path) -> None:
         is_shared = (address := tensor.untyped_storage().data_ptr()) in seen
         seen.add(address)
         state[key] = tensor.contiguous().clone() if is_shared else tensor.contiguous()
-    partial = out.with_name(f".{out.name}.partial")
-    try:
-        safetensors.torch.save_file(dict(state), partial, {"format": "pt"})
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+    # Safetensors takes only names in UTF-8, and makes a file of its own under the one that it gets.
+    with (
+        replacing(out) as draft,
+        plainly_named(draft.parent) as folder,
+        tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch,
+    ):
+        safetensors.torch.save_file(dict(state), f"{scratch}/weights", {"format": "pt"})
+        os.replace(f"{scratch}/weights", draft)

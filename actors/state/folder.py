@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from . import checkpoint, finite, frozen, shards
-from .drafts import token_of
+from .drafts import sync, token_of
 from .reader import Reader
 from .references import replace
 from .regions import Place
@@ -133,7 +133,8 @@ def _write_part(draft: Path, rank: int, reader: Reader, stored: dict[str, WriteR
 
 
 def _lasting(origin: dict[str, Any]) -> dict[str, Any]:
-    return {key: origin[key] for key in ("zero", "per_rank") if key in origin}
+    lasting = {"zero": origin.get("zero", {}), "per_rank": origin.get("per_rank", [])}
+    return lasting | checkpoint.import_flags(origin)
 
 
 def _is_plain(value: Any) -> bool:
@@ -234,18 +235,18 @@ def _index(pieces: list[_Piece]) -> tuple[meta.Metadata, list[WriteResult]]:
 
 
 def _move(draft: Path, path: Path) -> None:
-    checkpoint.sync_folder(draft)
+    sync(draft)
     if (path / ".metadata").exists():
         files = sorted(draft.iterdir(), key=lambda file: file.name == ".metadata")
         for file in files:
             if file.name == ".metadata":
-                checkpoint.sync_folder(path)
+                sync(path)
             file.replace(path / file.name)
-        checkpoint.sync_folder(path)
+        sync(path)
         for file in (*path.glob("__*.distcp"), *path.glob("rank-*.pt")):
             if token_of(draft) not in file.name:
                 file.unlink()
         shutil.rmtree(draft)
     else:
         draft.rename(path)
-    checkpoint.sync_folder(path.parent)
+    sync(path.parent)

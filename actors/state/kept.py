@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from ..errors import JobError
 from ..runtime.descriptors import Descriptor
 from . import changes, finite, frozen, hyperparameters, zero
+from .importing import match_states
 from .objects import check_keepable, is_fsdp, is_like, is_sharded, parameters_of, state_of, unwrap
 from .parts import Alone, Parts
 from .proof import Proof
@@ -87,7 +88,7 @@ class Kept:
         reverts = [each.remember() for each in self._changes.values()]
 
         def revert() -> None:
-            self._reshard()
+            self.reshard()
             records = self._records().values()
             for each, record in zip(reverts, records, strict=True):
                 each(record)
@@ -129,7 +130,7 @@ class Kept:
 
     def capture(self, at_boundary: bool = True) -> State:
         """Within a step, modes, attributes and gradients are not what a step should begin with."""
-        self._reshard()
+        self.reshard()
         records = self._at_end or self._records()
         zeros = {name: zero.own_numbers(v) for name, v in self.objects.items() if zero.is_zero(v)}
         origin = {"generation": self._generation, "names": list(self.objects)}
@@ -154,11 +155,11 @@ class Kept:
 
     def on_loop_ended(self) -> None:
         """What comes after the loop, such as a last `eval()`, is no change to continue with."""
-        self._reshard()
+        self.reshard()
         self._at_end = self._records()
 
     def restore(self) -> Restoration:
-        self._reshard()
+        self.reshard()
         for name, value in self.objects.items():
             check_keepable(name, value)  # It may have been sharded since it was kept.
             tensors = value.parameters() if isinstance(value, torch.nn.Module) else ()
@@ -204,7 +205,7 @@ class Kept:
         preview.close()
         return restoring.run(entries, self._changes)
 
-    def _reshard(self) -> None:
+    def reshard(self) -> None:
         """After a forward pass with no backward, FSDP has others in the parameters' place."""
         modules = (part for root in self.of_type(torch.nn.Module) for part in root.modules())
         for module in modules:
@@ -291,15 +292,8 @@ class Kept:
 def _adapt(entries: dict[str, Any], objects: dict[str, Any], afresh: set[str]) -> set[str]:
     """Leaves the saved state that is to be restored. Returns which of `afresh` it had."""
     states = entries["state"]
-    if (
-        entries["origin"].get("imported")
-        and len(states) == 1
-        and not states.keys() & objects.keys()
-    ):
-        (inside,) = states.values()  # Torch's recipes put everything under "app".
-        if isinstance(inside, dict) and inside.keys() & objects.keys():
-            states.clear()
-            states.update(inside)
+    if entries["origin"].get("imported"):
+        match_states(states, objects)
     had: set[str] = afresh & states.keys()
     for key in ("state", "changes", "frozen"):
         for name in had:

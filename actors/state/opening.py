@@ -18,19 +18,28 @@ from ..schedule import share
 from . import checkpoint, frozen
 from .checkpoint import TornFile
 from .folder import BLOCK, STORED, skeleton
+from .harmless import HarmlessUnpickler, Untrusted
 from .references import replace
 from .shards import Cut, Shard, copy_overlap, cut_of
 from .snapshot import State
+from .sources import Source
 
 Marker = dict[str, Any]
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """An open checkpoint folder. `source` is None for one of the run's own."""
+
+    def __init__(self, path: Path, source: Source | None = None) -> None:
+        self._path, self._source = path, source
+        self._is_trusted = source is None or source.is_trusted
         self._reader = FileSystemReader(path)
         try:
-            self._index = self._reader.read_metadata()
+            with open(path / ".metadata", "rb") as file:  # Torch would unpickle it unchecked.
+                unpickler = pickle.Unpickler if self._is_trusted else HarmlessUnpickler
+                self._index: meta.Metadata = unpickler(file).load()
+        except Untrusted:
+            raise
         except (FileNotFoundError, pickle.UnpicklingError, EOFError, ValueError) as error:
             if not path.is_dir():
                 raise JobError(
@@ -43,10 +52,11 @@ class Folder:
         if BLOCK in self._index.state_dict_metadata:
             self.block = self._item(meta.MetadataIndex(BLOCK))
             checkpoint.check_format(self.block)
+            self.block = self.block if self._is_trusted else checkpoint.harmless_block(self.block)
 
-    def part(self, rank: int, count: int, advance_scheduler: bool) -> State:
+    def part(self, rank: int, count: int) -> State:
         if not self.block:
-            return checkpoint.state_in(self._foreign(rank, count), advance_scheduler)[0]
+            return checkpoint.state_in(self._foreign(rank, count), self._source)[0]
         contents, tied = self._skeleton(rank), dict[int, torch.Tensor]()
         values: dict[int, Any] = {}
         for marker in contents["kept"]["stored"]:
@@ -58,7 +68,8 @@ class Folder:
                 if "cut" not in marker
                 else Shard(data, Cut(*marker["cut"]), marker["form"], marker["address"])
             )
-        return checkpoint.state_in(_filled(contents, values) | {BLOCK: self.block}, False)[0]
+        source = self._source and Source(is_trusted=self._is_trusted)
+        return checkpoint.state_in(_filled(contents, values) | {BLOCK: self.block}, source)[0]
 
     def whole(self) -> tuple[dict[str, Any], list[str]]:
         """What a checkpoint file of it would hold, and the per-rank names that this lacks."""
@@ -105,7 +116,7 @@ class Folder:
         path = skeleton(self._path, self.block["draft"], rank)
         if not path.exists():
             raise TornFile(f"{path.name} is missing")
-        contents: dict[str, Any] = checkpoint.load(path)
+        contents: dict[str, Any] = checkpoint.load(path, self._is_trusted)
         return contents
 
     def _tensor(self, marker: Marker) -> torch.Tensor:
@@ -138,7 +149,7 @@ class Folder:
 
     def _foreign(self, rank: int, count: int) -> dict[str, Any]:
         """Each tensor that was sharded is split evenly among the parts, whatever its layout was."""
-        planner, items = _Planner(), list[ReadItem]()
+        planner, items = _Planner(self._is_trusted), list[ReadItem]()
         for name, described in self._index.state_dict_metadata.items():
             if isinstance(described, meta.BytesStorageMetadata):
                 index, none = meta.MetadataIndex(name), torch.Size([0])
@@ -163,12 +174,13 @@ class Folder:
 
 
 class _Planner(DefaultLoadPlanner):
-    def __init__(self) -> None:
+    def __init__(self, is_trusted: bool) -> None:
         super().__init__()
+        self._is_trusted = is_trusted
         self.values: dict[str, Any] = {}
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        self.values[read_item.dest_index.fqn] = torch.load(value, "cpu", weights_only=False)
+        self.values[read_item.dest_index.fqn] = checkpoint.unpickled(value, self._is_trusted)
 
     def lookup_tensor(self, index: meta.MetadataIndex) -> torch.Tensor:
         value = self.values[index.fqn]

@@ -11,6 +11,7 @@ from ..data.trees import map_leaves
 from ..errors import JobError
 from . import hyperparameters
 from .changes import Changes
+from .importing import check_model_is_there
 from .objects import fit_keys, is_like, load, parameters_of, state_of
 from .reader import Reader
 from .regions import Place, is_leaf
@@ -108,11 +109,8 @@ class Restoring:
                 self._load(name, states[name], saved["constructed"].get(name), origin)
                 done.restored.append(name)
         done.unused.extend(name for name in states if name not in self._objects)
-        if origin.get("imported") and done.missing and not done.restored:
-            raise JobError(
-                f"the checkpoint has none of the kept names {done.missing}; its first keys are "
-                f"{done.unused[:5]}"
-            )
+        if origin.get("imported") or origin.get("is_source"):
+            check_model_is_there(self._objects, states, done)
         for name in done.restored:
             if name in saved["changes"]:
                 done.changes.extend(changes[name].restore(saved["changes"][name], self._same_code))

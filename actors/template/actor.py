@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from ..conventions import Conventions
 from ..data.digest import digest
-from ..data.generators import get_state, global_generators, noting_unseeded
-from ..data.seeds import derive, seed_generators
+from ..data.entropy import watching
+from ..data.generators import get_state, global_generators
+from ..data.seeds import derive, mixed_with, seed_generators
 from ..errors import Refusal, refusal_of
 from ..job import Job
 from ..origin import INSTALLED
@@ -53,17 +55,36 @@ class Threads:
 
 
 def import_job(code: Code) -> Job:
-    if importer.job is not None:  # We are a fork of the process that imported it.
-        torch.set_num_threads = _set_num_threads
-        torch.set_num_threads(1)
-        open_files.separate(os.O_RDONLY)
-        return importer.load(code)
-    seed_generators(derive("import"))  # What it draws must be the same in every process.
-    before = open_descriptors()
-    with on_one_thread(), noting_unseeded():
+    if importer.job is None:
+        return import_afresh(code)[0]
+    torch.set_num_threads = _set_num_threads  # We are a fork of the process that imported it.
+    torch.set_num_threads(1)
+    open_files.separate(os.O_RDONLY)
+    job = importer.load(code)
+    job._follow(code.conventions)
+    return job
+
+
+def import_afresh(code: Code) -> tuple[Job, Conventions]:
+    """Returns the job, and the conventions that a new run of it would begin with.
+
+    If those have another `import_seed`, that run must import the job again, in a new process.
+    """
+    given, before = code.conventions, open_descriptors()
+    # What the import draws must be the same in every process.
+    seed_generators(derive("import", given.import_seed) if given.import_seed else derive("import"))
+    with on_one_thread(), watching() as watch:
         job = importer.load(code)
     open_files.on_imported(open_descriptors() - before)
-    return job
+    own = given
+    if not given.is_first_edition:
+        own = Conventions(
+            import_seed=given.import_seed or (job.seed if watch.has_drawn else 0),
+            build_seed=mixed_with(job.seed, watch.seeds),
+        )
+        object.__setattr__(job, "_own_build_seed", own.build_seed)
+    job._follow(own if given.build_seed is None else given)
+    return job, own
 
 
 @contextlib.contextmanager
@@ -137,13 +158,13 @@ class JobTemplate(Preloading):
         self._description: Description | Refusal
         try:
             with Reads() as reads:
-                outline = JobSummary.of(import_job(self._code))
+                job, conventions = import_afresh(self._code)
+                outline = JobSummary.of(job)
         except (Exception, SystemExit) as error:
             self._description = refusal_of(error, f"importing {self._code.path}")
         else:
-            self._description = Description(
-                outline, importer.module, importer.sources, reads.checksums, *examine()
-            )
+            found = outline, importer.module, importer.sources, reads.checksums
+            self._description = Description(*found, *examine(), conventions=conventions)
 
     def receive(self, message: Any) -> Any:
         if isinstance(message, Preload):

@@ -15,6 +15,7 @@ from types import CodeType, ModuleType
 
 import attrs
 
+from ..conventions import Conventions
 from ..errors import JobError
 from ..job import Job
 from ..origin import INSTALLED
@@ -39,6 +40,8 @@ class Code:
     """Earlier generations' names for the job module, which pickled objects may still use."""
     script: Script | None = None
     """For a file that `tenure run` runs as `__main__`."""
+    conventions: Conventions = attrs.Factory(Conventions)
+    """The run's, as far as they are known."""
 
 
 class _Loader(SourceFileLoader):

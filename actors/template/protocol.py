@@ -2,6 +2,7 @@
 
 import attrs
 
+from ..conventions import Conventions
 from ..runtime.child import Blueprint
 from ..runtime.template import Fork
 from ..summary import JobSummary
@@ -26,6 +27,8 @@ class Description:
     gpus: int
     script: Script | None = None
     """With what the probe has found out."""
+    conventions: Conventions = attrs.Factory(lambda: Conventions(edition=1))
+    """Those that a new run of this code would begin with."""
 
 
 @attrs.frozen

@@ -94,7 +94,7 @@ class Keeper:
             try:
                 has_more = await self.ask(CatchUp(is_last), self._patience_s)
             except Refused as error:
-                return journal.warn(f"{self.name} is not used: {error}")
+                return journal.warn(f"{self.name} is not used from now on: {error}")
             except Trouble as error:
                 if not self._failures:
                     journal.warn(f"{self.name} has failed ({error}); it will catch up later")

@@ -28,6 +28,7 @@ class Notifier:
             "job": self._job,
             "host": socket.gethostname(),
         }
+        event = self._context.journal.masker.mask(event)
         # Many skips must not hold up the news that somebody is waiting for.
         is_urgent = event["event"] != "skipped" and len(self._waiting) > 10
         (self._waiting.appendleft if is_urgent else self._waiting.append)(event | about)

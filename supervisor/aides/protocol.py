@@ -19,10 +19,19 @@ class CatchUp:
 class Look:
     """Asks a mirror for the step of its newest checkpoint, if that is beyond the run folder's."""
 
+    torn_here: tuple[int, ...] = ()
+    torn_there: tuple[int, ...] = ()
+    """The steps that do not count, since their checkpoint is damaged on that side."""
+
 
 @attrs.frozen
 class Fetch:
-    """Asks a mirror to copy that one into the run folder, with what a start needs beside it."""
+    """Asks a mirror to copy a checkpoint into the run folder, with what a start needs beside it.
+
+    It answers whether the copy is whole.
+    """
+
+    step: int
 
 
 @attrs.frozen

@@ -1,8 +1,10 @@
 """The aides that a run was started with. Host 0 has them for all hosts."""
 
 import asyncio
+import functools
 import importlib.util
 import time
+import uuid
 from typing import Any
 
 from ...actors.errors import JobError
@@ -34,6 +36,8 @@ class Staff:
         self._node, context, launch = node, node.context, node.launch
         self._trackers: list[Keeper] = []
         self._mirror: Keeper | None = None
+        self._fetched, self._torn = -1, list[int]()
+        """The step last fetched from the mirror, and those whose copy there is damaged."""
         self._notifier = (
             Notifier(context, launch.notify, launch.code.path) if launch.notify else None
         )
@@ -44,41 +48,49 @@ class Staff:
             Keeper(context, name, TRACKER, _TRACKER_S, name) for name in launch.trackers
         ]
         if launch.mirror:
-            self._mirror = Keeper(context, "the mirror", MIRROR, None, launch.mirror, launch.fresh)
+            about = launch.mirror, launch.fresh, uuid.uuid4().hex[:8]
+            self._mirror = Keeper(context, "the mirror", MIRROR, None, *about)
 
-    def mirror_s(self) -> float:
-        """How long the last checkpoint may take to get there."""
-        return 2 * self._mirror.longest_s if self._mirror else 0.0
+    def mirror_s(self) -> float | None:
+        """The longest that a copy to the mirror has taken; None if there is no mirror."""
+        return self._mirror.longest_s if self._mirror else None
 
     async def fetch(self) -> None:
         """Before anything reads the run folder. Raises `JobError`."""
-        context, mirror = self._node.context, self._mirror
-        if mirror is None or self._node.launch.fresh:
-            return
-        is_needed, deadline_s = (
-            not context.folder.reachable_checkpoints(),
-            time.time() + LIMITS.parting_s,
-        )
+        if self._mirror and not self._node.launch.fresh:
+            self._node.checkpoints.fetch_instead = functools.partial(self._fetch, self._mirror)
+            await self._fetch(self._mirror, [])
+
+    async def _fetch(self, mirror: Keeper, torn: list[int]) -> int | None:
+        """Returns the step that it has fetched, if the mirror is ahead of what is not torn here."""
+        context, deadline_s = self._node.context, time.time() + LIMITS.parting_s
+        is_needed = all(step in torn for step, _ in context.folder.reachable_checkpoints())
+        self._torn += [self._fetched] if self._fetched in torn else []
         while True:
             try:
-                if (step := await mirror.ask(Look(), LIMITS.parting_s)) is not None:
-                    is_needed = True
-                    context.journal.say(
-                        "fetching", f"fetching step {step} from the mirror", step=step
-                    )
-                    await mirror.ask(Fetch(), None)
-                return
+                look = Look(tuple(torn), tuple(self._torn))
+                step: int | None = await mirror.ask(look, LIMITS.parting_s)
+                if step is None:
+                    return None
+                is_needed = True
+                context.journal.say("fetching", f"fetching step {step} from the mirror", step=step)
+                if await mirror.ask(Fetch(step), None):
+                    self._fetched = step
+                    return step
+                context.journal.warn(f"the mirror's copy of step {step} is damaged")
+                self._torn.append(step)
             except Trouble as error:
                 if not is_needed:
-                    return context.journal.warn(
+                    context.journal.warn(
                         f"the mirror cannot be read ({error}), and may have later steps"
                     )
+                    return None
                 if time.time() > deadline_s:
                     raise JobError(
                         f"the mirror cannot be read ({error}), so there is no telling where the "
-                        "run stands; try again, or add --fresh to start from step 0"
+                        "run stands; try again when it can be reached"
                     ) from None
-            await asyncio.sleep(1)
+                await asyncio.sleep(1)
 
     def start(self) -> None:
         for keeper in filter(None, (*self._trackers, self._mirror)):

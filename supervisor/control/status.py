@@ -20,6 +20,7 @@ from ..node.gpus import Gpus
 from ..policy.commands import State
 from ..policy.view import RunView
 from ..records.last_status import blank_status
+from ..records.masking import masked
 from .bottleneck import Signs, bottleneck
 from .course import Course
 
@@ -116,7 +117,7 @@ class Status:
         return {
             "id": node.identity["id"],
             "job": generation.code.path,
-            "args": list(generation.code.args),
+            "args": masked(generation.code.args),
             "code": node.codebook.adopted.tag,
             "step": step,
             "total_steps": plan.schedule.total_steps,
@@ -138,7 +139,7 @@ class Status:
             "logged": node.chronicle.metrics.latest,
             "snapshot": snapshot and {"step": snapshot.position.step, "time": snapshot.taken_s},
             "checkpoint": node.checkpoints.last,
-            "failure": view.failure,
+            "failure": node.context.journal.masker.mask(view.failure),
             "totals": node.costs.report(node.costs.ended, crew).totals.to_json(),
         }
 
@@ -218,6 +219,7 @@ class Status:
             state = "starting"
         else:
             state = "stopped" if child.stopped else "parked" if seat.parked else "running"
+        mask = self._node.context.journal.masker.mask
         cpu, memory = self._usage.get(child.pid if child else None, (None, None))
         return {
             "name": seat.name,
@@ -227,7 +229,7 @@ class Status:
             "restarts": seat.restarts,
             "cpu_percent": cpu,
             "memory_bytes": memory,
-            "last_exit": seat.last_exit.cause[:200] if seat.last_exit else None,
+            "last_exit": mask(seat.last_exit.cause)[:200] if seat.last_exit else None,
         }
 
     def _measure(self, children: list[Child]) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -16,11 +17,11 @@ from ...actors.schedule import Position
 from ..node.checkpoints import UNREADABLE_CURE
 from ..node.local import LocalNode
 from ..node.profile import code_of, difference, edited, portable, profile
-from ..node.protocol import Begin, Holding, Inventory, Profile, Recall, Recalled, Stage
+from ..node.protocol import Align, Begin, Holding, Inventory, Profile, Recall, Recalled, Stage
 from ..policy.commands import Say, State
 from ..policy.events import Wish
 from ..policy.failure import HostLost
-from ..policy.resumption import Resumption, check_source, judge
+from ..policy.resumption import OtherConventions, Resumption, check_source, judge
 from ..policy.view import awaiting, name_hosts
 from .membership import Membership
 from .protocol import Deliver, End
@@ -64,16 +65,32 @@ class Admission:
             host.node: self._profiles[host] for host in membership.hosts if host in self._profiles
         }
         for node, found in theirs.items():
-            self._compare(ours, found, node)
             if found.fresh != home.launch.fresh:
                 hosts = (node, 0) if found.fresh else (0, node)
                 raise JobError("host {} was given --fresh, and host {} was not".format(*hosts))
         if theirs:
             self._adopt_identity({0: ours, **theirs})
             home.identity["leader"] = membership.supervisor
+            await self._align(home.identity)
+
+    async def _align(self, record: dict[str, Any]) -> None:
+        """Has every host go by this `run.json`, which only one may have had, and compares them."""
+        home, hosts = self._home, [h for h in self._membership.hosts if h in self._profiles]
+        await home.ask(Align(record))
+        await asyncio.gather(*(self._inspect(host, Align(home.identity)) for host in hosts))
+        ours = await home.ask(self._stage())
+        for host in hosts:
+            self._compare(ours, self._profiles[host], host.node)
 
     async def recall(self) -> Resumption | None:
         """The newest whole checkpoint that any host has, which becomes the current snapshot."""
+        try:
+            return await self._recall()
+        except OtherConventions as other:
+            await self._align(self._home.identity | other.conventions.to_record())
+            return await self._recall()
+
+    async def _recall(self) -> Resumption | None:
         home, hosts = self._home, self._membership.hosts
         own = await home.checkpoints.resume(home.launch, home.plan, home.identity)
         best: tuple[RemoteNode, Recalled] | None = None
@@ -91,6 +108,7 @@ class Admission:
             if spoilt := [host.node for host in hosts if self._newest_step(host) >= 0]:
                 owners = name_hosts(spoilt)
                 raise JobError(f"no checkpoint of {owners} can be read; {UNREADABLE_CURE}")
+            return await home.checkpoints.resume_origin(home.launch, home.plan, home.identity)
         if best is None:
             return own
         host, recalled = best
@@ -154,8 +172,10 @@ class Admission:
             return -1
         return -1 if len(found.record.get("rewinds", ())) < len(rewinds) else found.newest_step
 
-    async def _inspect(self, host: RemoteNode) -> None:
+    async def _inspect(self, host: RemoteNode, align: Align | None = None) -> None:
         with contextlib.suppress(HostLost):
+            if align:
+                await host.ask(align)
             self._profiles[host] = await host.ask(self._stage())
 
     def _stage(self) -> Stage:
@@ -203,6 +223,7 @@ class Admission:
     async def _admit(self, host: RemoteNode) -> None:
         home, journal = self._home, self._context.journal
         try:
+            await host.ask(Align(home.identity))
             theirs, deployment = await host.ask(self._stage()), home.codebook.adopted.deployment
             self._compare(profile(deployment), theirs, host.node)
             if theirs.record.get("id", home.identity["id"]) != home.identity["id"]:

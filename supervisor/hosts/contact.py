@@ -44,7 +44,7 @@ class Contact:
         return self.rpc.attach(term, LEADER)
 
     def meeting(self, name: str) -> Meeting:
-        return self._cluster.meeting(f"{self.leader}/{name}", self._interface)
+        return self.rpc.meeting(f"{self.leader}/{name}", self._interface)
 
     async def keep(self, brief: Callable[[], Brief]) -> End:
         """Returns why contact is lost for good."""
@@ -91,7 +91,7 @@ class Contact:
                 envoy.exited.add_done_callback(lambda _: self._break("the store is out of reach"))
                 self._interface = interface_towards(reached)
                 place = cluster.node, cluster.nodes, socket.gethostname()
-                hello = Hello(version(), *place, self._supervisor, reached)
+                hello = Hello(version(), *place, self._supervisor)
                 try:
                     welcome = await self.rpc.ask(LEADER, hello) if envoy.alive else None
                 except Refused as error:

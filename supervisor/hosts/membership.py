@@ -45,7 +45,7 @@ class Membership:
         """Takes the loss, if a host that had been admitted has gone."""
         self._hosts: dict[int, RemoteNode] = {}
         self._by_inbox: dict[str, RemoteNode] = {}
-        self._interface: str | None = None
+        self._interface = ""
 
     @property
     def hosts(self) -> list[RemoteNode]:
@@ -74,11 +74,7 @@ class Membership:
         return self.rpc.attach(term, *inboxes) if inboxes else None
 
     def meet(self, name: str) -> Meeting:
-        # Our own name may resolve to loopback here. The followers know where they found us.
-        if self._interface is None:
-            found = [host.hello.reached for host in self.hosts]
-            self._interface = interface_towards(min(found, key=_is_loopback, default=""))
-        return self._cluster.meeting(f"{self.supervisor}/{name}", self._interface)
+        return self.rpc.meeting(f"{self.supervisor}/{name}", self._interface)
 
     async def open(self, beat: Callable[[], None]) -> None:
         """Listens for the other hosts, and calls `beat` once a second."""
@@ -87,8 +83,14 @@ class Membership:
             self._context.nursery.background(self._watch(beat))
 
     async def _listen(self) -> None:
-        while await self.rpc.open(LEADER) is None:
+        while (address := await self.rpc.open(LEADER)) is None:
             await asyncio.sleep(BEAT_S)
+        self._interface, named = interface_towards(address), self._cluster.address
+        if ipaddress.ip_address(address).is_loopback and named not in (address, "localhost"):
+            self._context.journal.warn_once(
+                f"{named} stands for {address} on this host, which no other machine can reach; "
+                "for those, give its IP address in --rendezvous or MASTER_ADDR"
+            )
 
     async def _watch(self, beat: Callable[[], None]) -> None:
         while True:
@@ -110,7 +112,7 @@ class Membership:
     def lose(self, host: RemoteNode, cause: str) -> None:
         if host.lost:
             return
-        lost, self._interface = host.lose(cause), None
+        lost = host.lose(cause)
         del self._hosts[host.node], self._by_inbox[host.inbox]
         self.on_change(lost if host.admitted and not self.is_ending else None)
         self._context.notify()
@@ -175,7 +177,6 @@ class Membership:
         await self._context.until(lambda: not self.is_ending)  # It is early for the next start.
         host = RemoteNode(self.rpc, inbox, hello)
         self._hosts[node] = self._by_inbox[inbox] = host
-        self._interface = None
         self._context.notify()
         asyncio.get_running_loop().call_soon(self.on_change, None)  # After its `Welcome` has gone.
         return Welcome(self.supervisor)
@@ -189,9 +190,3 @@ class Membership:
     def _refusal(self, reason: str) -> JobError:
         self._context.journal.warn(f"refused a host: {reason}")
         return JobError(reason)
-
-
-def _is_loopback(address: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(address).is_loopback
-    return True

@@ -14,6 +14,7 @@ from ...actors.hosts.codec import Codec
 from ...actors.schedule import Position
 from ..node.protocol import (
     Adopt,
+    Align,
     Begin,
     Convene,
     Dismiss,
@@ -33,7 +34,7 @@ from ..node.protocol import (
     Warm,
     Watch,
 )
-from ..policy.commands import Conclude, Dissolve, Keep, Look, Save, Say, State
+from ..policy.commands import Conclude, Dissolve, GoOn, Keep, Look, Save, Say, State
 from ..policy.events import (
     Faulted,
     Lingered,
@@ -75,8 +76,6 @@ class Hello:
     name: str
     supervisor: str
     """Differs between any two starts."""
-    reached: str
-    """The IP address at which it found the store."""
 
 
 @attrs.frozen
@@ -195,9 +194,9 @@ CODEC = Codec(
     *(Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End),
     *(Relayed, Left, Outcome, Deliver, Swap),
     *(Adopt, Inventory, Holding, Pin, StoreParts, LoadParts, Torn, PartsTaken),
-    *(Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene, SetAside),
+    *(Align, Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene, SetAside),
     *(Warm, Watch, Dismiss, StandbyNews),
-    *(Keep, Look, Dissolve, Conclude, Save, Say),
+    *(GoOn, Keep, Look, Dissolve, Conclude, Save, Say),
     *(RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Lingered),
     *(Sighted, Saved, SaveFailed),
 )

@@ -3,18 +3,20 @@
 import asyncio
 import itertools
 import json
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
 
 from ...actors.errors import JobError, Refusal, Refused, refusal_from
-from ...actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Send
+from ...actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Meeting, Rebuffed, Send
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import Descriptor, pipe
 from ...actors.runtime.errors import ActorError
 from ..cluster import Cluster
 from ..node.context import Context
+from .key import certificate_for, shared_key
 from .protocol import CODEC, Done, Progress
 
 LEADER = "leader"
@@ -40,6 +42,8 @@ class Rpc:
         self._cluster = cluster
         self._handler = handler
         self._inbox = ""
+        certificate = certificate_for(shared_key(os.environ)) if cluster.nodes > 1 else ""
+        self._rendezvous = self._store = Meeting(cluster.address, cluster.port, "", certificate)
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
 
@@ -48,16 +52,22 @@ class Rpc:
         cluster, context, self._inbox = self._cluster, self._context, inbox
         envoy = self.envoy = await context.templates.fork(None, "envoy", ENVOY, self._receive)
         context.seat("envoy").fill(envoy).exited.add_done_callback(context.notify)
-        serve = cluster.node == 0 and not cluster.has_store
-        order = Listen(cluster.meeting("post"), inbox, serve, cluster.rendezvous)
+        order = Listen(
+            self._rendezvous, inbox, cluster.node == 0, cluster.rendezvous, cluster.has_store
+        )
         try:
-            reached: str | Refusal = await envoy.ask(order)
+            reached: tuple[str, int] | Refusal = await envoy.ask(order)
         except ActorError:
             await envoy.stop(0)
             return None
         if isinstance(reached, Refusal):
             raise JobError(reached.reason)
-        return reached
+        self._store = attrs.evolve(self._rendezvous, address=reached[0], port=reached[1])
+        return reached[0]
+
+    def meeting(self, name: str, interface: str) -> Meeting:
+        """Where a process group of this name finds its members."""
+        return attrs.evolve(self._store, prefix=f"tenure/{name}", interface=interface)
 
     async def close(self) -> None:
         """Sends what has been told, if that can be done soon."""
@@ -94,7 +104,11 @@ class Rpc:
             envelope = {"from": self._inbox, "letter": CODEC.encode(letter), **numbers}
             self.envoy.tell(Send(inboxes, json.dumps(envelope)))
 
-    def _receive(self, arrived: Arrived) -> None:
+    def _receive(self, arrived: Arrived | Rebuffed) -> None:
+        if isinstance(arrived, Rebuffed):
+            return self._context.journal.warn(
+                f"refused a connection from {arrived.address}, which does not have this run's key"
+            )
         try:
             envelope = json.loads(arrived.text)
             sender, letter = str(envelope["from"]), CODEC.decode(envelope["letter"])

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import time
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,19 +23,23 @@ from ...actors.archivist.protocol import (
     WriteParts,
     Written,
 )
+from ...actors.conventions import Conventions
 from ...actors.coordinator.protocol import Agreed
 from ...actors.errors import JobError, Refusal, Refused
 from ...actors.job import Policy
 from ...actors.skips import Skips
 from ...actors.state.drafts import draft_of
-from ..launch import Launch
+from ...actors.state.sources import Source, is_sharded
+from ..launch import Launch, origin_launch
 from ..plan import Plan
 from ..policy.commands import Save
 from ..policy.events import Saved, SaveFailed
-from ..policy.resumption import Resumption, check_source, judge
-from ..records.folder import RunFolder
+from ..policy.resumption import Resumption, check_conventions, check_source, judge
+from ..policy.retention import Retention
+from ..records.folder import RunFolder, step_of
+from ..records.history import History
 from ..records.journal import Journal
-from ..records.retention import Retention
+from ..records.retention import is_held, read_retention, write_retention
 from .bookmarks import Bookmarks
 from .protocol import LoadParts, StoreParts
 from .snapshots import Snapshot, Snapshots
@@ -51,8 +57,13 @@ class Checkpoints:
         """The step, path and time of the newest."""
         self.bookmarks = Bookmarks()
         self.retention, self.skips = Retention(), Skips()
-        self.longest_s = 0.0
-        """That a write has taken."""
+        self.conventions = Conventions()
+        """The run's, which each checkpoint records."""
+        self.rewind_to: int | None = None
+        self.write_s: deque[float] = deque(maxlen=3)
+        """What the latest writes have taken."""
+        self.fetch_instead: Callable[[list[int]], Awaitable[int | None]] | None = None
+        """Takes the steps that are torn, and gives a step that it has fetched from a mirror."""
         self.everywhere: Callable[[StoreParts | LoadParts], Awaitable[Torn | None]] = self._alone
         """Has the hosts share the work on a checkpoint folder. Raises `JobError`."""
         self._folder = folder
@@ -69,8 +80,15 @@ class Checkpoints:
         self._turn = asyncio.Lock()
 
     def begin(self, policy: Policy) -> None:
-        self.retention = Retention.read(self._folder)
-        self.retention.follow(policy)
+        self.retention = read_retention(self._folder)
+        self.follow(policy)
+
+    def follow(self, policy: Policy) -> None:
+        self._retain(self.retention.following(policy))
+
+    def _retain(self, retention: Retention) -> None:
+        self.retention = retention
+        write_retention(self._folder, retention)
 
     def on_agreed(self, agreed: Agreed) -> None:
         self.bookmarks.add(agreed.bookmarks)
@@ -88,32 +106,61 @@ class Checkpoints:
         async with self._turn:
             for folder in (self._folder, *self._folder.relatives()):
                 folder.set_aside_after(step, rewind)
-            self._written, logged = None, self.retention.logged
-            self.retention.logged = {at: each for at, each in logged.items() if at <= step}
+            self._written = None
+            self._retain(self.retention.back_to(step))
             if self.last and self.last["step"] > step:
                 self.last = None
 
     def source_of(self, snapshot: Snapshot) -> Path | None:
-        """The `--from` file, if that is all it is. A copy would lose --advance-scheduler."""
+        """The `--from` file, if that is all it is. A copy of a wrong file would tie the run."""
         taken_s, path = self._imported or (None, None)
         return path if taken_s == snapshot.taken_s else None
+
+    def take_over_source(self) -> bool:
+        """Has the next save copy the `--from` file after all, if the run is back at that."""
+        durable = self._snapshots.durable
+        is_source = durable is not None and self.source_of(durable) is not None
+        self._imported = None
+        return is_source
+
+    def go_on(self) -> None:
+        if snapshot := self._snapshots.current:
+            snapshot.position, self._written = attrs.evolve(snapshot.position, stopping=False), None
+
+    async def resume_origin(
+        self, launch: Launch, plan: Plan, identity: dict[str, Any]
+    ) -> Resumption | None:
+        """For a run with no checkpoint. If it began with `--from`, it does so again."""
+        self.refuse_if_unreadable()
+        if (origin := History.read(self._folder).origin) is None:
+            return None
+        if not origin.is_there():
+            raise JobError(
+                f"this run has no checkpoint, and the file that it began with, {origin.path}, is "
+                "gone or changed; name one with --from, or add --fresh to start from step 0"
+            )
+        return await self.resume(origin_launch(launch, origin), plan, identity)
 
     async def resume(
         self, launch: Launch, plan: Plan, identity: dict[str, Any], only: list[Path] | None = None
     ) -> Resumption | None:
-        """Makes the newest whole checkpoint the current snapshot, or else the `--from` file."""
+        """Makes the newest whole checkpoint the current snapshot, or else the `--from` file.
+
+        Raises `OtherConventions` if the job has to be loaded again for it.
+        """
         if launch.fresh:
             self._folder.disown_relatives()
         paths = [path for _, path in self._folder.reachable_checkpoints()] if only is None else only
         from_source = launch.source is not None and not paths
+        self._torn = [path for path in self._torn if path not in paths]
         if paths:
             check_source(launch.source, identity, str(self._folder.path))
         if from_source:  # So that the same command, run again, continues and does not start over.
             identity["source"] = str(launch.source)
-        for path in [launch.source] if from_source and launch.source else paths:
-            advance = from_source and launch.advance_scheduler
-            step = launch.source_step if from_source else None
-            block = await self._open(path, plan, step, advance, must_be_ours=not from_source)
+        paths = [launch.source] if from_source and launch.source else list(paths)
+        while paths:
+            path, step = paths.pop(0), launch.source_step if from_source else None
+            block = await self._open(path, plan, launch if from_source else None)
             if isinstance(block, Refusal):
                 raise JobError(f"cannot continue from {path}: {block.reason}")
             if isinstance(block, Torn):
@@ -121,6 +168,9 @@ class Checkpoints:
                     raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
                 self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
                 self._torn.append(path)
+                if only is None and await self._has_fetched_instead():
+                    found_now = self._folder.reachable_checkpoints()
+                    paths = [each for _, each in found_now if each not in self._torn]
                 continue
             found, snapshot = judge(path, block, plan, step), self._snapshots.current
             self.bookmarks.add(block.get("bookmarks", ()))
@@ -137,21 +187,32 @@ class Checkpoints:
             return attrs.evolve(found, completed=found.completed and not from_source)
         return None
 
+    async def _has_fetched_instead(self) -> bool:
+        torn = {path: step_of(path.name) or 0 for path in self._torn}
+        step = await self.fetch_instead(list(torn.values())) if self.fetch_instead else None
+        replaced = [
+            path for path in self._folder.checkpoints.glob("*") if torn.get(path, -1) == step
+        ]
+        self._torn = [path for path in self._torn if path not in replaced]
+        return step is not None
+
     async def _open(
-        self, path: Path, plan: Plan, step: int | None, advance: bool, must_be_ours: bool
+        self, path: Path, plan: Plan, importing: Launch | None
     ) -> dict[str, Any] | Torn | Refusal:
-        """Makes it the current snapshot, if it returns its block."""
-        buffer = self._snapshots.take_spare()
-        block = await self._archivist(Open(str(path), buffer.memory, advance))
+        """Makes it the current snapshot, if it returns its block. `importing` is for --from."""
+        buffer, step = self._snapshots.take_spare(), importing.source_step if importing else None
+        source = Source(importing.advance_scheduler, importing.trusts_source) if importing else None
+        block = await self._archivist(Open(str(path), buffer.memory, source))
         if not isinstance(block, dict):
             return block  # type: ignore[no-any-return]
-        if must_be_ours and not block:
+        if not (importing or block):
             raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
+        check_conventions(block, self.conventions, is_source=importing is not None)
         found = judge(path, block, plan, step)
-        if not path.is_dir():
+        if not is_sharded(path):
             self._snapshots.adopt(Snapshot({0: buffer}, found.position, found.plan.facts()))
             return block
-        count, about = block.get("parts", plan.ranks), (found.position, found.plan.facts(), advance)
+        count, about = block.get("parts", plan.ranks), (found.position, found.plan.facts(), source)
         order = LoadParts(uuid.uuid4().hex, str(path), [*range(count)], count, *about)
         try:
             return await self.everywhere(order) or block
@@ -171,7 +232,7 @@ class Checkpoints:
         else:
             parts = {rank: self._snapshots.take_spare(rank) for rank in order.ranks}
             snapshot = Snapshot(parts, order.position, order.facts, order.count, order.key)
-            task = OpenParts(order.path, snapshot.memories, order.count, order.advance_scheduler)
+            task = OpenParts(order.path, snapshot.memories, order.count, order.source)
             answer = await self._archivist(task)
             self._snapshots.pending = None if answer else snapshot
         if isinstance(answer, Refusal):
@@ -194,13 +255,8 @@ class Checkpoints:
     def set_torn_aside(self) -> None:
         """Someone may be able to mend them, so they must be neither overwritten nor pruned."""
         for path in self._torn:
-            aside = RunFolder(path.parent.parent).unreadable / f"{uuid.uuid4().hex[:8]}-{path.name}"
-            with (
-                self._folder.writing(),
-                contextlib.suppress(FileNotFoundError),
-            ):  # Another host's doing.
-                aside.parent.mkdir(exist_ok=True)
-                path.rename(aside)
+            aside = self._folder.move_into(RunFolder(path.parent.parent).unreadable, path)
+            if aside.exists():
                 self._journal.say("set_aside", f"moved {path.name} to {aside}", path=str(aside))
         self._torn.clear()
 
@@ -211,6 +267,7 @@ class Checkpoints:
         snapshot, pin = self._snapshots.durable, contextlib.ExitStack()
         pin.enter_context(self._snapshots.pinned(snapshot))
         block: dict[str, Any] = {"completed": order.completed, **self.skips.to_block()}
+        block |= self.conventions.to_record()
         if snapshot and (bookmarks := self.bookmarks.leading_to(snapshot.position.cursor)):
             block["bookmarks"] = list(map(list, bookmarks))
 
@@ -241,12 +298,12 @@ class Checkpoints:
     async def _write_folder(
         self, snapshot: Snapshot, block: dict[str, Any], path: Path
     ) -> Written | Refusal:
-        draft = draft_of(path)
+        draft = draft_of(path := Path(os.path.realpath(path)))  # A link is written through.
         try:
             if (
                 path.exists()
                 and not (path / ".metadata").exists()
-                and (path.is_file() or any(path.iterdir()))
+                and (not path.is_dir() or any(path.iterdir()))
             ):
                 return Refusal("a sharded checkpoint is a folder, and something else has that name")
             path.parent.mkdir(exist_ok=True)
@@ -289,7 +346,7 @@ class Checkpoints:
                 _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
                 started_s = time.monotonic()
                 answer = await self._write(snapshot, block, path)
-                self.longest_s = max(self.longest_s, time.monotonic() - started_s)
+                self.write_s.append(time.monotonic() - started_s)
         if isinstance(answer, Refusal):
             reason = f"could not write the checkpoint for step {step}: {answer.reason}"
             self._journal.warn_once(f"{reason}; the older ones are kept")
@@ -303,13 +360,11 @@ class Checkpoints:
         return path
 
     def _prune(self, step: int, logged: dict[str, float]) -> None:
-        retention = self.retention
-        retention.last_finite = self._last_finite
-        retention.add(step, logged or retention.logged.get(step, {}))
-        retention.write(self._folder)
         files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
-        reasons = retention.reasons(at for at, _ in files)
-        _remove(file for at, file in files if not reasons[at])
+        steps, retention = dict(files), attrs.evolve(self.retention, last_finite=self._last_finite)
+        self._retain(retention.after_saving(step, logged, steps))
+        removable = self.retention.removable(steps, self.rewind_to)
+        _remove(file for at, file in files if at in removable and not is_held(file))
 
     def _note_finite(self, step: int, not_finite: list[str]) -> None:
         if not not_finite:

@@ -54,6 +54,10 @@ class Context:
         name = role if number is None else f"{role}-{number}"
         return self.seats.setdefault(name, Seat(name, role))
 
+    def forget_seats(self, role: str) -> None:
+        """Their next occupants then do not count as restarts."""
+        self.seats = {name: seat for name, seat in self.seats.items() if seat.role != role}
+
     def start_own(self, seat: Seat, blueprint: Blueprint, handler: Handler, *args: object) -> Child:
         """Starts an actor that needs neither torch nor the user's code, by forking ourselves."""
         child = seat.fill(self.nursery.spawn(seat.name, sinks=self.journal.sinks(seat.name)))

@@ -45,6 +45,7 @@ class Costs:
             else:
                 _blame(cost, member, ending)
                 self._journal.note(member.seat.name, f"{cost.cause}\n{cost.detail or ''}")
+                cost.cause, cost.detail = self._journal.masker.mask((cost.cause, cost.detail))
             if member.seat.last_exit:
                 cause, detail = cost.cause or cost.outcome or "", cost.detail or ""
                 member.seat.last_exit = attrs.evolve(

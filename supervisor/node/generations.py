@@ -12,6 +12,7 @@ import attrs
 from ...actors.archivist.protocol import ARCHIVIST
 from ...actors.collator.protocol import COLLATOR
 from ...actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
+from ...actors.conventions import Conventions
 from ...actors.errors import Refusal, Refused
 from ...actors.loader.protocol import WORKER
 from ...actors.runtime.child import Blueprint, Child, Ending, Sink
@@ -107,6 +108,8 @@ class Templates:
     """A template that dies is made again from the recorded code when it is next needed."""
 
     def __init__(self, nursery: Nursery, journal: Journal, waits: Waits) -> None:
+        self.conventions = Conventions()
+        """The run's, which all its code is loaded under."""
         self._waits = waits
         self._nursery = nursery
         self._journal = journal
@@ -130,6 +133,8 @@ class Templates:
 
     async def load(self, code: Code, number: int) -> Generation:
         """Imports the code as it is on disk now."""
+        code = attrs.evolve(code, conventions=self.conventions)
+        self._journal.guard(code.args)
         if code.script:
             generation = await self._load_script(code, number)
         else:
@@ -140,7 +145,9 @@ class Templates:
         generation.code = attrs.evolve(
             code, sources=description.sources, aliases=aliases, script=description.script
         )
+        generation.code = attrs.evolve(generation.code, conventions=self.conventions)
         generation.files.update(description.files)
+        self._journal.guard((), description.sources.values())
         if description.spoiled and generation.template:
             self._journal.warn_once(
                 f"importing the job spoils forking ({description.spoiled}), so each process will "
@@ -150,6 +157,12 @@ class Templates:
             generation.template = None
         self._generations.append(generation)
         return generation
+
+    def follow(self, conventions: Conventions) -> None:
+        """More of them has become known. Actors that start from now on are told."""
+        self.conventions = conventions
+        for generation in self._generations:
+            generation.code = attrs.evolve(generation.code, conventions=conventions)
 
     async def _load_script(self, code: Code, number: int) -> Generation:
         libraries, fitness = await self._import_libraries(code, f"libraries-{number}")
@@ -198,6 +211,7 @@ class Templates:
         def receive(message: object) -> object:
             if isinstance(message, Imported) and generation:
                 generation.code.sources.setdefault(message.source.module, message.source)
+                self._journal.guard((), [message.source])
             elif isinstance(message, FilesRead) and generation:
                 self._compare_files(generation, message.checksums)
             else:

@@ -16,19 +16,23 @@ from typing import Any
 import attrs
 
 from ...actors.archivist.protocol import Task
+from ...actors.conventions import IMPORTING_AGAIN, Conventions
 from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
-from ...actors.errors import Kind
+from ...actors.errors import JobError, Kind
 from ...actors.runtime.child import Child
 from ...actors.runtime.descriptors import shared_memory
 from ...actors.schedule import Position
+from ...actors.template.code import Code
+from ..continuation import Continuation, record_for
 from ..launch import Launch, as_script, identity_of, start_afresh
 from ..limits import LIMITS
-from ..plan import Plan, check_outline, make_plan, override
+from ..plan import Plan, check_outline, make_plan
 from ..policy.commands import (
     AskHalt,
     AskSnapshot,
     Conclude,
     Dissolve,
+    GoOn,
     Keep,
     Log,
     Look,
@@ -47,16 +51,20 @@ from ..policy.events import (
 )
 from ..records.chronicle import Chronicle
 from ..records.folder import write_json
+from ..records.provenance import Provenance
+from ..records.retention import read_retention
 from .archive import archive
 from .checkpoints import Checkpoints
 from .codebook import Codebook
 from .context import Context
 from .costs import Costs
 from .crew import Crew, Provisions
+from .generations import Generation
 from .past import Recorder
 from .profile import localised, profile, with_checkpoints
 from .protocol import (
     Adopt,
+    Align,
     Begin,
     Convene,
     Dismiss,
@@ -88,6 +96,7 @@ _LEAST_SLOW_S, _SLOW_STEPS = 10.0, 5
 
 class LocalNode:
     codebook: Codebook
+    _continuation: Continuation
     supplies: Supplies
 
     def __init__(
@@ -131,12 +140,29 @@ class LocalNode:
 
     async def load(self) -> None:
         """Imports the job and builds its datasets. Raises `JobError` for bad input."""
-        context, cluster = self.context, self.launch.cluster
+        context = self.context
         launch = self.launch = as_script(self.launch) if self.launch.code.script else self.launch
         self.identity = identity_of(launch, context.folder)  # A mirror may have filled the folder.
-        generation = await context.templates.load(launch.code, 1)
-        outline = override(generation.description.outline, launch.overrides)
-        gpus = generation.description.gpus
+        if not launch.fresh:
+            read_retention(context.folder)  # A mistake in it must not wait for the import.
+        await self._load(record_for(launch, context.folder))
+        if launch.fresh:  # Only now is it known that there is a job to put in the old run's place.
+            self.launch = start_afresh(launch, context.folder, context.journal)
+            self.costs = Costs(context.folder, context.journal)
+            self.identity = identity_of(launch, context.folder)
+        self._remember()
+        self.is_loaded = True
+        context.notify()
+
+    async def _load(self, record: dict[str, Any] | None) -> None:
+        """As the run with this `run.json` has it; or for a new run."""
+        context, cluster = self.context, self.launch.cluster
+        continuation = self._continuation = Continuation(self.launch, context.folder, record)
+        generation = await self._import(continuation.code)
+        outline, gpus = (
+            continuation.outline(generation.description.outline),
+            generation.description.gpus,
+        )
         check_outline(outline, gpus, cluster.nodes)
         if step_s := outline.policy.step_timeout:
             context.waits.slow_s = min(LIMITS.slow_s, max(_SLOW_STEPS * step_s, _LEAST_SLOW_S))
@@ -144,12 +170,66 @@ class LocalNode:
         lengths = await self.supplies.current.begin()
         plan = make_plan(outline, lengths, gpus, cluster.nodes, cluster.node)
         self.codebook = Codebook(context, Deployment(generation, plan, generation))
-        if launch.fresh:  # Only now is it known that there is a job to put in the old run's place.
-            self.launch = start_afresh(launch, context.folder, context.journal)
-            self.costs = Costs(context.folder, context.journal)
-            self.identity = identity_of(launch, context.folder)
-        self.is_loaded = True
-        context.notify()
+
+    async def _import(self, code: Code) -> Generation:
+        """A new run takes its first conventions from what this import does."""
+        templates = self.context.templates
+        self._follow(code.conventions)
+        generation = await templates.load(code, 1)
+        own = generation.description.conventions
+        if code.conventions.build_seed is None and own.import_seed != code.conventions.import_seed:
+            self.context.journal.say("importing", IMPORTING_AGAIN)
+            templates.retire(keep=set())
+            again = attrs.evolve(code.conventions, import_seed=own.import_seed)
+            return await self._import(attrs.evolve(code, conventions=again))
+        if code.conventions.build_seed is None:
+            self._follow(own)
+        return generation
+
+    async def _align(self, record: dict[str, Any]) -> None:
+        if self.has_begun:
+            return
+        wanted, adopted = (
+            Continuation(self.launch, self.context.folder, record),
+            self.codebook.adopted,
+        )
+        generation = adopted.deployment.generation
+        was, now = (attrs.evolve(each.code, sources={}) for each in (self._continuation, wanted))
+        was = attrs.evolve(was, conventions=generation.code.conventions)
+        if was == now and wanted.outline(generation.description.outline) == self.plan.outline:
+            self._continuation = wanted
+        else:
+            await self.supplies.current.close()
+            self.context.templates.retire(keep=set())
+            self.context.forget_seats("loader")
+            await self._load(record)
+        self._remember()
+
+    def _follow(self, conventions: Conventions) -> None:
+        self.context.templates.follow(conventions)
+        self.checkpoints.conventions = conventions
+
+    def _settle(self, training_seed: int | None) -> None:
+        """The first set-up is over, so the workers can begin."""
+        conventions = self.context.templates.conventions
+        if not conventions.is_settled:
+            self._follow(attrs.evolve(conventions, training_seed=training_seed))
+            if training_seed != conventions.build_seed:
+                self.supplies.current.forget_first_sample()
+            self._remember()
+            self.context.notify()
+
+    def _remember(self) -> None:
+        """Brings `run.json` up to date with the code that is adopted."""
+        generation = self.codebook.adopted.deployment.generation
+        declared = generation.description.outline
+        record = self._continuation.record(generation.code, declared, self.plan.outline)
+        if self.launch.cluster.node and self.has_begun and generation.number == 1:
+            del record["settings"]  # Host 0's arguments are the run's, until a replacement.
+        is_news, self.identity = self.identity != self.identity | record, self.identity | record
+        if is_news and self.has_begun:
+            with contextlib.suppress(JobError):  # A full disk is no reason to end a run.
+                self.context.folder.write_record(self.identity)
 
     def tell(self, order: object) -> None:
         if inspect.iscoroutine(work := self._carry_out(order)):
@@ -188,6 +268,10 @@ class LocalNode:
         match order:
             case Say() | Print() | Log():
                 self._on_said(order)
+            case Align(record):
+                return self._align(record)
+            case GoOn():
+                self.checkpoints.go_on()
             case Stage():
                 wish = order.wish and localised(order.wish, self.launch)
                 slots = self.supplies.current.sizing.slots if self.has_begun else 0
@@ -255,9 +339,10 @@ class LocalNode:
             (self.snapshots.confirm if is_adopted else self.snapshots.revert)()
             self.chronicle.end_trial(is_adopted)
         self.supplies.on_kept(self.plan.outline, is_adopted)
-        self.checkpoints.retention.follow(self.plan.outline.policy)
         if self.has_begun:
+            self.checkpoints.follow(self.plan.outline.policy)
             self._recorder.note(codebook.adopted)
+            self._remember()
 
     async def _recall(self) -> Recalled:
         for step, path in self.context.folder.reachable_checkpoints()[:1]:
@@ -288,10 +373,14 @@ class LocalNode:
                 await asyncio.wrap_future(thread.submit(self.chronicle.metrics.open, order.start))
             folder.write_record(self.identity)
             self.checkpoints.set_torn_aside()
+            Provenance(folder).protect()
             self._recorder.note(self.codebook.adopted)
             self.has_begun = True
-            declared = self.codebook.adopted.deployment.generation.description.outline
-            self.chronicle.begin(self.plan, self.launch.code.path, declared)
+            generation = self.codebook.adopted.deployment.generation
+            declared = generation.description.outline
+            self.chronicle.begin(self.plan, generation.code.path, declared)
+            if order.at_start and (remembered := self._continuation.describe(declared)):
+                self.context.journal.say("remembered", remembered, "yellow")
             self.context.notify()
 
     async def _set_aside(self, order: SetAside) -> None:
@@ -407,6 +496,8 @@ class LocalNode:
         elif isinstance(news, Snapshotted):
             self._on_written(crew, news)
         else:
+            if isinstance(news, RankEntered):
+                self._settle(news.entered.training_seed)
             if isinstance(news, RankEntered) and crew.entered:
                 self.chronicle.on_entered()
             self._report(news)

@@ -63,7 +63,7 @@ async def _load(
 ) -> Generation:
     script = now.generation.code.script
     script = script and attrs.evolve(script, libraries=Libraries(), is_new=False)
-    code = attrs.evolve(provenance.code(record), script=script)
+    code = attrs.evolve(provenance.code(record, now.generation.code.args), script=script)
     code = attrs.evolve(code, aliases=(*code.aliases, *now.generation.code.aliases))
     generation = await context.templates.load(code, record.generation)
     for path, checksum in record.files.items():

@@ -10,6 +10,8 @@ import attrs
 from ..launch import Launch
 from ..policy.events import Wish
 from ..records.folder import RunFolder
+from ..records.masking import masked
+from ..records.settings import migrated
 from .generations import Generation
 from .protocol import Digests, Profile
 from .staging import Deployment
@@ -42,7 +44,7 @@ def profile(deployment: Deployment) -> Profile:
         "microbatch": plan.outline.microbatch,
         "device": "CUDA" if plan.cuda else "the CPU",
     }
-    return Profile(facts, code_of(generation), list(generation.code.args))
+    return Profile(facts, code_of(generation), masked(generation.code.args))
 
 
 def code_of(generation: Generation) -> Digests:
@@ -66,7 +68,7 @@ def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
     if fresh or not (files := folder.reachable_checkpoints()):
         return attrs.evolve(found, fresh=fresh)
     step, path = files[0]
-    return attrs.evolve(found, newest_step=step, record=RunFolder(path.parent.parent).recorded())
+    return attrs.evolve(found, newest_step=step, record=migrated(RunFolder(path.parent.parent)))
 
 
 def difference(ours: Profile, theirs: Profile, node: int) -> str:

@@ -1,6 +1,6 @@
 """The one interface of a host's node, near or far, and the orders that only nodes know of.
 
-A node also takes the policy's `Keep`, `Look`, `Dissolve`, `Conclude`, `Save` and `Say` as they are.
+A node also takes the policy's `Keep`, `Look`, `Dissolve`, `Conclude`, `GoOn`, `Save` and `Say`.
 It answers an order with nothing unless the order says otherwise, or raises `JobError`.
 """
 
@@ -15,6 +15,7 @@ from ...actors.hosts.protocol import Meeting
 from ...actors.runtime.descriptors import Descriptor, shared_memory
 from ...actors.schedule import Position
 from ...actors.skips import Skips
+from ...actors.state.sources import Source
 from ..policy.events import Wish
 from ..records.history import Stretch
 
@@ -36,6 +37,13 @@ class Network(Protocol):
         """A pipe for the term's coordinator, which leads to the other hosts' coordinators."""
 
     def meeting(self, name: str) -> Meeting | None: ...
+
+
+@attrs.frozen
+class Align:
+    """Has a host that has not begun go by this `run.json`. It may have to import the job again."""
+
+    record: dict[str, Any]
 
 
 @attrs.frozen
@@ -212,4 +220,4 @@ class LoadParts:
     count: int
     position: Position
     facts: dict[str, Any]
-    advance_scheduler: bool = False
+    source: Source | None = None

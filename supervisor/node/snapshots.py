@@ -30,7 +30,7 @@ class Buffer:
     memory: Descriptor
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Snapshot:
     parts: dict[int, Buffer]
     """By rank."""

@@ -17,6 +17,7 @@ from ...actors.template.script import Libraries
 from ..launch import NO_MICROBATCH, parse_job, parse_policy
 from ..plan import Plan, check_slots, make_plan, override, sample_difference
 from ..policy.events import Wish
+from ..records.masking import masked, unmasked
 from .context import Context
 from .generations import Generation
 from .protocol import Stage
@@ -50,7 +51,7 @@ async def prepare(
 ) -> Candidate:
     """Raises `JobError` if the new code cannot take over. The run is then none the worse."""
     was = old.generation.code
-    args = was.args if wish.args is None else tuple(map(str, wish.args))
+    args = was.args if wish.args is None else unmasked(list(map(str, wish.args)), [was.args])
     code = parse_job(wish.job or f"{was.path}:{was.name}", args)
     script = was.script and attrs.evolve(was.script, libraries=Libraries())
     if script and wish.microbatch:
@@ -150,7 +151,7 @@ def _edits(old: Code, new: Code) -> list[str]:
         if text != source.text:
             edits.append(f"edited {os.path.relpath(path, os.path.dirname(new.path))}")
     if old.args != new.args:
-        edits.append(f"arguments: {list(old.args)} → {list(new.args)}")
+        edits.append(f"arguments: {masked(old.args)} → {masked(new.args)}")
     return edits
 
 

@@ -118,6 +118,10 @@ class Supply:
             self.sizing = sizing.lending(plan)
         return self.sizing
 
+    def forget_first_sample(self) -> None:
+        """The one that sized the slots was loaded under a seed that has not stayed."""
+        self._primed = None
+
     @property
     def retained_steps(self) -> int:
         return self.sizing.retained_steps(self.portion.count)
@@ -238,11 +242,16 @@ class Supply:
         self.lengths = lengths
         self._surveyed.add(child)
         context.notify()
-        await context.until(lambda: self._ledger or not child.alive)
+        # In a new run the set-up may yet set a seed, which would change every sample.
+        templates = context.templates
+        await context.until(
+            lambda: (self._ledger and templates.conventions.is_settled) or not child.alive
+        )
         if self._ledger and child.alive:
             number = self._employed[seat.name] = next(self._numbers)
             near, far = pipe()
-            child.tell(Employ(number, self.ring, near, self._primed, self.portion, self.cursor))
+            where = self.portion, self.cursor, templates.conventions
+            child.tell(Employ(number, self.ring, near, self._primed, *where))
             self._ledger.tell(Hire(number, place, far))
             self._ledger.tell(Parked(number, seat.parked))
             del near, far

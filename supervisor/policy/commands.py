@@ -48,6 +48,11 @@ class GoBack:
 
 
 @attrs.frozen
+class GoOn:
+    """The current snapshot was the last of an early stop, and is not the last any more."""
+
+
+@attrs.frozen
 class EndRewind:
     """The replay has arrived, so no later start need take it up."""
 
@@ -182,6 +187,7 @@ class Wake:
 Command = (
     BeginTerm
     | GoBack
+    | GoOn
     | EndRewind
     | StandBy
     | AskHalt

@@ -230,6 +230,8 @@ class WentBack:
     legs: tuple[Leg, ...]
     skips: Skips
     aside: str = ""
+    went_on: bool = False
+    """The run had trained beyond that step, so an early stop there has been overruled."""
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from ...actors.conventions import Conventions
 from ...actors.cursor import Cursor
 from ...actors.errors import JobError
 from ...actors.schedule import Position
@@ -32,16 +33,38 @@ class Resumption:
             "--steps N extends it, and --fresh starts again"
         )
 
-    def announce(self, done: Restoration) -> Say:
+    def announce(self, done: Restoration, training_seed: int | None = None) -> Say:
         doubts = [*self.doubts, *(f"{name} is missing" for name in done.missing)]
         doubts += [f"{name} is not kept any more" for name in done.unused if self.block]
         doubts += done.changes
+        if self.block and Conventions.recorded_in(self.block).training_seed not in (
+            None,
+            training_seed,
+        ):
+            doubts.append("the job sets other seeds than the run that wrote it")
         quality = f"not exact: {'; '.join(doubts)}" if doubts else "exact"
         restored = ", ".join(done.restored) or "nothing"
         step, path = self.position.step, str(self.path)
         fields = {"path": path, "step": step, "exact": not doubts, "doubts": doubts}
         message = f"continuing from step {step} of {path} (restored {restored}; {quality})"
         return Say("resumed", message, fields=fields | attrs.asdict(done))
+
+
+class OtherConventions(JobError):
+    """The job must be loaded again under these, to go on from a checkpoint."""
+
+    def __init__(self, conventions: Conventions) -> None:
+        super().__init__("the checkpoint was written under other seeds than `run.json` names")
+        self.conventions = conventions
+
+
+def check_conventions(block: dict[str, Any], loaded: Conventions, is_source: bool) -> None:
+    """A run's own checkpoint has the last word. `--from` begins a new run, with its own seeds."""
+    written = Conventions.recorded_in(block) if block else loaded
+    if is_source and written.edition != loaded.edition:
+        raise OtherConventions(Conventions(edition=written.edition))
+    if not is_source and written != loaded:
+        raise OtherConventions(written)
 
 
 def check_source(source: Path | None, identity: dict[str, Any], owner: str) -> None:

@@ -30,6 +30,17 @@ class Rewinding:
     def is_active(self) -> bool:
         return bool(self.waiting or self.ordered or self.replaying)
 
+    @property
+    def target(self) -> int | None:
+        """The step that has been asked for, until the replay has arrived there."""
+        asked = self.waiting or self.ordered or self.replaying
+        return asked.rewind.step if asked else None
+
+    def has_passed(self, position: Position) -> bool:
+        """Whether the run once trained on from here, as it does when an early stop is extended."""
+        went_on = self._went is not None and self._went.went_on
+        return went_on or position.step < (self.replaying.rewind.step if self.replaying else 0)
+
     def ask(self, asked: RewindAsked, reached: int) -> None:
         reached = max(reached, self.replaying.rewind.step if self.replaying else 0)
         if self.waiting or self.ordered:

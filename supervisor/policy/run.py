@@ -29,6 +29,7 @@ from .commands import (
     BeginTerm,
     Command,
     EndRewind,
+    GoOn,
     Inform,
     Keep,
     Log,
@@ -149,6 +150,11 @@ class RunMachine:
     def checkpoint_due_s(self) -> float:
         """When the clock will next call for one."""
         return self._saving.due_s
+
+    @property
+    def rewind_target(self) -> int | None:
+        """While a rewind needs it, the checkpoint that leads to this step must stay."""
+        return self._rewinding.target
 
     @property
     def is_unsaved(self) -> bool:
@@ -334,7 +340,13 @@ class RunMachine:
             self._end(State.FAILED)
 
     def _replay(self) -> None:
-        if leg := self._rewinding.leg_from(self.snapshot or Position()):
+        position = self.snapshot or Position()
+        leg = self._rewinding.leg_from(position)
+        is_evaluating = leg and leg.version.plan.schedule.evaluation_due(position)
+        if position.stopping and not is_evaluating and self._rewinding.has_passed(position):
+            self.snapshot = self.durable = attrs.evolve(position, stopping=False)
+            self._out.append(GoOn())
+        if leg:
             if self._out.now_s >= self._not_before_s:
                 self._begin_term(leg)
             return
@@ -431,7 +443,7 @@ class RunMachine:
         if self._goal is Goal.TRAIN and not self._replacing.trial:
             self.state = State.RUNNING
         if self._resumption:
-            self._out.append(self._resumption.announce(entered.restoration))
+            self._out.append(self._resumption.announce(entered.restoration, entered.training_seed))
             self._resumption = None
         self._outage.on_entered(entered, term.start.step, term.reused)
         if term.is_at_no_step and term.position.step >= self._recovery.highest_step:

@@ -102,7 +102,9 @@ class Saving:
             self.on_rescued(event.path, is_elsewhere=bool(asked and asked.to))
 
     def on_rescued(self, path: str, is_elsewhere: bool) -> None:
-        advice = f"; to continue, add `--fresh --from {path}` to the next start" * is_elsewhere
+        advice = (
+            f"; to continue, add `--fresh --trust --from {path}` to the next start" * is_elsewhere
+        )
         self.hold, self.result = None, f"; saved {path}{advice}"
 
     def _on_last_failed(self, event: SaveFailed) -> None:

@@ -25,7 +25,8 @@ class Chronicle:
         self.metrics = Metrics(lambda: folder.metrics)
         self.throughput = Throughput()
         self.marks: deque[dict[str, Any]] = deque(maxlen=64)
-        self.longest_step_s = self._boundary_s = 0.0
+        self.longest_step_s = self.latest_step_s = self._boundary_s = 0.0
+        self._is_first_step = True
         self.is_checking = False
         """Whether a rewind's replay is on, and has so far logged the losses that are on record."""
         self._journal = journal
@@ -60,7 +61,7 @@ class Chronicle:
                 self._log(step, phase, means(sums))
 
     def on_entered(self) -> None:
-        self._boundary_s = time.monotonic()
+        self._boundary_s, self._is_first_step = time.monotonic(), True
         self.throughput.on_start(self._boundary_s)
 
     def on_agreed(self, agreed: Agreed) -> None:
@@ -68,6 +69,9 @@ class Chronicle:
         if not agreed.evaluation:  # That can be left between two groups.
             took_s = self._boundary_s - (before_s or self._boundary_s)
             self.longest_step_s = max(self.longest_step_s, took_s)
+            if not self._is_first_step:  # That one may have compiled the model.
+                self.latest_step_s = took_s
+            self._is_first_step = False
             self.throughput.on_commit(time.monotonic(), agreed.samples)
         phase = "evaluation" if agreed.evaluation else "train"
         if self.is_checking:

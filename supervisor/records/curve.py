@@ -10,7 +10,7 @@ class Stretch(NamedTuple):
     low_step: int
     high: float
     high_step: int
-    total: float
+    mean: float
     count: int  # type: ignore[assignment]
 
     def joined(self, later: "Stretch") -> "Stretch":
@@ -19,9 +19,9 @@ class Stretch(NamedTuple):
             later if later.high > self.high else self,
         )
         extremes = low.low, low.low_step, high.high, high.high_step
-        return Stretch(
-            self.first, later.last, *extremes, self.total + later.total, self.count + later.count
-        )
+        count = self.count + later.count
+        mean = self.mean * (self.count / count) + later.mean * (later.count / count)  # No overflow.
+        return Stretch(self.first, later.last, *extremes, mean, count)
 
 
 class Curve:
@@ -43,7 +43,7 @@ class Curve:
 
     def points(self) -> list[tuple[float, float]]:
         """Each stretch's last step and mean."""
-        return [(each.last, _rounded(each.total / each.count)) for each in self.stretches]
+        return [(each.last, _rounded(each.mean)) for each in self.stretches]
 
     def extremes(self) -> list[tuple[int, float]]:
         """The steps at which a stretch has its least or its greatest value, with that value."""

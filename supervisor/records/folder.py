@@ -10,7 +10,7 @@ import struct
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,14 @@ _OWN = (
     "metrics*.jsonl",
     "reports.jsonl",
     "retention.json",
+    "mirrored.json",
     "rewound-*",
+    "superseded-*",
+    "timings.json",
     "*.pt",
     "*.dcp",
 )
-_OWN_FOLDERS = ("logs", "checkpoints", "unreadable", "provenance", "profiles")
+_OWN_FOLDERS = ("logs", "checkpoints", "unreadable", "provenance", "profiles", "private")
 _DIAL_S = 5
 _HOST_FOLDER = re.compile(r"node-\d+")
 _CHECKPOINT = re.compile(r"step-(\d{9,})(\.pt)?")
@@ -52,9 +55,12 @@ class RunFolder:
     checkpoints = _Inside("checkpoints")
     unreadable = _Inside("unreadable")
     provenance = _Inside("provenance")
+    private = _Inside("private")
     profiles = _Inside("profiles")
     tensorboard = _Inside("tensorboard")
     retention = _Inside("retention.json")
+    mirrored = _Inside("mirrored.json")
+    timings = _Inside("timings.json")
     events = _Inside("events.jsonl")
     metrics = _Inside("metrics.jsonl")
     reports = _Inside("reports.jsonl")
@@ -160,9 +166,17 @@ class RunFolder:
     def set_aside_after(self, step: int, rewind: int) -> None:
         """Moves the later checkpoints into a folder named for the rewind's number."""
         for path in [path for at, path in self.checkpoint_files() if at > step]:
-            with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host's doing.
-                self.rewound(rewind).mkdir(exist_ok=True)
-                path.rename(self.rewound(rewind) / path.name)
+            self.move_into(self.rewound(rewind), path)
+
+    def move_into(self, folder: Path, path: Path) -> Path:
+        """Sets a checkpoint aside, and never over one that is there already."""
+        target = folder / path.name
+        if os.path.lexists(target):
+            target = folder / f"{uuid.uuid4().hex[:8]}-{path.name}"
+        with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host's doing.
+            folder.mkdir(exist_ok=True)
+            path.rename(target)
+        return target
 
     def rewound(self, rewind: int) -> Path:
         return self.path / f"rewound-{rewind}"
@@ -184,8 +198,11 @@ class RunFolder:
 
     def checkpoint_files(self) -> list[tuple[int, Path]]:
         """(step, path), newest first."""
-        named = ((_CHECKPOINT.fullmatch(p.name), p) for p in self.checkpoints.glob("step-*"))
-        return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+        return _numbered(self.checkpoints.glob("step-*"))
+
+    def rewound_files(self) -> list[tuple[int, Path]]:
+        """The same, of the checkpoints that rewinds have set aside."""
+        return _numbered(self.path.glob("rewound-*/step-*"))
 
     def host_folders(self) -> list["RunFolder"]:
         """Those that other hosts of this run have made inside it."""
@@ -268,6 +285,16 @@ class RunFolder:
             self._link.unlink(missing_ok=True)
 
 
+def step_of(name: str) -> int | None:
+    """The step of the checkpoint that has this file name; None for any other name."""
+    return int(match[1]) if (match := _CHECKPOINT.fullmatch(name)) else None
+
+
+def _numbered(paths: Iterable[Path]) -> list[tuple[int, Path]]:
+    named = ((step_of(path.name), path) for path in paths)
+    return sorted(((step, path) for step, path in named if step is not None), reverse=True)
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
         value = json.loads(path.read_bytes())
@@ -282,9 +309,15 @@ def write_json(path: Path, value: object) -> None:
         replace_json(path, value)
 
 
-def replace_json(path: Path, value: object) -> None:
+def replace_json(path: Path, value: object, mode: int = 0o666) -> None:
+    replace_bytes(path, json.dumps(value).encode(), mode)
+
+
+def replace_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Atomic. The file has its mode before it has any contents."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value))
+    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(data)
     partial.replace(path)
 
 

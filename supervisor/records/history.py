@@ -40,6 +40,8 @@ class Origin:
     given_step: int | None
     advance_scheduler: bool
     time_ns: int
+    is_trusted: bool = True
+    """A record without this is of a file whose pickles have been run already."""
 
     def is_there(self) -> bool:
         return Path(self.path).exists() and Path(self.path).stat().st_mtime_ns == self.time_ns

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from ...actors.runtime.child import Sink
+from ...actors.template.code import Source
 from .console import Console, printable
 from .folder import RunFolder
+from .masking import Masker, is_private
 
 _LOG_BYTES = 8 << 20
 _EVENTS_BYTES = 64 << 20
@@ -23,12 +26,14 @@ _MOST_HELD = 4096
 _NOISE = b"find_unused_parameters=True was specified in DDP constructor"
 
 
-def append(path: Path, data: bytes, most_bytes: int | None = None) -> bool:
+def append(path: Path, data: bytes, most_bytes: int | None = None, is_secret: bool = False) -> bool:
     """Writes all of the data or, as on a full disk, none. Returns whether it did.
 
     Keeps one older file when this one outgrows `most_bytes`.
     """
     with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+        if is_secret:
+            os.fchmod(file.fileno(), 0o600)
         size_bytes = file.tell()
         if file.write(data) < len(data):
             file.truncate(size_bytes)
@@ -47,6 +52,8 @@ class Journal:
         self.troubles: deque[dict[str, Any]] = deque(maxlen=4)
         """The latest failures, which no number of routine events pushes out."""
         self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
+        self.masker = Masker()
+        """Events are masked. The logs have the job's own output, so they are made private."""
         self._folder = folder
         self._shown: deque[str] = deque(maxlen=64)
         self._held: deque[tuple[Path, bytes, int]] | None = deque(maxlen=_MOST_HELD)
@@ -58,9 +65,23 @@ class Journal:
             self._folder.logs.mkdir(exist_ok=True)
         held, self._held = self._held, None
         for entry in held or ():
-            append(*entry)
+            self._append(*entry)
+
+    def guard(self, args: Iterable[str], sources: Iterable[Source] = ()) -> None:
+        """Takes note of the secrets among a job's arguments and source files."""
+        was_guarding = bool(self.masker)
+        self.masker.add_arguments(tuple(args))
+        for source in sources:
+            with contextlib.suppress(OSError):
+                if is_private(source.path):
+                    self.masker.add_source(source.path, source.text)
+        if self.masker and not was_guarding:
+            for path in self._folder.logs.glob("*"):
+                with contextlib.suppress(OSError):
+                    path.chmod(0o600)
 
     def record(self, event: str, message: str, **fields: Any) -> None:
+        message, fields = self.masker.mask(message), self.masker.mask(fields)
         head = {"time": round(time.time(), 3), "event": event, "message": message}
         self.recent.append({**head, "message": message[:600]})
         if event in _TROUBLES:
@@ -70,11 +91,11 @@ class Journal:
 
     def say(self, event: str, message: str, style: str = "", **fields: Any) -> None:
         self.record(event, message, **fields)
-        self.console.say(message, style)
+        self.console.say(self.masker.mask(message), style)
 
     def warn(self, message: str, **fields: Any) -> None:
         self.record("warning", message, **fields)
-        self.console.say(f"warning: {message}", "yellow", error=True)
+        self.console.say(f"warning: {self.masker.mask(message)}", "yellow", error=True)
 
     def warn_once(self, message: str) -> None:
         if self._is_new(message):
@@ -99,7 +120,7 @@ class Journal:
 
     def _append(self, path: Path, data: bytes, most_bytes: int) -> None:
         if self._held is None:
-            append(path, data, most_bytes)
+            append(path, data, most_bytes, bool(self.masker) and path != self._folder.events)
         else:
             self._held.append((path, data, most_bytes))
 

@@ -1,6 +1,7 @@
 """What each generation of the code was: `provenance/TAG.json`, and the source that it names.
 
-Nothing of the environment's variables is recorded, since they may hold secrets.
+Nothing of the environment's variables is recorded, since they may hold secrets. Arguments that look
+like secrets, and sources that only their owner may read, go to `private/`, which is never mirrored.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import platform
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,8 @@ import cattrs
 from ...actors.errors import JobError
 from ...actors.summary import JobSummary
 from ...actors.template.code import Code, Source
-from .folder import RunFolder, read_json, write_json
+from .folder import RunFolder, read_json, replace_bytes, replace_json, write_json
+from .masking import check_unmasked, is_private, masked, unmasked
 
 _SETTINGS = ("ranks", "microbatch", "slots", "steps", "epochs")
 _GIT_S = 2.0
@@ -29,7 +32,7 @@ _GIT_S = 2.0
 class SourceFile:
     path: str
     copy: str
-    """Its name in `provenance/sources`, which begins with a digest of its text."""
+    """Its name in `provenance/sources` or in `private`, which begins with a digest of its text."""
 
 
 @attrs.frozen(kw_only=True)
@@ -91,7 +94,7 @@ def record_of(code: Code, number: int, outline: JobSummary, cuda: bool, data: st
         generation=number,
         job=code.path,
         name=code.name,
-        args=code.args,
+        args=tuple(masked(code.args)),
         aliases=tuple(sorted(code.aliases)),
         sources={},
         files={},
@@ -108,21 +111,63 @@ def record_of(code: Code, number: int, outline: JobSummary, cuda: bool, data: st
 
 
 class Provenance:
+    """A run folder's records of its code."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
     def write(self, tag: str, record: Record, code: Code, files: dict[str, str]) -> None:
         """A full disk is no reason to end a run. A rewind then says what it lacks."""
-        sources, store = {}, self._folder.provenance / "sources"
         with contextlib.suppress(OSError):
-            store.mkdir(parents=True, exist_ok=True)
-            for module, source in code.sources.items():
-                copy = store / f"{_digest(source.text)}-{Path(source.path).name}"
-                if not copy.exists() or copy.stat().st_size != len(source.text):
-                    copy.write_bytes(source.text)
-                sources[module] = SourceFile(source.path, copy.name)
+            (self._folder.provenance / "sources").mkdir(parents=True, exist_ok=True)
+            self._keep_secrets(code.args)
+            sources = {module: self._copy(source) for module, source in code.sources.items()}
             record = attrs.evolve(record, sources=sources, files=dict(files))
             write_json(self._folder.provenance / f"{tag}.json", cattrs.unstructure(record))
+
+    def protect(self) -> None:
+        """Moves to `private/` what an earlier start has recorded in the open, and is secret now."""
+        for path in self._folder.provenance.glob("*.json"):
+            with contextlib.suppress(OSError, cattrs.BaseValidationError):
+                record = cattrs.structure(read_json(path), Record)
+                if (args := tuple(masked(record.args))) != record.args:
+                    self._keep_secrets(record.args)
+                    replace_json(path, cattrs.unstructure(attrs.evolve(record, args=args)))
+                for module, file in record.sources.items():
+                    copy = self._folder.provenance / "sources" / file.copy
+                    if copy.exists() and os.path.exists(file.path) and is_private(file.path):
+                        self._copy(Source(module, file.path, copy.read_bytes()))
+
+    def known_arguments(self) -> list[list[str]]:
+        """Those with secrets that the run has had on this disk, the newest first."""
+        folders = self._folder, *self._folder.relatives()
+        found = (read_json(each.private / "arguments.json") or {} for each in folders)
+        return [args for each in found for args in each.get("arguments", ())]
+
+    def _keep_secrets(self, args: Sequence[str]) -> None:
+        known = self.known_arguments()
+        if masked(args) != list(args) and known[:1] != [list(args)]:
+            self._folder.private.mkdir(0o700, exist_ok=True)
+            newest_first = [list(args), *(each for each in known if each != list(args))]
+            replace_json(
+                self._folder.private / "arguments.json", {"arguments": newest_first}, 0o600
+            )
+
+    def _copy(self, source: Source) -> SourceFile:
+        """The copy can be read by nobody who may not read the original."""
+        name = f"{_digest(source.text)}-{Path(source.path).name[-50:]}"
+        shared, private = self._folder.provenance / "sources" / name, self._folder.private / name
+        try:
+            mode = 0o600 | os.stat(source.path).st_mode & 0o044
+        except OSError:  # It runs from an earlier copy, which shows what it was.
+            mode = 0o644 if shared.exists() else 0o600
+        copy = private if mode == 0o600 else shared
+        if not copy.exists() or copy.stat().st_size != len(source.text):
+            copy.parent.mkdir(0o700, exist_ok=True)
+            replace_bytes(copy, source.text, mode)
+        if copy is private:
+            shared.unlink(missing_ok=True)
+        return SourceFile(source.path, name)
 
     def read(self, tag: str) -> Record:
         """Raises `JobError`."""
@@ -131,15 +176,29 @@ class Provenance:
         except cattrs.BaseValidationError:
             raise JobError(f"{self._find(f'{tag}.json')} is damaged") from None
 
-    def code(self, record: Record) -> Code:
-        """It is imported from the copies, under the paths that it had. Raises `JobError`."""
-        sources = {}
-        for module, file in record.sources.items():
-            text = (path := self._find(f"sources/{file.copy}")).read_bytes()
-            if not file.copy.startswith(_digest(text)):
-                raise JobError(f"{path} has been changed, so it is not the code that ran")
-            sources[module] = Source(module, file.path, text)
-        return Code(record.job, record.name, record.args, sources, record.aliases)
+    def code(self, record: Record, given: Sequence[str] = ()) -> Code:
+        """It is imported from the copies, under the paths that it had. Raises `JobError`.
+
+        `given` are the present arguments, whose secrets may be newer than the recorded ones.
+        """
+        sources = {name: Source(name, f.path, self._text(f)) for name, f in record.sources.items()}
+        args = unmasked(record.args, [given, *self.known_arguments()])
+        check_unmasked(args, "start the run once on this machine, with that argument")
+        return Code(record.job, record.name, args, sources, record.aliases)
+
+    def _text(self, file: SourceFile) -> bytes:
+        """A private copy stays on its machine, so another one goes by the original."""
+        folders = self._folder, *self._folder.relatives()
+        homes = (home for each in folders for home in (each.provenance / "sources", each.private))
+        copy = next((home / file.copy for home in homes if os.path.isfile(home / file.copy)), None)
+        with contextlib.suppress(OSError):
+            if file.copy.startswith(_digest(text := (copy or Path(file.path)).read_bytes())):
+                return text
+        if copy:
+            raise JobError(f"{copy} has been changed, so it is not the code that ran")
+        raise JobError(
+            f"the record of the code that ran is missing: {file.copy}, a copy of {file.path}"
+        )
 
     def _find(self, name: str) -> Path:
         for folder in (self._folder, *self._folder.relatives()):

@@ -1,58 +1,57 @@
-"""Which checkpoints stay, and why. `retention.json` has what it takes to tell."""
+"""`retention.json`, and the hold that a command puts on a checkpoint while it reads it."""
 
-from collections.abc import Iterable
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
 
-import attrs
 import cattrs
 
+from ...actors.errors import JobError
 from ...actors.job import Policy
-from .folder import RunFolder, read_json, write_json
+from ...actors.runtime.descriptors import Descriptor
+from ..policy.retention import Retention
+from .folder import RunFolder, write_json
+
+_STRICT = cattrs.Converter(forbid_extra_keys=True)  # A misspelt rule must not count as no rule.
 
 
-@attrs.define
-class Retention:
-    keep_last: int = Policy().keep_last
-    keep_every: int | None = None
-    keep_best: tuple[str, str, int] | None = None
-    last_finite: int | None = None
-    """The step of the newest checkpoint whose weights are finite."""
-    logged: dict[int, dict[str, float]] = attrs.Factory(dict)
-    """What each checkpoint's own step has logged."""
+def read_retention(folder: RunFolder) -> Retention:
+    """Raises `JobError` if it is damaged. If there is none, all that exists so far stays."""
+    try:
+        found = _STRICT.structure(json.loads(folder.retention.read_bytes()), Retention)
+        Policy(keep_last=found.keep_last, keep_every=found.keep_every, keep_best=found.keep_best)  # type: ignore[arg-type]
+    except FileNotFoundError:
+        return Retention(since=max((step + 1 for step, _ in folder.checkpoint_files()), default=0))
+    except (cattrs.BaseValidationError, ValueError, TypeError, AttributeError, OSError) as error:
+        is_listed = isinstance(error, cattrs.BaseValidationError)
+        cause = "; ".join(cattrs.transform_error(error)) if is_listed else error
+        raise JobError(
+            f"{folder.retention} cannot be read ({cause}); mend it, or remove it, which keeps "
+            "every checkpoint that is there now"
+        ) from None
+    return found
 
-    @classmethod
-    def read(cls, folder: RunFolder) -> "Retention":
-        return cattrs.structure(read_json(folder.retention) or {}, cls)
 
-    def write(self, folder: RunFolder) -> None:
-        write_json(folder.retention, cattrs.unstructure(self))
+def write_retention(folder: RunFolder, retention: Retention) -> None:
+    write_json(folder.retention, cattrs.unstructure(retention))
 
-    def follow(self, policy: Policy) -> None:
-        self.keep_last, self.keep_every = policy.keep_last, policy.keep_every
-        self.keep_best = policy.keep_best
 
-    def reasons(self, steps: Iterable[int]) -> dict[int, list[str]]:
-        """For each of these checkpoints, newest first. One that has none may go."""
-        found: dict[int, list[str]] = {step: [] for step in sorted(set(steps), reverse=True)}
-        best = self._best({step: self.logged.get(step, {}) for step in found})
-        for at, (step, reasons) in enumerate(found.items()):
-            reasons += ["last"] * (at < self.keep_last)
-            reasons += ["every"] * bool(self.keep_every and step % self.keep_every == 0)
-            reasons += ["best"] * (step in best)
-            reasons += ["finite"] * (step == self.last_finite and at > 0)
-        return found
+@contextlib.contextmanager
+def holding(checkpoint: Path) -> Iterator[None]:
+    """A live run does not remove it meanwhile, on a file system that has locks."""
+    with contextlib.closing(Descriptor(os.open(checkpoint, os.O_RDONLY))) as held:
+        with contextlib.suppress(OSError):
+            fcntl.flock(held, fcntl.LOCK_SH)
+        yield
 
-    def is_best(self, step: int, logged: dict[str, float]) -> bool:
-        return step in self._best(self.logged | {step: logged})
 
-    def add(self, step: int, logged: dict[str, float]) -> None:
-        self.logged = {at: each for at, each in self.logged.items() if at < step} | {step: logged}
-        self.logged = {at: self.logged[at] for at, why in self.reasons(self.logged).items() if why}
-
-    def _best(self, logged: dict[int, dict[str, float]]) -> list[int]:
-        """Of equals, the earlier ones."""
-        if self.keep_best is None:
-            return []
-        name, way, count = self.keep_best
-        sign = -1 if way == "max" else 1
-        scores = sorted((sign * each[name], step) for step, each in logged.items() if name in each)
-        return [step for _, step in scores[:count]]
+def is_held(checkpoint: Path) -> bool:
+    try:
+        with contextlib.closing(Descriptor(os.open(checkpoint, os.O_RDONLY))) as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

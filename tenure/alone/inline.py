@@ -3,6 +3,9 @@
 import asyncio
 import bdb
 import contextlib
+import json
+import os
+import sys
 import time
 import uuid
 from typing import Any
@@ -21,6 +24,7 @@ from ..actors.job import Job
 from ..actors.loop.protocol import Entered, Skipped
 from ..actors.loop.run import Run
 from ..actors.phases import Phase
+from ..actors.runtime.birth import flush_output
 from ..actors.schedule import Position
 from ..actors.skips import Skips
 from ..actors.state.parts import Alone, Parts
@@ -28,12 +32,13 @@ from ..actors.summary import JobSummary
 from ..actors.template.actor import Threads
 from ..actors.template.code import importer
 from ..actors.template.protocol import Warned
+from ..supervisor.continuation import Continuation, record_for
 from ..supervisor.going_back import continued
 from ..supervisor.launch import Launch, identity_of, start_afresh
 from ..supervisor.main import open_run
 from ..supervisor.node.checkpoints import Checkpoints
 from ..supervisor.node.snapshots import Snapshot, Snapshots
-from ..supervisor.plan import Plan, Sizing, make_plan, override
+from ..supervisor.plan import Plan, Sizing, make_plan
 from ..supervisor.policy.commands import Conclude, Dissolve, Log, Print, Save, Say, State
 from ..supervisor.policy.events import (
     Dissolved,
@@ -49,6 +54,7 @@ from ..supervisor.policy.events import (
     Version,
 )
 from ..supervisor.policy.failure import Failure
+from ..supervisor.policy.resumption import OtherConventions
 from ..supervisor.policy.run import Options, RunMachine
 from ..supervisor.records.chronicle import Chronicle
 from ..supervisor.records.console import Console
@@ -61,16 +67,32 @@ from ..supervisor.records.provenance import Provenance, record_of
 from .loading import load
 
 _TERM = 1
+_CONVENTIONS = "TENURE_CONVENTIONS"
 
 
 def run_inline(launch: Launch) -> int:
+    """Starts the command again if the job turns out to need other conventions than it got."""
+    try:
+        return _run_inline(launch, json.loads(os.environ.pop(_CONVENTIONS, "{}")))
+    except OtherConventions as other:
+        flush_output()
+        environment = os.environ | {_CONVENTIONS: json.dumps(other.conventions.to_record())}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
     with contextlib.closing(Console(inline=True)) as console:
         folder, journal = open_run(launch, console)
-        job, declared, datasets = load(launch.code, journal.warn_once)
-        outline = override(declared, launch.overrides | {"ranks": 1, "model_parallel": 1})
+        record = record_for(launch, folder)
+        continuation = Continuation(launch, folder, (record or {}) | learnt if learnt else record)
+        journal.guard(continuation.code.args)
+        job, declared, datasets = load(continuation.code, journal.warn_once)
+        outline = attrs.evolve(continuation.outline(declared), ranks=1, model_parallel=1)
         plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
         launch = start_afresh(launch, folder, journal) if launch.fresh else launch
-        return _InlineDriver(folder, journal).run(launch, job, datasets, plan)
+        return _InlineDriver(folder, journal, continuation, job, declared).run(
+            launch, datasets, plan
+        )
 
 
 async def _archive(message: Task) -> Any:
@@ -80,31 +102,43 @@ async def _archive(message: Task) -> Any:
 class _InlineDriver:
     """Carries out the machine's commands at once. This process is the one rank of the one term."""
 
-    def __init__(self, folder: RunFolder, journal: Journal) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        journal: Journal,
+        continuation: Continuation,
+        job: Job,
+        declared: JobSummary,
+    ) -> None:
         self._folder, self._journal = folder, journal
+        self._continuation, self._job, self._declared = continuation, job, declared
         self._snapshots, self._chronicle = Snapshots(), Chronicle(folder, journal)
         self._feeding, self._recorded = Feeding(journal), -1
         self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
 
-    def run(self, launch: Launch, job: Job, datasets: Datasets, plan: Plan) -> int:
-        folder, identity = self._folder, identity_of(launch, self._folder)
+    def run(self, launch: Launch, datasets: Datasets, plan: Plan) -> int:
+        folder, job, code = self._folder, self._job, self._continuation.code
+        identity = self._identity = identity_of(launch, folder)
+        self._checkpoints.conventions = job._conventions
         found = asyncio.run(self._checkpoints.resume(launch, plan, identity))
+        found = found or asyncio.run(self._checkpoints.resume_origin(launch, plan, identity))
         if History.read(folder).rewind:
             raise JobError("a rewind has yet to be replayed; start the run once without --inline")
-        if found is None:
-            self._checkpoints.refuse_if_unreadable()
-        elif found.completed:
+        if found and found.completed:
             self._journal.console.say(found.describe_completion())
             return 0
         plan = self._plan = found.plan if found else plan
         self._chronicle.metrics.open(found.position if found else None)
-        folder.write_record(identity)
+        self._remember()
+        Provenance(folder).protect()
         self._checkpoints.set_torn_aside()
-        self._chronicle.begin(plan, launch.code.path, JobSummary.of(job))
+        self._chronicle.begin(plan, code.path, JobSummary.of(job))
+        if remembered := self._continuation.describe(self._declared):
+            self._journal.say("remembered", remembered, "yellow")
         self._checkpoints.begin(plan.outline.policy)
         self._history = continued(History.read(folder), launch, found)
         skips = self._checkpoints.skips = self._history.skips or Skips()
-        self._tag, self._code = uuid.uuid4().hex, launch.code
+        self._tag, self._code = uuid.uuid4().hex, code
         options = Options(restarts=False, skips=skips)
         self._machine = RunMachine(Version(self._tag, 1, plan), found, options)
         self._began_s = time.monotonic()
@@ -121,10 +155,19 @@ class _InlineDriver:
         self._handle(Ticked(), later_s=60)  # No peer's death is to come and explain an error.
         return self._finish(launch)
 
+    def _remember(self) -> None:
+        """Having one rank here is no setting for later starts to remember."""
+        conventions = self._checkpoints.conventions = self._job._conventions
+        code = attrs.evolve(self._continuation.code, conventions=conventions)
+        outline = self._continuation.outline(self._declared)
+        self._identity |= self._continuation.record(code, self._declared, outline)
+        self._folder.write_record(self._identity)
+        self._journal.guard((), importer.sources.values())
+
     def _train(self, job: Job) -> TermEvent:
         torch.set_num_threads(Threads.per_rank(1))
         run = Run(self._backend)
-        self._backend.seed("train")
+        self._backend.seeding.begin_set_up()
         try:
             job.train(run)
             return RankReturned(_TERM, 0, run._loop.conclude())
@@ -143,6 +186,7 @@ class _InlineDriver:
             case Skipped():
                 self._handle(PassedOver(_TERM, news))
             case Entered():
+                self._remember()
                 self._chronicle.on_entered()
                 self._handle(RankEntered(_TERM, 0, news))
                 if self._plan.schedule.is_final(self._backend.position):
@@ -202,7 +246,8 @@ class _InlineDriver:
         self._journal.console.end_progress()
         self._journal.record(view.state, view.summary, step=step)
         status = blank_status(self._folder, launch.code.path)
-        status |= {"state": view.state, "step": step, "failure": view.failure, "time": time.time()}
+        status |= {"state": view.state, "step": step, "time": time.time()}
+        status["failure"] = self._journal.masker.mask(view.failure)
         status["frontier"] = self._plan.schedule.batches.end(step)
         write_json(self._folder.status, status)
         if self._machine.refusal:

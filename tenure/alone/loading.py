@@ -7,31 +7,39 @@ from pathlib import Path
 
 import attrs
 
+from ..actors.conventions import Conventions
 from ..actors.data.datasets import Datasets
 from ..actors.errors import Refused, refusal_of
 from ..actors.job import Job
 from ..actors.summary import JobSummary
-from ..actors.template.actor import import_job
+from ..actors.template.actor import import_afresh
 from ..actors.template.code import Code
 from ..actors.template.script import Script
 from ..scripts.consumer import inline_job
+from ..supervisor.policy.resumption import OtherConventions
 from ..supervisor.records.folder import RunFolder
 from ..supervisor.records.provenance import Provenance, Record
+from ..supervisor.records.settings import migrated
 
 
 def load(code: Code, warn: Callable[[str], None]) -> tuple[Job, JobSummary, Datasets]:
+    """Raises `OtherConventions` if a new run of the job needs another seed for its import."""
     with as_refusal(f"importing {code.path}"):
         if code.script:
             job, declared = inline_job(code, code.script)
         else:
-            declared = JobSummary.of(job := import_job(code))
+            job = import_afresh(code)[0]
+            declared = JobSummary.of(job)
+    if job._conventions.import_seed != code.conventions.import_seed:
+        raise OtherConventions(Conventions(import_seed=job._conventions.import_seed))
     with as_refusal("building the dataset"):
         return job, declared, Datasets(job, warn)
 
 
 def recorded_code(folder: RunFolder, record: Record, scratch: Path) -> Code:
     """Goes to the folder that it ran in. A script is to write only to the scratch folder."""
-    code = Provenance(folder).code(record)
+    conventions = Conventions.recorded_in(migrated(folder))
+    code = attrs.evolve(Provenance(folder).code(record), conventions=conventions)
     with contextlib.suppress(OSError):
         os.chdir(record.folder)
     if not record.is_script:

@@ -81,7 +81,7 @@ def run_step(folder: RunFolder, scratch: RunFolder, step: int, debug: bool) -> i
         backend = _prepare(folder, scratch, journal, stretch, record, step)
         backend.debugger = _Debugger() if debug else None
         run = Run(backend)
-        backend.seed("train")
+        backend.seeding.begin_set_up()
         try:
             backend.job.train(run)
             run._loop.conclude()
@@ -142,6 +142,7 @@ def _prepare(
     if origin := History.read(folder).origin:
         launch = origin_launch(launch, origin) if not scratch.checkpoint_files() else launch
     checkpoints = Checkpoints(scratch, journal, snapshots := Snapshots(), archive)
+    checkpoints.conventions = code.conventions
     asyncio.run(checkpoints.resume(launch, plan, {}))
     checkpoints.refuse_if_unreadable()
     share = -(-outline.batch_size * declared.model_parallel // stretch.ranks)

@@ -22,6 +22,7 @@ from ..actors.loop.work import Work
 from ..actors.runtime.vitals import Vitals
 from ..actors.schedule import TRAINING, Position
 from ..actors.state import checkpoint, opening
+from ..actors.state.sources import Source, is_sharded, weights_in
 from ..supervisor.node.bookmarks import Bookmarks
 from ..supervisor.plan import Sizing, make_plan, override
 from ..supervisor.records.folder import RunFolder
@@ -77,7 +78,7 @@ class PastStep:
         for supply, work in self._shares():
             stager = Stager(job, supply.ring, torch.device("cpu"), Vitals(), defaultdict(float))
             for unit in work.units:
-                seed = derive(job.seed, "collate", "microbatch", unit.first, 0)
+                seed = derive(job._training_seed, "collate", "microbatch", unit.first, 0)
                 with as_refusal("making the batch"):
                     is_ahead = job._collates_ahead(TRAINING)
                     staged = (
@@ -130,16 +131,26 @@ class PastStep:
             raise JobError(f"the run began after step {origin.step}")
         for path in earlier or ([Path(origin.path)] if origin and origin.step else []):
             with as_refusal(f"reading {path}"):
-                block = (
-                    opening.Folder(path).block
-                    if path.is_dir()
-                    else checkpoint.load(path).get("tenure")
+                block = _block_of(
+                    path, None if earlier or not origin else Source(False, origin.is_trusted)
                 )
             if not block and origin:
                 return Position(origin.step, cursor=Cursor(start=origin.step))
             bookmarks.add(block.get("bookmarks", ()))
             return attrs.evolve(Position.from_block(block), stopping=False)
         return Position()
+
+
+def _block_of(path: Path, source: Source | None) -> dict[str, Any]:
+    """Empty if Tenure did not write the checkpoint."""
+    if is_sharded(path):
+        return opening.Folder(path, source).block
+    is_trusted = source is None or source.is_trusted
+    contents = {} if weights_in(path) else checkpoint.load(path, is_trusted)
+    block = contents.get("tenure") if isinstance(contents, dict) else None
+    if not isinstance(block, dict):
+        return {}
+    return block if is_trusted else checkpoint.harmless_block(block)
 
 
 def _substitutes(folder: RunFolder) -> dict[tuple[int, int], int]:

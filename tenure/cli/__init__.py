@@ -51,3 +51,8 @@ def main() -> None:
             print(printable(detail.rstrip()), file=sys.stderr)
         print(printable(f"tenure: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else getattr(error, "exit_status", 1))
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(printable(f"tenure: {error.filename}: {error.strerror}"), file=sys.stderr)
+        sys.exit(2)

@@ -9,7 +9,8 @@ from ..actors.errors import JobError
 from ..supervisor.client import connect
 from ..supervisor.records.console import printable
 from ..supervisor.records.folder import RunFolder
-from .options import RunDir
+from ..supervisor.records.retention import holding
+from .options import RunDir, check_output
 
 
 def export(
@@ -21,10 +22,10 @@ def export(
     """Write the kept state of a live or ended run to one file, with every tensor whole."""
     from ..actors.state import exporting  # The other commands do without torch.
 
-    if out.is_dir() or not out.absolute().parent.is_dir():
-        raise JobError(f"{out} is a folder" if out.is_dir() else f"there is no folder {out.parent}")
+    check_output(out)
     source = _checkpoint(connect(run_dir), step)
-    step, left_out = exporting.export(source, out, name)
+    with holding(source):
+        step, left_out = exporting.export(source, out, name)
     typer.echo(
         printable(f"exported step {step} to {out}" + f", without {left_out}" * bool(left_out))
     )

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..actors.errors import JobError
+from ..actors.state.drafts import real_file
 
 RunDir = Annotated[Path | None, typer.Option("--run-dir", metavar="DIR", help="The run folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -22,6 +23,13 @@ Policies = Annotated[
     list[str] | None,
     typer.Option("--policy", metavar="NAME=VALUE", help="Set one field of the job's Policy."),
 ]
+
+
+def check_output(path: Path) -> None:
+    """Refuses a place for a file before the work on it begins."""
+    if not path.absolute().parent.is_dir():
+        raise JobError(f"there is no folder {path.parent}")
+    real_file(path)
 
 
 def job_arguments(args: list[str] | None) -> list[str] | None:

@@ -24,13 +24,15 @@ from ..supervisor.launch import Launch
 from ..supervisor.policy.commands import ENDED
 from ..supervisor.policy.events import Rewind
 from ..supervisor.policy.requests import parse_rewind
+from ..supervisor.policy.retention import Retention
 from ..supervisor.records.console import number, printable
 from ..supervisor.records.folder import RunFolder
 from ..supervisor.records.history import History, Stretch
 from ..supervisor.records.provenance import Provenance
-from ..supervisor.records.retention import Retention
+from ..supervisor.records.retention import holding, read_retention
+from ..supervisor.records.settings import migrated
 from .operate import follow
-from .options import AsJson, RunDir
+from .options import AsJson, RunDir, check_output
 from .show import table
 from .start import settle_hashes
 
@@ -94,10 +96,8 @@ def samples(
 ) -> None:
     """List the samples of a step, or save its batch."""
     folder, save = RunFolder(connect(run_dir).dir), save and save.absolute()
-    if save and (save.is_dir() or not save.parent.is_dir()):
-        raise JobError(
-            f"{save} is a folder" if save.is_dir() else f"there is no folder {save.parent}"
-        )
+    if save:
+        check_output(save)
     settle_hashes()
     from ..actors.state import checkpoint  # The other commands do without torch.
     from ..alone.samples import PastStep
@@ -144,14 +144,14 @@ def _lend(run: RunFolder, scratch: RunFolder, history: History, checkpoint: Path
             run.provenance, scratch.provenance, ignore=shutil.ignore_patterns("*.partial")
         )
         attrs.evolve(history, rewind=None).write(scratch)
-        shutil.copy(run.record, scratch.record)
+        scratch.write_record(migrated(run))
         if run.metrics.exists():
             shutil.copy(run.metrics, scratch.metrics)
         scratch.checkpoints.mkdir()
         if checkpoint:
-            (shutil.copytree if checkpoint.is_dir() else shutil.copy)(
-                checkpoint, scratch.checkpoints / checkpoint.name
-            )
+            copy = shutil.copytree if checkpoint.is_dir() else shutil.copy
+            with holding(checkpoint):
+                copy(checkpoint, scratch.checkpoints / checkpoint.name)
 
 
 def _replay_apart(launch: Launch) -> None:
@@ -181,9 +181,9 @@ def _replay_apart(launch: Launch) -> None:
 def checkpoints(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     """List the checkpoints that are kept, and why."""
     folder = RunFolder(connect(run_dir).dir)
-    retention, files = Retention.read(folder), folder.checkpoint_files()
+    retention, files = read_retention(folder), folder.checkpoint_files()
     reasons, rows = retention.reasons(step for step, _ in files), []
-    aside = [(int(path.stem[5:]), path) for path in sorted(folder.path.glob("rewound-*/step-*"))]
+    aside = sorted(folder.rewound_files(), key=lambda each: each[1])
     for step, path in (*files, *aside):
         with contextlib.suppress(FileNotFoundError):  # It has just been pruned.
             is_aside = path.parent != folder.checkpoints
@@ -216,6 +216,7 @@ def _cells(folder: RunFolder, retention: Retention, row: dict[str, Any]) -> list
         "every": f"every {retention.keep_every}",
         "best": f"best {name} ({number(row['logged'].get(name))})",
         "finite": "the last with finite weights",
+        "promised": "kept by an earlier policy, or put there",
         "rewound": "set aside by a rewind",
     }
     why = ", ".join(words[reason] for reason in row["reasons"]) or "not yet pruned"

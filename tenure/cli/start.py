@@ -12,11 +12,14 @@ import attrs
 import typer
 
 from ..actors.errors import JobError
+from ..actors.state.sources import weights_in
 from ..actors.template.code import Code
 from ..scripts import reading
 from ..supervisor.client import Client, RequestFailed
 from ..supervisor.cluster import WAIT_S, find_cluster
+from ..supervisor.continuation import choose_folder
 from ..supervisor.launch import Launch, as_script, parse_job, parse_policy
+from ..supervisor.records.console import printable
 from ..supervisor.records.folder import DEFAULT_PARENT, RunFolder
 from .options import JobArgs, JobFile, Microbatch, Policies, Ranks, RunDir, job_arguments
 from .top import attach, require_terminal
@@ -44,9 +47,15 @@ def start(
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
     inline: Annotated[bool, typer.Option("--inline", help="One process, to debug.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")] = False,
+    continues: Annotated[
+        bool, typer.Option("--continue", help="Go on with the run under these arguments.")
+    ] = False,
     source: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="Start from this checkpoint.")
     ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Let the --from file run the code in its pickles.")
+    ] = False,
     from_step: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="The step of an untagged --from file.")
     ] = None,
@@ -81,13 +90,17 @@ def start(
     code = parse_job(file, tuple(job_arguments(args) or ()))
     is_script = context.info_name == "run"
     _check_kind(code, is_script)
-    if source is None and (from_step is not None or advance_scheduler):
-        raise JobError("--from-step and --advance-scheduler go with --from FILE")
+    if source is None and (from_step is not None or advance_scheduler or trust):
+        raise JobError("--from-step, --trust and --advance-scheduler go with --from FILE")
+    if fresh and continues:
+        raise JobError("choose --fresh, which begins a new run, or --continue")
     cluster = find_cluster(nodes, node_rank, rendezvous, os.environ)
     if inline and cluster.nodes > 1:
         raise JobError("--inline is one process, so it cannot run on several hosts")
     source = None if cluster.node else source  # Host 0 reads it for all.
-    if source is not None and not (source.is_file() or (source / ".metadata").is_file()):
+    if source is not None and not (
+        source.is_file() or (source / ".metadata").is_file() or weights_in(source)
+    ):
         raise JobError(f"there is no checkpoint file {source}")
     if inline and (hold or tui or detach or (ranks or 1) > 1):
         raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")
@@ -103,7 +116,7 @@ def start(
     given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
     settings = *(policy or ()), *([f"standby={standby}"] if standby else [])
     others = {"steps": steps, "policy": parse_policy(settings)}
-    directory = run_dir or DEFAULT_PARENT / name
+    directory = run_dir or choose_folder(DEFAULT_PARENT / name, code.args, fresh or continues, _say)
     if cluster.node and (run_dir is None or node_rank is None):  # The hosts may share that folder.
         directory /= f"node-{cluster.node}"
     launch = Launch(
@@ -113,7 +126,9 @@ def start(
         overrides={key: n for key, n in (given | others).items() if n is not None},
         hold=hold or tui,
         fresh=fresh,
+        continues=continues,
         source=source and source.resolve(),
+        trusts_source=trust,
         source_step=from_step,
         advance_scheduler=advance_scheduler,
     )
@@ -121,6 +136,11 @@ def start(
         launch = _with_aides(launch, track or [], mirror, notify, time_limit)
     launch = as_script(launch) if is_script else launch
     raise typer.Exit(_inline(launch) if inline else _run(launch, detach, tui))
+
+
+def _say(text: str) -> None:
+    if _DETACHED not in os.environ:  # The command that has detached us has said it.
+        print(printable(f"tenure: {text}"), flush=True)
 
 
 def _with_aides(
@@ -182,7 +202,7 @@ def _run(launch: Launch, detach: bool, tui: bool) -> int:
         return int(not client.live and client.status()["state"] == "failed")
     if status is None:
         folder = launch.directory.resolve()
-        print(f"tenure: running in {folder}; see `tenure status`, `tenure logs -f`, `tenure stop`")
+        _say(f"running in {folder}; see `tenure status`, `tenure logs -f`, `tenure stop`")
     return status or 0
 
 

@@ -24,7 +24,7 @@ class ScriptConsumer(Consumer):
         if script is None or (survey := script.survey) is None:
             raise JobError(f"{code.path} has not been probed")
         hooks.install()
-        return Job(
+        job = Job(
             train=lambda run: Supervision(code, script, survey, run).run_script(),
             data=[],
             batch_size=1,
@@ -33,6 +33,8 @@ class ScriptConsumer(Consumer):
             collate=list if survey.collates else None,
             collate_in="workers",
         )
+        job._follow(code.conventions)
+        return job
 
 
 class _Surveyed(BaseException):

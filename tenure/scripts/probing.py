@@ -110,6 +110,7 @@ class Probing(Role):
             self.warn("the script sets CUDA_VISIBLE_DEVICES too late; set it before `tenure run`")
         batches = training.accumulation * self.script.ranks
         job = _job(training, batches)
+        job._follow(self._code.conventions)
         outline = JobSummary.of(job)
         warnings = *outline.warnings, *self._warnings
         survey = Survey(

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 import tenure
 from tenure.actors.data.datasets import Datasets
-from tenure.actors.data.generators import noting_unseeded
+from tenure.actors.data.entropy import watching
 from tenure.actors.data.sample_seeds import SampleSeeder
 
 MODULE_LEVEL = np.random.default_rng()
@@ -152,7 +152,7 @@ def test_a_sampler_that_seeds_its_generator_is_not_replayed():
 @pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_samplers_unseeded_generator_is_the_same_in_every_start(kind):
     def start():
-        with noting_unseeded():
+        with watching():
             generator = kind()
         worker = Worker(
             range(99), sampler=lambda *_: [int(99 * generator.random()) for _ in "abcd"]
