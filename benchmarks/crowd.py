@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 
 import psutil
 from driving import free_port
@@ -20,36 +21,37 @@ from tenure.actors.hosts.protocol import ENVOY, Attach, Listen, Meeting
 from tenure.actors.runtime.descriptors import pipe
 from tenure.actors.runtime.nursery import Nursery
 from tenure.actors.schedule import Position, Schedule
+from tenure.supervisor.hosts.key import certificate_for
 
 RANKS, VOTES = 8, 8000
 CODEC = Codec(Finished, Ready)
 
 
-def vote(meeting: Meeting, term: int, nodes: int, steps: int) -> None:
-    client, last = store.connect(meeting), store.follow(meeting, f"host-{nodes - 1}")
+def vote(mail: store.Mail, inboxes: list[Iterator[bytes]], term: int, steps: int) -> None:
     for step in range(steps + 1):
-        for node in range(nodes):
+        for node in range(len(inboxes)):
             ranks = range(node * RANKS, (node + 1) * RANKS)
             votes = [Finished(term, r, step, False, {"loss": (0.1, 1)}) for r in ranks if step]
             for part in filter(None, (votes, [Ready(term, r, step + 1) for r in ranks])):
-                client.queue_push("leader", "c" + json.dumps([term, list(map(CODEC.encode, part))]))
-        while b"Go" not in next(last):
-            pass
-        for node in range(nodes - 1):
-            while b"Go" not in client.queue_pop(f"host-{node}", block=False):
+                mail.push(
+                    "leader", b"c" + json.dumps([term, list(map(CODEC.encode, part))]).encode()
+                )
+        for inbox in inboxes:
+            while b"Go" not in next(inbox):
                 pass
 
 
-def round_trip_s(meeting: Meeting) -> float:
-    client, started_s = store.connect(meeting), time.perf_counter()
+def round_trip_s(mail: store.Mail) -> float:
+    inbox, started_s = mail.follow("probe"), time.perf_counter()
     for _ in range(2000):
-        client.queue_push("probe", "x" * 100)
-        client.queue_pop("probe")
+        mail.push("probe", b"x" * 100)
+        next(inbox)
     return (time.perf_counter() - started_s) / 2000
 
 
 async def main() -> None:
-    nursery, meeting = Nursery(), Meeting("127.0.0.1", free_port(), "crowd")
+    certificate = certificate_for(os.urandom(32))
+    nursery, meeting = Nursery(), Meeting("127.0.0.1", free_port(), "crowd", certificate)
     coordinator, envoy = (
         nursery.spawn("coordinator"),
         nursery.spawn("envoy", environment=os.environ),
@@ -58,13 +60,16 @@ async def main() -> None:
     envoy.begin(ENVOY, lambda message: None)
     await envoy.ask(Listen(meeting, "leader", serve=True))
     host = [psutil.Process(child.pid) for child in (coordinator, envoy)]
-    figures, endless = [round_trip_s(meeting)], Schedule(batch_size=1, total_steps=None)
+    mail = store.Mail(store.dial(meeting), meeting)
+    figures, endless = [round_trip_s(mail)], Schedule(batch_size=1, total_steps=None)
     for term, nodes in enumerate(map(int, sys.argv[1:]), 1):
         (near, far), steps = pipe(), VOTES // nodes
         coordinator.tell(Form(term, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far))
-        await envoy.ask(Attach(term, near, tuple(f"host-{node}" for node in range(nodes))))
+        names = tuple(f"host-{term}-{node}" for node in range(nodes))
+        inboxes = list(map(mail.follow, names))
+        await envoy.ask(Attach(term, near, names))
         before_s = sum(sum(process.cpu_times()[:2]) for process in host)
-        await asyncio.to_thread(vote, meeting, term, nodes, steps)
+        await asyncio.to_thread(vote, mail, inboxes, term, steps)
         figures.append((sum(sum(p.cpu_times()[:2]) for p in host) - before_s) / steps)
     print("result", *figures)
     await nursery.close()

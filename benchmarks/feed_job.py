@@ -23,6 +23,7 @@ def job() -> tenure.Job:
         lanes=WORKERS if workload.is_stream else None,
         batch_size=workload.batch_size,
         steps=10**9,
+        drop_last=True,  # As the peers have it.
         workers=workers or None,
         threads=threads,
         shuffle=sys.argv[1] != "stalls",  # So that every contender meets the same stalls.

@@ -18,7 +18,7 @@ from .digest import checksum
 from .entropy import inherit_unseeded
 from .generators import find_generators, get_state
 from .lane import END, Lane, Recipe
-from .libraries import counts_its_items, splits_into
+from .libraries import counts_its_items, has_own_workers, splits_into
 
 _MOST_DEFAULT_LANES = 8
 _SHARED_FROM_BYTES = 1 << 26
@@ -43,6 +43,11 @@ def workers_for(spec: Job | Evaluation, stream: Any, conventions: Conventions) -
     loader's own count wins, and a stream that counts its items is not split unasked.
     """
     by_shards, asked = min(splits_into(stream) or 0, _MOST_DEFAULT_LANES), spec._habits.workers
+    if has_own_workers(stream) and not conventions.is_first_edition:
+        raise JobError(
+            "a WebLoader's own workers could not be resumed, so a restart would repeat some items "
+            "and miss others; give its dataset, or torch's DataLoader with the same arguments"
+        )
     if spec.lanes or conventions.is_first_edition:
         return spec.lanes or by_shards or asked or 1
     if asked is not None:

@@ -174,10 +174,13 @@ class Lane:
         return cast(Iterator[Any], items)
 
     def _own_generators(self) -> list[Any]:
-        """Each begins as it would in a fresh fork, and so alike in all lanes."""
+        """Each begins as it would in a fresh fork, and so alike in all lanes.
+
+        A loader with no workers forks nothing, so under that they draw anew in each epoch.
+        """
         found = find_generators((self._recipe.factory, self._dataset))
         for path, generator in found.items():
-            if is_unseeded(generator):
+            if is_unseeded(generator) or (self.epoch and not self._recipe.workers):
                 reseed(generator, derive(self._recipe.seed, self.epoch, path))
             elif id(generator) in self._recipe.first_states:
                 set_state(generator, self._recipe.first_states[id(generator)][1])

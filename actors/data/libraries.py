@@ -55,6 +55,11 @@ def counts_its_items(dataset: Any) -> bool:
     return is_sliced or any(is_a(link, kind) for link in _links(dataset) for kind in kinds)
 
 
+def has_own_workers(dataset: Any) -> bool:
+    """Whether it is a `WebLoader`, whose processes nobody could seed or bring back."""
+    return any(is_a(stage, "DataLoader") and stage.num_workers for stage in _stages(dataset))
+
+
 def _links(dataset: Any) -> Iterator[Any]:
     """The operations that a Hugging Face stream is made of."""
     pending: list[Any] = [getattr(dataset, "_ex_iterable", None)]

@@ -67,6 +67,17 @@ def _harmless() -> dict[str, Any]:
     for maker in makers:  # NumPy 2 has renamed the package that they are in.
         module = maker.__module__.rpartition(".")[2]
         found |= {f"numpy.{core}.{module}.{maker.__name__}": maker for core in ("core", "_core")}
+    random: Any = np.random
+    for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64", "SeedSequence"):
+        found[f"{getattr(random, name).__module__}.{name}"] = getattr(random, name)
+    for each in (
+        random.default_rng(0),
+        random.RandomState(0),
+        random.PCG64(0),
+        random.SeedSequence(0),
+    ):
+        maker = each.__reduce__()[0]
+        found[f"{maker.__module__}.{maker.__name__}"] = maker
     return found
 
 

@@ -58,7 +58,6 @@ class Feeding:
         self._journal.warn(
             f"the run is no longer exact: when lane {news.lane} of the stream was read again in "
             f"epoch {news.epoch}, {what}. Some items may be repeated or missed. The stream's code "
-            "or files have changed, or it depends on the clock, its process or a generator "
-            "without a seed",
+            "or files have changed, or it depends on the clock or its process",
             lane=news.lane,
         )

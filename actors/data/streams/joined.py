@@ -9,6 +9,9 @@ import xarray
 
 from ...errors import JobError
 
+ONE_MOMENT = "tenure_one_moment"
+"""An attribute of a dataset with a scalar time, whose variables have no dimension for that."""
+
 
 class Joined:
     def __init__(self, stream: str, variable: str, parts: dict[str, xarray.Dataset]) -> None:
@@ -19,7 +22,7 @@ class Joined:
                 f"the stream {stream!r} has no variable {variable!r}, only {list(names)}"
             )
         if any(
-            "time" not in d.variables[variable].dims
+            ("time" not in d.variables[variable].dims and ONE_MOMENT not in d.attrs)
             or d.variables[variable].dtype.kind not in "biufc"
             for d in having.values()
         ):
@@ -37,7 +40,7 @@ class Joined:
                 )
         self.times = np.concatenate([filled[path]["time"].values for path in paths])
         self._arrays = [filled[path].variables[variable] for path in paths]
-        self._starts = [0, *itertools.accumulate(array.sizes["time"] for array in self._arrays)]
+        self._starts = [0, *itertools.accumulate(filled[path].sizes["time"] for path in paths)]
         self.dims = tuple(str(dim) for dim in self._arrays[0].dims if dim != "time")
         self.dtype = np.result_type(*(array.dtype for array in self._arrays)).newbyteorder("=")
 
@@ -45,7 +48,10 @@ class Joined:
         pieces, at = [], bisect.bisect_right(self._starts, start) - 1
         while self._starts[at] < start + window:
             within = slice(max(start - self._starts[at], 0), start + window - self._starts[at])
-            pieces.append(self._arrays[at].isel(time=within).transpose("time", *self.dims).values)
+            if "time" in (array := self._arrays[at]).dims:
+                pieces.append(array.isel(time=within).transpose("time", *self.dims).values)
+            else:
+                pieces.append(array.transpose(*self.dims).values[None])
             at += 1
         return np.ascontiguousarray(np.concatenate(pieces, dtype=self.dtype))
 

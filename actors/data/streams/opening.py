@@ -8,6 +8,7 @@ from typing import Any
 import xarray
 
 from ...errors import JobError
+from .joined import ONE_MOMENT
 from .stream import Stream
 from .times import unrounded
 
@@ -75,11 +76,18 @@ def _open_zipped(path: str) -> xarray.Dataset:
 
 def _with_time(what: str, data: xarray.Dataset) -> xarray.Dataset:
     dims = ["time"] if "time" in data.dims else [dim for dim in _TIME_NAMES if dim in data.dims]
+    moments = [n for n in (*_TIME_NAMES, "time") if n in data.variables and not data[n].dims]
+    if moments and not dims:
+        # The file holds one moment. Giving its variables that dimension would read them all now.
+        moment: Any = data.variables[moments[0]]
+        times = unrounded(moment.set_dims("time"))
+        return data.drop_vars(moments).assign_coords(time=times).assign_attrs({ONE_MOMENT: True})
     if len(dims) != 1:
+        dated = (dim for dim in data.dims if data[dim].dtype.kind in "MO")
         raise JobError(
             f"{what} needs a `time` dimension, or else one of `valid_time` and `Time`, but has "
             f"{list(data.dims)}; give Stream a function that opens it and renames the right one, "
-            f'as in .rename({[*dims, *data.dims, "date"][0]}="time")'
+            f'as in .rename({[*dims, *dated, "date"][0]}="time")'
         )
     (dim,) = dims
     # WRF's output has its dates in `XTIME`, and no coordinate of the dimension's own name.
