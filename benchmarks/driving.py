@@ -15,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 HERE = Path(__file__).parent
+_KEY = os.urandom(32).hex()
 Command = Callable[[Path], list[str]]
 """Makes a command line, given a scratch folder."""
 Figures = dict[str, dict[str, list[float]]]
@@ -87,6 +88,7 @@ class Running:
         env = {**os.environ, "BENCH_TRACE": str(self._trace), "GLOO_SOCKET_IFNAME": "lo"}
         # Hosts count their restarts apart, so with several each attempt needs a store of its own.
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        env["TENURE_SECRET"] = _KEY
         self.started_s = time.monotonic()
         with open(self.output, "a") as output:
             self.process = subprocess.Popen(command(scratch), env=env, stdout=output, stderr=output)

@@ -66,7 +66,8 @@ class Setup:
     def rules(self, host: int, position: Position) -> Rules:
         places, reserve = self.portion(host).count, self.group * self.schedule.evaluates
         least = places * (1 + self.is_streamed)
-        stream = LaneRules(self.own_lanes(host), self.schedule.drop_last, position.cursor)
+        schedule, lanes = self.schedule, self.own_lanes(host)
+        stream = LaneRules(lanes, schedule.drop_last, position.cursor, schedule.outlasts_hosts)
         return Rules(
             batch_size=places,
             slots=least + reserve + self.spare_slots,
@@ -99,10 +100,15 @@ class Oracle:
         steps = max(-(-len(items) // size) for items, size in hosts)
         if setup.schedule.drop_last:
             steps = min(len(items) // size for items, size in hosts)
+        whole = hosts
+        if setup.schedule.outlasts_hosts:
+            steps = max(len(items) // size for items, size in hosts)
+            whole = [(items[: len(items) // size * size], size) for items, size in hosts]
         for at in range(steps):
-            by_host = [items[at * size :][:size] for items, size in hosts]
+            by_host = [items[at * size :][:size] for items, size in whole]
             self._steps.append(Step(epoch, at == steps - 1, by_host))
-        self.left_out.append([len(items[steps * size :]) for items, size in hosts])
+        used = [len(items[: steps * size]) for items, size in whole]
+        self.left_out.append([len(items) - n for (items, _), n in zip(hosts, used, strict=True)])
 
     def _dealt(self, epoch: int, host: int, places: int) -> list:
         setup = self._setup

@@ -296,6 +296,7 @@ class World:
                 self.errands.append(command)
             case c.GoBack():
                 assert self.term is None, "the run goes back while consumers run"
+                assert self.machine.rewind_target == command.rewind.step, "its base may be pruned"
                 self.errands.append(command)
             case c.Inform(request):
                 assert request in self.unanswered

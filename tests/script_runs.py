@@ -39,6 +39,7 @@ class Framework:
         launcher = [*launcher, f"--nproc-per-node={ranks}"] * (ranks > 1)
         command = [sys.executable, *launcher, self.script, *self.command(ranks, more)]
         environment = lab.env | {"GLOO_SOCKET_IFNAME": "lo"}
+        environment["TMPDIR"] = "/tmp"  # A DataLoader makes a socket there, whose path is limited.
         subprocess.run(command, cwd=lab.path, env=environment, check=True)
 
 

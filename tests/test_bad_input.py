@@ -49,8 +49,11 @@ def test_a_numpy_integer_is_a_whole_number():
         ({"policy": {"retries": 1}}, "must be a tenure.Policy"),
         ({"data": []}, "the dataset is empty"),
         ({"data": list}, "the dataset is empty"),
-        ({"data": range(3)}, "3 samples, fewer than one batch of 4"),
-        ({"sampler": lambda epoch, data: [1]}, "the sampler gives 1 sample, fewer than one batch"),
+        ({"data": range(3), "drop_last": True}, "3 samples, fewer than one batch of 4"),
+        (
+            {"sampler": lambda epoch, data: [1], "drop_last": True},
+            "the sampler gives 1 sample, fewer than one batch",
+        ),
         ({"data": {"a": 1}}, "plain dict"),
         ({"data": "train.csv"}, "plain str"),
         ({"data": lambda: None}, "has no __getitem__"),

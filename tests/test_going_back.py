@@ -107,7 +107,7 @@ def test_an_ended_run_is_replayed_under_the_code_and_split_that_each_step_had(tm
         assert "by replay from 0" in said and "not exact" not in said
         assert kept(lab) == [14] and lab.client.status()["step"] == 14
         lab.write(SPIKY.read_text().replace("SCALE = 1.0", "SCALE = 3.0"))
-        lab.tenure("start", job, "--ranks", 2, "--microbatch", 1)
+        lab.tenure("start", job, "--ranks", 2, "--microbatch", 1, "--continue")
         assert same_bits(state(lab), end) and lab.metrics() == metrics
 
 
@@ -162,7 +162,7 @@ def test_bad_losses_are_skipped_up_to_the_retries_in_a_row(tmp_path):
         assert [event["step"] for event in lab.events("skipped")] == [10, 11, 21, 22]
         assert lab.checkpoint()["tenure"]["skips"]["bad"][:2] == [10, 11]
         lab.tenure("rewind", 20)
-        lab.tenure("start", SPIKY, "--ranks", 2, *policy, *arguments)
+        lab.tenure("start", SPIKY, "--ranks", 2, "--continue", *policy, *arguments)
         assert_as(lab, "--ranks 2", f"--kind streamed {SKIPPING}")
 
 
@@ -184,6 +184,7 @@ def test_a_supervisor_that_dies_in_the_replay_finishes_it_at_the_next_start(tmp_
         lab.start(SPIKY, "--policy", "keep_last=1", "--", "--gates", 3, 16)
         open_gate(lab, 3)
         pause_at(lab, 16)
+        wait_for(lambda: kept(lab) == [15])  # So the replay has to begin at step 0.
         for name in ("at-3", "open-3"):
             (lab.path / name).unlink()
         rewinding = lab.client.rewind(9, ["10-11"])
@@ -193,7 +194,7 @@ def test_a_supervisor_that_dies_in_the_replay_finishes_it_at_the_next_start(tmp_
         lab.finish(-9)
         del rewinding
         open_gate(lab, 3)
-        assert "back at the end of step 9" in lab.tenure("start", SPIKY).stdout
+        assert "back at the end of step 9" in lab.tenure("start", SPIKY, "--continue").stdout
         assert_as(lab, "--ranks 1", f"--kind plain {SKIPPING}")
 
 
@@ -235,7 +236,7 @@ def test_several_hosts_go_back_together_live_or_at_their_next_start(tmp_path, ki
     def start(hosts, *arguments):
         for lab in hosts.labs:
             lab.dir = hosts[0].dir / "node-1" if lab is hosts[1] and "sharded" in kind else lab.dir
-        hosts.start_all("--", "--kind", kind, *arguments, job=SPIKY)
+        hosts.start_all("--continue", "--", "--kind", kind, *arguments, job=SPIKY)
 
     with Hosts(tmp_path / "calm", 2) as calm:
         start(calm, *SKIPPING.split(), 14)

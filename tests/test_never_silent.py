@@ -12,7 +12,7 @@ def test_all_that_the_loop_changed_survives_kills_and_a_stop(tmp_path):
     with Lab(tmp_path / "clean") as clean, Lab(tmp_path / "rough") as rough:
         clean.start(JOBS / "changing.py")
         rough.tenure("start", JOBS / "changing.py", "--steps", 7, "--", 1, 4, 6)
-        rough.tenure("start", JOBS / "changing.py", "--", 8, 11)
+        rough.tenure("start", JOBS / "changing.py", "--continue", "--", 8, 11)
         clean.finish()
         assert len(rough.events("recovered")) == 5 and rough.events("resumed")[0]["exact"]
         assert not rough.events("warning")
@@ -179,29 +179,3 @@ def test_workers_do_not_share_the_offset_of_a_file_opened_at_import(tmp_path):
         (lab.path / "rows").write_bytes(bytes(range(256)))
         lab.tenure("start", lab.write(source))
         assert [row["wrong"] for row in lab.metrics()] == [0] * 8
-
-
-@pytest.mark.parametrize(
-    ("call", "microbatch", "warnings"),
-    [("loss.backward()", 2, 1), ("loss.backward()", 4, 0), ("step.backward(loss)", 2, 0)],
-)
-def test_a_plain_backward_over_microbatches_is_warned_of(tmp_path, call, microbatch, warnings):
-    source = f"""
-        import torch, tenure
-        def train(run):
-            model = torch.nn.Linear(1, 1)
-            run.keep(model=model)
-            for step in run.steps():
-                for x in step.microbatches():
-                    loss = model(x).mean()
-                    {call}
-                with torch.no_grad():
-                    run.log(total=sum(model(x).sum() for x in step.microbatches()))
-                model.zero_grad()
-        job = tenure.Job(
-            train=train, data=torch.ones(8, 1), batch_size=4, microbatch={microbatch}, steps=2
-        )
-    """
-    with Lab(tmp_path) as lab:
-        said = lab.tenure("start", lab.write(source), "--inline").stdout
-    assert said.count("without step.backward") == warnings

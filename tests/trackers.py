@@ -16,6 +16,10 @@ _BLOCK_BYTES = 32768
 def prepare(lab):
     os.environ.update(QUIET)
     lab.env |= QUIET | {"MLFLOW_TRACKING_URI": f"sqlite:///{lab.path}/mlflow.db"}
+    # MLflow cannot open a database again whose tables it was killed while making.
+    from mlflow import MlflowClient
+
+    MlflowClient(lab.env["MLFLOW_TRACKING_URI"]).search_experiments()
     lab.env |= {f"WANDB_{name}_DIR": str(lab.path / "home") for name in ("CONFIG", "CACHE", "DATA")}
 
 

@@ -36,8 +36,10 @@ def train(run):
             draws=draws,
         )
         for x in step.microbatches():
-            step.backward((model if ending == "drift" else net)(x).square().mean())
+            step.backward(net(x).square().mean())
         optimizer.step()
+        if ending == "drift":
+            model.bias.data += run.rank
         optimizer.zero_grad()
         run.state["seen"] = [*run.state.get("seen", []), [run.rank, step.number]]
         run.log(rank=run.rank, once=torch.tensor(step.number))

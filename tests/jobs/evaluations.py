@@ -112,6 +112,7 @@ job = tenure.Job(
     train=train,
     data=Numbers(26),
     batch_size=8,
+    drop_last=True,
     slots=8,
     epochs=10,
     workers=2,

@@ -44,6 +44,8 @@ class Batch:
         lab.write(scaled_down(script), "job.sh")
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.env = {**lab.env, "SCRATCH": str(lab.path), "PATH": path}
+        del self.env["TENURE_SECRET"]  # Hosts that share a home need no set-up.
+        self.env["XDG_CONFIG_HOME"] = str(lab.path / "config")
         self.id = slurm.run("sbatch", "--parsable", "job.sh", cwd=lab.path, env=self.env).strip()
 
     def until(self, **fields):

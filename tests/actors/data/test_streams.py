@@ -15,6 +15,7 @@ from tenure import Needs, Stream, Streams
 from tenure.actors.data.datasets import Datasets
 from tenure.actors.data.streams import dataset
 from tenure.actors.data.streams.needs import merge, pairing_groups
+from tenure.actors.data.streams.opening import open_parts
 from tenure.actors.data.trees import map_leaves
 
 ONE = Needs(["t"])
@@ -302,3 +303,15 @@ def test_the_climate_example_beats_plain_interpolation(tmp_path):
         last = lab.metrics()[-1]
     for name in ("by2", "by4"):
         assert last[f"rmse_{name}"] < last[f"rmse_{name}_plain"] / 2
+
+
+@pytest.mark.parametrize("name", ["time", "valid_time"])
+def test_files_that_each_hold_one_moment_are_joined_and_read_only_when_needed(tmp_path, name):
+    for at in range(4):
+        moment = series().isel(time=at).rename(time=name)
+        issued = {"time": np.datetime64("1999-12-31")} if name == "valid_time" else {}
+        moment.assign_coords(issued).to_netcdf(tmp_path / f"{3 - at}.nc")
+    opened = Streams({"a": Stream(tmp_path / "*.nc")}, [{"a": Needs(["t"], 2)}])()
+    assert opened.draw(1, 0, None)["a"]["t"].tolist() == [[1, 1], [2, 2]]
+    parts = open_parts("a", Stream(tmp_path / "*.nc")).values()
+    assert not any(part.variables["t"]._in_memory for part in parts)

@@ -55,6 +55,7 @@ def setups(draw, layouts: list[tuple[range, ...]], is_streamed: bool) -> Setup:
         evaluate_every=every,
         evaluate_initially=evaluates and draw(st.booleans()),
         drop_last=drop_last,
+        outlasts_hosts=drop_last and is_streamed and len(ranks) > 1 and draw(st.booleans()),
         is_open=True,
         epochs=epochs,
         evaluate_at_epochs=evaluates and not every,

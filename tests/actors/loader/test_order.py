@@ -16,7 +16,8 @@ class Endless:
 
 
 def datasets(data, batch_size=10, **options):
-    return Datasets(tenure.Job(train=print, data=data, batch_size=batch_size, steps=1, **options))
+    options = {"steps": 1, "drop_last": True} | options
+    return Datasets(tenure.Job(train=print, data=data, batch_size=batch_size, **options))
 
 
 def indices(found, first, count):

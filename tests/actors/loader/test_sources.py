@@ -234,7 +234,8 @@ def numbers(first=0):
 @pytest.mark.parametrize(
     ("trained", "held", "warned"),
     [
-        (split(numbers(), 0), split(numbers(), 1), True),
+        (split(numbers(), 0, 1), split(numbers(), 1, 2), True),
+        (split(numbers(), 0), split(numbers(), 1), False),
         (split(numbers(), 0, 1), split(numbers(), 1, 1), False),
         (split(numbers(), 0), split(numbers(100), 1), False),
     ],

@@ -91,5 +91,5 @@ def test_a_clean_exit_after_the_loop_lets_the_other_ranks_finish(drifted):
     assert drifted.events("completed")
 
 
-def test_a_forward_pass_that_bypasses_run_parallel_is_noticed(drifted):
+def test_weights_that_one_rank_alone_changes_are_noticed(drifted):
     assert drifted.output.count("parameters have drifted apart") == 1

@@ -11,6 +11,7 @@ from keeping import snapshot_of
 
 from tenure.actors.errors import JobError
 from tenure.actors.state import checkpoint
+from tenure.actors.state.sources import Source
 
 
 def write(path, block=None, **run_state):
@@ -71,7 +72,7 @@ def test_a_long_int_that_format_1_wrote_as_it_is_loads(tmp_path):
 def test_a_file_whose_checksums_match_is_never_called_torn(tmp_path):
     torch.save({"model": 1 << 5000}, tmp_path / "a.pt")
     with pytest.raises(JobError, match="it is whole"):
-        checkpoint.read(tmp_path / "a.pt")
+        checkpoint.read(tmp_path / "a.pt", Source())
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -81,8 +82,8 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_a_pickled_model_is_refused(tmp_path):
     torch.save({"model": torch.nn.Linear(1, 1)}, tmp_path / "a.pt")
-    with pytest.raises(JobError, match="pickled objects"):
-        checkpoint.read(tmp_path / "a.pt")
+    with pytest.raises(JobError, match="pickled torch.nn.modules.linear.Linear.* --trust"):
+        checkpoint.read(tmp_path / "a.pt", Source())
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):

@@ -70,7 +70,8 @@ def test_a_mirror_follows_a_rewind_passes_over_a_torn_copy_and_keeps_other_runs(
             "holds another run" in other.tenure("start", SPIKY, "--mirror", mirror, expect=2).stdout
         )
         other.tenure("start", SPIKY, "--mirror", mirror, "--fresh")
-        assert len(list(mirror.glob("earlier-*/checkpoints/step-*/.metadata"))) == 3
+        aside = {path.parent.name[-2:] for path in mirror.glob("earlier-*/*/step-*/.metadata")}
+        assert aside - {"18"} == {"15", "20", "24"}  # The torn one did not count as a last one.
         assert sorted(path.suffix for path in (mirror / "checkpoints").iterdir()) == [".pt"] * 3
 
 

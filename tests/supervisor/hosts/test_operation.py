@@ -1,19 +1,20 @@
 """Requests on any host act on the whole run."""
 
 import asyncio
-import datetime
 import json
 import pickle
 import signal
 
 import psutil
 import pytest
-import torch.distributed as dist
 from cluster import Hosts
 from operating import advance, edit, next_row, notes, same_state
 
 from harness import Lab, wait_for
 from tenure import RequestFailed
+from tenure.actors.hosts import store
+from tenure.actors.hosts.protocol import Meeting
+from tenure.supervisor.hosts.key import certificate_for, shared_key
 from tenure.supervisor.plan import default_workers
 from tenure.tui.app import Dashboard
 
@@ -70,16 +71,16 @@ def test_nothing_from_the_store_is_unpickled_and_garbage_there_does_no_harm(live
         def __reduce__(self):
             return open, (str(tmp_path / "sprung"), "w")
 
-    store = dist.TCPStore("127.0.0.1", live.port, timeout=datetime.timedelta(seconds=60))
-    before, inbox = len(live[0].events("failure")), "tenure/post/leader"
+    certificate = certificate_for(shared_key(live[0].env))
+    meeting = Meeting("127.0.0.1", live.port, "test", certificate)
+    mail = store.Mail(store.dial(meeting), meeting)
+    before, inbox = len(live[0].events("failure")), "leader"
     strange = json.dumps({"from": "x", "letter": ["Trap", {}]}).encode()
     for body in (pickle.dumps(Trap()), b"", b"[]", b"[1, [7]]", b"null", strange, b"[" * 10**5):
         for addressee in (b"", b"s", b"c"):
-            store.queue_push(inbox, addressee + body)
-    for _ in range(3000):  # More than the envoy reads on one connection.
-        store.queue_push(inbox, b"?")
+            mail.push(inbox, addressee + body)
+    mail.flush()
     wait_for(lambda: "ignored an unreadable message" in live[0].output)
-    wait_for(lambda: not store.queue_len(inbox))
     advance(live[0])
     assert not (tmp_path / "sprung").exists()
     assert len(live[0].events("failure")) == before

@@ -26,7 +26,7 @@ def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_d
     with Hosts(tmp_path, 3) as hosts:
         start(hosts[0], "fsdp", steps=1, **options)  # One part, which host 2 will not hold.
         shutil.copytree(hosts[0].dir, tmp_path / "calm" / "run")
-        hosts.start_all(*forever, job=JOB)
+        hosts.start_all("--continue", *forever, job=JOB)
         advance(hosts)
         hosts.kill(2)
         hosts.start(2, *forever, job=JOB)
@@ -60,7 +60,7 @@ def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_d
 def test_hosts_reshard_what_other_ranks_saved_and_a_survivor_of_two_saves_all(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         start(hosts[0], "fsdp", steps=2, ranks=3)
-        hosts.start_all(*arguments("zero", steps=10**6), job=JOB)
+        hosts.start_all("--continue", *arguments("zero", steps=10**6), job=JOB)
         advance(hosts)
         hosts[0].client.replace(ranks=2, args=["fsdp", "steps=1000000"]).wait(90)
         advance(hosts)

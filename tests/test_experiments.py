@@ -1,0 +1,98 @@
+"""Other arguments are another experiment, and a run's first command stands for it as it is now."""
+
+import subprocess
+import sys
+
+from operating import advance, next_row
+
+from harness import JOBS, Lab, read_lines
+from tenure.supervisor.continuation import difference
+
+JOB = JOBS / "traced.py"
+
+
+def begin(lab, *arguments):
+    """With no `--run-dir`."""
+    command = [sys.executable, "-m", "tenure", "start", str(JOB), *map(str, arguments)]
+    return subprocess.Popen(
+        command,
+        cwd=lab.path,
+        env=lab.env,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+
+
+def rates(lab):
+    found = {path.parent.name: read_lines(path) for path in lab.path.glob("runs/*/metrics.jsonl")}
+    return {name: (len(rows), {row["rate"] for row in rows}) for name, rows in found.items()}
+
+
+def test_each_start_of_a_sweep_takes_a_folder_and_finds_it_again(tmp_path):
+    with Lab(tmp_path) as lab:
+        assert "ValueError" in begin(lab, "--", "rate=typo").communicate()[0]  # It takes none.
+        sweep = [begin(lab, "--steps", 3, "--", f"rate={rate}") for rate in (0.1, 0.2, 0.3)]
+        said = [each.communicate()[0] for each in sweep]
+        assert sum("so this is a new one, in runs/traced-" in each for each in said) == 2
+        first = rates(lab)
+        assert "traced" in first and sorted(first.values(), key=str) == [
+            (3, {r}) for r in (0.1, 0.2, 0.3)
+        ]
+        name, (_, (rate,)) = max(first.items())
+        again = begin(lab, "--steps", 5, "--", f"rate={rate}").communicate()[0]
+        assert "continuing from step 3" in again and "new one" not in again
+        assert rates(lab) == first | {name: (5, {rate})}
+
+
+def test_a_named_folder_refuses_other_arguments_unless_told_to_continue(tmp_path):
+    with Lab(tmp_path) as lab:
+        lab.tenure("start", JOB, "--steps", 2, "--", "rate=0.1")
+        for options in ((), ("--inline",)):
+            (line,) = lab.tenure(
+                "start", JOB, *options, "--", "rate=0.2", expect=2
+            ).stdout.splitlines()
+            assert "`rate=0.1` there and `rate=0.2` here" in line and "--continue" in line
+        lab.tenure("start", JOB, "--steps", 3, "--continue", "--", "rate=0.2")
+        said = lab.tenure("start", JOB, "--steps", 4, "--inline", "--", "rate=0.1").stdout
+        assert "going on with the arguments `rate=0.2`" in said
+        lab.tenure("start", JOB, "--steps", 5, "--continue", "--", "rate=0.1")
+        assert [row["rate"] for row in lab.metrics()] == [0.1, 0.1, 0.2, 0.2, 0.1]
+
+
+def test_the_first_command_goes_on_with_what_was_replaced_until_a_new_value_is_named(tmp_path):
+    def start(*options):
+        lab.start("job.py", "--steps", 10**6, "--policy", "retries=1", *options, "--", "pace=0.02")
+        return advance(lab)
+
+    def stop():
+        lab.tenure("stop")
+        return lab.finish()
+
+    with Lab(tmp_path) as lab:
+        lab.write(JOB.read_text())
+        newer = lab.write(JOB.read_text(), "next/newer.py")
+        start()
+        changes = "--job", newer, "--microbatch", 4, "--policy", "retries=2"
+        lab.tenure("replace", *changes, "--", "pace=0.02", "rate=0.002")
+        stop()
+        status = start()
+        assert (status["job"], status["microbatch"], next_row(lab)["rate"]) == (
+            str(newer),
+            4,
+            0.002,
+        )
+        said = stop()
+        assert "microbatch=4, retries=2" in said and "; exact)" in said
+        newer.write_text(newer.read_text().replace("workers=1", "workers=1, microbatch=2"))
+        assert start()["microbatch"] == 2
+        assert "retries=2" in stop()
+        start("--policy", "retries=5")
+        assert "retries=2" not in stop()
+
+
+def test_a_difference_shows_only_what_differs_with_its_option():
+    was = ["--model", "a", "--lr", "0.1", "--epochs", "3"]
+    assert difference(was, ["--model", "a", "--lr", "0.2", "--epochs", "3", "--fast"]) == (
+        "`--lr 0.1` there and `--lr 0.2` here, none there and `--fast` here"
+    )
