@@ -116,7 +116,8 @@ def test_a_stale_machine_leaves_the_mirror_to_the_one_that_has_taken_over(tmp_pa
             path.write_bytes(bytes(path.stat().st_size))
         wanted, said = trace(new), new.tenure("start", *start, "--", "gate=8").stdout
         assert "continuing from step 35" in said and "--fresh" not in said
-        assert trace(new) == wanted and len(list(new.dir.glob("unreadable/*"))) == 3
+        assert trace(new) == wanted
+        assert sorted(path.stem[-2:] for path in new.dir.glob("unreadable/*")) == ["35", "40"]
 
 
 def test_a_large_state_does_not_use_up_the_time_limit(tmp_path):

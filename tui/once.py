@@ -44,6 +44,7 @@ def print_once(client: Client) -> None:
         room = max(width - label.cell_len, 1)
         size = max(-(-len(points) // room), 1)
         values = [max(v for _, v in points[at : at + size]) for at in range(0, len(points), size)]
-        curves.append(line(label, sparkline([value - min(values) for value in values], room)))
+        heights = [value / 2 - min(values) / 2 for value in values]  # Halved, lest they overflow.
+        curves.append(line(label, sparkline(heights, room)))
     section("Logged", *curves)
     section("Events", *panels.events(status, width, 8))

@@ -257,9 +257,8 @@ class Loop:
         backend = self._backend
         if backend.group.models and not backend.group.parameters_agree():
             backend.warn(
-                "the ranks' parameters have drifted apart; run every forward pass through what "
-                "run.parallel returned, call step.backward once after each, and do not leave "
-                "step.microbatches() early"
+                "the ranks' parameters have drifted apart; have every rank change the weights and "
+                "the optimizer's settings alike, and do not leave step.microbatches() early"
             )
         elif names := differing(backend.kept, backend.group, with_buffers=not backend.parts):
             when = "under another rank count" if backend.parts else "after a restart"

@@ -365,6 +365,7 @@ class Checkpoints:
         self._retain(retention.after_saving(step, logged, steps))
         removable = self.retention.removable(steps, self.rewind_to)
         _remove(file for at, file in files if at in removable and not is_held(file))
+        self._retain(self.retention.after_pruning(at for at, _ in self._folder.checkpoint_files()))
 
     def _note_finite(self, step: int, not_finite: list[str]) -> None:
         if not not_finite:

@@ -70,14 +70,18 @@ class Retention:
         self, step: int, logged: dict[str, float], on_disk: Iterable[int]
     ) -> "Retention":
         """The run has written this step, beside the checkpoints that were on its disk."""
-        on_disk = set(on_disk)
         known = self.logged | {step: logged or self.logged.get(step, {})}
-        promised = tuple(sorted((on_disk - known.keys()).union(self.promised)))
-        after = attrs.evolve(self, logged=known, promised=promised)
-        # A mirror may have those that this disk lacks, so they count as long as they have a reason.
-        forgotten = set(after.removable(known)) - on_disk
+        promised = tuple(sorted((set(on_disk) - known.keys()).union(self.promised)))
+        return attrs.evolve(self, logged=dict(sorted(known.items())), promised=promised)
+
+    def after_pruning(self, on_disk: Iterable[int]) -> "Retention":
+        """Forgets what is gone, so that no later rule takes it for the best.
+
+        A mirror may have those that this disk lacks, so they count as long as they have a reason.
+        """
+        gone = set(self.removable(self.logged)).difference(on_disk)
         return attrs.evolve(
-            after, logged={at: known[at] for at in sorted(known.keys() - forgotten)}
+            self, logged={at: each for at, each in self.logged.items() if at not in gone}
         )
 
     def back_to(self, step: int) -> "Retention":

@@ -82,7 +82,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_a_pickled_model_is_refused(tmp_path):
     torch.save({"model": torch.nn.Linear(1, 1)}, tmp_path / "a.pt")
-    with pytest.raises(JobError, match="pickled torch.nn.modules.linear.Linear.* --trust"):
+    with pytest.raises(JobError, match=r"pickled torch.nn.modules.linear.Linear.* --trust"):
         checkpoint.read(tmp_path / "a.pt", Source())
 
 

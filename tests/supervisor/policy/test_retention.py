@@ -28,12 +28,13 @@ class Places(RuleBasedStateMachine):
         self.for_good = set()
         self.has_record = True
 
-    def best(self):
+    def best(self, place=None):
         if not self.policy.keep_best:
             return set()
         _, way, count = self.policy.keep_best
         sign = -1 if way == "max" else 1
-        return set(sorted(self.scores, key=lambda at: (sign * self.scores[at], at))[:count])
+        among = self.scores.keys() & (place or self.scores)
+        return set(sorted(among, key=lambda at: (sign * self.scores[at], at))[:count])
 
     def promised(self):
         every = self.policy.keep_every
@@ -53,8 +54,9 @@ class Places(RuleBasedStateMachine):
         self.scores[self.step] = score
         self.retention = self.retention.after_saving(self.step, {"score": score}, self.disk)
         last = self.remove(self.disk, self.rewind_to)
+        self.retention = self.retention.after_pruning(self.disk)
         if self.has_record:
-            assert self.disk <= self.promised() | last | {self.needed}
+            assert self.disk <= self.promised() | self.best(self.disk) | last | {self.needed}
         assert self.promised() <= self.retention.logged.keys() | self.for_good
         self.scores = {at: each for at, each in self.scores.items() if at in self.retention.logged}
 
