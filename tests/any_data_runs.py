@@ -21,6 +21,7 @@ def arguments(kind, **options):
 
 
 def start(lab, kind, *flags, expect=0, **options):
+    flags += ("--continue",) * ("--fresh" not in flags)  # The options are the job's arguments.
     return lab.tenure("start", JOB, *flags, *arguments(kind, **options), expect=expect).stdout
 
 

@@ -11,6 +11,7 @@ JOB = JOBS / "sharded.py"
 
 
 def start(lab, kind, *flags, expect=0, **options):
+    flags += ("--continue",) * ("--fresh" not in flags)  # The options are the job's arguments.
     return lab.tenure("start", JOB, *flags, *arguments(kind, **options), expect=expect).stdout
 
 
@@ -23,7 +24,8 @@ def whole(path):
 
 
 def in_order(steps, size=50):
-    return [range(n % (202 // size) * size, (n % (202 // size) + 1) * size) for n in range(steps)]
+    epoch = [range(202)[at : at + size] for at in range(0, 202, size)]
+    return [epoch[n % len(epoch)] for n in range(steps)]
 
 
 def plain_loop(batches, is_weighted=False):

@@ -71,7 +71,7 @@ def test_faults_in_every_phase_and_a_stop_leave_the_bits_of_a_clean_run(
 )
 def test_any_split_gives_a_plain_loops_result_and_counts_no_sample_twice(lab, kind, options):
     start(lab, kind, epochs=1, drop_last=False, evaluate="epoch", slots=54, **options)
-    batches = [*in_order(4), [200, 201]]
+    batches = in_order(5)
     trained = plain_loop(batches, options.get("weighted", False))
     assert_matches(whole(newest(lab))["state"], *trained)
     assert read_lines(lab.path / "evaluated") == [list(range(27))] and not warnings(lab)
@@ -94,7 +94,9 @@ def test_a_batch_sampler_whose_lists_do_not_go_round_gives_a_plain_loops_result(
 def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_sharding(lab):
     start(lab, "plain", steps=1, extras="own")
     assert newest(lab).suffix == ".pt" and whole(newest(lab))["tenure"]["format"] == 1
-    lab.start(JOB, *arguments("fsdp", steps=10**6, ranks=3, extras="own+best", evaluate=2))
+    lab.start(
+        JOB, "--continue", *arguments("fsdp", steps=10**6, ranks=3, extras="own+best", evaluate=2)
+    )
     for kind, ranks in (("fsdp", 2), ("zero", 3), ("zero", 2), ("hybrid", 4), ("fsdp", 1)):
         step = lab.until(lambda status: status["step"] > 2)["step"]
         more = arguments(kind, steps=10**6, extras="own+best", evaluate=2)[1:]

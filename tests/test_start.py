@@ -21,7 +21,7 @@ def test_the_weights_are_those_of_a_plain_full_batch_loop(tmp_path):
     plain = runpy.run_path(str(JOBS / "plain_loop.py"))
     model, optimizer = plain["build"]()
     for _ in range(3):
-        for x, y in torch.utils.data.DataLoader(plain["data"](), 10, drop_last=True):
+        for x, y in torch.utils.data.DataLoader(plain["data"](), 10):
             torch.nn.functional.mse_loss(model(x), y).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -32,10 +32,10 @@ def test_the_weights_are_those_of_a_plain_full_batch_loop(tmp_path):
         )
     assert lines[0] == (
         "tenure: batches of 10 on 1 rank, in 3 microbatches of up to 4; "
-        "an epoch is 4 steps and leaves out 7 of 47 samples"
+        "an epoch is 5 steps, and its last has 7 samples"
     )
-    assert re.match(r"step 12/12 .* samples/s", lines[-2])
-    assert lines[-1].startswith("tenure: completed at step 12; saved ")
+    assert re.match(r"step 15/15 .* samples/s", lines[-2])
+    assert lines[-1].startswith("tenure: completed at step 15; saved ")
     kinds = [event["event"] for event in lab.events()]
     assert (kinds[0], kinds[-1]) == ("started", "completed")
 

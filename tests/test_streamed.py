@@ -147,8 +147,9 @@ def test_hosts_read_only_their_own_lanes(drop_last, tmp_path):
     assert read == [set(range(23)), set(range(23, 61))]
     trained = steps(*hosts.labs)
     for numbers in epochs(trained):
-        assert len(numbers) == len(set(numbers)) == (42 if drop_last else 61)
+        # With drop_last, host 0 borrows five shares of 3, which the job sees and do not count.
+        assert (len(numbers), len(set(numbers))) == ((72, 57) if drop_last else (61, 61))
     left_out = [
         [e["count"] for e in lab.events("left_out") if not e["epoch"]] for lab in hosts.labs
     ]
-    assert left_out == ([[2], [17]] if drop_last else [[], []])
+    assert left_out == ([[2], [2]] if drop_last else [[], []])

@@ -5,6 +5,7 @@ coordinators' messages carry their term, and one that names another term is drop
 goes wrong with the store ends the envoy, so no other actor ever waits on the network.
 """
 
+import contextlib
 import json
 import threading
 from collections.abc import Iterator
@@ -50,7 +51,8 @@ class Envoy(Actor):
             case _Popped(data, error):
                 if error:
                     raise ConnectionError(f"the store is gone: {error}")
-                self._deliver(data[:1], data[1:].decode())
+                with contextlib.suppress(ValueError, TypeError, RecursionError):  # It is garbled.
+                    self._deliver(data[:1], data[1:].decode())
             case Rebuffed():
                 self._mailroom.post(self._mailroom.parent, message)
             case Listen():

@@ -71,8 +71,9 @@ def test_a_long_int_that_format_1_wrote_as_it_is_loads(tmp_path):
 
 def test_a_file_whose_checksums_match_is_never_called_torn(tmp_path):
     torch.save({"model": 1 << 5000}, tmp_path / "a.pt")
-    with pytest.raises(JobError, match="it is whole"):
+    with pytest.raises(JobError, match="--trust") as raised:
         checkpoint.read(tmp_path / "a.pt", Source())
+    assert not isinstance(raised.value, checkpoint.TornFile)
 
 
 def test_a_newer_format_is_refused(tmp_path):
