@@ -79,8 +79,8 @@ def test_a_client_without_the_key_can_send_nothing(served):
     push = b"\0\0\0\3\0\0\0\4\0\0\0\6\0\0\0\6pushleaderforged"
     for wrap in (careless.wrap_socket, lambda plain: plain):
         with wrap(socket.create_connection((meeting.address, meeting.port))) as client:
-            client.sendall(push)
-            with pytest.raises(OSError):
+            with pytest.raises(OSError):  # The server may hang up before or after the send.
+                client.sendall(push)
                 while client.recv(99):
                     pass
                 raise ConnectionResetError
