@@ -152,7 +152,7 @@ def test_a_folder_with_a_plain_optimizers_state_starts_a_run_under_zero(lab):
 
 def test_a_folder_of_format_3_opens_whole_and_in_parts():
     assert_matches(whole(FIXTURE)["state"], *plain_loop(in_order(2)))
-    parts = [Folder(FIXTURE).part(rank, 3, False).entries["state"] for rank in range(3)]
+    parts = [Folder(FIXTURE).part(rank, 3).entries["state"] for rank in range(3)]
     assert [len(part["model"]["head.weight"].data) for part in parts] == [1, 1, 0]
     assert len({part["seen"].item() for part in parts}) == 3
 

@@ -78,12 +78,12 @@ def test_a_client_without_the_key_can_send_nothing(served):
     careless.check_hostname, careless.verify_mode = False, ssl.CERT_NONE
     push = b"\0\0\0\3\0\0\0\4\0\0\0\6\0\0\0\6pushleaderforged"
     for wrap in (careless.wrap_socket, lambda plain: plain):
-        with wrap(socket.create_connection((meeting.address, meeting.port))) as client:
-            with pytest.raises(OSError):  # The server may hang up before or after the send.
-                client.sendall(push)
-                while client.recv(99):
-                    pass
-                raise ConnectionResetError
+        client = wrap(socket.create_connection((meeting.address, meeting.port)))
+        with client, pytest.raises(OSError):  # The server may hang up before or after the send.
+            client.sendall(push)
+            while client.recv(99):
+                pass
+            raise ConnectionResetError
     wait_for(lambda: len(strangers) == 3)
     store.dial(meeting).socket.sendall(push.replace(b"forged", b"honest"))
     assert next(inbox) == b"honest"
