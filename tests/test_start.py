@@ -58,8 +58,8 @@ def test_the_quick_start_learns_and_shows_a_bar_on_a_terminal(tmp_path):
         assert process.wait() == 0, shown
         assert lab.metrics()[-1]["loss"] < lab.metrics()[0]["loss"] / 1000
     text = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode())
-    assert re.search(r"━+ step 780/780 .* samples/s .* loss ", text)
-    assert "completed at step 780" in text.splitlines()[-1]
+    assert re.search(r"━+ step 785/785 .* samples/s .* loss ", text)
+    assert "completed at step 785" in text.splitlines()[-1]
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")  # The cursor is back.
 
 
