@@ -61,17 +61,19 @@ def test_other_ranks_and_microbatches_get_the_same_items_and_the_same_gradient(t
 
 
 def test_a_killed_consumer_has_nothing_read_twice_and_the_rest_is_counted(lab):
-    start(lab, "split", epochs=1, batch_size=7, fault="step:kill:3:1,step:kill:8:1")
+    options = {"batch_size": 7, "drop_last": True}
+    start(lab, "split", epochs=1, fault="step:kill:3:1,step:kill:8:1", **options)
     assert fired(lab) == {"step-3": 1, "step-8": 1}
-    assert sorted(read_lines(lab.path / "read")) == EVERY
+    measured, *read = read_lines(lab.path / "read")  # That was before the set-up gave its seed.
+    assert sorted(read) == EVERY and measured == steps(lab)[0].numbers[0]
     assert [len(step.numbers) for step in steps(lab)] == [7] * 8
     assert [(event["count"], event["exact"]) for event in lab.events("left_out")] == [(5, True)]
     lanes = lab.client.status()["lanes"]
     assert [lane["position"] for lane in lanes] == [23, 7, 0, 26]
     assert "lanes at 23" in lab.tenure("status").stdout
     assert "3:26" in lab.tenure("top", "--once").stdout
-    assert "already completed" in start(lab, "split", epochs=1, batch_size=7)
-    start(lab, "split", epochs=2, batch_size=7)
+    assert "already completed" in start(lab, "split", epochs=1, **options)
+    start(lab, "split", epochs=2, **options)
     assert list(map(len, epochs(steps(lab)))) == [56, 56]
 
 
@@ -101,6 +103,7 @@ def test_exact_state_spares_the_replay_and_an_incomplete_one_is_found_out(tmp_pa
 @pytest.mark.parametrize("how", ["raise", "kill", pytest.param("hang", marks=pytest.mark.slow)])
 def test_a_failing_lane_is_restarted_and_then_named(how, lab):
     options = {"steps": 9, "retries": 1, "sample_timeout": 0.5, "on_bad_sample": "substitute"}
+    options["drop_last"] = True
     fault = f"sample:{how}:12:1,sample:{how}:41:2"
     output = start(lab, "counting", fault=fault, expect=1, **options)
     assert "the item at position 20 of lane 1 failed 2 times" in output
@@ -129,7 +132,8 @@ def test_lanes_that_duplicate_each_other_are_refused(kind, status, lab):
 
 @pytest.mark.slow
 def test_the_lanes_are_part_of_the_run_and_a_short_stream_is_named(lab):
-    assert "has 61 items for epoch 0" in start(lab, "split", steps=1, batch_size=62, expect=1)
+    said = start(lab, "split", steps=1, batch_size=62, drop_last=True, expect=1)
+    assert "has 61 items for epoch 0" in said
     start(lab, "split", steps=1)
     output = start(lab, "split", steps=2, lanes=3, expect=2)
     assert "was a stream in 4 lanes and is now a stream in 3 lanes" in output
