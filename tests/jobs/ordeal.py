@@ -93,6 +93,7 @@ job = tenure.Job(
     train=train,
     data=Noisy(),
     batch_size=BATCH,
+    drop_last=True,
     microbatch=4,
     steps=STEPS,
     workers=2,
