@@ -5,6 +5,7 @@ that only their owner may read. Both may lie in `private/` and in `logs/`, with 
 else they are replaced by `***`.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +43,11 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_TOKEN.search(name)) and is_opaque and len(value) >= _SHORTEST and not is_of_text
 
 
+def _with_previous(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Gives each argument after the one in front of it, which is empty for the first."""
+    return itertools.pairwise(("", *args))
+
+
 def _secrets_in(before: str, argument: str) -> Iterator[str]:
     """`before` is the argument in front, which may be the name of its option."""
     name, equals, value = argument.partition("=")
@@ -58,7 +64,7 @@ def _secrets_in(before: str, argument: str) -> Iterator[str]:
 def masked(args: Sequence[str]) -> list[str]:
     """The arguments as they may be shown. Runs whose secrets alone differ count as the same."""
     shown = []
-    for before, argument in zip(("", *args), args, strict=False):
+    for before, argument in _with_previous(args):
         for secret in sorted(_secrets_in(before, argument), key=len, reverse=True):
             argument = MASK.join(argument.rsplit(secret, 1))
         shown.append(argument)
@@ -83,7 +89,7 @@ def check_unmasked(args: Sequence[str], cure: str) -> None:
 
 
 def _places(args: Sequence[str]) -> Iterator[tuple[str, str]]:
-    for before, argument in zip(("", *args), args, strict=False):
+    for before, argument in _with_previous(args):
         yield before if argument == MASK else "", argument
 
 
@@ -104,8 +110,7 @@ class Masker:
         return bool(self._patterns)
 
     def add_arguments(self, args: Sequence[str]) -> None:
-        pairs = zip(("", *args), args, strict=False)
-        self._add({secret for pair in pairs for secret in _secrets_in(*pair)})
+        self._add({secret for pair in _with_previous(args) for secret in _secrets_in(*pair)})
 
     def add_source(self, path: str, text: bytes) -> None:
         """Its lines show in tracebacks, and its strings may in an error's message."""
