@@ -31,7 +31,7 @@ test-cuda: $(READY)
 
 # Needs root and Debian's slurm-wlm.
 test-slurm: $(READY)
-	$(BIN)/pytest -q -rs -m slurm tests/slurm
+	$(BIN)/pytest -q -rs -m slurm tests/system/slurm
 
 # conda-forge's Python with the oldest torch, and the newest Python that has a torch.
 test-compat:
@@ -39,18 +39,17 @@ test-compat:
 	tests/compat.sh newest python=3.14 'pytorch=*=cpu*'
 
 properties: $(READY)
-	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/actors/ledger tests/actors/coordinator \
-		tests/supervisor/policy
+	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/models
 
 chaos: $(READY)
-	$(BIN)/python tests/chaos.py
-	$(BIN)/python tests/chaos.py --nodes 3 --ranks 1 --faults 200
-	$(BIN)/python tests/chaos.py --warm --faults 200
-	$(BIN)/python tests/chaos.py --warm --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
-	$(BIN)/python tests/chaos.py --kind streamed --faults 200
-	$(BIN)/python tests/chaos.py --kind streamed --nodes 3 --ranks 1 --faults 100
-	$(BIN)/python tests/chaos.py --kind sharded --faults 200
-	$(BIN)/python tests/chaos.py --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/support/chaos.py
+	$(BIN)/python tests/support/chaos.py --nodes 3 --ranks 1 --faults 200
+	$(BIN)/python tests/support/chaos.py --warm --faults 200
+	$(BIN)/python tests/support/chaos.py --warm --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/support/chaos.py --kind streamed --faults 200
+	$(BIN)/python tests/support/chaos.py --kind streamed --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/support/chaos.py --kind sharded --faults 200
+	$(BIN)/python tests/support/chaos.py --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
 
 lint: $(READY)
 	$(BIN)/ruff check .

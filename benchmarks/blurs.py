@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage, signal
 
 import tenure
-from tenure.actors.data.augmentation import blur
+from tenure.extras.augmentation import blur
 
 
 def contenders() -> dict[str, dict[str, Callable[[], object]]]:

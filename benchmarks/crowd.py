@@ -19,8 +19,8 @@ from tenure.actors.hosts import store
 from tenure.actors.hosts.codec import Codec
 from tenure.actors.hosts.protocol import ENVOY, Attach, Listen, Meeting
 from tenure.actors.runtime.descriptors import pipe
-from tenure.actors.runtime.nursery import Nursery
-from tenure.actors.schedule import Position, Schedule
+from tenure.actors.runtime.spawner import Nursery
+from tenure.job.schedule import Position, Schedule
 from tenure.supervisor.hosts.key import certificate_for
 
 RANKS, VOTES = 8, 8000

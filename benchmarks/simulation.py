@@ -24,7 +24,7 @@ from tenure.actors.ledger.protocol import (
 )
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import pipe
-from tenure.actors.schedule import Position
+from tenure.job.schedule import Position
 
 WORKERS, RANKS, STEPS = 64, 8, 300
 

@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .policy.commands import ENDED, State
-from .records.finding import find_run
-from .records.folder import RunFolder, read_json
-from .records.last_status import last_status
-from .reports import Report, read_report
+from tenure.supervisor.policy.commands import ENDED, State
+from tenure.supervisor.records.finding import find_run
+from tenure.supervisor.records.folder import RunFolder, read_json
+from tenure.supervisor.records.last_status import last_status
+from tenure.supervisor.reports import Report, read_report
 
 _LOG_TAIL_BYTES = 1 << 16
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import attrs
 import psutil
 
-from ..actors.errors import JobError
-from .limits import LIMITS
+from tenure.job.errors import JobError
+from tenure.supervisor.limits import LIMITS
 
 WAIT_S = 600.0
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # From here on: a batch script, or the shell of `salloc`.

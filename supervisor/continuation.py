@@ -19,18 +19,25 @@ from typing import Any
 import attrs
 import psutil
 
-from ..actors.conventions import Conventions
-from ..actors.errors import JobError
-from ..actors.runtime.descriptors import Descriptor
-from ..actors.summary import JobSummary
-from ..actors.template.code import Code
-from .launch import Launch, parse_job
-from .plan import override
-from .policy.commands import ENDED
-from .records.folder import RunFolder, read_json, write_json
-from .records.masking import check_unmasked, masked, unmasked
-from .records.provenance import Provenance
-from .records.settings import Settings, migrated, stored_record, values_in, values_of, with_values
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.template.code import Code
+from tenure.job.conventions import Conventions
+from tenure.job.errors import JobError
+from tenure.job.summary import JobSummary
+from tenure.supervisor.launch import Launch, parse_job
+from tenure.supervisor.plan import override
+from tenure.supervisor.policy.commands import ENDED
+from tenure.supervisor.records.folder import RunFolder, read_json, write_json
+from tenure.supervisor.records.masking import check_unmasked, masked, unmasked
+from tenure.supervisor.records.provenance import Provenance
+from tenure.supervisor.records.settings import (
+    Settings,
+    migrated,
+    stored_record,
+    values_in,
+    values_of,
+    with_values,
+)
 
 _RESERVATION = ".reserved.json"
 

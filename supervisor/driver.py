@@ -11,25 +11,24 @@ from typing import Any
 
 import attrs
 
-from ..actors.errors import JobError, Refusal, Refused
-from ..actors.skips import Skips
-from .clock import AwakeClock
-from .errands import Errands
-from .going_back import continued
-from .hosts.admission import Absent, Admission
-from .hosts.brief import list_hosts
-from .hosts.membership import Membership
-from .hosts.protocol import Bulletin, End, Left, Outcome, Relayed
-from .hosts.remote import RemoteNode
-from .hosts.replication import Dock, Replication
-from .hosts.rpc import Reporter
-from .launch import Launch
-from .node.context import Context
-from .node.local import LocalNode
-from .node.profile import localised, portable
-from .node.snapshots import Snapshot
-from .policy.commands import Admit, Answer, Command, Inform, Say, State, Wake
-from .policy.events import (
+from tenure.job.errors import JobError, Refusal, Refused
+from tenure.job.skips import Skips
+from tenure.supervisor.clock import AwakeClock
+from tenure.supervisor.executor import Errands
+from tenure.supervisor.hosts.admission import Absent, Admission
+from tenure.supervisor.hosts.brief import list_hosts
+from tenure.supervisor.hosts.membership import Membership
+from tenure.supervisor.hosts.protocol import Bulletin, End, Left, Outcome, Relayed
+from tenure.supervisor.hosts.remote import RemoteNode
+from tenure.supervisor.hosts.replication import Dock, Replication
+from tenure.supervisor.hosts.rpc import Reporter
+from tenure.supervisor.launch import Launch
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.local import LocalNode
+from tenure.supervisor.node.profile import localised, portable
+from tenure.supervisor.node.snapshots import Snapshot
+from tenure.supervisor.policy.commands import Admit, Answer, Command, Inform, Say, State, Wake
+from tenure.supervisor.policy.events import (
     ClientLeft,
     Event,
     HostsChanged,
@@ -43,11 +42,12 @@ from .policy.events import (
     Version,
     Wish,
 )
-from .policy.failure import Failure, HostLost
-from .policy.requests import BadRequest, parse_request
-from .policy.run import Options, RunMachine
-from .policy.view import RunView
-from .records.history import History
+from tenure.supervisor.policy.failure import Failure, HostLost
+from tenure.supervisor.policy.requests import BadRequest, parse_request
+from tenure.supervisor.policy.run import Options, RunMachine
+from tenure.supervisor.policy.view import RunView
+from tenure.supervisor.records.history import History
+from tenure.supervisor.rewinds import continued
 
 
 class Driver:

@@ -9,15 +9,15 @@ from typing import Any
 
 import attrs
 
-from ..actors.errors import JobError
-from ..actors.job import Policy
-from ..actors.template.code import Code
-from ..actors.template.script import Script
-from .cluster import Cluster
-from .policy.events import Rewind
-from .records.folder import RunFolder
-from .records.history import Origin
-from .records.journal import Journal
+from tenure.actors.template.code import Code
+from tenure.actors.template.script import Script
+from tenure.job.declaration import Policy
+from tenure.job.errors import JobError
+from tenure.supervisor.cluster import Cluster
+from tenure.supervisor.policy.events import Rewind
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.history import Origin
+from tenure.supervisor.records.journal import Journal
 
 NO_MICROBATCH = "a script's own batch size is its microbatch, so leave out --microbatch"
 

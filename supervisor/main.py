@@ -10,24 +10,24 @@ import time
 import traceback
 from typing import Any
 
-from ..actors.errors import JobError
-from ..actors.runtime.birth import GROUP_SIGNALS
-from .aides.deadline import Deadline
-from .aides.staff import Staff
-from .clock import AwakeClock
-from .control.requests import Requests
-from .control.server import Control
-from .control.status import Status
-from .driver import Driver
-from .hosts.follower import Follower
-from .launch import Launch
-from .node.context import Context
-from .policy.commands import Save, State
-from .policy.view import RunView
-from .records.console import Console
-from .records.folder import RunFolder, write_json
-from .records.journal import Journal
-from .records.last_status import STATUS_FILE_S
+from tenure.actors.runtime.startup import GROUP_SIGNALS
+from tenure.job.errors import JobError
+from tenure.supervisor.clock import AwakeClock
+from tenure.supervisor.control.requests import Requests
+from tenure.supervisor.control.server import Control
+from tenure.supervisor.control.status import Status
+from tenure.supervisor.driver import Driver
+from tenure.supervisor.hosts.follower import Follower
+from tenure.supervisor.launch import Launch
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.deadline import Deadline
+from tenure.supervisor.node.sidecars import Staff
+from tenure.supervisor.policy.commands import Save, State
+from tenure.supervisor.policy.view import RunView
+from tenure.supervisor.records.console import Console
+from tenure.supervisor.records.folder import RunFolder, write_json
+from tenure.supervisor.records.journal import Journal
+from tenure.supervisor.records.last_status import STATUS_FILE_S
 
 # Nobody reads a detached run's output once it has begun; the logs have it.
 _DETACHED_BYTES = 1 << 20

@@ -6,15 +6,15 @@ from typing import Any
 
 import attrs
 
-from ..actors.data.lengths import Lengths
-from ..actors.errors import JobError
-from ..actors.job import sample_attempts
-from ..actors.ledger.lanes import LaneRules
-from ..actors.ledger.machine import Rules
-from ..actors.loop.protocol import Assignment
-from ..actors.schedule import FAR, TRAINING, Portion, Position, Schedule, share
-from ..actors.slots import memory
-from ..actors.summary import JobSummary
+from tenure.actors.ledger.lanes import LaneRules
+from tenure.actors.ledger.machine import Rules
+from tenure.data.lengths import Lengths
+from tenure.data.slots import memory
+from tenure.job.declaration import sample_attempts
+from tenure.job.errors import JobError
+from tenure.job.schedule import FAR, TRAINING, Portion, Position, Schedule, share
+from tenure.job.summary import JobSummary
+from tenure.loop.protocol import Assignment
 
 MOST_WORKERS = 1024
 _AHEAD_BATCHES = 4

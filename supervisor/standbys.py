@@ -9,11 +9,11 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from ..actors.consumer.protocol import Depth
-from ..actors.errors import JobError, Kind
-from .node.context import Context
-from .node.protocol import Dismiss, Node, StandbyNews, Warm, Watch
-from .policy.events import Version
+from tenure.actors.consumer.protocol import Depth
+from tenure.job.errors import JobError, Kind
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.protocol import Dismiss, Node, StandbyNews, Warm, Watch
+from tenure.supervisor.policy.events import Version
 
 _DEATHS = 3  # In one term. After these, the next term tries again.
 _INSTEAD = {

@@ -7,50 +7,50 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .actors.data.augmentation.blur import directional_blur_3d, gaussian_blur_3d
-    from .actors.data.augmentation.recipe import ValueAugmentation
-    from .actors.data.streams.batch import StreamBatch
-    from .actors.data.streams.declaration import Streams
-    from .actors.data.streams.needs import Needs
-    from .actors.data.streams.stream import Stream
-    from .actors.errors import JobError
-    from .actors.job import Evaluation, Job, Policy
-    from .actors.loop.evaluation import EvaluationPhase
-    from .actors.loop.run import Run
-    from .actors.loop.step import Step
-    from .actors.runtime.actor import Actor
-    from .actors.runtime.descriptors import Descriptor
-    from .actors.runtime.errors import (
+    from tenure.actors.runtime.actor import Actor
+    from tenure.actors.runtime.descriptors import Descriptor
+    from tenure.actors.runtime.errors import (
         ActorDied,
         ActorError,
         AskTimeout,
         RemoteError,
         UndeclaredMessage,
     )
-    from .actors.runtime.ref import Ref
-    from .actors.runtime.tree import ActorSpec, Supervisor
-    from .supervisor.client import Client, Request, RequestFailed, connect
-    from .supervisor.reports import Report
+    from tenure.actors.runtime.ref import Ref
+    from tenure.actors.runtime.tree import ActorSpec, Supervisor
+    from tenure.extras.augmentation.blur import directional_blur_3d, gaussian_blur_3d
+    from tenure.extras.augmentation.recipe import ValueAugmentation
+    from tenure.extras.streams.batch import StreamBatch
+    from tenure.extras.streams.declaration import Streams
+    from tenure.extras.streams.needs import Needs
+    from tenure.extras.streams.stream import Stream
+    from tenure.job.declaration import Evaluation, Job, Policy
+    from tenure.job.errors import JobError
+    from tenure.loop.evaluation import EvaluationPhase
+    from tenure.loop.run import Run
+    from tenure.loop.step import Step
+    from tenure.supervisor.client import Client, Request, RequestFailed, connect
+    from tenure.supervisor.reports import Report
 
 _MODULES = {
-    "actors.loop.evaluation": "EvaluationPhase",
-    "actors.loop.run": "Run",
-    "actors.loop.step": "Step",
-    "actors.data.augmentation.blur": "directional_blur_3d gaussian_blur_3d",
-    "actors.data.augmentation.recipe": "ValueAugmentation",
-    "actors.data.streams.batch": "StreamBatch",
-    "actors.data.streams.declaration": "Streams",
-    "actors.data.streams.stream": "Stream",
-    "actors.data.streams.needs": "Needs",
-    "actors.errors": "JobError",
-    "actors.job": "Evaluation Job Policy",
-    "actors.runtime.actor": "Actor",
-    "actors.runtime.descriptors": "Descriptor",
-    "actors.runtime.errors": "ActorDied ActorError AskTimeout RemoteError UndeclaredMessage",
-    "actors.runtime.ref": "Ref",
-    "actors.runtime.tree": "ActorSpec Supervisor",
-    "supervisor.client": "Client Request RequestFailed connect",
-    "supervisor.reports": "Report",
+    "tenure.loop.evaluation": "EvaluationPhase",
+    "tenure.loop.run": "Run",
+    "tenure.loop.step": "Step",
+    "tenure.extras.augmentation.blur": "directional_blur_3d gaussian_blur_3d",
+    "tenure.extras.augmentation.recipe": "ValueAugmentation",
+    "tenure.extras.streams.batch": "StreamBatch",
+    "tenure.extras.streams.declaration": "Streams",
+    "tenure.extras.streams.stream": "Stream",
+    "tenure.extras.streams.needs": "Needs",
+    "tenure.job.errors": "JobError",
+    "tenure.job.declaration": "Evaluation Job Policy",
+    "tenure.actors.runtime.actor": "Actor",
+    "tenure.actors.runtime.descriptors": "Descriptor",
+    "tenure.actors.runtime.errors": "ActorDied ActorError AskTimeout RemoteError UndeclaredMessage",
+    "tenure.actors.runtime.ref": "Ref",
+    "tenure.actors.runtime.tree": "ActorSpec Supervisor",
+    "tenure.supervisor.client": "Client Request RequestFailed connect",
+    "tenure.supervisor.reports": "Report",
 }
 
 __all__ = [
@@ -90,7 +90,7 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         for module, names in _MODULES.items():
             if name in names.split():
-                value = getattr(importlib.import_module(f".{module}", __name__), name)
+                value = getattr(importlib.import_module(module), name)
                 globals()[name] = value
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,3 @@
-from .cli import main
+from tenure.cli import main
 
 main()

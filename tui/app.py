@@ -14,14 +14,14 @@ from textual.containers import Grid
 from textual.screen import Screen
 from textual.widgets import DataTable, Footer
 
-from ..supervisor.client import Client, Request, RequestFailed
-from ..supervisor.records.finding import known_runs
-from . import hosts, panels, slots
-from .closeup import CloseUp
-from .curves import Curves
-from .screens import Confirm, Details, Keys, Replace
-from .text import FAINT, line, plain
-from .widgets import Actors, Lines, entitle
+from tenure.supervisor.client import Client, Request, RequestFailed
+from tenure.supervisor.records.finding import known_runs
+from tenure.tui import hosts, panels, slots
+from tenure.tui.closeup import CloseUp
+from tenure.tui.curves import Curves
+from tenure.tui.screens import Confirm, Details, Keys, Replace
+from tenure.tui.text import FAINT, line, plain
+from tenure.tui.widgets import Actors, Lines, entitle
 
 _POLL_S = 1.0
 _CURVES_EVERY = 5  # Polls. Plots cost more to draw than all the rest.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rich.text import Text
 
-from ..actors.errors import JobError
-from ..supervisor.records.folder import RunFolder
-from ..supervisor.records.provenance import Provenance
-from .text import ACCENT, BAD, FAINT, GOOD, plain
+from tenure.job.errors import JobError
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.provenance import Provenance
+from tenure.tui.text import ACCENT, BAD, FAINT, GOOD, plain
 
 _MOST_LINES = 400
 _STYLES = {"+": GOOD, "-": BAD, "@": FAINT}

@@ -13,16 +13,16 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer
 
-from ..supervisor.client import Client
-from ..supervisor.records.console import number
-from ..supervisor.records.curve import Curve
-from ..supervisor.records.folder import RunFolder
-from ..supervisor.records.metrics import rows_between
-from .curves import legend, logged_curves
-from .past import Rewind, Samples
-from .plot import GUTTER, Plot, Points, Series
-from .text import FAINT, WARN, line, plain
-from .widgets import Lines, entitle
+from tenure.supervisor.client import Client
+from tenure.supervisor.records.console import number
+from tenure.supervisor.records.curve import Curve
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.metrics import rows_between
+from tenure.tui.curves import legend, logged_curves
+from tenure.tui.past import Rewind, Samples
+from tenure.tui.plot import GUTTER, Plot, Points, Series
+from tenure.tui.text import FAINT, WARN, line, plain
+from tenure.tui.widgets import Lines, entitle
 
 _LEAST_STEPS = 8
 

@@ -7,10 +7,10 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
-from ..supervisor.records.console import number
-from .plot import MARKS, Plot, Points, Series
-from .text import FAINT, OTHER, line, plain
-from .widgets import entitle
+from tenure.supervisor.records.console import number
+from tenure.tui.plot import MARKS, Plot, Points, Series
+from tenure.tui.text import FAINT, OTHER, line, plain
+from tenure.tui.widgets import entitle
 
 _PLOT_WIDTH = 48
 _MOST_PLOTS = 3

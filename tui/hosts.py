@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from .text import BAD, FAINT, GOOD, WARN, line, plain, size
+from tenure.tui.text import BAD, FAINT, GOOD, WARN, line, plain, size
 
 Host = Mapping[str, Any]
 

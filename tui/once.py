@@ -4,11 +4,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..supervisor.client import Client
-from ..supervisor.records.console import number
-from . import hosts, panels, slots
-from .curves import logged_curves
-from .text import FAINT, line, plain, sparkline
+from tenure.supervisor.client import Client
+from tenure.supervisor.records.console import number
+from tenure.tui import hosts, panels, slots
+from tenure.tui.curves import logged_curves
+from tenure.tui.text import FAINT, line, plain, sparkline
 
 _ROWS = 32
 

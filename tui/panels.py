@@ -8,8 +8,21 @@ from typing import Any
 
 from rich.text import Text
 
-from ..supervisor.records.console import duration, number
-from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN, age, bar, line, plain, size, sparkline
+from tenure.supervisor.records.console import duration, number
+from tenure.tui.text import (
+    ACCENT,
+    BAD,
+    FAINT,
+    GOOD,
+    OTHER,
+    WARN,
+    age,
+    bar,
+    line,
+    plain,
+    size,
+    sparkline,
+)
 
 Status = Mapping[str, Any]
 

@@ -11,9 +11,9 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Button, Input, Label, Static
 
-from ..supervisor.client import Client
-from .screens import Dialog
-from .text import BAD, FAINT, plain
+from tenure.supervisor.client import Client
+from tenure.tui.screens import Dialog
+from tenure.tui.text import BAD, FAINT, plain
 
 _MOST_BYTES = 40_000
 

@@ -9,7 +9,7 @@ import attrs
 from textual.strip import Strip
 from textual_hires_canvas import Canvas, HiResMode
 
-from .text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN
+from tenure.tui.text import ACCENT, BAD, FAINT, GOOD, OTHER, WARN
 
 GUTTER = 7
 _GREATEST = 1e306

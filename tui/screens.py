@@ -12,10 +12,10 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Label, Static, TabbedContent, TabPane
 
-from ..supervisor.client import Client, RequestFailed
-from ..supervisor.records.console import printable
-from .changes import changes
-from .text import ACCENT, BAD, FAINT, GOOD, line, plain
+from tenure.supervisor.client import Client, RequestFailed
+from tenure.supervisor.records.console import printable
+from tenure.tui.changes import changes
+from tenure.tui.text import ACCENT, BAD, FAINT, GOOD, line, plain
 
 _MOST_CHARACTERS = 20_000
 

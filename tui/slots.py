@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.text import Text
 
-from .text import ACCENT, FAINT, GOOD, OTHER, WARN, line
+from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, line
 
 # In the order in which they claim a cell that stands for several slots.
 STATES = {

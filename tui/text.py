@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ..supervisor.records.console import printable
+from tenure.supervisor.records.console import printable
 
 ACCENT, GOOD, WARN, BAD, OTHER, FAINT = (
     "#7dcfff",

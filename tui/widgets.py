@@ -9,8 +9,8 @@ from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import DataTable
 
-from . import panels
-from .text import line
+from tenure.tui import panels
+from tenure.tui.text import line
 
 
 def entitle(widget: Widget, title: Text) -> None:

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from ..data.collating import Collating
-from ..data.packing import Packed, fresh_bytes
-from ..phases import Clock
-from ..runtime.actor import Actor
-from ..runtime.errors import Fault
-from ..runtime.link import Link
-from ..slots import memory
-from ..slots.ring import Ring
-from ..template.actor import Threads, import_job
-from ..template.code import Code, importer
-from ..template.protocol import Imported
-from .protocol import COLLATOR, Collate, Serve
+from tenure.actors.collator.protocol import COLLATOR, Collate, Serve
+from tenure.actors.phases import Clock
+from tenure.actors.runtime.actor import Actor
+from tenure.actors.runtime.errors import Fault
+from tenure.actors.runtime.link import Link
+from tenure.actors.template.actor import Threads, import_job
+from tenure.actors.template.code import Code, importer
+from tenure.actors.template.protocol import Imported
+from tenure.data.collating import Collating
+from tenure.data.packing import Packed, fresh_bytes
+from tenure.data.slots import memory
+from tenure.data.slots.ring import Ring
 
 
 class Collator(Actor):

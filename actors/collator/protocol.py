@@ -2,10 +2,10 @@
 
 import attrs
 
-from ..runtime.child import Blueprint
-from ..runtime.descriptors import Descriptor
-from ..slots.handle import RingHandle, Unit
-from ..template.protocol import Imported
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.template.protocol import Imported
+from tenure.data.slots.handle import RingHandle, Unit
 
 
 @attrs.frozen
@@ -37,4 +37,4 @@ class CollatorStarted:
     detail: str = ""
 
 
-COLLATOR = Blueprint(f"{__package__}.actor:Collator", (Serve, Collate), (Imported,))
+COLLATOR = Blueprint("tenure.actors.collator.actor:Collator", (Serve, Collate), (Imported,))

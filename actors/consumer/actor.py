@@ -5,21 +5,21 @@ import contextlib
 
 import torch
 
-from ..job import Job
-from ..loop.backend import Leave
-from ..loop.run import Run
-from ..phases import Phase
-from ..runtime.actor import Actor, Quit
-from ..runtime.birth import flush_output
-from ..slots.memory import keep_freed_pages
-from ..template.actor import Threads, import_job
-from ..template.code import Code, importer
-from ..template.files import Reads, open_files
-from ..template.protocol import Imported
-from .backend import SupervisedBackend
-from .failure import describe
-from .protocol import CONSUMER, Appointment, Cue, Returned
-from .standby import StandbyBackend
+from tenure.actors.consumer.backend import SupervisedBackend
+from tenure.actors.consumer.failure import describe
+from tenure.actors.consumer.protocol import CONSUMER, Appointment, Cue, Returned
+from tenure.actors.consumer.standby import StandbyBackend
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.actor import Actor, Quit
+from tenure.actors.runtime.startup import flush_output
+from tenure.actors.template.actor import Threads, import_job
+from tenure.actors.template.code import Code, importer
+from tenure.actors.template.files import Reads, open_files
+from tenure.actors.template.protocol import Imported
+from tenure.data.slots.memory import keep_freed_pages
+from tenure.job.declaration import Job
+from tenure.loop.backend import Leave
+from tenure.loop.run import Run
 
 
 class Consumer(Actor):

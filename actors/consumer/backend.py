@@ -9,29 +9,10 @@ from concurrent import futures
 import attrs
 import torch
 
-from ..collator.protocol import CollatorStarted
-from ..coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Snap, Sums
-from ..cursor import Shape
-from ..errors import JobError
-from ..job import Job
-from ..ledger.protocol import LEDGER, Grant
-from ..loop.backend import Backend, Leave
-from ..loop.batches import Staged
-from ..loop.group import Group
-from ..loop.protocol import Entered, RowKey
-from ..loop.work import Work
-from ..phases import Phase
-from ..runtime.actor import Mailroom, Quit
-from ..runtime.descriptors import Descriptor, shared_memory
-from ..schedule import Position
-from ..slots.handle import Unit
-from ..slots.ring import Ring
-from ..state.parts import Parts
-from ..template.files import Reads, open_files
-from ..template.protocol import FilesRead
-from .feed import Feed
-from .profiling import Profiling
-from .protocol import (
+from tenure.actors.collator.protocol import CollatorStarted
+from tenure.actors.consumer.feed import Feed
+from tenure.actors.consumer.profiling import Profiling
+from tenure.actors.consumer.protocol import (
     Appointment,
     Cue,
     GpuMemory,
@@ -42,8 +23,36 @@ from .protocol import (
     TakeSnapshot,
     Used,
 )
-from .snapshotter import Snapshotter
-from .specimen import small_ring, specimen_of
+from tenure.actors.consumer.snapshotter import Snapshotter
+from tenure.actors.consumer.warmup_batch import small_ring, specimen_of
+from tenure.actors.coordinator.protocol import (
+    COORDINATOR,
+    Agreed,
+    Finished,
+    Go,
+    Halt,
+    Ready,
+    Snap,
+    Sums,
+)
+from tenure.actors.ledger.protocol import LEDGER, Grant
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.actor import Mailroom, Quit
+from tenure.actors.runtime.descriptors import Descriptor, shared_memory
+from tenure.actors.template.files import Reads, open_files
+from tenure.actors.template.protocol import FilesRead
+from tenure.data.slots.handle import Unit
+from tenure.data.slots.ring import Ring
+from tenure.job.cursor import Shape
+from tenure.job.declaration import Job
+from tenure.job.errors import JobError
+from tenure.job.schedule import Position
+from tenure.loop.backend import Backend, Leave
+from tenure.loop.batches import Staged
+from tenure.loop.group import Group
+from tenure.loop.protocol import Entered, RowKey
+from tenure.loop.work import Work
+from tenure.state.parts import Parts
 
 _METER_S = 0.1
 _COLLATION_POLL_S = 0.01

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ..collator.protocol import COLLATOR, Collate, CollatorStarted
-from ..errors import Refusal, Refused
-from ..loop.batches import Staged, Stager
-from ..runtime.channel import Channel
-from ..runtime.errors import ActorDied, Fault, RemoteError
-from ..runtime.link import Link
-from ..slots.handle import Unit
+from tenure.actors.collator.protocol import COLLATOR, Collate, CollatorStarted
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.errors import ActorDied, Fault, RemoteError
+from tenure.actors.runtime.link import Link
+from tenure.data.slots.handle import Unit
+from tenure.job.errors import Refusal, Refused
+from tenure.loop.batches import Staged, Stager
 
 _Task = tuple[Collate, Callable[[Unit], None] | None, Future[Staged]]
 

@@ -5,13 +5,13 @@ import re
 import torch
 import torch.distributed as dist
 
-from ..errors import JobError, Kind, Refused
-from ..loop.calls import PeerFailed
-from ..loop.passes import LossLimitExceeded
-from ..phases import Phase
-from ..runtime.errors import Fault
-from ..slots.memory import free_bytes
-from .protocol import Failed
+from tenure.actors.consumer.protocol import Failed
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.errors import Fault
+from tenure.data.slots.memory import free_bytes
+from tenure.job.errors import JobError, Kind, Refused
+from tenure.loop.calls import PeerFailed
+from tenure.loop.passes import LossLimitExceeded
 
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 _SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"

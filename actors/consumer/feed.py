@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..job import Job, sample_attempts
-from ..ledger.protocol import Grant, Read, Released, Withdrew
-from ..loop.batches import Staged, Stager
-from ..loop.protocol import RowKey
-from ..loop.work import Work, group_in, share_in
-from ..phases import Phase
-from ..runtime.link import Link
-from ..schedule import TRAINING, Position
-from ..slots.handle import Unit
-from ..slots.loans import Loans, can_lend
-from .collation import Collation
-from .protocol import Appointment
+from tenure.actors.consumer.collation import Collation
+from tenure.actors.consumer.protocol import Appointment
+from tenure.actors.ledger.protocol import Grant, Read, Released, Withdrew
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.link import Link
+from tenure.data.slots.handle import Unit
+from tenure.data.slots.loans import Loans, can_lend
+from tenure.job.declaration import Job, sample_attempts
+from tenure.job.schedule import TRAINING, Position
+from tenure.loop.batches import Staged, Stager
+from tenure.loop.protocol import RowKey
+from tenure.loop.work import Work, group_in, share_in
 
 _READS_AHEAD = 3
 _STAGED_AHEAD = 2

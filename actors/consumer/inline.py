@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Generator
 
-from ..coordinator.protocol import Agreed, Sums, means
-from ..cursor import Bookmark, Shape
-from ..data.datasets import Datasets
-from ..job import Job
-from ..ledger.machine import Rules
-from ..loop.backend import Backend
-from ..loop.batches import Staged
-from ..loop.group import Group
-from ..loop.protocol import Assignment, Entered, RowKey
-from ..loop.work import Work, group_in
-from ..phases import Phase
-from ..runtime.descriptors import Descriptor, shared_memory
-from ..runtime.vitals import Vitals
-from ..schedule import Portion
-from ..slots.handle import Unit
-from ..state import snapshot
-from ..state.parts import Parts
-from .own_supply import OwnSupply
+from tenure.actors.consumer.own_supply import OwnSupply
+from tenure.actors.coordinator.protocol import Agreed, Sums, means
+from tenure.actors.ledger.machine import Rules
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.descriptors import Descriptor, shared_memory
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.data.datasets import Datasets
+from tenure.data.slots.handle import Unit
+from tenure.job.cursor import Bookmark, Shape
+from tenure.job.declaration import Job
+from tenure.job.schedule import Portion
+from tenure.loop.backend import Backend
+from tenure.loop.batches import Staged
+from tenure.loop.group import Group
+from tenure.loop.protocol import Assignment, Entered, RowKey
+from tenure.loop.work import Work, group_in
+from tenure.state import snapshot
+from tenure.state.parts import Parts
 
 
 class InlineBackend(Backend):

@@ -8,19 +8,19 @@ import attrs
 import threadpoolctl
 import torch
 
-from ..cursor import Bookmark
-from ..data.datasets import Datasets
-from ..ledger import protocol as ledger
-from ..ledger.machine import Ledger, Rules
-from ..loader.filling import Filler
-from ..loader.reading import Reading
-from ..loop.protocol import Assignment
-from ..loop.work import Work, share_in
-from ..runtime.descriptors import shared_memory
-from ..runtime.vitals import Vitals
-from ..schedule import TRAINING, Portion, Position
-from ..slots.handle import RingHandle
-from ..slots.ring import Ring
+from tenure.actors.ledger import protocol as ledger
+from tenure.actors.ledger.machine import Ledger, Rules
+from tenure.actors.runtime.descriptors import shared_memory
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.worker.filling import Filler
+from tenure.actors.worker.reading import Reading
+from tenure.data.datasets import Datasets
+from tenure.data.slots.handle import RingHandle
+from tenure.data.slots.ring import Ring
+from tenure.job.cursor import Bookmark
+from tenure.job.schedule import TRAINING, Portion, Position
+from tenure.loop.protocol import Assignment
+from tenure.loop.work import Work, share_in
 
 _SLOT_BYTES = 1 << 16  # Larger samples spill, which is slower and needs no sizing.
 

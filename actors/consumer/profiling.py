@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
-from ..runtime.errors import Fault
-from .protocol import Profiled, StartProfile
+from tenure.actors.consumer.protocol import Profiled, StartProfile
+from tenure.actors.runtime.errors import Fault
 
 _ROWS = 15
 

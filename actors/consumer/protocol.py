@@ -4,19 +4,19 @@ import enum
 
 import attrs
 
-from ..collator.protocol import CollatorStarted
-from ..coordinator.protocol import Sums
-from ..cursor import Shape
-from ..errors import Kind
-from ..hosts.protocol import Meeting
-from ..loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipped
-from ..phases import Phase
-from ..runtime.child import Blueprint
-from ..runtime.descriptors import Descriptor
-from ..runtime.errors import Fault
-from ..slots.handle import RingHandle, Unit
-from ..template.code import Code
-from ..template.protocol import FilesRead, Imported, Warned
+from tenure.actors.collator.protocol import CollatorStarted
+from tenure.actors.coordinator.protocol import Sums
+from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.errors import Fault
+from tenure.actors.template.code import Code
+from tenure.actors.template.protocol import FilesRead, Imported, Warned
+from tenure.data.slots.handle import RingHandle, Unit
+from tenure.job.cursor import Shape
+from tenure.job.errors import Kind
+from tenure.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipped
 
 
 @attrs.frozen
@@ -156,7 +156,7 @@ class Returned:
 
 
 CONSUMER = Blueprint(
-    f"{__package__}.actor:Consumer",
+    "tenure.actors.consumer.actor:Consumer",
     (Appointment, Spare, TakeSnapshot, StartProfile, CollatorStarted),
     (
         *(Imported, FilesRead, Used, Specimen, Waiting, Skipped, Profiled),

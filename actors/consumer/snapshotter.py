@@ -8,15 +8,15 @@ import attrs
 import torch
 from torch.optim import Optimizer
 
-from ..coordinator.protocol import Snapshotted
-from ..data.packing import is_plain
-from ..loop.protocol import Assignment
-from ..phases import Clock
-from ..runtime.vitals import Vitals
-from ..schedule import Position
-from ..state import snapshot
-from ..state.kept import Kept
-from .protocol import Spare
+from tenure.actors.consumer.protocol import Spare
+from tenure.actors.coordinator.protocol import Snapshotted
+from tenure.actors.phases import Clock
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.data.packing import is_plain
+from tenure.job.schedule import Position
+from tenure.loop.protocol import Assignment
+from tenure.state import snapshot
+from tenure.state.kept import Kept
 
 _BUDGET = 0.02  # The share of the time that optional snapshots may take.
 _CARRYING_BUDGET = 0.1  # Their way to other hosts holds nobody up, but shares the network.

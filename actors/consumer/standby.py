@@ -13,17 +13,17 @@ from typing import Any
 import torch
 import wrapt
 
-from ..errors import JobError
-from ..job import Job
-from ..loop.batches import Staged
-from ..loop.work import Work
-from ..phases import Phase
-from ..runtime.actor import Mailroom
-from ..slots.handle import Unit
-from ..template.files import Reads
-from .backend import SupervisedBackend
-from .failure import describe
-from .protocol import Appointment, Cue, Depth, Waiting
+from tenure.actors.consumer.backend import SupervisedBackend
+from tenure.actors.consumer.failure import describe
+from tenure.actors.consumer.protocol import Appointment, Cue, Depth, Waiting
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.actor import Mailroom
+from tenure.actors.template.files import Reads
+from tenure.data.slots.handle import Unit
+from tenure.job.declaration import Job
+from tenure.job.errors import JobError
+from tenure.loop.batches import Staged
+from tenure.loop.work import Work
 
 _TRACKERS = {"wandb": "init", "mlflow": "start_run"}
 

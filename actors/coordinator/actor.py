@@ -10,11 +10,8 @@ to it, and carry out its commands.
 import time
 from typing import Any
 
-from ..ledger.protocol import LEDGER, Committed, Covered
-from ..runtime.actor import Actor
-from ..runtime.link import Link
-from .machine import Coordinator, Relay
-from .protocol import (
+from tenure.actors.coordinator.machine import Coordinator, Relay
+from tenure.actors.coordinator.protocol import (
     ACROSS_HOSTS,
     COORDINATOR,
     Agreed,
@@ -28,6 +25,9 @@ from .protocol import (
     Snap,
     Snapshotted,
 )
+from tenure.actors.ledger.protocol import LEDGER, Committed, Covered
+from tenure.actors.runtime.actor import Actor
+from tenure.actors.runtime.link import Link
 
 _QUICK_S = 0.002
 _LONGEST_NAP_S = 0.005

@@ -11,9 +11,7 @@ Invariants:
 
 import attrs
 
-from ..cursor import Shape
-from ..schedule import Position
-from .protocol import (
+from tenure.actors.coordinator.protocol import (
     Agreed,
     Command,
     Event,
@@ -28,6 +26,8 @@ from .protocol import (
     add_up,
     means,
 )
+from tenure.job.cursor import Shape
+from tenure.job.schedule import Position
 
 
 class Coordinator:

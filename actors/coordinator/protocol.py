@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import attrs
 
-from ..cursor import Bookmark, Shape
-from ..ledger.protocol import Covered
-from ..runtime.child import Blueprint
-from ..runtime.descriptors import Descriptor
-from ..schedule import Position, Schedule
+from tenure.actors.ledger.protocol import Covered
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.job.cursor import Bookmark, Shape
+from tenure.job.schedule import Position, Schedule
 
 Sums = dict[str, tuple[float, int]]
 """Logged numbers, as (sum, count) by name."""
@@ -138,7 +138,7 @@ ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Snap, Covered)
 """What one host's coordinator may send to another's."""
 
 COORDINATOR = Blueprint(
-    f"{__package__}.actor:RankCoordinator",
+    "tenure.actors.coordinator.actor:RankCoordinator",
     (Form, Disband, Snapshotted, HaltAsked, SnapshotAsked, *ACROSS_HOSTS),
     (Agreed, Snapshotted),
 )

@@ -2,9 +2,9 @@
 
 import attrs
 
-from ..coordinator.protocol import ACROSS_HOSTS
-from ..runtime.child import Blueprint
-from ..runtime.descriptors import Descriptor
+from tenure.actors.coordinator.protocol import ACROSS_HOSTS
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.descriptors import Descriptor
 
 
 @attrs.frozen
@@ -77,6 +77,8 @@ class Trade:
 
 
 ENVOY = Blueprint(
-    f"{__package__}.envoy:Envoy", (Listen, Send, Attach, *ACROSS_HOSTS), (Arrived, Rebuffed)
+    "tenure.actors.hosts.store_relay:Envoy",
+    (Listen, Send, Attach, *ACROSS_HOSTS),
+    (Arrived, Rebuffed),
 )
-COURIER = Blueprint(f"{__package__}.courier:Courier", (Carry, Trade))
+COURIER = Blueprint("tenure.actors.hosts.snapshot_sender:Courier", (Carry, Trade))

@@ -13,10 +13,10 @@ import time
 import attrs
 import torch._C._distributed_c10d as c10d
 
-from ..errors import JobError
-from .protocol import Listen, Meeting
-from .store import dial
-from .wire import Wire
+from tenure.actors.hosts.protocol import Listen, Meeting
+from tenure.actors.hosts.store import dial
+from tenure.actors.hosts.wire import Wire
+from tenure.job.errors import JobError
 
 _DIAL_S = 2.0
 _REDIAL_S = 0.05

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from .wire import Wire
+from tenure.actors.hosts.wire import Wire
 
 _MOST_HANDSHAKES = 256
 _WAKE_S = 5.0  # A thread that waits for its client's sake looks this often whether that is gone.

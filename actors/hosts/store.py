@@ -11,8 +11,8 @@ from typing import Any
 import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
-from .protocol import Meeting
-from .wire import Wire
+from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.wire import Wire
 
 # The supervisor ends whatever waits for a dead or hung peer, so torch's limit would only misfire.
 TIMEOUT = datetime.timedelta(days=7)

@@ -12,7 +12,7 @@ import ssl
 import struct
 from collections.abc import Sequence
 
-from ..runtime.descriptors import shared_memory
+from tenure.actors.runtime.descriptors import shared_memory
 
 HANDSHAKE_S = 10.0
 _COUNT = struct.Struct("!I")

@@ -3,13 +3,23 @@
 import time
 from typing import Any
 
-from ..runtime.actor import Actor
-from ..runtime.link import Link
-from ..schedule import Portion
-from .machine import Ledger, Rules
-from .portion import PortionLedger, by_id
-from .protocol import LEDGER, Advance, Grant, Hire, Hired, Inspect, Load, Rewind, WorkerLost
-from .view import view
+from tenure.actors.ledger.machine import Ledger, Rules
+from tenure.actors.ledger.portion import PortionLedger, by_id
+from tenure.actors.ledger.protocol import (
+    LEDGER,
+    Advance,
+    Grant,
+    Hire,
+    Hired,
+    Inspect,
+    Load,
+    Rewind,
+    WorkerLost,
+)
+from tenure.actors.ledger.view import view
+from tenure.actors.runtime.actor import Actor
+from tenure.actors.runtime.link import Link
+from tenure.job.schedule import Portion
 
 
 class LedgerOwner(Actor):

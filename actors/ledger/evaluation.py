@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..slots.handle import runs_of
-from .loads import Errand, Loads
-from .protocol import Grant, IllegalMove, Read, Released
-from .slots import Slots
+from tenure.actors.ledger.loads import Errand, Loads
+from tenure.actors.ledger.protocol import Grant, IllegalMove, Read, Released
+from tenure.actors.ledger.slots import Slots
+from tenure.data.slots.handle import runs_of
 
 
 @attrs.define

@@ -17,11 +17,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..cursor import Bookmark, Cursor, LaneMark, Shape, filled_before
-from ..schedule import TRAINING
-from ..slots.handle import Runs
-from .loads import Loads
-from .protocol import (
+from tenure.actors.ledger.loads import Loads
+from tenure.actors.ledger.protocol import (
     UNPLACED,
     Advance,
     Advanced,
@@ -31,7 +28,10 @@ from .protocol import (
     LeftOut,
     WorkerLost,
 )
-from .slots import Slots
+from tenure.actors.ledger.slots import Slots
+from tenure.data.slots.handle import Runs
+from tenure.job.cursor import Bookmark, Cursor, LaneMark, Shape, filled_before
+from tenure.job.schedule import TRAINING
 
 Item = tuple[int, int, int, int]
 """Its slot; and its lane's digest, number and position after it."""

@@ -9,8 +9,16 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..schedule import TRAINING
-from .protocol import BadSample, Command, IllegalMove, Load, Loaded, Substituted, WorkerLost
+from tenure.actors.ledger.protocol import (
+    BadSample,
+    Command,
+    IllegalMove,
+    Load,
+    Loaded,
+    Substituted,
+    WorkerLost,
+)
+from tenure.job.schedule import TRAINING
 
 _LOADS_IN_HAND = 2  # A worker has its next load at hand when it finishes one.
 _LOAD_S = 0.03  # Long enough to make messages cheap, short enough to spread a batch over workers.

@@ -14,11 +14,10 @@ from collections import deque
 
 import attrs
 
-from ..schedule import TRAINING, Batches
-from .evaluation import EvaluationTable
-from .lanes import LaneRules, Lanes
-from .loads import Errand, Loads
-from .protocol import (
+from tenure.actors.ledger.evaluation import EvaluationTable
+from tenure.actors.ledger.lanes import LaneRules, Lanes
+from tenure.actors.ledger.loads import Errand, Loads
+from tenure.actors.ledger.protocol import (
     Advanced,
     Command,
     Committed,
@@ -37,7 +36,8 @@ from .protocol import (
     Withdrew,
     WorkerLost,
 )
-from .slots import Placement, Slots
+from tenure.actors.ledger.slots import Placement, Slots
+from tenure.job.schedule import TRAINING, Batches
 
 
 @attrs.frozen

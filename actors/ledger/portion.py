@@ -5,9 +5,8 @@ Inside, and in a `Load`, a training sample goes by its place. Everything else na
 
 import attrs
 
-from ..schedule import TRAINING, Portion
-from .machine import Ledger, Rules
-from .protocol import (
+from tenure.actors.ledger.machine import Ledger, Rules
+from tenure.actors.ledger.protocol import (
     BadSample,
     Command,
     Event,
@@ -20,6 +19,7 @@ from .protocol import (
     View,
     WorkerLost,
 )
+from tenure.job.schedule import TRAINING, Portion
 
 
 class PortionLedger(Ledger):

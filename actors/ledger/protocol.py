@@ -8,10 +8,10 @@ The classes that are sent at every step have no `__slots__`, which halves the ti
 
 import attrs
 
-from ..cursor import Bookmark, Shape
-from ..runtime.child import Blueprint
-from ..runtime.descriptors import Descriptor
-from ..slots.handle import Runs
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.data.slots.handle import Runs
+from tenure.job.cursor import Bookmark, Shape
 
 
 class IllegalMove(Exception):
@@ -301,7 +301,7 @@ class Inspect:
 
 
 LEDGER = Blueprint(
-    f"{__package__}.actor:LedgerOwner",
+    "tenure.actors.ledger.actor:LedgerOwner",
     (
         *(Hire, Rewind, Inspect, Staffed, Parked, WorkerLost, Loaded, Advanced),
         *(Committed, Covered, Read, Released, Withdrew),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from ..slots.handle import Runs
+from tenure.data.slots.handle import Runs
 
 
 class Slots:

@@ -3,8 +3,8 @@
 import itertools
 from collections import Counter
 
-from .machine import Ledger
-from .protocol import Lease, View
+from tenure.actors.ledger.machine import Ledger
+from tenure.actors.ledger.protocol import Lease, View
 
 _STATES = {b"l": "loading", b"r": "ready", b"L": "leased", b"R": "retained"}
 _MOST_SPANS = 192

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import attrs
 
-from .channel import Channel
-from .descriptors import Descriptor
-from .errors import Fault
-from .link import Accepts, Link, check_declaration
-from .ref import Ref
-from .vitals import Vitals
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.errors import Fault
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.link import Accepts, Link, check_declaration
+from tenure.actors.runtime.ref import Ref
 
 HANDLING = 1  # The clock that runs while `receive` does.
 

@@ -11,7 +11,7 @@ import socket
 import struct
 from collections import deque
 
-from .descriptors import Descriptor, parcel
+from tenure.actors.runtime.descriptors import Descriptor, parcel
 
 _HEADER = struct.Struct("<QH")  # The pickle's size in bytes, and how many descriptors go with it.
 _MOST_DESCRIPTORS = 253  # The kernel's limit for one message.

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 
 import attrs
 
-from .actor import Introduce, Quit
-from .birth import Begin, Birth, Born, Crashed, Started
-from .channel import Channel
-from .descriptors import Descriptor, pipe
-from .errors import Fault
-from .link import Accepts, check_message
-from .port import Handler, Port
-from .vitals import STACK_SIGNAL, Monitor, Reading
+from tenure.actors.runtime.actor import Introduce, Quit
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.descriptors import Descriptor, pipe
+from tenure.actors.runtime.errors import Fault
+from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Monitor, Reading
+from tenure.actors.runtime.link import Accepts, check_message
+from tenure.actors.runtime.port import Handler, Port
+from tenure.actors.runtime.startup import Begin, Birth, Born, Crashed, Started
 
 Sink = Callable[[bytes], None]
 """Takes an actor's output as it comes, and then one empty piece."""

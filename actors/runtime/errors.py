@@ -6,9 +6,8 @@ import traceback
 import attrs
 
 _HERE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_OURS = tuple(
-    os.path.join(_HERE, part) for part in ("actors/", "supervisor/", "cli/", "scripts/", "alone/")
-)
+_MACHINERY = ("actors", "supervisor", "cli", "scripts", "job", "data", "state", "loop", "extras")
+_OURS = tuple(os.path.join(_HERE, folder, "") for folder in _MACHINERY)
 
 
 def is_ours(filename: str) -> bool:

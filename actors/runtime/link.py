@@ -12,8 +12,14 @@ from typing import Any
 
 import attrs
 
-from .channel import Channel
-from .errors import ActorDied, AskTimeout, Fault, RemoteError, UndeclaredMessage
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.errors import (
+    ActorDied,
+    AskTimeout,
+    Fault,
+    RemoteError,
+    UndeclaredMessage,
+)
 
 Accepts = tuple[type, ...]
 

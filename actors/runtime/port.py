@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .channel import Channel
-from .errors import ActorDied, AskTimeout, Fault, RemoteError
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.errors import ActorDied, AskTimeout, Fault, RemoteError
 
 Handler = Callable[[Any], object]
 

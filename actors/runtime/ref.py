@@ -5,10 +5,10 @@ from typing import Any
 
 import attrs
 
-from .channel import Channel
-from .descriptors import Descriptor
-from .errors import ActorDied, AskTimeout
-from .link import Accepts, Link
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.errors import ActorDied, AskTimeout
+from tenure.actors.runtime.link import Accepts, Link
 
 
 @attrs.frozen

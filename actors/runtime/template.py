@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import attrs
 
-from .actor import Actor
-from .birth import Birth, fork
-from .descriptors import open_descriptors
-from .link import Accepts
+from tenure.actors.runtime.actor import Actor
+from tenure.actors.runtime.descriptors import open_descriptors
+from tenure.actors.runtime.link import Accepts
+from tenure.actors.runtime.startup import Birth, fork
 
 
 @attrs.frozen

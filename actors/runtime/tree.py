@@ -12,17 +12,26 @@ from typing import Any, Self, get_args
 
 import attrs
 
-from .actor import Actor, Introduce
-from .birth import GROUP_SIGNALS
-from .channel import Channel
-from .child import Blueprint, Child
-from .descriptors import Descriptor, open_descriptors, pipe
-from .errors import ActorDied
-from .link import Link
-from .nursery import Nursery
-from .port import Port
-from .ref import Address, Inquire, Locate, Ref
-from .restart import Command, Exited, GiveUp, RestartPolicy, Start, Stop, Strategy, Wait
+from tenure.actors.runtime.actor import Actor, Introduce
+from tenure.actors.runtime.channel import Channel
+from tenure.actors.runtime.child import Blueprint, Child
+from tenure.actors.runtime.descriptors import Descriptor, open_descriptors, pipe
+from tenure.actors.runtime.errors import ActorDied
+from tenure.actors.runtime.link import Link
+from tenure.actors.runtime.port import Port
+from tenure.actors.runtime.ref import Address, Inquire, Locate, Ref
+from tenure.actors.runtime.restart import (
+    Command,
+    Exited,
+    GiveUp,
+    RestartPolicy,
+    Start,
+    Stop,
+    Strategy,
+    Wait,
+)
+from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.runtime.startup import GROUP_SIGNALS
 
 
 @attrs.frozen

@@ -13,24 +13,24 @@ from typing import Any
 
 import torch
 
-from ..conventions import Conventions
-from ..data.digest import digest
-from ..data.entropy import watching
-from ..data.generators import get_state, global_generators
-from ..data.seeds import derive, mixed_with, seed_generators
-from ..errors import Refusal, refusal_of
-from ..job import Job
-from ..origin import INSTALLED
-from ..runtime.birth import import_for_good
-from ..runtime.child import Blueprint
-from ..runtime.descriptors import open_descriptors
-from ..runtime.template import Template
-from ..summary import JobSummary
-from .code import Code, importer
-from .files import Reads, open_files
-from .forkability import examine
-from .protocol import TEMPLATE, Describe, Description, Fitness, Preload
-from .script import Libraries
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.descriptors import open_descriptors
+from tenure.actors.runtime.startup import import_for_good
+from tenure.actors.runtime.template import Template
+from tenure.actors.template.code import Code, importer
+from tenure.actors.template.files import Reads, open_files
+from tenure.actors.template.forkability import examine
+from tenure.actors.template.protocol import TEMPLATE, Describe, Description, Fitness, Preload
+from tenure.actors.template.script import Libraries
+from tenure.data.digest import digest
+from tenure.data.entropy import watching
+from tenure.data.generators import get_state, global_generators
+from tenure.data.seeds import derive, mixed_with, seed_generators
+from tenure.job.conventions import Conventions
+from tenure.job.declaration import Job
+from tenure.job.errors import Refusal, refusal_of
+from tenure.job.origin import INSTALLED
+from tenure.job.summary import JobSummary
 
 # What torch would otherwise import on a consumer's way to its first step, at each restart.
 _WARM = (

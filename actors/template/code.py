@@ -15,11 +15,11 @@ from types import CodeType, ModuleType
 
 import attrs
 
-from ..conventions import Conventions
-from ..errors import JobError
-from ..job import Job
-from ..origin import INSTALLED
-from .script import Script
+from tenure.actors.template.script import Script
+from tenure.job.conventions import Conventions
+from tenure.job.declaration import Job
+from tenure.job.errors import JobError
+from tenure.job.origin import INSTALLED
 
 
 @attrs.frozen

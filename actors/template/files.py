@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from ..origin import is_users
+from tenure.job.origin import is_users
 
 _MOST_FILES = 256
 _MOST_BYTES = 1 << 20  # A larger file goes by its size and time.

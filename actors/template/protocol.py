@@ -2,12 +2,12 @@
 
 import attrs
 
-from ..conventions import Conventions
-from ..runtime.child import Blueprint
-from ..runtime.template import Fork
-from ..summary import JobSummary
-from .code import Source
-from .script import Libraries, Script
+from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.template import Fork
+from tenure.actors.template.code import Source
+from tenure.actors.template.script import Libraries, Script
+from tenure.job.conventions import Conventions
+from tenure.job.summary import JobSummary
 
 
 @attrs.frozen
@@ -65,7 +65,7 @@ class Warned:
     text: str
 
 
-BASE = Blueprint(f"{__package__}.actor:TorchTemplate", (Fork,))
-TEMPLATE = Blueprint(f"{__package__}.actor:JobTemplate", (Fork, Describe, Preload))
+BASE = Blueprint("tenure.actors.template.actor:TorchTemplate", (Fork,))
+TEMPLATE = Blueprint("tenure.actors.template.actor:JobTemplate", (Fork, Describe, Preload))
 LIBRARIES = Blueprint("tenure.scripts.templates:LibraryTemplate", (Fork, Preload))
 PROBE = Blueprint("tenure.scripts.templates:Probe", (Fork, Describe))

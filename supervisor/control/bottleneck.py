@@ -2,7 +2,7 @@
 
 import attrs
 
-from ...actors.job import Policy
+from tenure.job.declaration import Policy
 
 _OTHERS = (
     ("evaluation", 0.5, "evaluating {} of the time"),

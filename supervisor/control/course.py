@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..node.local import LocalNode
+from tenure.supervisor.node.local import LocalNode
 
 
 class Course(Protocol):

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ...actors.consumer.protocol import StartProfile
-from ...actors.errors import JobError
-from ...actors.runtime.child import Ending, Exit
-from ..node.context import Seat
-from ..node.waits import stacks_of
-from ..plan import MOST_WORKERS, count
-from ..policy.requests import OPERATIONS, BadRequest
-from .course import Course
-from .status import ROLES, Status
+from tenure.actors.consumer.protocol import StartProfile
+from tenure.actors.runtime.child import Ending, Exit
+from tenure.job.errors import JobError
+from tenure.supervisor.control.course import Course
+from tenure.supervisor.control.status import ROLES, Status
+from tenure.supervisor.node.context import Seat
+from tenure.supervisor.node.waits import stacks_of
+from tenure.supervisor.plan import MOST_WORKERS, count
+from tenure.supervisor.policy.requests import OPERATIONS, BadRequest
 
 Result = dict[str, Any]
 

@@ -13,10 +13,10 @@ import struct
 from collections.abc import AsyncIterator
 from typing import Any
 
-from ...actors.errors import JobError
-from ..node.local import LocalNode
-from ..policy.requests import BadRequest
-from .requests import Requests
+from tenure.job.errors import JobError
+from tenure.supervisor.control.requests import Requests
+from tenure.supervisor.node.local import LocalNode
+from tenure.supervisor.policy.requests import BadRequest
 
 _REQUEST_BYTES = 1 << 16
 _PATIENCE_S = 10.0

@@ -10,19 +10,19 @@ from typing import Any
 import attrs
 import psutil
 
-from ...actors.cursor import LaneMark
-from ...actors.ledger.protocol import View
-from ...actors.phases import Phase
-from ...actors.runtime.child import Child
-from ..node.context import Seat
-from ..node.crew import Crew
-from ..node.gpus import Gpus
-from ..policy.commands import State
-from ..policy.view import RunView
-from ..records.last_status import blank_status
-from ..records.masking import masked
-from .bottleneck import Signs, bottleneck
-from .course import Course
+from tenure.actors.ledger.protocol import View
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.child import Child
+from tenure.job.cursor import LaneMark
+from tenure.supervisor.control.bottleneck import Signs, bottleneck
+from tenure.supervisor.control.course import Course
+from tenure.supervisor.node.context import Seat
+from tenure.supervisor.node.gpus import Gpus
+from tenure.supervisor.node.rank_group import Crew
+from tenure.supervisor.policy.commands import State
+from tenure.supervisor.policy.view import RunView
+from tenure.supervisor.records.last_status import blank_status
+from tenure.supervisor.records.masking import masked
 
 ROLES = ("ledger", "loader", "collator", "coordinator", "consumer")
 _USAGE_S = 2.0

@@ -12,21 +12,30 @@ from typing import Any
 
 import attrs
 
-from ...actors.errors import JobError
-from ...actors.schedule import Position
-from ..node.checkpoints import UNREADABLE_CURE
-from ..node.local import LocalNode
-from ..node.profile import code_of, difference, edited, portable, profile
-from ..node.protocol import Align, Begin, Holding, Inventory, Profile, Recall, Recalled, Stage
-from ..policy.commands import Say, State
-from ..policy.events import Wish
-from ..policy.failure import HostLost
-from ..policy.resumption import OtherConventions, Resumption, check_source, judge
-from ..policy.view import awaiting, name_hosts
-from .membership import Membership
-from .protocol import Deliver, End
-from .remote import RemoteNode
-from .replication import Replication
+from tenure.job.errors import JobError
+from tenure.job.schedule import Position
+from tenure.supervisor.hosts.membership import Membership
+from tenure.supervisor.hosts.protocol import Deliver, End
+from tenure.supervisor.hosts.remote import RemoteNode
+from tenure.supervisor.hosts.replication import Replication
+from tenure.supervisor.node.checkpoints import UNREADABLE_CURE
+from tenure.supervisor.node.local import LocalNode
+from tenure.supervisor.node.profile import code_of, difference, edited, portable, profile
+from tenure.supervisor.node.protocol import (
+    Align,
+    Begin,
+    Holding,
+    Inventory,
+    Profile,
+    Recall,
+    Recalled,
+    Stage,
+)
+from tenure.supervisor.policy.commands import Say, State
+from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.policy.failure import HostLost
+from tenure.supervisor.policy.resumption import OtherConventions, Resumption, check_source, judge
+from tenure.supervisor.policy.view import awaiting, name_hosts
 
 
 class Absent(Exception):

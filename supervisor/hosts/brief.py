@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from ..node.local import LocalNode
-from .protocol import Brief
+from tenure.supervisor.hosts.protocol import Brief
+from tenure.supervisor.node.local import LocalNode
 
 
 def brief(node: LocalNode) -> Brief:

@@ -6,17 +6,17 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ...actors.errors import JobError, Refused
-from ...actors.hosts.protocol import Meeting
-from ...actors.runtime.descriptors import Descriptor
-from ..cluster import Cluster, interface_towards
-from ..node.context import Context
-from ..node.profile import version
-from ..policy.commands import State
-from ..policy.failure import HostLost
-from .membership import BEAT_S
-from .protocol import Brief, End, Farewell, Hello, Stranger
-from .rpc import LEADER, Reporter, Rpc
+from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.job.errors import JobError, Refused
+from tenure.supervisor.cluster import Cluster, interface_towards
+from tenure.supervisor.hosts.membership import BEAT_S
+from tenure.supervisor.hosts.protocol import Brief, End, Farewell, Hello, Stranger
+from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.profile import version
+from tenure.supervisor.policy.commands import State
+from tenure.supervisor.policy.failure import HostLost
 
 
 class Contact:

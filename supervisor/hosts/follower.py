@@ -7,26 +7,44 @@ from typing import Any
 
 import attrs
 
-from ...actors.errors import JobError, Kind
-from ..clock import AwakeClock
-from ..launch import Launch
-from ..limits import LIMITS
-from ..node.context import Context
-from ..node.local import LocalNode
-from ..node.profile import portable
-from ..node.protocol import Convene, Holding, Inventory
-from ..policy.commands import Conclude, Dissolve, Look, Outbox, Print, Save, Say, State
-from ..policy.events import Faulted, Progressed, SaveFailed, Starved, TermEvent
-from ..policy.failure import Failure, HostLost
-from ..policy.requests import BadRequest
-from ..policy.saving import Saving, saved_result
-from ..policy.view import RunView
-from ..records.folder import RunFolder
-from .brief import brief, list_hosts
-from .contact import Contact
-from .protocol import Bulletin, Deliver, End, Left, Outcome, Ping, Relayed, Swap
-from .replication import Dock
-from .rpc import LEADER, Reporter
+from tenure.job.errors import JobError, Kind
+from tenure.supervisor.clock import AwakeClock
+from tenure.supervisor.hosts.brief import brief, list_hosts
+from tenure.supervisor.hosts.contact import Contact
+from tenure.supervisor.hosts.protocol import (
+    Bulletin,
+    Deliver,
+    End,
+    Left,
+    Outcome,
+    Ping,
+    Relayed,
+    Swap,
+)
+from tenure.supervisor.hosts.replication import Dock
+from tenure.supervisor.hosts.rpc import LEADER, Reporter
+from tenure.supervisor.launch import Launch
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.local import LocalNode
+from tenure.supervisor.node.profile import portable
+from tenure.supervisor.node.protocol import Convene, Holding, Inventory
+from tenure.supervisor.policy.commands import (
+    Conclude,
+    Dissolve,
+    Look,
+    Outbox,
+    Print,
+    Save,
+    Say,
+    State,
+)
+from tenure.supervisor.policy.events import Faulted, Progressed, SaveFailed, Starved, TermEvent
+from tenure.supervisor.policy.failure import Failure, HostLost
+from tenure.supervisor.policy.requests import BadRequest
+from tenure.supervisor.policy.saving import Saving, saved_result
+from tenure.supervisor.policy.view import RunView
+from tenure.supervisor.records.folder import RunFolder
 
 _TICK_S = 0.2
 

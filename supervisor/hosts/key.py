@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...actors.errors import JobError
+from tenure.job.errors import JobError
 
 VARIABLE = "TENURE_SECRET"
 

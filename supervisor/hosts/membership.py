@@ -7,17 +7,17 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ...actors.errors import JobError
-from ...actors.hosts.protocol import Meeting
-from ...actors.runtime.descriptors import Descriptor
-from ..cluster import Cluster, interface_towards
-from ..node.context import Context
-from ..node.profile import version
-from ..policy.commands import State
-from ..policy.failure import HostLost
-from .protocol import Brief, End, Farewell, Hello, Ping, Stranger, Welcome
-from .remote import RemoteNode
-from .rpc import LEADER, Reporter, Rpc
+from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.job.errors import JobError
+from tenure.supervisor.cluster import Cluster, interface_towards
+from tenure.supervisor.hosts.protocol import Brief, End, Farewell, Hello, Ping, Stranger, Welcome
+from tenure.supervisor.hosts.remote import RemoteNode
+from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.profile import version
+from tenure.supervisor.policy.commands import State
+from tenure.supervisor.policy.failure import HostLost
 
 BEAT_S = 1.0
 _CONTESTED_S = 3.0  # A host has this long to answer when another claims its node rank.

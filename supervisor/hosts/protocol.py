@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from ...actors.archivist.protocol import Torn
-from ...actors.errors import Refusal
-from ...actors.hosts.codec import Codec
-from ...actors.schedule import Position
-from ..node.protocol import (
+from tenure.actors.checkpoint_io.protocol import Torn
+from tenure.actors.hosts.codec import Codec
+from tenure.job.errors import Refusal
+from tenure.job.schedule import Position
+from tenure.supervisor.node.protocol import (
     Adopt,
     Align,
     Begin,
@@ -34,8 +34,8 @@ from ..node.protocol import (
     Warm,
     Watch,
 )
-from ..policy.commands import Conclude, Dissolve, GoOn, Keep, Look, Save, Say, State
-from ..policy.events import (
+from tenure.supervisor.policy.commands import Conclude, Dissolve, GoOn, Keep, Look, Save, Say, State
+from tenure.supervisor.policy.events import (
     Faulted,
     Lingered,
     Overdue,
@@ -48,7 +48,7 @@ from ..policy.events import (
     Sighted,
     Starved,
 )
-from ..policy.view import RunView
+from tenure.supervisor.policy.view import RunView
 
 
 @attrs.frozen

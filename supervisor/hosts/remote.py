@@ -3,10 +3,10 @@
 import asyncio
 from typing import Any
 
-from ...actors.errors import Refusal, Refused
-from ..policy.failure import HostLost
-from .protocol import Brief, Hello
-from .rpc import Rpc
+from tenure.job.errors import Refusal, Refused
+from tenure.supervisor.hosts.protocol import Brief, Hello
+from tenure.supervisor.hosts.rpc import Rpc
+from tenure.supervisor.policy.failure import HostLost
 
 
 class RemoteNode:

@@ -11,19 +11,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...actors.errors import JobError, Refusal, Refused
-from ...actors.hosts.protocol import COURIER, Carry, Meeting, Trade
-from ...actors.runtime.child import Child
-from ...actors.runtime.errors import ActorError
-from ..cluster import Cluster
-from ..node.context import Context
-from ..node.protocol import Adopt
-from ..node.retrying import Interrupted, retrying
-from ..node.snapshots import Snapshot, Snapshots
-from ..policy import partners
-from .membership import Membership
-from .protocol import Deliver, Swap
-from .remote import RemoteNode
+from tenure.actors.hosts.protocol import COURIER, Carry, Meeting, Trade
+from tenure.actors.runtime.child import Child
+from tenure.actors.runtime.errors import ActorError
+from tenure.job.errors import JobError, Refusal, Refused
+from tenure.supervisor.cluster import Cluster
+from tenure.supervisor.hosts.membership import Membership
+from tenure.supervisor.hosts.protocol import Deliver, Swap
+from tenure.supervisor.hosts.remote import RemoteNode
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.protocol import Adopt
+from tenure.supervisor.node.retrying import Interrupted, retrying
+from tenure.supervisor.node.snapshots import Snapshot, Snapshots
+from tenure.supervisor.policy import partners
 
 _PATIENCE_S = 60
 _SLOWEST_RATE = 5 << 20  # Bytes a second.

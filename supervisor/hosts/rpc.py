@@ -9,15 +9,15 @@ from typing import Any
 
 import attrs
 
-from ...actors.errors import JobError, Refusal, Refused, refusal_from
-from ...actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Meeting, Rebuffed, Send
-from ...actors.runtime.child import Child
-from ...actors.runtime.descriptors import Descriptor, pipe
-from ...actors.runtime.errors import ActorError
-from ..cluster import Cluster
-from ..node.context import Context
-from .key import certificate_for, shared_key
-from .protocol import CODEC, Done, Progress
+from tenure.actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Meeting, Rebuffed, Send
+from tenure.actors.runtime.child import Child
+from tenure.actors.runtime.descriptors import Descriptor, pipe
+from tenure.actors.runtime.errors import ActorError
+from tenure.job.errors import JobError, Refusal, Refused, refusal_from
+from tenure.supervisor.cluster import Cluster
+from tenure.supervisor.hosts.key import certificate_for, shared_key
+from tenure.supervisor.hosts.protocol import CODEC, Done, Progress
+from tenure.supervisor.node.context import Context
 
 LEADER = "leader"
 """Host 0's inbox. A follower has a new one each time that it says `Hello`."""

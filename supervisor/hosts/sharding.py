@@ -5,14 +5,14 @@ from collections import Counter
 
 import attrs
 
-from ...actors.archivist.protocol import Torn
-from ...actors.errors import JobError
-from ..node.local import LocalNode
-from ..node.protocol import Adopt, LoadParts, Node, StoreParts
-from ..policy.events import FellBack, PartsTaken
-from ..policy.partners import owner
-from .membership import Membership
-from .replication import PartsLost, Replication
+from tenure.actors.checkpoint_io.protocol import Torn
+from tenure.job.errors import JobError
+from tenure.supervisor.hosts.membership import Membership
+from tenure.supervisor.hosts.replication import PartsLost, Replication
+from tenure.supervisor.node.local import LocalNode
+from tenure.supervisor.node.protocol import Adopt, LoadParts, Node, StoreParts
+from tenure.supervisor.policy.events import FellBack, PartsTaken
+from tenure.supervisor.policy.partners import owner
 
 
 class Sharding:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...actors.cursor import Bookmark, Cursor
+from tenure.job.cursor import Bookmark, Cursor
 
 _PROOF = 16
 """A state is used only if at least this many recorded items follow it, and so can vouch for it."""

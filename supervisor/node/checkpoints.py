@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from ...actors.archivist.protocol import (
+from tenure.actors.checkpoint_io.protocol import (
     Commit,
     Open,
     OpenParts,
@@ -23,26 +23,26 @@ from ...actors.archivist.protocol import (
     WriteParts,
     Written,
 )
-from ...actors.conventions import Conventions
-from ...actors.coordinator.protocol import Agreed
-from ...actors.errors import JobError, Refusal, Refused
-from ...actors.job import Policy
-from ...actors.skips import Skips
-from ...actors.state.drafts import draft_of
-from ...actors.state.sources import Source, is_sharded
-from ..launch import Launch, origin_launch
-from ..plan import Plan
-from ..policy.commands import Save
-from ..policy.events import Saved, SaveFailed
-from ..policy.resumption import Resumption, check_conventions, check_source, judge
-from ..policy.retention import Retention
-from ..records.folder import RunFolder, step_of
-from ..records.history import History
-from ..records.journal import Journal
-from ..records.retention import is_held, read_retention, write_retention
-from .bookmarks import Bookmarks
-from .protocol import LoadParts, StoreParts
-from .snapshots import Snapshot, Snapshots
+from tenure.actors.coordinator.protocol import Agreed
+from tenure.job.conventions import Conventions
+from tenure.job.declaration import Policy
+from tenure.job.errors import JobError, Refusal, Refused
+from tenure.job.skips import Skips
+from tenure.state.drafts import draft_of
+from tenure.state.sources import Source, is_sharded
+from tenure.supervisor.launch import Launch, origin_launch
+from tenure.supervisor.node.bookmarks import Bookmarks
+from tenure.supervisor.node.protocol import LoadParts, StoreParts
+from tenure.supervisor.node.snapshots import Snapshot, Snapshots
+from tenure.supervisor.plan import Plan
+from tenure.supervisor.policy.commands import Save
+from tenure.supervisor.policy.events import Saved, SaveFailed
+from tenure.supervisor.policy.resumption import Resumption, check_conventions, check_source, judge
+from tenure.supervisor.policy.retention import Retention
+from tenure.supervisor.records.folder import RunFolder, step_of
+from tenure.supervisor.records.history import History
+from tenure.supervisor.records.journal import Journal
+from tenure.supervisor.records.retention import is_held, read_retention, write_retention
 
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 

@@ -5,11 +5,11 @@ import uuid
 
 import attrs
 
-from ...actors.errors import JobError
-from .context import Context
-from .past import revive
-from .protocol import Stage
-from .staging import Candidate, Deployment, prepare
+from tenure.job.errors import JobError
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.past import revive
+from tenure.supervisor.node.protocol import Stage
+from tenure.supervisor.node.staging import Candidate, Deployment, prepare
 
 
 class Codebook:

@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import attrs
 
-from ...actors.collator.protocol import COLLATOR, CollatorStarted, Serve
-from ...actors.errors import JobError
-from ...actors.phases import Clock
-from ...actors.runtime.child import Child, Ending, Exit
-from ...actors.runtime.descriptors import pipe, shared_memory
-from ...actors.runtime.restart import backoff_s
-from ...actors.slots.handle import RingHandle
-from ..policy.timeouts import Timeouts
-from .context import Context, Seat
-from .generations import Generation
+from tenure.actors.collator.protocol import COLLATOR, CollatorStarted, Serve
+from tenure.actors.phases import Clock
+from tenure.actors.runtime.child import Child, Ending, Exit
+from tenure.actors.runtime.descriptors import pipe, shared_memory
+from tenure.actors.runtime.restart import backoff_s
+from tenure.data.slots.handle import RingHandle
+from tenure.job.errors import JobError
+from tenure.supervisor.node.context import Context, Seat
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.policy.timeouts import Timeouts
 
 _MOST_FOR_A_RANK = 8
 _START_ATTEMPTS = 4

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import attrs
 
-from ...actors.runtime.child import Blueprint, Child, Exit
-from ...actors.runtime.nursery import Nursery
-from ...actors.runtime.port import Handler
-from ..records.feeding import Feeding
-from ..records.folder import RunFolder
-from ..records.journal import Journal
-from .generations import Templates
-from .waits import Waits
+from tenure.actors.runtime.child import Blueprint, Child, Exit
+from tenure.actors.runtime.port import Handler
+from tenure.actors.runtime.spawner import Nursery
+from tenure.supervisor.node.generations import Templates
+from tenure.supervisor.node.waits import Waits
+from tenure.supervisor.records.feeding import Feeding
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.journal import Journal
 
 
 @attrs.define

@@ -8,15 +8,15 @@ from collections import deque
 
 import attrs
 
-from ...actors.consumer.protocol import Failed
-from ...actors.errors import Kind
-from ..policy.commands import Conclude
-from ..policy.failure import Failure
-from ..records.folder import RunFolder
-from ..records.journal import Journal, append
-from ..reports import GpuCost, Incarnation, Report, read_report
-from .crew import Crew
-from .member import Member
+from tenure.actors.consumer.protocol import Failed
+from tenure.job.errors import Kind
+from tenure.supervisor.node.member import Member
+from tenure.supervisor.node.rank_group import Crew
+from tenure.supervisor.policy.commands import Conclude
+from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.journal import Journal, append
+from tenure.supervisor.reports import GpuCost, Incarnation, Report, read_report
 
 _RECENT = 256
 _NO_FAULT = (Kind.REQUESTED, Kind.CLEAN_EXIT)

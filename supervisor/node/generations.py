@@ -9,19 +9,16 @@ from typing import Any
 
 import attrs
 
-from ...actors.archivist.protocol import ARCHIVIST
-from ...actors.collator.protocol import COLLATOR
-from ...actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
-from ...actors.conventions import Conventions
-from ...actors.errors import Refusal, Refused
-from ...actors.loader.protocol import WORKER
-from ...actors.runtime.child import Blueprint, Child, Ending, Sink
-from ...actors.runtime.descriptors import Descriptor
-from ...actors.runtime.errors import ActorDied
-from ...actors.runtime.nursery import Nursery
-from ...actors.runtime.port import Handler
-from ...actors.template.code import Code
-from ...actors.template.protocol import (
+from tenure.actors.checkpoint_io.protocol import ARCHIVIST
+from tenure.actors.collator.protocol import COLLATOR
+from tenure.actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
+from tenure.actors.runtime.child import Blueprint, Child, Ending, Sink
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.errors import ActorDied
+from tenure.actors.runtime.port import Handler
+from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.template.code import Code
+from tenure.actors.template.protocol import (
     BASE,
     LIBRARIES,
     PROBE,
@@ -33,11 +30,14 @@ from ...actors.template.protocol import (
     Imported,
     Preload,
 )
-from ...actors.template.script import Libraries
-from ..records.journal import Journal
-from . import sweeper
-from .retrying import Interrupted, retrying
-from .waits import Waits
+from tenure.actors.template.script import Libraries
+from tenure.actors.worker.protocol import WORKER
+from tenure.job.conventions import Conventions
+from tenure.job.errors import Refusal, Refused
+from tenure.supervisor.node import sweeper
+from tenure.supervisor.node.retrying import Interrupted, retrying
+from tenure.supervisor.node.waits import Waits
+from tenure.supervisor.records.journal import Journal
 
 _DYING_S = 2.0
 _WORTH_PRELOADING = 20  # Modules.

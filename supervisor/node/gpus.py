@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from ...actors.consumer.protocol import GpuMemory
+from tenure.actors.consumer.protocol import GpuMemory
 
 
 def visible(uuids: Sequence[str], mask: str | None) -> list[int]:

@@ -15,54 +15,27 @@ from typing import Any
 
 import attrs
 
-from ...actors.archivist.protocol import Task
-from ...actors.conventions import IMPORTING_AGAIN, Conventions
-from ...actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
-from ...actors.errors import JobError, Kind
-from ...actors.runtime.child import Child
-from ...actors.runtime.descriptors import shared_memory
-from ...actors.schedule import Position
-from ...actors.template.code import Code
-from ..continuation import Continuation, record_for
-from ..launch import Launch, as_script, identity_of, start_afresh
-from ..limits import LIMITS
-from ..plan import Plan, check_outline, make_plan
-from ..policy.commands import (
-    AskHalt,
-    AskSnapshot,
-    Conclude,
-    Dissolve,
-    GoOn,
-    Keep,
-    Log,
-    Look,
-    Print,
-    Save,
-    Say,
-)
-from ..policy.events import (
-    PartsTaken,
-    Progressed,
-    RankEntered,
-    Saved,
-    SaveFailed,
-    SnapshotTaken,
-    TermEvent,
-)
-from ..records.chronicle import Chronicle
-from ..records.folder import write_json
-from ..records.provenance import Provenance
-from ..records.retention import read_retention
-from .archive import archive
-from .checkpoints import Checkpoints
-from .codebook import Codebook
-from .context import Context
-from .costs import Costs
-from .crew import Crew, Provisions
-from .generations import Generation
-from .past import Recorder
-from .profile import localised, profile, with_checkpoints
-from .protocol import (
+from tenure.actors.checkpoint_io.protocol import Task
+from tenure.actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
+from tenure.actors.runtime.child import Child
+from tenure.actors.runtime.descriptors import shared_memory
+from tenure.actors.template.code import Code
+from tenure.job.conventions import IMPORTING_AGAIN, Conventions
+from tenure.job.errors import JobError, Kind
+from tenure.job.schedule import Position
+from tenure.supervisor.continuation import Continuation, record_for
+from tenure.supervisor.launch import Launch, as_script, identity_of, start_afresh
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.node.checkpoint_io import archive
+from tenure.supervisor.node.checkpoints import Checkpoints
+from tenure.supervisor.node.codebook import Codebook
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.costs import Costs
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.memory_budget import Room
+from tenure.supervisor.node.past import Recorder
+from tenure.supervisor.node.profile import localised, profile, with_checkpoints
+from tenure.supervisor.node.protocol import (
     Adopt,
     Align,
     Begin,
@@ -83,12 +56,39 @@ from .protocol import (
     Warm,
     Watch,
 )
-from .reserve import Reserve
-from .retrying import unless_abandoned
-from .room import Room
-from .snapshots import Snapshot, Snapshots
-from .staging import Candidate, Deployment
-from .supplies import Supplies
+from tenure.supervisor.node.rank_group import Crew, Provisions
+from tenure.supervisor.node.retrying import unless_abandoned
+from tenure.supervisor.node.snapshots import Snapshot, Snapshots
+from tenure.supervisor.node.staging import Candidate, Deployment
+from tenure.supervisor.node.standby_pool import Reserve
+from tenure.supervisor.node.supplies import Supplies
+from tenure.supervisor.plan import Plan, check_outline, make_plan
+from tenure.supervisor.policy.commands import (
+    AskHalt,
+    AskSnapshot,
+    Conclude,
+    Dissolve,
+    GoOn,
+    Keep,
+    Log,
+    Look,
+    Print,
+    Save,
+    Say,
+)
+from tenure.supervisor.policy.events import (
+    PartsTaken,
+    Progressed,
+    RankEntered,
+    Saved,
+    SaveFailed,
+    SnapshotTaken,
+    TermEvent,
+)
+from tenure.supervisor.records.chronicle import Chronicle
+from tenure.supervisor.records.folder import write_json
+from tenure.supervisor.records.provenance import Provenance
+from tenure.supervisor.records.retention import read_retention
 
 _SEGMENTS_S = 2.0
 _LEAST_SLOW_S, _SLOW_STEPS = 10.0, 5

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import attrs
 
-from ...actors.consumer.protocol import Failed, Halted, Metered, Returned
-from ...actors.errors import Kind
-from ...actors.runtime.child import Child
-from ..limits import LIMITS
-from ..policy.failure import Sighting
-from . import dying
-from .context import Seat
+from tenure.actors.consumer.protocol import Failed, Halted, Metered, Returned
+from tenure.actors.runtime.child import Child
+from tenure.job.errors import Kind
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.node import dying
+from tenure.supervisor.node.context import Seat
+from tenure.supervisor.policy.failure import Sighting
 
 _POLL_S, _LARGE_BYTES = 0.02, 512 << 20
 _HALT_GRACE_S = 5.0

@@ -2,15 +2,15 @@
 
 import attrs
 
-from ...actors.errors import JobError
-from ...actors.template.script import Libraries
-from ..plan import make_plan, override, sample_difference
-from ..records.folder import RunFolder
-from ..records.history import Stretch
-from ..records.provenance import Provenance, Record, record_of
-from .context import Context
-from .generations import Generation
-from .staging import Candidate, Deployment, lengths_of
+from tenure.actors.template.script import Libraries
+from tenure.job.errors import JobError
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.staging import Candidate, Deployment, lengths_of
+from tenure.supervisor.plan import make_plan, override, sample_difference
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.history import Stretch
+from tenure.supervisor.records.provenance import Provenance, Record, record_of
 
 
 class Recorder:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import attrs
 
-from ..launch import Launch
-from ..policy.events import Wish
-from ..records.folder import RunFolder
-from ..records.masking import masked
-from ..records.settings import migrated
-from .generations import Generation
-from .protocol import Digests, Profile
-from .staging import Deployment
+from tenure.supervisor.launch import Launch
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.protocol import Digests, Profile
+from tenure.supervisor.node.staging import Deployment
+from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.masking import masked
+from tenure.supervisor.records.settings import migrated
 
 
 def version() -> str:

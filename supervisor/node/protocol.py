@@ -9,15 +9,15 @@ from typing import Any, Protocol
 
 import attrs
 
-from ...actors.cursor import Bookmark
-from ...actors.errors import Kind
-from ...actors.hosts.protocol import Meeting
-from ...actors.runtime.descriptors import Descriptor, shared_memory
-from ...actors.schedule import Position
-from ...actors.skips import Skips
-from ...actors.state.sources import Source
-from ..policy.events import Wish
-from ..records.history import Stretch
+from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.runtime.descriptors import Descriptor, shared_memory
+from tenure.job.cursor import Bookmark
+from tenure.job.errors import Kind
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips
+from tenure.state.sources import Source
+from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.records.history import Stretch
 
 Digests = dict[str, tuple[str, str]]
 """Each source file's name and digest, by module. The job file's key is empty."""

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ...actors.errors import JobError, Refused
+from tenure.job.errors import JobError, Refused
 
 _ATTEMPTS = 4
 

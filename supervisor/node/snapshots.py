@@ -17,9 +17,9 @@ from typing import Any
 
 import attrs
 
-from ...actors.consumer.protocol import Spare
-from ...actors.runtime.descriptors import Descriptor, shared_memory
-from ...actors.schedule import Position
+from tenure.actors.consumer.protocol import Spare
+from tenure.actors.runtime.descriptors import Descriptor, shared_memory
+from tenure.job.schedule import Position
 
 _MOST_PINNED = 3  # Beyond this the consumer waits, so a slow disk cannot take all the memory.
 

@@ -5,23 +5,23 @@ from pathlib import Path
 
 import attrs
 
-from ...actors.data.lengths import Lengths
-from ...actors.errors import JobError, Refusal, Refused
-from ...actors.job import Policy, whole
-from ...actors.loader.protocol import WORKER
-from ...actors.loop.protocol import RowKey
-from ...actors.schedule import TRAINING
-from ...actors.summary import JobSummary
-from ...actors.template.code import Code
-from ...actors.template.script import Libraries
-from ..launch import NO_MICROBATCH, parse_job, parse_policy
-from ..plan import Plan, check_slots, make_plan, override, sample_difference
-from ..policy.events import Wish
-from ..records.masking import masked, unmasked
-from .context import Context
-from .generations import Generation
-from .protocol import Stage
-from .supply import survey
+from tenure.actors.template.code import Code
+from tenure.actors.template.script import Libraries
+from tenure.actors.worker.protocol import WORKER
+from tenure.data.lengths import Lengths
+from tenure.job.declaration import Policy, whole
+from tenure.job.errors import JobError, Refusal, Refused
+from tenure.job.schedule import TRAINING
+from tenure.job.summary import JobSummary
+from tenure.loop.protocol import RowKey
+from tenure.supervisor.launch import NO_MICROBATCH, parse_job, parse_policy
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.protocol import Stage
+from tenure.supervisor.node.supply import survey
+from tenure.supervisor.plan import Plan, check_slots, make_plan, override, sample_difference
+from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.records.masking import masked, unmasked
 
 
 @attrs.frozen

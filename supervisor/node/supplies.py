@@ -1,19 +1,19 @@
 """A host's present supply, and swapping it when the data's code or the host's portion changes."""
 
-from ...actors.consumer.protocol import Metered
-from ...actors.runtime.child import Child
-from ...actors.schedule import Position
-from ...actors.summary import JobSummary
-from ..plan import Plan, default_workers
-from ..policy.hiring import Hiring
-from ..policy.timeouts import Timeouts
-from .bookmarks import Bookmarks
-from .collators import Collators
-from .context import Context
-from .generations import Generation
-from .staging import Deployment
-from .supply import Supply
-from .usage import Usage
+from tenure.actors.consumer.protocol import Metered
+from tenure.actors.runtime.child import Child
+from tenure.job.schedule import Position
+from tenure.job.summary import JobSummary
+from tenure.supervisor.node.bookmarks import Bookmarks
+from tenure.supervisor.node.collators import Collators
+from tenure.supervisor.node.context import Context
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.staging import Deployment
+from tenure.supervisor.node.supply import Supply
+from tenure.supervisor.node.usage import Usage
+from tenure.supervisor.plan import Plan, default_workers
+from tenure.supervisor.policy.autoscaling import Hiring
+from tenure.supervisor.policy.timeouts import Timeouts
 
 
 class Supplies:

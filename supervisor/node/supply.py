@@ -8,10 +8,7 @@ from collections.abc import Callable
 
 import attrs
 
-from ...actors.cursor import Cursor
-from ...actors.data.lengths import Lengths
-from ...actors.errors import JobError, Kind, Refusal, Refused
-from ...actors.ledger.protocol import (
+from tenure.actors.ledger.protocol import (
     LEDGER,
     BadSample,
     Hire,
@@ -22,23 +19,26 @@ from ...actors.ledger.protocol import (
     View,
     WorkerLost,
 )
-from ...actors.loader.protocol import WORKER, Employ, FindBookmark, Prime, Primed, Survey
-from ...actors.phases import LOADING
-from ...actors.runtime.child import Child, Ending, Exit
-from ...actors.runtime.descriptors import pipe, shared_memory
-from ...actors.runtime.errors import ActorDied, ActorError
-from ...actors.runtime.restart import backoff_s
-from ...actors.schedule import TRAINING, Position
-from ...actors.slots import memory
-from ...actors.slots.handle import RingHandle
-from ...actors.template.protocol import Warned
-from ..plan import Plan, Sizing, size_slots
-from ..policy.failure import Failure
-from ..policy.timeouts import Timeouts
-from ..records.feeding import News
-from .bookmarks import Bookmarks
-from .context import Context, Seat
-from .generations import Generation
+from tenure.actors.phases import LOADING
+from tenure.actors.runtime.child import Child, Ending, Exit
+from tenure.actors.runtime.descriptors import pipe, shared_memory
+from tenure.actors.runtime.errors import ActorDied, ActorError
+from tenure.actors.runtime.restart import backoff_s
+from tenure.actors.template.protocol import Warned
+from tenure.actors.worker.protocol import WORKER, Employ, FindBookmark, Prime, Primed, Survey
+from tenure.data.lengths import Lengths
+from tenure.data.slots import memory
+from tenure.data.slots.handle import RingHandle
+from tenure.job.cursor import Cursor
+from tenure.job.errors import JobError, Kind, Refusal, Refused
+from tenure.job.schedule import TRAINING, Position
+from tenure.supervisor.node.bookmarks import Bookmarks
+from tenure.supervisor.node.context import Context, Seat
+from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.plan import Plan, Sizing, size_slots
+from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.timeouts import Timeouts
+from tenure.supervisor.records.feeding import News
 
 _UNSIZED_SLOT_BYTES = 1 << 16
 _BUILD_ATTEMPTS = 4

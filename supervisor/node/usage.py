@@ -7,9 +7,9 @@ from pathlib import Path
 import attrs
 import psutil
 
-from ...actors.consumer.protocol import Metered
-from ...actors.slots import memory
-from ..policy.hiring import Period
+from tenure.actors.consumer.protocol import Metered
+from tenure.data.slots import memory
+from tenure.supervisor.policy.autoscaling import Period
 
 _PERIOD_S = 1.0
 _LEAST_STEPS = 3

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
-from ...actors.runtime.child import Child
-from ...actors.runtime.nursery import Nursery
-from ..limits import LIMITS
-from ..records.journal import Journal
+from tenure.actors.runtime.child import Child
+from tenure.actors.runtime.spawner import Nursery
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.records.journal import Journal
 
 
 @attrs.define(eq=False)

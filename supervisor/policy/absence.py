@@ -1,10 +1,10 @@
 """The wait for hosts that were lost."""
 
-from ...actors.errors import Kind
-from .commands import Admit, Outbox
-from .events import HostsChanged
-from .failure import Failure
-from .view import awaiting, name_hosts
+from tenure.job.errors import Kind
+from tenure.supervisor.policy.commands import Admit, Outbox
+from tenure.supervisor.policy.events import HostsChanged
+from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.view import awaiting, name_hosts
 
 
 class Absence:

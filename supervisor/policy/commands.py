@@ -5,12 +5,12 @@ from typing import Any
 
 import attrs
 
-from ...actors.coordinator.protocol import Sums
-from ...actors.errors import Refusal
-from ...actors.schedule import Position
-from ...actors.skips import Skips
-from .events import Rewind, Version, Wish
-from .failure import Failure
+from tenure.actors.coordinator.protocol import Sums
+from tenure.job.errors import Refusal
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips
+from tenure.supervisor.policy.events import Rewind, Version, Wish
+from tenure.supervisor.policy.failure import Failure
 
 
 class State(enum.StrEnum):

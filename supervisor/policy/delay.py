@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...actors.loop.protocol import Entered
+from tenure.loop.protocol import Entered
 
 PARTS = ("detection", "process", "process group", "set-up", "restore", "first step", "replay")
 _WORTH_ADVICE_S = 1.0

@@ -2,13 +2,13 @@
 
 import attrs
 
-from ...actors.coordinator.protocol import Sums
-from ...actors.errors import Refusal
-from ...actors.loop.protocol import Entered, Skipped
-from ...actors.schedule import Position
-from ...actors.skips import Skips, Span
-from ..plan import Plan
-from .failure import Failure, Sighting
+from tenure.actors.coordinator.protocol import Sums
+from tenure.job.errors import Refusal
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips, Span
+from tenure.loop.protocol import Entered, Skipped
+from tenure.supervisor.plan import Plan
+from tenure.supervisor.policy.failure import Failure, Sighting
 
 
 @attrs.frozen

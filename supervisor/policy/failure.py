@@ -6,10 +6,10 @@ from typing import Any
 
 import attrs
 
-from ...actors.errors import JobError, Kind, refusal_from
-from ...actors.phases import Clock, Phase
-from ...actors.runtime.child import FROZEN
-from ...actors.slots.memory import format_bytes
+from tenure.actors.phases import Clock, Phase
+from tenure.actors.runtime.child import FROZEN
+from tenure.data.slots.memory import format_bytes
+from tenure.job.errors import JobError, Kind, refusal_from
 
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parallel/)")
 

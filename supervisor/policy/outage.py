@@ -1,12 +1,12 @@
 """Tells the user of failures: once, with their outcome, and with how long the run stood still."""
 
-from ...actors.errors import Kind
-from ...actors.loop.protocol import Entered
-from ...actors.phases import Phase
-from ..plan import count
-from .commands import Outbox, Print
-from .delay import Delay
-from .failure import Failure
+from tenure.actors.phases import Phase
+from tenure.job.errors import Kind
+from tenure.loop.protocol import Entered
+from tenure.supervisor.plan import count
+from tenure.supervisor.policy.commands import Outbox, Print
+from tenure.supervisor.policy.delay import Delay
+from tenure.supervisor.policy.failure import Failure
 
 
 class Outage:

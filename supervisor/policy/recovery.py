@@ -2,9 +2,9 @@
 
 import attrs
 
-from ...actors.errors import Kind
-from ...actors.runtime.restart import backoff_s
-from .failure import Failure
+from tenure.actors.runtime.restart import backoff_s
+from tenure.job.errors import Kind
+from tenure.supervisor.policy.failure import Failure
 
 _FINAL = (Kind.REFUSAL, Kind.EXIT, Kind.CLEAN_EXIT, Kind.DATA, Kind.UNREAPED)
 

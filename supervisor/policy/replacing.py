@@ -12,13 +12,21 @@ from typing import Any
 
 import attrs
 
-from ...actors.errors import Refusal
-from ...actors.loop.protocol import Entered
-from ..limits import LIMITS
-from ..plan import count
-from .commands import Answer, Import, Inform, Keep, Outbox
-from .delay import Delay
-from .events import ClientLeft, ReplaceAsked, Staged, StagingFailed, Version, Warming, Wish
+from tenure.job.errors import Refusal
+from tenure.loop.protocol import Entered
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.plan import count
+from tenure.supervisor.policy.commands import Answer, Import, Inform, Keep, Outbox
+from tenure.supervisor.policy.delay import Delay
+from tenure.supervisor.policy.events import (
+    ClientLeft,
+    ReplaceAsked,
+    Staged,
+    StagingFailed,
+    Version,
+    Warming,
+    Wish,
+)
 
 _IDLE_S = 1.0
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import cattrs
 
-from ...actors.errors import JobError
-from ...actors.job import whole
-from ...actors.skips import parse_span
-from .events import (
+from tenure.job.declaration import whole
+from tenure.job.errors import JobError
+from tenure.job.skips import parse_span
+from tenure.supervisor.policy.events import (
     CheckpointAsked,
     PauseAsked,
     ReplaceAsked,

@@ -5,13 +5,13 @@ from typing import Any
 
 import attrs
 
-from ...actors.conventions import Conventions
-from ...actors.cursor import Cursor
-from ...actors.errors import JobError
-from ...actors.schedule import Position
-from ...actors.state.restoration import Restoration
-from ..plan import Plan, sample_difference
-from .commands import Say
+from tenure.job.conventions import Conventions
+from tenure.job.cursor import Cursor
+from tenure.job.errors import JobError
+from tenure.job.schedule import Position
+from tenure.state.restoration import Restoration
+from tenure.supervisor.plan import Plan, sample_difference
+from tenure.supervisor.policy.commands import Say
 
 
 @attrs.frozen

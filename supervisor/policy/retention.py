@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from ...actors.job import Policy
+from tenure.job.declaration import Policy
 
 
 @attrs.frozen(kw_only=True)

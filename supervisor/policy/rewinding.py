@@ -8,11 +8,11 @@ Invariants:
 
 from collections import deque
 
-from ...actors.errors import Refusal
-from ...actors.schedule import Position
-from ...actors.skips import Skips, name_spans
-from .commands import Answer, GoBack, Inform, Outbox
-from .events import Leg, RewindAsked, WentBack
+from tenure.job.errors import Refusal
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips, name_spans
+from tenure.supervisor.policy.commands import Answer, GoBack, Inform, Outbox
+from tenure.supervisor.policy.events import Leg, RewindAsked, WentBack
 
 
 class Rewinding:

@@ -13,16 +13,17 @@ from collections import deque
 
 import attrs
 
-from ...actors.consumer.protocol import Halted, Returned
-from ...actors.errors import Kind, Refusal
-from ...actors.loop.protocol import Entered
-from ...actors.phases import Phase
-from ...actors.schedule import Position
-from ...actors.skips import Skips
-from ..limits import LIMITS
-from ..plan import Plan
-from .absence import Absence
-from .commands import (
+from tenure.actors.consumer.protocol import Halted, Returned
+from tenure.actors.phases import Phase
+from tenure.job.errors import Kind, Refusal
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips
+from tenure.loop.protocol import Entered
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.plan import Plan
+from tenure.supervisor.policy.absence import Absence
+from tenure.supervisor.policy.attempt import TermMachine
+from tenure.supervisor.policy.commands import (
     ENDED,
     Answer,
     AskSnapshot,
@@ -39,7 +40,7 @@ from .commands import (
     State,
     Wake,
 )
-from .events import (
+from tenure.supervisor.policy.events import (
     CheckpointAsked,
     ClientLeft,
     Dissolved,
@@ -71,16 +72,15 @@ from .events import (
     Warming,
     WentBack,
 )
-from .failure import Failure
-from .outage import Outage
-from .recovery import GiveUp, RecoveryPolicy, Retry, Shrink
-from .replacing import Replacing
-from .resumption import Resumption
-from .rewinding import Rewinding
-from .saving import Saving
-from .skipping import Skipping
-from .term import TermMachine
-from .view import RunView
+from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.outage import Outage
+from tenure.supervisor.policy.recovery import GiveUp, RecoveryPolicy, Retry, Shrink
+from tenure.supervisor.policy.replacing import Replacing
+from tenure.supervisor.policy.resumption import Resumption
+from tenure.supervisor.policy.rewinding import Rewinding
+from tenure.supervisor.policy.saving import Saving
+from tenure.supervisor.policy.skipping import Skipping
+from tenure.supervisor.policy.view import RunView
 
 
 class Goal(enum.Enum):

@@ -7,10 +7,10 @@ import itertools
 import math
 from typing import Any
 
-from ...actors.schedule import Position
-from ..limits import LIMITS
-from .commands import Answer, Inform, Outbox, Save
-from .events import CheckpointAsked, Saved, SaveFailed
+from tenure.job.schedule import Position
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.policy.commands import Answer, Inform, Outbox, Save
+from tenure.supervisor.policy.events import CheckpointAsked, Saved, SaveFailed
 
 _RETRY_S = 5.0
 

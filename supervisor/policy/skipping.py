@@ -1,10 +1,10 @@
 """Which steps are passed over, and telling the user of each one once."""
 
-from ...actors.job import Policy
-from ...actors.skips import Skips
-from .commands import Outbox
-from .events import PassedOver
-from .failure import Failure
+from tenure.job.declaration import Policy
+from tenure.job.skips import Skips
+from tenure.supervisor.policy.commands import Outbox
+from tenure.supervisor.policy.events import PassedOver
+from tenure.supervisor.policy.failure import Failure
 
 
 class Skipping:

@@ -2,9 +2,9 @@
 
 import math
 
-from ...actors.job import Policy
-from ...actors.phases import LOADING, Clock
-from ..limits import LIMITS
+from tenure.actors.phases import LOADING, Clock
+from tenure.job.declaration import Policy
+from tenure.supervisor.limits import LIMITS
 
 _DERIVED_LEAST_S = 60.0
 _DERIVED_FACTOR = 20

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from .commands import ENDED, State
+from tenure.supervisor.policy.commands import ENDED, State
 
 
 @attrs.frozen

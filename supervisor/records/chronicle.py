@@ -5,16 +5,16 @@ import time
 from collections import deque
 from typing import Any
 
-from ...actors.coordinator.protocol import Agreed, means
-from ...actors.schedule import Schedule
-from ...actors.summary import JobSummary
-from ..plan import Plan
-from ..policy.commands import Log, Print, Say
-from ..policy.failure import Failure
-from .folder import RunFolder
-from .journal import Journal
-from .metrics import PHASES, Metrics
-from .throughput import Throughput
+from tenure.actors.coordinator.protocol import Agreed, means
+from tenure.job.schedule import Schedule
+from tenure.job.summary import JobSummary
+from tenure.supervisor.plan import Plan
+from tenure.supervisor.policy.commands import Log, Print, Say
+from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.journal import Journal
+from tenure.supervisor.records.metrics import PHASES, Metrics
+from tenure.supervisor.records.throughput import Throughput
 
 _MARKS = {"recovered": "restart", "replaced": "replacement", "rewound": "rewind", "skipped": "skip"}
 _REPLAY_TOLERANCE = 1e-6

@@ -15,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ...actors.runtime.birth import flush_output
-from .outlet import Outlet, Screen
+from tenure.actors.runtime.startup import flush_output
+from tenure.supervisor.records.outlet import Outlet, Screen
 
 _PLAIN_LINE_S = 5.0
 _MOST_NUMBERS = 6

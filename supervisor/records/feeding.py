@@ -1,9 +1,9 @@
 """What the workers and the ledger say of the data, in the run's events."""
 
-from ...actors.cursor import Diverged, Replaying
-from ...actors.ledger.protocol import LeftOut, Substituted
-from ..plan import count
-from .journal import Journal
+from tenure.actors.ledger.protocol import LeftOut, Substituted
+from tenure.job.cursor import Diverged, Replaying
+from tenure.supervisor.plan import count
+from tenure.supervisor.records.journal import Journal
 
 News = Substituted | LeftOut | Replaying | Diverged
 

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from ...actors.errors import JobError
-from .folder import DEFAULT_PARENT, RunFolder, registry_folder
+from tenure.job.errors import JobError
+from tenure.supervisor.records.folder import DEFAULT_PARENT, RunFolder, registry_folder
 
 
 def known_runs() -> list[RunFolder]:

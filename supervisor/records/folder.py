@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...actors.errors import JobError
-from ...actors.runtime.descriptors import Descriptor
-from .lock import Lock
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.job.errors import JobError
+from tenure.supervisor.records.lock import Lock
 
 DEFAULT_PARENT = Path("runs")
 TRACKED = "tracked.json"

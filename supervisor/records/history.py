@@ -7,11 +7,11 @@ from pathlib import Path
 import attrs
 import cattrs
 
-from ...actors.errors import JobError
-from ...actors.schedule import Position
-from ...actors.skips import Skips
-from ..policy.events import Rewind
-from .folder import RunFolder, read_json, replace_json
+from tenure.job.errors import JobError
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips
+from tenure.supervisor.policy.events import Rewind
+from tenure.supervisor.records.folder import RunFolder, read_json, replace_json
 
 
 @attrs.frozen

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ...actors.runtime.child import Sink
-from ...actors.template.code import Source
-from .console import Console, printable
-from .folder import RunFolder
-from .masking import Masker, is_private
+from tenure.actors.runtime.child import Sink
+from tenure.actors.template.code import Source
+from tenure.supervisor.records.console import Console, printable
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.masking import Masker, is_private
 
 _LOG_BYTES = 8 << 20
 _EVENTS_BYTES = 64 << 20

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...actors.schedule import Batches
-from ..policy.commands import ENDED, State
-from .console import duration
-from .folder import RunFolder, read_json
+from tenure.job.schedule import Batches
+from tenure.supervisor.policy.commands import ENDED, State
+from tenure.supervisor.records.console import duration
+from tenure.supervisor.records.folder import RunFolder, read_json
 
 STATUS_FILE_S = 10.0
 _STALE_S = 180.0  # Shared disks cache for up to a minute, and two machines' clocks differ.

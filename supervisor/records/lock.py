@@ -7,7 +7,7 @@ import os
 import socket
 from pathlib import Path
 
-from ...actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.descriptors import Descriptor
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ...actors.errors import JobError
+from tenure.job.errors import JobError
 
 MASK = "***"
 _SHORTEST = 6  # A shorter secret is masked in the arguments, but would garble any other text.

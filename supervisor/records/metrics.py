@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ...actors.errors import JobError
-from ...actors.schedule import FAR, Position
-from .curve import Curve
-from .journal import append
+from tenure.job.errors import JobError
+from tenure.job.schedule import FAR, Position
+from tenure.supervisor.records.curve import Curve
+from tenure.supervisor.records.journal import append
 
 PHASES = ("start", "train", "evaluation", "end")
 _MOST_CURVES = 32

@@ -18,11 +18,17 @@ from typing import Any
 import attrs
 import cattrs
 
-from ...actors.errors import JobError
-from ...actors.summary import JobSummary
-from ...actors.template.code import Code, Source
-from .folder import RunFolder, read_json, replace_bytes, replace_json, write_json
-from .masking import check_unmasked, is_private, masked, unmasked
+from tenure.actors.template.code import Code, Source
+from tenure.job.errors import JobError
+from tenure.job.summary import JobSummary
+from tenure.supervisor.records.folder import (
+    RunFolder,
+    read_json,
+    replace_bytes,
+    replace_json,
+    write_json,
+)
+from tenure.supervisor.records.masking import check_unmasked, is_private, masked, unmasked
 
 _SETTINGS = ("ranks", "microbatch", "slots", "steps", "epochs")
 _GIT_S = 2.0

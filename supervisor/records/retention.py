@@ -9,11 +9,11 @@ from pathlib import Path
 
 import cattrs
 
-from ...actors.errors import JobError
-from ...actors.job import Policy
-from ...actors.runtime.descriptors import Descriptor
-from ..policy.retention import Retention
-from .folder import RunFolder, write_json
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.job.declaration import Policy
+from tenure.job.errors import JobError
+from tenure.supervisor.policy.retention import Retention
+from tenure.supervisor.records.folder import RunFolder, write_json
 
 _STRICT = cattrs.Converter(forbid_extra_keys=True)  # A misspelt rule must not count as no rule.
 

@@ -13,14 +13,14 @@ from typing import Any
 import attrs
 import cattrs
 
-from ...actors.conventions import Conventions
-from ...actors.errors import JobError
-from ...actors.job import Policy
-from ...actors.summary import JobSummary
-from .folder import RunFolder
-from .history import History
-from .masking import masked
-from .provenance import Provenance
+from tenure.job.conventions import Conventions
+from tenure.job.declaration import Policy
+from tenure.job.errors import JobError
+from tenure.job.summary import JobSummary
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.history import History
+from tenure.supervisor.records.masking import masked
+from tenure.supervisor.records.provenance import Provenance
 
 Values = dict[str, Any]
 """`ranks`, `microbatch` and the fields of the policy, by name."""

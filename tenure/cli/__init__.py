@@ -6,10 +6,11 @@ import sys
 
 import typer
 
-from ..actors.errors import JobError
-from ..supervisor.client import RequestFailed
-from ..supervisor.records.console import printable
-from . import check, doctor, export, operate, past, show, start, top
+from tenure.cli import check, export, operate, past, show, start, top
+from tenure.cli.doctor import command as doctor
+from tenure.job.errors import JobError
+from tenure.supervisor.client import RequestFailed
+from tenure.supervisor.records.console import printable
 
 app = typer.Typer(
     help="Supervised PyTorch training that survives crashes and code changes.",

@@ -11,12 +11,12 @@ from typing import Annotated, Any
 import attrs
 import typer
 
-from ..actors.errors import JobError
-from ..scripts import reading
-from ..supervisor.launch import Launch, as_script, parse_job
-from ..supervisor.records.console import printable
-from .options import JobArgs, JobFile, Ranks, RunDir, job_arguments
-from .verdict import Trace, first_difference, unreached
+from tenure.cli.options import JobArgs, JobFile, Ranks, RunDir, job_arguments
+from tenure.cli.verdict import Trace, first_difference, unreached
+from tenure.job.errors import JobError
+from tenure.scripts import reading
+from tenure.supervisor.launch import Launch, as_script, parse_job
+from tenure.supervisor.records.console import printable
 
 
 def check(
@@ -87,7 +87,7 @@ def _trace(launch: Launch) -> Trace:
 
 
 def _supervise(launch: Launch) -> None:
-    from ..supervisor.main import supervise
+    from tenure.supervisor.main import supervise
 
     with open(launch.directory / "output", "wb") as output:
         os.dup2(output.fileno(), 1)

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..actors.errors import JobError
-from ..supervisor.client import connect
-from ..supervisor.records.console import printable
-from ..supervisor.records.folder import RunFolder
-from ..supervisor.records.retention import holding
-from .options import RunDir, check_output
+from tenure.cli.options import RunDir, check_output
+from tenure.job.errors import JobError
+from tenure.supervisor.client import connect
+from tenure.supervisor.records.console import printable
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.retention import holding
 
 
 def export(
@@ -20,7 +20,7 @@ def export(
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only this.")] = None,
 ) -> None:
     """Write the kept state of a live or ended run to one file, with every tensor whole."""
-    from ..actors.state import exporting  # The other commands do without torch.
+    from tenure.state import exporting  # The other commands do without torch.
 
     check_output(out)
     source = _checkpoint(connect(run_dir), step)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ..supervisor.client import Request, connect
-from ..supervisor.launch import parse_job, parse_policy
-from ..supervisor.records.console import printable
-from ..supervisor.records.folder import RunFolder
-from .options import JobArgs, Microbatch, Policies, Ranks, RunDir, job_arguments
+from tenure.cli.options import JobArgs, Microbatch, Policies, Ranks, RunDir, job_arguments
+from tenure.supervisor.client import Request, connect
+from tenure.supervisor.launch import parse_job, parse_policy
+from tenure.supervisor.records.console import printable
+from tenure.supervisor.records.folder import RunFolder
 
 
 def replace(

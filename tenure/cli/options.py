@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ..actors.errors import JobError
-from ..actors.state.drafts import real_file
+from tenure.job.errors import JobError
+from tenure.state.drafts import real_file
 
 RunDir = Annotated[Path | None, typer.Option("--run-dir", metavar="DIR", help="The run folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -16,25 +16,25 @@ from typing import Annotated, Any
 import attrs
 import typer
 
-from ..actors.errors import JobError
-from ..actors.slots.memory import format_bytes
-from ..actors.template.script import Script
-from ..supervisor.client import Client, RequestFailed, connect
-from ..supervisor.launch import Launch
-from ..supervisor.policy.commands import ENDED
-from ..supervisor.policy.events import Rewind
-from ..supervisor.policy.requests import parse_rewind
-from ..supervisor.policy.retention import Retention
-from ..supervisor.records.console import number, printable
-from ..supervisor.records.folder import RunFolder
-from ..supervisor.records.history import History, Stretch
-from ..supervisor.records.provenance import Provenance
-from ..supervisor.records.retention import holding, read_retention
-from ..supervisor.records.settings import migrated
-from .operate import follow
-from .options import AsJson, RunDir, check_output
-from .show import table
-from .start import settle_hashes
+from tenure.actors.template.script import Script
+from tenure.cli.operate import follow
+from tenure.cli.options import AsJson, RunDir, check_output
+from tenure.cli.show import table
+from tenure.cli.start import settle_hashes
+from tenure.data.slots.memory import format_bytes
+from tenure.job.errors import JobError
+from tenure.supervisor.client import Client, RequestFailed, connect
+from tenure.supervisor.launch import Launch
+from tenure.supervisor.policy.commands import ENDED
+from tenure.supervisor.policy.events import Rewind
+from tenure.supervisor.policy.requests import parse_rewind
+from tenure.supervisor.policy.retention import Retention
+from tenure.supervisor.records.console import number, printable
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.history import History, Stretch
+from tenure.supervisor.records.provenance import Provenance
+from tenure.supervisor.records.retention import holding, read_retention
+from tenure.supervisor.records.settings import migrated
 
 Step = Annotated[int, typer.Argument(min=1, metavar="STEP")]
 
@@ -56,7 +56,7 @@ def rewind(
     history.route(folder, wish.step)
     last = history.stretches[-1] if history.stretches else None
     if last and last.nodes == 1 and Provenance(folder).read(last.code).host == socket.gethostname():
-        from ..supervisor.main import supervise
+        from tenure.supervisor.main import supervise
 
         status = supervise(_launch(folder, folder, last, wish))
         raise typer.Exit(status)
@@ -99,8 +99,8 @@ def samples(
     if save:
         check_output(save)
     settle_hashes()
-    from ..actors.state import checkpoint  # The other commands do without torch.
-    from ..alone.samples import PastStep
+    from tenure.cli.local.samples import PastStep
+    from tenure.state import checkpoint  # The other commands do without torch.
 
     with _scratch() as scratch, _output_to_stderr():
         past = PastStep(folder, step, scratch.path)
@@ -131,7 +131,7 @@ def replay(
         if route.legs:
             print(f"replaying steps {route.first_step + 1} to {step - 1} first", flush=True)
             _replay_apart(_launch(folder, scratch, route.legs[-1][0], Rewind(step - 1)))
-        from ..alone.replay import run_step
+        from tenure.cli.local.replay import run_step
 
         status = run_step(folder, scratch, step, debug)
     raise typer.Exit(status)
@@ -158,7 +158,7 @@ def _replay_apart(launch: Launch) -> None:
     """In a process of its own, whose output is shown only if it fails. Its warnings always are."""
 
     def work() -> None:
-        from ..supervisor.main import supervise
+        from tenure.supervisor.main import supervise
 
         for fd in (1, 2):
             os.dup2(output.fileno(), fd)

@@ -12,14 +12,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ..actors.errors import JobError
-from ..actors.slots.memory import format_bytes
-from ..supervisor.client import Client, RequestFailed, connect
-from ..supervisor.records.console import duration, number, numbers, printable
-from ..supervisor.records.finding import known_runs
-from ..supervisor.records.folder import RunFolder
-from ..supervisor.reports import Incarnation
-from .options import AsJson, RunDir
+from tenure.cli.options import AsJson, RunDir
+from tenure.data.slots.memory import format_bytes
+from tenure.job.errors import JobError
+from tenure.supervisor.client import Client, RequestFailed, connect
+from tenure.supervisor.records.console import duration, number, numbers, printable
+from tenure.supervisor.records.finding import known_runs
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.reports import Incarnation
 
 Actor = Annotated[str | None, typer.Argument(help="Such as consumer-0, loader-1 or ledger.")]
 _SLOT_STATES = ("retained", "leased", "ready", "loading", "evaluation", "free")

@@ -11,18 +11,18 @@ from typing import Annotated
 import attrs
 import typer
 
-from ..actors.errors import JobError
-from ..actors.state.sources import weights_in
-from ..actors.template.code import Code
-from ..scripts import reading
-from ..supervisor.client import Client, RequestFailed
-from ..supervisor.cluster import WAIT_S, find_cluster
-from ..supervisor.continuation import choose_folder
-from ..supervisor.launch import Launch, as_script, parse_job, parse_policy
-from ..supervisor.records.console import printable
-from ..supervisor.records.folder import DEFAULT_PARENT, RunFolder
-from .options import JobArgs, JobFile, Microbatch, Policies, Ranks, RunDir, job_arguments
-from .top import attach, require_terminal
+from tenure.actors.template.code import Code
+from tenure.cli.options import JobArgs, JobFile, Microbatch, Policies, Ranks, RunDir, job_arguments
+from tenure.cli.top import attach, require_terminal
+from tenure.job.errors import JobError
+from tenure.scripts import reading
+from tenure.state.sources import weights_in
+from tenure.supervisor.client import Client, RequestFailed
+from tenure.supervisor.cluster import WAIT_S, find_cluster
+from tenure.supervisor.continuation import choose_folder
+from tenure.supervisor.launch import Launch, as_script, parse_job, parse_policy
+from tenure.supervisor.records.console import printable
+from tenure.supervisor.records.folder import DEFAULT_PARENT, RunFolder
 
 _DETACHED = "TENURE_DETACHED"
 Tui = Annotated[bool, typer.Option("--tui", help="Run inside the dashboard. Implies --hold.")]
@@ -146,8 +146,8 @@ def _say(text: str) -> None:
 def _with_aides(
     launch: Launch, track: list[str], mirror: str | None, notify: str | None, limit: str | None
 ) -> Launch:
-    from ..supervisor.aides.deadline import parse_duration
-    from ..supervisor.aides.staff import check_aides
+    from tenure.supervisor.node.deadline import parse_duration
+    from tenure.supervisor.node.sidecars import check_aides
 
     trackers = tuple(dict.fromkeys(name for given in track for name in given.split(",")))
     limit_s = None if limit is None else parse_duration(limit)
@@ -187,7 +187,7 @@ def demo(
 
 def _run(launch: Launch, detach: bool, tui: bool) -> int:
     # Imported here, so that the commands that only ask a run something start quickly.
-    from ..supervisor.main import supervise
+    from tenure.supervisor.main import supervise
 
     detached = bool(os.environ.pop(_DETACHED, ""))
     if detached or not (detach or tui):
@@ -241,7 +241,7 @@ def _has_begun(client: Client, pid: int) -> bool:
 
 def settle_hashes() -> None:
     """For a command that runs the job's code itself: starts it again with the actors' hash seed."""
-    from ..supervisor.node.generations import actor_environment
+    from tenure.supervisor.node.generations import actor_environment
 
     environment = actor_environment()
     if environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED"):
@@ -250,6 +250,6 @@ def settle_hashes() -> None:
 
 def _inline(launch: Launch) -> int:
     settle_hashes()
-    from ..alone.inline import run_inline
+    from tenure.cli.local.inline import run_inline
 
     return run_inline(launch)

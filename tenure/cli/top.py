@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ..actors.errors import JobError
-from ..supervisor.client import Client, connect
-from .options import RunDir
+from tenure.cli.options import RunDir
+from tenure.job.errors import JobError
+from tenure.supervisor.client import Client, connect
 
 
 def top(
@@ -20,7 +20,7 @@ def top(
     """Attach the dashboard to a run."""
     client = connect(run_dir)
     if once:
-        from ..tui.once import print_once
+        from tenure.tui.once import print_once
 
         return print_once(client)
     require_terminal("use --once, or `tenure status`")
@@ -34,7 +34,9 @@ def require_terminal(advice: str) -> None:
 
 def attach(client: Client, readonly: bool = False) -> None:
     """Shows the dashboard until the user leaves it. That never ends the run."""
-    from ..tui.app import Dashboard  # Textual is slow to import, and the other commands need none.
+    from tenure.tui.app import (
+        Dashboard,
+    )  # Textual is slow to import, and the other commands need none.
 
     # Even under nohup: without its terminal the dashboard would only spin on the dead input.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)

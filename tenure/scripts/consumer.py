@@ -5,16 +5,16 @@ from typing import NoReturn
 
 import attrs
 
-from ..actors.consumer.actor import Consumer
-from ..actors.errors import JobError
-from ..actors.job import Job
-from ..actors.loop.run import Run
-from ..actors.summary import JobSummary
-from ..actors.template.code import Code
-from ..actors.template.script import Script, Survey
-from . import hooks
-from .probing import Probing
-from .supervision import Supervision
+from tenure.actors.consumer.actor import Consumer
+from tenure.actors.template.code import Code
+from tenure.actors.template.script import Script, Survey
+from tenure.job.declaration import Job
+from tenure.job.errors import JobError
+from tenure.job.summary import JobSummary
+from tenure.loop.run import Run
+from tenure.scripts import hooks
+from tenure.scripts.probing import Probing
+from tenure.scripts.supervision import Supervision
 
 
 class ScriptConsumer(Consumer):

@@ -8,9 +8,9 @@ from typing import Any
 import torch.distributed as dist
 import wrapt
 
-from . import huggingface, lightning
-from .role import Role
-from .wrapping import Call, wrap
+from tenure.scripts import huggingface, lightning
+from tenure.scripts.role import Role
+from tenure.scripts.wrapping import Call, wrap
 
 _SEARCHES = {
     "optuna": "Study.optimize",

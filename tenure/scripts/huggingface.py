@@ -6,13 +6,13 @@ import importlib
 from collections import Counter
 from typing import Any
 
-from ..actors.loaders import is_a, is_stream
-from ..actors.phases import Phase
-from .probing import Lists, Probing, Training, lists_of
-from .role import Role
-from .supervision import Supervision
-from .variables import Fields
-from .wrapping import Call, check_fit, intercept, part, wrap
+from tenure.actors.phases import Phase
+from tenure.job.dataloaders import is_a, is_stream
+from tenure.scripts.probing import Lists, Probing, Training, lists_of
+from tenure.scripts.role import Role
+from tenure.scripts.supervision import Supervision
+from tenure.scripts.variables import Fields
+from tenure.scripts.wrapping import Call, check_fit, intercept, part, wrap
 
 FITTING = "transformers 5.27"
 PRIVATE = (

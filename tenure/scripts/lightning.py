@@ -10,16 +10,16 @@ import torch.distributed as dist
 import wrapt
 from torch.utils.data import DistributedSampler, default_collate
 
-from ..actors.data.generators import find_generators, global_generators, preserved
-from ..actors.loaders import is_a, is_stream, unpack_loader
-from ..actors.loop.backend import Leave
-from ..actors.phases import Phase
-from . import lightning_files
-from .lightning_state import LoopState
-from .probing import Lists, Probing, Training, lists_of
-from .role import Role
-from .supervision import Supervision
-from .wrapping import Call, check_fit, intercept, part, wrap
+from tenure.actors.phases import Phase
+from tenure.data.generators import find_generators, global_generators, preserved
+from tenure.job.dataloaders import is_a, is_stream, unpack_loader
+from tenure.loop.backend import Leave
+from tenure.scripts import lightning_files
+from tenure.scripts.lightning_state import LoopState
+from tenure.scripts.probing import Lists, Probing, Training, lists_of
+from tenure.scripts.role import Role
+from tenure.scripts.supervision import Supervision
+from tenure.scripts.wrapping import Call, check_fit, intercept, part, wrap
 
 FITTING = "lightning 2.6"
 PRIVATE = (

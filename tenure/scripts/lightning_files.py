@@ -7,10 +7,10 @@ from typing import Any
 
 import wrapt
 
-from ..actors.loaders import is_a
-from .role import Role
-from .supervision import Supervision
-from .wrapping import Call, intercept, part, wrap
+from tenure.job.dataloaders import is_a
+from tenure.scripts.role import Role
+from tenure.scripts.supervision import Supervision
+from tenure.scripts.wrapping import Call, intercept, part, wrap
 
 _CONTINUING = ("CSVLogger", "TensorBoardLogger", "WandbLogger", "DummyLogger")
 _WRITING = ("Checkpoint", "SaveConfigCallback")

@@ -6,9 +6,9 @@ Lightning's own way of resuming guesses the place from the counters, and drops t
 from collections.abc import Iterator
 from typing import Any
 
-from ..actors.loaders import is_a
-from .supervision import Supervision
-from .wrapping import Call, intercept, part
+from tenure.job.dataloaders import is_a
+from tenure.scripts.supervision import Supervision
+from tenure.scripts.wrapping import Call, intercept, part
 
 _RESULTS = "trainer.connectors.logger_connector.result"
 _SUMS = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..actors.template.script import Script
-from ..supervisor.records.folder import read_json, write_json
+from tenure.actors.template.script import Script
+from tenure.supervisor.records.folder import read_json, write_json
 
 Value = TypeVar("Value")
 

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
-from ..actors.job import Job
-from ..actors.loaders import is_loader, is_stream, unpack_loader
-from ..actors.loop.lone import offer_group
-from ..actors.summary import JobSummary
-from ..actors.template.code import Code
-from ..actors.template.script import Script, Survey
-from . import reading
-from .role import Role
+from tenure.actors.template.code import Code
+from tenure.actors.template.script import Script, Survey
+from tenure.job.dataloaders import is_loader, is_stream, unpack_loader
+from tenure.job.declaration import Job
+from tenure.job.summary import JobSummary
+from tenure.loop.lone import offer_group
+from tenure.scripts import reading
+from tenure.scripts.role import Role
 
 Lists = Sequence[Sequence[int]]
 Deal = Callable[[int], Sequence[Lists]]

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..actors.template.code import Code
+from tenure.actors.template.code import Code
 
 _CALLS = ("train", "fit")
 _FRAMEWORKS = ("transformers", "trl", "lightning", "pytorch_lightning")

@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..actors.data.digest import digest
-from ..actors.data.generators import get_state, global_generators, set_state
-from ..actors.data.seeds import derive, seed_generators
-from ..actors.errors import JobError
-from ..actors.template.code import Code, importer
-from ..actors.template.script import Script
-from .notes import Notes
+from tenure.actors.template.code import Code, importer
+from tenure.actors.template.script import Script
+from tenure.data.digest import digest
+from tenure.data.generators import get_state, global_generators, set_state
+from tenure.data.seeds import derive, seed_generators
+from tenure.job.errors import JobError
+from tenure.scripts.notes import Notes
 
 _CALLS = "transformers' Trainer.train() or Lightning's Trainer.fit()"
 _STRAY_UPDATES = 12  # A few may be a warm-up, or a test of the model.

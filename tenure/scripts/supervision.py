@@ -17,18 +17,18 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..actors.errors import JobError
-from ..actors.loop.backend import Leave
-from ..actors.loop.passes import check_limit
-from ..actors.loop.run import Run
-from ..actors.phases import Phase
-from ..actors.runtime.birth import flush_output
-from ..actors.schedule import TRAINING
-from ..actors.template.code import Code, importer
-from ..actors.template.script import Script, Survey
-from .role import Role
-from .variables import Fields, Variables
-from .wrapping import Call, wrap
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.startup import flush_output
+from tenure.actors.template.code import Code, importer
+from tenure.actors.template.script import Script, Survey
+from tenure.job.errors import JobError
+from tenure.job.schedule import TRAINING
+from tenure.loop.backend import Leave
+from tenure.loop.passes import check_limit
+from tenure.loop.run import Run
+from tenure.scripts.role import Role
+from tenure.scripts.variables import Fields, Variables
+from tenure.scripts.wrapping import Call, wrap
 
 
 class Supervision(Role):

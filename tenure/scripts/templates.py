@@ -8,20 +8,20 @@ from typing import Any, NoReturn
 
 import attrs
 
-from ..actors.errors import Refusal, refusal_of
-from ..actors.job import Job
-from ..actors.origin import INSTALLED
-from ..actors.runtime.birth import flush_output, import_for_good
-from ..actors.runtime.descriptors import open_descriptors
-from ..actors.runtime.template import Template
-from ..actors.summary import JobSummary
-from ..actors.template.actor import Preloading, installed_parts, on_one_thread
-from ..actors.template.code import Code, importer
-from ..actors.template.files import Reads, open_files
-from ..actors.template.protocol import LIBRARIES, PROBE, Describe, Description, Preload
-from ..actors.template.script import Libraries, Survey
-from . import consumer, hooks, reading  # noqa: F401 (Its forks are to have the consumer.)
-from .probing import Probing
+from tenure.actors.runtime.descriptors import open_descriptors
+from tenure.actors.runtime.startup import flush_output, import_for_good
+from tenure.actors.runtime.template import Template
+from tenure.actors.template.actor import Preloading, installed_parts, on_one_thread
+from tenure.actors.template.code import Code, importer
+from tenure.actors.template.files import Reads, open_files
+from tenure.actors.template.protocol import LIBRARIES, PROBE, Describe, Description, Preload
+from tenure.actors.template.script import Libraries, Survey
+from tenure.job.declaration import Job
+from tenure.job.errors import Refusal, refusal_of
+from tenure.job.origin import INSTALLED
+from tenure.job.summary import JobSummary
+from tenure.scripts import consumer, hooks, reading  # noqa: F401 (Its forks are to have the consumer.)
+from tenure.scripts.probing import Probing
 
 
 def _is_installed(module: object) -> bool:

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..actors.loaders import is_a, is_loader, is_stream
-from ..actors.origin import is_users
-from ..actors.state.attributes import label_of, mark_of, objects_in, refill
-from ..actors.state.kept import Kept
-from ..actors.state.objects import has_state, is_like, unwrap
+from tenure.job.dataloaders import is_a, is_loader, is_stream
+from tenure.job.origin import is_users
+from tenure.state.attributes import label_of, mark_of, objects_in, refill
+from tenure.state.kept import Kept
+from tenure.state.objects import has_state, is_like, unwrap
 
 _CONTAINERS = (list, dict, set, deque)
 _DEEPEST = 4

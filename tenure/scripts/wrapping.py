@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import wrapt
 
-from .role import Role
+from tenure.scripts.role import Role
 
 
 @attrs.frozen

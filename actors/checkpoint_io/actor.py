@@ -1,0 +1,74 @@
+"""Moves state between a snapshot buffer and a checkpoint file, so no consumer waits for a disk."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tenure.actors.checkpoint_io.protocol import (
+    ARCHIVIST,
+    Commit,
+    Open,
+    OpenParts,
+    Task,
+    Torn,
+    Write,
+    WriteParts,
+    Written,
+)
+from tenure.actors.runtime.actor import Actor
+from tenure.actors.runtime.errors import Fault
+from tenure.actors.template.actor import import_job
+from tenure.actors.template.code import Code
+from tenure.job.errors import JobError, Refusal
+from tenure.state import checkpoint, snapshot
+from tenure.state.sources import is_sharded
+
+
+class Archivist(Actor):
+    accepts = ARCHIVIST.accepts
+
+    def __init__(self, code: Code) -> None:
+        os.nice(10)
+        import_job(code)  # Kept state may hold instances of the user's classes.
+
+    def receive(self, message: Any) -> object:
+        return serve(message)
+
+
+def serve(message: Task) -> object:
+    try:
+        if isinstance(message, Write):
+            (path := Path(message.path)).parent.mkdir(exist_ok=True)
+            return Written(
+                checkpoint.write(path, message.snapshot, message.block, message.last_finite)
+            )
+        if isinstance(message, Open) and not is_sharded(Path(message.path)):
+            state, block = checkpoint.read(Path(message.path), message.source)
+            snapshot.Buffer(message.snapshot).write(state)
+            return block or {}
+        return _serve_folder(message)
+    except checkpoint.TornFile as error:
+        return Torn(str(error))
+    except OSError as error:
+        return Refusal(error.strerror or str(error))
+    except JobError as error:
+        return Refusal(str(error))
+    except Exception as error:
+        return Refusal(Fault.of(error).summary)
+
+
+def _serve_folder(message: WriteParts | Commit | Open | OpenParts) -> object:
+    from tenure.state import folder, opening  # Only sharded runs should wait for this import.
+
+    match message:
+        case WriteParts(parts, draft):
+            folder.write_parts(Path(draft), parts)
+        case Commit(draft, path, block, last_finite):
+            return Written(folder.commit(Path(draft), Path(path), block, last_finite))
+        case Open(path, _, source):
+            return opening.Folder(Path(path), source).block
+        case OpenParts(path, parts, count, source):
+            opened = opening.Folder(Path(path), source)
+            for rank, memory in parts.items():
+                snapshot.Buffer(memory).write(opened.part(rank, count))
+    return None

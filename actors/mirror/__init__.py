@@ -1,0 +1,1 @@
+"""The mirror, which copies checkpoints to remote storage and fetches them back."""

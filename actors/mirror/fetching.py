@@ -1,0 +1,101 @@
+"""At a start: takes up what the mirror holds, if that is later than the run folder."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path, PurePath
+
+from tenure.actors.mirror.link import Link, is_torn
+from tenure.actors.mirror.remote import Manifest, is_whole, stamps_of
+from tenure.actors.sidecars import Look
+from tenure.job.errors import JobError
+from tenure.state.drafts import draft_of
+from tenure.supervisor.policy.retention import Retention
+from tenure.supervisor.records.folder import read_json
+from tenure.supervisor.records.retention import write_retention
+
+
+class Fetcher:
+    def __init__(self, link: Link) -> None:
+        self._link, self._folder = link, link.folder
+
+    def look(self, look: Look) -> int | None:
+        """The step to fetch, if there is one. Raises `JobError` if the mirror is of no use."""
+        manifest, record = self._link.read(), self._folder.recorded()
+        steps = [step for step, _ in self._folder.reachable_checkpoints()]
+        if steps and manifest.id not in ("", record.get("id", manifest.id)):
+            raise JobError(
+                "the mirror holds another run than the run folder does; name another URL, or "
+                "another --run-dir to go on with the mirrored run"
+            )
+        listing = self._link.remote.listing()
+        whole = [at for at, stamps in manifest.checkpoints.items() if is_whole(stamps, listing)]
+        wanted = max(set(whole) - set(look.torn_there), default=None)
+        if manifest.checkpoints and wanted is None and not steps:
+            raise JobError(
+                "every checkpoint on the mirror is damaged; put a whole copy back, or add --fresh "
+                "to set them aside and start from step 0"
+            )
+        self._link.remember(looked=self._link.writer, torn=list(look.torn_there))
+        own = max(set(steps) - set(look.torn_here), default=-1)
+        is_later = (manifest.rewinds, wanted or 0) > (len(record.get("rewinds", ())), own)
+        has_one = wanted is not None or not (steps or manifest.checkpoints)
+        return (wanted or 0) if manifest.id and is_later and has_one else None
+
+    def fetch(self, step: int) -> bool:
+        """False if that checkpoint is damaged. The run folder is then as it was.
+
+        The checkpoint is put in place last, so that a start after a crash in between looks again.
+        """
+        folder, manifest = self._folder, self._link.read()
+        stamps = manifest.checkpoints.get(step, {})
+        target = self._link.inside(*PurePath(next(iter(stamps), "none")).parts[:2])
+        draft = draft_of(target)
+        for earlier in folder.checkpoints.glob(".step-*.partial"):
+            _remove(earlier)
+        for name, stamp in stamps.items():
+            self._link.remote.get(name, stamp, draft / self._link.inside(name).relative_to(target))
+        if is_torn(draft):
+            _remove(draft)
+            return False
+        self._set_own_aside(manifest)
+        self._fetch_files(manifest)
+        if os.path.lexists(target):
+            folder.move_into(folder.unreadable, target)
+        if stamps:
+            draft.replace(target)
+        self._link.remember(writer=manifest.writer, checkpoints=manifest.checkpoints)
+        return True
+
+    def _set_own_aside(self, manifest: Manifest) -> None:
+        """This folder's checkpoints that are not of the history which it is about to take up."""
+        folder = self._folder
+        if manifest.rewinds > len(folder.recorded().get("rewinds", ())):  # It has missed one.
+            folder.set_aside_after(-1, manifest.rewinds)
+        for step, path in (
+            folder.checkpoint_files() if manifest.writer != self._link.known.writer else ()
+        ):
+            if stamps_of(folder.path, path) != manifest.checkpoints.get(step):
+                folder.move_into(folder.path / f"superseded-{self._link.writer}", path)
+
+    def _fetch_files(self, manifest: Manifest) -> None:
+        """One that is missing or damaged is no reason to do without the checkpoint."""
+        folder, fetched = self._folder, set()
+        for name, stamp in manifest.files.items():
+            draft = draft_of(path := self._link.inside(name))
+            with contextlib.suppress(FileNotFoundError):
+                self._link.remote.get(name, stamp, draft)
+                if path.suffix != ".json" or read_json(draft) is not None:
+                    fetched.add(draft.replace(path))
+            draft.unlink(missing_ok=True)
+        if manifest.record or folder.record not in fetched:
+            least = {"id": manifest.id} | (
+                {"rewinds": [0] * manifest.rewinds} if manifest.rewinds else {}
+            )
+            folder.write_record(manifest.record or least)
+        if folder.retention not in fetched:
+            write_retention(folder, Retention(promised=tuple(manifest.checkpoints)))
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()

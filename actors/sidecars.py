@@ -1,0 +1,53 @@
+"""What an aide is asked. Each works from the run folder alone, so a new one can take over."""
+
+import attrs
+
+from tenure.actors.runtime.child import Blueprint
+
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+
+
+@attrs.frozen
+class CatchUp:
+    """Asks for a round of work, and whether more is waiting. It may answer with a `Refusal`."""
+
+    is_last: bool = False
+    """The run folder will not change any more."""
+
+
+@attrs.frozen
+class Look:
+    """Asks a mirror for the step of its newest checkpoint, if that is beyond the run folder's."""
+
+    torn_here: tuple[int, ...] = ()
+    torn_there: tuple[int, ...] = ()
+    """The steps that do not count, since their checkpoint is damaged on that side."""
+
+
+@attrs.frozen
+class Fetch:
+    """Asks a mirror to copy a checkpoint into the run folder, with what a start needs beside it.
+
+    It answers whether the copy is whole.
+    """
+
+    step: int
+
+
+@attrs.frozen
+class Execute:
+    """Asks for a command's `Executed`."""
+
+    command: tuple[str, ...]
+    input: bytes = b""
+
+
+@attrs.frozen
+class Executed:
+    status: int
+    output: str
+
+
+TRACKER = Blueprint("tenure.actors.trackers.actor:Tracker", (CatchUp,))
+MIRROR = Blueprint("tenure.actors.mirror.actor:Mirror", (CatchUp, Look, Fetch))
+SHELL = Blueprint("tenure.supervisor.node.shell:Shell", (Execute,))

@@ -1,1 +1,0 @@
-"""Helpers that reach outside the run: trackers, the mirror and commands. None can stall it."""

@@ -1,0 +1,58 @@
+"""Whether a host has the memory for standbys, going by what its consumers have needed."""
+
+import contextlib
+from pathlib import Path
+
+from tenure.actors.consumer.protocol import Depth
+from tenure.data.slots.memory import format_bytes, free_bytes
+from tenure.supervisor.node.gpus import Gpus
+from tenure.supervisor.node.member import Member
+
+_CONTEXT_BYTES = 1 << 30  # A CUDA context with its libraries and NCCL's buffers.
+_MARGIN = 0.25  # Of the consumers' peak, which a later batch or an evaluation may exceed.
+_LEAST_BYTES = 128 << 20
+
+
+class Room:
+    def __init__(self, members: list[Member], snapshot_bytes: int) -> None:
+        self._members = members
+        self._peak_bytes = sum(_peak_bytes(m.child.pid) for m in members)
+        # The run may yet need a spare buffer, and one more while a checkpoint is written.
+        self._reserve_bytes = max(int(_MARGIN * self._peak_bytes), _LEAST_BYTES) + snapshot_bytes
+        self._snapshot_bytes = snapshot_bytes
+
+    def lack(self, depth: Depth) -> str:
+        """Why standbys of this depth cannot be started; empty if they can."""
+        needed = self._peak_bytes + self._snapshot_bytes if depth > Depth.GROUP else 0
+        if (needed := needed + self._reserve_bytes) > (free := free_bytes()):
+            return _short(needed, free, "memory")
+        gpus = {m.seat.name: (m.child.pid, m.metered.gpu) for m in self._members if m.metered.gpu}
+        found = {each["uuid"]: each for each in Gpus().read(gpus)} if gpus else {}
+        for _, own in gpus.values():
+            entry = found.get(own.uuid, {})
+            if entry.get("used_bytes") is None:
+                return "NVML does not say how much of the GPU's memory is free"
+            copy_bytes = max(own.peak_bytes, own.reserved_bytes) if depth > Depth.GROUP else 0
+            needed = _CONTEXT_BYTES + copy_bytes + int(_MARGIN * own.peak_bytes)
+            if needed > (free := entry["total_bytes"] - entry["used_bytes"]):
+                return _short(needed, free, "GPU memory")
+        return ""
+
+    def shortage(self) -> str:
+        """Why standbys that are there must go; empty if they may stay."""
+        needed = self._reserve_bytes // 2
+        return _short(needed, free, "memory") if needed > (free := free_bytes()) else ""
+
+
+def _short(needed: int, free: int, kind: str) -> str:
+    return f"that needs {format_bytes(needed)} of free {kind}, and there is {format_bytes(free)}"
+
+
+def _peak_bytes(pid: int | None) -> int:
+    """Less the slots, the snapshots and the libraries, which a second process would share."""
+    with contextlib.suppress(OSError, KeyError):
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        sizes = {name: rest.split() for name, _, rest in (line.partition(":") for line in lines)}
+        peak, shared, files = (int(sizes[name][0]) for name in ("VmHWM", "RssShmem", "RssFile"))
+        return (peak - shared - files) << 10
+    return 0

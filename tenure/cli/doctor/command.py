@@ -1,0 +1,62 @@
+"""`tenure doctor`."""
+
+import contextlib
+import functools
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+import typer
+
+from tenure.cli.doctor.finding import Finding, examine
+from tenure.cli.options import AsJson, RunDir
+from tenure.job.errors import JobError
+from tenure.supervisor.records.console import printable
+
+_COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
+
+
+def doctor(run_dir: RunDir = None, as_json: AsJson = False) -> None:
+    """Train a small job here, break it, and say whether this machine keeps Tenure's promises."""
+    from tenure.supervisor.node.profile import version
+
+    started_s, findings = time.monotonic(), []
+    folder = (run_dir or Path()).resolve()
+    parent = next(path for path in (folder, *folder.parents) if path.exists())
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="tenure-doctor-", dir=parent)
+    except OSError as error:
+        raise JobError(f"cannot write to {parent}: {error.strerror}; try --run-dir") from None
+    with scratch:
+        for finding in _findings(Path(scratch.name)):
+            findings.append(finding)
+            if not as_json:
+                status = typer.style(f"{finding.status:8}", _COLOURS[finding.status])
+                typer.echo(f"{status} {finding.name:22} {printable(finding.detail)}")
+    failed = sum(finding.status == "failed" for finding in findings)
+    seconds = round(time.monotonic() - started_s, 1)
+    if as_json:
+        checks = list(map(attrs.asdict, findings))
+        report = {"tenure": version(), "ok": not failed, "seconds": seconds, "checks": checks}
+        print(json.dumps(report, indent=2))
+    else:
+        verdict = f"{failed} failed; --json has their output" if failed else "nothing failed"
+        print(f"\n{verdict} ({seconds:g} s)")
+    raise typer.Exit(int(bool(failed)))
+
+
+def _findings(scratch: Path) -> Iterator[Finding]:
+    from tenure.cli.doctor import machine, trials
+
+    yield from (examine("Python", machine.python), torch := examine("torch", machine.pytorch))
+    yield from (examine("memory", machine.memory), examine("limits", machine.limits))
+    yield examine("file system", functools.partial(machine.file_system, scratch))
+    yield examine("GPUs", machine.gpus)
+    gpus = machine.gpu_count() if torch.status == "passed" else 0
+    runs = trials.ON_ANY_MACHINE + trials.ON_A_GPU * (gpus > 0) + trials.ON_TWO_RANKS * (gpus > 1)
+    with contextlib.closing(trials.Trials(scratch, runs)) as running:
+        for name, check in running.checks():
+            yield examine(name, check)

@@ -1,0 +1,256 @@
+"""`tenure start --inline`: the run's machine and the loop in one process, for a debugger."""
+
+import asyncio
+import bdb
+import contextlib
+import json
+import os
+import sys
+import time
+import uuid
+from typing import Any
+
+import attrs
+import torch
+
+from tenure.actors.checkpoint_io import actor as archivist
+from tenure.actors.checkpoint_io.protocol import Task
+from tenure.actors.consumer.failure import describe
+from tenure.actors.consumer.inline import InlineBackend
+from tenure.actors.coordinator.protocol import Agreed
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.startup import flush_output
+from tenure.actors.template.actor import Threads
+from tenure.actors.template.code import importer
+from tenure.actors.template.protocol import Warned
+from tenure.cli.local.loading import load
+from tenure.data.datasets import Datasets
+from tenure.job.declaration import Job
+from tenure.job.errors import JobError, Refused
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips
+from tenure.job.summary import JobSummary
+from tenure.loop.protocol import Entered, Skipped
+from tenure.loop.run import Run
+from tenure.state.parts import Alone, Parts
+from tenure.supervisor.continuation import Continuation, record_for
+from tenure.supervisor.launch import Launch, identity_of, start_afresh
+from tenure.supervisor.main import open_run
+from tenure.supervisor.node.checkpoints import Checkpoints
+from tenure.supervisor.node.snapshots import Snapshot, Snapshots
+from tenure.supervisor.plan import Plan, Sizing, make_plan
+from tenure.supervisor.policy.commands import Conclude, Dissolve, Log, Print, Save, Say, State
+from tenure.supervisor.policy.events import (
+    Dissolved,
+    Event,
+    Faulted,
+    PassedOver,
+    Progressed,
+    RankEntered,
+    RankReturned,
+    SnapshotTaken,
+    TermEvent,
+    Ticked,
+    Version,
+)
+from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.resumption import OtherConventions
+from tenure.supervisor.policy.run import Options, RunMachine
+from tenure.supervisor.records.chronicle import Chronicle
+from tenure.supervisor.records.console import Console
+from tenure.supervisor.records.feeding import Feeding, News
+from tenure.supervisor.records.folder import RunFolder, write_json
+from tenure.supervisor.records.history import History, Stretch
+from tenure.supervisor.records.journal import Journal
+from tenure.supervisor.records.last_status import blank_status
+from tenure.supervisor.records.provenance import Provenance, record_of
+from tenure.supervisor.rewinds import continued
+
+_TERM = 1
+_CONVENTIONS = "TENURE_CONVENTIONS"
+
+
+def run_inline(launch: Launch) -> int:
+    """Starts the command again if the job turns out to need other conventions than it got."""
+    try:
+        return _run_inline(launch, json.loads(os.environ.pop(_CONVENTIONS, "{}")))
+    except OtherConventions as other:
+        flush_output()
+        environment = os.environ | {_CONVENTIONS: json.dumps(other.conventions.to_record())}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
+    with contextlib.closing(Console(inline=True)) as console:
+        folder, journal = open_run(launch, console)
+        record = record_for(launch, folder)
+        continuation = Continuation(launch, folder, (record or {}) | learnt if learnt else record)
+        journal.guard(continuation.code.args)
+        job, declared, datasets = load(continuation.code, journal.warn_once)
+        outline = attrs.evolve(continuation.outline(declared), ranks=1, model_parallel=1)
+        plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
+        launch = start_afresh(launch, folder, journal) if launch.fresh else launch
+        return _InlineDriver(folder, journal, continuation, job, declared).run(
+            launch, datasets, plan
+        )
+
+
+async def _archive(message: Task) -> Any:
+    return archivist.serve(message)
+
+
+class _InlineDriver:
+    """Carries out the machine's commands at once. This process is the one rank of the one term."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        journal: Journal,
+        continuation: Continuation,
+        job: Job,
+        declared: JobSummary,
+    ) -> None:
+        self._folder, self._journal = folder, journal
+        self._continuation, self._job, self._declared = continuation, job, declared
+        self._snapshots, self._chronicle = Snapshots(), Chronicle(folder, journal)
+        self._feeding, self._recorded = Feeding(journal), -1
+        self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
+
+    def run(self, launch: Launch, datasets: Datasets, plan: Plan) -> int:
+        folder, job, code = self._folder, self._job, self._continuation.code
+        identity = self._identity = identity_of(launch, folder)
+        self._checkpoints.conventions = job._conventions
+        found = asyncio.run(self._checkpoints.resume(launch, plan, identity))
+        found = found or asyncio.run(self._checkpoints.resume_origin(launch, plan, identity))
+        if History.read(folder).rewind:
+            raise JobError("a rewind has yet to be replayed; start the run once without --inline")
+        if found and found.completed:
+            self._journal.console.say(found.describe_completion())
+            return 0
+        plan = self._plan = found.plan if found else plan
+        self._chronicle.metrics.open(found.position if found else None)
+        self._remember()
+        Provenance(folder).protect()
+        self._checkpoints.set_torn_aside()
+        self._chronicle.begin(plan, code.path, JobSummary.of(job))
+        if remembered := self._continuation.describe(self._declared):
+            self._journal.say("remembered", remembered, "yellow")
+        self._checkpoints.begin(plan.outline.policy)
+        self._history = continued(History.read(folder), launch, found)
+        skips = self._checkpoints.skips = self._history.skips or Skips()
+        self._tag, self._code = uuid.uuid4().hex, code
+        options = Options(restarts=False, skips=skips)
+        self._machine = RunMachine(Version(self._tag, 1, plan), found, options)
+        self._began_s = time.monotonic()
+        self._handle(Ticked())
+        current, position = self._snapshots.current, self._snapshots.position
+        assignment = plan.assignment(folder.path, identity["id"], self._tag, position)
+        assignment = attrs.evolve(assignment, skips=skips)
+        saved = Parts(current.memories, current.count, Alone()) if current else None
+        self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
+        ahead = plan.outline.batch_size * (2 if plan.lanes else 1)
+        rules = plan.rules(Sizing(plan.least_slots, 0, ahead), position)
+        self._backend = InlineBackend(job, datasets, assignment, rules, saved, self._hear, find)
+        self._handle(self._train(job))
+        self._handle(Ticked(), later_s=60)  # No peer's death is to come and explain an error.
+        return self._finish(launch)
+
+    def _remember(self) -> None:
+        """Having one rank here is no setting for later starts to remember."""
+        conventions = self._checkpoints.conventions = self._job._conventions
+        code = attrs.evolve(self._continuation.code, conventions=conventions)
+        outline = self._continuation.outline(self._declared)
+        self._identity |= self._continuation.record(code, self._declared, outline)
+        self._folder.write_record(self._identity)
+        self._journal.guard((), importer.sources.values())
+
+    def _train(self, job: Job) -> TermEvent:
+        torch.set_num_threads(Threads.per_rank(1))
+        run = Run(self._backend)
+        self._backend.seeding.begin_set_up()
+        try:
+            job.train(run)
+            return RankReturned(_TERM, 0, run._loop.conclude())
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            failed = describe(error, Phase(self._backend.vitals.phase))
+            detail = "" if isinstance(error, bdb.BdbQuit) else failed.fault.traceback
+            cause, kind = failed.fault.summary, failed.kind
+            return Faulted(_TERM, Failure("consumer-0", cause, detail, kind, 0, failed.phase))
+
+    def _hear(self, news: object) -> None:
+        match news:
+            case Warned(text):
+                self._journal.warn_once(text)
+            case _ if isinstance(news, News):
+                self._feeding.hear(news)
+            case Skipped():
+                self._handle(PassedOver(_TERM, news))
+            case Entered():
+                self._remember()
+                self._chronicle.on_entered()
+                self._handle(RankEntered(_TERM, 0, news))
+                if self._plan.schedule.is_final(self._backend.position):
+                    self._at_boundary(self._backend.position)
+            case Agreed(position, evaluation):
+                self._note_history()
+                self._chronicle.on_agreed(news)
+                self._checkpoints.on_agreed(news)
+                self._checkpoints.bookmarks.forget_before(position.cursor)
+                self._chronicle.metrics.flush()
+                self._chronicle.show(self._plan.schedule, position.step)
+                self._handle(Progressed(_TERM, position, evaluation))
+                self._at_boundary(position)
+
+    def _note_history(self) -> None:
+        if self._recorded != len(importer.sources):
+            self._recorded, plan = len(importer.sources), self._plan
+            code = attrs.evolve(self._code, sources=importer.sources)
+            record = record_of(code, 1, plan.outline, plan.cuda)
+            Provenance(self._folder).write(self._tag, record, code, {})
+            start = self._backend.assignment.position
+            self._history.note(
+                self._folder, Stretch(*start.order, self._tag, plan.microbatch, 1, 1)
+            )
+
+    def _at_boundary(self, position: Position) -> None:
+        """Nothing restarts here, so a snapshot is taken only if it is to be written."""
+        schedule, step = self._plan.schedule, position.step
+        is_best = self._checkpoints.is_best(step, self._chronicle.metrics.at(step))
+        is_due = self._plan.outline.policy._is_checkpointed(step) or schedule.is_last(position)
+        is_due |= is_best
+        is_late = time.monotonic() - self._began_s > self._machine.checkpoint_due_s
+        if (is_due or is_late) and not schedule.evaluation_due(position):
+            buffer = self._snapshots.take_spare()
+            self._backend.write_snapshot(buffer.memory)
+            whole = Snapshot({0: buffer}, position, self._plan.facts(), self._backend.parts)
+            self._snapshots.adopt(whole)
+            self._handle(SnapshotTaken(_TERM, position, is_best))
+            self._handle(Ticked())
+
+    def _handle(self, event: Event, later_s: float = 0.0) -> None:
+        for command in self._machine.handle(event, time.monotonic() - self._began_s + later_s):
+            match command:
+                case Say() | Print() | Log():
+                    self._chronicle.carry_out(command)
+                case Conclude():
+                    self._chronicle.on_concluded(command.failure)
+                case Dissolve():
+                    self._handle(Dissolved(_TERM))
+                case Save():
+                    logged = self._chronicle.metrics.at(self._snapshots.position.step)
+                    self._handle(asyncio.run(self._checkpoints.save(command, logged)))
+
+    def _finish(self, launch: Launch) -> int:
+        view, step = self._machine.view(), self._machine.step
+        self._chronicle.metrics.flush()
+        self._journal.console.end_progress()
+        self._journal.record(view.state, view.summary, step=step)
+        status = blank_status(self._folder, launch.code.path)
+        status |= {"state": view.state, "step": step, "time": time.time()}
+        status["failure"] = self._journal.masker.mask(view.failure)
+        status["frontier"] = self._plan.schedule.batches.end(step)
+        write_json(self._folder.status, status)
+        if self._machine.refusal:
+            raise Refused(self._machine.refusal)
+        self._journal.console.say(view.summary)
+        return int(view.state is State.FAILED or view.unsaved)

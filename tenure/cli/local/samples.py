@@ -1,0 +1,165 @@
+"""A step's samples, found again from the recorded code without training."""
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch.utils._pytree import tree_map
+
+from tenure.actors.consumer.own_supply import OwnSupply
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.cli.local.loading import as_refusal, load, recorded_code
+from tenure.data.datasets import EMPTY
+from tenure.data.seeds import derive
+from tenure.job.cursor import Cursor, Shape
+from tenure.job.errors import JobError
+from tenure.job.schedule import TRAINING, Position
+from tenure.loop.batches import Stager
+from tenure.loop.naming import samples_in
+from tenure.loop.work import Work
+from tenure.state import checkpoint, opening
+from tenure.state.sources import Source, is_sharded, weights_in
+from tenure.supervisor.node.bookmarks import Bookmarks
+from tenure.supervisor.plan import Sizing, make_plan, override
+from tenure.supervisor.records.folder import RunFolder
+from tenure.supervisor.records.history import History, Stretch
+from tenure.supervisor.records.provenance import Provenance
+
+
+def stretch_for(folder: RunFolder, step: int) -> Stretch:
+    stretches = (history := History.read(folder)).stretches
+    if not stretches:
+        raise JobError(f"{folder.path} has no record of its code yet; let the run take a step")
+    return history.stretch_of(step) or stretches[0]
+
+
+class PastStep:
+    def __init__(self, folder: RunFolder, step: int, scratch: Path) -> None:
+        self._folder, self._step = folder, step
+        stretch, provenance = stretch_for(folder, step), Provenance(folder)
+        record = provenance.read(stretch.code)
+        workers = provenance.read(record.data) if record.data else record
+        code = recorded_code(folder, workers, scratch)
+        self._job, declared, self._datasets = load(code, lambda text: None)
+        split = {"ranks": stretch.ranks // stretch.nodes, "microbatch": stretch.microbatch}
+        outline = override(declared, record.settings | split | {"slots": None})
+        outline = attrs.evolve(outline, sets=(), group_size=0)
+        lengths, hosts = self._datasets.lengths, range(stretch.nodes)
+        self._plans = [make_plan(outline, lengths, 0, stretch.nodes, node) for node in hosts]
+        if step > (last := self._plans[0].schedule.end_step):
+            raise JobError(f"the run has only {last} steps")
+
+    def listed(self) -> list[dict[str, int]]:
+        """Only a stream has to be read for this."""
+        plan, datasets = self._plans[0], self._datasets
+        if plan.lanes:
+            given = plan.assignment(Path(), "", "", Position())
+            shares = self._shares()
+            return [
+                each for supply, work in shares for each in samples_in(work, supply.ring, given)
+            ]
+        ids = plan.schedule.batches.ids(self._step)
+        if bundles := datasets.bundles:
+            pairs = [(n, index) for n in ids for index in bundles.look_up(n).indices]
+        else:
+            found = datasets.look_up(TRAINING, ids.start, len(ids))
+            pairs = [(n, index) for n, (index, _) in zip(ids, found, strict=True) if index != EMPTY]
+        substitutes = _substitutes(self._folder)
+        return [{"id": n, "index": substitutes.get((n, index), index)} for n, index in pairs]
+
+    def batch(self) -> Any:
+        """The microbatches as the loop got them: joined into one if they fit, or else as a list."""
+        job, batches = self._job, []
+        for supply, work in self._shares():
+            stager = Stager(job, supply.ring, torch.device("cpu"), Vitals(), defaultdict(float))
+            for unit in work.units:
+                seed = derive(job._training_seed, "collate", "microbatch", unit.first, 0)
+                with as_refusal("making the batch"):
+                    is_ahead = job._collates_ahead(TRAINING)
+                    staged = (
+                        stager.collate_as_a_collator(unit, seed) if is_ahead else stager.stage(unit)
+                    )
+                    batch = stager.deliver(TRAINING, staged, seed)
+                batches.append(dict(batch) if isinstance(batch, Mapping) else batch)
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return (
+                tree_map(lambda *parts: torch.cat(parts), *batches) if batches[1:] else batches[0]
+            )
+        return batches
+
+    def _shares(self) -> list[tuple[OwnSupply, Work]]:
+        """Each rank's. A stream is read from the nearest checkpoint, each host's lanes apart."""
+        bookmarks, schedule = Bookmarks(), self._plans[0].schedule
+        position = self._start(bookmarks) if self._plans[0].lanes else Position(self._step - 1)
+        supplies = []
+        for plan in self._plans:
+            rules = plan.rules(
+                Sizing(plan.least_slots, 0, plan.portion.count * (1 + bool(plan.lanes))), position
+            )
+            given = plan.assignment(Path(), "", "", position)
+            supplies.append(
+                OwnSupply(
+                    self._datasets, given, rules, plan.portion, lambda news: None, bookmarks.find
+                )
+            )
+        replicas = self._plans[0].replicas
+        while not (position.step and schedule.is_last(position)):
+            step, shares = position.step + 1, []
+            with as_refusal("loading the samples"):
+                for replica in range(replicas):
+                    supply = supplies[replica * len(supplies) // replicas]
+                    shares.append(
+                        (supply, supply.share(schedule.batches.share(step, replicas, replica)))
+                    )
+            if step == self._step:
+                return shares
+            shape = Shape.of([work.shape for _, work in shares if work.shape])
+            position = position.after(step, False, False, False, shape)
+            for supply in supplies:
+                supply.move_to(position)
+        raise JobError(f"the run has only {position.step} steps")
+
+    def _start(self, bookmarks: Bookmarks) -> Position:
+        earlier = [path for at, path in self._folder.reachable_checkpoints() if at < self._step]
+        origin = History.read(self._folder).origin
+        if origin and origin.step >= self._step:
+            raise JobError(f"the run began after step {origin.step}")
+        for path in earlier or ([Path(origin.path)] if origin and origin.step else []):
+            with as_refusal(f"reading {path}"):
+                block = _block_of(
+                    path, None if earlier or not origin else Source(False, origin.is_trusted)
+                )
+            if not block and origin:
+                return Position(origin.step, cursor=Cursor(start=origin.step))
+            bookmarks.add(block.get("bookmarks", ()))
+            return attrs.evolve(Position.from_block(block), stopping=False)
+        return Position()
+
+
+def _block_of(path: Path, source: Source | None) -> dict[str, Any]:
+    """Empty if Tenure did not write the checkpoint."""
+    if is_sharded(path):
+        return opening.Folder(path, source).block
+    is_trusted = source is None or source.is_trusted
+    contents = {} if weights_in(path) else checkpoint.load(path, is_trusted)
+    block = contents.get("tenure") if isinstance(contents, dict) else None
+    if not isinstance(block, dict):
+        return {}
+    return block if is_trusted else checkpoint.harmless_block(block)
+
+
+def _substitutes(folder: RunFolder) -> dict[tuple[int, int], int]:
+    """The index that took the place of a sample's own, by its ID and that index."""
+    found = {}
+    for each in (folder, *folder.relatives()):
+        for path in sorted(each.path.glob("events.jsonl*"), reverse=True):
+            for line in path.read_bytes().splitlines():
+                with contextlib.suppress(ValueError, LookupError):
+                    if b'"substituted"' in line and (event := json.loads(line))["set"] is None:
+                        found[event["id"], event["index"]] = event["substitute"]
+    return found

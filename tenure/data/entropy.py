@@ -1,0 +1,166 @@
+"""Gives generators that are made without a seed one from the run, and notes the seeds of the job.
+
+`numpy.random.default_rng()` and `random.Random()` would take their seed from the system, so a
+restarted process could not repeat their draws. Here they get one that depends only on where the run
+stands: the import, a dataset's construction, a sample, an item of a lane, the set-up or a step.
+"""
+
+import contextlib
+import functools
+import os
+import random
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import wrapt
+
+from tenure.data.digest import digest
+from tenure.data.generators import bit_generator_of, find_generators, fingerprint, global_generators
+from tenure.job.origin import is_users
+
+
+class Watch:
+    """What a stretch of the job's code has done with the global generators."""
+
+    def __init__(self) -> None:
+        self.seeds: dict[str, str] = {}
+        """A digest of the last seed that the code gave to each library."""
+        self.has_drawn = False
+        """Whether anything that it drew depends on the seed that it began under."""
+
+
+class _Entropy:
+    """Stands in for the system's entropy."""
+
+    def __init__(self) -> None:
+        self.place: object = None
+        """Where the run stands. Each seeding sets a new object, which starts the count again."""
+        self.draws = 0
+        self.watch: Watch | None = None
+        self.unseeded_entropies: set[int] = set()
+        self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        self._counted: tuple[object, Counter[str]] = None, Counter()
+
+    def draw(self) -> int | None:
+        """A seed for the generator that our caller's caller is making; None leaves it alone."""
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") in ("random", __name__):
+            frame = frame.f_back
+        # Each library has a count of its own, since it may make a generator only on its first use.
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        package = "" if is_users(frame.f_code.co_filename) else package
+        if self.place is None or package in sys.stdlib_module_names:  # Such as tempfile's names.
+            return None
+        if self._counted[0] is not self.place:
+            self._counted = self.place, Counter()
+        counts = self._counted[1]
+        counts[package] += 1
+        self.draws += 1
+        seeds = torch.initial_seed(), self.watch.seeds if self.watch else {}
+        return int(digest((self.place, seeds, package, counts[package])), 16)
+
+    def note_seed(self, library: str, seed: object) -> None:
+        if self.watch:
+            self.watch.seeds[library] = digest(int(seed) if isinstance(seed, np.integer) else seed)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """For work in between, which is not to change the seeds that follow."""
+        place, counted = self.place, self._counted
+        try:
+            yield
+        finally:
+            self.place, self._counted = place, counted
+
+
+entropy = _Entropy()
+seed_numpy, seed_python = np.random.seed, random.seed
+"""The libraries' own functions. Seeding through these does not count as the job's doing."""
+
+
+@functools.cache
+def install() -> None:
+    """Takes over this process's ways of asking for a seed, for good."""
+    numpy: Any = np.random.bit_generator
+    system_bits, seed_instance, seed_torch = numpy.randbits, random.Random.seed, torch.seed
+
+    def bits_for_numpy(count: int) -> int:
+        bits: int = entropy.draw() or system_bits(count)
+        if entropy.watch:
+            entropy.unseeded_entropies.add(bits)
+        return bits
+
+    def seed_random(self: random.Random, a: Any = None, version: int = 2) -> None:
+        if entropy.watch:
+            (entropy.unseeded.add if a is None else entropy.unseeded.discard)(self)
+        seed_instance(self, entropy.draw() if a is None else a, version)
+
+    def seed_global_random(_: Any, __: Any, args: Any, kwargs: Any) -> None:
+        seed = args[0] if args else kwargs.pop("a", None)
+        if seed is not None:
+            entropy.note_seed("random", seed)
+        seed_python(entropy.draw() if seed is None else seed, *args[1:], **kwargs)
+
+    def seed_global_numpy(_: Any, __: Any, args: Any, kwargs: Any) -> None:
+        if (seed := args[0] if args else kwargs.get("seed")) is not None:
+            entropy.note_seed("numpy", seed)
+        seed_numpy(*args, **kwargs)
+
+    def seed_global_torch() -> int:
+        seed = entropy.draw()
+        return seed_torch() if seed is None else torch.manual_seed(seed >> 65).initial_seed()
+
+    numpy.randbits = bits_for_numpy
+    random.Random.seed = seed_random  # type: ignore[method-assign]
+    wrapt.wrap_function_wrapper(random, "seed", seed_global_random)
+    wrapt.wrap_function_wrapper(np.random, "seed", seed_global_numpy)
+    torch.seed = torch.random.seed = seed_global_torch
+    # Processes that the job forks would all get the same seeds. Our own are seeded again.
+    os.register_at_fork(after_in_child=lambda: setattr(entropy, "place", None))
+
+
+@contextlib.contextmanager
+def watching(device: torch.Generator | None = None) -> Iterator[Watch]:
+    """For code that runs just after the generators were seeded. The result is there at its end."""
+    install()
+    watch, outer, draws = Watch(), entropy.watch, entropy.draws
+    generators = dict(zip(("torch", "numpy", "random"), global_generators(), strict=True))
+    states = {name: fingerprint(each) for name, each in generators.items()}
+    # Torch's generators remember their seed, so its functions need no wrapping.
+    torchs = {"torch": torch.default_generator} | ({"device": device} if device else {})
+    first_seeds = {name: each.initial_seed() for name, each in torchs.items()}
+    entropy.watch = watch
+    try:
+        yield watch
+    finally:
+        for name, generator in torchs.items():
+            if generator.initial_seed() != first_seeds[name]:
+                entropy.note_seed(name, generator.initial_seed())
+        if watch.seeds.get("device") == watch.seeds.get("torch"):  # As on a machine with no GPU.
+            watch.seeds.pop("device", None)
+        entropy.watch = outer
+        watch.has_drawn = entropy.draws > draws or any(
+            name not in watch.seeds and fingerprint(each) != states[name]
+            for name, each in generators.items()
+        )
+
+
+def is_unseeded(generator: Any) -> bool:
+    """Whether it was made without a seed, during the import or a dataset's construction."""
+    if isinstance(generator, random.Random):
+        return generator in entropy.unseeded
+    bits = getattr(getattr(bit_generator_of(generator), "seed_seq", None), "entropy", None)
+    return isinstance(bits, int) and bits in entropy.unseeded_entropies
+
+
+def inherit_unseeded(original: object, made: object) -> None:
+    """For a deep copy. NumPy's generators bring the sign along by themselves."""
+    pairs = zip(find_generators(original).values(), find_generators(made).values(), strict=False)
+    for old, new in pairs:
+        if isinstance(old, random.Random) and old in entropy.unseeded:
+            entropy.unseeded.add(new)

@@ -1,0 +1,195 @@
+"""A lane: a virtual `DataLoader` worker, with its own copy of a stream, worker info and generators.
+
+Invariant: a lane's items depend on the job's seed, the epoch, the lane's number and the count of
+lanes. They do not depend on which process reads it, or on which other lanes that process reads.
+"""
+
+import base64
+import contextlib
+import os
+import pickle
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import attrs
+from torch.utils.data._utils import worker
+
+from tenure.data.digest import checksum
+from tenure.data.entropy import entropy, is_unseeded
+from tenure.data.generators import find_generators, get_state, global_generators, reseed, set_state
+from tenure.data.libraries import forgets_its_buffer, make_repeatable
+from tenure.data.seeds import derive, seed_generators
+from tenure.data.wrappers import with_epochs
+from tenure.job.cursor import Bookmark, extend_digest
+
+END: Any = object()
+_BOOKMARK_S = 0.02  # Of reading. A resume reads about this much again.
+_BOOKMARK_BUDGET = 0.02
+
+
+class _WorkerInfo(worker.WorkerInfo):
+    asked_which = False
+    """Whether anything in this process has read a worker's `id`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _WorkerInfo.asked_which |= name == "id"
+        return super().__getattribute__(name)
+
+
+@contextlib.contextmanager
+def as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator[None]:
+    """Shows the dataset which worker it is in, in a world of one rank. With a count of 0, none."""
+    world = {
+        "RANK": 0,
+        "LOCAL_RANK": 0,
+        "WORLD_SIZE": 1,
+        "WORKER": number,
+        "NUM_WORKERS": count or 1,
+    }
+    before = {name: os.environ[name] for name in world if name in os.environ}
+    os.environ.update({name: str(world[name]) for name in before})
+    was = worker._worker_info
+    shown = _WorkerInfo(id=number, num_workers=count, seed=seed >> 1, dataset=dataset)
+    worker._worker_info = shown if count else None
+    try:
+        yield
+    finally:
+        worker._worker_info = was
+        os.environ.update(before)
+
+
+@attrs.frozen
+class Recipe:
+    """How to make any lane of one stream."""
+
+    make: Callable[[], Any]
+    factory: Any
+    """The user's function behind `make`, if there is one."""
+    workers: int
+    """How many the stream is shown: its lanes, or 0 for a `DataLoader` that has no workers."""
+    seed: int
+    worker_init: Callable[[int], None] | None
+    first_states: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
+    """Of the generators that all copies share, such as a module's."""
+
+
+class Lane:
+    def __init__(self, recipe: Recipe, number: int, epoch: int) -> None:
+        self.number, self.epoch = number, epoch
+        self.position = self.digest = 0
+        self.is_ended = self.is_flowing = False
+        self._recipe = recipe
+        self._seed = derive(recipe.seed, epoch, number)
+        self._peeked: list[Any] = []
+        self._read_s, self._bookmark_s = 0.0, _BOOKMARK_S
+        with as_worker(number, recipe.workers, self._seed, None):
+            self._dataset = recipe.make()
+        self._generators = [*global_generators(), *self._own_generators()]
+        seed_generators(self._seed)
+        self._states = self._first_states = list(map(get_state, self._generators))
+        make_repeatable(self._dataset, self._seed, epoch)
+        self.flaw = "its state leaves out its shuffle buffer" * forgets_its_buffer(self._dataset)
+        """Why it gives no bookmarks, although it has a state."""
+        self._items: Iterator[Any] | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """The lane may be read only within this."""
+        started_s = time.perf_counter()
+        self._set_states(self._states)
+        try:
+            with as_worker(self.number, self._recipe.workers, self._seed, self._dataset):
+                yield
+        finally:
+            self._states = list(map(get_state, self._generators))
+            self._read_s += time.perf_counter() - started_s
+
+    def take(self) -> Any:
+        """The next item, or `END`."""
+        if self._peeked:
+            item = self._peeked.pop()
+        else:
+            entropy.place = self._seed, self.position
+            item = END if self.is_ended else next(self._reader(), END)
+        if item is END:
+            self.is_ended = True
+        else:
+            self.position, self.is_flowing = self.position + 1, True
+            self.digest = extend_digest(self.digest, checksum(item))
+        return item
+
+    def peek(self) -> tuple[Any, bool]:
+        """The first item, which stays to be taken. Also whether it asked which worker it is."""
+        entropy.place = self._seed, self.position
+        self._peeked = self._peeked or [next(self._reader(), END)]
+        return self._peeked[0], _WorkerInfo.asked_which
+
+    def restore(self, bookmark: Bookmark) -> None:
+        state = pickle.loads(zlib.decompress(base64.b64decode(bookmark.state)))
+        entropy.place = self._seed, 0
+        self._begin(*state[:2])
+        for at, generator_state in state[2].items():
+            set_state(self._generators[at], generator_state)
+        self.position, self.digest = bookmark.position, bookmark.digest
+
+    def bookmark(self) -> Bookmark | None:
+        """One now and then, if the stream has a state. The lane must not be active."""
+        if self._read_s < self._bookmark_s or self.is_ended or self._peeked or self.flaw:
+            return None
+        holders: Any = [
+            each if _is_stateful(each) else None for each in (self._dataset, self._items)
+        ]
+        if holders[0] is None and holders[1] is None:
+            return None
+        started_s = time.perf_counter()
+        pairs = enumerate(zip(self._states, self._first_states, strict=True))
+        drawn = {at: now for at, (now, first) in pairs if checksum(now) != checksum(first)}
+        try:
+            with self.active():
+                states = [None if each is None else each.state_dict() for each in holders]
+            state = base64.b64encode(zlib.compress(pickle.dumps((*states, drawn)), 1)).decode()
+        except Exception as error:
+            self.flaw = f"its state cannot be saved ({type(error).__name__}: {error})"
+            return None
+        cost_s, self._read_s = time.perf_counter() - started_s, 0.0
+        self._bookmark_s = max(_BOOKMARK_S, cost_s / _BOOKMARK_BUDGET)
+        return Bookmark(self.number, self.epoch, self.position, self.digest, state)
+
+    def _reader(self) -> Iterator[Any]:
+        return self._begin() if self._items is None else self._items
+
+    def _begin(self, state: Any = None, iterator_state: Any = None) -> Iterator[Any]:
+        if self._recipe.worker_init and self._recipe.workers:
+            self._recipe.worker_init(self.number)
+        for target in with_epochs(self._dataset):
+            target.set_epoch(self.epoch)
+        if state is not None:
+            self._dataset.load_state_dict(state)
+        items: Any = iter(self._dataset)
+        if iterator_state is not None:
+            items.load_state_dict(iterator_state)
+        self._items = items
+        return cast(Iterator[Any], items)
+
+    def _own_generators(self) -> list[Any]:
+        """Each begins as it would in a fresh fork, and so alike in all lanes.
+
+        A loader with no workers forks nothing, so under that they draw anew in each epoch.
+        """
+        found = find_generators((self._recipe.factory, self._dataset))
+        for path, generator in found.items():
+            if is_unseeded(generator) or (self.epoch and not self._recipe.workers):
+                reseed(generator, derive(self._recipe.seed, self.epoch, path))
+            elif id(generator) in self._recipe.first_states:
+                set_state(generator, self._recipe.first_states[id(generator)][1])
+        return list(found.values())
+
+    def _set_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            set_state(generator, state)
+
+
+def _is_stateful(holder: object) -> bool:
+    return hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")

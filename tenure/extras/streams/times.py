@@ -1,0 +1,104 @@
+"""Time axes, alike for NumPy's calendar, cftime's and plain numbers."""
+
+import datetime
+import itertools
+from typing import Any
+
+import numpy as np
+import xarray
+
+from tenure.job.errors import JobError
+
+Timestep = datetime.timedelta | np.timedelta64 | float | None
+"""Months and years are a `numpy.timedelta64` in months. None when there is no one step."""
+
+_UNITS_US = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6}
+_ROUND_US = [n * 10**6 for n in (3600, 1800, 900, 600, 300, 60, 1)] + [1000]
+_DECIMALS = 1e-6  # Of the unit. Times that have passed through text keep about six decimals.
+
+
+def unrounded(times: xarray.Variable) -> Any:
+    """Dates that were stored as floats, on the roundest grid that their rounding error allows."""
+    values, encoding = times.values, times.encoding
+    unit_us = _UNITS_US.get(str(encoding.get("units")).lower().partition(" ")[0].rstrip("s"))
+    stored_as = np.dtype(encoding.get("dtype", int))
+    if not (unit_us and stored_as.kind == "f" and values.dtype.kind in "MO" and len(values)):
+        return values
+    if times.isnull().any():
+        return values
+    stored = xarray.conventions.encode_cf_variable(times.to_base_variable()).values
+    error_us = unit_us * max(float(np.spacing(stored_as.type(abs(stored).max()))), _DECIMALS)
+    if values.dtype.kind == "M":
+        exact = values.astype("datetime64[us]")
+        count_us = exact.astype(np.int64)
+    else:
+        exact = values
+        count_us = np.array([(d.minute * 60 + d.second) * 10**6 + d.microsecond for d in values])
+    for round_us in (size for size in _ROUND_US if size > 2 * error_us):
+        off_us = (count_us + round_us // 2) % round_us - round_us // 2
+        if abs(off_us).max() <= error_us + 1:
+            off = off_us.astype("timedelta64[us]")
+            return (exact - (off if values.dtype.kind == "M" else off.astype(object))).astype(
+                values.dtype
+            )
+    return values
+
+
+class TimeAxis:
+    def __init__(self, stream: str, values: Any) -> None:
+        self.values = values
+        exact = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(values.dtype.kind, values.dtype)
+        self.moments: list[Any] = values.astype(exact).tolist()
+        if values.dtype.kind in "US" or any(m is None or m != m for m in self.moments):
+            raise JobError(f"the times of the stream {stream!r} must all be dates, or numbers")
+        for at, (before, after) in enumerate(itertools.pairwise(self.moments), 1):
+            if not before < after:
+                flaw = "repeated" if before == after else "unsorted"
+                raise JobError(
+                    f"the times of the stream {stream!r} are {flaw}: index {at} is {after}, "
+                    f"after {before}"
+                )
+        self.step, self.first_gap = _step(self.moments)
+
+    def label(self, at: int) -> object:
+        """Equal for the same date in any two calendars."""
+        moment = self.moments[at]
+        return (*moment.timetuple()[:6], moment.microsecond) if _is_date(moment) else moment
+
+
+def same_step(left: Timestep, right: Timestep) -> bool:
+    return describe_step(left) == describe_step(right)
+
+
+def describe_step(step: Timestep) -> str:
+    return "none" if step is None else f"{step:.9g}" if isinstance(step, int | float) else str(step)
+
+
+def _is_date(moment: object) -> bool:
+    return hasattr(moment, "timetuple")
+
+
+def _step(moments: list[Any]) -> tuple[Timestep, int | None]:
+    """The step; or None, and the first index that is out of step."""
+    pairs = list(itertools.pairwise(moments))
+    if not pairs:
+        return None, None
+    gaps = [after - before for before, after in pairs]
+    gap = _first_unlike([describe_step(each) for each in gaps])
+    if not _is_date(moments[0]) or min(gaps) < datetime.timedelta(days=28):
+        return (gaps[0], None) if gap is None else (None, gap)
+    months = [12 * (b.year - a.year) + b.month - a.month for a, b in pairs]
+    month_gap = _first_unlike(months)
+    # Monthly means are stamped at the start, the middle or the end. A step of 30 days drifts.
+    if month_gap is None and (gap is not None or _keeps_its_day(moments)):
+        return np.timedelta64(months[0], "M"), None
+    return (gaps[0], None) if gap is None else (None, max(gap, month_gap or 0))
+
+
+def _keeps_its_day(moments: list[Any]) -> bool:
+    days: list[int] = [moment.day for moment in moments]
+    return max(days) - min(days) <= 1 or min(days) >= 28
+
+
+def _first_unlike(gaps: list[Any]) -> int | None:
+    return next((at for at, gap in enumerate(gaps, 1) if gap != gaps[0]), None)

@@ -1,0 +1,122 @@
+"""Keeps the ranks on one model, also where the job has not asked for DistributedDataParallel.
+
+A parameter is *loose* if the job keeps or optimizes it, and neither DDP nor FSDP looks after it.
+Loose parameters begin as rank 0's, and their gradients are averaged after the last microbatch. That
+is slower than DDP, which does it during the backward pass. What is kept per rank is left alone.
+
+Invariant: every rank lists the same parameters in the same order, since they pair up by position.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import wrapt
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from tenure.loop.group import Group
+from tenure.state.kept import Kept
+from tenure.state.objects import parameters_of, persistent_buffers
+
+
+class Averaging:
+    """Make it before the set-up, so that it sees every optimizer and DDP wrapper being made."""
+
+    def __init__(self, group: Group, kept: Kept) -> None:
+        self.per_rank: set[int] = set()
+        """The `id` of each parameter that is meant to differ by rank."""
+        self._group, self._kept = group, kept
+        self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._wrappers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._loose: dict[int, torch.Tensor] = {}
+        self._modules: list[torch.nn.Module] = []
+        """Those that are kept, and have loose parameters alone."""
+        self._is_stale = True
+        if group.replicas > 1:
+            self._note_calls(Optimizer, "add_param_group", self._optimizers)
+            self._note_calls(DistributedDataParallel, "__init__", self._wrappers)
+
+    def begin(self, is_restored: bool) -> None:
+        """At the loop's entry. The ranks' own seeds may have given them other starting weights."""
+        self._is_stale = True
+        self.begin_step()
+        if not is_restored:
+            tensors = {id(each): each for root in self._modules for each in root.parameters()}
+            self._group.share_among_replicas(
+                each
+                for each in (self._loose | tensors).values()
+                if not torch.nn.parameter.is_lazy(each)
+            )
+
+    def begin_step(self) -> None:
+        """As under DDP, buffers such as batch norm's are rank 0's. Only its snapshot is taken."""
+        if self._is_stale and self._group.replicas > 1:
+            self._find()
+        if self._group.replicas == self._group.ranks:
+            parts = (part for root in self._modules for part in root.modules())
+            self._group.broadcast(b for part in parts for _, b in persistent_buffers(part))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether there are several replicas, and nothing is known that they would share."""
+        group = self._group
+        if group.replicas == 1 or self._loose or self._wrappers or group.averaged:
+            return False
+        return not self._kept.is_sharded()
+
+    def has_any_of(self, leaves: Iterable[torch.Tensor]) -> bool:
+        averaged = {id(each) for model in self._group.averaged for each in model.parameters()}
+        return any(id(leaf) in self._loose or id(leaf) in averaged for leaf in leaves)
+
+    def average(self, with_ddp: bool = False) -> None:
+        """A collective. `with_ddp` takes in the gradients that DDP would have averaged."""
+        group = self._group
+        parameters = {
+            id(parameter): parameter
+            for model in (group.models if with_ddp else ())
+            for name, parameter in model.module.named_parameters()
+            if name not in model.parameters_to_ignore
+        }
+        parameters |= {id(each): each for model in group.averaged for each in model.parameters()}
+        group.average_gradients([p for p in (parameters | self._loose).values() if p.requires_grad])
+
+    def _note_calls(self, kind: type, method: str, owners: Any) -> None:
+        def note(call: Any, owner: object, args: Any, kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            owners[owner], self._is_stale = None, True
+            return result
+
+        wrapt.wrap_function_wrapper(kind, method, note)
+
+    def _find(self) -> None:
+        kept, self._is_stale = self._kept, False
+        self.per_rank = {id(p) for name in kept.per_rank for p in _parameters(kept.objects[name])}
+        kept.reshard()  # Or FSDP might show whole copies of its parameters.
+        managed = [*self._wrappers, *self._group.averaged]
+        taken = self.per_rank | {id(each) for model in managed for each in model.parameters()}
+        found = (
+            p for each in (*kept.objects.values(), *self._optimizers) for p in _parameters(each)
+        )
+        self._loose = {id(p): p for p in found if id(p) not in taken and self._is_replicated(p)}
+        self._modules = [
+            root
+            for root in kept.of_type(torch.nn.Module)
+            if (own := set(map(id, root.parameters()))) and own <= self._loose.keys()
+        ]
+
+    def _is_replicated(self, parameter: torch.Tensor) -> bool:
+        """A DTensor is, if it lies within the ranks that get the same samples."""
+        width = self._group.ranks // self._group.replicas
+        return not isinstance(parameter, DTensor) or parameter.device_mesh.size() <= width
+
+
+def _parameters(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, Optimizer):
+        yield from parameters_of(value)
+    elif isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
+        yield value

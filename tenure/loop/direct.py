@@ -1,0 +1,40 @@
+"""Copies to a GPU straight from the ring's columns, once they are page-locked."""
+
+import contextlib
+import threading
+
+import torch
+
+from tenure.data.packing import Bytes
+from tenure.data.slots.handle import Runs
+from tenure.loop.capturing import page_locking
+
+
+class Direct:
+    def __init__(self, columns: Bytes, device: torch.device) -> None:
+        self.is_ready = False
+        """Until then, and for good where locking fails, batches go through pinned buffers."""
+        self._columns = columns
+        self._device = device
+        # Locking gigabytes takes too long to make a restart wait for it.
+        threading.Thread(target=self._lock_pages, name="page-locking", daemon=True).start()
+
+    def copy(self, cells: Bytes, runs: Runs, stream: torch.cuda.Stream) -> torch.Tensor:
+        """The bytes of these rows. It waits for the copy, since the slots may be freed after it."""
+        with torch.cuda.stream(stream):
+            shape = sum(count for _, count in runs), cells.shape[1]
+            rows, row = torch.empty(shape, dtype=torch.uint8, device=self._device), 0
+            for slot, count in runs:
+                source = torch.from_numpy(cells[slot : slot + count])
+                rows[row : row + count].copy_(source, non_blocking=True)
+                row += count
+        stream.synchronize()
+        return rows
+
+    def _lock_pages(self) -> None:
+        # The runtime remembers an error for each thread, so this one's never reaches the loop.
+        with page_locking, contextlib.suppress(torch.cuda.CudaError):
+            torch.cuda.set_device(self._device)
+            address, size_bytes = self._columns.ctypes.data, len(self._columns)
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size_bytes, 0))
+            self.is_ready = True

@@ -1,0 +1,273 @@
+"""A rank's device and process group. With one rank there is no group, and nothing to agree on."""
+
+import atexit
+import contextlib
+import datetime
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch._C._distributed_c10d as c10d
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.store import TIMEOUT, connect
+from tenure.actors.phases import Clock, Phase
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.data.packing import is_plain
+from tenure.job.errors import JobError
+from tenure.loop.capturing import guard_captures
+from tenure.loop.lone import offer_group
+from tenure.state.objects import is_fsdp, persistent_buffers
+from tenure.state.shards import local
+
+_BROADCAST_BYTES = 1 << 26
+_NONE, _DENSE, _SPARSE = range(3)  # What gradient a parameter has.
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return int(flat.view(torch.uint8).sum(dtype=torch.uint8))
+
+
+def _leave_group() -> None:
+    """NCCL removes its shared memory only then. The job may have done it already."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class Group:
+    def __init__(
+        self,
+        rank: int,
+        ranks: int,
+        cuda: bool,
+        rendezvous: Descriptor | Meeting | None,
+        vitals: Vitals,
+        local_rank: int = 0,
+        model_parallel: int = 1,
+    ) -> None:
+        self.rank = rank
+        self.ranks = ranks
+        self.replicas = ranks // model_parallel
+        """How many groups of ranks there are that have other samples."""
+        self.averaged: list[torch.nn.Module] = []
+        """Their gradients are averaged by us, since DDP cannot take a model that is split."""
+        self._counterparts: Any = None
+        """The ranks of all replicas that hold the same piece of the model as ours."""
+        self._meetings = itertools.count()
+        self.device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
+        self.models: list[DistributedDataParallel] = []
+        self._sharing_buffers: list[DistributedDataParallel] = []
+        self._rendezvous = rendezvous
+        self._vitals = vitals
+        if cuda:
+            torch.cuda.set_device(self.device)
+            torch.cuda.init()
+            guard_captures()
+        if rendezvous is None:
+            offer_group()
+            return
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
+        vitals.begin(Clock.MEETING)
+        if isinstance(rendezvous, Meeting):
+            store = connect(rendezvous)
+        else:
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+            # A store in nameless memory: there is no port to guard, and no file to leave behind.
+            store = c10d.FileStore(f"/proc/self/fd/{rendezvous.fileno()}", ranks)
+            store.set_timeout(TIMEOUT)
+        self._store = store
+        dist.init_process_group(
+            "nccl" if cuda else "gloo", store=store, rank=rank, world_size=ranks, timeout=TIMEOUT
+        )
+        atexit.register(_leave_group)
+        # Our own small agreements go through the CPU, so that they never wait for the GPU.
+        self._control = dist.new_group(backend="gloo", timeout=TIMEOUT) if cuda else None
+        vitals.rest()
+
+    def parallel(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
+        if self.replicas == 1 or any(map(is_fsdp, model.modules())):
+            return model
+        if self.replicas < self.ranks:
+            return self._replicate(model, options)
+        if options.get("static_graph"):
+            raise JobError("run.parallel cannot use static_graph, which rules out microbatches")
+        # Without this DDP regroups its buckets after its first step, and a restart changes bits.
+        defaults: dict[str, Any] = {"find_unused_parameters": True}
+        if self.device.type == "cuda":
+            defaults["device_ids"] = [self.device.index]
+        with self._meeting():
+            wrapped = DistributedDataParallel(model, **(defaults | options))
+        # DDP would share buffers in some forward passes and not others, which ranks with unequal
+        # numbers of microbatches or evaluation groups do not agree on. We do it once per step.
+        if wrapped.broadcast_buffers:
+            self._sharing_buffers.append(wrapped)
+        wrapped.broadcast_buffers = False
+        self.models.append(wrapped)
+        return wrapped
+
+    def _replicate(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
+        if options:
+            raise JobError(
+                "with model_parallel, run.parallel does not use DDP, and takes no options"
+            )
+        with self._meeting():
+            self.share_among_replicas(model.parameters())
+        self.averaged.append(model)
+        return model
+
+    def share_among_replicas(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gives every replica the first one's values."""
+        pieces, width = [local(each).detach() for each in tensors], self.ranks // self.replicas
+        if width == 1:
+            return self.broadcast(pieces)
+        for piece in pieces:
+            dist.broadcast(piece, self.rank % width, self._carrier_for(piece))
+
+    def _carrier_for(self, tensor: torch.Tensor) -> Any:
+        """The process group of the ranks that hold the same piece of the model as this one."""
+        if (width := self.ranks // self.replicas) == 1:
+            return self._control if tensor.is_cpu else None
+        if self._counterparts is None:
+            members = [list(range(at, self.ranks, width)) for at in range(width)]
+            groups = [dist.new_group(ranks, timeout=TIMEOUT) for ranks in members]
+            self._counterparts = groups[self.rank % width]
+        return self._counterparts
+
+    @contextlib.contextmanager
+    def _meeting(self) -> Iterator[None]:
+        """Times a collective of the set-up. Within a step, the step's own clock is running."""
+        if self._vitals.phase != Phase.SETUP:
+            yield
+            return
+        self._vitals.begin(Clock.MEETING)
+        try:
+            yield
+        finally:
+            self._vitals.rest()
+
+    def begin_step(self) -> None:
+        self.broadcast(
+            buffer
+            for model in self._sharing_buffers
+            for prefix, module in model.module.named_modules()
+            for name, buffer in persistent_buffers(module)
+            if f"{prefix}.{name}".removeprefix(".") not in model.parameters_to_ignore
+        )
+
+    def parameters_agree(self) -> bool:
+        """Whether every rank has the same bits in the parameters that DDP is to keep alike."""
+        sums = [
+            _checksum(parameter.detach())
+            for model in self.models
+            for name, parameter in model.module.named_parameters()
+            if name not in model.parameters_to_ignore and is_plain(parameter.detach())
+        ]
+        return len(set(self.gather(bytes(sums)))) == 1
+
+    def begin_pass(self) -> None:
+        for model in self.models:
+            # A forward pass with no backward (a GAN's generator, in the other's pass) leaves DDP
+            # armed, and it would then synchronise on the next pass's first microbatch.
+            model.reducer._reset_state()
+
+    def begin_microbatch(self, is_last: bool) -> None:
+        self.synchronise_gradients(is_last)
+        for model in self.models:  # DDP sets it in a forward pass whose gradients it will average.
+            model.require_forward_param_sync = False
+
+    def synchronise_gradients(self, wanted: bool) -> None:
+        for model in self.models:
+            model.require_backward_grad_sync = wanted
+
+    def was_ddp_bypassed(self) -> bool:
+        """Whether the last microbatch went through none of the wrappers, so that none averaged."""
+        return bool(self.models) and not any(m.require_forward_param_sync for m in self.models)
+
+    def average_gradients(self, parameters: list[torch.Tensor]) -> None:
+        """As DDP would have. A parameter that no rank has a gradient for is left with none."""
+        if not parameters:
+            return
+        own = [
+            _NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters
+        ]
+        layouts, works = torch.tensor(own, dtype=torch.int32, device="cpu"), []
+        dist.all_reduce(layouts, dist.ReduceOp.MAX, self._control)
+        for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
+            if layout != _NONE:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = gradient = gradient.to_dense() if gradient.is_sparse else gradient
+                piece = local(gradient).detach().div_(self.replicas)
+                works.append(dist.all_reduce(piece, group=self._carrier_for(piece), async_op=True))
+        for work in works:
+            work.wait()
+        for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
+            if layout == _SPARSE and parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gives every rank rank 0's values."""
+        if self.ranks == 1:
+            return
+        tensors, world = list(tensors), dist.distributed_c10d._get_default_group()
+        carriers = {torch.device("cpu"): self._control or world, self.device: world}
+        for device, carrier in carriers.items():
+            if shared := [tensor for tensor in tensors if tensor.device == device]:
+                c10d._broadcast_coalesced(carrier, shared, _BROADCAST_BYTES, 0)
+
+    def sum(self, value: float) -> float:
+        if self.ranks == 1:
+            return value
+        total = torch.tensor([value], dtype=torch.float64, device="cpu")
+        dist.all_reduce(total, group=self._control)
+        return total.item()
+
+    def exchange(self, numbers: list[int], idle: Callable[[float], None]) -> list[list[int]]:
+        """Each rank's numbers. While it waits for them, it calls `idle(seconds)`."""
+        if self.ranks == 1:
+            return [numbers]
+        own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        each = [torch.empty_like(own) for _ in range(self.ranks)]
+        work, pause_s = dist.all_gather(each, own, self._control, async_op=True), 1e-4
+        while not work.is_completed():
+            idle(pause_s := min(1.5 * pause_s, 0.02))
+        work.wait()
+        return [tensor.tolist() for tensor in each]
+
+    def share(self, data: torch.Tensor, source: int) -> None:
+        for piece in data.split(_BROADCAST_BYTES):
+            dist.broadcast(piece, source, self._control)
+
+    def send(self, data: bytes, rank: int) -> None:
+        dist.send_object_list([data], rank, self._control)
+
+    def receive(self, rank: int) -> bytes:
+        received = [b""]
+        dist.recv_object_list(received, rank, self._control)
+        return received[0]
+
+    def arrive(self) -> Callable[[float], bool]:
+        """A barrier that a rank may wait in alone. Returns the wait, which takes its time limit."""
+        if self.ranks == 1:
+            return lambda patience_s: True
+        key = f"arrived-{next(self._meetings)}"
+        if self._store.add(key, 1) == self.ranks:
+            self._store.set(f"all-{key}", "")
+
+        def have_all_come(patience_s: float) -> bool:
+            with contextlib.suppress(RuntimeError):
+                self._store.wait([f"all-{key}"], datetime.timedelta(seconds=patience_s))
+            return self._store.check([f"all-{key}"])
+
+        return have_all_come
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(values, value, group=self._control)
+        return values

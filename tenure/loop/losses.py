@@ -1,0 +1,101 @@
+"""Each recent microbatch's loss, in memory that outlives the consumer, so that a replay is checked.
+
+A loss is filed under its step and its number in the step, with a tag for the code and the split
+that gave it. A replay under other code or another split finds no loss to compare with.
+"""
+
+import math
+import mmap
+import os
+import struct
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.data.seeds import derive
+from tenure.loop.protocol import Assignment
+
+_ENTRY = struct.Struct("dQ")  # The tag comes last, so that half an entry is no entry.
+_STEPS, _CALLS = 2048, 32
+_RANK_BYTES = _STEPS * _CALLS * _ENTRY.size
+# How far kernels that are not deterministic may move a loss. On a GPU their effect grows as
+# the steps are replayed, but the first step's forward pass starts from the very same weights.
+_CPU_TOLERANCE, _GPU_TOLERANCE, _GPU_LATER_TOLERANCE = 1e-6, 1e-4, 2e-2
+
+
+class Losses:
+    def __init__(
+        self, memory: Descriptor, assignment: Assignment, rank: int, warn: Callable[[str], None]
+    ) -> None:
+        self.compared = self.differing = 0
+        size_bytes = len(assignment.own_ranks) * _RANK_BYTES
+        if os.fstat(memory.fileno()).st_size < size_bytes:
+            os.ftruncate(memory.fileno(), size_bytes)
+        offset = assignment.own_ranks.index(rank) * _RANK_BYTES
+        self._data = mmap.mmap(memory.fileno(), _RANK_BYTES, offset=offset)
+        self._tag = derive(
+            assignment.generation, assignment.ranks, assignment.microbatch or 0, rank
+        )
+        self._first_step = assignment.position.step + 1
+        self._where = f" on rank {rank}" * (assignment.ranks > 1)
+        self._warn = warn
+        self._step = self._call = 0
+        self._is_finite = True
+        self._arriving: deque[tuple[int, int, torch.Tensor, torch.cuda.Event]] = deque()
+
+    def note(self, step: int, loss: torch.Tensor) -> None:
+        """Never waits for a GPU: a loss from one is looked at once it has arrived."""
+        self._step, self._call = step, self._call + 1 if step == self._step else 0
+        if loss.numel() != 1 or not loss.is_floating_point():
+            return
+        if not loss.is_cuda:
+            self._file(step, self._call, loss, on_gpu=False)
+        elif not torch.cuda.is_current_stream_capturing():
+            copy = loss.detach().to("cpu", non_blocking=True)
+            self._arriving.append(
+                (step, self._call, copy, torch.cuda.current_stream().record_event())
+            )
+            self.collect()
+
+    def collect(self, wait: bool = False) -> None:
+        while self._arriving and (wait or self._arriving[0][3].query()):
+            step, call, loss, arrived = self._arriving.popleft()
+            arrived.synchronize()
+            self._file(step, call, loss, on_gpu=True)
+
+    def _file(self, step: int, call: int, loss: torch.Tensor, on_gpu: bool) -> None:
+        value = loss.item()
+        if self._is_finite and not math.isfinite(value):
+            self._is_finite = False
+            self._warn(
+                f"the loss is {value} in step {step}{self._where}; Policy(loss_limit=...) would "
+                "end such a step before it reaches the weights"
+            )
+        if call >= _CALLS:
+            return
+        at, tag = (step % _STEPS * _CALLS + call) * _ENTRY.size, self._tag ^ step
+        before, filed = _ENTRY.unpack_from(self._data, at)
+        _ENTRY.pack_into(self._data, at, value, tag)
+        if filed == tag:
+            self._compare(step, before, value, self._tolerance(step, loss.dtype, on_gpu))
+
+    def _tolerance(self, step: int, dtype: torch.dtype, on_gpu: bool) -> float:
+        lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+        if torch.are_deterministic_algorithms_enabled() and not lenient:
+            return 0.0
+        gpu = _GPU_TOLERANCE if step == self._first_step else _GPU_LATER_TOLERANCE
+        return max(gpu if on_gpu else _CPU_TOLERANCE, torch.finfo(dtype).eps)
+
+    def _compare(self, step: int, before: float, now: float, tolerance: float) -> None:
+        self.compared += 1
+        if math.isclose(before, now, rel_tol=tolerance) or (math.isnan(before) and math.isnan(now)):
+            return
+        self.differing += 1
+        if self.differing == 1:
+            self._warn(
+                f"the recovery is not exact: a loss in step {step}{self._where} was {before:.9g} "
+                f"before the restart, and is {now:.9g} now. Something that the loop depends on is "
+                "not kept; `tenure check` can name it"
+            )

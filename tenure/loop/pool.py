@@ -1,0 +1,47 @@
+"""Memory for batches."""
+
+import sys
+import threading
+from collections import defaultdict
+
+import numpy as np
+
+from tenure.data.packing import ALIGNMENT, Bytes, fresh_bytes
+
+POOLED_FROM_BYTES = 1 << 16  # Below this, malloc reuses its pages by itself.
+_POOL_BYTES = 1 << 30
+_POOL_COUNT = 8
+
+
+class Pool:
+    """Buffers that are reused once nothing refers to them: fresh pages cost five times as much."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, list[Bytes]] = defaultdict(list)
+        self._lock = threading.Lock()
+        self._unused_references = self._references([np.empty(0, np.uint8)], 0)
+
+    def take(self, size_bytes: int) -> Bytes:
+        if size_bytes < POOLED_FROM_BYTES:
+            return fresh_bytes(size_bytes)
+        step = 1 << (size_bytes.bit_length() - 3)  # Ragged sizes share buffers, wasting a quarter.
+        rounded = -(-size_bytes // step) * step
+        with self._lock:
+            buffers = self._by_size[rounded]
+            unused = (
+                at
+                for at in reversed(range(len(buffers)))  # The last used may still be in the cache.
+                if self._references(buffers, at) == self._unused_references
+            )
+            at = next(unused, None)
+            buffer = np.empty(rounded + ALIGNMENT, np.uint8) if at is None else buffers.pop(at)
+            buffers.append(buffer)
+            # If the user keeps every batch, forget the oldest: it is theirs to free.
+            del buffers[: -max(_POOL_COUNT, min(_POOL_BYTES // rounded, 1024))]
+            start = -buffer.ctypes.data % ALIGNMENT
+            return buffer[start : start + size_bytes]
+
+    @staticmethod
+    def _references(buffers: list[Bytes], at: int) -> int:
+        # Every view of an array, and so every tensor's storage over one, refers to the array.
+        return sys.getrefcount(buffers[at])

@@ -1,0 +1,97 @@
+"""Frozen weights, which a snapshot need not copy again and a checkpoint may leave out.
+
+Nothing is taken on trust, since a write through `.data` leaves no trace but the contents.
+"""
+
+import ctypes
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch.distributed.tensor import DTensor
+
+from tenure.data.packing import bytes_of, is_plain
+from tenure.job.errors import JobError
+from tenure.state.objects import state_of, uncompiled
+from tenure.state.shards import local
+
+Constructed = dict[str, dict[str, tuple[str, str]]]
+"""By kept name and key: the digest of the whole tensor as the code made it, and of our piece."""
+
+_ROW = 1024
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """Checkpoints hold these, so it must not change."""
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        # NumPy's view would leave the storage unable to be resized.
+        data = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+        return xxhash.xxh3_64_hexdigest(data if tensor.nbytes else b"")
+    return xxhash.xxh3_64_hexdigest(bytes_of(tensor).data)
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    """Like `digest`, but a GPU's tensor stays where it is."""
+    return digest(tensor if tensor.is_cpu else margins(tensor))
+
+
+def margins(tensor: torch.Tensor) -> torch.Tensor:
+    """Its words' sums by row and by column. A change would have to cancel out in both."""
+    data = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 4 else data
+    end = len(data) - len(data) % (4 * _ROW)
+    rows, kind = data[:end].view(torch.int32).view(-1, _ROW), torch.int32
+    return torch.cat([rows.sum(0, dtype=kind), rows.sum(1, dtype=kind), data[end:].to(kind)])
+
+
+def parameters(objects: Mapping[str, Any]) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """The kept modules' frozen ones, each with its kept name and its key."""
+    for name, module in objects.items():
+        if isinstance(module, torch.nn.Module):
+            for key, parameter in module.named_parameters(remove_duplicate=False):
+                is_made = not torch.nn.parameter.is_lazy(parameter)
+                if is_made and not parameter.requires_grad and is_plain(local(parameter).detach()):
+                    yield name, uncompiled(key), parameter
+
+
+def as_constructed(objects: Mapping[str, Any], keys: Mapping[str, Collection[str]]) -> Constructed:
+    """A collective, if any of them is sharded."""
+    found: Constructed = {name: {} for name in sorted(keys.keys() & objects.keys())}
+    for name in found:
+        for key, tensor in state_of(objects[name]).items():
+            if key in keys[name]:
+                own = digest(local(tensor))
+                whole = digest(tensor.full_tensor()) if isinstance(tensor, DTensor) else own
+                found[name][key] = whole, own
+    return found
+
+
+def leave_out(entries: dict[str, Any]) -> bool:
+    """Removes those that are still as constructed. Returns whether the state lacks any."""
+    is_lacking = False
+    for name, digests in entries["frozen"].items():
+        state = entries["state"][name]
+        for key, (_, own) in digests.items():
+            if key not in state or digest(local(state[key])) == own:
+                state.pop(key, None)
+                is_lacking = True
+    return is_lacking
+
+
+def check(states: Mapping[str, Any], was: Constructed, now: Constructed) -> None:
+    for name in was.keys() & now.keys():
+        for key, (whole, _) in was[name].items():
+            if key not in states[name] and key in now[name] and now[name][key][0] != whole:
+                raise JobError(
+                    f"the checkpoint leaves out the frozen {name}.{key}, and the job now makes "
+                    "other values for it; load the weights that the run began with"
+                )
+
+
+def put_back(objects: Mapping[str, Any], states: Mapping[str, Any], was: Constructed) -> None:
+    for name in was.keys() & objects.keys():
+        fresh = state_of(objects[name])
+        states[name].update(
+            {k: fresh[k] for k in was[name] if k in fresh and k not in states[name]}
+        )

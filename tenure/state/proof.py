@@ -1,0 +1,68 @@
+"""Finding out at once that some state pickles and yet could not be read back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tenure.actors.runtime.descriptors import shared_memory
+from tenure.actors.runtime.errors import Fault
+from tenure.actors.template.code import importer
+from tenure.job.errors import JobError
+from tenure.state.reader import Reader
+from tenure.state.references import Address
+from tenure.state.regions import is_leaf
+from tenure.state.snapshot import Buffer, State
+
+_TRUSTED = ("builtins", "collections", "numpy", "tenure", "torch")
+
+
+class Proof:
+    """Reads a snapshot back whenever it holds a class or a function that no earlier one did."""
+
+    def __init__(self) -> None:
+        self._proven: set[Any] = set()
+        self._kinds: dict[Any, bool] = {}
+
+    def is_due(self, buffer: Buffer) -> bool:
+        new = buffer.named - self._proven
+        self._proven |= {each for each in new if each.__module__.partition(".")[0] in _TRUSTED}
+        return not new <= self._proven
+
+    def check(self, buffer: Buffer) -> None:
+        """Raises `JobError` unless another process could read what the buffer holds."""
+        problem = "run.state or a kept object's state cannot be checkpointed"
+        new = sorted(buffer.named - self._proven, key=lambda each: each.__qualname__)
+        for each in new:
+            if not importer.can_import(each.__module__, each.__qualname__):
+                raise JobError(
+                    f"{problem}: it holds {each.__module__}.{each.__qualname__}, which another "
+                    "process cannot import; define that at the top level of a module"
+                )
+        try:
+            Reader(buffer.descriptor).entries()
+        except Exception as error:
+            names = ", ".join(each.__qualname__ for each in new)
+            raise JobError(
+                f"{problem}: reading back {names} raised {Fault.of(error).summary}"
+            ) from None
+        self._proven.update(new)
+
+    def can_hold(self, state: State) -> bool:
+        buffer = Buffer(shared_memory("trial"))
+        try:
+            buffer.write(state)
+            if self.is_due(buffer):
+                self.check(buffer)
+        except JobError:
+            return False
+        finally:
+            buffer.release()
+        return True
+
+    def can_hold_kind(self, value: Any, addresses: Mapping[int, Address]) -> bool:
+        """Goes by the first object of each class, and by each function itself."""
+        if is_leaf(value) or id(value) in addresses:
+            return True
+        kind = type(value), getattr(value, "__qualname__", None) if callable(value) else None
+        if kind not in self._kinds:
+            self._kinds[kind] = self.can_hold(State({"value": value}, addresses))
+        return self._kinds[kind]

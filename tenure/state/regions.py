@@ -1,0 +1,139 @@
+"""Which tensors and arrays share memory, and where each lies in a snapshot's buffer.
+
+A region is a stretch of memory that is stored once. Leaves whose memory overlaps lie in one region,
+as they did before, so ties and views come back as ties and views. Any other leaf has a region of
+its own, without the gaps that it may have as a slice of something larger.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tenure.data.packing import ALIGNMENT, aligned, is_plain
+
+Leaf = torch.Tensor | np.ndarray[Any, Any]
+_WIDEST_BYTES = 16  # Of any dtype. A shared region keeps its leaves' alignment up to this.
+
+
+def is_leaf(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return bool(value.itemsize) and not value.dtype.hasobject
+    return is_plain(value.detach() if type(value) is torch.nn.Parameter else value)
+
+
+class Place(NamedTuple):
+    """A strided stretch of memory. Strides count items for a tensor, and bytes for an array."""
+
+    space: int
+    """In a buffer, the region. In a process, the device."""
+    start: int
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, leaf: Leaf) -> "Place":
+        if isinstance(leaf, np.ndarray):
+            return cls(-1, leaf.ctypes.data, leaf.dtype, leaf.shape, leaf.strides)
+        # A lazily conjugated or negated view has other values than the memory under it.
+        space = id(leaf) if leaf.is_conj() or leaf.is_neg() else leaf.get_device()
+        return cls(space, leaf.data_ptr(), leaf.dtype, tuple(leaf.shape), leaf.stride())
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.dtype, np.dtype)
+
+    @property
+    def size_bytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.itemsize)
+
+    def extent(self) -> range:
+        """From its lowest byte to its highest."""
+        if 0 in self.shape:
+            return range(self.start, self.start)
+        unit = 1 if self.is_array else self.dtype.itemsize
+        reaches = [(n - 1) * step * unit for n, step in zip(self.shape, self.strides, strict=True)]
+        low = self.start + sum(reach for reach in reaches if reach < 0)
+        return range(low, low + sum(map(abs, reaches)) + self.dtype.itemsize)
+
+    def fills(self, extent: range) -> bool:
+        return self.size_bytes == len(extent) and self.extent() == extent
+
+    def over(self, storage: torch.UntypedStorage, offset: int = 0) -> Leaf:
+        """The leaf at this place, if its region begins `offset` bytes into the storage."""
+        start = offset + self.start
+        if self.is_array:
+            data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+            return np.ndarray(self.shape, self.dtype, data.data, start, self.strides)
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, start // self.dtype.itemsize, self.shape, self.strides)
+
+    def without_gaps(self) -> "Place":
+        if self.size_bytes and len(self.extent()) <= self.size_bytes:
+            return self
+        if self.is_array:
+            sizes = (math.prod(self.shape[at + 1 :]) for at in range(len(self.shape)))
+            return self._replace(strides=tuple(size * self.dtype.itemsize for size in sizes))
+        gapped = torch.empty_strided(self.shape, self.strides, device="meta")
+        return self._replace(strides=torch.empty_like(gapped).stride())
+
+
+class Region(NamedTuple):
+    offset: int
+    """In the buffer."""
+    size_bytes: int
+    used: range
+    """The part of it that its leaves reach."""
+    on_gpu: bool
+
+
+class Arrangement(NamedTuple):
+    regions: list[Region]
+    places: list[Place]
+    """By leaf."""
+    copied: list[int]
+    """The leaves that must be copied to fill the regions."""
+    end: int
+
+
+def arrange(found: Sequence[Place], on_gpu: Sequence[bool]) -> Arrangement:
+    """The layout for leaves that are `found` at these places in this process."""
+    first = {place: number for number, place in reversed(list(enumerate(found)))}
+    moved: dict[Place, Place] = {}
+    regions: list[Region] = []
+    copied, end = [], ALIGNMENT
+    for group in sorted(
+        _overlapping(list(first)), key=lambda group: min(map(first.__getitem__, group))
+    ):
+        stored = group if len(group) > 1 else [group[0].without_gaps()]
+        extents = [place.extent() for place in stored]
+        low, high = min(e.start for e in extents), max(e.stop for e in extents)
+        unit = _WIDEST_BYTES if len(group) > 1 else 1
+        base = low // unit * unit
+        for place, new in zip(group, stored, strict=True):
+            moved[place] = new._replace(space=len(regions), start=new.start - base)
+        covering = [place for place in group if place.fills(range(low, high))]
+        copied += [first[place] for place in covering[:1] or group if place.size_bytes]
+        size_bytes = -((base - high) // unit) * unit
+        gpu = any(on_gpu[first[place]] for place in group)
+        regions.append(Region(end, size_bytes, range(low - base, high - base), gpu))
+        end = aligned(end + size_bytes)
+    return Arrangement(regions, [moved[place] for place in found], copied, end)
+
+
+def _overlapping(places: list[Place]) -> Iterator[list[Place]]:
+    extents = {place: place.extent() for place in places}
+    yield from ([place] for place in places if not extents[place])
+    group: list[Place] = []
+    reach = 0
+    for place in sorted(filter(extents.get, places), key=lambda p: (p.space, extents[p].start)):
+        if group and (place.space != group[0].space or extents[place].start >= reach):
+            yield group
+            group = []
+        reach = max(reach, extents[place].stop) if group else extents[place].stop
+        group.append(place)
+    if group:
+        yield group

@@ -1,0 +1,164 @@
+"""Putting a snapshot back into the objects that the code has constructed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from tenure.data.trees import map_leaves
+from tenure.job.errors import JobError
+from tenure.state import hyperparameters
+from tenure.state.changes import Changes
+from tenure.state.importing import check_model_is_there
+from tenure.state.objects import fit_keys, is_like, load, parameters_of, state_of
+from tenure.state.reader import Reader
+from tenure.state.regions import Place, is_leaf
+from tenure.state.restoration import Restoration
+from tenure.state.snapshot import Pickled, State
+
+
+def fill_in_place(
+    objects: Mapping[str, Any], preview: Reader, reader: Reader, spare: Mapping[Optimizer, Any]
+) -> None:
+    """Has `reader` read each tensor that exists already into the memory that it has.
+
+    So nothing is copied twice, and a saved view of a kept tensor is a view of the live one.
+    """
+    homes: set[Place] = set()
+    for live, saved in (
+        *_counterparts(objects, preview, reader),
+        *_spares(objects, preview, spare),
+    ):
+        if is_leaf(live) and id(saved) in preview.leaves and Place.of(live) not in homes:
+            homes.add(Place.of(live))
+            reader.fill(live, preview.leaves[id(saved)][1])
+
+
+def _counterparts(
+    objects: Mapping[str, Any], preview: Reader, reader: Reader
+) -> Iterator[tuple[Any, Any]]:
+    """Pairs of a live tensor and what was saved of it."""
+    for name, value in objects.items():
+        saved = preview["state"].get(name)
+        pairs: list[tuple[Any, Any]]
+        if isinstance(value, torch.Tensor):
+            pairs = [(value, saved)]
+        elif not isinstance(saved, Mapping):
+            continue
+        elif isinstance(value, torch.nn.Module):
+            fresh = value.state_dict()
+            pairs = [(fresh.get(key), item) for key, item in fit_keys(saved, fresh).items()]
+        else:
+            # Its loading may do anything to its tensors. But run.state must keep its views of them.
+            shared = [key for key, item in saved.items() if _is_read(item, preview, reader)]
+            fresh = state_of(value) if shared else {}
+            pairs = [(fresh.get(key), saved[key]) for key in shared]
+        yield from ((live, item) for live, item in pairs if is_like(live, item))
+    for item, address in preview.references:
+        if isinstance(item, torch.Tensor) and is_like(live := reader.resolve(address), item):
+            yield live, item
+
+
+def _spares(
+    objects: Mapping[str, Any], preview: Reader, spare: Mapping[Optimizer, Any]
+) -> Iterator[tuple[Any, Any]]:
+    """Gives an optimizer back the tensors that it had in a rehearsal. Fresh pages are slow."""
+    for name, value in objects.items():
+        saved = preview["state"].get(name) if isinstance(value, Optimizer) else None
+        if not isinstance(saved, Mapping) or "param_groups" not in saved or value not in spare:
+            continue
+        numbers = (number for group in saved["param_groups"] for number in group["params"])
+        for number, parameter in zip(numbers, parameters_of(value), strict=False):
+            held, items = spare[value].get(parameter, {}), saved["state"].get(number, {})
+            fitting = {k: v for k, v in held.items() if is_leaf(v) and is_like(v, items.get(k))}
+            if fitting:
+                value.state[parameter] = fitting
+                yield from ((tensor, items[key]) for key, tensor in fitting.items())
+
+
+def _is_read(item: Any, preview: Reader, reader: Reader) -> bool:
+    return id(item) in preview.leaves and reader.has_read(preview.leaves[id(item)][1])
+
+
+class Restoring:
+    """One restore. Make it before anything is filled, while the objects are as constructed."""
+
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        constructed: Mapping[str, Any],
+        same_code: bool,
+        device: torch.device,
+    ) -> None:
+        self._objects = objects
+        self._constructed = constructed
+        self._same_code = same_code
+        self._device = device
+        self._done = Restoration()
+        self._edited: set[int] = set()
+        self._fresh = {} if same_code else {name: _settings(objects[name]) for name in constructed}
+
+    def run(self, saved: dict[str, Any], changes: Mapping[str, Changes]) -> Restoration:
+        done, states, origin = self._done, saved["state"], saved["origin"]
+        for name in self._objects:
+            if name not in states or (origin.get("imported") and states[name] is None):
+                done.missing.append(name)
+            else:
+                self._load(name, states[name], saved["constructed"].get(name), origin)
+                done.restored.append(name)
+        done.unused.extend(name for name in states if name not in self._objects)
+        if origin.get("imported") or origin.get("is_source"):
+            check_model_is_there(self._objects, states, done)
+        for name in done.restored:
+            if name in saved["changes"]:
+                done.changes.extend(changes[name].restore(saved["changes"][name], self._same_code))
+        if not self._same_code:
+            self._align_schedulers(origin.get("advance_scheduler", False))
+        return done
+
+    def _load(self, name: str, state: Any, before: Any, origin: dict[str, Any]) -> None:
+        value = self._objects[name]
+        if before is not None and name in self._fresh:
+            now = self._constructed[name]
+            if edits := hyperparameters.prefer_edits(name, state, self._fresh[name], before, now):
+                self._edited.add(id(value))
+                self._done.changes.extend(edits)
+        try:
+            if origin.get("unplaced") and self._device.type == "cuda":
+                state = self._placed_like(value, state)
+            load(name, value, state, check_shapes=not self._same_code)
+        except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
+            if isinstance(error, JobError) or self._same_code:
+                raise
+            raise JobError(f"the saved state does not fit the kept {name}: {error}") from None
+
+    def _placed_like(self, value: Any, state: Any) -> Any:
+        """For a file that does not say where its tensors were. Torch's objects move their own."""
+        if isinstance(value, torch.Tensor | torch.nn.Module | Optimizer):
+            return state
+        leaves = Pickled(State({"state": state_of(value)})).leaves
+        if {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} != {self._device}:
+            return state
+        return map_leaves(state, lambda x: x.to(self._device) if torch.is_tensor(x) else x)
+
+    def _align_schedulers(self, advance: bool) -> None:
+        schedulers = {k: v for k, v in self._objects.items() if isinstance(v, LRScheduler)}
+        optimizers = [scheduler.optimizer for scheduler in schedulers.values()]
+        for name, scheduler in schedulers.items():
+            if name not in self._done.restored:
+                continue
+            is_edited = bool(self._edited & {id(scheduler), id(scheduler.optimizer)})
+            alone = optimizers.count(scheduler.optimizer) == 1
+            self._done.changes.extend(hyperparameters.realign(name, scheduler, is_edited, alone))
+            if advance and not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
+                scheduler.step()  # Without the flag, torch warns of the order of steps.
+
+
+def _settings(value: Any) -> Any:
+    """Its state dict's settings, with copies of the tensors that are about to be filled."""
+    state = state_of(value)
+    state = {"param_groups": state["param_groups"]} if isinstance(value, Optimizer) else state
+    return map_leaves(state, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf)

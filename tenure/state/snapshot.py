@@ -1,0 +1,232 @@
+"""State in a snapshot buffer.
+
+The buffer holds the offset of a description, the regions of tensor and array data, and then that
+description: the layout, and each entry of the state as a pickle that refers to the regions. So a
+snapshot carries its own layout, and a buffer can grow.
+"""
+
+import contextlib
+import io
+import mmap
+import pickle
+import struct
+import types
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.data.digest import contents
+from tenure.data.slots import memory
+from tenure.job.errors import JobError
+from tenure.state.frozen import checksum
+from tenure.state.objects import refuse_unknown_sharding
+from tenure.state.references import Address, Reference
+from tenure.state.regions import Leaf, Place, arrange, is_leaf
+from tenure.state.shards import Shard, cut_of, local
+
+OFFSET = struct.Struct("<q")
+_PARAMETER, _TRAINED, READ_ONLY = 1, 2, 4
+
+
+@attrs.frozen
+class State:
+    entries: dict[str, Any]
+    """They can be read back one at a time, in this order."""
+    addresses: Mapping[int, Address] = attrs.Factory(dict)
+    """Of the kept objects and their parts, by `id`."""
+    on_gpu: Collection[Place] = ()
+    """Where those tensors are that belong on a GPU, when none is on one."""
+    frozen: Collection[Place] = ()
+    """Where those are that have probably not changed since the last snapshot."""
+
+
+def saved_leaf(number: int, form: int, address: Address | None) -> Leaf:
+    raise NotImplementedError("this name stands for a tensor or an array; `Reader` resolves it")
+
+
+def saved_shard(number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
+    raise NotImplementedError("this name stands for a DTensor's piece; `Reader` resolves it")
+
+
+def saved_reference(address: Address) -> Any:
+    raise NotImplementedError("this name stands for a kept object; `Reader` resolves it")
+
+
+class Pickled(pickle.Pickler):
+    """All of some state but the data of its leaves."""
+
+    def __init__(self, state: State) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, 5)
+        self.leaves: list[Leaf] = []
+        self.named: set[Any] = set()
+        """The classes and functions that reading it will import."""
+        self.has_shards = False
+        self._addresses = state.addresses
+        try:
+            for entry in (tuple(state.entries), *state.entries.values()):
+                self.dump(entry)
+        except JobError:
+            raise
+        except Exception as error:
+            raise JobError(f"run.state or a kept object's state cannot be saved: {error}") from None
+        self.pickled = self._file.getvalue()
+        self.clear_memo()
+
+    def reducer_override(self, value: Any) -> Any:
+        address = self._addresses.get(id(value))
+        if is_leaf(value):
+            self.leaves.append(value if type(value) is np.ndarray else value.detach())
+            return saved_leaf, (len(self.leaves) - 1, _form(value), address)
+        if isinstance(value, DTensor):
+            value = Shard(local(value).detach(), cut_of(value), _form(value), address)
+        if type(value) is Shard:
+            if not is_leaf(value.data):
+                raise JobError(f"a DTensor of {type(value.data).__name__}s cannot be kept")
+            self.leaves.append(value.data)
+            self.has_shards = True
+            return saved_shard, (len(self.leaves) - 1, tuple(value.cut), value.form, value.address)
+        if isinstance(value, type | types.FunctionType):
+            self.named.add(value)
+        elif isinstance(value, torch.Tensor):
+            refuse_unknown_sharding("run.state or a kept object", value)
+        elif type(value) is Reference:
+            return saved_reference, (value.address,)
+        elif address:
+            return saved_reference, (address,)
+        elif type(value) is types.MethodType and (owner := self._addresses.get(id(value.__self__))):
+            return saved_reference, ((*owner, "method", value.__name__),)
+        return NotImplemented
+
+    def checksum(self) -> int:
+        total = zlib.crc32(self.pickled)
+        for leaf in self.leaves:
+            total = zlib.crc32(contents(leaf).data, total)
+        return total
+
+
+def _form(leaf: Leaf) -> int:
+    if isinstance(leaf, np.ndarray):
+        return 0 if leaf.flags.writeable else READ_ONLY
+    trained = leaf.requires_grad and leaf.is_leaf
+    return _PARAMETER * isinstance(leaf, torch.nn.Parameter) | _TRAINED * trained
+
+
+def in_form(tensor: torch.Tensor, form: int) -> torch.Tensor:
+    if form & _PARAMETER:
+        return torch.nn.Parameter(tensor, bool(form & _TRAINED))
+    return tensor.requires_grad_() if form & _TRAINED else tensor
+
+
+class Buffer:
+    """A snapshot buffer, mapped for writing."""
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor = descriptor
+        self.named: set[Any] = set()
+        """The classes and functions that reading the snapshot will import."""
+        self.has_shards = False
+        self._data: mmap.mmap | None = None
+        self._checksums: dict[int, str | None] = {}
+        """Of the frozen leaves that it holds. None for one that has been seen to change."""
+        self._found: list[Place] | None = None
+        self._layout = arrange([], [])
+        self._pickled_layout = pickle.dumps(self._layout)
+        self._views: list[Leaf] | None = None
+        self._locked = 0
+        self._lockable = True
+
+    def lay_out(self, state: State) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Writes all but the tensors' data. Returns their places in the buffer, and the tensors."""
+        described = Pickled(state)
+        self.named, leaves = described.named, described.leaves
+        self.has_shards = described.has_shards
+        found = list(map(Place.of, leaves))
+        if found != self._found:
+            on_gpu = [getattr(leaf, "is_cuda", False) for leaf in leaves]
+            if state.on_gpu:
+                on_gpu = [place in state.on_gpu for place in found]
+            self._found, layout = found, arrange(found, on_gpu)
+            if layout != self._layout:
+                self._layout, self._pickled_layout, self._views = layout, pickle.dumps(layout), None
+                self._checksums.clear()
+        views = self._describe(self._pickled_layout + described.pickled)
+        targets, sources = [], []
+        for view, number in zip(views, self._layout.copied, strict=True):
+            source: Any = leaves[number]
+            if isinstance(view, np.ndarray):
+                np.copyto(view, source)
+            elif not self._holds(
+                number, source if state.frozen and found[number] in state.frozen else None
+            ):
+                targets.append(view)
+                sources.append(source if view.shape == source.shape else unexpanded(source))
+        return targets, sources
+
+    def write(self, state: State) -> None:
+        copy(*self.lay_out(state))
+
+    def release(self) -> None:
+        if self._locked:
+            torch.cuda.cudart().cudaHostUnregister(self._locked)
+            self._locked = 0
+
+    def _holds(self, number: int, frozen: torch.Tensor | None) -> bool:
+        """Whether this leaf is there already. If not, it must be copied now."""
+        was = self._checksums.pop(number, "")
+        if frozen is None:
+            return False
+        now = None if was is None else checksum(frozen)
+        self._checksums[number] = now if was in ("", now) else None
+        return now is not None and now == was
+
+    def _describe(self, description: bytes) -> list[Leaf]:
+        """Writes the description, and returns the views to copy the leaves into."""
+        layout = self._layout
+        size_bytes = layout.end + len(description)
+        if self._data is None or len(self._data) < size_bytes:
+            self.release()
+            self._data = memory.map_snapshot(self.descriptor, size_bytes + len(description))
+            self._views = None
+        if self._views is None:
+            storage = torch.frombuffer(self._data, dtype=torch.uint8).untyped_storage()
+            places = (layout.places[number] for number in layout.copied)
+            views = (place.over(storage, layout.regions[place.space].offset) for place in places)
+            self._views = [v if isinstance(v, np.ndarray) else unexpanded(v) for v in views]
+            if self._lockable and not self._locked and torch.cuda.is_initialized():
+                self._lock_pages(self._data)
+        OFFSET.pack_into(self._data, 0, layout.end)
+        self._data[layout.end : size_bytes] = description
+        return self._views
+
+    def _lock_pages(self, data: mmap.mmap) -> None:
+        """Lets the GPU copy into the buffer without the CPU waiting."""
+        address = torch.frombuffer(data, dtype=torch.uint8).data_ptr()
+        try:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(data), 0))
+        except torch.cuda.CudaError:  # Some hosts cannot lock this memory. Copies then block.
+            self._lockable = False
+            # The runtime remembers the error, and torch would raise it at the user's next kernel.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+        else:
+            self._locked = address
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """Each item once. Torch will not write to a tensor that repeats them."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def copy(targets: list[torch.Tensor], sources: list[torch.Tensor], wait: bool = True) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources, non_blocking=not wait)

@@ -1,0 +1,172 @@
+"""A consumer as the ledger and the coordinator see it: a script that waits between its moves."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import attrs
+
+from tenure.actors.coordinator.protocol import Finished, Ready
+from tenure.actors.ledger.protocol import Grant, Read, Released, Withdrew
+from tenure.job.schedule import TRAINING, Position, Schedule, share
+
+READS_AHEAD = 3
+Script = Iterator[Callable[[], object]]
+
+
+@attrs.frozen
+class Ending:
+    """The job ends its run early. A `break` is on every rank, a `run.stop()` on one."""
+
+    how: Literal["stop", "stop in evaluate", "break"]
+    step: int
+    rank: int
+
+
+@attrs.define
+class Term:
+    """What the ranks of one term have in common."""
+
+    number: int
+    ranks: int
+    schedule: Schedule
+    set_sizes: dict[str, int]
+    group: int
+    snapshot_every: int
+    ending: Ending | None
+    seed: int
+    train: Callable[[int, Grant], None]
+    snapshots: deque[Position] = attrs.Factory(deque)
+    """Published, and not yet acknowledged."""
+
+    def groups(self, phase: int) -> list[tuple[str, int, int]]:
+        """The reads of up to two `map` calls. A stride below the group makes them overlap."""
+        chance = random.Random(self.seed + phase)
+        groups = []
+        for _ in range(chance.choice([0, 1, 1, 2])):
+            source, size = chance.choice(sorted(self.set_sizes.items()))
+            stride = chance.choice([self.group, chance.randint(1, self.group)])
+            groups += [(source, n, min(self.group, size - n)) for n in range(0, size, stride)]
+        return groups
+
+
+class Rank:
+    def __init__(self, term: Term, rank: int, position: Position) -> None:
+        self.term, self.rank, self.position = term, rank, position
+        self.to_ledger: deque[Read | Released | Withdrew] = deque()
+        self.to_coordinator: deque[Finished | Ready] = deque()
+        self.grants: list[Grant] = []
+        self.agreed: deque[Position] = deque()
+        self.go = self.finished_step = position.step
+        self.halted = self.gone = False
+        self._lone = term.ranks == 1
+        self._chance = random.Random(term.seed + rank)
+        self._read_step = self._ready_step = position.step
+        self._snapshot = position
+        self._script = self._live()
+        self.can_move: Callable[[], object] = lambda: True
+
+    def move(self) -> None:
+        self.can_move = next(self._script, lambda: False)
+
+    def _live(self) -> Script:
+        schedule = self.term.schedule
+        while not self.halted and not schedule.is_final(self.position):
+            if schedule.evaluation_due(self.position):
+                yield from self._evaluate()
+            else:
+                yield from self._step()
+        self._take_snapshot()
+        self.gone = True
+
+    def _step(self) -> Script:
+        step = self.position.step + 1
+        self._read_ahead(self.position)
+        yield lambda: self.halted or self._grant_for(step)
+        self._say_ready(step)
+        if not self._lone:
+            yield lambda: self.halted or self.go == step
+        if self.halted and self.go != step:
+            return
+        self.term.train(step, self._take(self._grant_for(step)))
+        self.finished_step = step
+        yield from self._finish(step, evaluation=False)
+        if self.position.stopping:
+            self.to_ledger.append(Withdrew(self.term.number, self.rank))
+
+    def _evaluate(self) -> Script:
+        term, phase = self.term, self.position.step
+        groups = term.groups(phase)[self.rank :: term.ranks]
+        unread = deque(groups)
+        for at, group in enumerate(groups):
+            while unread and len(groups) - len(unread) < at + READS_AHEAD:
+                self.to_ledger.append(Read(term.number, self.rank, *unread.popleft(), phase))
+            yield lambda group=group: self.halted or self._grant(*group)
+            if self.halted:
+                return
+            self._take(self._grant(*group))
+            source, first, count = group
+            cut = self._chance.choice([0, self._chance.randrange(count)])
+            self.to_ledger.append(
+                Released(term.number, self.rank, source, first + cut, count - cut)
+            )
+            if cut:
+                self.to_ledger.append(Released(term.number, self.rank, source, first, cut))
+        yield from self._finish(phase, evaluation=True)
+
+    def _finish(self, step: int, evaluation: bool) -> Script:
+        term, ending = self.term, self.term.ending
+        stop = left = False
+        if ending and step >= ending.step and evaluation == (ending.how == "stop in evaluate"):
+            left = ending.how == "break"
+            stop = not left and self.rank == ending.rank % term.ranks
+        self.to_coordinator.append(
+            Finished(term.number, self.rank, step, evaluation, {}, stop, left)
+        )
+        if self._lone:
+            self.position = Position(step, evaluation or left, self.position.stopping | stop | left)
+        else:
+            if not evaluation and not left:
+                self._read_ahead(Position(step))
+                yield lambda: self.halted or self.agreed or self._grant_for(step + 1)
+                self._say_ready(step + 1)
+            yield lambda: self.halted or self.agreed
+            if not self.agreed:
+                return
+            self.position = self.agreed.popleft()
+        due = evaluation or term.schedule.evaluation_due(self.position)
+        if due or step - self._snapshot.step >= term.snapshot_every or self._chance.random() < 0.4:
+            self._take_snapshot()
+        yield lambda: True
+
+    def _take_snapshot(self) -> None:
+        if self.rank == 0 and self.position != self._snapshot:
+            self._snapshot = self.position
+            self.term.snapshots.append(self.position)
+
+    def _read_ahead(self, position: Position) -> None:
+        last = min(position.step + READS_AHEAD, self.term.schedule.horizon(position))
+        while self._read_step < last:
+            self._read_step += 1
+            self.to_ledger.append(Read(self.term.number, self.rank, *self._share(self._read_step)))
+
+    def _say_ready(self, step: int) -> None:
+        if not self._lone and self._ready_step < step and self._grant_for(step):
+            self._ready_step = step
+            self.to_coordinator.append(Ready(self.term.number, self.rank, step))
+
+    def _share(self, step: int) -> tuple[str, int, int]:
+        batch = self.term.schedule.batch_size
+        places = share(batch, self.term.ranks, self.rank)
+        return TRAINING, (step - 1) * batch + places.start, len(places)
+
+    def _grant_for(self, step: int) -> Grant | None:
+        return self._grant(*self._share(step))
+
+    def _grant(self, *read: object) -> Grant | None:
+        return next((g for g in self.grants if (g.source, g.first, g.count) == read), None)
+
+    def _take(self, grant: Grant) -> Grant:
+        self.grants.remove(grant)
+        return grant

@@ -1,0 +1,411 @@
+"""A run's machine in a simulated world, which checks every command that it is given.
+
+The world does what the driver, the nodes and the consumers would, but only when a test says so.
+`moves` lists all that could happen next without a fault, so a test chooses the order.
+"""
+
+import itertools
+from collections import defaultdict, deque
+from functools import partial
+from random import Random
+
+import attrs
+
+from tenure.actors.phases import Clock, Phase
+from tenure.data.lengths import Lengths
+from tenure.job.declaration import Policy
+from tenure.job.errors import Kind, Refusal
+from tenure.job.schedule import Position
+from tenure.job.summary import JobSummary
+from tenure.loop.protocol import Entered
+from tenure.state.restoration import Restoration
+from tenure.supervisor.plan import make_plan
+from tenure.supervisor.policy import commands as c
+from tenure.supervisor.policy import events as e
+from tenure.supervisor.policy.failure import Failure, HostLost, Sighting
+from tenure.supervisor.policy.run import Options, RunMachine
+
+ENTERED = Entered("cpu", Restoration(), {})
+HOST_WAIT_S = 100.0
+PID = 4242
+_LANDMARKS = (
+    *(c.BeginTerm, c.Dissolve, c.Save, c.Say),
+    *(e.RankEntered, e.RankHalted, e.SnapshotTaken, e.Progressed),
+)
+
+
+def plan_for(ranks=2, steps=30, evaluate_every=None, **policy):
+    outline = JobSummary(
+        batch_size=8,
+        steps=steps,
+        epochs=None,
+        microbatch=8,
+        ranks=ranks,
+        workers=None,
+        slots=None,
+        seed=0,
+        shuffle=False,
+        policy=Policy(**policy),
+        has_sampler=False,
+        length=None,
+        sets=("test",) if evaluate_every else (),
+        evaluate_every=evaluate_every or "epoch",
+    )
+    return make_plan(outline, Lengths(800, 800, "", {}), gpus=0)
+
+
+def unreaped(rank):
+    cause = f"rank {rank} (PID {PID}) was killed and does not end"
+    return Failure(f"consumer-{rank}", cause, kind=Kind.UNREAPED, rank=rank)
+
+
+@attrs.frozen
+class Snapshot:
+    position: Position
+    authors: frozenset[str]
+    """The tags of all the code that has had a hand in it."""
+
+
+class Crew:
+    """One term's consumers. Each sender's news keeps its order, and different senders' does not."""
+
+    def __init__(self, order, start, hangs=False):
+        self.term, self.tag = order.term, order.version.tag
+        self.schedule = order.version.plan.schedule
+        self.ranks = range(order.version.plan.ranks)
+        self.position, self.snapshot, self.until = start or Position(), start, order.until
+        self.is_halting = order.halt_on_entry
+        self.is_snapshot_wanted = start is None
+        self.is_dissolved = False
+        self.setting_up, self.looping = set(self.ranks), set()
+        self.stuck = {self.ranks[-1]} if hangs else set()
+        self.news = defaultdict(deque)
+
+    def moves(self, slow=None):
+        if self.is_dissolved:
+            return []
+        idle = self.stuck | {slow}
+        moves = [partial(self._enter, rank) for rank in sorted(self.setting_up - idle)]
+        able = sorted(self.looping - idle)
+        is_leaving = self.is_halting or self._has_arrived or self.schedule.is_final(self.position)
+        at_horizon = self.schedule.horizon(self.position) == self.position.step
+        is_wanted = self.is_snapshot_wanted or is_leaving or at_horizon or self.position.evaluated
+        if 0 in able and is_wanted and self.snapshot != self.position:
+            moves.append(self._take_snapshot)
+            able.remove(0)
+        if is_leaving:
+            moves += [partial(self._leave, rank) for rank in able]
+        elif len(able) == len(self.ranks):
+            moves.append(self._progress)
+        return moves
+
+    @property
+    def _has_arrived(self):
+        return self.until and self.schedule.has_reached(self.position, self.until)
+
+    def fail(self, rank, kind):
+        """Kills a rank that is still there."""
+        if rank in self.setting_up | self.looping:
+            phase = Phase.FORWARD if rank in self.looping else Phase.SETUP
+            self.setting_up.discard(rank)
+            self.looping.discard(rank)
+            failure = Failure(f"consumer-{rank}", "planted", kind=kind, rank=rank, phase=phase)
+            self.news[rank].append(e.Faulted(self.term, failure))
+
+    def hang(self, rank):
+        """Has a rank that is still there run out of time."""
+        if rank in self.setting_up | self.looping:
+            self.stuck.add(rank)
+            clock = Clock.STEP if rank in self.looping else Clock.MEETING
+            self.news[rank].append(e.Overdue(self.term, rank, "hung", clock))
+
+    def starve(self):
+        failure = Failure("loader", "sample 3 failed 3 times", kind=Kind.DATA)
+        self.news["ledger"].append(e.Starved(self.term, failure))
+
+    def sight(self):
+        phases = dict.fromkeys(self.setting_up, Phase.SETUP)
+        sightings = [Sighting(r, False, phases.get(r, Phase.FORWARD), "") for r in self.ranks]
+        return e.Sighted(self.term, sightings)
+
+    def _enter(self, rank):
+        self.setting_up.remove(rank)
+        self.looping.add(rank)
+        self.news[rank].append(e.RankEntered(self.term, rank, ENTERED))
+
+    def _progress(self):
+        evaluates = self.schedule.evaluation_due(self.position)
+        self.position = Position(self.position.step + (not evaluates), evaluated=evaluates)
+        self.news["coordinator"].append(e.Progressed(self.term, self.position, evaluates))
+
+    def _take_snapshot(self):
+        self.snapshot, self.is_snapshot_wanted = self.position, False
+        self.news["coordinator"].append(e.SnapshotTaken(self.term, self.position))
+
+    def _leave(self, rank):
+        self.looping.remove(rank)
+        if self.schedule.is_final(self.position) and not self.until:
+            self.news[rank].append(e.RankReturned(self.term, rank, {}))
+        else:
+            self.news[rank].append(e.RankHalted(self.term, rank))
+
+
+class World:
+    def __init__(self, plan=None, hold=False):
+        self.plan = plan or plan_for()
+        options = Options(hold=hold, host_wait_s=HOST_WAIT_S)
+        self.machine = RunMachine(e.Version("first", 1, self.plan), None, options)
+        self.now_s = 0.0
+        self.commands, self.heard = [], []
+        self.errands = []
+        """What has been ordered and is still to be done. A `Save` is paired with its snapshot."""
+        self.requests, self.answers = {}, {}
+        self.hanging = {}
+        """For a replacement's request, whether its code hangs in "import" or in "set-up"."""
+        self.was_stopped = self.is_disk_full = self.has_unreapable_rank = False
+        self.hosts = e.HostsChanged()
+        self.term = self.crew = None
+        self.kept = ["first"]
+        """The tags of the code that has been the run's, oldest first."""
+        self.running = "first"
+        self.current = self.durable = None
+        self.on_disk = set()
+        self._numbers = itertools.count(1)
+        self._least_steps = {}
+
+    @property
+    def state(self):
+        return self.machine.state
+
+    @property
+    def has_ended(self):
+        return self.state in c.ENDED
+
+    @property
+    def unanswered(self):
+        return sorted(self.requests.keys() - self.answers.keys())
+
+    def ordered(self, kind):
+        return [command for command in self.commands if isinstance(command, kind)]
+
+    # What a test can have happen
+
+    def moves(self, saves=True):
+        errands = [errand for errand in self.errands if saves or not isinstance(errand, tuple)]
+        moves = [partial(self._run_errand, errand) for errand in errands]
+        if crew := self.crew:
+            moves += [partial(self._hear, news) for news in crew.news.values() if news]
+            moves += crew.moves()
+            if crew.is_dissolved and not any(crew.news.values()):
+                moves.append(self._finish_dissolving)
+        return moves
+
+    def proceed(self, seed):
+        """Makes random moves, up to a random kind of news or command. The disk may lag behind."""
+        random = Random(seed)
+        landmark, is_disk_slow = random.choice(_LANDMARKS), random.random() < 0.6
+        for _ in range(random.choice([0, 2, 6, 30, 30, 30])):
+            heard, commands = len(self.heard), len(self.commands)
+            if not (moves := self.moves(saves=not is_disk_slow)):
+                return
+            random.choice(moves)()
+            if landmark in map(type, self.heard[heard:] + self.commands[commands:]):
+                return
+
+    def run(self, until=lambda: False):
+        """Without time passing, until the condition holds or nothing is left to happen."""
+        for _ in range(10_000):
+            if until() or not (moves := self.moves()):
+                return
+            moves[0]()
+        raise AssertionError("the run goes round in circles")
+
+    def wait(self, seconds):
+        self.now_s += seconds
+        self.tell(e.Ticked())
+
+    def ask(self, kind, *args):
+        request = next(self._numbers)
+        self.requests[request] = event = kind(request, *args)
+        self._least_steps[request] = self.durable.position.step if self.durable else 0
+        self.tell(event)
+        return request
+
+    def replace(self, hangs_in=None):
+        if hangs_in:
+            self.hanging[len(self.requests) + 1] = hangs_in
+        return self.ask(e.ReplaceAsked, e.Wish())
+
+    def rewind(self, step):
+        return self.ask(e.RewindAsked, e.Rewind(step))
+
+    def stop(self):
+        self.was_stopped = True
+        self.tell(e.StopAsked())
+
+    def lose_host(self):
+        if not self.hosts.absent:
+            lost = None if self.hosts.joining else Failure.of(HostLost(1, "it fell silent"))
+            self._change_hosts(e.HostsChanged(absent=(1,), lost=lost))
+
+    def return_host(self):
+        if self.hosts.absent:
+            self._change_hosts(e.HostsChanged(joining=(1,)))
+
+    def tell(self, event):
+        had_ended = self.has_ended
+        commands = self.machine.handle(event, self.now_s)
+        self.heard.append(event)
+        self.commands += commands
+        for command in commands:
+            self._carry_out(command)
+        self._check_snapshots()
+        if self.has_ended and not had_ended:
+            self._check_the_end()
+        return commands
+
+    # The driver and the nodes
+
+    def _carry_out(self, command):
+        match command:
+            case c.BeginTerm():
+                assert self.term is None, "two terms run at once"
+                assert not (self.hosts.absent or self.hosts.joining), "a host is missing"
+                tag = command.version.tag
+                assert tag == self.kept[-1] or tag in map(_tag, self.unanswered)
+                self.term = command
+                self.errands.append(command)
+            case c.Dissolve():
+                assert command.term == self.term.term
+                if self.crew is None:
+                    self.errands.remove(self.term)
+                    self.crew = Crew(self.term, None)
+                assert not self.crew.is_dissolved
+                self.crew.is_dissolved = True
+            case c.Conclude():
+                assert command.term == self.term.term and self.crew is None
+                self.term = None
+            case c.Keep(tag):
+                self._keep(tag)
+            case c.Save():
+                assert self.durable, "there is nothing to save"
+                self.errands.append((command, self.durable))
+            case c.Import(request) if self.hanging.get(request) == "import":
+                pass
+            case c.Import() | c.AskHalt() | c.AskSnapshot() | c.Look() | c.Admit():
+                self.errands.append(command)
+            case c.GoBack():
+                assert self.term is None, "the run goes back while consumers run"
+                assert self.machine.rewind_target == command.rewind.step, "its base may be pruned"
+                self.errands.append(command)
+            case c.Inform(request):
+                assert request in self.unanswered
+            case c.Answer(request, result):
+                assert request in self.unanswered, "a request was answered twice"
+                self.answers[request] = result
+                self._check_answer(self.requests[request], result)
+
+    def _run_errand(self, errand):
+        self.errands.remove(errand)
+        crew = self.crew if self.crew and self.crew.term == getattr(errand, "term", 0) else None
+        match errand:
+            case c.BeginTerm(_, version):
+                self.running = version.tag
+                hangs = any(_tag(request) == version.tag for request in self.hanging)
+                self.crew = Crew(errand, self.current and self.current.position, hangs)
+            case c.AskHalt() if crew:
+                crew.is_halting = True
+            case c.AskSnapshot() if crew:
+                crew.is_snapshot_wanted = True
+            case c.Look(term):
+                self.tell(crew.sight() if crew else e.Sighted(term, []))
+            case c.Import(request, number):
+                self.tell(e.Staged(request, e.Version(_tag(request), number, self.plan)))
+            case c.GoBack() if self.is_disk_full:
+                self.tell(e.RewindRefused(Refusal("the present state would be lost")))
+            case c.GoBack():
+                self._go_back(errand)
+            case c.Admit() if self.hosts.joining:
+                self._change_hosts(e.HostsChanged())
+            case (c.Save(number, _, None), _) if self.is_disk_full:
+                self.tell(e.SaveFailed(number, "no space left"))
+            case (c.Save(number, _, to), snapshot):
+                self.on_disk.add(snapshot)
+                step = snapshot.position.step
+                self.tell(e.Saved(number, to or f"step-{step}.pt", step))
+
+    def _go_back(self, order):
+        step = order.rewind.step
+        self.on_disk |= {self.durable} - {None}
+        earlier = [each for each in self.on_disk if each.position.step <= step]
+        base = max(earlier, key=lambda each: each.position.order, default=None)
+        self.current = self.durable = base
+        self._least_steps = dict.fromkeys(self._least_steps, 0)
+        leg = e.Leg(e.Version(self.kept[-1], 1, self.plan), Position(step, evaluated=True))
+        self.tell(e.WentBack(base and base.position, (leg,), order.skips))
+
+    def _hear(self, news):
+        event = news.popleft()
+        if isinstance(event, e.SnapshotTaken):
+            authors = self.current.authors if self.current else frozenset()
+            self.current = Snapshot(event.position, authors | {self.running})
+            if self.running == self.kept[-1]:
+                self.durable = self.current
+        self.tell(event)
+
+    def _finish_dissolving(self):
+        term, self.crew = self.crew.term, None
+        if self.has_unreapable_rank:
+            self.tell(e.Lingered(term))
+            self.tell(e.Faulted(term, unreaped(0)))
+        self.tell(e.Dissolved(term))
+
+    def _keep(self, tag):
+        if tag != self.kept[-1]:
+            assert tag == self.running and tag not in self.kept
+            self.kept.append(tag)
+            self.durable = self.current
+        elif tag != self.running:
+            assert self.term is None, "code was rolled back while it ran"
+            self.current, self.running = self.durable, tag
+
+    def _change_hosts(self, event):
+        self.hosts = event
+        self.tell(event)
+
+    # The promises
+
+    def _check_snapshots(self):
+        assert self.machine.snapshot == (self.current and self.current.position)
+        assert self.machine.durable == (self.durable and self.durable.position)
+        if self.durable:
+            assert self.durable.authors <= set(self.kept), "rolled-back code has left a trace"
+
+    def _check_answer(self, asked, result):
+        is_refused = isinstance(result, Refusal)
+        match asked:
+            case e.ReplaceAsked(request):
+                assert (_tag(request) in self.kept) != is_refused
+                if is_refused and "was stopped" in result.reason:
+                    assert self.was_stopped, "the reason for a refusal is untrue"
+            case e.CheckpointAsked(request) if not is_refused:
+                assert result["step"] >= self._least_steps[request]
+                assert result["step"] in {snapshot.position.step for snapshot in self.on_disk}
+            case e.RewindAsked(_, rewind) if not is_refused:
+                assert (self.durable.position.step if self.durable else 0) == rewind.step
+            case e.PauseAsked() if not is_refused:
+                assert self.term is None, "consumers still run"
+
+    def _check_the_end(self):
+        assert self.term is None and not self.unanswered
+        view = self.machine.view()
+        if self.state is c.State.COMPLETED:
+            assert self.plan.schedule.is_final(self.durable.position)
+        if view.unsaved:
+            assert "could not be saved" in view.summary
+        elif self.durable and self.durable.position.step:
+            assert self.durable in self.on_disk, "an acknowledged snapshot was lost"
+
+
+def _tag(request):
+    return f"request-{request}"

@@ -1,0 +1,136 @@
+"""One term, with its consumers' news in any order."""
+
+from random import Random
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from run_model import Crew, plan_for, unreaped
+
+from tenure.actors.consumer.protocol import Halted, Returned
+from tenure.job.errors import Kind
+from tenure.job.schedule import Position
+from tenure.supervisor.policy import commands as c
+from tenure.supervisor.policy import events as e
+from tenure.supervisor.policy.attempt import TermMachine
+from tenure.supervisor.policy.failure import Failure, HostLost
+
+SEEDS = st.integers(0, 2**16)  # Of the moves that the consumers make after a disturbance.
+
+
+class Term(RuleBasedStateMachine):
+    crew = None
+
+    @initialize(
+        ranks=st.integers(1, 3),
+        evaluate_every=st.sampled_from([None, 2]),
+        halt_on_entry=st.sampled_from([False, False, True]),
+        seed=SEEDS,
+    )
+    def start(self, ranks, evaluate_every, halt_on_entry, seed):
+        plan = plan_for(ranks, 8, evaluate_every)
+        self.crew = Crew(c.BeginTerm(1, e.Version("first", 1, plan), 0, halt_on_entry), Position())
+        self.out = c.Outbox()
+        self.machine = TermMachine(1, plan, Position(), self.out)
+        self.commands, self.faults = [], []
+        self.was_cut_short = False
+        self._proceed(seed)
+
+    @rule(seed=SEEDS, seconds=st.sampled_from([2, 0.6, 0.1]))
+    def wait(self, seconds, seed):
+        self.out.now_s += seconds
+        self._tell(e.Ticked())
+        self._proceed(seed)
+
+    @rule(seed=SEEDS, at_once=st.sampled_from([False, False, True]))
+    def halt(self, at_once, seed):
+        self.was_cut_short |= at_once or not self.machine.entered
+        (self.machine.abort if at_once else self.machine.halt)()
+        self._carry_out()
+        self._proceed(seed)
+
+    @rule(
+        seed=SEEDS,
+        rank=st.integers(0, 2),
+        kind=st.sampled_from([Kind.CONNECTION, Kind.DEATH, Kind.HANG, Kind.HOST, Kind.UNREAPED]),
+    )
+    def fail(self, rank, kind, seed):
+        crew = self.crew
+        if kind is Kind.HOST:
+            self._tell(e.Faulted(1, Failure.of(HostLost(1, "it fell silent"))))
+        elif kind is Kind.UNREAPED:
+            if crew.is_dissolved:
+                self._tell(e.Faulted(1, unreaped(rank)))
+        elif kind is Kind.HANG:
+            self.was_cut_short = True
+            crew.hang(rank)
+        else:
+            crew.fail(rank, kind)
+        self._proceed(seed)
+
+    @invariant()
+    def nothing_is_ordered_twice(self):
+        kinds = [type(command) for command in self.commands]
+        assert len(kinds) == len(set(kinds))
+
+    def teardown(self):
+        if self.crew is None:
+            return
+        for _ in range(3):
+            self._proceed(0, most=100)
+            self.out.now_s += 2
+            self._tell(e.Ticked())
+        self.nothing_is_ordered_twice()
+        assert self.machine.outcome, "the term has not ended"
+
+    def _proceed(self, seed, most=None):
+        """One rank may be slow, as when it writes the snapshot. With `most`, none is."""
+        crew, random = self.crew, Random(seed)
+        slow = None if most else random.choice([None, *crew.ranks])
+        for _ in range(most or random.choice([0, 3, 8, 16])):
+            moves = [lambda n=news: self._tell(n.popleft()) for news in crew.news.values() if news]
+            if crew.is_dissolved and not moves and not self.machine.outcome:
+                moves = [lambda: self._tell(e.Dissolved(1))]
+            if not (moves := moves + crew.moves(slow)):
+                return
+            random.choice(moves)()
+
+    def _tell(self, event):
+        if isinstance(event, e.Faulted):
+            self.faults.append(event.failure.kind)
+        self.machine.handle(event)
+        self._carry_out(event)
+
+    def _carry_out(self, event=None):
+        for command in self.out.take():
+            self.commands.append(command)
+            match command:
+                case c.AskHalt():
+                    self.crew.is_halting = True
+                case c.Look():
+                    self.crew.news["look"].append(self.crew.sight())
+                case c.Dissolve():
+                    self.crew.is_dissolved = True
+                case c.Conclude():
+                    assert isinstance(event, e.Dissolved), "last words may still be on their way"
+                    self._check(self.machine.outcome)
+
+    def _check(self, outcome):
+        crew, faults = self.crew, self.faults
+        gravest = next((kind for kind in (Kind.UNREAPED, Kind.HOST) if kind in faults), None)
+        if isinstance(outcome, Returned):
+            assert crew.schedule.is_final(crew.snapshot) and not crew.looping
+            assert Kind.UNREAPED not in faults
+        elif isinstance(outcome, Halted):
+            assert set(faults) <= {Kind.CONNECTION}
+            if not (faults or self.was_cut_short):
+                assert not crew.setting_up, "a rank had no time to restore"
+                assert crew.snapshot == crew.position, "a halt has lost steps"
+        elif gravest:
+            assert outcome.kind is gravest
+        elif Kind.DEATH in faults:
+            assert outcome.kind is not Kind.CONNECTION, "a bystander was blamed"
+
+
+TestATermEndsOnceAndBlamesTheCause = Term.TestCase
+TestATermEndsOnceAndBlamesTheCause.settings = settings(stateful_step_count=5)

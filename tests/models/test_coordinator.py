@@ -1,0 +1,139 @@
+"""The coordinator alone, offered legal and illegal events in any order."""
+
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from ledger_model import check_ignored, check_refused
+
+from tenure.actors.coordinator.machine import Coordinator
+from tenure.actors.coordinator.protocol import (
+    Agreed,
+    Finished,
+    Go,
+    Halt,
+    HaltAsked,
+    IllegalMove,
+    Ready,
+)
+from tenure.job.schedule import Position
+
+TERM = 2
+RARELY = st.sampled_from([False] * 7 + [True])
+SOME_RANKS = st.sampled_from([(0, 1, 2, 3), (3, 2, 1, 0), (0,), (1,), (2, 3), (3, 1, 0)])
+
+
+class Agreement(RuleBasedStateMachine):
+    @initialize(ranks=st.integers(1, 4), step=st.integers(0, 2), evaluated=st.booleans())
+    def start(self, ranks, step, evaluated):
+        self.ranks = ranks
+        self.position = Position(step, evaluated)
+        self.coordinator = Coordinator(TERM, ranks, self.position)
+        self.finished: dict[int, Finished] = {}
+        self.ready: set[tuple[int, int]] = set()
+        self.in_step = self.halting = self.halted = False
+
+    @rule(ranks=SOME_RANKS, stop=RARELY, left=RARELY)
+    def ranks_finish_the_step(self, ranks, stop, left):
+        step = self.position.step + 1
+        for rank in ranks:
+            self._offer(Finished(TERM, rank, step, False, {}, stop and rank == ranks[0], left))
+
+    @rule(ranks=SOME_RANKS, stop=RARELY)
+    def ranks_finish_the_evaluation(self, ranks, stop):
+        step = self.position.step
+        for rank in ranks:
+            self._offer(Finished(TERM, rank, step, True, {}, stop and rank == ranks[0]))
+
+    @rule(ranks=SOME_RANKS)
+    def ranks_are_ready(self, ranks):
+        for rank in ranks:
+            if self.ranks > 1 and (not self.in_step or rank in self.finished):
+                self._offer(Ready(TERM, rank, self.position.step + 1 + self.in_step))
+
+    @rule(now=RARELY)
+    def a_halt_is_asked(self, now):
+        if now:
+            self._offer(HaltAsked(TERM))
+
+    @rule()
+    def stale_and_illegal_events_change_nothing(self):
+        step = self.position.step
+        stale = [Finished(1, 0, step + 1, False, {}), Ready(1, 0, step + 1), HaltAsked(1)]
+        check_ignored(self.coordinator, stale)
+        illegal = [Finished(TERM, 0, step + n, False, {}) for n in (0, 2)]
+        illegal += [Finished(TERM, 0, step + n, True, {}) for n in (-1, 1)]
+        illegal += [Ready(TERM, 0, step), Ready(TERM, 0, step + 3), Ready(TERM, -1, step + 1)]
+        if not self._deaf:
+            check_refused(self.coordinator, illegal, IllegalMove)
+
+    @property
+    def _deaf(self) -> bool:
+        return self.halted and self.ranks > 1
+
+    def _offer(self, event) -> None:
+        if self._deaf:
+            check_ignored(self.coordinator, [event])
+        elif self._is_legal(event):
+            assert self.coordinator.handle(event) == self._answer(event)
+        else:
+            check_refused(self.coordinator, [event], IllegalMove)
+
+    def _is_legal(self, event) -> bool:
+        match event:
+            case Finished(rank=rank) if rank >= self.ranks or rank in self.finished:
+                return False
+            case Finished(evaluation=True):
+                return not self.in_step and not self.position.evaluated
+            case Finished(step=step):
+                begun = self.in_step or self.ranks == 1
+                return begun and step == self.position.step + 1 and not self.position.stopping
+            case Ready(rank=rank):
+                return rank < self.ranks
+        return True
+
+    def _answer(self, event) -> list:
+        commands = []
+        match event:
+            case Finished():
+                self.finished[event.rank] = event
+            case Ready():
+                self.ready.add((event.rank, event.step))
+            case HaltAsked():
+                self.halting = True
+        if len(self.finished) == self.ranks:
+            left = any(one.left for one in self.finished.values())
+            stop = any(one.stop for one in self.finished.values()) or self.position.stopping
+            self.position = Position(event.step, event.evaluation or left, stop or left)
+            self.finished, self.in_step = {}, False
+            commands.append(Agreed(self.position, event.evaluation, {}))
+        if self.in_step or self.halted:
+            return commands
+        step = self.position.step + 1
+        everyone = all((rank, step) in self.ready for rank in range(self.ranks))
+        if self.halting:
+            self.halted = True
+            commands.append(Halt())
+        elif everyone and not self.finished and not self.position.stopping:
+            self.in_step = True
+            commands.append(Go(step))
+        return commands
+
+
+TestRanksAgreeOnEveryPositionInOrder = Agreement.TestCase
+
+
+def test_logged_numbers_are_averaged_over_calls_and_ranks():
+    coordinator = Coordinator(TERM, 2, Position())
+    coordinator.handle(Finished(TERM, 1, 0, True, {"loss": (6.0, 3), "rare": (5.0, 1)}))
+    [agreed] = coordinator.handle(Finished(TERM, 0, 0, True, {"loss": (4.0, 1)}))
+    assert agreed.logged == pytest.approx({"loss": 2.5, "rare": 5.0})
+
+
+def test_a_halt_waits_for_the_step_that_was_granted():
+    coordinator = Coordinator(TERM, 2, Position())
+    coordinator.handle(Ready(TERM, 0, 1))
+    assert coordinator.handle(Ready(TERM, 1, 1)) == [Go(1)]
+    assert coordinator.handle(HaltAsked(TERM)) == []
+    assert coordinator.handle(Finished(TERM, 0, 1, False, {})) == []
+    commands = coordinator.handle(Finished(TERM, 1, 1, False, {}))
+    assert commands == [Agreed(Position(1), False, {}), Halt()]

@@ -1,0 +1,159 @@
+"""Requests, faults, lost hosts and late news, in any order."""
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from run_model import World, plan_for
+
+from tenure.job.errors import Kind, Refusal
+from tenure.supervisor.policy import commands as c
+from tenure.supervisor.policy import events as e
+
+SEEDS = st.integers(0, 2**16)  # Of the moves that the world makes after a disturbance.
+RANKS = st.integers(0, 1)
+KINDS = [Kind.ERROR, Kind.MEMORY, Kind.DEATH, Kind.CONNECTION, Kind.REQUESTED, Kind.CLEAN_EXIT]
+
+
+class Run(RuleBasedStateMachine):
+    """The world checks each command as it comes. The run must end once the faults stop."""
+
+    world = None
+
+    @initialize(
+        ranks=st.integers(1, 2),
+        steps=st.sampled_from([30, 6]),
+        evaluate_every=st.sampled_from([None, 1, 3]),
+        hold=st.booleans(),
+        first_step=st.integers(0, 2),
+        is_disk_full=st.booleans(),
+    )
+    def start(self, ranks, steps, evaluate_every, hold, first_step, is_disk_full):
+        plan = plan_for(ranks, steps, evaluate_every, retries=2, checkpoint_every=2)
+        self.world = world = World(plan, hold)
+        world.is_disk_full = is_disk_full
+        world.wait(0)
+        world.run(until=lambda: world.machine.step >= first_step)
+
+    @rule(seed=SEEDS, seconds=st.sampled_from([0.1, 2, 6, 70, 700]), ticks=st.booleans())
+    def wait(self, seconds, ticks, seed):
+        self.world.now_s += seconds
+        if ticks:
+            self.world.tell(e.Ticked())
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, kind=st.sampled_from([e.PauseAsked, e.ResumeAsked]))
+    def pause_or_resume(self, kind, seed):
+        self.world.ask(kind)
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, to=st.sampled_from([None, "elsewhere.pt"]))
+    def checkpoint(self, to, seed):
+        self.world.ask(e.CheckpointAsked, to)
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, back=st.integers(-1, 4))
+    def rewind(self, back, seed):
+        self.world.rewind(max(self.world.machine.step - back, 0))
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, hangs_in=st.sampled_from([None, None, "import", "set-up"]))
+    def replace(self, hangs_in, seed):
+        self.world.replace(hangs_in)
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, kind=st.sampled_from(KINDS), entered=st.booleans())
+    def replace_and_fail_on_trial(self, kind, entered, seed):
+        """Chance alone seldom hits the moment between new code's snapshot and its first step."""
+        world = self.world
+        request = world.replace()
+        world.run(until=lambda: request in world.answers or world.running not in world.kept)
+        if entered:
+            world.run(until=lambda: world.current != world.durable or world.running in world.kept)
+        self.fail(0, kind, seed)
+
+    @rule(seed=SEEDS, which=st.integers(0, 2), was_waiting=st.booleans())
+    def leave(self, which, was_waiting, seed):
+        if waiting := self.world.unanswered:
+            self.world.tell(e.ClientLeft(waiting[which % len(waiting)], was_waiting))
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, rank=RANKS, kind=st.sampled_from([*KINDS, Kind.HANG, Kind.DATA]))
+    def fail(self, rank, kind, seed):
+        if (crew := self.world.crew) and not crew.is_dissolved:
+            if kind is Kind.HANG:
+                crew.hang(rank)
+            elif kind is Kind.DATA:
+                crew.starve()
+            else:
+                crew.fail(rank, kind)
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, elsewhere=st.booleans())
+    def fail_an_errand(self, elsewhere, seed):
+        world = self.world
+        match world.errands:
+            case [*_, c.Import(request)]:
+                world.errands.pop()
+                world.tell(e.StagingFailed(request, Refusal("SyntaxError")))
+            case [*_, (c.Save(number, _, to, awaited), _)]:
+                world.errands.pop()
+                world.tell(e.SaveFailed(number, "I/O error", elsewhere and awaited and not to))
+        world.proceed(seed)
+
+    @rule(seed=SEEDS)
+    def lose_or_regain_a_host(self, seed):
+        world = self.world
+        (world.return_host if world.hosts.absent else world.lose_host)()
+        world.proceed(seed)
+
+    @rule(seed=SEEDS)
+    def fill_or_clear_the_disk(self, seed):
+        self.world.is_disk_full ^= True
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS)
+    def take_a_snapshot(self, seed):
+        if self.world.crew:
+            self.world.crew.is_snapshot_wanted = True
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS, how=st.sampled_from([None, None, "stop", "unreaped"]))
+    def bring_the_end(self, how, seed):
+        if how == "stop":
+            self.world.stop()
+        self.world.has_unreapable_rank = how == "unreaped"
+        self.world.proceed(seed)
+
+    @rule(which=st.integers(0, 255))
+    def hear_from_a_term_that_is_over(self, which):
+        world = self.world
+        world.wait(0)
+        now = world.term and world.term.term
+        if old := [x for x in world.heard if isinstance(x, e.TermEvent) and x.term != now]:
+            before = world.machine.view(), world.machine.step
+            assert world.tell(old[which % len(old)]) == []
+            assert (world.machine.view(), world.machine.step) == before
+
+    def teardown(self):
+        if not (world := self.world):
+            return
+        while world.errands:  # The newest first, so that slow saves of earlier steps come last.
+            world.moves()[len(world.errands) - 1]()
+        world.is_disk_full = world.has_unreapable_rank = False
+        world.return_host()
+        for request in world.hanging:
+            world.tell(e.ClientLeft(request, was_waiting=True))
+        self._settle()
+        if not world.has_ended:
+            assert world.state in (c.State.PAUSED, c.State.HELD), "the run stands still"
+            world.ask(e.ResumeAsked)
+            self._settle()
+        assert world.has_ended
+
+    def _settle(self):
+        for _ in range(5):
+            self.world.run()
+            self.world.wait(10)
+        assert not self.world.moves() and not self.world.unanswered
+
+
+TestARunKeepsItsPromisesAndEnds = Run.TestCase

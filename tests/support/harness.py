@@ -1,0 +1,178 @@
+"""Runs the real `tenure` command in real processes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+import tenure
+
+ROOT = Path(__file__).parents[2]
+JOBS = ROOT / "tests" / "support" / "jobs"
+LIMITS = {"silence_s": 5}
+
+
+def wait_for(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("the condition never held")
+        time.sleep(0.02)
+    return result
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def read_lines(path):
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+def same_bits(left, right):
+    import torch
+
+    if isinstance(left, torch.Tensor):
+        return left.dtype == right.dtype and torch.equal(left, right)
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(same_bits(left[k], right[k]) for k in left)
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(same_bits, left, right))
+    return left == right
+
+
+class Lab:
+    """A scratch folder with one run folder in it. As a context, it ends what it has started.
+
+    Jobs find the scratch folder in `$LAB`, and can import the modules in `tests/support/jobs`.
+    """
+
+    def __init__(self, path, run_dir="run"):
+        self.path = Path(path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.dir = self.path / run_dir
+        self.process = None
+        self.launcher = []
+        self._mark = uuid.uuid4().hex
+        self.env = {
+            **os.environ,
+            "LAB": str(self.path),
+            "LAB_MARK": self._mark,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")])),
+            "TMPDIR": str(self.path),  # So that commands see no other test's runs.
+            "TENURE_SECRET": "made up for the tests",
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "TENURE_LIMITS": json.dumps(LIMITS),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_DATASETS_CACHE": str(self.path / "hf"),
+            "PYTHONDONTWRITEBYTECODE": "",  # Or every command would compile Tenure again.
+        }
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if self.process:
+            self.process.wait()
+            print(self.output)
+
+    def write(self, source, name="job.py"):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def argv(self, command, *args):
+        head = [sys.executable, "-m", "tenure", command, "--run-dir", str(self.dir)]
+        return [*head, *map(str, args)]
+
+    def tenure(self, command, *args, expect=0, **options):
+        """Runs a command to its end. Its standard error is in `stdout` too."""
+        result = subprocess.run(
+            self.argv(command, *args),
+            cwd=self.path,
+            env=self.env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            **options,
+        )
+        assert expect in (None, result.returncode), result.stdout
+        return result
+
+    def start(self, *args, command="start", **options):
+        """Begins `tenure start`, in a process group of its own."""
+        with open(self.path / "output", "w") as output:
+            self.process = subprocess.Popen(
+                [*self.launcher, *self.argv(command, *args)],
+                cwd=self.path,
+                env=self.env,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                **options,
+            )
+        return self.process
+
+    def finish(self, expect=0):
+        assert self.process.wait(200) == expect, self.output
+        return self.output
+
+    @property
+    def output(self):
+        return (self.path / "output").read_text()
+
+    @property
+    def client(self):
+        return tenure.connect(self.dir)
+
+    def until(self, condition):
+        """The first live status that meets the condition."""
+
+        def check():
+            assert self.process is None or self.process.poll() is None, self.output
+            with contextlib.suppress(tenure.JobError, tenure.RequestFailed):
+                status = self.client.status()
+                return status if status["live"] and condition(status) else None
+
+        return wait_for(check)
+
+    def pids(self, role):
+        return [a["pid"] for a in self.client.status()["actors"] if a["role"] == role]
+
+    def events(self, *kinds):
+        events = read_lines(self.dir / "events.jsonl")
+        return [event for event in events if not kinds or event["event"] in kinds]
+
+    def metrics(self):
+        return read_lines(self.dir / "metrics.jsonl")
+
+    def checkpoint(self):
+        import torch
+
+        return torch.load(max(self.dir.glob("checkpoints/step-*.pt")), weights_only=True)
+
+    def processes(self):
+        """Every live process that descends from this lab's commands."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("LAB_MARK") == self._mark and not gone(process.pid):
+                    found.append(process)
+        return found

@@ -1,0 +1,67 @@
+"""Single schedules that deserve a name, and sizes that the state machines do not reach."""
+
+import pytest
+
+from tenure.actors.ledger import protocol as p
+from tenure.actors.ledger.machine import Ledger, Rules
+from tenure.actors.ledger.view import view
+from tenure.job.schedule import TRAINING
+
+
+def started(rules: Rules, limit_step: int = 9) -> Ledger:
+    """A ledger in term 1, with worker 1 at work."""
+    ledger = Ledger(rules)
+    for event in (p.Rewound(1, 0, limit_step, 9), p.Hired(1), p.Parked(1, False)):
+        ledger.handle(event)
+    return ledger
+
+
+def load_everything(ledger: Ledger) -> None:
+    while ledger.loads.in_hand[1]:
+        ledger.handle(p.Loaded(1, 0.0))
+
+
+def test_fewer_slots_than_a_batch_are_refused():
+    with pytest.raises(p.IllegalMove, match="3 slots cannot hold a batch of 4"):
+        Ledger(Rules(batch_size=4, slots=3, ahead=3))
+
+
+def test_a_late_acknowledgement_does_not_reopen_a_stopped_run():
+    ledger = started(Rules(batch_size=1, slots=2, ahead=2))
+    load_everything(ledger)
+    ledger.handle(p.Committed(1, 1))
+    ledger.handle(p.Committed(1, 2, last=True))
+    assert ledger.handle(p.Covered(1, 1, limit_step=9)) == []
+
+
+def test_a_stopped_run_is_not_stuck_on_a_sample_that_it_will_never_read():
+    ledger = started(Rules(batch_size=1, slots=3, ahead=3, attempts=1))
+    ledger.handle(p.Loaded(1, 0.0))
+    ledger.handle(p.Loaded(1, 0.0))
+    ledger.handle(p.Loaded(1, 0.0, (p.BadSample(TRAINING, 2, 2, "raised"),)))
+    ledger.handle(p.Committed(1, 1))
+    assert ledger.handle(p.Committed(1, 2, last=True)) == []
+    assert ledger.handle(p.Covered(1, 1, limit_step=9)) == []
+
+
+@pytest.mark.parametrize(("step", "evaluated"), [(0, {"test": 1}), (1, {})])
+def test_evaluated_samples_outlive_a_crash_only_within_their_phase(step, evaluated):
+    ledger = started(Rules(batch_size=1, slots=1, ahead=1, set_sizes={"test": 1}), limit_step=0)
+    ledger.handle(p.Read(1, 0, "test", 0, 1))
+    load_everything(ledger)
+    ledger.handle(p.Released(1, 0, "test", 0, 1))
+    ledger.handle(p.Covered(1, 0, limit_step=1))
+    load_everything(ledger)
+    ledger.handle(p.Rewound(2, step, step, 9))
+    assert view(ledger, 0.0).evaluated == evaluated
+
+
+def test_the_view_stays_small_however_the_slots_are_split():
+    ledger = started(Rules(batch_size=1000, slots=3000, ahead=3000))
+    for first in range(1, 3000, 2):
+        ledger.handle(p.Read(1, 0, TRAINING, first, 1))
+    load_everything(ledger)
+    seen = view(ledger, 0.0)
+    assert len(seen.spans) <= 200 and len(seen.leases) <= 32
+    assert sum(count for _, count in seen.spans) == 3000
+    assert seen.counts["leased"] == seen.counts["ready"] == 1500

@@ -1,0 +1,132 @@
+"""Any tree of samples reaches the loop as `DataLoader` would give it, by every path."""
+
+import collections
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, default_collate
+
+import tenure
+from tenure.actors.runtime.descriptors import shared_memory
+from tenure.actors.runtime.heartbeat import Vitals
+from tenure.data.collating import Collating
+from tenure.data.packing import Packed, fresh_bytes
+from tenure.data.slots.handle import RingHandle, Unit
+from tenure.data.slots.loans import Loans, can_lend
+from tenure.data.slots.ring import HEADER_BYTES, Ring, columnar_layout_of, slot_bytes_for
+from tenure.loop.batches import Stager
+
+Pair = collections.namedtuple("Pair", "left right")
+COUNT = 3
+SHAPES = st.lists(st.integers(0, 3), max_size=3).map(tuple)
+DTYPES = ["?", "u1", "i2", "i8", "f2", "f4", "f8", "c8"]
+VIEWS = [lambda x: x, lambda x: x.T if x.ndim == 2 else x, lambda x: x[::2] if x.ndim else x]
+
+
+def array(number, shape, dtype, view, is_ragged):
+    shape = (number, *shape[1:]) if is_ragged and shape else shape
+    values = np.random.default_rng(number).random(shape) * 99
+    return view(np.asarray(values).astype(dtype))
+
+
+def tensor(number, shape, dtype, view, is_ragged):
+    values = torch.from_numpy(array(number, shape, "f4", VIEWS[0], is_ragged))
+    return view(values.to(dtype))
+
+
+def leaves(may_be_ragged):
+    """Each is a function from a sample's number to its value."""
+    forms = st.sampled_from(VIEWS), st.booleans() if may_be_ragged else st.just(False)
+    dtypes = st.sampled_from([torch.bool, torch.int32, torch.bfloat16, torch.float32, torch.cfloat])
+    atoms = [int, float, bool, np.float32, np.int8, lambda n: "é" * n, lambda n: b"\0" * n]
+    atoms += [lambda n: None, lambda n: [n] * n, lambda n: np.array([str(n)])] * may_be_ragged
+    return st.one_of(
+        st.tuples(SHAPES, st.sampled_from(DTYPES), *forms).map(lambda a: lambda n: array(n, *a)),
+        st.tuples(SHAPES, dtypes, *forms).map(lambda a: lambda n: tensor(n, *a)),
+        st.sampled_from(atoms),
+    )
+
+
+def branches(children):
+    def joined(kind, makers):
+        return lambda n: kind([make(n) for make in makers])
+
+    def keyed(kind):
+        return lambda values: kind(zip(("x", 1, "y", "z"), values, strict=False))
+
+    kinds = st.sampled_from([tuple, list, keyed(dict), keyed(dict), keyed(collections.OrderedDict)])
+    pairs = st.builds(joined, st.just(Pair._make), st.tuples(children, children))
+    return st.builds(joined, kinds, st.lists(children, max_size=4)) | pairs
+
+
+def trees(may_be_ragged):
+    return st.recursive(leaves(may_be_ragged), branches, max_leaves=6)
+
+
+def assert_same(got, wanted):
+    assert type(got) is type(wanted)
+    if isinstance(wanted, torch.Tensor):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    elif isinstance(wanted, np.ndarray):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+    elif isinstance(wanted, dict):
+        assert_same(list(got.items()), list(wanted.items()))
+    elif isinstance(wanted, list | tuple):
+        for pair in zip(got, wanted, strict=True):
+            assert_same(*pair)
+    else:
+        assert got == wanted
+
+
+def deliver(samples, path, collate=None):
+    """Writes them as a worker would, and reads them as the loop or a collator would."""
+    size = HEADER_BYTES + 64 if path == "spilled" else slot_bytes_for(samples[0])
+    slots, columns = shared_memory("slots"), shared_memory("columns")
+    for memory in (slots, columns):
+        os.ftruncate(memory.fileno(), 4 * size)
+    handle = RingHandle(
+        slots, shared_memory("spill"), 4, size, columns, columnar_layout_of(samples[0])
+    )
+    write = Ring(handle).writer("", None if path == "packed" else samples[0])
+    for number, sample in enumerate(samples):
+        write(1 + number, number, sample)
+    job = tenure.Job(train=print, data=[0], batch_size=COUNT, steps=1, collate=collate)
+    ring, unit = Ring(handle), Unit("", 0, COUNT, ((1, COUNT),), range(COUNT))
+    stager = Stager(job, ring, torch.device("cpu"), Vitals(), collections.defaultdict(float))
+    stager.loans = Loans(columns) if path == "lent" else None
+    if path == "collated ahead":
+        packed = Packed(Collating(job).run(lambda: ring.samples(unit, fresh_bytes), 0))
+        packed.write_at(output := shared_memory("output"), 0)
+        return stager.deliver("", stager.fetch(unit, output, packed.size_bytes))
+    batch = stager.deliver("", stager.stage(unit, may_lend=True))
+    assert path != "lent" or stager._lent_bytes or not handle.columnar
+    return batch
+
+
+def from_loader(samples, collate):
+    return next(iter(DataLoader(samples, COUNT, collate_fn=collate)))
+
+
+@pytest.mark.parametrize("path", ["as they come", "packed", "spilled", "collated ahead", "lent"])
+@settings(max_examples=150)
+@given(make=trees(may_be_ragged=False))
+def test_the_default_batch_is_the_loaders(path, make):
+    samples = [make(number) for number in range(COUNT)]
+    if path == "lent":
+        if not can_lend():
+            pytest.skip("needs Linux 5.14")
+        samples = [(torch.full((100_000,), n + 0.0), each) for n, each in enumerate(samples)]
+    collate = default_collate if path == "collated ahead" else None
+    assert_same(deliver(samples, path, collate), from_loader(samples, None))
+
+
+@pytest.mark.parametrize("path", ["as they come", "packed", "spilled", "collated ahead"])
+@settings(max_examples=200)
+@given(make=trees(may_be_ragged=True), first=st.integers(0, 1))
+def test_a_collate_function_gets_the_samples_as_they_were(path, make, first):
+    samples = [make((first + number) % COUNT) for number in range(COUNT)]
+    assert_same(deliver(samples, path, list), from_loader(samples, list))

@@ -1,0 +1,85 @@
+"""Frozen weights are copied once, may be left out of a file, and are never stale."""
+
+import pytest
+import torch
+from keeping import through_a_file, written
+
+import tenure
+from tenure.actors.runtime.descriptors import shared_memory
+from tenure.state import frozen
+from tenure.state.kept import Kept
+from tenure.state.reader import Reader
+from tenure.state.snapshot import Buffer, copy
+
+
+def entered(saved=None, code="code", seed=0, leaves_out=False):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(300, 300).requires_grad_(False), torch.nn.Linear(3, 1)
+    )
+    kept = Kept(code, torch.device("cpu"), saved, leaves_out_frozen=leaves_out)
+    kept.add("model", model)
+    kept.restore()
+    return model, kept
+
+
+def copied_items(buffer, kept):
+    targets, sources = buffer.lay_out(kept.capture())
+    copy(targets, sources)
+    return sum(source.numel() for source in sources)
+
+
+WRITES = {
+    "data": lambda weight: weight.data[7, 7].add_(1),
+    "numpy": lambda weight: weight.numpy().__setitem__((7, 7), 5),
+    "swap": lambda weight: weight.data.copy_(weight.roll(1, 0)),
+    "assigned": lambda weight: setattr(weight, "data", weight + 1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_frozen_weight_is_copied_only_if_it_has_changed_in_whatever_way(write):
+    model, kept = entered()
+    buffers = [Buffer(shared_memory("snapshot")) for _ in range(2)]
+    assert [copied_items(each, kept) for each in buffers * 2] == [90304, 90304, 304, 304]
+    before = model[0].weight.clone()
+    for change in (write, lambda weight: weight.data.copy_(before)):
+        change(model[0].weight)
+        for buffer in buffers:
+            assert copied_items(buffer, kept) == 90304
+            assert Reader(buffer.descriptor)["state"]["model"]["0.weight"].equal(model[0].weight)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_a_gpus_checksum_notices_one_item_and_an_exchange(device, dtype):
+    tensor = (torch.arange(70_001, device=device) % 101).to(dtype)[1:]
+    sums = {frozen.digest(frozen.margins(tensor))}
+    for first, second in ((0, 8), (5, 4101), (69_998, 69_999)):
+        tensor[[first, second]] = tensor[[second, first]]
+        sums.add(frozen.digest(frozen.margins(tensor)))
+    tensor[40_000] += 1
+    assert len(sums | {frozen.digest(frozen.margins(tensor))}) == 5
+
+
+def test_a_checkpoint_leaves_out_what_the_job_makes_again_and_checks_that_it_does(tmp_path):
+    model, kept = entered(leaves_out=True)
+    model[0].bias.data += 1
+    model[1].weight.data += 1
+    saved = through_a_file(written(kept.capture()), path := tmp_path / "step.pt")
+    file = torch.load(path, weights_only=True)
+    assert file["tenure"]["format"] == 3 and "0.weight" not in file["state"]["model"]
+    assert path.stat().st_size < 10_000
+    saved = through_a_file(saved, path)  # As when a run is stopped before its first snapshot.
+    for leaves_out in (True, False):
+        again, _ = entered(saved, "later", leaves_out=leaves_out)
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(tenure.JobError, match=r"leaves out the frozen model\.0\.weight"):
+        entered(saved, "later", seed=1)
+
+
+@pytest.mark.parametrize("kind", ["FullyShardedDataParallel", "DeepSpeedEngine"])
+def test_other_wrappers_with_sharded_state_are_refused_by_name(kind):
+    inside = torch.nn.Sequential(type(kind, (torch.nn.Module,), {})())
+    with pytest.raises(tenure.JobError, match=rf"cannot be kept \({kind}\); use fully_shard"):
+        Kept("code", torch.device("cpu"), None).add("model", inside)

@@ -1,0 +1,206 @@
+"""Every wait of a run's machine ends, or says why it has not."""
+
+import math
+
+import pytest
+from run_model import HOST_WAIT_S, PID, World, plan_for
+
+from tenure.actors.phases import Clock
+from tenure.job.declaration import Policy
+from tenure.job.errors import Kind, Refusal
+from tenure.job.schedule import Position
+from tenure.supervisor.limits import LIMITS
+from tenure.supervisor.policy import commands as c
+from tenure.supervisor.policy import events as e
+from tenure.supervisor.policy.timeouts import Timeouts
+
+hanging = pytest.mark.parametrize("hangs_in", ["import", "set-up"])
+
+
+def training(plan=None):
+    """A run that has committed step 2."""
+    world = World(plan)
+    world.wait(0)
+    world.run(until=lambda: world.machine.step == 2)
+    return world
+
+
+def with_hanging_code(hangs_in):
+    world = training()
+    request = world.replace(hangs_in)
+    if hangs_in == "set-up":
+        world.run()
+        assert world.running != "first"
+    return world, request
+
+
+def answer(world, request):
+    world.run(until=lambda: request in world.answers)
+    return world.answers[request]
+
+
+def held_unsaved():
+    world = training()
+    world.is_disk_full = True
+    world.run()
+    assert world.state is c.State.HELD
+    return world
+
+
+@hanging
+def test_hanging_code_is_abandoned_when_its_client_leaves(hangs_in):
+    world, request = with_hanging_code(hangs_in)
+    world.tell(e.ClientLeft(request, was_waiting=True))
+    assert "its client has left" in answer(world, request).reason
+    world.run()
+    assert world.state is c.State.COMPLETED and world.kept == ["first"]
+
+
+@hanging
+def test_hanging_code_that_nobody_waited_for_is_abandoned_later(hangs_in):
+    world, request = with_hanging_code(hangs_in)
+    world.tell(e.ClientLeft(request, was_waiting=False))
+    world.wait(LIMITS.unattended_s - 1)
+    assert not world.ordered(c.Keep) and not world.crew.is_dissolved
+    world.wait(1)
+    assert "its client has left" in answer(world, request).reason
+
+
+@hanging
+def test_hanging_code_gives_way_to_a_newer_replacement(hangs_in):
+    world, request = with_hanging_code(hangs_in)
+    newer = world.replace()
+    world.wait(LIMITS.contested_s)
+    assert answer(world, newer)["generation"] == 2
+    assert "a newer replacement has come" in answer(world, request).reason
+
+
+def test_quick_replacements_that_arrive_together_all_take_over():
+    world = training()
+    requests = [world.replace() for _ in range(3)]
+    assert [answer(world, request)["generation"] for request in requests] == [2, 3, 4]
+
+
+@hanging
+def test_hanging_code_does_not_hold_up_a_checkpoint(hangs_in):
+    world, request = with_hanging_code(hangs_in)
+    step = world.machine.step
+    assert answer(world, world.ask(e.CheckpointAsked))["step"] == step
+    assert world.unanswered == [request]
+
+
+@hanging
+def test_hanging_code_does_not_hold_up_a_pause(hangs_in):
+    world, _ = with_hanging_code(hangs_in)
+    pause = world.ask(e.PauseAsked)
+    world.wait(LIMITS.contested_s)
+    assert answer(world, pause)["step"] == world.durable.position.step >= 2
+    assert world.state is c.State.PAUSED and world.running == "first"
+
+
+def test_code_that_cannot_commit_without_workers_says_so_once():
+    world, _ = with_hanging_code("set-up")
+    world.wait(2)
+    (told,) = world.tell(e.Ticked(idle_workers=True))
+    assert "no worker is loading" in told.text
+    assert world.tell(e.Ticked(idle_workers=True)) == []
+
+
+def test_a_paused_run_waits_for_the_slowest_rank_to_restore_into_new_code():
+    world = training()
+    answer(world, world.ask(e.PauseAsked))
+    request = world.replace("set-up")
+    world.run()
+    world.wait(30)
+    world.crew.stuck.clear()
+    assert answer(world, request)["generation"] == 2
+    assert world.state is c.State.PAUSED
+
+
+def test_a_rollback_between_two_tries_undoes_the_new_codes_evaluation():
+    world = training(plan_for(evaluate_every=2))
+    request = world.replace()
+    world.run(until=lambda: world.crew.is_halting)
+    world.run(until=lambda: world.running != "first" and world.current.position.evaluated)
+    world.crew.fail(0, Kind.MEMORY)
+    world.run(until=lambda: world.crew.is_dissolved and not any(world.crew.news.values()))
+    world.tell(e.ClientLeft(request, was_waiting=False))
+    world.now_s += LIMITS.unattended_s  # The term's end comes before the next tick.
+    assert isinstance(answer(world, request), Refusal)
+    assert world.machine.snapshot == Position(2)
+
+
+def test_a_last_checkpoint_that_cannot_be_written_holds_for_the_stated_time():
+    world = held_unsaved()
+    advice = world.machine.view().failure
+    assert f"{LIMITS.hold_s:g} s" in advice and "checkpoint --to" in advice
+    world.wait(LIMITS.hold_s - 1)
+    world.run()
+    assert world.state is c.State.HELD
+    world.wait(1)
+    world.run()
+    view = world.machine.view()
+    assert view.summary == "completed at step 30, but that could not be saved" and view.unsaved
+
+
+def test_making_room_ends_the_hold():
+    world = held_unsaved()
+    world.is_disk_full = False
+    world.wait(5)
+    world.run()
+    assert world.machine.view().summary == "completed at step 30; saved step-30.pt"
+
+
+def test_a_checkpoint_elsewhere_ends_the_hold():
+    world = held_unsaved()
+    assert answer(world, world.ask(e.CheckpointAsked, "other.pt"))["step"] == 30
+    view = world.machine.view()
+    assert view.state is c.State.COMPLETED and not view.unsaved
+    assert "--from other.pt" in view.summary
+
+
+def test_a_slow_copy_of_an_earlier_step_does_not_end_the_hold():
+    world = training()
+    request = world.ask(e.CheckpointAsked, "other.pt")
+    world.run(until=lambda: world.ordered(c.Save))
+    slow_copy = world.errands.pop()
+    world.is_disk_full = True
+    world.run()
+    world.errands.append(slow_copy)
+    assert answer(world, request)["step"] == 2
+    assert world.state is c.State.HELD
+
+
+def test_an_unreaped_rank_leads_to_a_checkpoint_and_then_a_failure_that_names_it():
+    world = training()
+    world.crew.is_snapshot_wanted = world.has_unreapable_rank = True
+    world.run(until=lambda: world.durable.position.step == 2)
+    world.crew.fail(1, Kind.DEATH)
+    world.run()
+    kinds = [type(command) for command in world.commands]
+    assert kinds.index(c.Save) < kinds.index(c.Conclude) and kinds.count(c.BeginTerm) == 1
+    view = world.machine.view()
+    assert view.summary == "failed at step 2; saved step-2.pt" and f"PID {PID}" in view.failure
+
+
+@pytest.mark.parametrize("step_timeout", [None, 1.0])
+def test_ranks_that_never_meet_fail_the_run_without_a_retry(step_timeout):
+    assert Timeouts(Policy(step_timeout=step_timeout)).limit_s(Clock.MEETING) < math.inf
+    world = World()
+    world.wait(0)
+    world.run(until=lambda: world.crew)
+    for rank in world.crew.ranks:
+        world.crew.hang(rank)
+    world.run()
+    assert world.state is c.State.FAILED and len(world.ordered(c.BeginTerm)) == 1
+    assert "while the ranks were to meet" in world.machine.view().failure
+
+
+def test_a_host_that_stays_away_fails_the_run_in_the_end():
+    world = training()
+    world.lose_host()
+    world.run()
+    assert world.machine.view().awaited == f"waiting for host 1: {HOST_WAIT_S:.0f} s left"
+    world.wait(HOST_WAIT_S)
+    world.run()
+    assert world.state is c.State.FAILED and "did not come back" in world.machine.view().failure
