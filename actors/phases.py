@@ -1,10 +1,10 @@
-"""What an actor writes in its vitals: which time limit applies, and what it is doing."""
+"""What an actor writes in its heartbeat: which time limit applies, and what it is doing."""
 
 import enum
 
 
 class Clock(enum.IntEnum):
-    """The time limits that an actor's vitals can name."""
+    """The time limits that an actor's heartbeat can name."""
 
     SAMPLE = 2
     FIRST_STEP = 3

@@ -1,8 +1,8 @@
-"""What an aide is asked. Each works from the run folder alone, so a new one can take over."""
+"""What a sidecar is asked. Each works from the run folder alone, so a new one can take over."""
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
@@ -16,7 +16,7 @@ class CatchUp:
 
 
 @attrs.frozen
-class Look:
+class FindNewer:
     """Asks a mirror for the step of its newest checkpoint, if that is beyond the run folder's."""
 
     torn_here: tuple[int, ...] = ()
@@ -48,6 +48,6 @@ class Executed:
     output: str
 
 
-TRACKER = Blueprint("tenure.actors.trackers.actor:Tracker", (CatchUp,))
-MIRROR = Blueprint("tenure.actors.mirror.actor:Mirror", (CatchUp, Look, Fetch))
-SHELL = Blueprint("tenure.supervisor.node.shell:Shell", (Execute,))
+TRACKER = ActorType("tenure.actors.trackers.actor:Tracker", (CatchUp,))
+MIRROR = ActorType("tenure.actors.mirror.actor:Mirror", (CatchUp, FindNewer, Fetch))
+SHELL = ActorType("tenure.supervisor.node.shell:Shell", (Execute,))

@@ -1,4 +1,4 @@
-"""Host 0's real envoy, store and coordinator, with many hosts played by one process.
+"""Host 0's real store relay, store and coordinator, with many hosts played by one process.
 
 `python crowd.py NODES ...` prints a bare round trip through the store, and then the CPU time that
 host 0 spends on a step with each number of hosts.
@@ -17,9 +17,9 @@ from driving import free_port
 from tenure.actors.coordinator.protocol import COORDINATOR, Finished, Form, Ready
 from tenure.actors.hosts import store
 from tenure.actors.hosts.codec import Codec
-from tenure.actors.hosts.protocol import ENVOY, Attach, Listen, Meeting
+from tenure.actors.hosts.protocol import STORE_RELAY, Attach, Listen, Meeting
 from tenure.actors.runtime.descriptors import pipe
-from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.runtime.spawner import Spawner
 from tenure.job.schedule import Position, Schedule
 from tenure.supervisor.hosts.key import certificate_for
 
@@ -27,14 +27,14 @@ RANKS, VOTES = 8, 8000
 CODEC = Codec(Finished, Ready)
 
 
-def vote(mail: store.Mail, inboxes: list[Iterator[bytes]], term: int, steps: int) -> None:
+def vote(mail: store.Mail, inboxes: list[Iterator[bytes]], attempt: int, steps: int) -> None:
     for step in range(steps + 1):
         for node in range(len(inboxes)):
             ranks = range(node * RANKS, (node + 1) * RANKS)
-            votes = [Finished(term, r, step, False, {"loss": (0.1, 1)}) for r in ranks if step]
-            for part in filter(None, (votes, [Ready(term, r, step + 1) for r in ranks])):
+            votes = [Finished(attempt, r, step, False, {"loss": (0.1, 1)}) for r in ranks if step]
+            for part in filter(None, (votes, [Ready(attempt, r, step + 1) for r in ranks])):
                 mail.push(
-                    "leader", b"c" + json.dumps([term, list(map(CODEC.encode, part))]).encode()
+                    "leader", b"c" + json.dumps([attempt, list(map(CODEC.encode, part))]).encode()
                 )
         for inbox in inboxes:
             while b"Go" not in next(inbox):
@@ -51,28 +51,28 @@ def round_trip_s(mail: store.Mail) -> float:
 
 async def main() -> None:
     certificate = certificate_for(os.urandom(32))
-    nursery, meeting = Nursery(), Meeting("127.0.0.1", free_port(), "crowd", certificate)
-    coordinator, envoy = (
-        nursery.spawn("coordinator"),
-        nursery.spawn("envoy", environment=os.environ),
+    spawner, meeting = Spawner(), Meeting("127.0.0.1", free_port(), "crowd", certificate)
+    coordinator, store_relay = (
+        spawner.spawn("coordinator"),
+        spawner.spawn("store_relay", environment=os.environ),
     )
     coordinator.begin(COORDINATOR, lambda message: None)
-    envoy.begin(ENVOY, lambda message: None)
-    await envoy.ask(Listen(meeting, "leader", serve=True))
-    host = [psutil.Process(child.pid) for child in (coordinator, envoy)]
+    store_relay.begin(STORE_RELAY, lambda message: None)
+    await store_relay.ask(Listen(meeting, "leader", serve=True))
+    host = [psutil.Process(child.pid) for child in (coordinator, store_relay)]
     mail = store.Mail(store.dial(meeting), meeting)
     figures, endless = [round_trip_s(mail)], Schedule(batch_size=1, total_steps=None)
-    for term, nodes in enumerate(map(int, sys.argv[1:]), 1):
+    for attempt, nodes in enumerate(map(int, sys.argv[1:]), 1):
         (near, far), steps = pipe(), VOTES // nodes
-        coordinator.tell(Form(term, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far))
-        names = tuple(f"host-{term}-{node}" for node in range(nodes))
+        coordinator.tell(Form(attempt, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far))
+        names = tuple(f"host-{attempt}-{node}" for node in range(nodes))
         inboxes = list(map(mail.follow, names))
-        await envoy.ask(Attach(term, near, names))
+        await store_relay.ask(Attach(attempt, near, names))
         before_s = sum(sum(process.cpu_times()[:2]) for process in host)
-        await asyncio.to_thread(vote, mail, inboxes, term, steps)
+        await asyncio.to_thread(vote, mail, inboxes, attempt, steps)
         figures.append((sum(sum(p.cpu_times()[:2]) for p in host) - before_s) / steps)
     print("result", *figures)
-    await nursery.close()
+    await spawner.close()
 
 
 if __name__ == "__main__":

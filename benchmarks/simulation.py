@@ -14,13 +14,13 @@ from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import (
     Committed,
     Covered,
+    FrontierReset,
     Grant,
-    Hired,
     Load,
     Loaded,
     Parked,
     Read,
-    Rewound,
+    WorkerAdded,
 )
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import pipe
@@ -54,8 +54,8 @@ def simulate(batch_size: int, sample_s: float, slots_factor: int = 1) -> tuple[f
     ledger = Metered(Ledger(Rules(batch_size, 16 * batch_size * slots_factor, ahead)), 1)
     coordinator = Metered(Coordinator(1, RANKS, Position()), RANKS + 1)
     share = batch_size // RANKS
-    events: deque[Any] = deque([Rewound(1, 0, 10**6, 10**6)])
-    events += (event for w in range(WORKERS) for event in (Hired(w), Parked(w, False)))
+    events: deque[Any] = deque([FrontierReset(1, 0, 10**6, 10**6)])
+    events += (event for w in range(WORKERS) for event in (WorkerAdded(w), Parked(w, False)))
 
     def reads(step: int) -> list[Read]:
         return [Read(1, r, "", (step - 1) * batch_size + r * share, share) for r in range(RANKS)]

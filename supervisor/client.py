@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tenure.supervisor.policy.commands import ENDED, State
+from tenure.supervisor.policy.commands import ENDED, RunState
 from tenure.supervisor.records.finding import find_run
 from tenure.supervisor.records.folder import RunFolder, read_json
 from tenure.supervisor.records.last_status import last_status
@@ -279,7 +279,7 @@ class Client:
 
     def _send(self, request: dict[str, Any]) -> Request:
         if (connection := self._folder.dial()) is None:
-            status = last_status(self._folder) or {"state": State.FAILED}
+            status = last_status(self._folder) or {"state": RunState.FAILED}
             if status["state"] not in ENDED:
                 raise RequestFailed(f"the run in {self.dir} is on {status['host']}; ask it there")
             raise RequestFailed(f"no run is live in {self.dir}")

@@ -14,7 +14,7 @@ import attrs
 from tenure.job.errors import JobError, Refusal, Refused
 from tenure.job.skips import Skips
 from tenure.supervisor.clock import AwakeClock
-from tenure.supervisor.executor import Errands
+from tenure.supervisor.executor import Executor
 from tenure.supervisor.hosts.admission import Absent, Admission
 from tenure.supervisor.hosts.brief import list_hosts
 from tenure.supervisor.hosts.membership import Membership
@@ -27,20 +27,20 @@ from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import localised, portable
 from tenure.supervisor.node.snapshots import Snapshot
-from tenure.supervisor.policy.commands import Admit, Answer, Command, Inform, Say, State, Wake
+from tenure.supervisor.policy.commands import Admit, Answer, Command, Inform, RunState, Say, Wake
 from tenure.supervisor.policy.events import (
+    AttemptEvent,
     ClientLeft,
     Event,
     HostsChanged,
-    PartsTaken,
     Progressed,
     ReplaceAsked,
+    ReplaceRequest,
+    ShardsTaken,
     SnapshotTaken,
     StopAsked,
-    TermEvent,
     Ticked,
     Version,
-    Wish,
 )
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest, parse_request
@@ -60,7 +60,7 @@ class Driver:
         dock = Dock(context, launch.cluster, node.snapshots)
         replication = Replication(dock, self._membership, node.snapshots, self._is_durable)
         self._admission = Admission(node, self._membership, replication, self._carry_out)
-        self._errands = Errands(node, self._membership, replication, self._handle)
+        self._executor = Executor(node, self._membership, replication, self._handle)
         self._machine: RunMachine | None = None
         self._never_began: RunView | None = None
         self._events: deque[Event] = deque()
@@ -87,15 +87,15 @@ class Driver:
             await self._admission.gather()
             found = await self._admission.recall()
         except (Absent, HostLost) as error:
-            self._never_began = RunView(State.FAILED, summary=str(error))
+            self._never_began = RunView(RunState.FAILED, summary=str(error))
             return
         history = History.read(self._context.folder)
         rewind = launch.rewind or history.rewind
         if found and found.completed and not rewind:
-            self._never_began = RunView(State.COMPLETED, summary=found.describe_completion())
+            self._never_began = RunView(RunState.COMPLETED, summary=found.describe_completion())
             return
         await self._admission.begin(found.position if found else None)
-        self._errands.past.history = history = continued(history, node.launch, found)
+        self._executor.past.history = history = continued(history, node.launch, found)
         version = Version(node.codebook.adopted.tag, 1, found.plan if found else node.plan)
         options = Options(
             hold=launch.hold,
@@ -139,11 +139,11 @@ class Driver:
     async def take_leave(self, error: BaseException | None) -> None:
         view = self.view()
         if error is not None:
-            order = End(State.FAILED, f"host 0: {error}", refused=isinstance(error, JobError))
+            order = End(RunState.FAILED, f"host 0: {error}", refused=isinstance(error, JobError))
         elif view.has_ended:
             order = End(view.state, view.failure or view.summary, saved=not view.unsaved)
         else:
-            order = End(State.STOPPED, "stopped before the run began")
+            order = End(RunState.STOPPED, "stopped before the run began")
         await self._membership.dismiss(order)
 
     def _handle(self, event: Event) -> None:
@@ -182,16 +182,16 @@ class Driver:
                 self.node.tell(command)
                 self._membership.tell(command)
             case _:
-                self._errands.carry_out(command)
+                self._executor.carry_out(command)
 
-    def _on_news(self, news: TermEvent) -> None:
-        if isinstance(news, PartsTaken):
-            return self._errands.on_parts(news)
+    def _on_news(self, news: AttemptEvent) -> None:
+        if isinstance(news, ShardsTaken):
+            return self._executor.on_parts(news)
         self._handle(news)
         if isinstance(news, SnapshotTaken):
-            self._errands.acknowledge(news)
+            self._executor.acknowledge(news)
         elif isinstance(news, Progressed):
-            self._errands.past.on_progress()
+            self._executor.past.on_progress()
 
     def _on_hosts(self, lost: HostLost | None) -> None:
         membership = self._membership
@@ -212,12 +212,12 @@ class Driver:
     def _publish(self) -> None:
         if self._membership.hosts:
             costs = self.node.costs
-            totals = costs.report(costs.ended, self.node.crew).totals.to_json()
+            totals = costs.report(costs.ended, self.node.rank_group).totals.to_json()
             self._membership.tell(Bulletin(self.view(), self.shared_status()["hosts"], totals))
 
     async def _on_letter(self, host: RemoteNode, letter: Any, report: Reporter) -> object:
         match letter:
-            case TermEvent():
+            case AttemptEvent():
                 self._on_news(letter)
             case Left(key, was_waiting) if key in self._relayed:
                 if not (left := self._relayed[key][1]).done():
@@ -231,7 +231,7 @@ class Driver:
     async def _on_relayed(self, host: RemoteNode, relayed: Relayed, report: Reporter) -> Outcome:
         request = relayed.request | {"to": None}  # No other host names a file for us to write.
         if isinstance(job := request.get("job"), str):
-            request["job"] = localised(Wish(job), self.node.launch).job
+            request["job"] = localised(ReplaceRequest(job), self.node.launch).job
         self._relayed[relayed.key] = host, (left := asyncio.Future[bool]())
         try:
             return Outcome(await self.operate(request, report, left))

@@ -9,15 +9,15 @@ import attrs
 
 from tenure.job.errors import JobError, Refusal, refusal_from
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.replication import PartsLost, Replication
+from tenure.supervisor.hosts.replication import Replication, ShardsLost
 from tenure.supervisor.hosts.sharding import Sharding
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import difference
 from tenure.supervisor.node.protocol import Convene, Node, Pin, Prepare, Prepared, Stage
-from tenure.supervisor.node.rank_group import Crew
+from tenure.supervisor.node.rank_group import RankGroup
 from tenure.supervisor.node.snapshots import Snapshot
 from tenure.supervisor.policy.commands import (
-    BeginTerm,
+    BeginAttempt,
     Command,
     Conclude,
     Dissolve,
@@ -35,10 +35,10 @@ from tenure.supervisor.policy.events import (
     Dissolved,
     Event,
     Faulted,
-    PartsTaken,
     RewindRefused,
     Saved,
     SaveFailed,
+    ShardsTaken,
     Sighted,
     SnapshotTaken,
     Staged,
@@ -47,11 +47,11 @@ from tenure.supervisor.policy.events import (
     Warming,
 )
 from tenure.supervisor.policy.failure import Failure
-from tenure.supervisor.rewinds import GoingBack, Unfinished
+from tenure.supervisor.rewinds import RewindExecutor, Unfinished
 from tenure.supervisor.standbys import Standbys
 
 
-class Errands:
+class Executor:
     def __init__(
         self,
         home: LocalNode,
@@ -63,14 +63,14 @@ class Errands:
         self._membership = membership
         self._replication = replication
         self._report = report
-        self._start = home.context.nursery.background
+        self._start = home.context.spawner.background
         self._forming: asyncio.Task[None] | None = None
         self._sharding = Sharding(home, membership, replication)
         self._settling: asyncio.Task[None] | None = None
-        """What may yet change the snapshot that the term ends with."""
+        """What may yet change the snapshot that the attempt ends with."""
         self._has_fallen_back = False
         self._standbys = Standbys(home.context, lambda: self._nodes)
-        self.past = GoingBack(home, lambda: self._nodes)
+        self.past = RewindExecutor(home, lambda: self._nodes)
 
     @property
     def _nodes(self) -> list[Node]:
@@ -78,7 +78,7 @@ class Errands:
 
     def carry_out(self, command: Command) -> None:
         match command:
-            case BeginTerm():
+            case BeginAttempt():
                 self.past.note_skips(command.skips)
                 self._forming = self._start(self._form(command))
             case GoBack():
@@ -88,11 +88,11 @@ class Errands:
             case StandBy(version):
                 self._standbys.stand_by(version)
             case Look():
-                self._start(self._look(command.term, self._ask_all(command)))
+                self._start(self._look(command.attempt, self._ask_all(command)))
             case Dissolve():
                 if self._forming:
                     self._forming.cancel()
-                self._start(self._dissolve(command.term, self._ask_all(command)))
+                self._start(self._dissolve(command.attempt, self._ask_all(command)))
             case Import():
                 order = Stage(uuid.uuid4().hex, command.number, command.wish)
                 self._start(self._import(command, order, self._ask_all(order)))
@@ -110,25 +110,25 @@ class Errands:
 
     def acknowledge(self, taken: SnapshotTaken) -> None:
         """The slots that a snapshot covers are freed only once every host has it."""
-        if crew := self._home.crew:
-            self._start(self._acknowledge(crew, taken))
+        if rank_group := self._home.rank_group:
+            self._start(self._acknowledge(rank_group, taken))
 
-    def on_parts(self, taken: PartsTaken) -> None:
+    def on_parts(self, taken: ShardsTaken) -> None:
         if self._sharding.is_last(taken):
             self._settling = self._start(self._commit(taken))
 
-    async def _commit(self, taken: PartsTaken) -> None:
+    async def _commit(self, taken: ShardsTaken) -> None:
         try:
             await self._sharding.commit(taken)
         except JobError as error:
-            self._report(Faulted(taken.term, Failure.of(error)))
+            self._report(Faulted(taken.attempt, Failure.of(error)))
 
-    async def _fall_back(self, term: int, lost: PartsLost) -> None:
+    async def _fall_back(self, attempt: int, lost: ShardsLost) -> None:
         self._has_fallen_back = True
         try:
-            self._report(await self._sharding.fall_back(term, lost))
+            self._report(await self._sharding.fall_back(attempt, lost))
         except JobError as error:
-            self._report(Faulted(term, Failure.of(error)))
+            self._report(Faulted(attempt, Failure.of(error)))
 
     async def _go_back(self, order: GoBack) -> None:
         try:
@@ -137,7 +137,7 @@ class Errands:
                 if isinstance(answer, SaveFailed):
                     raise JobError(f"the present state would be lost: {answer.reason}")
             went = await self.past.go(order)
-            if not went.legs and self._home.checkpoints.take_over_source():
+            if not went.segments and self._home.checkpoints.take_over_source():
                 await self._begin_save(Save(awaited=True))
         except JobError as error:
             return self._report(RewindRefused(refusal_from(error), isinstance(error, Unfinished)))
@@ -154,21 +154,21 @@ class Errands:
             return self._save_parts(order, durable, self._home.ask(order))
         return self._save(order, durable.position.step if durable else 0, self._home.ask(order))
 
-    async def _acknowledge(self, crew: Crew, taken: SnapshotTaken) -> None:
+    async def _acknowledge(self, rank_group: RankGroup, taken: SnapshotTaken) -> None:
         try:
             await self._replication.level()
         except JobError as error:
-            self._report(Faulted(taken.term, Failure.of(error)))
+            self._report(Faulted(taken.attempt, Failure.of(error)))
         else:
-            crew.acknowledge(taken.position, self._replication.took_s)
+            rank_group.acknowledge(taken.position, self._replication.took_s)
 
     def _ask_all(self, order: object) -> "asyncio.Future[list[Any]]":
         """Each node's answer or error, host 0's first."""
         return asyncio.gather(*(node.ask(order) for node in self._nodes), return_exceptions=True)
 
-    async def _form(self, begin: BeginTerm) -> None:
+    async def _form(self, begin: BeginAttempt) -> None:
         try:
-            # A delivery must not be cut short, even if this term is.
+            # A delivery must not be cut short, even if this attempt is.
             leveling = asyncio.gather(self._replication.level(), return_exceptions=True)
             _results(await asyncio.shield(leveling))
             restore = self._home.snapshots.current is not None
@@ -176,26 +176,26 @@ class Errands:
             order = Prepare(version.tag, version.plan.microbatch, restore, renew)
             prepared: list[Prepared] = _results(await self._ask_all(order))
             self._has_fallen_back = False
-        except PartsLost as lost:
-            self._settling = self._start(self._fall_back(begin.term, lost))
+        except ShardsLost as lost:
+            self._settling = self._start(self._fall_back(begin.attempt, lost))
             return None
         except JobError as error:
-            return self._report(Faulted(begin.term, Failure.of(error)))
+            return self._report(Faulted(begin.attempt, Failure.of(error)))
         retained_steps = min(each.retained_steps for each in prepared)
-        about = begin.term, begin.highest_step, begin.halt_on_entry, retained_steps
+        about = begin.attempt, begin.highest_step, begin.halt_on_entry, retained_steps
         convene = Convene(*about, self._standbys.take(begin.version), begin.skips, begin.until)
         for node in self._nodes:
             node.tell(convene)
 
-    async def _look(self, term: int, asked: Awaitable[list[Any]]) -> None:
+    async def _look(self, attempt: int, asked: Awaitable[list[Any]]) -> None:
         answers = [answer for answer in await asked if isinstance(answer, Sighted)]
-        self._report(Sighted(term, [each for answer in answers for each in answer.sightings]))
+        self._report(Sighted(attempt, [each for answer in answers for each in answer.sightings]))
 
-    async def _dissolve(self, term: int, asked: Awaitable[list[Any]]) -> None:
+    async def _dissolve(self, attempt: int, asked: Awaitable[list[Any]]) -> None:
         own, *_ = await asked
         if self._settling:
             await asyncio.wait([self._settling])
-        self._report(Dissolved(term))
+        self._report(Dissolved(attempt))
         _results([own])
 
     async def _import(self, command: Import, order: Stage, asked: Awaitable[list[Any]]) -> None:
@@ -213,7 +213,9 @@ class Errands:
             refusal = Refusal(f"the request failed: {error!r}")
             return self._report(StagingFailed(command.request, refusal))
         version = Version(order.tag, order.number, candidate.deployment.plan)
-        if (crew := self._home.crew) and crew.position.step > crew.assignment.position.step:
+        if (
+            rank_group := self._home.rank_group
+        ) and rank_group.position.step > rank_group.assignment.position.step:
             if version.plan.outline.policy.standby == "warm":
                 self._report(Warming(command.request))
             await self._standbys.warm_up(version)
@@ -235,7 +237,7 @@ class Errands:
         self._membership.tell(Pin(order.number))
         try:
             self._replication.sources(snapshot)
-        except PartsLost:  # No later try could do better.
+        except ShardsLost:  # No later try could do better.
             answer = (
                 attrs.evolve(answer, is_final=True) if isinstance(answer, SaveFailed) else answer
             )

@@ -21,8 +21,8 @@ from tenure.supervisor.hosts.follower import Follower
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.deadline import Deadline
-from tenure.supervisor.node.sidecars import Staff
-from tenure.supervisor.policy.commands import Save, State
+from tenure.supervisor.node.sidecars import Sidecars
+from tenure.supervisor.policy.commands import RunState, Save
 from tenure.supervisor.policy.view import RunView
 from tenure.supervisor.records.console import Console
 from tenure.supervisor.records.folder import RunFolder, write_json
@@ -74,7 +74,7 @@ class _Supervisor:
         launch = self._launch
         course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
         self._course, self._status = course, Status(course, self._view)
-        self._staff, self._parted = Staff(course.node), asyncio.Event()
+        self._staff, self._parted = Sidecars(course.node), asyncio.Event()
         self._deadline = Deadline(course.node, self._staff.mirror_s, self._checkpoint)
         control = Control(
             course.node, Requests(course, self._status, self._stop, self._parted.wait)
@@ -87,8 +87,8 @@ class _Supervisor:
                 loop.add_signal_handler(number, self._on_signal, number)
         try:
             async with control.listening():
-                ticking = context.nursery.background(self._tick())
-                timing = context.nursery.background(self._mind_the_time())
+                ticking = context.spawner.background(self._tick())
+                timing = context.spawner.background(self._mind_the_time())
                 try:
                     await self._train()
                 finally:
@@ -97,9 +97,9 @@ class _Supervisor:
                     await course.take_leave(sys.exception())
                     await self._finish()
         finally:
-            await context.nursery.close()
+            await context.spawner.close()
         view = self._view()
-        return int(view.state is State.FAILED or view.unsaved or self._bug is not None)
+        return int(view.state is RunState.FAILED or view.unsaved or self._bug is not None)
 
     def _view(self) -> RunView:
         return self._cut_short or self._course.view()
@@ -120,7 +120,7 @@ class _Supervisor:
 
     async def _prepare(self) -> None:
         await self._course.prepare(self._staff.fetch)
-        if self._course.node.has_begun or self._view().state is State.COMPLETED:
+        if self._course.node.has_begun or self._view().state is RunState.COMPLETED:
             self._staff.start()
 
     async def _train(self) -> None:
@@ -130,7 +130,7 @@ class _Supervisor:
         await context.until(lambda: preparing.done() or self._is_stopping)
         if not preparing.done():
             preparing.cancel()
-            self._cut_short = RunView(State.STOPPED, summary="stopped before the run began")
+            self._cut_short = RunView(RunState.STOPPED, summary="stopped before the run began")
             return
         preparing.result()
         if self._is_stopping:  # It may have come just before there was a run to take it.
@@ -144,24 +144,24 @@ class _Supervisor:
     async def _finish(self) -> None:
         node, console = self._course.node, self._journal.console
         if not self._view().has_ended:
-            self._cut_short = RunView(State.FAILED)
+            self._cut_short = RunView(RunState.FAILED)
         view, error = self._view(), sys.exception()
         # Host 0 tells of the run's end, unless there is no run yet, or host 0 is what was lost.
         is_untold = not node.has_begun if self._launch.cluster.node == 0 else self._course.is_orphan
-        if view.state is State.FAILED and is_untold:
+        if view.state is RunState.FAILED and is_untold:
             cause = {"cause": view.failure or view.summary or str(error)}
             self._staff.notify(
                 {"time": time.time(), "event": "failed", "message": cause["cause"], **cause}
             )
         if node.has_begun and self._folder.follow():
-            cause = {"cause": view.failure or str(error)} if view.state is State.FAILED else {}
+            cause = {"cause": view.failure or str(error)} if view.state is RunState.FAILED else {}
             self._journal.record(view.state, view.summary, step=node.step, **cause)
             node.chronicle.metrics.flush()
             self._show_progress(view)
             await self._write_status()
         console.end_progress()
         if view.summary and not isinstance(error, JobError):
-            console.say(view.summary, error=view.state is State.FAILED or view.unsaved)
+            console.say(view.summary, error=view.state is RunState.FAILED or view.unsaved)
         await node.close()
         self._deadline.remember()  # In time for the mirror's last round.
         await self._staff.finish()
@@ -183,7 +183,7 @@ class _Supervisor:
                 self._show_progress(view := self._view())
                 if written[0] != view.state or now_s - written[1] > STATUS_FILE_S:
                     written = view.state, now_s
-                    self._context.nursery.background(self._write_status())
+                    self._context.spawner.background(self._write_status())
             await asyncio.sleep(_TICK_S)
 
     async def _write_status(self) -> None:
@@ -196,14 +196,16 @@ class _Supervisor:
         if total:
             line = f"step {node.step}  replaying the stream: {done:,} of {total:,} items"
             self._journal.console.bar(done, total, line)
-        elif view.state is not State.STARTING:
-            evaluating = node.crew and node.plan.schedule.evaluation_due(node.crew.position)
-            note = "evaluating" * bool(evaluating) if view.state is State.RUNNING else view.state
+        elif view.state is not RunState.STARTING:
+            evaluating = node.rank_group and node.plan.schedule.evaluation_due(
+                node.rank_group.position
+            )
+            note = "evaluating" * bool(evaluating) if view.state is RunState.RUNNING else view.state
             node.chronicle.show(node.plan.schedule, node.step, note)
 
     def _on_moved(self, control: Control, is_new: bool) -> None:
         if is_new:
-            self._context.nursery.background(control.listen())
+            self._context.spawner.background(control.listen())
         news = "was deleted, and has been made again" if is_new else "has been moved; it is now"
         self._journal.warn(f"the run folder {news} at {self._folder.path}")
 

@@ -10,7 +10,7 @@ from tenure.actors.ledger.lanes import LaneRules
 from tenure.actors.ledger.machine import Rules
 from tenure.data.lengths import Lengths
 from tenure.data.slots import memory
-from tenure.job.declaration import sample_attempts
+from tenure.job.declaration import sample_tries
 from tenure.job.errors import JobError
 from tenure.job.schedule import FAR, TRAINING, Portion, Position, Schedule, share
 from tenure.job.summary import JobSummary
@@ -108,7 +108,7 @@ class Plan:
             sizing.ahead,
             position.step,
             {name: size or FAR for name, size in self.lengths.sets.items()},
-            attempts=sample_attempts(policy),
+            tries=sample_tries(policy),
             substitute=policy.on_bad_sample == "substitute",
             reserve=self.reserve,
             lends=sizing.lends,

@@ -14,7 +14,7 @@ from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.protocol import Node, SetAside, Stage
 from tenure.supervisor.policy.commands import GoBack
-from tenure.supervisor.policy.events import Leg, Version, WentBack
+from tenure.supervisor.policy.events import Segment, Version, WentBack
 from tenure.supervisor.policy.resumption import Resumption
 from tenure.supervisor.records.history import History, Origin, Route, Stretch
 from tenure.supervisor.records.provenance import Provenance
@@ -32,7 +32,7 @@ def continued(history: History, launch: Launch, found: Resumption | None) -> His
     return attrs.evolve(history, skips=skips, origin=origin)
 
 
-class GoingBack:
+class RewindExecutor:
     def __init__(self, home: LocalNode, nodes: Callable[[], list[Node]]) -> None:
         self.history = History()
         self._home, self._nodes = home, nodes
@@ -40,17 +40,17 @@ class GoingBack:
         self._noted = 0
 
     def on_progress(self) -> None:
-        """A term's steps belong to the history once one is committed, and no longer on trial."""
-        crew, codebook = self._home.crew, self._home.codebook
-        if crew and not (codebook.is_on_trial or crew.assignment.until):
-            if crew.number != self._noted:
-                self._noted, given = crew.number, crew.assignment
+        """An attempt's steps join the history once one is committed, and no longer on trial."""
+        rank_group, codebook = self._home.rank_group, self._home.codebook
+        if rank_group and not (codebook.is_on_trial or rank_group.assignment.until):
+            if rank_group.number != self._noted:
+                self._noted, given = rank_group.number, rank_group.assignment
                 (step, evaluated), nodes = given.position.order, self._home.plan.nodes
                 stretch = Stretch(
                     step, evaluated, given.generation, given.microbatch, given.ranks, nodes
                 )
                 self.history.note(self._folder, stretch)
-            self.history.reached = max(self.history.reached, crew.position.step)
+            self.history.reached = max(self.history.reached, rank_group.position.step)
 
     def note(self, **changes: object) -> None:
         self.history = attrs.evolve(self.history, **changes)  # type: ignore[arg-type]
@@ -65,7 +65,9 @@ class GoingBack:
         """Raises `JobError` while the run is still as it was."""
         home, step, before = self._home, order.rewind.step, self.history
         route = before.route(self._folder, step)
-        legs = [Leg(await self._version(stretch, until), until) for stretch, until in route.legs]
+        segments = [
+            Segment(await self._version(stretch, until), until) for stretch, until in route.segments
+        ]
         stretches = [each for each in before.stretches if each.start.order < (step, True)]
         changes = {"stretches": stretches, "reached": step, "skips": order.skips}
         after = attrs.evolve(before, rewind=order.rewind, **changes)  # type: ignore[arg-type]
@@ -85,7 +87,9 @@ class GoingBack:
             raise Unfinished(f"the rewind could not be finished: {error}")
         aside = self._folder.rewound(len(rewinds))
         named = str(aside) if aside.exists() else ""
-        return WentBack(position, tuple(legs), order.skips, named, went_on=before.reached > step)
+        return WentBack(
+            position, tuple(segments), order.skips, named, went_on=before.reached > step
+        )
 
     async def _load(self, route: Route) -> Position | None:
         home, origin = self._home, self.history.origin

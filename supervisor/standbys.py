@@ -1,6 +1,6 @@
 """Host 0's charge of the standbys that run ahead: all hosts' begin, serve and go together.
 
-Whatever happens to them costs only speed. A term that finds none ready starts from forks.
+Whatever happens to them costs only speed. An attempt that finds none ready starts from forks.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.protocol import Dismiss, Node, StandbyNews, Warm, Watch
 from tenure.supervisor.policy.events import Version
 
-_DEATHS = 3  # In one term. After these, the next term tries again.
+_DEATHS = 3  # In one attempt. After these, the next attempt tries again.
 _INSTEAD = {
     Depth.REHEARSAL: "the next will not rehearse",
     Depth.SET_UP: "restarts will run the set-up themselves",
@@ -42,7 +42,7 @@ class Standbys:
         self._tried.set()
         if version and _depth_for(version):
             self._tried = asyncio.Event()
-            self._task = self._context.nursery.background(self._keep(version, self._tried))
+            self._task = self._context.spawner.background(self._keep(version, self._tried))
 
     async def warm_up(self, version: Version) -> None:
         """Returns when they are ready, or have failed once."""
@@ -128,7 +128,7 @@ async def _first_notable(asks: Iterable[Awaitable[Any]]) -> StandbyNews:
     async def answer(ask: Awaitable[Any]) -> StandbyNews:
         try:
             news: StandbyNews = await ask
-        except JobError as error:  # Its host is lost, which ends the term too.
+        except JobError as error:  # Its host is lost, which ends the attempt too.
             return StandbyNews(str(error), Kind.REQUESTED)
         return news
 

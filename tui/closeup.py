@@ -19,7 +19,7 @@ from tenure.supervisor.records.curve import Curve
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.metrics import rows_between
 from tenure.tui.curves import legend, logged_curves
-from tenure.tui.past import Rewind, Samples
+from tenure.tui.past import RewindDialog, Samples
 from tenure.tui.plot import GUTTER, Plot, Points, Series
 from tenure.tui.text import FAINT, WARN, line, plain
 from tenure.tui.widgets import Lines, entitle
@@ -131,7 +131,7 @@ class CloseUp(Screen[None]):
 
     def action_rewind(self) -> None:
         if self.cursor:
-            self.app.push_screen(Rewind(self._client, self.cursor))
+            self.app.push_screen(RewindDialog(self._client, self.cursor))
 
     def _pan(self, way: int) -> None:
         if self._window and self._whole:

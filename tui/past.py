@@ -55,7 +55,7 @@ class Samples(Dialog):
         )
 
 
-class Rewind(Dialog):
+class RewindDialog(Dialog):
     def __init__(self, client: Client, step: int) -> None:
         super().__init__()
         self._client, self._step = client, step
@@ -74,7 +74,7 @@ class Rewind(Dialog):
                     yield Label(label)
                     yield Input(str(value), restrict=allowed, compact=True)
             with Horizontal(classes="buttons"):
-                yield Button("Rewind", variant="warning", compact=True)
+                yield Button("RewindDialog", variant="warning", compact=True)
             with VerticalScroll(id="outcome"):
                 yield Static(id="result")
 

@@ -1,1 +1,1 @@
-"""The archivist, which reads and writes checkpoint files."""
+"""The checkpoint I/O process, which reads and writes checkpoint files."""

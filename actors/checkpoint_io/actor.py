@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from tenure.actors.checkpoint_io.protocol import (
-    ARCHIVIST,
+    CHECKPOINT_IO,
     Commit,
     Open,
-    OpenParts,
+    OpenShards,
     Task,
     Torn,
     Write,
-    WriteParts,
+    WriteShards,
     Written,
 )
 from tenure.actors.runtime.actor import Actor
@@ -24,8 +24,8 @@ from tenure.state import checkpoint, snapshot
 from tenure.state.sources import is_sharded
 
 
-class Archivist(Actor):
-    accepts = ARCHIVIST.accepts
+class CheckpointIO(Actor):
+    accepts = CHECKPOINT_IO.accepts
 
     def __init__(self, code: Code) -> None:
         os.nice(10)
@@ -44,7 +44,7 @@ def serve(message: Task) -> object:
             )
         if isinstance(message, Open) and not is_sharded(Path(message.path)):
             state, block = checkpoint.read(Path(message.path), message.source)
-            snapshot.Buffer(message.snapshot).write(state)
+            snapshot.MappedBuffer(message.snapshot).write(state)
             return block or {}
         return _serve_folder(message)
     except checkpoint.TornFile as error:
@@ -57,18 +57,18 @@ def serve(message: Task) -> object:
         return Refusal(Fault.of(error).summary)
 
 
-def _serve_folder(message: WriteParts | Commit | Open | OpenParts) -> object:
+def _serve_folder(message: WriteShards | Commit | Open | OpenShards) -> object:
     from tenure.state import folder, opening  # Only sharded runs should wait for this import.
 
     match message:
-        case WriteParts(parts, draft):
+        case WriteShards(parts, draft):
             folder.write_parts(Path(draft), parts)
         case Commit(draft, path, block, last_finite):
             return Written(folder.commit(Path(draft), Path(path), block, last_finite))
         case Open(path, _, source):
             return opening.Folder(Path(path), source).block
-        case OpenParts(path, parts, count, source):
+        case OpenShards(path, parts, count, source):
             opened = opening.Folder(Path(path), source)
             for rank, memory in parts.items():
-                snapshot.Buffer(memory).write(opened.part(rank, count))
+                snapshot.MappedBuffer(memory).write(opened.part(rank, count))
     return None

@@ -1,12 +1,12 @@
-"""What an archivist is asked, and its answers."""
+"""What a checkpoint I/O process is asked, and its answers."""
 
 from typing import Any
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
-from tenure.state.sources import Source
+from tenure.state.sources import ImportKind
 
 
 @attrs.frozen
@@ -21,7 +21,7 @@ class Write:
 
 
 @attrs.frozen
-class WriteParts:
+class WriteShards:
     """Asks for these ranks' parts to be written into a draft. May answer a `Refusal`."""
 
     parts: dict[int, Descriptor]
@@ -52,18 +52,18 @@ class Open:
 
     path: str
     snapshot: Descriptor
-    source: Source | None = None
+    source: ImportKind | None = None
     """None for one of the run's own."""
 
 
 @attrs.frozen
-class OpenParts:
+class OpenShards:
     """Asks to read some of a folder's `count` parts into buffers. May answer as `Open` fails."""
 
     path: str
     parts: dict[int, Descriptor]
     count: int
-    source: Source | None = None
+    source: ImportKind | None = None
     """None for one of the run's own."""
 
 
@@ -72,8 +72,8 @@ class Torn:
     reason: str
 
 
-Task = Write | WriteParts | Commit | Open | OpenParts
+Task = Write | WriteShards | Commit | Open | OpenShards
 
-ARCHIVIST = Blueprint(
-    "tenure.actors.checkpoint_io.actor:Archivist", (Write, WriteParts, Commit, Open, OpenParts)
+CHECKPOINT_IO = ActorType(
+    "tenure.actors.checkpoint_io.actor:CheckpointIO", (Write, WriteShards, Commit, Open, OpenShards)
 )

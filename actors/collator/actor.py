@@ -31,7 +31,7 @@ class Collator(Actor):
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> int | Fault | None:
-        self._mailroom.vitals.rest()
+        self._mailroom.heartbeat.rest()
         if isinstance(message, Collate):
             return self._collate(message)
         serve: Serve = message
@@ -49,7 +49,7 @@ class Collator(Actor):
         if is_first:
             self._by_source[bool(unit.source)] = Collating(self._job._spec_of(unit.source))
         collating = self._by_source[bool(unit.source)]
-        self._mailroom.vitals.begin(Clock.COLLATE, unit.first, unit.size)
+        self._mailroom.heartbeat.begin(Clock.COLLATE, unit.first, unit.size)
         try:
             ring.check(unit.source, unit.keys, unit.runs)
             result = collating.run(lambda: ring.samples(unit, fresh_bytes), order.seed)

@@ -2,7 +2,7 @@
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.template.protocol import Imported
 from tenure.data.slots.handle import RingHandle, Unit
@@ -10,7 +10,7 @@ from tenure.data.slots.handle import RingHandle, Unit
 
 @attrs.frozen
 class Serve:
-    """A term's rank, in place of the one before."""
+    """An attempt's rank, in place of the one before."""
 
     ring: RingHandle
     rank: Descriptor
@@ -37,4 +37,4 @@ class CollatorStarted:
     detail: str = ""
 
 
-COLLATOR = Blueprint("tenure.actors.collator.actor:Collator", (Serve, Collate), (Imported,))
+COLLATOR = ActorType("tenure.actors.collator.actor:Collator", (Serve, Collate), (Imported,))

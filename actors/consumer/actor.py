@@ -7,7 +7,7 @@ import torch
 
 from tenure.actors.consumer.backend import SupervisedBackend
 from tenure.actors.consumer.failure import describe
-from tenure.actors.consumer.protocol import CONSUMER, Appointment, Cue, Returned
+from tenure.actors.consumer.protocol import CONSUMER, RankSpec, Returned, StandbySpec
 from tenure.actors.consumer.standby import StandbyBackend
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.actor import Actor, Quit
@@ -25,13 +25,13 @@ from tenure.loop.run import Run
 class Consumer(Actor):
     accepts = CONSUMER.accepts
 
-    def __init__(self, appointment: Appointment | Cue) -> None:
-        self._appointment = appointment
+    def __init__(self, rank_spec: RankSpec | StandbySpec) -> None:
+        self._rank_spec = rank_spec
         keep_freed_pages()
 
     def _serve(self) -> None:
-        mailroom, appointment = self._mailroom, self._appointment
-        assignment = appointment.assignment
+        mailroom, rank_spec = self._mailroom, self._rank_spec
+        assignment = rank_spec.assignment
         backend: SupervisedBackend | None = None
         outcome: object
         is_over = False
@@ -39,13 +39,13 @@ class Consumer(Actor):
         atexit.register(lambda: open_files.close() if is_over else open_files.flush())
         try:
             with Reads(assignment.directory) as reads:
-                job = self._job(appointment.code)
+                job = self._job(rank_spec.code)
                 importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
                 torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
                 backend = (
-                    StandbyBackend(job, appointment, mailroom, reads)
-                    if isinstance(appointment, Cue)
-                    else SupervisedBackend(job, appointment, mailroom, reads)
+                    StandbyBackend(job, rank_spec, mailroom, reads)
+                    if isinstance(rank_spec, StandbySpec)
+                    else SupervisedBackend(job, rank_spec, mailroom, reads)
                 )
                 run = Run(backend)
                 backend.seeding.begin_set_up()
@@ -56,7 +56,7 @@ class Consumer(Actor):
         except BaseException as error:
             if backend and backend.is_standing_by:
                 backend.abandon_rehearsal(error)
-            outcome = describe(error, Phase(mailroom.vitals.phase))
+            outcome = describe(error, Phase(mailroom.heartbeat.phase))
         is_over = True
         flush_output()
         open_files.flush()

@@ -13,18 +13,18 @@ from tenure.actors.collator.protocol import CollatorStarted
 from tenure.actors.consumer.feed import Feed
 from tenure.actors.consumer.profiling import Profiling
 from tenure.actors.consumer.protocol import (
-    Appointment,
-    Cue,
     GpuMemory,
     Halted,
     Metered,
+    RankSpec,
     Spare,
+    StandbySpec,
     StartProfile,
     TakeSnapshot,
     Used,
 )
 from tenure.actors.consumer.snapshotter import Snapshotter
-from tenure.actors.consumer.warmup_batch import small_ring, specimen_of
+from tenure.actors.consumer.warmup_batch import small_ring, warmup_batch_of
 from tenure.actors.coordinator.protocol import (
     COORDINATOR,
     Agreed,
@@ -48,11 +48,11 @@ from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 from tenure.job.schedule import Position
 from tenure.loop.backend import Backend, Leave
-from tenure.loop.batches import Staged
+from tenure.loop.batches import StagedBatch
 from tenure.loop.group import Group
 from tenure.loop.protocol import Entered, RowKey
 from tenure.loop.work import Work
-from tenure.state.parts import Parts
+from tenure.state.parts import Shards
 
 _METER_S = 0.1
 _COLLATION_POLL_S = 0.01
@@ -60,7 +60,7 @@ _COLLATION_POLL_S = 0.01
 
 class SupervisedBackend(Backend):
     def __init__(
-        self, job: Job, order: Appointment | Cue, mailroom: Mailroom, reads: Reads
+        self, job: Job, order: RankSpec | StandbySpec, mailroom: Mailroom, reads: Reads
     ) -> None:
         assignment, started_s = order.assignment, time.perf_counter()
         self._mailroom, self._reads = mailroom, reads
@@ -70,37 +70,37 @@ class SupervisedBackend(Backend):
             assignment.ranks,
             assignment.cuda,
             order.rendezvous,
-            mailroom.vitals,
+            mailroom.heartbeat,
             assignment.own_ranks.index(order.rank),
             assignment.model_parallel,
         )
         self.meeting_s = time.perf_counter() - started_s
         ring, snapshot, losses = self._memories_of(order)
-        super().__init__(job, assignment, self.group, ring, mailroom.vitals, snapshot, losses)
-        if isinstance(order, Appointment):
+        super().__init__(job, assignment, self.group, ring, mailroom.heartbeat, snapshot, losses)
+        if isinstance(order, RankSpec):
             self._join(order)
 
-    def _memories_of(self, order: Appointment | Cue) -> tuple[Ring, Parts | None, Descriptor]:
-        if isinstance(order, Appointment):
-            return Ring(order.ring), Parts(order.snapshot, order.parts, self.group), order.losses
-        ring = order.specimen.ring if order.specimen else small_ring(1)
+    def _memories_of(self, order: RankSpec | StandbySpec) -> tuple[Ring, Shards | None, Descriptor]:
+        if isinstance(order, RankSpec):
+            return Ring(order.ring), Shards(order.snapshot, order.parts, self.group), order.losses
+        ring = order.warmup_batch.ring if order.warmup_batch else small_ring(1)
         return Ring(ring), None, shared_memory("losses")
 
-    def _join(self, appointment: Appointment) -> None:
+    def _join(self, rank_spec: RankSpec) -> None:
         job, assignment, mailroom = self.job, self.assignment, self._mailroom
-        self.rows.update(appointment.rows)
-        self._address = appointment.term, appointment.rank
+        self.rows.update(rank_spec.rows)
+        self._address = rank_spec.attempt, rank_spec.rank
         self._coordinator = mailroom.connect(
-            "the coordinator", appointment.coordinator, COORDINATOR.accepts
+            "the coordinator", rank_spec.coordinator, COORDINATOR.accepts
         )
-        ledger = mailroom.connect("the ledger", appointment.ledger, LEDGER.accepts)
-        self._feed = Feed(job, appointment, ledger, self.stager, self.collate_seed)
+        ledger = mailroom.connect("the ledger", rank_spec.ledger, LEDGER.accepts)
+        self._feed = Feed(job, rank_spec, ledger, self.stager, self.collate_seed)
         self._snapshotter = Snapshotter(
-            assignment, self.kept, self.vitals, self._to_coordinator, self.check_written
+            assignment, self.kept, self.heartbeat, self._to_coordinator, self.check_written
         )
         self._profiling = Profiling(assignment.cuda, self.report)
         self._abandoned: list[tuple[str, int]] = []
-        self._halting = appointment.halt_on_entry
+        self._halting = rank_spec.halt_on_entry
         self._ready = self._permitted = self._steps = 0
         self._shape: Shape | None = None
         self._snap: Position | None = None
@@ -125,7 +125,7 @@ class SupervisedBackend(Backend):
         self._at_boundary()
 
     def await_step(self, step: int) -> Work:
-        self.vitals.phase = Phase.WAITING
+        self.heartbeat.phase = Phase.WAITING
         self._say_if_ready(step)
         if self._permitted < step:
             started_s = time.perf_counter()
@@ -147,15 +147,17 @@ class SupervisedBackend(Backend):
         work = Work(work.units if work else [], self._shape)
         if not self._steps and self.assignment.policy.standby == "warm":
             with contextlib.suppress(JobError):  # There is no memory for it.
-                self.report(specimen_of(work, self.stager))
+                self.report(warmup_batch_of(work, self.stager))
         self._profiling.before(step)
         return work
 
-    def microbatch(self, unit: Unit, number: int) -> Staged:
+    def microbatch(self, unit: Unit, number: int) -> StagedBatch:
         self._pump(0)
         return self._feed.take(unit, number, self._await_collator)
 
-    def groups(self, source: str, groups: dict[RowKey, range]) -> Generator[Staged, None, None]:
+    def groups(
+        self, source: str, groups: dict[RowKey, range]
+    ) -> Generator[StagedBatch, None, None]:
         self._feed.expect_groups(source, groups)
         taken = 0
         try:
@@ -202,7 +204,7 @@ class SupervisedBackend(Backend):
             self._pump(0)
         else:
             started_s, before = time.perf_counter(), self.position
-            self.vitals.phase = Phase.WAITING
+            self.heartbeat.phase = Phase.WAITING
             # Once we are ready our peers' clocks may start, and a long snapshot would run them out.
             may_end = shape and shape.ends_epoch  # Then an evaluation may come first, or nothing.
             if (not self._is_writer or self._snapshotter.is_quick()) and not may_end:
@@ -284,15 +286,15 @@ class SupervisedBackend(Backend):
         raise Leave
 
     def _snapshot(self, wait: bool) -> None:
-        snapshotter, phase, started_s = self._snapshotter, self.vitals.phase, time.perf_counter()
-        self.vitals.phase = Phase.SNAPSHOT
+        snapshotter, phase, started_s = self._snapshotter, self.heartbeat.phase, time.perf_counter()
+        self.heartbeat.phase = Phase.SNAPSHOT
         snapshotter.settle(wait=True)
         if snapshotter.last != self.position:
             while snapshotter.spare is None:
                 self._pump(None)
             snapshotter.take(self.position, snapshotter.spare)
             snapshotter.settle(wait=wait)
-        self.vitals.phase = phase
+        self.heartbeat.phase = phase
         self.seconds["snapshot"] += time.perf_counter() - started_s
 
     def _say_if_ready(self, step: int) -> None:
@@ -306,17 +308,17 @@ class SupervisedBackend(Backend):
                     Ready(*self._address, step, work.shape if is_counted else None)
                 )
 
-    def _take_group(self, source: str, first: int) -> Staged:
+    def _take_group(self, source: str, first: int) -> StagedBatch:
         while (unit := self._feed.unit(source, first)) is None:
             self._pump(None)
             self._obey()
         return self._feed.take(unit, 0, self._await_collator)
 
-    def _await_collator(self, future: "futures.Future[Staged]") -> None:
+    def _await_collator(self, future: "futures.Future[StagedBatch]") -> None:
         """The collator has a clock of its own, so the step's begins again afterwards."""
         if future.done():
             return
-        with self.vitals.paused():
+        with self.heartbeat.paused():
             while not futures.wait([future], _COLLATION_POLL_S).done:
                 self._pump(0)
 

@@ -12,15 +12,15 @@ from tenure.actors.runtime.errors import ActorDied, Fault, RemoteError
 from tenure.actors.runtime.link import Link
 from tenure.data.slots.handle import Unit
 from tenure.job.errors import Refusal, Refused
-from tenure.loop.batches import Staged, Stager
+from tenure.loop.batches import StagedBatch, Stager
 
-_Task = tuple[Collate, Callable[[Unit], None] | None, Future[Staged]]
+_Task = tuple[Collate, Callable[[Unit], None] | None, Future[StagedBatch]]
 
 
 class Collation:
-    def __init__(self, stager: Stager, attempts: int) -> None:
+    def __init__(self, stager: Stager, tries: int) -> None:
         self._stager = stager
-        self._attempts = attempts
+        self._tries = tries
         self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._seats: dict[str, queue.SimpleQueue[CollatorStarted]] = defaultdict(queue.SimpleQueue)
 
@@ -38,8 +38,8 @@ class Collation:
 
     def submit(
         self, unit: Unit, seed: int, on_read: Callable[[Unit], None] | None
-    ) -> Future[Staged]:
-        future: Future[Staged] = Future()
+    ) -> Future[StagedBatch]:
+        future: Future[StagedBatch] = Future()
         self._tasks.put((Collate(unit, seed), on_read, future))
         return future
 
@@ -49,7 +49,7 @@ class Collation:
             order, on_read, future = self._tasks.get()
             if not future.set_running_or_notify_cancel():
                 continue
-            for _ in range(self._attempts):
+            for _ in range(self._tries):
                 if isinstance(answer := collator.ask(order), int):
                     break
             if on_read:
@@ -57,9 +57,9 @@ class Collation:
             if isinstance(answer, int):
                 future.set_result(self._stager.fetch(order.unit, collator.started.output, answer))
             else:
-                cause = f"collating {order.unit.describe()} failed {self._attempts} times"
+                cause = f"collating {order.unit.describe()} failed {self._tries} times"
                 error = Refused(Refusal(f"{cause}: {answer.summary}", answer.traceback))
-                future.set_result(Staged(order.unit.size, error=error, is_collated=True))
+                future.set_result(StagedBatch(order.unit.size, error=error, is_collated=True))
 
 
 class _Seat:

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tenure.actors.consumer.collation import Collation
-from tenure.actors.consumer.protocol import Appointment
+from tenure.actors.consumer.protocol import RankSpec
 from tenure.actors.ledger.protocol import Grant, Read, Released, Withdrew
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.link import Link
 from tenure.data.slots.handle import Unit
 from tenure.data.slots.loans import Loans, can_lend
-from tenure.job.declaration import Job, sample_attempts
+from tenure.job.declaration import Job, sample_tries
 from tenure.job.schedule import TRAINING, Position
-from tenure.loop.batches import Staged, Stager
+from tenure.loop.batches import StagedBatch, Stager
 from tenure.loop.protocol import RowKey
 from tenure.loop.work import Work, group_in, share_in
 
@@ -29,25 +29,25 @@ class Feed:
     def __init__(
         self,
         job: Job,
-        appointment: Appointment,
+        rank_spec: RankSpec,
         ledger: Link,
         stager: Stager,
         collate_seed: Callable[..., int],
     ) -> None:
-        assignment = self._assignment = appointment.assignment
-        self._address = appointment.term, appointment.rank
+        assignment = self._assignment = rank_spec.assignment
+        self._address = rank_spec.attempt, rank_spec.rank
         self._batches = assignment.schedule.batches
-        self._replica = appointment.rank // assignment.model_parallel
+        self._replica = rank_spec.rank // assignment.model_parallel
         self.is_in_lockstep = False
         self._ledger = ledger
         self._job, self._collate_seed = job, collate_seed
-        self.collation = Collation(stager, sample_attempts(assignment.policy))
-        if assignment.lends and appointment.ring.columns and can_lend():
-            stager.loans = Loans(appointment.ring.columns)
+        self.collation = Collation(stager, sample_tries(assignment.policy))
+        if assignment.lends and rank_spec.ring.columns and can_lend():
+            stager.loans = Loans(rank_spec.ring.columns)
         self._sending = threading.Lock()
         self._stager = stager
         self._threaded_from = 0 if assignment.cuda else _THREADED_FROM_BYTES
-        self._slot_bytes = appointment.ring.slot_bytes
+        self._slot_bytes = rank_spec.ring.slot_bytes
         self._thread = ThreadPoolExecutor(1, "preparation")
         self._asked_step = assignment.position.step
         self._withdrawn = False
@@ -56,7 +56,7 @@ class Feed:
         """By their first ID."""
         self._units: dict[Key, Unit] = {}
         self._waiting: dict[Key, Unit] = {}
-        self._staged: dict[Key, Future[Staged]] = {}
+        self._staged: dict[Key, Future[StagedBatch]] = {}
         self._groups: deque[Read] = deque()
         self._row_keys: dict[Key, RowKey] = {}
 
@@ -148,12 +148,14 @@ class Feed:
         future = self.first_collation(work)
         return future is None or future.done()
 
-    def first_collation(self, work: Work) -> Future[Staged] | None:
+    def first_collation(self, work: Work) -> Future[StagedBatch] | None:
         if not (work.units and self._is_for_collators(work.units[0])):
             return None
         return self._staged.get((TRAINING, work.units[0].first))
 
-    def take(self, unit: Unit, number: int, wait: Callable[[Future[Staged]], None]) -> Staged:
+    def take(
+        self, unit: Unit, number: int, wait: Callable[[Future[StagedBatch]], None]
+    ) -> StagedBatch:
         """For the pass of this number. `wait` must read the mail, for a collator's successor."""
         key = unit.source, unit.first
         self._waiting.pop(key, None)
@@ -194,14 +196,14 @@ class Feed:
             staging = self._submit(unit, 0) if is_collated else None
             self._staged[key] = staging or self._thread.submit(self._stage, unit, True)
 
-    def _submit(self, unit: Unit, number: int) -> Future[Staged]:
+    def _submit(self, unit: Unit, number: int) -> Future[StagedBatch]:
         if unit.source == TRAINING:
             seed = self._collate_seed("microbatch", unit.first, number)
             return self.collation.submit(unit, seed, None)
         seed = self._collate_seed("group", *self._row_keys[unit.source, unit.first])
         return self.collation.submit(unit, seed, self._release)
 
-    def _stage(self, unit: Unit, may_lend: bool) -> Staged:
+    def _stage(self, unit: Unit, may_lend: bool) -> StagedBatch:
         if unit.source == TRAINING:
             return self._stager.stage(unit, may_lend=may_lend)
         staged = self._stager.stage(unit, self._release)

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Generator
 
-from tenure.actors.consumer.own_supply import OwnSupply
+from tenure.actors.consumer.local_pipeline import LocalPipeline
 from tenure.actors.coordinator.protocol import Agreed, Sums, means
 from tenure.actors.ledger.machine import Rules
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.descriptors import Descriptor, shared_memory
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.datasets import Datasets
 from tenure.data.slots.handle import Unit
 from tenure.job.cursor import Bookmark, Shape
 from tenure.job.declaration import Job
 from tenure.job.schedule import Portion
 from tenure.loop.backend import Backend
-from tenure.loop.batches import Staged
+from tenure.loop.batches import StagedBatch
 from tenure.loop.group import Group
 from tenure.loop.protocol import Assignment, Entered, RowKey
 from tenure.loop.work import Work, group_in
 from tenure.state import snapshot
-from tenure.state.parts import Parts
+from tenure.state.parts import Shards
 
 
 class InlineBackend(Backend):
@@ -29,15 +29,15 @@ class InlineBackend(Backend):
         datasets: Datasets,
         assignment: Assignment,
         rules: Rules,
-        saved: Parts | None,
+        saved: Shards | None,
         report: Callable[[object], None],
         find: Callable[[Bookmark], Bookmark | None],
     ) -> None:
         whole = Portion(rules.batch_size, 0, rules.batch_size)
-        self._supply = OwnSupply(datasets, assignment, rules, whole, report, find)
-        vitals, losses = Vitals(), shared_memory("losses")
-        group = Group(0, 1, assignment.cuda, None, vitals)
-        super().__init__(job, assignment, group, self._supply.ring, vitals, saved, losses)
+        self._supply = LocalPipeline(datasets, assignment, rules, whole, report, find)
+        heartbeat, losses = Heartbeat(), shared_memory("losses")
+        group = Group(0, 1, assignment.cuda, None, heartbeat)
+        super().__init__(job, assignment, group, self._supply.ring, heartbeat, saved, losses)
         self._datasets, self._report = datasets, report
         self._shape: Shape | None = None
 
@@ -46,15 +46,17 @@ class InlineBackend(Backend):
         self._report(entered)
 
     def await_step(self, step: int) -> Work:
-        self.vitals.phase = Phase.LOADING
+        self.heartbeat.phase = Phase.LOADING
         work = self._supply.share(self.assignment.schedule.batches.ids(step))
         self._shape = work.shape and Shape.of([work.shape])
         return Work(work.units, self._shape)
 
-    def microbatch(self, unit: Unit, number: int) -> Staged:
+    def microbatch(self, unit: Unit, number: int) -> StagedBatch:
         return self._stage(unit, "microbatch", unit.first, number)
 
-    def groups(self, source: str, groups: dict[RowKey, range]) -> Generator[Staged, None, None]:
+    def groups(
+        self, source: str, groups: dict[RowKey, range]
+    ) -> Generator[StagedBatch, None, None]:
         for key, ids in groups.items():
             grant = self._supply.read(source, ids, self.position.step)
             try:
@@ -76,14 +78,14 @@ class InlineBackend(Backend):
         self._report(message)
 
     def write_snapshot(self, memory: Descriptor) -> None:
-        buffer = snapshot.Buffer(memory)
+        buffer = snapshot.MappedBuffer(memory)
         buffer.write(self.kept.capture())
         buffer.release()
         self.check_written(buffer)
         if self.kept.proof.is_due(buffer):
             self.kept.proof.check(buffer)
 
-    def _stage(self, unit: Unit, *purpose: int | str) -> Staged:
+    def _stage(self, unit: Unit, *purpose: int | str) -> StagedBatch:
         if unit.size and self.job._collates_ahead(unit.source):
             return self.stager.collate_as_a_collator(unit, self.collate_seed(*purpose))
         return self.stager.stage(unit)

@@ -8,7 +8,7 @@ from tenure.actors.collator.protocol import CollatorStarted
 from tenure.actors.coordinator.protocol import Sums
 from tenure.actors.hosts.protocol import Meeting
 from tenure.actors.phases import Phase
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.code import Code
@@ -20,10 +20,10 @@ from tenure.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipp
 
 
 @attrs.frozen
-class Appointment:
+class RankSpec:
     code: Code
     assignment: Assignment
-    term: int
+    attempt: int
     rank: int
     ring: RingHandle
     ledger: Descriptor
@@ -46,7 +46,7 @@ class Depth(enum.IntEnum):
 
 
 @attrs.frozen
-class Specimen:
+class WarmupBatch:
     """A copy of a rank's share of one step, for a standby to rehearse on."""
 
     ring: RingHandle
@@ -55,15 +55,15 @@ class Specimen:
 
 
 @attrs.frozen
-class Cue:
-    """Begins a consumer as a standby. Its `Appointment` follows, if it is ever needed."""
+class StandbySpec:
+    """Begins a consumer as a standby. Its `RankSpec` follows, if it is ever needed."""
 
     code: Code
     assignment: Assignment
     rank: int
     rendezvous: Descriptor | Meeting | None
     depth: Depth
-    specimen: Specimen | None
+    warmup_batch: WarmupBatch | None
 
 
 @attrs.frozen
@@ -155,11 +155,11 @@ class Returned:
     logged: Sums
 
 
-CONSUMER = Blueprint(
+CONSUMER = ActorType(
     "tenure.actors.consumer.actor:Consumer",
-    (Appointment, Spare, TakeSnapshot, StartProfile, CollatorStarted),
+    (RankSpec, Spare, TakeSnapshot, StartProfile, CollatorStarted),
     (
-        *(Imported, FilesRead, Used, Specimen, Waiting, Skipped, Profiled),
+        *(Imported, FilesRead, Used, WarmupBatch, Waiting, Skipped, Profiled),
         *(Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
     ),
 )

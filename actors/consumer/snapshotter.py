@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from tenure.actors.consumer.protocol import Spare
 from tenure.actors.coordinator.protocol import Snapshotted
 from tenure.actors.phases import Clock
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.packing import is_plain
 from tenure.job.schedule import Position
 from tenure.loop.protocol import Assignment
@@ -42,20 +42,20 @@ class Snapshotter:
         self,
         assignment: Assignment,
         kept: Kept,
-        vitals: Vitals,
+        heartbeat: Heartbeat,
         publish: Callable[[Snapshotted], None],
-        check: Callable[[snapshot.Buffer], None] = lambda buffer: None,
+        check: Callable[[snapshot.MappedBuffer], None] = lambda buffer: None,
     ) -> None:
         self.spare: Spare | None = None
         self.last: Position | None = None
         self.asked = False
         self._assignment = assignment
         self._kept = kept
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         self._publish = publish
         self._check_written = check
         self.parts = 0
-        self._buffers: dict[int, snapshot.Buffer] = {}
+        self._buffers: dict[int, snapshot.MappedBuffer] = {}
         self._gap = min(assignment.retained_steps, assignment.policy.snapshot_every or 1 << 62)
         self._costs_s: deque[float] = deque(maxlen=3)
         self._taken_s = 0.0
@@ -109,12 +109,14 @@ class Snapshotter:
     def take(self, position: Position, spare: Spare) -> None:
         started_s = time.perf_counter()
         if spare.buffer not in self._buffers:
-            self._buffers[spare.buffer] = snapshot.Buffer(spare.memory)
-        self._vitals.begin(Clock.STEP, position.step)  # This runs the user's code, which may hang.
+            self._buffers[spare.buffer] = snapshot.MappedBuffer(spare.memory)
+        self._heartbeat.begin(
+            Clock.STEP, position.step
+        )  # This runs the user's code, which may hang.
         state = self._kept.capture()
         if self._stream and state.frozen:  # Their checksums would wait for the GPU, with no clock.
             torch.cuda.current_stream().synchronize()
-        self._vitals.rest()
+        self._heartbeat.rest()
         buffer = self._buffers[spare.buffer]
         targets, sources = buffer.lay_out(state)
         self._check_written(buffer)
@@ -155,9 +157,9 @@ class Snapshotter:
 
     def _await(self, flight: _InFlight) -> None:
         # The GPU may still be at the step's own work, and that can hang like any other.
-        self._vitals.begin(Clock.STEP, flight.message.position.step)
+        self._heartbeat.begin(Clock.STEP, flight.message.position.step)
         flight.computed.synchronize()
-        self._vitals.rest()
+        self._heartbeat.rest()
         flight.copied.synchronize()
 
     def _check(self, flight: _InFlight) -> None:

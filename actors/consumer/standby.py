@@ -15,36 +15,44 @@ import wrapt
 
 from tenure.actors.consumer.backend import SupervisedBackend
 from tenure.actors.consumer.failure import describe
-from tenure.actors.consumer.protocol import Appointment, Cue, Depth, Waiting
+from tenure.actors.consumer.protocol import Depth, RankSpec, StandbySpec, Waiting
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.actor import Mailroom
 from tenure.actors.template.files import Reads
 from tenure.data.slots.handle import Unit
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
-from tenure.loop.batches import Staged
+from tenure.loop.batches import StagedBatch
 from tenure.loop.work import Work
 
 _TRACKERS = {"wandb": "init", "mlflow": "start_run"}
 
 
 class StandbyBackend(SupervisedBackend):
-    def __init__(self, job: Job, cue: Cue, mailroom: Mailroom, reads: Reads) -> None:
-        self._depth, self._specimen = cue.depth, cue.specimen
+    def __init__(
+        self, job: Job, standby_spec: StandbySpec, mailroom: Mailroom, reads: Reads
+    ) -> None:
+        self._depth, self._warmup_batch = standby_spec.depth, standby_spec.warmup_batch
         self._held: list[object] = []
         """What its set-up has had to report."""
         self._is_rehearsing = False
-        super().__init__(job, cue, mailroom, reads)
+        super().__init__(job, standby_spec, mailroom, reads)
         self.is_standing_by = True
         for module, name in _TRACKERS.items():  # Two processes must not have one tracker run.
             self._wait_at(module, name)
-        if cue.assignment.cuda:  # The context and NCCL's rings are made at their first use.
+        if (
+            standby_spec.assignment.cuda
+        ):  # The context and NCCL's rings are made at their first use.
             self.group.broadcast([torch.zeros(1, device=self.group.device)])
-        if cue.depth is Depth.GROUP:
+        if standby_spec.depth is Depth.GROUP:
             self.await_run("before train")
 
     def will_rehearse(self) -> bool:
-        can = self.is_standing_by and self._depth is Depth.REHEARSAL and self._specimen is not None
+        can = (
+            self.is_standing_by
+            and self._depth is Depth.REHEARSAL
+            and self._warmup_batch is not None
+        )
         self._is_rehearsing = not self.group.sum(not can)
         self._reads.stop()
         return self._is_rehearsing
@@ -52,33 +60,33 @@ class StandbyBackend(SupervisedBackend):
     def await_run(self, where: str) -> None:
         if not self.is_standing_by:
             return
-        self._specimen, self._is_rehearsing = None, False
+        self._warmup_batch, self._is_rehearsing = None, False
         gc.collect()
         torch.cuda.empty_cache()
         parent = self._mailroom.parent
         parent.tell(Waiting(where))
         while not (parent.unread or parent.channel.ended):
             parent.unread.extend(parent.channel.receive(block=True))
-        if not (parent.unread and isinstance(appointment := parent.unread.popleft(), Appointment)):
+        if not (parent.unread and isinstance(rank_spec := parent.unread.popleft(), RankSpec)):
             os._exit(0)
         self.is_standing_by, self.meeting_s = False, 0.0
         self.seconds.clear()
         self._warned.clear()
-        self.take_up(appointment.assignment, *self._memories_of(appointment))
-        self._join(appointment)
+        self.take_up(rank_spec.assignment, *self._memories_of(rank_spec))
+        self._join(rank_spec)
         while self._held:
             self.report(self._held.pop(0))
 
     def abandon_rehearsal(self, error: BaseException) -> None:
-        self._mailroom.parent.tell(describe(error, Phase(self.vitals.phase)))
+        self._mailroom.parent.tell(describe(error, Phase(self.heartbeat.phase)))
         os._exit(1)
 
     def await_step(self, step: int) -> Work:
-        if self.is_standing_by and self._specimen:
-            return Work(self._specimen.units, self._specimen.shape)
+        if self.is_standing_by and self._warmup_batch:
+            return Work(self._warmup_batch.units, self._warmup_batch.shape)
         return super().await_step(step)
 
-    def microbatch(self, unit: Unit, number: int) -> Staged:
+    def microbatch(self, unit: Unit, number: int) -> StagedBatch:
         if not self.is_standing_by:
             return super().microbatch(unit, number)
         if self.job._collates_ahead(unit.source):

@@ -5,7 +5,7 @@ import os
 
 import attrs
 
-from tenure.actors.consumer.protocol import Specimen
+from tenure.actors.consumer.protocol import WarmupBatch
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.data.slots.handle import RingHandle, Unit
 from tenure.data.slots.ring import Ring
@@ -21,10 +21,12 @@ def small_ring(slots: int) -> RingHandle:
     return handle
 
 
-def specimen_of(work: Work, stager: Stager) -> Specimen:
+def warmup_batch_of(work: Work, stager: Stager) -> WarmupBatch:
     ring, units = Ring(small_ring(len(work.units) or 1)), []
     for slot, unit in enumerate(work.units):
         samples, indices = stager.samples(unit, borrow=True), stager.ring.indices(unit)
         ring.write_bundle(TRAINING, slot, unit.first, samples, indices=indices)
         units.append(Unit(TRAINING, unit.first, unit.size, ((slot, 1),), [unit.first], True))
-    return Specimen(ring.handle, units, work.shape and attrs.evolve(work.shape, ends_epoch=False))
+    return WarmupBatch(
+        ring.handle, units, work.shape and attrs.evolve(work.shape, ends_epoch=False)
+    )

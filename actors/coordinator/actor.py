@@ -38,7 +38,7 @@ class RankCoordinator(Actor):
 
     def __init__(self) -> None:
         self._machine: Coordinator | Relay | None = None
-        self._envoy: Link | None = None
+        self._store_relay: Link | None = None
         self._ranks: list[Link] = []
         self._slack_steps = self._agreed = 0
         self._round_s = 0.0
@@ -48,14 +48,14 @@ class RankCoordinator(Actor):
         if isinstance(message, Form):
             self._form(message)
         elif self._machine is None:
-            return  # Late news of a term that is over.
+            return  # Late news of an attempt that is over.
         elif isinstance(message, Snapshotted):
             mailroom.post(mailroom.parent, message)
         elif isinstance(message, Covered):
             mailroom.post(self._ledger, message)
             self._announce(message)
         elif isinstance(message, Disband):
-            for link in filter(None, (*self._ranks, self._envoy)):
+            for link in filter(None, (*self._ranks, self._store_relay)):
                 for last_word in mailroom.disconnect(link):
                     self.receive(last_word)
             mailroom.disconnect(self._ledger)
@@ -66,22 +66,24 @@ class RankCoordinator(Actor):
                 self._carry_out(command)
         elif isinstance(message, Agreed | Go | Halt | Snap):
             self._carry_out(message)
-        elif isinstance(message, Finished | Ready) and self._envoy:
+        elif isinstance(message, Finished | Ready) and self._store_relay:
             for vote in self._machine.handle(message):
-                mailroom.post(self._envoy, vote)
+                mailroom.post(self._store_relay, vote)
 
     def _form(self, form: Form) -> None:
         connect = self._mailroom.connect
-        self._term, self._lone = form.term, form.all_ranks == 1
+        self._attempt, self._lone = form.attempt, form.all_ranks == 1
         self._schedule = form.schedule
         self._slack_steps = form.slack_steps if self._lone else 0
         self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
         self._ranks = [connect("a rank", end, (Agreed, Go, Halt, Snap)) for end in form.ranks]
-        self._envoy = connect("the envoy", form.envoy, ACROSS_HOSTS) if form.envoy else None
+        self._store_relay = (
+            connect("the store relay", form.store_relay, ACROSS_HOSTS) if form.store_relay else None
+        )
         if form.relays:
             self._machine = Relay(len(form.ranks))
         else:
-            self._machine = Coordinator(form.term, form.all_ranks, form.position)
+            self._machine = Coordinator(form.attempt, form.all_ranks, form.position)
 
     def _between_rounds(self) -> None:
         """Lets a lone rank's very quick steps gather in the pipe, where they are just as safe.
@@ -97,8 +99,8 @@ class RankCoordinator(Actor):
             time.sleep(min(step_s * self._slack_steps / 4, _LONGEST_NAP_S))
 
     def _announce(self, message: Command | Covered) -> None:
-        if self._envoy and isinstance(self._machine, Coordinator):
-            self._mailroom.post(self._envoy, message)
+        if self._store_relay and isinstance(self._machine, Coordinator):
+            self._mailroom.post(self._store_relay, message)
 
     def _carry_out(self, command: Command) -> None:
         mailroom = self._mailroom
@@ -110,5 +112,5 @@ class RankCoordinator(Actor):
             self._agreed += 1
             if not command.evaluation:
                 is_last = self._schedule.is_last(position)
-                mailroom.post(self._ledger, Committed(self._term, position.step, is_last))
+                mailroom.post(self._ledger, Committed(self._attempt, position.step, is_last))
             mailroom.post(mailroom.parent, command)

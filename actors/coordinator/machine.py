@@ -1,4 +1,4 @@
-"""The coordinator as a pure state machine: one term's commits and phase changes.
+"""The coordinator as a pure state machine: one attempt's commits and phase changes.
 
 Invariants:
 - A position is agreed only when every rank has reached it, and positions are agreed in order.
@@ -31,8 +31,8 @@ from tenure.job.schedule import Position
 
 
 class Coordinator:
-    def __init__(self, term: int, ranks: int, position: Position) -> None:
-        self.term = term
+    def __init__(self, attempt: int, ranks: int, position: Position) -> None:
+        self.attempt = attempt
         self.ranks = ranks
         self.position = position
         self.granted = position.step
@@ -43,7 +43,7 @@ class Coordinator:
         self._halting = self._halted = self._wants_snapshot = False
 
     def handle(self, event: Event) -> list[Command]:
-        if event.term != self.term or (self._halted and self.ranks > 1):
+        if event.attempt != self.attempt or (self._halted and self.ranks > 1):
             return []
         commands: list[Command] = []
         match event:

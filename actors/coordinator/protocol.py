@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import attrs
 
 from tenure.actors.ledger.protocol import Covered
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.job.cursor import Bookmark, Shape
 from tenure.job.schedule import Position, Schedule
@@ -35,7 +35,7 @@ class IllegalMove(Exception):
 class Finished:
     """A rank has finished a step, or the evaluation after it."""
 
-    term: int
+    attempt: int
     rank: int
     step: int
     evaluation: bool
@@ -53,7 +53,7 @@ class Finished:
 class Ready:
     """A rank holds a lease on its share of a step, and asks to begin it."""
 
-    term: int
+    attempt: int
     rank: int
     step: int
     share: Shape | None = None
@@ -62,12 +62,12 @@ class Ready:
 
 @attrs.frozen
 class HaltAsked:
-    term: int
+    attempt: int
 
 
 @attrs.frozen
 class SnapshotAsked:
-    term: int
+    attempt: int
 
 
 Event = Finished | Ready | HaltAsked | SnapshotAsked
@@ -108,7 +108,7 @@ Command = Agreed | Go | Halt | Snap
 
 @attrs.frozen
 class Form:
-    term: int
+    attempt: int
     position: Position
     ledger: Descriptor
     ranks: tuple[Descriptor, ...]
@@ -116,14 +116,14 @@ class Form:
     """How many steps a lone rank can take before it needs anything to have heard of them."""
     all_ranks: int
     schedule: Schedule
-    envoy: Descriptor | None = None
+    store_relay: Descriptor | None = None
     relays: bool = False
     """Another host's coordinator decides, and this one only passes messages on."""
 
 
 @attrs.frozen
 class Disband:
-    """Asks the coordinator to read what the term's dead consumers left, and to answer after it."""
+    """Asks the coordinator to read what the dead consumers left, and to answer after that."""
 
 
 @attrs.frozen
@@ -137,7 +137,7 @@ class Snapshotted:
 ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Snap, Covered)
 """What one host's coordinator may send to another's."""
 
-COORDINATOR = Blueprint(
+COORDINATOR = ActorType(
     "tenure.actors.coordinator.actor:RankCoordinator",
     (Form, Disband, Snapshotted, HaltAsked, SnapshotAsked, *ACROSS_HOSTS),
     (Agreed, Snapshotted),

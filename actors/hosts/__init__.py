@@ -1,1 +1,1 @@
-"""What joins the hosts of a run: an envoy to the store, and a courier for snapshots."""
+"""What joins the hosts of a run: the store, each host's relay to it, and the snapshot sender."""

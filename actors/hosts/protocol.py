@@ -1,9 +1,9 @@
-"""What a supervisor and its envoy and courier say to each other."""
+"""What a supervisor and its store relay and snapshot sender say to each other."""
 
 import attrs
 
 from tenure.actors.coordinator.protocol import ACROSS_HOSTS
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 
 
@@ -21,7 +21,7 @@ class Meeting:
 
 @attrs.frozen
 class Listen:
-    """Asks the envoy to reach the store, for its IP address and port, or a `Refusal`."""
+    """Asks the store relay to reach the store, for its IP address and port, or a `Refusal`."""
 
     meeting: Meeting
     inbox: str
@@ -52,16 +52,16 @@ class Rebuffed:
 
 @attrs.frozen
 class Attach:
-    """Joins this term's coordinator to those behind the inboxes."""
+    """Joins this attempt's coordinator to those behind the inboxes."""
 
-    term: int
+    attempt: int
     coordinator: Descriptor
     inboxes: tuple[str, ...]
 
 
 @attrs.frozen
 class Carry:
-    """Asks a courier to make `memory` what it is on the source host. May answer a `Refusal`."""
+    """Asks for `memory` to be made what it is on the source host. The answer may be a `Refusal`."""
 
     source: int
     memory: Descriptor
@@ -70,15 +70,15 @@ class Carry:
 
 @attrs.frozen
 class Trade:
-    """Asks a courier to send and receive parts, each as (its rank, the other host, its memory)."""
+    """Asks for shards to be sent and received, each as (its rank, the other host, its memory)."""
 
     sent: list[tuple[int, int, Descriptor]]
     received: list[tuple[int, int, Descriptor]]
 
 
-ENVOY = Blueprint(
-    "tenure.actors.hosts.store_relay:Envoy",
+STORE_RELAY = ActorType(
+    "tenure.actors.hosts.store_relay:StoreRelay",
     (Listen, Send, Attach, *ACROSS_HOSTS),
     (Arrived, Rebuffed),
 )
-COURIER = Blueprint("tenure.actors.hosts.snapshot_sender:Courier", (Carry, Trade))
+SNAPSHOT_SENDER = ActorType("tenure.actors.hosts.snapshot_sender:SnapshotSender", (Carry, Trade))

@@ -19,7 +19,7 @@ _WAKE_S = 5.0  # A thread that waits for its client's sake looks this often whet
 
 
 class Server:
-    """Has a thread for each connection. Host 0's envoy calls `push` and `follow` directly."""
+    """Has a thread for each connection. Host 0's store relay calls `push` and `follow` directly."""
 
     def __init__(
         self, listener: socket.socket, certificate: str, on_stranger: Callable[[str], None]

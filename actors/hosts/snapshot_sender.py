@@ -1,6 +1,6 @@
-"""The courier: copies a snapshot from one host's memory into others', beside the training.
+"""The snapshot sender: copies a snapshot from one host's memory into others', beside the training.
 
-The couriers form a process group of their own. Like the consumers' it is never rescued.
+The snapshot senders form a process group of their own. Like the consumers' it is never rescued.
 """
 
 import mmap
@@ -10,7 +10,7 @@ import torch
 import torch._C._distributed_c10d as c10d
 
 from tenure.actors.hosts import store
-from tenure.actors.hosts.protocol import COURIER, Carry, Meeting, Trade
+from tenure.actors.hosts.protocol import SNAPSHOT_SENDER, Carry, Meeting, Trade
 from tenure.actors.runtime.actor import Actor
 from tenure.data.slots import memory
 from tenure.job.errors import JobError, Refusal
@@ -18,8 +18,8 @@ from tenure.job.errors import JobError, Refusal
 _PIECE_BYTES = 1 << 26
 
 
-class Courier(Actor):
-    accepts = COURIER.accepts
+class SnapshotSender(Actor):
+    accepts = SNAPSHOT_SENDER.accepts
 
     def __init__(self, meeting: Meeting, node: int, nodes: int) -> None:
         self._place = meeting, node, nodes

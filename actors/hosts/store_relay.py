@@ -1,8 +1,8 @@
-"""The envoy: a host's mail to and from the other hosts, through queues in the store.
+"""The store relay: a host's mail to and from the other hosts, through queues in the store.
 
 Every host has one queue, its inbox. The supervisors' letters pass through as text. The
-coordinators' messages carry their term, and one that names another term is dropped. Whatever
-goes wrong with the store ends the envoy, so no other actor ever waits on the network.
+coordinators' messages carry their attempt, and one that names another attempt is dropped. Whatever
+goes wrong with the store ends the store relay, so no other actor ever waits on the network.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import attrs
 
 from tenure.actors.coordinator.protocol import ACROSS_HOSTS, COORDINATOR
 from tenure.actors.hosts.codec import Codec
-from tenure.actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Rebuffed, Send
+from tenure.actors.hosts.protocol import STORE_RELAY, Arrived, Attach, Listen, Rebuffed, Send
 from tenure.actors.hosts.rendezvous import await_server, listen
 from tenure.actors.hosts.server import Server
 from tenure.actors.hosts.store import Mail
@@ -36,13 +36,13 @@ class _Popped:
     error: str = ""
 
 
-class Envoy(Actor):
-    accepts = ENVOY.accepts
+class StoreRelay(Actor):
+    accepts = STORE_RELAY.accepts
 
     def __init__(self) -> None:
         self._store: Server | Mail | None = None
         self._coordinator: Link | None = None
-        self._term = 0
+        self._attempt = 0
         self._peers: tuple[str, ...] = ()
         self._outgoing: list[Any] = []
 
@@ -60,12 +60,12 @@ class Envoy(Actor):
             case Send(inboxes, text):
                 self._between_rounds()
                 self._push(inboxes, _FOR_SUPERVISOR, text)
-            case Attach(term, end, inboxes):
+            case Attach(attempt, end, inboxes):
                 self._between_rounds()
                 if self._coordinator:
                     self._mailroom.disconnect(self._coordinator)
                 link = self._mailroom.connect("the coordinator", end, COORDINATOR.accepts)
-                self._term, self._coordinator, self._peers = term, link, inboxes
+                self._attempt, self._coordinator, self._peers = attempt, link, inboxes
             case _:
                 self._outgoing.append(_CODEC.encode(message))
         return None
@@ -76,7 +76,7 @@ class Envoy(Actor):
 
     def _between_rounds(self) -> None:
         if self._outgoing:
-            self._push(self._peers, _FOR_COORDINATOR, json.dumps([self._term, self._outgoing]))
+            self._push(self._peers, _FOR_COORDINATOR, json.dumps([self._attempt, self._outgoing]))
             self._outgoing.clear()
 
     def _push(self, inboxes: tuple[str, ...], addressee: bytes, text: str) -> None:
@@ -87,31 +87,31 @@ class Envoy(Actor):
         if addressee == _FOR_SUPERVISOR:
             self._mailroom.post(self._mailroom.parent, Arrived(text))
         elif addressee == _FOR_COORDINATOR:
-            term, items = json.loads(text)
-            if term == self._term and self._coordinator:
+            attempt, items = json.loads(text)
+            if attempt == self._attempt and self._coordinator:
                 for message in [_CODEC.decode(item) for item in items]:
                     self._mailroom.post(self._coordinator, message)
 
     def _listen(self, order: Listen) -> tuple[str, int] | Refusal:
         near, far = pipe()
         self._mailroom.connect("the inbox", near)
-        envoy = _Feed(Link("the envoy", Channel(far), (_Popped, Rebuffed)))
+        store_relay = _Feed(Link("the store relay", Channel(far), (_Popped, Rebuffed)))
         try:
             if order.serve:
                 listener, meeting = listen(order)
-                self._store = Server(listener, meeting.certificate, envoy.on_stranger)
+                self._store = Server(listener, meeting.certificate, store_relay.on_stranger)
             else:
                 wire, meeting = await_server(order)
                 self._store = Mail(wire, meeting)
         except JobError as error:
             return Refusal(str(error))
         inbox = self._store.follow(order.inbox)
-        threading.Thread(target=envoy.read, args=(inbox,), daemon=True).start()
+        threading.Thread(target=store_relay.read, args=(inbox,), daemon=True).start()
         return meeting.address, meeting.port
 
 
 class _Feed:
-    """Passes on to the envoy's own thread what the other threads have heard."""
+    """Passes on to the store relay's own thread what the other threads have heard."""
 
     def __init__(self, link: Link) -> None:
         self._link, self._lock = link, threading.Lock()

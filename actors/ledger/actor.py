@@ -7,13 +7,13 @@ from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.portion import PortionLedger, by_id
 from tenure.actors.ledger.protocol import (
     LEDGER,
+    AddWorker,
     Advance,
     Grant,
-    Hire,
-    Hired,
     Inspect,
     Load,
-    Rewind,
+    ResetFrontier,
+    WorkerAdded,
     WorkerLost,
 )
 from tenure.actors.ledger.view import view
@@ -30,30 +30,30 @@ class LedgerOwner(Actor):
         self._portion = portion
         self._workers: dict[int, Link] = {}
         self._readers: dict[int, Link] = {}
-        self._term_links: list[Link] = []
+        self._attempt_links: list[Link] = []
 
     def receive(self, message: Any) -> object:
         mailroom = self._mailroom
         match message:
             case Inspect():
                 return by_id(view(self._ledger, time.monotonic()), self._portion)
-            case Hire(worker, seat, end):
+            case AddWorker(worker, seat, end):
                 self._workers[worker] = mailroom.connect("a worker", end, (Load, Advance))
-                self._apply(Hired(worker, seat))
+                self._apply(WorkerAdded(worker, seat))
             case WorkerLost(worker):
                 if worker in self._workers:
                     for loaded in mailroom.disconnect(self._workers[worker]):
                         self._apply(loaded)
                     self._apply(message)
                     del self._workers[worker]
-            case Rewind(event, coordinator, readers):
-                for link in self._term_links:
+            case ResetFrontier(event, coordinator, readers):
+                for link in self._attempt_links:
                     mailroom.disconnect(link)
                 self._readers = {
                     rank: mailroom.connect("a rank", end, (Grant,)) for rank, end in readers.items()
                 }
                 commits = mailroom.connect("coordinator", coordinator)
-                self._term_links = [*self._readers.values(), commits]
+                self._attempt_links = [*self._readers.values(), commits]
                 self._apply(event)
             case _:
                 self._apply(message)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from tenure.actors.ledger.loads import Errand, Loads
+from tenure.actors.ledger.loads import Loads, PendingLoad
 from tenure.actors.ledger.protocol import Grant, IllegalMove, Read, Released
 from tenure.actors.ledger.slots import Slots
 from tenure.data.slots.handle import runs_of
@@ -59,7 +59,7 @@ class EvaluationTable:
         for first, count in runs_of(missing):
             while count:
                 slot, size = self._slots.take(min(count, most))
-                self._loads.queue.append(Errand(read.source, first, size, slot))
+                self._loads.queue.append(PendingLoad(read.source, first, size, slot))
                 self.cells.update({(read.source, first + n): Cell(slot + n) for n in range(size)})
                 first, count = first + size, count - size
         for n in _ids(read):
@@ -101,9 +101,9 @@ class EvaluationTable:
             self._free_if_idle(event.source, n)
         self.leases = [held for held in self.leases if held.samples]
 
-    def on_ready(self, errand: Errand) -> None:
-        for n in range(errand.first, errand.first + errand.count):
-            self._free_if_idle(errand.source, n)
+    def on_ready(self, pending_load: PendingLoad) -> None:
+        for n in range(pending_load.first, pending_load.first + pending_load.count):
+            self._free_if_idle(pending_load.source, n)
 
     def revoke(self) -> None:
         """Ends every read and lease. A slot that is still loading is freed when it is ready."""

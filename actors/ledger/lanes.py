@@ -62,7 +62,7 @@ class _Lane:
     bookmarks: deque[Bookmark] = attrs.Factory(deque)
     loading: Advance | None = None
     failure: BadSample | None = None
-    attempts: int = 0
+    tries: int = 0
 
 
 @attrs.frozen
@@ -167,9 +167,9 @@ class Lanes:
         lane.ready += zip(load.slots, event.digests, itertools.repeat(lane.number), positions)
         lane.bookmarks += filter(None, [event.bookmark])
         if event.failure:
-            lane.failure, lane.attempts = event.failure, lane.attempts + 1
+            lane.failure, lane.tries = event.failure, lane.tries + 1
         elif lane.failure and (lane.position > lane.failure.index or lane.is_ended):
-            lane.failure, lane.attempts = None, 0
+            lane.failure, lane.tries = None, 0
 
     def on_lost(self, event: WorkerLost) -> None:
         blame = event.blame if event.blame and event.blame.id == UNPLACED else None
@@ -181,16 +181,16 @@ class Lanes:
                 self._slots.give_each_back(lane.loading.slots)
                 lane.loading = None
                 if failure:
-                    lane.failure, lane.attempts = failure, lane.attempts + 1
+                    lane.failure, lane.tries = failure, lane.tries + 1
 
     def forgive(self) -> None:
         for lane in self._lanes.values():
-            lane.attempts = 0
+            lane.tries = 0
 
     def obstacle(self) -> BadSample | None:
         """The item that keeps the next step from being cut, if it has been given up."""
         lane = self._order[0] if self._order and not self._left_out else None
-        is_given_up = lane and not lane.ready and lane.attempts >= self._loads.attempts
+        is_given_up = lane and not lane.ready and lane.tries >= self._loads.tries
         return lane.failure if lane and is_given_up else None
 
     def advance(self, frontier: int, ahead: int, reserve: int) -> Iterator[Advance | LeftOut]:
@@ -255,7 +255,7 @@ class Lanes:
         count, is_needed = len(self._order), held < 2 * self._places
         whole = min(self._loads.size(TRAINING, ahead), max(ahead // (2 * max(count, 1)), 1))
         for turn, lane in enumerate(self._order):
-            if lane.loading or lane.is_ended or lane.attempts >= self._loads.attempts:
+            if lane.loading or lane.is_ended or lane.tries >= self._loads.tries:
                 continue
             room = -(-(ahead - held - turn) // count) - len(lane.ready)
             size = min(room, whole, self._slots.free - reserve)

@@ -27,52 +27,52 @@ MOST_SUBSTITUTES = 8
 
 
 @attrs.frozen
-class Errand:
+class PendingLoad:
     source: str
     first: int
     count: int
     slot: int
     substitute: int = 0
-    attempts: int = 0
+    tries: int = 0
     original: BadSample | None = None
     replaced: tuple[int, ...] = ()
     singly: bool = False
 
-    def part(self, first: int, end: int) -> "Errand":
+    def part(self, first: int, end: int) -> "PendingLoad":
         slot = self.slot + first - self.first
         return attrs.evolve(self, first=first, count=end - first, slot=slot)
 
 
-def _failed(errand: Errand, failure: BadSample) -> Errand:
-    original = errand.original if errand.substitute else failure
-    return attrs.evolve(errand, attempts=errand.attempts + 1, original=original)
+def _failed(pending_load: PendingLoad, failure: BadSample) -> PendingLoad:
+    original = pending_load.original if pending_load.substitute else failure
+    return attrs.evolve(pending_load, tries=pending_load.tries + 1, original=original)
 
 
-def next_attempt(
-    errand: Errand, failure: BadSample, attempts: int, substitute: bool
-) -> Errand | None:
+def next_try(
+    pending_load: PendingLoad, failure: BadSample, tries: int, substitute: bool
+) -> PendingLoad | None:
     """What to load after one sample has failed: the same again, a substitute, or nothing."""
-    errand = _failed(errand, failure)
-    if errand.attempts < attempts:
-        return errand
-    if substitute and failure.lane is None and errand.substitute < MOST_SUBSTITUTES:
-        replaced = *errand.replaced, failure.index
-        return attrs.evolve(errand, substitute=len(replaced), attempts=0, replaced=replaced)
+    pending_load = _failed(pending_load, failure)
+    if pending_load.tries < tries:
+        return pending_load
+    if substitute and failure.lane is None and pending_load.substitute < MOST_SUBSTITUTES:
+        replaced = *pending_load.replaced, failure.index
+        return attrs.evolve(pending_load, substitute=len(replaced), tries=0, replaced=replaced)
     return None
 
 
 class Loads:
-    def __init__(self, attempts: int, substitute: bool, lanes: dict[str, int]) -> None:
+    def __init__(self, tries: int, substitute: bool, lanes: dict[str, int]) -> None:
         """`lanes` has the count of each streamed evaluation set, whose groups take turns."""
         self.seats = 1
         self._lanes = lanes
         self._seated: dict[int, int] = {}
         self._homes: dict[str, dict[int, int]] = {}
-        self.attempts = attempts
+        self.tries = tries
         self._substitute = substitute
-        self.queue: deque[Errand] = deque()
-        self.in_hand: dict[int, deque[Errand]] = {}
-        self.bad: dict[tuple[str, int], Errand] = {}
+        self.queue: deque[PendingLoad] = deque()
+        self.in_hand: dict[int, deque[PendingLoad]] = {}
+        self.bad: dict[tuple[str, int], PendingLoad] = {}
         self.active: set[int] = set()
         # The active workers with room, by how many loads they hold. Dicts serve as ordered sets.
         self._with_room: list[dict[int, None]] = [{} for _ in range(_LOADS_IN_HAND)]
@@ -94,17 +94,21 @@ class Loads:
 
     def assign_to_lanes(self) -> Iterator[Load]:
         """Takes the groups of streamed sets out of the queue, if their workers are there."""
-        for errand in [errand for errand in self.queue if errand.source in self._lanes]:
-            worker = self.home(errand.source, errand.first % self._lanes[errand.source])
+        for pending_load in [
+            pending_load for pending_load in self.queue if pending_load.source in self._lanes
+        ]:
+            worker = self.home(
+                pending_load.source, pending_load.first % self._lanes[pending_load.source]
+            )
             if worker is not None:
-                self.queue.remove(errand)
-                yield self.assign(errand, worker)
+                self.queue.remove(pending_load)
+                yield self.assign(pending_load, worker)
 
-    def next_for_anyone(self) -> Errand | None:
-        errand = next((each for each in self.queue if each.source not in self._lanes), None)
-        if errand:
-            self.queue.remove(errand)
-        return errand
+    def next_for_anyone(self) -> PendingLoad | None:
+        pending_load = next((each for each in self.queue if each.source not in self._lanes), None)
+        if pending_load:
+            self.queue.remove(pending_load)
+        return pending_load
 
     def note_speed(self, source: str, sample_s: float) -> None:
         self._sample_s[source] = (sample_s + self._sample_s.get(source, sample_s)) / 2
@@ -127,69 +131,87 @@ class Loads:
             return max(1, fair, worthwhile)
         return max(1, min(max(fair, worthwhile), int(_LOAD_S / sample_s)))
 
-    def assign(self, errand: Errand, worker: int | None = None) -> Load:
+    def assign(self, pending_load: PendingLoad, worker: int | None = None) -> Load:
         worker = next(iter(next(filter(None, self._with_room)))) if worker is None else worker
-        self.in_hand[worker].append(errand)
+        self.in_hand[worker].append(pending_load)
         self._file(worker)
-        what = errand.source, errand.first, errand.count, errand.slot
-        return Load(worker, *what, errand.substitute, errand.replaced, errand.singly)
+        what = pending_load.source, pending_load.first, pending_load.count, pending_load.slot
+        return Load(
+            worker, *what, pending_load.substitute, pending_load.replaced, pending_load.singly
+        )
 
-    def on_loaded(self, event: Loaded, commands: list[Command]) -> list[Errand]:
+    def on_loaded(self, event: Loaded, commands: list[Command]) -> list[PendingLoad]:
         """Returns the parts that are now ready."""
-        errands = self.in_hand.get(event.worker)
-        if errands is None:
+        pending_loads = self.in_hand.get(event.worker)
+        if pending_loads is None:
             return []
-        if not errands:
+        if not pending_loads:
             raise IllegalMove(f"worker {event.worker} had nothing to load")
-        errand = errands[0]
+        pending_load = pending_loads[0]
         ids = [failure.id for failure in event.failures]
-        if ids and ids != sorted({n for n in ids if 0 <= n - errand.first < errand.count}):
+        if ids and ids != sorted(
+            {n for n in ids if 0 <= n - pending_load.first < pending_load.count}
+        ):
             raise IllegalMove(f"worker {event.worker} was not loading samples {ids}")
-        errands.popleft()
+        pending_loads.popleft()
         self._file(event.worker)
-        self.note_speed(errand.source, event.took_s / errand.count)
-        self._is_batched[errand.source] = event.is_batched
-        if errand.original and errand.substitute and not ids:
-            commands.append(Substituted(errand.original, event.last_index))
-        return list(self._set_apart(errand, event.failures)) if ids else [errand]
+        self.note_speed(pending_load.source, event.took_s / pending_load.count)
+        self._is_batched[pending_load.source] = event.is_batched
+        if pending_load.original and pending_load.substitute and not ids:
+            commands.append(Substituted(pending_load.original, event.last_index))
+        return list(self._set_apart(pending_load, event.failures)) if ids else [pending_load]
 
     def on_lost(self, event: WorkerLost) -> None:
         self.park(event.worker, True)
-        errands = list(self.in_hand.pop(event.worker, ()))
-        if errands and event.blame and 0 <= event.blame.id - errands[0].first < errands[0].count:
-            blame = attrs.evolve(event.blame, source=errands[0].source)
-            errands[:1] = self._set_apart(attrs.evolve(errands[0], singly=True), (blame,))
-        self.queue.extendleft(reversed(errands))
+        pending_loads = list(self.in_hand.pop(event.worker, ()))
+        if (
+            pending_loads
+            and event.blame
+            and 0 <= event.blame.id - pending_loads[0].first < pending_loads[0].count
+        ):
+            blame = attrs.evolve(event.blame, source=pending_loads[0].source)
+            pending_loads[:1] = self._set_apart(
+                attrs.evolve(pending_loads[0], singly=True), (blame,)
+            )
+        self.queue.extendleft(reversed(pending_loads))
 
     def forgive(self) -> None:
-        """Gives the samples that failed a fresh set of attempts."""
-        self.queue.extend(Errand(e.source, e.first, 1, e.slot) for e in self.bad.values())
+        """Gives the samples that failed a fresh set of tries."""
+        self.queue.extend(PendingLoad(e.source, e.first, 1, e.slot) for e in self.bad.values())
         self.bad.clear()
 
     def drop_training(self) -> bool:
         """Forgets all training loads, unless a worker is writing one. Returns whether it did."""
-        if any(e.source == TRAINING for errands in self.in_hand.values() for e in errands):
+        if any(
+            e.source == TRAINING for pending_loads in self.in_hand.values() for e in pending_loads
+        ):
             return False
-        self.queue = deque(errand for errand in self.queue if errand.source != TRAINING)
-        self.bad = {key: errand for key, errand in self.bad.items() if key[0] != TRAINING}
+        self.queue = deque(
+            pending_load for pending_load in self.queue if pending_load.source != TRAINING
+        )
+        self.bad = {
+            key: pending_load for key, pending_load in self.bad.items() if key[0] != TRAINING
+        }
         return True
 
-    def _set_apart(self, errand: Errand, failures: tuple[BadSample, ...]) -> Iterator[Errand]:
+    def _set_apart(
+        self, pending_load: PendingLoad, failures: tuple[BadSample, ...]
+    ) -> Iterator[PendingLoad]:
         """Deals with the failed samples, and yields the parts between them."""
-        start = errand.first
+        start = pending_load.first
         for failure in failures:
             if start < failure.id:
-                yield errand.part(start, failure.id)
+                yield pending_load.part(start, failure.id)
             start = failure.id + 1
-            self._retry(errand.part(failure.id, start), failure)
-        if start < errand.first + errand.count:
-            yield errand.part(start, errand.first + errand.count)
+            self._retry(pending_load.part(failure.id, start), failure)
+        if start < pending_load.first + pending_load.count:
+            yield pending_load.part(start, pending_load.first + pending_load.count)
 
-    def _retry(self, errand: Errand, failure: BadSample) -> None:
-        if following := next_attempt(errand, failure, self.attempts, self._substitute):
+    def _retry(self, pending_load: PendingLoad, failure: BadSample) -> None:
+        if following := next_try(pending_load, failure, self.tries, self._substitute):
             self.queue.appendleft(following)
         else:
-            self.bad[errand.source, errand.first] = _failed(errand, failure)
+            self.bad[pending_load.source, pending_load.first] = _failed(pending_load, failure)
 
     def _file(self, worker: int) -> None:
         for workers in self._with_room:

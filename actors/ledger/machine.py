@@ -16,24 +16,24 @@ import attrs
 
 from tenure.actors.ledger.evaluation import EvaluationTable
 from tenure.actors.ledger.lanes import LaneRules, Lanes
-from tenure.actors.ledger.loads import Errand, Loads
+from tenure.actors.ledger.loads import Loads, PendingLoad
 from tenure.actors.ledger.protocol import (
     Advanced,
     Command,
     Committed,
     Covered,
     Event,
+    FrontierReset,
     Grant,
-    Hired,
     IllegalMove,
     Loaded,
     Parked,
     Read,
     Released,
-    Rewound,
     Staffed,
     Stuck,
     Withdrew,
+    WorkerAdded,
     WorkerLost,
 )
 from tenure.actors.ledger.slots import Placement, Slots
@@ -50,7 +50,7 @@ class Rules:
     """How many samples to keep loaded beyond the frontier. The other slots are for retention."""
     first_step: int = 0
     set_sizes: dict[str, int] = attrs.Factory(dict)
-    attempts: int = 4
+    tries: int = 4
     substitute: bool = False
     reserve: int = 0
     lends: bool = False
@@ -75,7 +75,7 @@ class Ledger:
         if rules.slots < rules.batch_size:
             raise IllegalMove(f"{rules.slots} slots cannot hold a batch of {rules.batch_size}")
         self.rules = rules
-        self.term = 0
+        self.attempt = 0
         self.batches = Batches(rules.batch_size)
         self.step = rules.first_step
         """The last one committed."""
@@ -83,7 +83,7 @@ class Ledger:
         self.mark = self.frontier
         """The first sample that no acknowledged snapshot covers."""
         self.slots = Slots(rules.slots)
-        self.loads = Loads(rules.attempts, rules.substitute, rules.set_lanes)
+        self.loads = Loads(rules.tries, rules.substitute, rules.set_lanes)
         self.placement: Placement | Lanes = Placement(self.slots, self.frontier, rules.batch_size)
         self.lanes: Lanes | None = None
         if rules.stream:
@@ -102,21 +102,21 @@ class Ledger:
         commands: list[Command] = []
         match event:
             case Loaded():
-                for errand in self.loads.on_loaded(event, commands):
-                    self.slots.fill(errand.slot, errand.count)
-                    if errand.source != TRAINING:
-                        self.evaluation.on_ready(errand)
+                for pending_load in self.loads.on_loaded(event, commands):
+                    self.slots.fill(pending_load.slot, pending_load.count)
+                    if pending_load.source != TRAINING:
+                        self.evaluation.on_ready(pending_load)
             case Advanced(worker) if self.lanes and worker in self.loads.in_hand:
                 self.lanes.on_advanced(event)
             case Read() | Committed() | Covered() | Released() | Withdrew():
-                if event.term != self.term:
+                if event.attempt != self.attempt:
                     return []
-                self._on_term_event(event)
-            case Rewound():
-                if event.term <= self.term:
+                self._on_attempt_event(event)
+            case FrontierReset():
+                if event.attempt <= self.attempt:
                     return []
                 self._on_rewound(event)
-            case Hired(worker, seat):
+            case WorkerAdded(worker, seat):
                 self.loads.hire(worker, seat)
             case Staffed(seats):
                 self.loads.seats = seats
@@ -129,7 +129,7 @@ class Ledger:
         self._advance(commands, now_s)
         return commands
 
-    def _on_term_event(self, event: Read | Committed | Covered | Released | Withdrew) -> None:
+    def _on_attempt_event(self, event: Read | Committed | Covered | Released | Withdrew) -> None:
         match event:
             case Read():
                 self._on_read(event)
@@ -187,7 +187,7 @@ class Ledger:
                 claim.first = max(claim.first, frontier)
         self.evaluation.finished.clear()
 
-    def _cover(self, event: Covered | Rewound) -> None:
+    def _cover(self, event: Covered | FrontierReset) -> None:
         step, limit_step = event.step, event.limit_step
         mark = self.batches.end(step)
         if not self.mark <= mark <= self.frontier or limit_step < step:
@@ -203,12 +203,12 @@ class Ledger:
         if not self._stopped:  # A snapshot from before the stop may be acknowledged after it.
             self.limit = max(self.batches.end(limit_step), self.frontier)
 
-    def _on_rewound(self, event: Rewound) -> None:
+    def _on_rewound(self, event: FrontierReset) -> None:
         # The news of the last commits and their snapshot may have died with the coordinator.
         mark = self.batches.end(event.step)
         if mark < self.mark or not self._is_ready(self.mark, mark) or event.limit_step < event.step:
             raise IllegalMove(f"no snapshot can be at step {event.step}: the mark is {self.mark}")
-        self.term, self._stopped = event.term, False
+        self.attempt, self._stopped = event.attempt, False
         if mark != self.frontier:
             self.evaluation.finished.clear()
         self.step, self.frontier, self._wanted = event.step, mark, mark
@@ -245,10 +245,10 @@ class Ledger:
         if self.rules.set_lanes:
             commands.extend(self.loads.assign_to_lanes())
         while self.loads.has_room:
-            errand = (self.loads.queue and self.loads.next_for_anyone()) or self._admit()
-            if errand is None:
+            pending_load = (self.loads.queue and self.loads.next_for_anyone()) or self._admit()
+            if pending_load is None:
                 break
-            commands.append(self.loads.assign(errand))
+            commands.append(self.loads.assign(pending_load))
         if (self.loads.bad or self.lanes) and not self._told_stuck:
             self._report_stuck(commands)
 
@@ -274,7 +274,7 @@ class Ledger:
                 return
             self.placement.free_from(self.mark)
 
-    def _admit(self) -> Errand | None:
+    def _admit(self) -> PendingLoad | None:
         if isinstance(self.placement, Lanes):
             return None
         ahead = max(self.rules.ahead, 2 * len(self.loads.active))
@@ -287,16 +287,16 @@ class Ledger:
         needed = max(self._wanted, self.batches.end(self.step + 1))
         if room < size and admitted >= needed and admitted + room < self.limit:
             return None  # Commits will make room for a whole load before anyone needs these.
-        return Errand(TRAINING, *self.placement.extend(min(room, size, free)))
+        return PendingLoad(TRAINING, *self.placement.extend(min(room, size, free)))
 
     def _report_stuck(self, commands: list[Command]) -> None:
         next_batch = range(self.frontier, min(self.batches.end(self.step + 1), self.limit))
         is_reached = next_batch and self.placement.end == self.frontier
         if self.lanes and is_reached and (item := self.lanes.obstacle()):
             self._told_stuck = True
-            return commands.append(Stuck(self.term, item, self.loads.attempts))
-        for (source, sample), errand in sorted(self.loads.bad.items()):
-            if errand.original and (source != TRAINING or sample in next_batch):
+            return commands.append(Stuck(self.attempt, item, self.loads.tries))
+        for (source, sample), pending_load in sorted(self.loads.bad.items()):
+            if pending_load.original and (source != TRAINING or sample in next_batch):
                 self._told_stuck = True
-                commands.append(Stuck(self.term, errand.original, self.loads.attempts))
+                commands.append(Stuck(self.attempt, pending_load.original, self.loads.tries))
                 return

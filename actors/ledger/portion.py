@@ -60,8 +60,8 @@ class PortionLedger(Ledger):
         return attrs.evolve(sample, id=self._portion.place_of(sample.id))
 
     def _is_loading_training(self, worker: int) -> bool:
-        errands = self.loads.in_hand.get(worker)
-        return bool(errands and errands[0].source == TRAINING)
+        pending_loads = self.loads.in_hand.get(worker)
+        return bool(pending_loads and pending_loads[0].source == TRAINING)
 
 
 def by_id(view: View, portion: Portion) -> View:

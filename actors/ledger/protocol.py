@@ -1,6 +1,6 @@
 """The ledger's events and commands.
 
-A *term* is one life of the consumers as a group. A *worker* number is one incarnation of a loader
+An *attempt* is one life of the consumers as a group. A *worker* number is one life of a loader
 worker. Events that name an earlier one are stale, and are ignored.
 
 The classes that are sent at every step have no `__slots__`, which halves the time to pickle them.
@@ -8,7 +8,7 @@ The classes that are sent at every step have no `__slots__`, which halves the ti
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.data.slots.handle import Runs
 from tenure.job.cursor import Bookmark, Shape
@@ -43,10 +43,10 @@ UNPLACED = -1
 
 
 @attrs.frozen
-class Rewound:
-    """A new term begins at a snapshot. All of the last term's leases are revoked."""
+class FrontierReset:
+    """A new attempt begins at a snapshot. All of the last attempt's leases are revoked."""
 
-    term: int
+    attempt: int
     step: int
     limit_step: int
     """The last step whose samples may be admitted."""
@@ -56,7 +56,7 @@ class Rewound:
 
 @attrs.frozen(slots=False)
 class Committed:
-    term: int
+    attempt: int
     step: int
     last: bool = False
     """The run ends here, so nothing more is admitted."""
@@ -66,7 +66,7 @@ class Committed:
 class Covered:
     """A snapshot at this step has been acknowledged."""
 
-    term: int
+    attempt: int
     step: int
     limit_step: int
     epoch: int = 0
@@ -75,7 +75,7 @@ class Covered:
 
 @attrs.frozen(slots=False)
 class Read:
-    term: int
+    attempt: int
     reader: int
     source: str
     first: int
@@ -88,7 +88,7 @@ class Read:
 class Released:
     """One reader is done with evaluation samples. Training leases end with a commit instead."""
 
-    term: int
+    attempt: int
     reader: int
     source: str
     first: int
@@ -99,12 +99,12 @@ class Released:
 class Withdrew:
     """A reader gives up its training reads and leases, since it will train no further."""
 
-    term: int
+    attempt: int
     reader: int
 
 
 @attrs.frozen
-class Hired:
+class WorkerAdded:
     """A new worker, which starts parked."""
 
     worker: int
@@ -161,13 +161,13 @@ class WorkerLost:
 
 
 Event = (
-    Rewound
+    FrontierReset
     | Committed
     | Covered
     | Read
     | Released
     | Withdrew
-    | Hired
+    | WorkerAdded
     | Staffed
     | Parked
     | Loaded
@@ -236,9 +236,9 @@ class Substituted:
 class Stuck:
     """The run has reached a sample that cannot be loaded."""
 
-    term: int
+    attempt: int
     sample: BadSample
-    attempts: int
+    tries: int
 
 
 @attrs.frozen
@@ -280,17 +280,17 @@ class View:
 
 
 @attrs.frozen
-class Hire:
+class AddWorker:
     worker: int
     seat: int
     end: Descriptor
 
 
 @attrs.frozen
-class Rewind:
-    """Begins a term. Its pipes come with it, so nothing of that term can arrive before it."""
+class ResetFrontier:
+    """Begins an attempt. Its pipes come with it, so none of its messages can arrive earlier."""
 
-    event: Rewound
+    event: FrontierReset
     coordinator: Descriptor
     readers: dict[int, Descriptor]
 
@@ -300,10 +300,10 @@ class Inspect:
     """Asks the ledger for its `View`."""
 
 
-LEDGER = Blueprint(
+LEDGER = ActorType(
     "tenure.actors.ledger.actor:LedgerOwner",
     (
-        *(Hire, Rewind, Inspect, Staffed, Parked, WorkerLost, Loaded, Advanced),
+        *(AddWorker, ResetFrontier, Inspect, Staffed, Parked, WorkerLost, Loaded, Advanced),
         *(Committed, Covered, Read, Released, Withdrew),
     ),
     (Substituted, Stuck, LeftOut),

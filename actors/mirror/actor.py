@@ -13,10 +13,10 @@ from pathlib import Path
 
 from tenure.actors.mirror.copying import Copier
 from tenure.actors.mirror.fetching import Fetcher
-from tenure.actors.mirror.link import Link
+from tenure.actors.mirror.link import MirrorLink
 from tenure.actors.mirror.remote import Remote
 from tenure.actors.runtime.actor import Actor
-from tenure.actors.sidecars import MIRROR, CatchUp, Fetch, Look
+from tenure.actors.sidecars import MIRROR, CatchUp, Fetch, FindNewer
 from tenure.job.errors import JobError, Refusal
 from tenure.supervisor.records.folder import RunFolder
 
@@ -26,10 +26,10 @@ class Mirror(Actor):
 
     def __init__(self, path: str, url: str, is_fresh: bool, writer: str) -> None:
         os.nice(10)
-        self._link, self._url = Link(RunFolder(Path(path)), writer), url
+        self._link, self._url = MirrorLink(RunFolder(Path(path)), writer), url
         self._fetcher, self._copier = Fetcher(self._link), Copier(self._link, is_fresh)
 
-    def receive(self, message: CatchUp | Look | Fetch) -> object:
+    def receive(self, message: CatchUp | FindNewer | Fetch) -> object:
         try:
             self._link.remote = Remote(self._url, self._link.folder.path)
         except (ImportError, ValueError) as error:
@@ -37,7 +37,7 @@ class Mirror(Actor):
         try:
             if isinstance(message, CatchUp):
                 return self._copier.catch_up(message.is_last)
-            if isinstance(message, Look):
+            if isinstance(message, FindNewer):
                 return self._fetcher.look(message)
             return self._fetcher.fetch(message.step)
         except JobError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import cattrs
 
-from tenure.actors.mirror.link import Link, is_torn
+from tenure.actors.mirror.link import MirrorLink, is_torn
 from tenure.actors.mirror.remote import (
     BESIDE_CHECKPOINTS,
     Manifest,
@@ -30,7 +30,7 @@ _TAKEN_OVER = (
 
 
 class Copier:
-    def __init__(self, link: Link, is_fresh: bool) -> None:
+    def __init__(self, link: MirrorLink, is_fresh: bool) -> None:
         self._link, self._folder, self._is_fresh = link, link.folder, is_fresh
         self._mirrored: object = None
         """What the run folder held when the mirror was last found to be up to date."""

@@ -5,9 +5,9 @@ import os
 import shutil
 from pathlib import Path, PurePath
 
-from tenure.actors.mirror.link import Link, is_torn
+from tenure.actors.mirror.link import MirrorLink, is_torn
 from tenure.actors.mirror.remote import Manifest, is_whole, stamps_of
-from tenure.actors.sidecars import Look
+from tenure.actors.sidecars import FindNewer
 from tenure.job.errors import JobError
 from tenure.state.drafts import draft_of
 from tenure.supervisor.policy.retention import Retention
@@ -16,10 +16,10 @@ from tenure.supervisor.records.retention import write_retention
 
 
 class Fetcher:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: MirrorLink) -> None:
         self._link, self._folder = link, link.folder
 
-    def look(self, look: Look) -> int | None:
+    def look(self, look: FindNewer) -> int | None:
         """The step to fetch, if there is one. Raises `JobError` if the mirror is of no use."""
         manifest, record = self._link.read(), self._folder.recorded()
         steps = [step for step, _ in self._folder.reachable_checkpoints()]

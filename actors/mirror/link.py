@@ -27,7 +27,7 @@ class Known:
     """The steps whose copy on the mirror has turned out to be damaged."""
 
 
-class Link:
+class MirrorLink:
     """`writer` is the same for all of one start's mirror processes."""
 
     remote: Remote

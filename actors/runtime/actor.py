@@ -9,7 +9,7 @@ import attrs
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.errors import Fault
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.actors.runtime.link import Accepts, Link, check_declaration
 from tenure.actors.runtime.ref import Ref
 
@@ -32,10 +32,12 @@ class Introduce:
 class Mailroom:
     """An actor's pipes, and one wait over all of them."""
 
-    def __init__(self, name: str, parent: Link, vitals: Vitals, inherited: frozenset[int]) -> None:
+    def __init__(
+        self, name: str, parent: Link, heartbeat: Heartbeat, inherited: frozenset[int]
+    ) -> None:
         self.name = name
         self.parent = parent
-        self.vitals = vitals
+        self.heartbeat = heartbeat
         self.inherited = inherited
         """The descriptors that are not the runtime's, and that forks therefore keep."""
         self.sender = parent
@@ -140,9 +142,9 @@ class Actor:
                         self.on_stop()
                         return
                     mailroom.sender = link
-                    mailroom.vitals.begin(HANDLING)
+                    mailroom.heartbeat.begin(HANDLING)
                     self._handle(link, link.unread.popleft())
-                    mailroom.vitals.rest()
+                    mailroom.heartbeat.rest()
             mailroom.flush()
             self._between_rounds()
 

@@ -15,10 +15,10 @@ from tenure.actors.runtime.actor import Introduce, Quit
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import Descriptor, pipe
 from tenure.actors.runtime.errors import Fault
-from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Monitor, Reading
+from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Beat, Monitor
 from tenure.actors.runtime.link import Accepts, check_message
 from tenure.actors.runtime.port import Handler, Port
-from tenure.actors.runtime.startup import Begin, Birth, Born, Crashed, Started
+from tenure.actors.runtime.startup import BecomeActor, Crashed, Forked, ProcessSetup, Started
 
 Sink = Callable[[bytes], None]
 """Takes an actor's output as it comes, and then one empty piece."""
@@ -29,7 +29,7 @@ _REAPING_S = 30.0
 
 
 @attrs.frozen
-class Blueprint:
+class ActorType:
     """An actor's class by name, and the messages that go each way."""
 
     factory: str
@@ -61,7 +61,7 @@ class Exit:
     cause: str
     detail: str = ""
     """Its traceback or its stack."""
-    reading: Reading = attrs.Factory(Reading)
+    reading: Beat = attrs.Factory(Beat)
     peak_memory_bytes: int | None = None
 
 
@@ -69,7 +69,7 @@ _STOPPED = Exit(Ending.STOPPED, "stopped")
 FROZEN = Exit(Ending.FROZEN, "stopped by a signal")
 
 
-class Patience(Protocol):
+class HangLimits(Protocol):
     def limit_s(self, clock: int) -> float:
         """How long a task on this clock may take."""
 
@@ -86,7 +86,7 @@ class Child:
         """True once the actor's `__init__` has returned; False if it died first."""
         self.exited: asyncio.Future[Exit] = loop.create_future()
         """Set when the process is dead and all that it sent has been handled. Never cancel it."""
-        self.patience: Patience | None = None
+        self.patience: HangLimits | None = None
         self.on_hang: Callable[[Child, Exit], object] | None = None
         self.stopped = False
         self._on_born = on_born
@@ -97,23 +97,23 @@ class Child:
         self._fault: Fault | None = None
         self._verdict: Exit | None = None
         self._killed = False
-        self._task = Reading()
+        self._task = Beat()
         self._busy_s = self._stopped_s = 0.0
         self._hung = False
         self._dumping = asyncio.Lock()
 
-    def conceive(self, lifeline: Descriptor, sinks: tuple[Sink, ...]) -> Birth:
+    def conceive(self, lifeline: Descriptor, sinks: tuple[Sink, ...]) -> ProcessSetup:
         """Makes the pipes. With one sink, it takes both standard output and standard error."""
         near, far = pipe()
         self._port = Port(self.name, Channel(near), self._receive, self._on_end)
         writers = [self._capture(sink) for sink in sinks]
         output = (writers[0], writers[-1]) if writers else None
-        return Birth(self.name, far, self._monitor.memory, lifeline, output)
+        return ProcessSetup(self.name, far, self._monitor.memory, lifeline, output)
 
-    def begin(self, blueprint: Blueprint, on_message: Handler, *args: object) -> None:
-        self._accepts = (*blueprint.accepts, Introduce)
+    def begin(self, actor_type: ActorType, on_message: Handler, *args: object) -> None:
+        self._accepts = (*actor_type.accepts, Introduce)
         self.on_message = on_message
-        self._port.send(Begin(blueprint.factory, args, blueprint.reports))
+        self._port.send(BecomeActor(actor_type.factory, args, actor_type.reports))
 
     @property
     def alive(self) -> bool:
@@ -132,7 +132,7 @@ class Child:
         check_message(self.name, self._accepts, message)
         return await self._port.ask(message, timeout_s)
 
-    def reading(self) -> Reading:
+    def reading(self) -> Beat:
         return self._monitor.read() if self.alive else self.exited.result().reading
 
     async def wait(self) -> Exit:
@@ -249,7 +249,7 @@ class Child:
 
     def _receive(self, message: object) -> object:
         match message:
-            case Born(pid):
+            case Forked(pid):
                 self.pid = pid
                 if self._killed:
                     self._kill_group()

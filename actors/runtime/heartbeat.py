@@ -25,7 +25,7 @@ _MOST_STACK_BYTES = 1 << 16
 
 
 @attrs.frozen
-class Reading:
+class Beat:
     serial: int = 0
     """Counts the tasks begun, so that two slow tasks are not taken for one hung task."""
     clock: int = 0
@@ -35,7 +35,7 @@ class Reading:
     detail: int = 0
 
 
-class Vitals:
+class Heartbeat:
     """The actor's side."""
 
     def __init__(self, memory: Descriptor | None = None) -> None:
@@ -77,12 +77,12 @@ class Monitor:
     """The parent's side."""
 
     def __init__(self) -> None:
-        self.memory = shared_memory("vitals")
+        self.memory = shared_memory("heartbeat")
         self.clear_stack()
         fcntl.fcntl(self.memory, fcntl.F_SETFL, os.O_APPEND)
 
-    def read(self) -> Reading:
-        return Reading(*_FIELDS.unpack(os.pread(self.memory.fileno(), _FIELDS.size, 0)))
+    def read(self) -> Beat:
+        return Beat(*_FIELDS.unpack(os.pread(self.memory.fileno(), _FIELDS.size, 0)))
 
     def clear_stack(self) -> None:
         os.ftruncate(self.memory.fileno(), _FIELDS.size)

@@ -36,7 +36,7 @@ class Stop:
 
 
 @attrs.frozen
-class Wait:
+class BackOff:
     delay_s: float
 
 
@@ -45,7 +45,7 @@ class GiveUp:
     name: str
 
 
-Command = Start | Stop | Wait | GiveUp
+Command = Start | Stop | BackOff | GiveUp
 
 
 class RestartPolicy:
@@ -83,7 +83,11 @@ class RestartPolicy:
             "rest_for_one": self._names[self._names.index(event.name) :],
         }[self._strategy]
         stops = self._stop(affected)
-        return [*stops, Wait(backoff_s(len(self._deaths_s), self._first_backoff_s)), *self.starts()]
+        return [
+            *stops,
+            BackOff(backoff_s(len(self._deaths_s), self._first_backoff_s)),
+            *self.starts(),
+        ]
 
     def starts(self) -> list[Command]:
         return [Start(name) for name in self._names if name not in self._running]

@@ -22,7 +22,7 @@ _TICK_S = 0.1
 _MOST_UNCLAIMED = 256
 
 
-class Nursery:
+class Spawner:
     """Must be made in the main thread of a process whose children are all its own."""
 
     def __init__(self, inherited: frozenset[int] = frozenset()) -> None:
@@ -62,7 +62,7 @@ class Nursery:
         return child
 
     def background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Runs `work` until it ends or the nursery closes. Its errors go to the loop's handler."""
+        """Runs `work` until it ends or the spawner closes. Its errors go to the loop's handler."""
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)

@@ -27,7 +27,7 @@ from tenure.actors.runtime.actor import Actor, Mailroom
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import Descriptor, open_descriptors
 from tenure.actors.runtime.errors import Fault
-from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Vitals
+from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Heartbeat
 from tenure.actors.runtime.link import Accepts, Link
 
 # Terminals and batch schedulers send these to every process. Only the supervisor acts on them.
@@ -36,23 +36,23 @@ _HELD_SIGNALS = (*GROUP_SIGNALS, STACK_SIGNAL)
 
 
 @attrs.frozen
-class Birth:
+class ProcessSetup:
     """What a new process needs before it can read its pipe."""
 
     name: str
     pipe: Descriptor
-    vitals: Descriptor
+    heartbeat: Descriptor
     lifeline: Descriptor
     output: tuple[Descriptor, Descriptor] | None
 
 
 @attrs.frozen
-class Born:
+class Forked:
     pid: int
 
 
 @attrs.frozen
-class Begin:
+class BecomeActor:
     """The first message to a new process: which actor to be."""
 
     factory: str
@@ -72,7 +72,7 @@ class Crashed:
 
 
 def fork(
-    birth: Birth,
+    birth: ProcessSetup,
     inherited: frozenset[int],
     factory: Callable[[], Actor] | None = None,
     environment: Mapping[str, str] | None = None,
@@ -107,20 +107,20 @@ def flush_output() -> None:
             stream.flush()
 
 
-def _shed(birth: Birth, inherited: frozenset[int]) -> None:
+def _shed(birth: ProcessSetup, inherited: frozenset[int]) -> None:
     gc.freeze()  # Objects whose descriptors we close here must never be finalised.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if birth.output:
         os.dup2(birth.output[0].fileno(), 1)
         os.dup2(birth.output[1].fileno(), 2)
-    own = {birth.pipe.fileno(), birth.vitals.fileno(), birth.lifeline.fileno(), 0, 1, 2}
+    own = {birth.pipe.fileno(), birth.heartbeat.fileno(), birth.lifeline.fileno(), 0, 1, 2}
     for fd in open_descriptors() - inherited - own:
         os.close(fd)
 
 
 def _settle(
-    birth: Birth,
+    birth: ProcessSetup,
     inherited: frozenset[int],
     factory: Callable[[], Actor] | None,
     environment: Mapping[str, str] | None,
@@ -128,10 +128,10 @@ def _settle(
     os.setsid()
     lifeline = _tie(birth.lifeline)
     if environment is None:
-        _live(birth.name, birth.pipe, birth.vitals, inherited, factory)
+        _live(birth.name, birth.pipe, birth.heartbeat, inherited, factory)
         return
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    fds = birth.pipe.fileno(), birth.vitals.fileno()
+    fds = birth.pipe.fileno(), birth.heartbeat.fileno()
     for fd in (*fds, lifeline):
         os.set_inheritable(fd, True)
     program = (
@@ -157,9 +157,9 @@ def _tie(lifeline: Descriptor) -> int:
     return fd
 
 
-def boot(name: str, pipe: int, vitals: int) -> None:
+def boot(name: str, pipe: int, heartbeat: int) -> None:
     """The entry point of an actor in a fresh interpreter."""
-    _live(name, Descriptor(pipe), Descriptor(vitals), frozenset(), None)
+    _live(name, Descriptor(pipe), Descriptor(heartbeat), frozenset(), None)
     flush_output()
     os._exit(0)
 
@@ -187,23 +187,23 @@ def _live(
     for number in GROUP_SIGNALS:
         signal.signal(number, _shrug)
         signal.siginterrupt(number, False)
-    vitals = Vitals(memory)
+    heartbeat = Heartbeat(memory)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_SIGNALS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     atexit._clear()  # What was registered before the fork is not ours to run.
-    parent = Link("the supervisor", Channel(pipe), (Born, Started, Crashed))
-    parent.tell(Born(os.getpid()))
+    parent = Link("the supervisor", Channel(pipe), (Forked, Started, Crashed))
+    parent.tell(Forked(os.getpid()))
     try:
         while not parent.unread:
             if parent.channel.ended:
                 return
             parent.unread.extend(parent.channel.receive(block=True))
         begin = parent.unread.popleft()
-        if not isinstance(begin, Begin):
+        if not isinstance(begin, BecomeActor):
             return
         parent.accepts += begin.parent_accepts
-        Actor._mailroom = Mailroom(name, parent, vitals, inherited)
+        Actor._mailroom = Mailroom(name, parent, heartbeat, inherited)
         actor = factory() if factory else _import(begin.factory)(*begin.args)
         del begin
         parent.tell(Started())

@@ -10,12 +10,12 @@ import attrs
 from tenure.actors.runtime.actor import Actor
 from tenure.actors.runtime.descriptors import open_descriptors
 from tenure.actors.runtime.link import Accepts
-from tenure.actors.runtime.startup import Birth, fork
+from tenure.actors.runtime.startup import ProcessSetup, fork
 
 
 @attrs.frozen
 class Fork:
-    birth: Birth
+    birth: ProcessSetup
 
 
 class Template(Actor):

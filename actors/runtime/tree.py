@@ -14,13 +14,14 @@ import attrs
 
 from tenure.actors.runtime.actor import Actor, Introduce
 from tenure.actors.runtime.channel import Channel
-from tenure.actors.runtime.child import Blueprint, Child
+from tenure.actors.runtime.child import ActorType, Child
 from tenure.actors.runtime.descriptors import Descriptor, open_descriptors, pipe
 from tenure.actors.runtime.errors import ActorDied
 from tenure.actors.runtime.link import Link
 from tenure.actors.runtime.port import Port
 from tenure.actors.runtime.ref import Address, Inquire, Locate, Ref
 from tenure.actors.runtime.restart import (
+    BackOff,
     Command,
     Exited,
     GiveUp,
@@ -28,9 +29,8 @@ from tenure.actors.runtime.restart import (
     Start,
     Stop,
     Strategy,
-    Wait,
 )
-from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.runtime.spawner import Spawner
 from tenure.actors.runtime.startup import GROUP_SIGNALS
 
 
@@ -151,7 +151,7 @@ class _Tree:
         self._given_up = ""
 
     async def run(self, end: Descriptor, owner: int) -> None:
-        self._nursery = Nursery(self._inherited)
+        self._spawner = Spawner(self._inherited)
         closing = asyncio.Event()
 
         def on_message(message: object) -> object:
@@ -161,14 +161,14 @@ class _Tree:
             return None
 
         Port("the owner", Channel(end), on_message, closing.set)
-        restarts = self._nursery.background(self._restart())
-        closed = self._nursery.background(closing.wait())
+        restarts = self._spawner.background(self._restart())
+        closed = self._spawner.background(closing.wait())
         while not closed.done() and os.getppid() == owner:  # The owner's forks hide end of file.
             await asyncio.wait([closed], timeout=1)
         restarts.cancel()
         if os.getppid() == owner:
             await self._carry_out(self._policy.stop_all())
-        await self._nursery.close()
+        await self._spawner.close()
 
     async def _restart(self) -> None:
         await self._carry_out(self._policy.starts())
@@ -185,7 +185,7 @@ class _Tree:
             match command:
                 case Stop(name):
                     await self._latest(name).stop(self._specs[name].stop_timeout)
-                case Wait(delay_s):
+                case BackOff(delay_s):
                     await asyncio.sleep(delay_s)
                 case Start(name):
                     if not await self._start(self._specs[name]):
@@ -198,10 +198,10 @@ class _Tree:
         lives = self._lives[spec.name]
         incarnation = max(lives, default=0) + 1
         factory = functools.partial(spec.actor, *spec.args, **spec.kwargs)
-        child = lives[incarnation] = self._nursery.spawn(spec.name, factory=factory)
+        child = lives[incarnation] = self._spawner.spawn(spec.name, factory=factory)
         lives.pop(incarnation - 16, None)
         child.patience = _FixedPatience(spec.hang_timeout)
-        child.begin(Blueprint("", (), (Locate, Inquire)), lambda ask: self._serve(ask, False))
+        child.begin(ActorType("", (), (Locate, Inquire)), lambda ask: self._serve(ask, False))
         child.exited.add_done_callback(lambda _: self._on_exit(spec.name, incarnation))
         self._policy.on_spawn(spec.name, incarnation)
         if await asyncio.shield(child.started) and child.alive:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import open_descriptors
 from tenure.actors.runtime.startup import import_for_good
 from tenure.actors.runtime.template import Template
@@ -103,17 +103,17 @@ def on_one_thread() -> Iterator[None]:
 
 
 class TorchTemplate(Template):
-    def __init__(self, blueprints: Sequence[Blueprint]) -> None:
+    def __init__(self, actor_types: Sequence[ActorType]) -> None:
         """Imports torch, and the actors that are to be forked from here."""
-        self._blueprints = blueprints
+        self._actor_types = actor_types
         super().__init__()
 
     def prepare(self) -> None:
         for module in _WARM:
             with contextlib.suppress(ModuleNotFoundError):  # Torch's private modules come and go.
                 import_for_good(module)
-        for blueprint in self._blueprints:
-            import_for_good(blueprint.factory.partition(":")[0])
+        for actor_type in self._actor_types:
+            import_for_good(actor_type.factory.partition(":")[0])
 
 
 class Preloading(Template):

@@ -23,7 +23,7 @@ from tenure.job.origin import INSTALLED
 
 
 @attrs.frozen
-class Source:
+class ModuleSource:
     module: str
     path: str
     text: bytes
@@ -34,7 +34,7 @@ class Code:
     path: str
     name: str = "job"
     args: tuple[str, ...] = ()
-    sources: dict[str, Source] = attrs.Factory(dict)
+    sources: dict[str, ModuleSource] = attrs.Factory(dict)
     """By module name. It grows when a running actor imports another of the user's modules."""
     aliases: tuple[str, ...] = ()
     """Earlier generations' names for the job module, which pickled objects may still use."""
@@ -45,7 +45,7 @@ class Code:
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModuleSource) -> None:
         super().__init__(source.module, source.path)
         self._text = source.text
 
@@ -61,8 +61,8 @@ class Importer:
     """Finds the user's modules: all that are neither installed nor in the standard library."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, Source] = {}
-        self.on_new: Callable[[Source], None] = lambda source: None
+        self.sources: dict[str, ModuleSource] = {}
+        self.on_new: Callable[[ModuleSource], None] = lambda source: None
         self.module = ""
         self.job: Job | None = None
         self._loaded: set[str] = set()
@@ -148,7 +148,7 @@ class Importer:
 
     def _record(self, name: str, path: str) -> None:
         with open(path, "rb") as file:
-            self.sources[name] = Source(name, path, file.read())
+            self.sources[name] = ModuleSource(name, path, file.read())
         self.on_new(self.sources[name])
 
     def _spec(self, name: str) -> ModuleSpec:

@@ -2,9 +2,9 @@
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.template import Fork
-from tenure.actors.template.code import Source
+from tenure.actors.template.code import ModuleSource
 from tenure.actors.template.script import Libraries, Script
 from tenure.job.conventions import Conventions
 from tenure.job.summary import JobSummary
@@ -19,7 +19,7 @@ class Describe:
 class Description:
     outline: JobSummary
     module: str
-    sources: dict[str, Source]
+    sources: dict[str, ModuleSource]
     files: dict[str, str]
     """A checksum of each other file that the import read."""
     spoiled: str
@@ -50,7 +50,7 @@ class Fitness:
 
 @attrs.frozen
 class Imported:
-    source: Source
+    source: ModuleSource
 
 
 @attrs.frozen
@@ -65,7 +65,7 @@ class Warned:
     text: str
 
 
-BASE = Blueprint("tenure.actors.template.actor:TorchTemplate", (Fork,))
-TEMPLATE = Blueprint("tenure.actors.template.actor:JobTemplate", (Fork, Describe, Preload))
-LIBRARIES = Blueprint("tenure.scripts.templates:LibraryTemplate", (Fork, Preload))
-PROBE = Blueprint("tenure.scripts.templates:Probe", (Fork, Describe))
+BASE = ActorType("tenure.actors.template.actor:TorchTemplate", (Fork,))
+TEMPLATE = ActorType("tenure.actors.template.actor:JobTemplate", (Fork, Describe, Preload))
+LIBRARIES = ActorType("tenure.scripts.templates:LibraryTemplate", (Fork, Preload))
+PROBE = ActorType("tenure.scripts.templates:Probe", (Fork, Describe))

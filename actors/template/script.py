@@ -4,7 +4,7 @@ import attrs
 
 
 @attrs.frozen
-class Survey:
+class ScriptSurvey:
     """What the script showed when the probe ran it up to its training call."""
 
     seed: int
@@ -38,5 +38,5 @@ class Script:
     is_new: bool = True
     """No step has been taken, so any checkpoint of the framework's is from another run."""
     is_check: bool = False
-    survey: Survey | None = None
+    survey: ScriptSurvey | None = None
     libraries: Libraries = Libraries()

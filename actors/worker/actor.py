@@ -13,8 +13,15 @@ from tenure.actors.template.code import Code, importer
 from tenure.actors.template.files import Reads, open_files
 from tenure.actors.template.protocol import FilesRead, Imported, Warned
 from tenure.actors.worker.filling import Filler
-from tenure.actors.worker.protocol import WORKER, Employ, FindBookmark, Prime, Primed, Survey
-from tenure.actors.worker.reading import Reading
+from tenure.actors.worker.protocol import (
+    WORKER,
+    FindBookmark,
+    MeasureData,
+    Prime,
+    Primed,
+    StartLoading,
+)
+from tenure.actors.worker.reading import SampleReader
 from tenure.data.datasets import EMPTY, Datasets
 from tenure.data.lane import END
 from tenure.data.packing import Packed, fresh_bytes, read_at, unpack
@@ -52,23 +59,23 @@ class Worker(Actor):
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> object:
-        self._mailroom.vitals.rest()
+        self._mailroom.heartbeat.rest()
         match message:
             case Load() | Advance() if not self._refused:
                 self._on_load(message)
-            case Survey():
+            case MeasureData():
                 cap_threads()
                 try:
                     with self._reads:
                         self._datasets = Datasets(self._job, self._warn)
                 except (Exception, SystemExit) as error:
                     return refusal_of(error, "building the dataset")
-                self._reading = Reading(self._datasets, self._mailroom.vitals)
+                self._reading = SampleReader(self._datasets, self._mailroom.heartbeat)
                 self._mailroom.parent.tell(FilesRead(self._reads.checksums))
                 return self._datasets.lengths
             case Prime():
                 return self._prime(message)
-            case Employ():
+            case StartLoading():
                 self._on_employed(message)
         return None
 
@@ -79,7 +86,7 @@ class Worker(Actor):
     def _warn(self, text: str) -> None:
         self._mailroom.parent.tell(Warned(text))
 
-    def _on_employed(self, employ: Employ) -> None:
+    def _on_employed(self, employ: StartLoading) -> None:
         ring, parent = Ring(employ.ring), self._mailroom.parent
         self._filler = Filler(self._reading, ring, employ.portion, parent.tell, self._find_bookmark)
         if primed := employ.primed:
@@ -117,7 +124,7 @@ class Worker(Actor):
         primed = Primed(slot_bytes_for(sample), columnar_layout_of(sample))
         if prime.source == TRAINING and TRAINING in self._datasets.streams:
             return primed  # Its lane keeps it.
-        self._mailroom.vitals.rest()
+        self._mailroom.heartbeat.rest()
         packed = Packed(sample)
         if packed.size_bytes < memory.free_bytes() // 4:  # Else the slots will be refused anyway.
             packed.write_at(prime.memory, 0)

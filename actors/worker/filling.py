@@ -10,7 +10,7 @@ from tenure.actors.ledger.protocol import UNPLACED, Advance, Advanced, BadSample
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.protocol import Warned
-from tenure.actors.worker.reading import Reading
+from tenure.actors.worker.reading import SampleReader
 from tenure.data.datasets import EMPTY
 from tenure.data.lane import END, Lane
 from tenure.data.slots.ring import Ring
@@ -26,7 +26,7 @@ _PASSED_ON = (JobError, bdb.BdbQuit)
 class Filler:
     def __init__(
         self,
-        reading: Reading,
+        reading: SampleReader,
         ring: Ring,
         portion: Portion,
         tell: Callable[[Any], None],
@@ -45,7 +45,7 @@ class Filler:
         try:
             return self._advance(order) if isinstance(order, Advance) else self._load(order)
         finally:
-            self._reading.vitals.rest()
+            self._reading.heartbeat.rest()
 
     def _load(self, load: Load) -> Loaded:
         self._reading.enter_lane(None)
@@ -82,7 +82,7 @@ class Filler:
         indices: Sequence[int],
         seeds: Sequence[int],
     ) -> Iterator[BadSample]:
-        source, primed, begin = load.source, self.primed, self._reading.vitals.begin
+        source, primed, begin = load.source, self.primed, self._reading.heartbeat.begin
         fetch, write = self._datasets.fetcher(source), self._writers.get(source)
         primed_id = primed[1] if primed and primed[0] == source and not load.substitute else -1
         batch = None if load.singly else self._reading.together(source, ids, indices, seeds)

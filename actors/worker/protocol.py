@@ -2,7 +2,7 @@
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.template.protocol import FilesRead, Imported, Warned
 from tenure.data.slots.handle import RingHandle
@@ -13,7 +13,7 @@ from tenure.job.schedule import Portion
 
 
 @attrs.frozen
-class Survey:
+class MeasureData:
     """Asks a worker to build its datasets, for their `Lengths` or a `Refusal`."""
 
 
@@ -35,7 +35,7 @@ class Primed:
 
 
 @attrs.frozen
-class Employ:
+class StartLoading:
     worker: int
     ring: RingHandle
     ledger: Descriptor
@@ -54,8 +54,8 @@ class FindBookmark:
     wanted: Bookmark
 
 
-WORKER = Blueprint(
+WORKER = ActorType(
     "tenure.actors.worker.actor:Worker",
-    (Survey, Prime, Employ),
+    (MeasureData, Prime, StartLoading),
     (Imported, FilesRead, Warned, Refusal, FindBookmark, Replaying, Diverged),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from tenure.actors.ledger.protocol import UNPLACED
 from tenure.actors.phases import Clock
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.datasets import EMPTY, Datasets
 from tenure.data.lane import END, Lane
 from tenure.data.sample_seeds import SampleSeeder
@@ -15,12 +15,12 @@ from tenure.job.schedule import TRAINING
 _SAMPLE, _FIRST_ITEM = int(Clock.SAMPLE), int(Clock.FIRST_ITEM)
 
 
-class Reading:
-    """Makes samples, and says in the vitals which one. Their phase is 1 more than its lane."""
+class SampleReader:
+    """Makes samples, and says in the heartbeat which one. Their phase is 1 more than its lane."""
 
-    def __init__(self, datasets: Datasets, vitals: Vitals) -> None:
+    def __init__(self, datasets: Datasets, heartbeat: Heartbeat) -> None:
         self.datasets = datasets
-        self.vitals = vitals
+        self.heartbeat = heartbeat
         self.seeder = SampleSeeder()
         self.index = EMPTY
         """In the dataset or the lane, of the sample that is being made."""
@@ -28,7 +28,7 @@ class Reading:
 
     def alone(self, source: str, sample_id: int, index: int, seed: int) -> Any:
         self.index = index
-        self.vitals.begin(_SAMPLE, sample_id, index)
+        self.heartbeat.begin(_SAMPLE, sample_id, index)
         self.seeder.seed(seed)
         return self.datasets.fetcher(source)(sample_id, index, seed)
 
@@ -39,7 +39,7 @@ class Reading:
             return self.alone(source, ids[at], indices[at], seeds[at])
 
         def on_wait(at: int) -> None:
-            self.vitals.begin(_SAMPLE, ids[at], indices[at])
+            self.heartbeat.begin(_SAMPLE, ids[at], indices[at])
 
         return self.datasets.together(source, ids, indices, alone, on_wait)
 
@@ -55,7 +55,7 @@ class Reading:
         bundles, self.index = self.datasets.bundles, EMPTY
         if source != TRAINING or bundles is None:
             return self._group(source, sample_id), False
-        self.vitals.rest()  # The sampler may take any time.
+        self.heartbeat.rest()  # The sampler may take any time.
         bundle = bundles.look_up(sample_id, replaced)
         ids, indices, seeds = [sample_id] * len(bundle.indices), bundle.indices, bundle.seeds
         samples = self.together(source, ids, indices, seeds) if ids else []
@@ -63,14 +63,14 @@ class Reading:
             samples, fetch = [], self.datasets.fetcher(source)
             for index, seed, _ in zip(indices, seeds, self.seeder.each(seeds), strict=True):
                 self.index = index
-                self.vitals.begin(_SAMPLE, sample_id, index)
+                self.heartbeat.begin(_SAMPLE, sample_id, index)
                 samples.append(fetch(sample_id, index, seed))
         return samples, bundle.ends_epoch
 
     def enter_lane(self, number: int | None, sample_id: int = UNPLACED) -> Callable[[Lane], None]:
         """Returns what to call before each of its items."""
-        self.lane, self.index, begin = number, 0, self.vitals.begin
-        self.vitals.phase = 0 if number is None else number + 1
+        self.lane, self.index, begin = number, 0, self.heartbeat.begin
+        self.heartbeat.phase = 0 if number is None else number + 1
         if number is not None:
             begin(_FIRST_ITEM, sample_id, 0)
 

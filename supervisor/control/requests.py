@@ -9,7 +9,7 @@ from tenure.actors.runtime.child import Ending, Exit
 from tenure.job.errors import JobError
 from tenure.supervisor.control.course import Course
 from tenure.supervisor.control.status import ROLES, Status
-from tenure.supervisor.node.context import Seat
+from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.node.waits import stacks_of
 from tenure.supervisor.plan import MOST_WORKERS, count
 from tenure.supervisor.policy.requests import OPERATIONS, BadRequest
@@ -44,7 +44,7 @@ class Requests:
             case {"request": "history"}:
                 return self._status.history()
             case {"request": "report"}:
-                return node.costs.report(node.costs.ended, node.crew).to_json()
+                return node.costs.report(node.costs.ended, node.rank_group).to_json()
             case {"request": "stack", "actor": str() | None as name}:
                 return await self._stacks(name)
             case {"request": "actor", "actor": str(name)}:
@@ -94,11 +94,16 @@ class Requests:
             raise BadRequest(f"steps must be a whole number of at least 1, not {steps!r}")
         view, node = self._status.view, self._node
         await self._context.until(
-            lambda: (node.crew and node.crew.entered) or view().state not in ("starting", "running")
+            lambda: (
+                (node.rank_group and node.rank_group.entered)
+                or view().state not in ("starting", "running")
+            )
         )
-        if node.crew is None:
+        if node.rank_group is None:
             raise JobError(f"the run is {view().state}, so it takes no steps")
-        found = await node.crew.profile(StartProfile(steps, str(self._context.folder.profiles)))
+        found = await node.rank_group.profile(
+            StartProfile(steps, str(self._context.folder.profiles))
+        )
         if found.error:
             raise JobError(f"no profile was recorded: {found.error}")
         message = f"recorded steps {found.first_step} to {found.last_step} in {found.path}"
@@ -117,10 +122,10 @@ class Requests:
         children = [seat.occupant for seat in seats if seat.occupant]
         return await stacks_of(children if name else [*children, *self._context.waits.children()])
 
-    def _seats(self) -> list[Seat]:
+    def _seats(self) -> list[ActorRecord]:
         return [seat for seat in self._context.seats.values() if seat.role in ROLES]
 
-    def _seat(self, name: str) -> Seat:
+    def _seat(self, name: str) -> ActorRecord:
         seats = self._seats()
         for seat in seats:
             if name in (seat.name, seat.role):

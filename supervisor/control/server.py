@@ -69,7 +69,7 @@ class Control:
         if len(self._idle) > _MOST_IDLE:  # Silent clients must not use up our descriptors.
             del self._idle[oldest := next(iter(self._idle))]
             oldest.close()
-        self._context.nursery.background(self._serve(reader, writer))
+        self._context.spawner.background(self._serve(reader, writer))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         def send(reply: dict[str, Any]) -> None:
@@ -85,7 +85,7 @@ class Control:
             self._idle.pop(writer, None)
             self._answering += 1
             left = asyncio.Future[bool]()
-            watching = self._context.nursery.background(_watch(reader, left))
+            watching = self._context.spawner.background(_watch(reader, left))
             try:
                 send(await self._answer(request, lambda text: send({"progress": text}), left))
                 watching.cancel()
@@ -115,7 +115,7 @@ class Control:
         except Exception as error:
             reply = {"error": f"the request failed: {error!r}", "status": 1}
         if request.get("request") not in _READ_ONLY:
-            reply["report"] = costs.report(since, self._node.crew).to_json()
+            reply["report"] = costs.report(since, self._node.rank_group).to_json()
         return reply
 
 

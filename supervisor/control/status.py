@@ -16,10 +16,10 @@ from tenure.actors.runtime.child import Child
 from tenure.job.cursor import LaneMark
 from tenure.supervisor.control.bottleneck import Signs, bottleneck
 from tenure.supervisor.control.course import Course
-from tenure.supervisor.node.context import Seat
+from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.node.gpus import Gpus
-from tenure.supervisor.node.rank_group import Crew
-from tenure.supervisor.policy.commands import State
+from tenure.supervisor.node.rank_group import RankGroup
+from tenure.supervisor.policy.commands import RunState
 from tenure.supervisor.policy.view import RunView
 from tenure.supervisor.records.last_status import blank_status
 from tenure.supervisor.records.masking import masked
@@ -102,18 +102,24 @@ class Status:
         }
 
     def _progress(self, view: RunView) -> dict[str, Any]:
-        node, crew, throughput = self._node, self._node.crew, self._node.chronicle.throughput
+        node, rank_group, throughput = (
+            self._node,
+            self._node.rank_group,
+            self._node.chronicle.throughput,
+        )
         generation = node.codebook.adopted.deployment.generation
         plan, step, snapshot = node.plan, node.step, node.snapshots.current
-        running = view.state is State.RUNNING
+        running = view.state is RunState.RUNNING
         speed = throughput.steps_per_s(time.monotonic()) if running else 0.0
         phase, total = None, plan.schedule.total_steps
-        if crew and not crew.entered:
+        if rank_group and not rank_group.entered:
             phase = "restarting" if running else "setting up"
-        elif crew:
-            phase = "evaluation" if plan.schedule.evaluation_due(crew.position) else "training"
-            phase = "finishing" if plan.schedule.is_final(crew.position) else phase
-            phase = "replaying" if crew.assignment.until else phase
+        elif rank_group:
+            phase = (
+                "evaluation" if plan.schedule.evaluation_due(rank_group.position) else "training"
+            )
+            phase = "finishing" if plan.schedule.is_final(rank_group.position) else phase
+            phase = "replaying" if rank_group.assignment.until else phase
         return {
             "id": node.identity["id"],
             "job": generation.code.path,
@@ -134,13 +140,15 @@ class Status:
             "workers": node.supplies.current.workers,
             "samples_per_s": round(speed * throughput.step_samples, 1),
             "left_s": round(max(total - step, 0) / speed, 1) if speed and total else None,
-            "bottleneck": self._bottleneck(crew) if running and crew and crew.entered else "",
+            "bottleneck": self._bottleneck(rank_group)
+            if running and rank_group and rank_group.entered
+            else "",
             "time_shares": throughput.shares,
             "logged": node.chronicle.metrics.latest,
             "snapshot": snapshot and {"step": snapshot.position.step, "time": snapshot.taken_s},
             "checkpoint": node.checkpoints.last,
             "failure": node.context.journal.masker.mask(view.failure),
-            "totals": node.costs.report(node.costs.ended, crew).totals.to_json(),
+            "totals": node.costs.report(node.costs.ended, rank_group).totals.to_json(),
         }
 
     def _lanes(self) -> list[dict[str, Any]]:
@@ -157,12 +165,12 @@ class Status:
             for mark in marks
         ]
 
-    def _bottleneck(self, crew: Crew) -> str:
+    def _bottleneck(self, rank_group: RankGroup) -> str:
         if replays := list(self._node.context.feeding.replaying.values()):
             done, total = self._node.context.feeding.replay_progress()
             return f"replaying the stream, {done:,} of {total:,} items: {replays[0].reason}"
         throughput, now_s = self._node.chronicle.throughput, time.monotonic()
-        first, counts = crew.members[0], self._view.counts if self._view else {}
+        first, counts = rank_group.members[0], self._view.counts if self._view else {}
         busy_cores = sum(cpu for cpu, _ in self._usage.values()) / 100
         signs = Signs(
             shares=throughput.shares,
@@ -173,8 +181,8 @@ class Status:
             are_slots_full=not (counts.get("free", 1) or counts.get("loading")),
             are_cores_full=busy_cores > 0.85 * len(os.sched_getaffinity(0)),
             snapshot_gap=throughput.snapshot_gap,
-            retained_steps=crew.assignment.retained_steps,
-            policy=crew.assignment.policy,
+            retained_steps=rank_group.assignment.retained_steps,
+            policy=rank_group.assignment.policy,
             lanes=len(self._node.plan.own_lanes),
         )
         return bottleneck(signs)
@@ -196,14 +204,14 @@ class Status:
         sets = node.plan.lengths.sets
         return {
             "slots": slots,
-            "leases": [attrs.asdict(lease) for lease in view.leases] if node.crew else [],
+            "leases": [attrs.asdict(lease) for lease in view.leases] if node.rank_group else [],
             "evaluation": {
                 name: {"done": view.evaluated.get(name, 0), "size": size}
                 for name, size in sets.items()
             },
         }
 
-    def _is_in_use(self, seat: Seat) -> bool:
+    def _is_in_use(self, seat: ActorRecord) -> bool:
         """Fewer ranks, or code with no collators, leave seats behind."""
         if seat.role == "collator":
             return seat.occupant is not None
@@ -211,7 +219,7 @@ class Status:
             return True
         return int(seat.name.rpartition("-")[2]) in self._node.plan.own_ranks
 
-    def _actor(self, seat: Seat) -> dict[str, Any]:
+    def _actor(self, seat: ActorRecord) -> dict[str, Any]:
         child = None if self.view().has_ended else seat.occupant
         if child is None:
             state = "exited"
@@ -244,7 +252,7 @@ class Status:
             with contextlib.suppress(psutil.Error):
                 process = self._processes[pid] = self._processes.get(pid) or psutil.Process(pid)
                 self._usage[pid] = process.cpu_percent(), process.memory_info().rss
-        members = self._node.crew.members if self._node.crew else []
+        members = self._node.rank_group.members if self._node.rank_group else []
         self._gpu_entries = self._gpus.read(
             {m.seat.name: (m.child.pid, m.metered.gpu) for m in members if m.metered.gpu}
         )

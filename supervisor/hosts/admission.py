@@ -31,8 +31,8 @@ from tenure.supervisor.node.protocol import (
     Recalled,
     Stage,
 )
-from tenure.supervisor.policy.commands import Say, State
-from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.policy.commands import RunState, Say
+from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.policy.failure import HostLost
 from tenure.supervisor.policy.resumption import OtherConventions, Resumption, check_source, judge
 from tenure.supervisor.policy.view import awaiting, name_hosts
@@ -149,7 +149,7 @@ class Admission:
         for host in self._membership.hosts:
             if not host.admitted and host not in self._admitting:
                 self._admitting.add(host)
-                self._context.nursery.background(self._admit(host))
+                self._context.spawner.background(self._admit(host))
 
     async def _await_arrivals(self) -> None:
         membership, wait_s = self._membership, self._cluster.wait_s
@@ -196,7 +196,7 @@ class Admission:
             args = None if code.args == launch.code.args else list(code.args)
             job = portable(f"{code.path}:{code.name}", launch)
             policy = [f"{name}={value!r}" for name, value in attrs.asdict(outline.policy).items()]
-            wish = Wish(job, args, outline.microbatch, outline.ranks, True, policy)
+            wish = ReplaceRequest(job, args, outline.microbatch, outline.ranks, True, policy)
         return Stage(adopted.tag, generation.number, wish)
 
     def _beginning(self, start: Position | None, at_start: bool) -> Begin:
@@ -252,7 +252,7 @@ class Admission:
             pass
         except JobError as error:
             journal.warn(f"refused host {host.node}: {error}")
-            host.tell(End(State.FAILED, str(error), refused=True))
+            host.tell(End(RunState.FAILED, str(error), refused=True))
             self._membership.lose(host, str(error))
         finally:
             self._admitting.remove(host)

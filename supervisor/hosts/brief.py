@@ -11,7 +11,7 @@ from tenure.supervisor.node.local import LocalNode
 
 
 def brief(node: LocalNode) -> Brief:
-    context, crew = node.context, node.crew
+    context, rank_group = node.context, node.rank_group
     found = Brief(
         node.launch.cluster.node,
         "joining",
@@ -21,14 +21,20 @@ def brief(node: LocalNode) -> Brief:
     )
     if not node.has_begun:
         return found
-    gpus = [member.metered.gpu for member in crew.members if member.metered.gpu] if crew else []
+    gpus = (
+        [member.metered.gpu for member in rank_group.members if member.metered.gpu]
+        if rank_group
+        else []
+    )
     return attrs.evolve(
         found,
         state="present",
         step=node.step,
         ranks=list(node.plan.own_ranks),
         workers=node.supplies.current.workers,
-        restarts=sum(seat.restarts for seat in context.seats.values() if seat.role != "archivist"),
+        restarts=sum(
+            seat.restarts for seat in context.seats.values() if seat.role != "checkpoint_io"
+        ),
         waiting_share=node.chronicle.throughput.shares.get("waiting", 0.0),
         gpu_bytes=sum(gpu.reserved_bytes for gpu in gpus) if gpus else None,
     )

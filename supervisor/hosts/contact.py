@@ -15,7 +15,7 @@ from tenure.supervisor.hosts.protocol import Brief, End, Farewell, Hello, Strang
 from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.profile import version
-from tenure.supervisor.policy.commands import State
+from tenure.supervisor.policy.commands import RunState
 from tenure.supervisor.policy.failure import HostLost
 
 
@@ -40,18 +40,20 @@ class Contact:
         self._interface = ""
         self._silent_s = 0.0
 
-    def attach(self, term: int) -> Descriptor:
-        return self.rpc.attach(term, LEADER)
+    def attach(self, attempt: int) -> Descriptor:
+        return self.rpc.attach(attempt, LEADER)
 
     def meeting(self, name: str) -> Meeting:
         return self.rpc.meeting(f"{self.leader}/{name}", self._interface)
 
     async def keep(self, brief: Callable[[], Brief]) -> End:
         """Returns why contact is lost for good."""
-        cluster, calling = self._cluster, self._context.nursery.background(self._call())
+        cluster, calling = self._cluster, self._context.spawner.background(self._call())
         calling.add_done_callback(self._context.notify)
         while not await self._context.until(calling.done, BEAT_S):
-            if self.rpc.envoy is None:  # We are still importing torch, and have not listened yet.
+            if (
+                self.rpc.store_relay is None
+            ):  # We are still importing torch, and have not listened yet.
                 continue
             self._silent_s += BEAT_S  # Not the clock's time, in which we may have been suspended.
             if self.is_made:
@@ -60,9 +62,9 @@ class Contact:
                 calling.cancel()
                 if not self.leader:
                     where = f"at {cluster.rendezvous} within {cluster.wait_s:g} s"
-                    return End(State.FAILED, f"timed out: host 0 did not arrive {where}")
+                    return End(RunState.FAILED, f"timed out: host 0 did not arrive {where}")
                 lost = self._break(f"it has been silent for {cluster.silence_s:g} s")
-                return End(State.FAILED, f"the rendezvous {lost}")
+                return End(RunState.FAILED, f"the rendezvous {lost}")
         ending: End = calling.result()
         return ending
 
@@ -80,30 +82,32 @@ class Contact:
         await self.rpc.close()
 
     async def _call(self) -> End:
-        """Says `Hello`, and again with a new envoy whenever one ends."""
+        """Says `Hello`, and again with a new store relay whenever one ends."""
         cluster = self._cluster
         while True:
             try:
                 reached = await self.rpc.open(uuid.uuid4().hex)
             except JobError as error:
-                return End(State.FAILED, str(error), refused=True)
-            if reached and (envoy := self.rpc.envoy):
-                envoy.exited.add_done_callback(lambda _: self._break("the store is out of reach"))
+                return End(RunState.FAILED, str(error), refused=True)
+            if reached and (store_relay := self.rpc.store_relay):
+                store_relay.exited.add_done_callback(
+                    lambda _: self._break("the store is out of reach")
+                )
                 self._interface = interface_towards(reached)
                 place = cluster.node, cluster.nodes, socket.gethostname()
                 hello = Hello(version(), *place, self._supervisor)
                 try:
-                    welcome = await self.rpc.ask(LEADER, hello) if envoy.alive else None
+                    welcome = await self.rpc.ask(LEADER, hello) if store_relay.alive else None
                 except Refused as error:
-                    return End(State.FAILED, str(error), refused=True)
+                    return End(RunState.FAILED, str(error), refused=True)
                 except HostLost:
                     welcome = None
                 if welcome and self.leader not in ("", welcome.supervisor):
-                    return End(State.FAILED, "the rendezvous host 0 was lost, and started again")
+                    return End(RunState.FAILED, "the rendezvous host 0 was lost, and started again")
                 if welcome:
                     self.leader, self.is_made = welcome.supervisor, True
                     self._context.notify()
-                await envoy.wait()
+                await store_relay.wait()
             await asyncio.sleep(0.1)
 
     def _break(self, cause: str) -> HostLost:
@@ -118,7 +122,7 @@ class Contact:
 
     async def _receive(self, inbox: str, letter: Any, report: Reporter) -> object:
         if isinstance(letter, Stranger):
-            if self.rpc.envoy:
-                self.rpc.envoy.kill()
+            if self.rpc.store_relay:
+                self.rpc.store_relay.kill()
             return None
         return await self._handler(letter, report)

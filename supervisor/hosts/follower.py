@@ -35,11 +35,11 @@ from tenure.supervisor.policy.commands import (
     Look,
     Outbox,
     Print,
+    RunState,
     Save,
     Say,
-    State,
 )
-from tenure.supervisor.policy.events import Faulted, Progressed, SaveFailed, Starved, TermEvent
+from tenure.supervisor.policy.events import AttemptEvent, Faulted, Progressed, SaveFailed, Starved
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest
 from tenure.supervisor.policy.saving import Saving, saved_result
@@ -71,11 +71,11 @@ class Follower:
         if self._ended:
             return self._ended
         if self._closing and self._closing.hold:
-            return RunView(State.HELD, self._closing.hold, unsaved=True)
+            return RunView(RunState.HELD, self._closing.hold, unsaved=True)
         view = self._bulletin.view
         awaited = view.awaited if self._contact.is_made or self._ending else "waiting for host 0"
         return attrs.evolve(
-            view, state=view.state if self.node.has_begun else State.STARTING, awaited=awaited
+            view, state=view.state if self.node.has_begun else RunState.STARTING, awaited=awaited
         )
 
     def shared_status(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Follower:
     async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
         """Host 0 fetches for all."""
         context = self._context
-        context.nursery.background(self._keep_contact())
+        context.spawner.background(self._keep_contact())
         loading = asyncio.ensure_future(self.node.load())
         loading.add_done_callback(context.notify)
         try:
@@ -109,11 +109,11 @@ class Follower:
     async def run(self) -> None:
         context, node, contact = self._context, self.node, self._contact
         await context.until(lambda: self._ending or (self._is_stopping and not contact.is_made))
-        ending = self._ending = self._ending or End(State.STOPPED)
+        ending = self._ending = self._ending or End(RunState.STOPPED)
         self._on_broken(HostLost(0, ending.reason or "the run has ended"))
-        await context.until(lambda: node.crew is None)
+        await context.until(lambda: node.rank_group is None)
         node.snapshots.revert()
-        failure = ending.reason if ending.state is State.FAILED and not ending.refused else None
+        failure = ending.reason if ending.state is RunState.FAILED and not ending.refused else None
         node.tell(Print(failure or "", "red"))
         saving = await self._save_last(ending)
         summary = f"{ending.state} at step {node.step}{saving.result}"
@@ -163,7 +163,7 @@ class Follower:
         if durable and durable.count:  # Only with two hosts does each have all the parts.
             is_needed = not ending.saved and len(durable.parts) == durable.count
         position = durable.position if durable and is_needed else None
-        saving.close(position, completed=ending.state is State.COMPLETED)
+        saving.close(position, completed=ending.state is RunState.COMPLETED)
         while saving.result is None:
             for command in out.take():
                 if answer := await self.node.ask(command):
@@ -188,9 +188,9 @@ class Follower:
         self._ending = self._ending or ending
         self._context.notify()
 
-    def _report(self, news: TermEvent) -> None:
+    def _report(self, news: AttemptEvent) -> None:
         if isinstance(news, Faulted | Starved):
-            news = type(news)(news.term, self._named(news.failure))
+            news = type(news)(news.attempt, self._named(news.failure))
         if not isinstance(news, Progressed):  # Host 0's own coordinator has told it.
             self._contact.rpc.tell(news, LEADER)
 
@@ -205,12 +205,16 @@ class Follower:
     def _on_broken(self, lost: HostLost) -> None:
         self._dock.dismiss()
         self.node.reserve.dismiss()
-        if (crew := self.node.crew) and not (self._abandoning and not self._abandoning.done()):
-            self._abandoning = self._context.nursery.background(self._abandon(crew.number, lost))
+        if (rank_group := self.node.rank_group) and not (
+            self._abandoning and not self._abandoning.done()
+        ):
+            self._abandoning = self._context.spawner.background(
+                self._abandon(rank_group.number, lost)
+            )
 
-    async def _abandon(self, term: int, lost: HostLost) -> None:
-        await self.node.ask(Dissolve(term, returned=False))
-        self.node.tell(Conclude(term, attrs.evolve(Failure.of(lost), step=self.node.step)))
+    async def _abandon(self, attempt: int, lost: HostLost) -> None:
+        await self.node.ask(Dissolve(attempt, returned=False))
+        self.node.tell(Conclude(attempt, attrs.evolve(Failure.of(lost), step=self.node.step)))
 
     def _shares_disk(self) -> bool:
         """Whether host 0's checkpoints land beside ours, so that a copy would add nothing."""
@@ -239,7 +243,7 @@ class Follower:
             case Inventory():
                 return Holding({s.key: list(s.parts) for s in node.snapshots.held() if s.count})
             case Swap():
-                meeting = self._contact.meeting(f"couriers-{letter.group}")
+                meeting = self._contact.meeting(f"snapshot senders-{letter.group}")
                 await self._dock.handle(letter, meeting, None)
             case Deliver():
                 await self._on_delivery(letter)
@@ -257,6 +261,8 @@ class Follower:
 
     async def _on_delivery(self, order: Deliver) -> None:
         own = self.node.snapshots.current if order.source == self._cluster.node else None
-        await self._dock.handle(order, self._contact.meeting(f"couriers-{order.group}"), own)
-        if self.node.crew:
-            self.node.crew.forget_rows(order.position)
+        await self._dock.handle(
+            order, self._contact.meeting(f"snapshot senders-{order.group}"), own
+        )
+        if self.node.rank_group:
+            self.node.rank_group.forget_rows(order.position)

@@ -16,7 +16,7 @@ from tenure.supervisor.hosts.remote import RemoteNode
 from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.profile import version
-from tenure.supervisor.policy.commands import State
+from tenure.supervisor.policy.commands import RunState
 from tenure.supervisor.policy.failure import HostLost
 
 BEAT_S = 1.0
@@ -69,9 +69,9 @@ class Membership:
     def meeting(self, name: str) -> Meeting | None:
         return self.meet(name) if self._cluster.nodes > 1 else None
 
-    def attach(self, term: int) -> Descriptor | None:
+    def attach(self, attempt: int) -> Descriptor | None:
         inboxes = [host.inbox for host in self.admitted]
-        return self.rpc.attach(term, *inboxes) if inboxes else None
+        return self.rpc.attach(attempt, *inboxes) if inboxes else None
 
     def meet(self, name: str) -> Meeting:
         return self.rpc.meeting(f"{self.supervisor}/{name}", self._interface)
@@ -80,7 +80,7 @@ class Membership:
         """Listens for the other hosts, and calls `beat` once a second."""
         if self._cluster.nodes > 1:
             await self._listen()
-            self._context.nursery.background(self._watch(beat))
+            self._context.spawner.background(self._watch(beat))
 
     async def _listen(self) -> None:
         while (address := await self.rpc.open(LEADER)) is None:
@@ -94,10 +94,12 @@ class Membership:
 
     async def _watch(self, beat: Callable[[], None]) -> None:
         while True:
-            await self._context.until(lambda: not (self.rpc.envoy and self.rpc.envoy.alive), BEAT_S)
-            if not (self.rpc.envoy and self.rpc.envoy.alive):
+            await self._context.until(
+                lambda: not (self.rpc.store_relay and self.rpc.store_relay.alive), BEAT_S
+            )
+            if not (self.rpc.store_relay and self.rpc.store_relay.alive):
                 for host in self.hosts:
-                    self.lose(host, "the envoy of host 0 died")
+                    self.lose(host, "the store relay of host 0 died")
                 await self._listen()
             for host in self.hosts:
                 host.silent_s += BEAT_S  # Not the clock's time: we may have been suspended.
@@ -158,7 +160,7 @@ class Membership:
                 # The objection may end the run and its store, so the host must have heard by then.
                 with contextlib.suppress(JobError, TimeoutError):
                     async with asyncio.timeout(self._cluster.silence_s):
-                        await self.rpc.ask(inbox, End(State.FAILED, reason, refused=True))
+                        await self.rpc.ask(inbox, End(RunState.FAILED, reason, refused=True))
                 self.objection = reason
                 self._context.notify()
                 raise self._refusal(reason)
@@ -166,7 +168,7 @@ class Membership:
             raise self._refusal(f"there is no node rank {node} to join as")
         while not self.is_ending and (holder := self._hosts.get(node)):
             if holder.hello.supervisor == hello.supervisor:
-                self.lose(holder, "its envoy died")
+                self.lose(holder, "its store relay died")
             elif await self._answers(holder):
                 raise self._refusal(
                     f"node rank {node} is repeated: {holder.hello.name} has it already, "

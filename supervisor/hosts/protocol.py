@@ -20,7 +20,7 @@ from tenure.supervisor.node.protocol import (
     Dismiss,
     Holding,
     Inventory,
-    LoadParts,
+    LoadShards,
     Pin,
     Prepare,
     Prepared,
@@ -30,21 +30,30 @@ from tenure.supervisor.node.protocol import (
     SetAside,
     Stage,
     StandbyNews,
-    StoreParts,
+    StoreShards,
     Warm,
     Watch,
 )
-from tenure.supervisor.policy.commands import Conclude, Dissolve, GoOn, Keep, Look, Save, Say, State
+from tenure.supervisor.policy.commands import (
+    Conclude,
+    Dissolve,
+    GoOn,
+    Keep,
+    Look,
+    RunState,
+    Save,
+    Say,
+)
 from tenure.supervisor.policy.events import (
     Faulted,
     Lingered,
     Overdue,
-    PartsTaken,
     RankEntered,
     RankHalted,
     RankReturned,
     Saved,
     SaveFailed,
+    ShardsTaken,
     Sighted,
     Starved,
 )
@@ -126,7 +135,7 @@ class Farewell:
 
 @attrs.frozen
 class End:
-    state: State
+    state: RunState
     reason: str = ""
     refused: bool = False
     """The input was wrong."""
@@ -193,7 +202,7 @@ class Swap:
 CODEC = Codec(
     *(Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End),
     *(Relayed, Left, Outcome, Deliver, Swap),
-    *(Adopt, Inventory, Holding, Pin, StoreParts, LoadParts, Torn, PartsTaken),
+    *(Adopt, Inventory, Holding, Pin, StoreShards, LoadShards, Torn, ShardsTaken),
     *(Align, Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene, SetAside),
     *(Warm, Watch, Dismiss, StandbyNews),
     *(GoOn, Keep, Look, Dissolve, Conclude, Save, Say),

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tenure.actors.hosts.protocol import COURIER, Carry, Meeting, Trade
+from tenure.actors.hosts.protocol import SNAPSHOT_SENDER, Carry, Meeting, Trade
 from tenure.actors.runtime.child import Child
 from tenure.actors.runtime.errors import ActorError
 from tenure.job.errors import JobError, Refusal, Refused
@@ -29,7 +29,7 @@ _PATIENCE_S = 60
 _SLOWEST_RATE = 5 << 20  # Bytes a second.
 
 
-class PartsLost(JobError):
+class ShardsLost(JobError):
     """A host and its partner have both been lost."""
 
 
@@ -40,7 +40,7 @@ class Dock:
         self._context = context
         self._cluster = cluster
         self._snapshots = snapshots
-        self._courier: Child | None = None
+        self._snapshot_sender: Child | None = None
         self._meeting: Meeting | None = None
         self._turn = asyncio.Lock()
 
@@ -78,26 +78,28 @@ class Dock:
         snapshot.parts.update(parts)
 
     def dismiss(self) -> None:
-        """Ends the courier, and with it any delivery that is under way."""
-        courier, self._courier, self._meeting = self._courier, None, None
-        if courier:
-            courier.kill()
+        """Ends the snapshot sender, and with it any delivery that is under way."""
+        snapshot_sender, self._snapshot_sender, self._meeting = self._snapshot_sender, None, None
+        if snapshot_sender:
+            snapshot_sender.kill()
 
     async def _carry(self, meeting: Meeting, carry: Carry | Trade) -> None:
-        """Returns or raises only when the courier has stopped writing."""
+        """Returns or raises only when the snapshot sender has stopped writing."""
         context, place = self._context, (meeting, self._cluster.node, self._cluster.nodes)
-        courier = self._courier if meeting == self._meeting else None
-        if courier is None:
-            courier = await context.templates.fork(None, "courier", COURIER, lambda _: None, *place)
-            context.seat("courier").fill(courier)
+        snapshot_sender = self._snapshot_sender if meeting == self._meeting else None
+        if snapshot_sender is None:
+            snapshot_sender = await context.templates.fork(
+                None, "snapshot_sender", SNAPSHOT_SENDER, lambda _: None, *place
+            )
+            context.seat("snapshot_sender").fill(snapshot_sender)
             if meeting == self._meeting:
-                self._courier = courier
+                self._snapshot_sender = snapshot_sender
             else:
-                courier.kill()
+                snapshot_sender.kill()
         try:
-            refusal = await courier.ask(carry)
+            refusal = await snapshot_sender.ask(carry)
         except ActorError as error:
-            await courier.stop(0)
+            await snapshot_sender.stop(0)
             refusal = Refusal(str(error).partition("\n")[0])
         if refusal:
             raise Refused(refusal)
@@ -155,11 +157,11 @@ class Replication:
             host.parts[snapshot.key] = set(own)
 
     def sources(self, snapshot: Snapshot) -> dict[int, int]:
-        """Which host to take each part from. Raises `PartsLost`."""
+        """Which host to take each part from. Raises `ShardsLost`."""
         found = partners.sources(self._holdings(snapshot), snapshot.count, self._membership.nodes)
         if lost := [rank for rank, host in found.items() if host is None]:
             hosts = sorted(partners.keepers(lost[0], snapshot.count, self._membership.nodes))
-            raise PartsLost(
+            raise ShardsLost(
                 f"hosts {hosts[0]} and {hosts[1]} were both lost, and with them some shards"
             )
         return {rank: host or 0 for rank, host in found.items()}
@@ -182,7 +184,7 @@ class Replication:
             host.snapshot = None
 
     async def level_if_possible(self) -> None:
-        with contextlib.suppress(JobError):  # The next term will say what is wrong.
+        with contextlib.suppress(JobError):  # The next attempt will say what is wrong.
             await self.level()
 
     async def fetch(self, make_order: Callable[[int], Deliver]) -> None:
@@ -214,11 +216,11 @@ class Replication:
         make_order: Callable[[int], Deliver | Swap],
         sent: Snapshot | None,
     ) -> None:
-        async def attempt() -> None:
+        async def try_once() -> None:
             if self._group is None or self._group[1] != hosts:
                 self._group = next(self._groups), hosts
             order = make_order(self._group[0])
-            meeting = self._membership.meet(f"couriers-{order.group}")
+            meeting = self._membership.meet(f"snapshot senders-{order.group}")
             own = asyncio.ensure_future(self._dock.handle(order, meeting, sent))
             asks = [host.ask(order) for host in hosts]
             limit_s = _PATIENCE_S + order.size_bytes // _SLOWEST_RATE
@@ -234,7 +236,7 @@ class Replication:
             refusal = Refusal(f"a snapshot could not be copied to every host: {error}")
             raise Interrupted(refusal) if isinstance(error, Refused) else Refused(refusal)
 
-        await retrying(attempt)
+        await retrying(try_once)
 
 
 async def _first_error(parts: list[asyncio.Future[Any]], limit_s: int) -> BaseException | None:

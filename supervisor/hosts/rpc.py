@@ -1,4 +1,4 @@
-"""Tell and ask between supervisors, through this host's envoy."""
+"""Tell and ask between supervisors, through this host's store relay."""
 
 import asyncio
 import itertools
@@ -9,7 +9,15 @@ from typing import Any
 
 import attrs
 
-from tenure.actors.hosts.protocol import ENVOY, Arrived, Attach, Listen, Meeting, Rebuffed, Send
+from tenure.actors.hosts.protocol import (
+    STORE_RELAY,
+    Arrived,
+    Attach,
+    Listen,
+    Meeting,
+    Rebuffed,
+    Send,
+)
 from tenure.actors.runtime.child import Child
 from tenure.actors.runtime.descriptors import Descriptor, pipe
 from tenure.actors.runtime.errors import ActorError
@@ -36,7 +44,7 @@ class _Pending:
 
 class Rpc:
     def __init__(self, context: Context, cluster: Cluster, handler: Handler) -> None:
-        self.envoy: Child | None = None
+        self.store_relay: Child | None = None
         self.on_heard: Callable[[str], None] = lambda inbox: None
         self._context = context
         self._cluster = cluster
@@ -48,17 +56,19 @@ class Rpc:
         self._pending: dict[int, _Pending] = {}
 
     async def open(self, inbox: str) -> str | None:
-        """Returns the store's IP address once a new envoy has reached it; None if that died."""
+        """Returns the store's IP address once a new relay has reached it; None if that died."""
         cluster, context, self._inbox = self._cluster, self._context, inbox
-        envoy = self.envoy = await context.templates.fork(None, "envoy", ENVOY, self._receive)
-        context.seat("envoy").fill(envoy).exited.add_done_callback(context.notify)
+        store_relay = self.store_relay = await context.templates.fork(
+            None, "store_relay", STORE_RELAY, self._receive
+        )
+        context.seat("store_relay").fill(store_relay).exited.add_done_callback(context.notify)
         order = Listen(
             self._rendezvous, inbox, cluster.node == 0, cluster.rendezvous, cluster.has_store
         )
         try:
-            reached: tuple[str, int] | Refusal = await envoy.ask(order)
+            reached: tuple[str, int] | Refusal = await store_relay.ask(order)
         except ActorError:
-            await envoy.stop(0)
+            await store_relay.stop(0)
             return None
         if isinstance(reached, Refusal):
             raise JobError(reached.reason)
@@ -71,14 +81,14 @@ class Rpc:
 
     async def close(self) -> None:
         """Sends what has been told, if that can be done soon."""
-        if self.envoy:
-            await self.envoy.stop(1)
+        if self.store_relay:
+            await self.store_relay.stop(1)
 
-    def attach(self, term: int, *inboxes: str) -> Descriptor:
-        """A pipe for this term's coordinator, which leads to those of the other hosts."""
+    def attach(self, attempt: int, *inboxes: str) -> Descriptor:
+        """A pipe for this attempt's coordinator, which leads to those of the other hosts."""
         near, far = pipe()
-        if self.envoy:
-            self.envoy.tell(Attach(term, near, inboxes))
+        if self.store_relay:
+            self.store_relay.tell(Attach(attempt, near, inboxes))
         return far
 
     def tell(self, letter: object, *inboxes: str) -> None:
@@ -100,9 +110,9 @@ class Rpc:
                 pending.answer.set_exception(error)
 
     def _send(self, inboxes: tuple[str, ...], letter: object, **numbers: int) -> None:
-        if self.envoy and inboxes:
+        if self.store_relay and inboxes:
             envelope = {"from": self._inbox, "letter": CODEC.encode(letter), **numbers}
-            self.envoy.tell(Send(inboxes, json.dumps(envelope)))
+            self.store_relay.tell(Send(inboxes, json.dumps(envelope)))
 
     def _receive(self, arrived: Arrived | Rebuffed) -> None:
         if isinstance(arrived, Rebuffed):
@@ -117,7 +127,7 @@ class Rpc:
             return self._context.journal.warn_once("ignored an unreadable message in the store")
         self.on_heard(sender)
         if "answers" not in envelope:
-            self._context.nursery.background(self._answer(sender, letter, envelope.get("asks")))
+            self._context.spawner.background(self._answer(sender, letter, envelope.get("asks")))
         elif pending and pending.inbox == sender and not pending.answer.done():
             if isinstance(letter, Progress):
                 pending.report(letter.text)
@@ -127,10 +137,10 @@ class Rpc:
                 pending.answer.set_result(letter)
 
     async def _answer(self, sender: str, letter: object, number: int | None) -> None:
-        envoy = self.envoy
+        store_relay = self.store_relay
 
         def reply(answer: object) -> None:
-            if number is not None and self.envoy is envoy:
+            if number is not None and self.store_relay is store_relay:
                 self._send((sender,), answer, answers=number)
 
         try:

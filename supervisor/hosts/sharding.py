@@ -8,10 +8,10 @@ import attrs
 from tenure.actors.checkpoint_io.protocol import Torn
 from tenure.job.errors import JobError
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.replication import PartsLost, Replication
+from tenure.supervisor.hosts.replication import Replication, ShardsLost
 from tenure.supervisor.node.local import LocalNode
-from tenure.supervisor.node.protocol import Adopt, LoadParts, Node, StoreParts
-from tenure.supervisor.policy.events import FellBack, PartsTaken
+from tenure.supervisor.node.protocol import Adopt, LoadShards, Node, StoreShards
+from tenure.supervisor.policy.events import FellBack, ShardsTaken
 from tenure.supervisor.policy.partners import owner
 
 
@@ -23,7 +23,7 @@ class Sharding:
         self._taken: Counter[str] = Counter()
         home.checkpoints.everywhere = self._everywhere
 
-    def is_last(self, taken: PartsTaken) -> bool:
+    def is_last(self, taken: ShardsTaken) -> bool:
         """Whether every host has now said so."""
         self._taken[taken.key] += 1
         if self._taken[taken.key] < self._membership.nodes:
@@ -31,13 +31,13 @@ class Sharding:
         self._taken.clear()
         return True
 
-    async def commit(self, taken: PartsTaken) -> None:
+    async def commit(self, taken: ShardsTaken) -> None:
         """Until each part is on two hosts, the snapshot before is the one to go back to."""
         if snapshot := self._home.snapshots.find(taken.key):
             await self._replication.spread(snapshot)
-            self._adopt(Adopt(taken.key, taken.term, self._replication.took_s))
+            self._adopt(Adopt(taken.key, taken.attempt, self._replication.took_s))
 
-    async def fall_back(self, term: int, lost: PartsLost) -> FellBack:
+    async def fall_back(self, attempt: int, lost: ShardsLost) -> FellBack:
         home, step = self._home, self._home.snapshots.position.step
         launch = attrs.evolve(home.launch, fresh=False)
         found = await home.checkpoints.resume(launch, home.plan, home.identity)
@@ -51,16 +51,16 @@ class Sharding:
             else "the start, as there is no checkpoint"
         )
         message = f"{lost}; falling back from step {step} to {where}"
-        return FellBack(term, found.position if found else None, message)
+        return FellBack(attempt, found.position if found else None, message)
 
     def _adopt(self, order: Adopt) -> None:
         self._membership.tell(order)
         self._home.tell(order)  # Last, since it may lead to orders that need the snapshot.
 
-    async def _everywhere(self, order: StoreParts | LoadParts) -> Torn | None:
+    async def _everywhere(self, order: StoreShards | LoadShards) -> Torn | None:
         snapshots = self._home.snapshots
         nodes: dict[int, Node] = {0: self._home, **{h.node: h for h in self._membership.hosts}}
-        if isinstance(order, LoadParts):
+        if isinstance(order, LoadShards):
             hosts = {rank: owner(rank, order.count, self._membership.nodes) for rank in order.ranks}
             if missing := self._membership.missing:
                 raise JobError(f"host {missing[0]} was lost while a checkpoint was being read")
@@ -76,7 +76,7 @@ class Sharding:
                 raise answer
             if isinstance(answer, Torn):
                 return answer
-        if isinstance(order, LoadParts) and snapshots.pending:
+        if isinstance(order, LoadShards) and snapshots.pending:
             self._replication.note_own_parts(snapshots.pending)
             self._adopt(Adopt(order.key))
         return None

@@ -1,8 +1,8 @@
-"""Hands one checkpoint to an archivist, a fork that lives only as long as that takes."""
+"""Hands one checkpoint to a `CheckpointIO` actor, a fork that lives only as long as that takes."""
 
 from typing import Any
 
-from tenure.actors.checkpoint_io.protocol import ARCHIVIST, Open, OpenParts, Task
+from tenure.actors.checkpoint_io.protocol import CHECKPOINT_IO, Open, OpenShards, Task
 from tenure.actors.runtime.errors import ActorError
 from tenure.job.errors import JobError, Refusal
 from tenure.supervisor.node.context import Context
@@ -11,14 +11,14 @@ from tenure.supervisor.node.retrying import Interrupted, retrying
 
 
 async def archive(context: Context, generation: Generation, message: Task) -> Any:
-    """The archivist's answer, or a `Refusal` if one after another dies."""
-    doing = f"{'reading' if isinstance(message, Open | OpenParts) else 'writing'} a checkpoint"
+    """The checkpoint I/O process's answer, or a `Refusal` if one after another dies."""
+    doing = f"{'reading' if isinstance(message, Open | OpenShards) else 'writing'} a checkpoint"
 
-    async def attempt() -> Any:
+    async def try_once() -> Any:
         child = await context.templates.fork(
-            generation, "archivist", ARCHIVIST, lambda message: None, generation.code
+            generation, "checkpoint_io", CHECKPOINT_IO, lambda message: None, generation.code
         )
-        context.seat("archivist").fill(child)
+        context.seat("checkpoint_io").fill(child)
         try:
             with context.waits.watching(doing, lambda: [child]):
                 return await child.ask(message)
@@ -28,6 +28,6 @@ async def archive(context: Context, generation: Generation, message: Task) -> An
             await child.stop(0)
 
     try:
-        return await retrying(attempt)
+        return await retrying(try_once)
     except JobError as error:
         return Refusal(str(error))

@@ -16,11 +16,11 @@ import attrs
 from tenure.actors.checkpoint_io.protocol import (
     Commit,
     Open,
-    OpenParts,
+    OpenShards,
     Task,
     Torn,
     Write,
-    WriteParts,
+    WriteShards,
     Written,
 )
 from tenure.actors.coordinator.protocol import Agreed
@@ -29,10 +29,10 @@ from tenure.job.declaration import Policy
 from tenure.job.errors import JobError, Refusal, Refused
 from tenure.job.skips import Skips
 from tenure.state.drafts import draft_of
-from tenure.state.sources import Source, is_sharded
+from tenure.state.sources import ImportKind, is_sharded
 from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.node.bookmarks import Bookmarks
-from tenure.supervisor.node.protocol import LoadParts, StoreParts
+from tenure.supervisor.node.protocol import LoadShards, StoreShards
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.commands import Save
@@ -46,12 +46,12 @@ from tenure.supervisor.records.retention import is_held, read_retention, write_r
 
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
-Archivist = Callable[[Task], Awaitable[Any]]
+CheckpointIO = Callable[[Task], Awaitable[Any]]
 
 
 class Checkpoints:
     def __init__(
-        self, folder: RunFolder, journal: Journal, snapshots: Snapshots, archivist: Archivist
+        self, folder: RunFolder, journal: Journal, snapshots: Snapshots, checkpoint_io: CheckpointIO
     ) -> None:
         self.last: dict[str, Any] | None = None
         """The step, path and time of the newest."""
@@ -64,12 +64,12 @@ class Checkpoints:
         """What the latest writes have taken."""
         self.fetch_instead: Callable[[list[int]], Awaitable[int | None]] | None = None
         """Takes the steps that are torn, and gives a step that it has fetched from a mirror."""
-        self.everywhere: Callable[[StoreParts | LoadParts], Awaitable[Torn | None]] = self._alone
+        self.everywhere: Callable[[StoreShards | LoadShards], Awaitable[Torn | None]] = self._alone
         """Has the hosts share the work on a checkpoint folder. Raises `JobError`."""
         self._folder = folder
         self._journal = journal
         self._snapshots = snapshots
-        self._archivist = archivist
+        self._checkpoint_io = checkpoint_io
         self._written: tuple[object, bool] | None = None
         self._imported: tuple[object, Path] | None = None
         self._torn: list[Path] = []
@@ -201,8 +201,10 @@ class Checkpoints:
     ) -> dict[str, Any] | Torn | Refusal:
         """Makes it the current snapshot, if it returns its block. `importing` is for --from."""
         buffer, step = self._snapshots.take_spare(), importing.source_step if importing else None
-        source = Source(importing.advance_scheduler, importing.trusts_source) if importing else None
-        block = await self._archivist(Open(str(path), buffer.memory, source))
+        source = (
+            ImportKind(importing.advance_scheduler, importing.trusts_source) if importing else None
+        )
+        block = await self._checkpoint_io(Open(str(path), buffer.memory, source))
         if not isinstance(block, dict):
             return block  # type: ignore[no-any-return]
         if not (importing or block):
@@ -213,35 +215,35 @@ class Checkpoints:
             self._snapshots.adopt(Snapshot({0: buffer}, found.position, found.plan.facts()))
             return block
         count, about = block.get("parts", plan.ranks), (found.position, found.plan.facts(), source)
-        order = LoadParts(uuid.uuid4().hex, str(path), [*range(count)], count, *about)
+        order = LoadShards(uuid.uuid4().hex, str(path), [*range(count)], count, *about)
         try:
             return await self.everywhere(order) or block
         except Refused as error:
             return Refusal(str(error))
 
-    async def serve(self, order: StoreParts | LoadParts) -> Torn | None:
+    async def serve(self, order: StoreShards | LoadShards) -> Torn | None:
         """This host's share of the work on a folder. What it reads is pending."""
-        if isinstance(order, StoreParts):
+        if isinstance(order, StoreShards):
             snapshot = self._snapshots.find(order.key)
             held = snapshot.memories if snapshot else {}
             if not held.keys() >= set(order.ranks):
                 raise Refused(Refusal("this host has only some of the shards; ask host 0"))
-            answer = await self._archivist(
-                WriteParts({r: held[r] for r in order.ranks}, order.draft)
+            answer = await self._checkpoint_io(
+                WriteShards({r: held[r] for r in order.ranks}, order.draft)
             )
         else:
             parts = {rank: self._snapshots.take_spare(rank) for rank in order.ranks}
             snapshot = Snapshot(parts, order.position, order.facts, order.count, order.key)
-            task = OpenParts(order.path, snapshot.memories, order.count, order.source)
-            answer = await self._archivist(task)
+            task = OpenShards(order.path, snapshot.memories, order.count, order.source)
+            answer = await self._checkpoint_io(task)
             self._snapshots.pending = None if answer else snapshot
         if isinstance(answer, Refusal):
             raise Refused(answer)
         return answer  # type: ignore[no-any-return]
 
-    async def _alone(self, order: StoreParts | LoadParts) -> Torn | None:
+    async def _alone(self, order: StoreShards | LoadShards) -> Torn | None:
         torn = await self.serve(order)
-        if isinstance(order, LoadParts) and self._snapshots.pending:
+        if isinstance(order, LoadShards) and self._snapshots.pending:
             self._snapshots.adopt(self._snapshots.pending)
         return torn
 
@@ -292,7 +294,7 @@ class Checkpoints:
         if snapshot.count:
             return await self._write_folder(snapshot, block | {"parts": snapshot.count}, path)
         message = Write(snapshot.memories[0], str(path), block, self._last_finite)
-        answer: Written | Refusal = await self._archivist(message)
+        answer: Written | Refusal = await self._checkpoint_io(message)
         return answer
 
     async def _write_folder(
@@ -308,9 +310,9 @@ class Checkpoints:
                 return Refusal("a sharded checkpoint is a folder, and something else has that name")
             path.parent.mkdir(exist_ok=True)
             draft.mkdir()
-            await self.everywhere(StoreParts(snapshot.key, str(draft), [*range(snapshot.count)]))
+            await self.everywhere(StoreShards(snapshot.key, str(draft), [*range(snapshot.count)]))
             message = Commit(str(draft), str(path), block, self._last_finite)
-            answer: Written | Refusal = await self._archivist(message)
+            answer: Written | Refusal = await self._checkpoint_io(message)
         except JobError as error:
             return Refusal(str(error))
         except OSError as error:

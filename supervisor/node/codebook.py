@@ -37,7 +37,7 @@ class Codebook:
         return self._staging
 
     def switch(self, tag: str, microbatch: int | None) -> None:
-        """Makes it the code that the next term runs."""
+        """Makes it the code that the next attempt runs."""
         candidate = self[tag]
         if candidate.rows is None:
             candidate.rows = dict(self.current.rows or {})

@@ -1,4 +1,4 @@
-"""A host's collators. They run the consumers' generation, and outlive a term."""
+"""A host's collators. They run the consumers' generation, and outlive an attempt."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from tenure.actors.runtime.descriptors import pipe, shared_memory
 from tenure.actors.runtime.restart import backoff_s
 from tenure.data.slots.handle import RingHandle
 from tenure.job.errors import JobError
-from tenure.supervisor.node.context import Context, Seat
+from tenure.supervisor.node.context import ActorRecord, Context
 from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.policy.timeouts import Timeouts
 
@@ -22,7 +22,7 @@ _START_ATTEMPTS = 4
 
 @attrs.frozen(eq=False)
 class Customers:
-    """One term's ranks on this host."""
+    """One attempt's ranks on this host."""
 
     ranks: list[Child]
     ring: RingHandle
@@ -36,7 +36,7 @@ class Collators:
         self._timeouts = timeouts
         self._generation: Generation | None = None
         self._customers: Customers | None = None
-        self._keepers: list[tuple[Seat, asyncio.Task[None]]] = []
+        self._keepers: list[tuple[ActorRecord, asyncio.Task[None]]] = []
 
     def serve(
         self, generation: Generation | None, customers: Customers | None, workers: int
@@ -56,7 +56,7 @@ class Collators:
         for number in range(len(self._keepers), max(min(workers, _MOST_FOR_A_RANK * ranks), ranks)):
             seat = self._context.seat("collator", number)
             keeper = self._keep(seat, number, self._generation)
-            self._keepers.append((seat, self._context.nursery.background(keeper)))
+            self._keepers.append((seat, self._context.spawner.background(keeper)))
 
     def close(self) -> None:
         while self._keepers:
@@ -65,7 +65,7 @@ class Collators:
             if seat.occupant:
                 seat.occupant.kill()
 
-    async def _keep(self, seat: Seat, number: int, generation: Generation) -> None:
+    async def _keep(self, seat: ActorRecord, number: int, generation: Generation) -> None:
         context, ended, failures = self._context, None, 0
         while True:
             await asyncio.sleep(backoff_s(failures, 0.1))
@@ -103,7 +103,7 @@ class Collators:
             )
         return await child.wait()
 
-    def _report(self, seat: Seat, exit: Exit) -> None:
+    def _report(self, seat: ActorRecord, exit: Exit) -> None:
         reading, journal = exit.reading, self._context.journal
         if exit.kind is Ending.HUNG:
             self._timeouts.on_hang(reading.clock)

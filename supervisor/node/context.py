@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import attrs
 
-from tenure.actors.runtime.child import Blueprint, Child, Exit
+from tenure.actors.runtime.child import ActorType, Child, Exit
 from tenure.actors.runtime.port import Handler
-from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.runtime.spawner import Spawner
 from tenure.supervisor.node.generations import Templates
 from tenure.supervisor.node.waits import Waits
 from tenure.supervisor.records.feeding import Feeding
@@ -16,7 +16,7 @@ from tenure.supervisor.records.journal import Journal
 
 
 @attrs.define
-class Seat:
+class ActorRecord:
     """A place in the supervision tree, which one incarnation after another fills."""
 
     name: str
@@ -44,24 +44,26 @@ class Context:
         self.folder = folder
         self.journal = journal
         self.feeding = Feeding(journal)
-        self.nursery = Nursery()
-        self.waits = Waits(self.nursery, journal)
-        self.templates = Templates(self.nursery, journal, self.waits)
-        self.seats: dict[str, Seat] = {}
+        self.spawner = Spawner()
+        self.waits = Waits(self.spawner, journal)
+        self.templates = Templates(self.spawner, journal, self.waits)
+        self.seats: dict[str, ActorRecord] = {}
         self._waiters: list[asyncio.Future[None]] = []
 
-    def seat(self, role: str, number: int | None = None) -> Seat:
+    def seat(self, role: str, number: int | None = None) -> ActorRecord:
         name = role if number is None else f"{role}-{number}"
-        return self.seats.setdefault(name, Seat(name, role))
+        return self.seats.setdefault(name, ActorRecord(name, role))
 
     def forget_seats(self, role: str) -> None:
         """Their next occupants then do not count as restarts."""
         self.seats = {name: seat for name, seat in self.seats.items() if seat.role != role}
 
-    def start_own(self, seat: Seat, blueprint: Blueprint, handler: Handler, *args: object) -> Child:
+    def start_own(
+        self, seat: ActorRecord, actor_type: ActorType, handler: Handler, *args: object
+    ) -> Child:
         """Starts an actor that needs neither torch nor the user's code, by forking ourselves."""
-        child = seat.fill(self.nursery.spawn(seat.name, sinks=self.journal.sinks(seat.name)))
-        child.begin(blueprint, handler, *args)
+        child = seat.fill(self.spawner.spawn(seat.name, sinks=self.journal.sinks(seat.name)))
+        child.begin(actor_type, handler, *args)
         child.exited.add_done_callback(self.notify)
         return child
 

@@ -11,7 +11,7 @@ import attrs
 from tenure.actors.consumer.protocol import Failed
 from tenure.job.errors import Kind
 from tenure.supervisor.node.member import Member
-from tenure.supervisor.node.rank_group import Crew
+from tenure.supervisor.node.rank_group import RankGroup
 from tenure.supervisor.policy.commands import Conclude
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.records.folder import RunFolder
@@ -34,12 +34,14 @@ class Costs:
         self.ended = 0
         """How many incarnations have ended since the supervisor started."""
 
-    def close(self, crew: Crew, conclusion: Conclude) -> None:
+    def close(self, rank_group: RankGroup, conclusion: Conclude) -> None:
         if (ending := conclusion.failure) and ending.kind not in _NO_FAULT:
-            elsewhere = ending.rank is not None and ending.rank not in crew.assignment.own_ranks
+            elsewhere = (
+                ending.rank is not None and ending.rank not in rank_group.assignment.own_ranks
+            )
             self._totals.failures += elsewhere or ending.kind is Kind.HOST
-        for member in crew.members:
-            cost = _cost(crew, member)
+        for member in rank_group.members:
+            cost = _cost(rank_group, member)
             if ending is None:
                 cost.outcome = "completed" if conclusion.returned else "halted"
             else:
@@ -56,7 +58,7 @@ class Costs:
             self.ended += 1
             append(self._folder.reports, json.dumps(cost.to_json()).encode() + b"\n")
 
-    def report(self, since: int, live: Crew | None) -> Report:
+    def report(self, since: int, live: RankGroup | None) -> Report:
         """The incarnations that ended after the first `since`, the live ones, and the totals."""
         ended = list(self._recent)[max(len(self._recent) - (self.ended - since), 0) :]
         report = Report(incarnations=ended, totals=copy.copy(self._totals))
@@ -67,27 +69,27 @@ class Costs:
         return report
 
 
-def _cost(crew: Crew, member: Member) -> Incarnation:
+def _cost(rank_group: RankGroup, member: Member) -> Incarnation:
     child, gpu = member.child, member.metered.gpu
-    steps = crew.position.step - crew.assignment.position.step
+    steps = rank_group.position.step - rank_group.assignment.position.step
     cost = Incarnation(
         actor=member.seat.name,
         rank=member.rank,
         incarnation=member.seat.incarnations,
-        generation=crew.generation.number,
+        generation=rank_group.generation.number,
         pid=child.pid,
         outcome="running",
-        step=crew.position.step,
+        step=rank_group.position.step,
         runtime_s=time.monotonic() - member.began_s,
         steps=steps,
         seconds=member.metered.seconds,
         peak_host_bytes=None if child.alive else child.exited.result().peak_memory_bytes,
         gpus=[],
-        recovery_s=crew.recovery_s,
-        recovery_parts=crew.recovery_parts,
-        samples_reused=crew.reused if crew.number > 1 and crew.entered else None,
+        recovery_s=rank_group.recovery_s,
+        recovery_parts=rank_group.recovery_parts,
+        samples_reused=rank_group.reused if rank_group.number > 1 and rank_group.entered else None,
         steps_replayed=max(
-            min(crew.assignment.highest_step - crew.assignment.position.step, steps), 0
+            min(rank_group.assignment.highest_step - rank_group.assignment.position.step, steps), 0
         ),
         losses_compared=member.metered.losses_compared,
         losses_differing=member.metered.losses_differing,

@@ -128,7 +128,7 @@ class Deadline:
         )
         if is_large and node.chronicle.latest_step_s:
             self._is_timing = True
-            node.context.nursery.background(self._save_if_possible())
+            node.context.spawner.background(self._save_if_possible())
 
     async def _save_if_possible(self) -> None:
         with contextlib.suppress(JobError):  # The failure has been warned of.

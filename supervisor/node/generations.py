@@ -9,14 +9,14 @@ from typing import Any
 
 import attrs
 
-from tenure.actors.checkpoint_io.protocol import ARCHIVIST
+from tenure.actors.checkpoint_io.protocol import CHECKPOINT_IO
 from tenure.actors.collator.protocol import COLLATOR
 from tenure.actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
-from tenure.actors.runtime.child import Blueprint, Child, Ending, Sink
+from tenure.actors.runtime.child import ActorType, Child, Ending, Sink
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.errors import ActorDied
 from tenure.actors.runtime.port import Handler
-from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.runtime.spawner import Spawner
 from tenure.actors.template.code import Code
 from tenure.actors.template.protocol import (
     BASE,
@@ -63,11 +63,11 @@ class Generation:
     reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
 
     @property
-    def consumer(self) -> Blueprint:
+    def consumer(self) -> ActorType:
         return SCRIPT_CONSUMER if self.code.script else CONSUMER
 
-    def template_for(self, blueprint: Blueprint) -> Child | None:
-        return self.libraries if blueprint is SCRIPT_CONSUMER else self.template
+    def template_for(self, actor_type: ActorType) -> Child | None:
+        return self.libraries if actor_type is SCRIPT_CONSUMER else self.template
 
 
 def actor_environment() -> dict[str, str]:
@@ -107,11 +107,11 @@ def _killed_on_error(child: Child) -> Iterator[None]:
 class Templates:
     """A template that dies is made again from the recorded code when it is next needed."""
 
-    def __init__(self, nursery: Nursery, journal: Journal, waits: Waits) -> None:
+    def __init__(self, spawner: Spawner, journal: Journal, waits: Waits) -> None:
         self.conventions = Conventions()
         """The run's, which all its code is loaded under."""
         self._waits = waits
-        self._nursery = nursery
+        self._spawner = spawner
         self._journal = journal
         self._base: Child | None = None
         self._generations: list[Generation] = []
@@ -195,7 +195,7 @@ class Templates:
         self,
         generation: Generation | None,
         name: str,
-        blueprint: Blueprint,
+        actor_type: ActorType,
         on_message: Handler,
         *args: object,
         echo: bool = False,
@@ -223,24 +223,24 @@ class Templates:
             for message in early:
                 receive(message)
 
-        async def attempt() -> Child:
-            child = (not sinks and self._take_standby(generation, name)) or self._nursery.spawn(
+        async def try_once() -> Child:
+            child = (not sinks and self._take_standby(generation, name)) or self._spawner.spawn(
                 name,
-                template=await self._template_of(generation, blueprint),
+                template=await self._template_of(generation, actor_type),
                 sinks=sinks or self._journal.sinks(name, echo),
             )
-            child.begin(blueprint, early.append, *args)
+            child.begin(actor_type, early.append, *args)
             with _killed_on_error(child):
                 if await asyncio.shield(child.started):
                     return child
                 if (exit := await child.wait()).kind is Ending.RAISED:
                     return child
-            template = (generation and generation.template_for(blueprint)) or self._base
+            template = (generation and generation.template_for(actor_type)) or self._base
             if child.pid is None and template:
                 await _await_death(template)
             raise Interrupted(Refusal(f"{name} could not be started: {exit.cause}", exit.detail))
 
-        child = await retrying(attempt)
+        child = await retrying(try_once)
         asyncio.get_running_loop().call_soon(catch_up)  # When the caller has taken note of it.
         return child
 
@@ -256,7 +256,7 @@ class Templates:
         template = generation.template_for(generation.consumer)
         if template and template.alive and name not in generation.standing_by:
             sinks = self._journal.sinks(name, echo)
-            generation.standing_by[name] = self._nursery.spawn(name, template=template, sinks=sinks)
+            generation.standing_by[name] = self._spawner.spawn(name, template=template, sinks=sinks)
 
     async def preload(self, generation: Generation, modules: tuple[str, ...]) -> bool:
         """Spares later consumers these imports, once. Returns whether the standbys are outdated."""
@@ -282,11 +282,11 @@ class Templates:
                     "take effect belong with `tenure replace`"
                 )
 
-    async def _template_of(self, generation: Generation | None, blueprint: Blueprint) -> Child:
+    async def _template_of(self, generation: Generation | None, actor_type: ActorType) -> Child:
         if generation is None:
             return self._base_template()
         async with generation.reviving:
-            template, code = generation.template_for(blueprint), generation.code
+            template, code = generation.template_for(actor_type), generation.code
             if template is None or generation.retired:
                 return self._base_template()  # Its fork will import the recorded code itself.
             if template.alive:
@@ -302,8 +302,10 @@ class Templates:
         if self._base is None or not self._base.alive:
             sinks = self._journal.sinks("template")
             environment = actor_environment() | {sweeper.MARK: self._mark}
-            self._base = self._nursery.spawn("template", environment=environment, sinks=sinks)
-            self._base.begin(BASE, lambda message: None, (ARCHIVIST, COLLATOR, CONSUMER, WORKER))
+            self._base = self._spawner.spawn("template", environment=environment, sinks=sinks)
+            self._base.begin(
+                BASE, lambda message: None, (CHECKPOINT_IO, COLLATOR, CONSUMER, WORKER)
+            )
         return self._base
 
     async def _import_libraries(self, code: Code, name: str) -> tuple[Child, Fitness]:
@@ -313,12 +315,12 @@ class Templates:
     async def _import(
         self, code: Code, name: str, echo: bool, parent: Child | None = None
     ) -> tuple[Child, Description]:
-        blueprint = PROBE if code.script else TEMPLATE
-        return await self._start(blueprint, code, name, Describe(), echo, parent)
+        actor_type = PROBE if code.script else TEMPLATE
+        return await self._start(actor_type, code, name, Describe(), echo, parent)
 
     async def _start(
         self,
-        blueprint: Blueprint,
+        actor_type: ActorType,
         code: Code,
         name: str,
         question: object,
@@ -327,11 +329,11 @@ class Templates:
     ) -> tuple[Child, Any]:
         """A template, and its answer to the question."""
 
-        async def attempt() -> tuple[Child, Any]:
+        async def try_once() -> tuple[Child, Any]:
             base = parent if parent and parent.alive else self._base_template()
             sinks = self._journal.sinks("template", echo)
-            template = self._nursery.spawn(name, template=base, sinks=sinks)
-            template.begin(blueprint, lambda message: None, code)
+            template = self._spawner.spawn(name, template=base, sinks=sinks)
+            template.begin(actor_type, lambda message: None, code)
             watch = self._waits.watching(
                 "importing the job", lambda: [template if template.pid else base]
             )
@@ -342,7 +344,7 @@ class Templates:
                 exit = await base.wait()
             raise Interrupted(Refusal(f"importing {code.path} failed: {exit.cause}", exit.detail))
 
-        template, answer = await retrying(attempt)
+        template, answer = await retrying(try_once)
         if isinstance(answer, Refusal):
             await template.stop(1)
             raise Refused(answer)

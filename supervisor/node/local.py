@@ -32,8 +32,9 @@ from tenure.supervisor.node.codebook import Codebook
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.costs import Costs
 from tenure.supervisor.node.generations import Generation
-from tenure.supervisor.node.memory_budget import Room
+from tenure.supervisor.node.memory_budget import MemoryBudget
 from tenure.supervisor.node.past import Recorder
+from tenure.supervisor.node.pipelines import DataPipelines
 from tenure.supervisor.node.profile import localised, profile, with_checkpoints
 from tenure.supervisor.node.protocol import (
     Adopt,
@@ -41,7 +42,7 @@ from tenure.supervisor.node.protocol import (
     Begin,
     Convene,
     Dismiss,
-    LoadParts,
+    LoadShards,
     Network,
     Pin,
     Prepare,
@@ -52,16 +53,15 @@ from tenure.supervisor.node.protocol import (
     SetAside,
     Stage,
     StandbyNews,
-    StoreParts,
+    StoreShards,
     Warm,
     Watch,
 )
-from tenure.supervisor.node.rank_group import Crew, Provisions
+from tenure.supervisor.node.rank_group import Provisions, RankGroup
 from tenure.supervisor.node.retrying import unless_abandoned
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 from tenure.supervisor.node.staging import Candidate, Deployment
-from tenure.supervisor.node.standby_pool import Reserve
-from tenure.supervisor.node.supplies import Supplies
+from tenure.supervisor.node.standby_pool import StandbyPool
 from tenure.supervisor.plan import Plan, check_outline, make_plan
 from tenure.supervisor.policy.commands import (
     AskHalt,
@@ -77,16 +77,16 @@ from tenure.supervisor.policy.commands import (
     Say,
 )
 from tenure.supervisor.policy.events import (
-    PartsTaken,
+    AttemptEvent,
     Progressed,
     RankEntered,
     Saved,
     SaveFailed,
+    ShardsTaken,
     SnapshotTaken,
-    TermEvent,
 )
-from tenure.supervisor.records.chronicle import Chronicle
 from tenure.supervisor.records.folder import write_json
+from tenure.supervisor.records.progress import ProgressRecord
 from tenure.supervisor.records.provenance import Provenance
 from tenure.supervisor.records.retention import read_retention
 
@@ -97,25 +97,25 @@ _LEAST_SLOW_S, _SLOW_STEPS = 10.0, 5
 class LocalNode:
     codebook: Codebook
     _continuation: Continuation
-    supplies: Supplies
+    supplies: DataPipelines
 
     def __init__(
         self,
         context: Context,
         launch: Launch,
         network: Network,
-        report: Callable[[TermEvent], None],
+        report: Callable[[AttemptEvent], None],
     ) -> None:
         self.context = context
         self.launch = launch
         self.is_loaded = self.has_begun = False
-        self.crew: Crew | None = None
+        self.rank_group: RankGroup | None = None
         self.snapshots = Snapshots()
         folder, journal = context.folder, context.journal
         self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._archive)
-        self.chronicle = Chronicle(folder, journal)
+        self.chronicle = ProgressRecord(folder, journal)
         self.costs, self.identity = Costs(folder, journal), identity_of(launch, folder)
-        self.reserve = Reserve(context, network)
+        self.reserve = StandbyPool(context, network)
         self._recorder = Recorder(folder)
         self._network = network
         self._report = report
@@ -132,7 +132,7 @@ class LocalNode:
 
     @property
     def position(self) -> Position:
-        return (self.crew or self.snapshots).position
+        return (self.rank_group or self.snapshots).position
 
     @property
     def step(self) -> int:
@@ -166,7 +166,7 @@ class LocalNode:
         check_outline(outline, gpus, cluster.nodes)
         if step_s := outline.policy.step_timeout:
             context.waits.slow_s = min(LIMITS.slow_s, max(_SLOW_STEPS * step_s, _LEAST_SLOW_S))
-        self.supplies = Supplies(context, generation, outline, self.checkpoints.bookmarks)
+        self.supplies = DataPipelines(context, generation, outline, self.checkpoints.bookmarks)
         lengths = await self.supplies.current.begin()
         plan = make_plan(outline, lengths, gpus, cluster.nodes, cluster.node)
         self.codebook = Codebook(context, Deployment(generation, plan, generation))
@@ -233,15 +233,15 @@ class LocalNode:
 
     def tell(self, order: object) -> None:
         if inspect.iscoroutine(work := self._carry_out(order)):
-            self.context.nursery.background(work)
+            self.context.spawner.background(work)
 
     def ask(self, order: object) -> "asyncio.Future[Any]":
         work = self._carry_out(order)
         return asyncio.ensure_future(work if inspect.iscoroutine(work) else asyncio.sleep(0))
 
     def on_tick(self) -> None:
-        crew = self.crew
-        seconds = crew.members[0].metered.seconds if crew and crew.members else {}
+        rank_group = self.rank_group
+        seconds = rank_group.members[0].metered.seconds if rank_group and rank_group.members else {}
         self.chronicle.throughput.sample(time.monotonic(), seconds)
         self.chronicle.metrics.flush()
         self._recorder.note(self.codebook.adopted)
@@ -249,10 +249,12 @@ class LocalNode:
             self.supplies.current.cursor = durable.position.cursor
             self.checkpoints.bookmarks.forget_before(durable.position.cursor)
         self.supplies.adapt(
-            time.monotonic(), self.plan, crew.members[0].metered if crew and crew.entered else None
+            time.monotonic(),
+            self.plan,
+            rank_group.members[0].metered if rank_group and rank_group.entered else None,
         )
-        if crew:
-            crew.note_segments(_SEGMENTS_S)
+        if rank_group:
+            rank_group.note_nccl_files(_SEGMENTS_S)
         self.reserve.on_tick()
 
     async def close(self) -> None:
@@ -286,7 +288,7 @@ class LocalNode:
                 self._keep(tag)
             case Save():
                 return self._save(order)
-            case StoreParts() | LoadParts():
+            case StoreShards() | LoadShards():
                 return self.checkpoints.serve(order)
             case Adopt():
                 self._adopt(order)
@@ -310,19 +312,19 @@ class LocalNode:
                 return self._dissolve(order)
             case Conclude():
                 self._conclude(order)
-            case AskHalt(term) if crew := self._crew_of(term):
-                crew.coordinator.tell(HaltAsked(term))
-            case AskSnapshot(term) if crew := self._crew_of(term):
-                crew.ask_for_snapshot()
-            case Look(term, clock) if crew := self._crew_of(term):
-                return crew.sight(clock)
+            case AskHalt(attempt) if rank_group := self._rank_group_of(attempt):
+                rank_group.coordinator.tell(HaltAsked(attempt))
+            case AskSnapshot(attempt) if rank_group := self._rank_group_of(attempt):
+                rank_group.ask_for_snapshot()
+            case Look(attempt, clock) if rank_group := self._rank_group_of(attempt):
+                return rank_group.sight(clock)
         return None
 
     def _on_said(self, order: Say | Print | Log) -> None:
         self.chronicle.carry_out(order)
-        if isinstance(order, Say) and order.event == "recovered" and self.crew:
-            self.crew.recovery_s = order.fields["seconds"]
-            self.crew.recovery_parts = order.fields["parts"]
+        if isinstance(order, Say) and order.event == "recovered" and self.rank_group:
+            self.rank_group.recovery_s = order.fields["seconds"]
+            self.rank_group.recovery_parts = order.fields["parts"]
 
     # Code and checkpoints
 
@@ -408,24 +410,26 @@ class LocalNode:
     async def _archive(self, message: Task) -> Any:
         return await archive(self.context, self.codebook.adopted.deployment.generation, message)
 
-    # Terms
+    # Attempts
 
     def _warm(self, order: Warm) -> "asyncio.Future[StandbyNews] | None":
-        if self.crew is None or order.tag not in self.codebook:
+        if self.rank_group is None or order.tag not in self.codebook:
             return None
         current = self.snapshots.current
-        room = Room(self.crew.members, current.size_bytes * len(current.parts) if current else 0)
+        room = MemoryBudget(
+            self.rank_group.members, current.size_bytes * len(current.parts) if current else 0
+        )
         return self.reserve.warm(order, self.codebook[order.tag], self.identity["id"], room)
 
     async def _warmed(self, warming: "asyncio.Future[StandbyNews] | None") -> StandbyNews:
-        return await warming if warming else StandbyNews("the term has ended", Kind.REQUESTED)
+        return await warming if warming else StandbyNews("the attempt has ended", Kind.REQUESTED)
 
-    def _crew_of(self, term: int) -> Crew | None:
-        return self.crew if self.crew and self.crew.number == term else None
+    def _rank_group_of(self, attempt: int) -> RankGroup | None:
+        return self.rank_group if self.rank_group and self.rank_group.number == attempt else None
 
     async def _prepare(self, order: Prepare) -> Child:
         async with self._turn:
-            await self.context.until(lambda: self.crew is None)
+            await self.context.until(lambda: self.rank_group is None)
             self.codebook.switch(order.tag, order.microbatch)
             if self.codebook.is_on_trial:
                 self.chronicle.begin_trial()
@@ -445,7 +449,7 @@ class LocalNode:
 
     def _convene(self, order: Convene) -> None:
         ledger, self._ledger = self._ledger, None
-        if ledger is None or self.crew:
+        if ledger is None or self.rank_group:
             return
         code, supply = self.codebook.current, self.supplies.current
         plan, path = code.deployment.plan, self.context.folder.path
@@ -462,68 +466,68 @@ class LocalNode:
         )
         code.rows = code.rows or {}
         self.checkpoints.skips, self.chronicle.is_checking = order.skips, order.until is not None
-        self.snapshots.begin_term()
+        self.snapshots.begin_attempt()
         provisions = Provisions(
             *(code.deployment.generation, assignment, supply, self.supplies.collators, ledger),
             *(self.snapshots, self.supplies.timeouts, self._losses, code.rows),
-            *(self.reserve, functools.partial(self.reserve.keep_specimen, code)),
+            *(self.reserve, functools.partial(self.reserve.keep_warmup_batch, code)),
         )
-        crew = self.crew = Crew(
-            self.context, order, provisions, lambda news: self._hear(crew, news)
+        rank_group = self.rank_group = RankGroup(
+            self.context, order, provisions, lambda news: self._hear(rank_group, news)
         )
-        self.snapshots.on_room = crew.offer_spares
-        crew.form(self._network)
+        self.snapshots.on_room = rank_group.offer_spares
+        rank_group.form(self._network)
 
     async def _dissolve(self, order: Dissolve) -> None:
         self._ledger = None
         if self._preparing and self._preparing.cancel():
             await asyncio.wait([self._preparing])
-        if crew := self._crew_of(order.term):
-            await crew.dissolve(order.returned)
+        if rank_group := self._rank_group_of(order.attempt):
+            await rank_group.dissolve(order.returned)
 
     def _conclude(self, order: Conclude) -> None:
-        if crew := self._crew_of(order.term):
-            self.crew = None
-            self.costs.close(crew, order)
+        if rank_group := self._rank_group_of(order.attempt):
+            self.rank_group = None
+            self.costs.close(rank_group, order)
             self.context.notify()
         self.chronicle.on_concluded(order.failure)
 
-    def _hear(self, crew: Crew, news: TermEvent | Agreed | Snapshotted) -> None:
+    def _hear(self, rank_group: RankGroup, news: AttemptEvent | Agreed | Snapshotted) -> None:
         if isinstance(news, Agreed):
             self.chronicle.on_agreed(news)
             self.checkpoints.on_agreed(news)
-            self._report(Progressed(crew.number, news.position, news.evaluation))
+            self._report(Progressed(rank_group.number, news.position, news.evaluation))
         elif isinstance(news, Snapshotted):
-            self._on_written(crew, news)
+            self._on_written(rank_group, news)
         else:
             if isinstance(news, RankEntered):
                 self._settle(news.entered.training_seed)
-            if isinstance(news, RankEntered) and crew.entered:
+            if isinstance(news, RankEntered) and rank_group.entered:
                 self.chronicle.on_entered()
             self._report(news)
 
-    def _on_written(self, crew: Crew, news: Snapshotted) -> None:
-        position, writers = news.position, crew.assignment.own_ranks if news.parts else [0]
+    def _on_written(self, rank_group: RankGroup, news: Snapshotted) -> None:
+        position, writers = news.position, rank_group.assignment.own_ranks if news.parts else [0]
         if parts := self.snapshots.collect(news.buffer, position, writers):
-            key = f"{crew.number}/{position.step}/{position.evaluated}"
+            key = f"{rank_group.number}/{position.step}/{position.evaluated}"
             self.snapshots.pending = Snapshot(
-                parts, position, crew.assignment.facts, news.parts, key
+                parts, position, rank_group.assignment.facts, news.parts, key
             )
             if news.parts and self.plan.nodes > 1:
-                self._report(PartsTaken(crew.number, key))
+                self._report(ShardsTaken(rank_group.number, key))
             else:
-                self._adopt(Adopt(key, crew.number))
+                self._adopt(Adopt(key, rank_group.number))
 
     def _adopt(self, order: Adopt) -> None:
         if (snapshot := self.snapshots.pending) is None or snapshot.key != order.key:
             return
-        self.snapshots.adopt(snapshot, is_durable=not (order.term and self.codebook.is_on_trial))
-        if crew := self._crew_of(order.term or 0):
-            crew.forget_rows(snapshot.position)
+        self.snapshots.adopt(snapshot, is_durable=not (order.attempt and self.codebook.is_on_trial))
+        if rank_group := self._rank_group_of(order.attempt or 0):
+            rank_group.forget_rows(snapshot.position)
             self.chronicle.throughput.on_snapshot(snapshot.position.step)
             if self.plan.node:
-                crew.owe_spares(order.carried_s)
+                rank_group.owe_spares(order.carried_s)
             else:
                 step = snapshot.position.step
                 is_best = self.checkpoints.is_best(step, self.chronicle.metrics.at(step))
-                self._report(SnapshotTaken(crew.number, snapshot.position, is_best))
+                self._report(SnapshotTaken(rank_group.number, snapshot.position, is_best))

@@ -1,4 +1,4 @@
-"""One consumer of a term, as its own host's supervisor knows it."""
+"""One consumer of an attempt, as its own host's supervisor knows it."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from tenure.actors.runtime.child import Child
 from tenure.job.errors import Kind
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node import dying
-from tenure.supervisor.node.context import Seat
+from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.policy.failure import Sighting
 
 _POLL_S, _LARGE_BYTES = 0.02, 512 << 20
@@ -22,7 +22,7 @@ _EXIT_GRACE_S = 60.0  # For the user's exit handlers, which may be uploading a r
 @attrs.define
 class Member:
     rank: int
-    seat: Seat
+    seat: ActorRecord
     child: Child
     began_s: float = attrs.Factory(time.monotonic)
     metered: Metered = attrs.Factory(Metered)

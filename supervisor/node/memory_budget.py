@@ -13,7 +13,7 @@ _MARGIN = 0.25  # Of the consumers' peak, which a later batch or an evaluation m
 _LEAST_BYTES = 128 << 20
 
 
-class Room:
+class MemoryBudget:
     def __init__(self, members: list[Member], snapshot_bytes: int) -> None:
         self._members = members
         self._peak_bytes = sum(_peak_bytes(m.child.pid) for m in members)

@@ -19,8 +19,8 @@ def _mapped_by(pid: int) -> set[str]:
     return set()
 
 
-class Segments:
-    """Those of one term's ranks. A dead process no longer shows them, so we look while it lives."""
+class NcclFiles:
+    """One attempt's NCCL files. A dead process no longer shows them, so we look while it lives."""
 
     def __init__(self, sweep_later: Callable[[set[str]], None]) -> None:
         self._sweep_later = sweep_later

@@ -33,7 +33,7 @@ class Notifier:
         is_urgent = event["event"] != "skipped" and len(self._waiting) > 10
         (self._waiting.appendleft if is_urgent else self._waiting.append)(event | about)
         if self._task is None or self._task.done():
-            self._task = self._context.nursery.background(self._work())
+            self._task = self._context.spawner.background(self._work())
 
     async def finish(self) -> None:
         if self._task:

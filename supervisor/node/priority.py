@@ -32,13 +32,13 @@ def restore(pid: int) -> None:
 
 @functools.cache
 def can_renice() -> bool:
-    def attempt() -> None:
+    def try_once() -> None:
         thread, base = threading.get_native_id(), os.getpriority(os.PRIO_PROCESS, 0)
         os.setpriority(os.PRIO_PROCESS, thread, base + 1)
         os.setpriority(os.PRIO_PROCESS, thread, base)
 
     with ThreadPoolExecutor(1) as throwaway:
-        return throwaway.submit(attempt).exception() is None
+        return throwaway.submit(try_once).exception() is None
 
 
 def _schedule(pid: int, policy: int, niceness: int) -> None:

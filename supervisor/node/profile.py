@@ -11,7 +11,7 @@ from tenure.supervisor.launch import Launch
 from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.node.protocol import Digests, Profile
 from tenure.supervisor.node.staging import Deployment
-from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.masking import masked
 from tenure.supervisor.records.settings import migrated
@@ -88,6 +88,6 @@ def portable(job: str | None, launch: Launch) -> str | None:
     return job and os.path.relpath(job, os.path.dirname(launch.code.path))
 
 
-def localised(wish: Wish, launch: Launch) -> Wish:
+def localised(wish: ReplaceRequest, launch: Launch) -> ReplaceRequest:
     folder = os.path.dirname(launch.code.path)
     return attrs.evolve(wish, job=wish.job and os.path.join(folder, wish.job))

@@ -15,8 +15,8 @@ from tenure.job.cursor import Bookmark
 from tenure.job.errors import Kind
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips
-from tenure.state.sources import Source
-from tenure.supervisor.policy.events import Wish
+from tenure.state.sources import ImportKind
+from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.records.history import Stretch
 
 Digests = dict[str, tuple[str, str]]
@@ -31,10 +31,10 @@ class Node(Protocol):
 
 
 class Network(Protocol):
-    """How a term's processes reach those of the other hosts. Both give None if there are none."""
+    """How an attempt's processes reach the other hosts. Both methods give None on a lone host."""
 
-    def attach(self, term: int) -> Descriptor | None:
-        """A pipe for the term's coordinator, which leads to the other hosts' coordinators."""
+    def attach(self, attempt: int) -> Descriptor | None:
+        """A pipe for the attempt's coordinator, which leads to the other hosts' coordinators."""
 
     def meeting(self, name: str) -> Meeting | None: ...
 
@@ -52,7 +52,7 @@ class Stage:
 
     tag: str
     number: int
-    wish: Wish | None
+    wish: ReplaceRequest | None
     """None for the code that the host was started with."""
     past: Stretch | None = None
     """The steps whose recorded code is wanted instead."""
@@ -105,7 +105,7 @@ class SetAside:
 
 @attrs.frozen
 class Prepare:
-    """Asks a host to get its slots ready for the next term, for `Prepared`."""
+    """Asks a host to get its slots ready for the next attempt, for `Prepared`."""
 
     tag: str
     microbatch: int | None
@@ -121,7 +121,7 @@ class Prepared:
 
 @attrs.frozen
 class Convene:
-    term: int
+    attempt: int
     highest_step: int
     halt_on_entry: bool
     retained_steps: int
@@ -177,7 +177,7 @@ class Adopt:
     """Every host has its parts of this snapshot, so it becomes the current one."""
 
     key: str
-    term: int | None = None
+    attempt: int | None = None
     """If that has just taken it."""
     carried_s: float = 0.0
 
@@ -202,7 +202,7 @@ class Pin:
 
 
 @attrs.frozen
-class StoreParts:
+class StoreShards:
     """Asks a host to write these ranks' parts into a checkpoint's draft."""
 
     key: str
@@ -211,7 +211,7 @@ class StoreParts:
 
 
 @attrs.frozen
-class LoadParts:
+class LoadShards:
     """Asks a host to read these ranks' parts of a checkpoint folder. It may answer `Torn`."""
 
     key: str
@@ -220,4 +220,4 @@ class LoadParts:
     count: int
     position: Position
     facts: dict[str, Any]
-    source: Source | None = None
+    source: ImportKind | None = None

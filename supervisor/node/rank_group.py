@@ -1,4 +1,4 @@
-"""One term's consumers on this host: starting them, passing on their news, and ending them."""
+"""One attempt's consumers on this host: starting them, passing on their news, and ending them."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,16 @@ from typing import Any
 import attrs
 
 from tenure.actors.consumer.protocol import (
-    Appointment,
     Failed,
     Halted,
     Metered,
     Profiled,
+    RankSpec,
     Returned,
-    Specimen,
     StartProfile,
     TakeSnapshot,
     Used,
+    WarmupBatch,
 )
 from tenure.actors.coordinator.protocol import (
     COORDINATOR,
@@ -30,7 +30,7 @@ from tenure.actors.coordinator.protocol import (
     Snapshotted,
 )
 from tenure.actors.hosts.protocol import Meeting
-from tenure.actors.ledger.protocol import Covered, Rewind, Rewound
+from tenure.actors.ledger.protocol import Covered, FrontierReset, ResetFrontier
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.child import Child, Ending, Exit
 from tenure.actors.runtime.descriptors import Descriptor, pipe
@@ -44,13 +44,14 @@ from tenure.supervisor.node.collators import Collators, Customers
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.node.member import Member
-from tenure.supervisor.node.nccl_files import Segments
+from tenure.supervisor.node.nccl_files import NcclFiles
+from tenure.supervisor.node.pipeline import DataPipeline
 from tenure.supervisor.node.protocol import Convene, Network, rendezvous_for
 from tenure.supervisor.node.retrying import Interrupted
 from tenure.supervisor.node.snapshots import Snapshots
-from tenure.supervisor.node.standby_pool import Reserve
-from tenure.supervisor.node.supply import Supply
+from tenure.supervisor.node.standby_pool import StandbyPool
 from tenure.supervisor.policy.events import (
+    AttemptEvent,
     Faulted,
     Lingered,
     Overdue,
@@ -60,7 +61,6 @@ from tenure.supervisor.policy.events import (
     RankReturned,
     Sighted,
     Starved,
-    TermEvent,
 )
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.timeouts import Timeouts
@@ -68,11 +68,11 @@ from tenure.supervisor.policy.timeouts import Timeouts
 
 @attrs.frozen
 class Provisions:
-    """What a host has ready for a term."""
+    """What a host has ready for an attempt."""
 
     generation: Generation
     assignment: Assignment
-    supply: Supply
+    supply: DataPipeline
     collators: Collators
     ledger: Child
     snapshots: Snapshots
@@ -80,19 +80,19 @@ class Provisions:
     losses: Descriptor
     rows: dict[RowKey, bytes]
     """The finished rows of the evaluations that no snapshot has passed."""
-    reserve: Reserve
-    on_specimen: Callable[[int, Specimen], None]
+    reserve: StandbyPool
+    on_warmup_batch: Callable[[int, WarmupBatch], None]
 
 
-class Crew:
+class RankGroup:
     def __init__(
         self,
         context: Context,
         order: Convene,
         provisions: Provisions,
-        report: Callable[[TermEvent | Agreed | Snapshotted], None],
+        report: Callable[[AttemptEvent | Agreed | Snapshotted], None],
     ) -> None:
-        self.number = order.term
+        self.number = order.attempt
         self.assignment = provisions.assignment
         self.generation = provisions.generation
         self.position = self.assignment.position
@@ -106,7 +106,7 @@ class Crew:
         self._provisions = provisions
         self._report = report
         self._entered: set[int] = set()
-        self._segments = Segments(context.templates.sweep_later)
+        self._nccl_files = NcclFiles(context.templates.sweep_later)
         self._owed: dict[int, float] = {}
         """The ranks that wait for a spare, each with how long its last snapshot took to carry."""
         self._is_over = self._is_starved = False
@@ -130,11 +130,11 @@ class Crew:
         ends = self._connect(network)
         # Steps that are replayed under another split end in other weights, so later rows go too.
         self._keep_rows(lambda step: (step, False) == self.position.order)
-        rendezvous = rendezvous_for(network, f"term-{self.number}", assignment.ranks)
+        rendezvous = rendezvous_for(network, f"attempt-{self.number}", assignment.ranks)
         watch = context.waits.watching("setting up", lambda: [m.child for m in self.members])
         self._setting_up.enter_context(watch)
-        context.nursery.background(self._count_reused())
-        self._forming = context.nursery.background(self._appoint_all(rendezvous, ends))
+        context.spawner.background(self._count_reused())
+        self._forming = context.spawner.background(self._appoint_all(rendezvous, ends))
         self._on_trouble()
 
     def acknowledge(self, position: Position, carried_s: float) -> None:
@@ -174,9 +174,11 @@ class Crew:
     def forget_rows(self, covered: Position) -> None:
         self._keep_rows(lambda step: (step, False) >= covered.order)
 
-    def note_segments(self, every_s: float = 0.0) -> None:
+    def note_nccl_files(self, every_s: float = 0.0) -> None:
         children = (member.child for member in self.members)
-        self._segments.note((child.pid for child in children if child.pid and child.alive), every_s)
+        self._nccl_files.note(
+            (child.pid for child in children if child.pid and child.alive), every_s
+        )
 
     async def sight(self, clock: int) -> Sighted:
         is_frozen = any(member.child.stopped for member in self.members)
@@ -194,7 +196,7 @@ class Crew:
         self._setting_up.close()
         for helper in (self.coordinator, self._provisions.ledger):
             helper.exited.remove_done_callback(self._on_helper_exit)
-        self.note_segments()
+        self.note_nccl_files()
         await asyncio.gather(*(member.stop(returned) for member in reversed(self.members)))
         with contextlib.suppress(ActorDied):
             await self.coordinator.ask(Disband())
@@ -207,25 +209,29 @@ class Crew:
                 "its GPU has fallen off the bus; this machine needs looking at"
             )
             self._fail(Failure(member.seat.name, cause, kind=Kind.UNREAPED, rank=member.rank))
-        self._segments.remove()
+        self._nccl_files.remove()
         self._on_profiled(Profiled(0, 0, error="the consumer ended before those steps did"))
 
     def _connect(self, network: Network) -> dict[int, tuple[Descriptor, Descriptor]]:
-        """Gives the ledger and the coordinator this term's pipes. Returns each rank's two ends."""
+        """Gives the ledger and the coordinator their new pipes. Returns each rank's two ends."""
         assignment, position, schedule = self.assignment, self.position, self.assignment.schedule
         commits = pipe()
         reads = {rank: pipe() for rank in assignment.own_ranks}
         votes = {rank: pipe() for rank in assignment.own_ranks}
         limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
         readers = {rank: ends[0] for rank, ends in reads.items()}
-        rewind = Rewind(Rewound(self.number, position.step, *limits), commits[0], readers)
+        rewind = ResetFrontier(
+            FrontierReset(self.number, position.step, *limits), commits[0], readers
+        )
         self._provisions.ledger.tell(rewind)
         every = assignment.policy.snapshot_every or math.inf
         slack = int(min(assignment.ahead_steps, assignment.retained_steps, every))
         ranks = tuple(ends[0] for ends in votes.values())
         form = Form(self.number, position, commits[1], ranks, slack, assignment.ranks, schedule)
         relays = 0 not in assignment.own_ranks
-        self.coordinator.tell(attrs.evolve(form, envoy=network.attach(self.number), relays=relays))
+        self.coordinator.tell(
+            attrs.evolve(form, store_relay=network.attach(self.number), relays=relays)
+        )
         return {rank: (reads[rank][1], votes[rank][1]) for rank in assignment.own_ranks}
 
     async def _appoint_all(
@@ -244,10 +250,10 @@ class Crew:
                 if key.group % lanes.get(key.source, ranks) % ranks == rank
             }
             ledger, coordinator = ends.pop(rank)
-            appointment = Appointment(
+            rank_spec = RankSpec(
                 code=self.generation.code,
                 assignment=self.assignment,
-                term=self.number,
+                attempt=self.number,
                 rank=rank,
                 ring=provisions.supply.ring,
                 ledger=ledger,
@@ -260,7 +266,7 @@ class Crew:
                 halt_on_entry=self._order.halt_on_entry,
             )
             try:
-                await self._appoint(appointment)
+                await self._appoint(rank_spec)
             except JobError as error:
                 return self._fail(attrs.evolve(Failure.of(error), kind=_kind_of(error)))
         self._owed = dict.fromkeys(self.assignment.own_ranks, 0.0)  # Any may turn out to need one.
@@ -278,24 +284,24 @@ class Crew:
         wanted = generation if generation.description.outline.has_collators else None
         provisions.collators.serve(wanted, customers, provisions.supply.workers)
 
-    async def _appoint(self, appointment: Appointment) -> None:
-        rank, seat = appointment.rank, self._context.seat("consumer", appointment.rank)
+    async def _appoint(self, rank_spec: RankSpec) -> None:
+        rank, seat = rank_spec.rank, self._context.seat("consumer", rank_spec.rank)
 
         def on_message(message: object) -> None:
             self._on_consumer(member, message)
 
         if standby := self._standbys.get(rank):
-            child = standby.appoint(appointment, on_message)
+            child = standby.appoint(rank_spec, on_message)
         else:
             generation, fork = self.generation, self._context.templates.fork
             child = await fork(
-                generation, seat.name, generation.consumer, on_message, appointment, echo=rank == 0
+                generation, seat.name, generation.consumer, on_message, rank_spec, echo=rank == 0
             )
         member = Member(rank, seat, seat.fill(child))
         self.members.append(member)
         # A GPU may go on writing to a snapshot's buffer until the process is quite gone.
         reserve, is_cpu = self._provisions.reserve, not self.assignment.cuda
-        self._context.nursery.background(
+        self._context.spawner.background(
             member.attend(lambda: is_cpu and reserve.describe() == "ready")
         )
         child.patience = self._provisions.timeouts
@@ -312,7 +318,7 @@ class Crew:
         elif isinstance(message, Agreed):
             self.position = message.position
             if not message.evaluation and self.position.step == self.assignment.position.step + 1:
-                self.note_segments()
+                self.note_nccl_files()
                 self._stand_by()
         self._report(message)
 
@@ -330,20 +336,20 @@ class Crew:
                 member.metered = message
             case RowFinished(key, row):
                 self._provisions.rows[key] = row
-            case Specimen():
-                self._provisions.on_specimen(member.rank, message)
+            case WarmupBatch():
+                self._provisions.on_warmup_batch(member.rank, message)
             case Skipped():
                 self._report(PassedOver(self.number, message))
             case Profiled():
                 self._on_profiled(message)
             case Used(modules):
-                self._context.nursery.background(self._preload(modules))
+                self._context.spawner.background(self._preload(modules))
             case Warned(text):
                 self._context.journal.warn_once(text)
             case Entered():
                 self._entered.add(member.rank)
                 self.parts = message.parts
-                self.note_segments()
+                self.note_nccl_files()
                 if self.entered:
                     self._setting_up.close()
                 self._report(RankEntered(self.number, member.rank, message, self.reused))
@@ -393,9 +399,9 @@ class Crew:
     def _on_trouble(self) -> None:
         supply = self._provisions.supply
         failure, stuck = supply.trouble, supply.stuck
-        if stuck and stuck.term == self.number:
+        if stuck and stuck.attempt == self.number:
             sample, name = stuck.sample, stuck.sample.describe(self.assignment.has_bundles)
-            cause = f"{name} failed {stuck.attempts} times: {sample.cause}"
+            cause = f"{name} failed {stuck.tries} times: {sample.cause}"
             failure = Failure("loader", cause, sample.detail, Kind.DATA)
         if failure and not self._is_starved:
             self._is_starved = True

@@ -13,15 +13,15 @@ Result = TypeVar("Result")
 
 
 class Interrupted(Refused):
-    """This attempt has failed, and another may not."""
+    """This try has failed, and another may not."""
 
 
-async def retrying(attempt: Callable[[], Awaitable[Result]]) -> Result:
-    """Raises the last attempt's `Interrupted`."""
+async def retrying(try_once: Callable[[], Awaitable[Result]]) -> Result:
+    """Raises the last try's `Interrupted`."""
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(Interrupted):
-            return await attempt()
-    return await attempt()
+            return await try_once()
+    return await try_once()
 
 
 async def unless_abandoned(work: "asyncio.Future[Result]") -> Result:

@@ -1,4 +1,4 @@
-"""Keeps one aide at work. Its failures cost a warning and a new process, and nothing else."""
+"""Keeps one sidecar at work. Its failures cost a warning and a new process, and nothing else."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tenure.actors.runtime.child import Blueprint, Child
+from tenure.actors.runtime.child import ActorType, Child
 from tenure.actors.runtime.errors import ActorError, AskTimeout, RemoteError
 from tenure.actors.sidecars import CatchUp
 from tenure.job.errors import Refusal, Refused
@@ -21,17 +21,17 @@ class Trouble(Exception):
     """Another try may do better."""
 
 
-class Keeper:
+class Sidecar:
     def __init__(
         self,
         context: Context,
         name: str,
-        blueprint: Blueprint,
+        actor_type: ActorType,
         patience_s: float | None,
         *args: object,
     ) -> None:
         self.name, self.longest_s = name, 0.0
-        self._context, self._blueprint, self._args = context, blueprint, args
+        self._context, self._actor_type, self._args = context, actor_type, args
         self._patience_s = patience_s
         self._child: tuple[Child, Path] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -39,7 +39,7 @@ class Keeper:
         self._failures, self._progress_s = 0, 0.0
 
     def start(self) -> None:
-        self._task = self._context.nursery.background(self._keep())
+        self._task = self._context.spawner.background(self._keep())
 
     async def finish(self, wait_s: float, working_s: float = 0.0) -> None:
         """Gives up after `wait_s` with no progress; `working_s` later, if nothing has failed."""
@@ -82,8 +82,8 @@ class Keeper:
             self._child[0].kill()
         seat = context.seat(self.name.removeprefix("the "))
         sinks = context.journal.sinks(seat.name)
-        child = seat.fill(context.nursery.spawn(seat.name, environment=os.environ, sinks=sinks))
-        child.begin(self._blueprint, lambda message: None, str(path), *self._args)
+        child = seat.fill(context.spawner.spawn(seat.name, environment=os.environ, sinks=sinks))
+        child.begin(self._actor_type, lambda message: None, str(path), *self._args)
         self._child = child, path
         return child
 

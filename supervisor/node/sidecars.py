@@ -1,4 +1,4 @@
-"""The aides that a run was started with. Host 0 has them for all hosts."""
+"""The sidecars that a run was started with. Host 0 has them for all hosts."""
 
 import asyncio
 import functools
@@ -7,19 +7,19 @@ import time
 import uuid
 from typing import Any
 
-from tenure.actors.sidecars import MIRROR, TRACKER, TRACKERS, Fetch, Look
+from tenure.actors.sidecars import MIRROR, TRACKER, TRACKERS, Fetch, FindNewer
 from tenure.job.errors import JobError
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.notifier import EVENTS, Notifier
-from tenure.supervisor.node.sidecar import Keeper, Trouble
+from tenure.supervisor.node.sidecar import Sidecar, Trouble
 
 _TRACKER_S = 600.0
 _SLOWEST_BYTES_PER_S = 2e6
 
 
-def check_aides(launch: Launch) -> None:
+def check_sidecars(launch: Launch) -> None:
     """Raises `JobError` for what could never work."""
     if unknown := [name for name in launch.trackers if name not in TRACKERS]:
         raise JobError(f"--track takes one of {', '.join(TRACKERS)}; not {unknown[0]!r}")
@@ -31,11 +31,11 @@ def check_aides(launch: Launch) -> None:
             raise JobError(f"{module} is not installed; run: pip install 'tenure[{extra}]'")
 
 
-class Staff:
+class Sidecars:
     def __init__(self, node: LocalNode) -> None:
         self._node, context, launch = node, node.context, node.launch
-        self._trackers: list[Keeper] = []
-        self._mirror: Keeper | None = None
+        self._trackers: list[Sidecar] = []
+        self._mirror: Sidecar | None = None
         self._fetched, self._torn = -1, list[int]()
         """The step last fetched from the mirror, and those whose copy there is damaged."""
         self._notifier = (
@@ -45,11 +45,11 @@ class Staff:
             return
         context.journal.on_event = self._on_event
         self._trackers = [
-            Keeper(context, name, TRACKER, _TRACKER_S, name) for name in launch.trackers
+            Sidecar(context, name, TRACKER, _TRACKER_S, name) for name in launch.trackers
         ]
         if launch.mirror:
             about = launch.mirror, launch.fresh, uuid.uuid4().hex[:8]
-            self._mirror = Keeper(context, "the mirror", MIRROR, None, *about)
+            self._mirror = Sidecar(context, "the mirror", MIRROR, None, *about)
 
     def mirror_s(self) -> float | None:
         """The longest that a copy to the mirror has taken; None if there is no mirror."""
@@ -61,14 +61,14 @@ class Staff:
             self._node.checkpoints.fetch_instead = functools.partial(self._fetch, self._mirror)
             await self._fetch(self._mirror, [])
 
-    async def _fetch(self, mirror: Keeper, torn: list[int]) -> int | None:
+    async def _fetch(self, mirror: Sidecar, torn: list[int]) -> int | None:
         """Returns the step that it has fetched, if the mirror is ahead of what is not torn here."""
         context, deadline_s = self._node.context, time.time() + LIMITS.parting_s
         is_needed = all(step in torn for step, _ in context.folder.reachable_checkpoints())
         self._torn += [self._fetched] if self._fetched in torn else []
         while True:
             try:
-                look = Look(tuple(torn), tuple(self._torn))
+                look = FindNewer(tuple(torn), tuple(self._torn))
                 step: int | None = await mirror.ask(look, LIMITS.parting_s)
                 if step is None:
                     return None

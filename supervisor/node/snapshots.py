@@ -25,14 +25,14 @@ _MOST_PINNED = 3  # Beyond this the consumer waits, so a slow disk cannot take a
 
 
 @attrs.frozen(eq=False)
-class Buffer:
+class SnapshotBuffer:
     number: int
     memory: Descriptor
 
 
 @attrs.define(eq=False)
 class Snapshot:
-    parts: dict[int, Buffer]
+    parts: dict[int, SnapshotBuffer]
     """By rank."""
     position: Position
     facts: dict[str, Any]
@@ -60,7 +60,7 @@ class Snapshots:
         self.durable: Snapshot | None = None
         """The newest that no rollback can undo."""
         self.on_room: Callable[[], None] = lambda: None
-        self._spares: dict[int, Buffer] = {}
+        self._spares: dict[int, SnapshotBuffer] = {}
         self._written: dict[int, Position] = {}
         self._pins: Counter[Snapshot] = Counter()
         self._numbers = itertools.count()
@@ -69,14 +69,14 @@ class Snapshots:
     def position(self) -> Position:
         return self.current.position if self.current else Position()
 
-    def spare_buffer(self, rank: int = 0) -> Buffer:
+    def spare_buffer(self, rank: int = 0) -> SnapshotBuffer:
         if rank not in self._spares:
-            self._spares[rank] = Buffer(next(self._numbers), shared_memory("snapshot"))
+            self._spares[rank] = SnapshotBuffer(next(self._numbers), shared_memory("snapshot"))
         if any(each.parts.get(rank) is self._spares[rank] for each in self.held()):
             raise RuntimeError(f"the spare buffer of rank {rank} holds a snapshot that is needed")
         return self._spares[rank]
 
-    def take_spare(self, rank: int = 0) -> Buffer:
+    def take_spare(self, rank: int = 0) -> SnapshotBuffer:
         """For a buffer that no consumer is to write."""
         self.spare_buffer(rank)
         return self._spares.pop(rank)
@@ -94,7 +94,7 @@ class Snapshots:
 
     def collect(
         self, number: int, position: Position, writers: Collection[int]
-    ) -> dict[int, Buffer] | None:
+    ) -> dict[int, SnapshotBuffer] | None:
         """Notes what has been written to a spare. Returns the parts, once all are there."""
         rank = next((rank for rank, spare in self._spares.items() if spare.number == number), None)
         if rank is None:
@@ -105,7 +105,7 @@ class Snapshots:
         self._written.clear()
         return {writer: self._spares.pop(writer) for writer in writers}
 
-    def begin_term(self) -> None:
+    def begin_attempt(self) -> None:
         """What the last one left unfinished is of no use."""
         self.pending = None
         self._written.clear()

@@ -17,10 +17,10 @@ from tenure.loop.protocol import RowKey
 from tenure.supervisor.launch import NO_MICROBATCH, parse_job, parse_policy
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.pipeline import survey
 from tenure.supervisor.node.protocol import Stage
-from tenure.supervisor.node.supply import survey
 from tenure.supervisor.plan import Plan, check_slots, make_plan, override, sample_difference
-from tenure.supervisor.policy.events import Wish
+from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.records.masking import masked, unmasked
 
 
@@ -35,7 +35,7 @@ class Deployment:
 
 @attrs.define(eq=False)
 class Candidate:
-    """Code that this host has imported, and that a term may be asked to run."""
+    """Code that this host has imported, and that an attempt may be asked to run."""
 
     tag: str
     deployment: Deployment
@@ -47,7 +47,7 @@ class Candidate:
 
 
 async def prepare(
-    context: Context, old: Deployment, order: Stage, wish: Wish, slots: int
+    context: Context, old: Deployment, order: Stage, wish: ReplaceRequest, slots: int
 ) -> Candidate:
     """Raises `JobError` if the new code cannot take over. The run is then none the worse."""
     was = old.generation.code
@@ -77,7 +77,7 @@ async def prepare(
     return Candidate(order.tag, deployment, changes, None if same_code else {})
 
 
-def _merge(old: Deployment, declared: JobSummary, wish: Wish) -> JobSummary:
+def _merge(old: Deployment, declared: JobSummary, wish: ReplaceRequest) -> JobSummary:
     """An earlier flag still holds, unless the request or an edit of the file names a new value."""
     was_declared, was = old.generation.description.outline, old.plan.outline
     values = {
@@ -99,7 +99,7 @@ def _merge(old: Deployment, declared: JobSummary, wish: Wish) -> JobSummary:
 
 
 async def _lengths(
-    context: Context, old: Deployment, generation: Generation, wish: Wish
+    context: Context, old: Deployment, generation: Generation, wish: ReplaceRequest
 ) -> Lengths:
     declared, lengths = generation.description.outline, old.plan.lengths
     if not wish.data and not set(declared.sets) <= set(lengths.sets):
@@ -155,7 +155,7 @@ def _edits(old: Code, new: Code) -> list[str]:
     return edits
 
 
-def _differences(old: Plan, new: Plan, wish: Wish) -> list[str]:
+def _differences(old: Plan, new: Plan, wish: ReplaceRequest) -> list[str]:
     def settings(plan: Plan) -> dict[str, object]:
         return {
             "ranks": plan.ranks,

@@ -6,14 +6,21 @@ from typing import Any
 
 import attrs
 
-from tenure.actors.consumer.protocol import Appointment, Cue, Depth, Failed, Specimen, Waiting
+from tenure.actors.consumer.protocol import (
+    Depth,
+    Failed,
+    RankSpec,
+    StandbySpec,
+    Waiting,
+    WarmupBatch,
+)
 from tenure.actors.runtime.child import Child, Sink
 from tenure.actors.runtime.port import Handler
 from tenure.job.errors import JobError, Kind
 from tenure.job.schedule import Position
 from tenure.supervisor.node import priority
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.memory_budget import Room
+from tenure.supervisor.node.memory_budget import MemoryBudget
 from tenure.supervisor.node.protocol import Network, StandbyNews, Warm, rendezvous_for
 from tenure.supervisor.node.staging import Candidate
 
@@ -32,9 +39,9 @@ class Standby:
     def gate(self, sink: Sink) -> Sink:
         return lambda data: sink(data) if self._is_appointed else None
 
-    def appoint(self, appointment: Appointment, on_message: Handler) -> Child:
+    def appoint(self, rank_spec: RankSpec, on_message: Handler) -> Child:
         self.on_message, self._is_appointed = on_message, True
-        self.child.tell(appointment)
+        self.child.tell(rank_spec)
         if pid := self.child.pid:
             priority.restore(pid)
         return self.child
@@ -43,7 +50,7 @@ class Standby:
 @attrs.define(eq=False)
 class Standbys:
     order: Warm
-    room: Room | None = None
+    room: MemoryBudget | None = None
     members: dict[int, Standby] = attrs.Factory(dict)
     ready: "asyncio.Future[StandbyNews]" = attrs.Factory(asyncio.Future)
     gone: "asyncio.Future[StandbyNews]" = attrs.Factory(asyncio.Future)
@@ -54,11 +61,11 @@ class Standbys:
                 future.set_result(news)
 
 
-class Reserve:
+class StandbyPool:
     def __init__(self, context: Context, network: Network) -> None:
         self._context, self._network = context, network
         self._present: Standbys | None = None
-        self._specimens: dict[int, tuple[object, Specimen]] = {}
+        self._warmup_batches: dict[int, tuple[object, WarmupBatch]] = {}
         self._crowded_at: object = ()
         """The microbatch at which the training has run out of memory beside standbys."""
 
@@ -71,11 +78,11 @@ class Reserve:
             return None
         return "ready" if self._present.ready.done() else "warming"
 
-    def keep_specimen(self, code: Candidate, rank: int, specimen: Specimen) -> None:
-        self._specimens[rank] = _feeding_of(code), specimen
+    def keep_warmup_batch(self, code: Candidate, rank: int, warmup_batch: WarmupBatch) -> None:
+        self._warmup_batches[rank] = _feeding_of(code), warmup_batch
 
     def warm(
-        self, order: Warm, code: Candidate, run_id: str, room: Room
+        self, order: Warm, code: Candidate, run_id: str, room: MemoryBudget
     ) -> "asyncio.Future[StandbyNews]":
         self.dismiss()
         standbys = self._present = Standbys(order, room)
@@ -85,7 +92,7 @@ class Reserve:
         if lack:
             self._lose(standbys, StandbyNews(lack, Kind.MEMORY))
         else:
-            self._context.nursery.background(self._start(standbys, code, run_id))
+            self._context.spawner.background(self._start(standbys, code, run_id))
         return asyncio.shield(standbys.ready)
 
     async def watch(self, key: str) -> StandbyNews:
@@ -130,17 +137,19 @@ class Reserve:
         assignment = attrs.evolve(assignment, highest_step=1)
         rendezvous = rendezvous_for(self._network, f"standby-{order.key}", plan.ranks)
         for rank in plan.own_ranks:
-            feeding, specimen = self._specimens.get(rank, (None, None))
-            specimen = specimen if feeding == _feeding_of(code) else None
-            cue = Cue(generation.code, assignment, rank, rendezvous, Depth(order.depth), specimen)
+            feeding, warmup_batch = self._warmup_batches.get(rank, (None, None))
+            warmup_batch = warmup_batch if feeding == _feeding_of(code) else None
+            standby_spec = StandbySpec(
+                generation.code, assignment, rank, rendezvous, Depth(order.depth), warmup_batch
+            )
             try:
-                await self._fork(standbys, code, cue)
+                await self._fork(standbys, code, standby_spec)
             except JobError as error:
                 self._lose(standbys, StandbyNews(str(error), Kind.DEATH))
             if standbys.gone.done():
                 return
 
-    async def _fork(self, standbys: Standbys, code: Candidate, cue: Cue) -> None:
+    async def _fork(self, standbys: Standbys, code: Candidate, standby_spec: StandbySpec) -> None:
         def on_message(message: object) -> None:
             if isinstance(message, Failed):
                 kind = Kind.MEMORY if message.kind is Kind.MEMORY else Kind.ERROR
@@ -149,17 +158,22 @@ class Reserve:
                     standbys, StandbyNews(message.fault.summary, kind, message.fault.traceback)
                 )
             elif isinstance(message, Waiting):
-                self._on_waiting(standbys, standby, message, len(cue.assignment.own_ranks))
+                self._on_waiting(standbys, standby, message, len(standby_spec.assignment.own_ranks))
 
         context, generation = self._context, code.deployment.generation
-        standby, name = Standby(on_message), f"consumer-{cue.rank}"
-        sinks = tuple(map(standby.gate, context.journal.sinks(name, cue.rank == 0)))
+        standby, name = Standby(on_message), f"consumer-{standby_spec.rank}"
+        sinks = tuple(map(standby.gate, context.journal.sinks(name, standby_spec.rank == 0)))
         child = standby.child = await context.templates.fork(
-            generation, name, generation.consumer, lambda m: standby.on_message(m), cue, sinks=sinks
+            generation,
+            name,
+            generation.consumer,
+            lambda m: standby.on_message(m),
+            standby_spec,
+            sinks=sinks,
         )
         if standbys.gone.done():
             return child.kill()
-        standbys.members[cue.rank] = standby
+        standbys.members[standby_spec.rank] = standby
         if child.pid:
             priority.lower(child.pid)
         child.exited.add_done_callback(
@@ -182,6 +196,6 @@ class Reserve:
 
 
 def _feeding_of(code: Candidate) -> Any:
-    """A specimen suits the code for which this is the same."""
+    """A warm-up batch suits the code for which this is the same."""
     plan = code.deployment.plan
     return code.deployment.data_generation, plan.ranks, plan.replicas, plan.microbatch

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import attrs
 
 from tenure.actors.runtime.child import Child
-from tenure.actors.runtime.spawner import Nursery
+from tenure.actors.runtime.spawner import Spawner
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.records.journal import Journal
 
@@ -21,9 +21,9 @@ class Wait:
 
 
 class Waits:
-    def __init__(self, nursery: Nursery, journal: Journal) -> None:
+    def __init__(self, spawner: Spawner, journal: Journal) -> None:
         self.slow_s = LIMITS.slow_s
-        self._nursery = nursery
+        self._spawner = spawner
         self._journal = journal
         self._waits: list[Wait] = []
         self._longest_s: dict[str, float] = {}
@@ -44,7 +44,7 @@ class Waits:
             limit_s = max(self.slow_s, 2 * self._longest_s.get(wait.what, 0.0))
             if wait.seconds > limit_s and not wait.is_overdue:
                 if wait.what not in self.overdue():
-                    self._nursery.background(self._warn(wait))
+                    self._spawner.background(self._warn(wait))
                 wait.is_overdue = True
 
     def overdue(self) -> dict[str, int]:

@@ -30,7 +30,7 @@ class Absence:
             self._deadline_s = None
 
     def wait(self, step: int) -> Failure | None:
-        """Between terms. Returns the failure once the wait has run out."""
+        """Between attempts. Returns the failure once the wait has run out."""
         absent, wait_s = self._hosts.absent, self._wait_s
         if self._deadline_s is None:
             self._deadline_s = self._out.now_s + wait_s

@@ -21,6 +21,7 @@ from tenure.loop.protocol import Entered
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.commands import AskHalt, Conclude, Dissolve, Look, Outbox
 from tenure.supervisor.policy.events import (
+    AttemptEvent,
     Dissolved,
     Faulted,
     Overdue,
@@ -31,7 +32,6 @@ from tenure.supervisor.policy.events import (
     Sighted,
     SnapshotTaken,
     Starved,
-    TermEvent,
     Ticked,
 )
 from tenure.supervisor.policy.failure import Failure, Sighting, blame_hang
@@ -49,7 +49,7 @@ class _Stage(enum.Enum):
     OVER = enum.auto()
 
 
-class TermMachine:
+class AttemptMachine:
     def __init__(self, number: int, plan: Plan, start: Position, out: Outbox) -> None:
         self.number = number
         self.start = self.position = start
@@ -83,7 +83,7 @@ class TermMachine:
         """Whether an evaluation or the end comes next."""
         return self._schedule.evaluation_due(self.position) or self._schedule.is_last(self.position)
 
-    def handle(self, event: TermEvent | Ticked) -> None:
+    def handle(self, event: AttemptEvent | Ticked) -> None:
         match event:
             case Progressed(_, position):
                 self.position = position
@@ -113,7 +113,7 @@ class TermMachine:
         self._advance()
 
     def halt(self) -> None:
-        """Ends the term at the next boundary. Before the loop there is nothing to wait for."""
+        """Ends the attempt at the next boundary. Before the loop there is nothing to wait for."""
         if not self.is_halting:
             self.is_halting = True
             if self.entered:
@@ -121,7 +121,7 @@ class TermMachine:
             self._advance()
 
     def abort(self) -> None:
-        """Ends the term at once. What it did is not wanted."""
+        """Ends the attempt at once. What it did is not wanted."""
         self.is_halting = True
         if self._is_open():
             self._dissolve()

@@ -25,7 +25,7 @@ class Period:
     """How many more workers the free memory has room for."""
 
 
-class Hiring:
+class Autoscaler:
     def __init__(self) -> None:
         self._before: Period | None = None
         self._rest = self._disappointments = 0

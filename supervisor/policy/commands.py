@@ -9,11 +9,11 @@ from tenure.actors.coordinator.protocol import Sums
 from tenure.job.errors import Refusal
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips
-from tenure.supervisor.policy.events import Rewind, Version, Wish
+from tenure.supervisor.policy.events import ReplaceRequest, Rewind, Version
 from tenure.supervisor.policy.failure import Failure
 
 
-class State(enum.StrEnum):
+class RunState(enum.StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     PAUSED = "paused"
@@ -23,20 +23,20 @@ class State(enum.StrEnum):
     FAILED = "failed"
 
 
-ENDED = (State.COMPLETED, State.STOPPED, State.FAILED)
+ENDED = (RunState.COMPLETED, RunState.STOPPED, RunState.FAILED)
 
 
 @attrs.frozen
-class BeginTerm:
+class BeginAttempt:
     """Start consumers on every host, from the current snapshot."""
 
-    term: int
+    attempt: int
     version: Version
     highest_step: int
     halt_on_entry: bool
     skips: Skips = attrs.Factory(Skips)
     until: Position | None = None
-    """Where a leg of a replay ends."""
+    """Where a segment of a replay ends."""
 
 
 @attrs.frozen
@@ -66,19 +66,19 @@ class StandBy:
 
 @attrs.frozen
 class AskHalt:
-    term: int
+    attempt: int
 
 
 @attrs.frozen
 class AskSnapshot:
-    term: int
+    attempt: int
 
 
 @attrs.frozen
 class Look:
     """Find where the ranks are. `Sighted` follows."""
 
-    term: int
+    attempt: int
     clock: int
 
 
@@ -86,15 +86,15 @@ class Look:
 class Dissolve:
     """End the consumers. `Dissolved` follows their last words."""
 
-    term: int
+    attempt: int
     returned: bool
 
 
 @attrs.frozen
 class Conclude:
-    """Record how the term ended."""
+    """Record how the attempt ended."""
 
-    term: int
+    attempt: int
     failure: Failure | None
     returned: bool = False
 
@@ -105,7 +105,7 @@ class Import:
 
     request: int
     number: int
-    wish: Wish
+    wish: ReplaceRequest
 
 
 @attrs.frozen
@@ -128,7 +128,7 @@ class Save:
 
 @attrs.frozen
 class Replicate:
-    """Give every host the current snapshot, as no term is about to."""
+    """Give every host the current snapshot, as no attempt is about to."""
 
 
 @attrs.frozen
@@ -185,7 +185,7 @@ class Wake:
 
 
 Command = (
-    BeginTerm
+    BeginAttempt
     | GoBack
     | GoOn
     | EndRewind

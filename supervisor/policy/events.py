@@ -1,4 +1,4 @@
-"""What a run's machine is told. News of a term names it, so that late news changes nothing."""
+"""What a run's machine is told. News of an attempt names it, so that late news changes nothing."""
 
 import attrs
 
@@ -12,7 +12,7 @@ from tenure.supervisor.policy.failure import Failure, Sighting
 
 
 @attrs.frozen
-class Wish:
+class ReplaceRequest:
     """What `tenure replace` was asked for."""
 
     job: str | None = None
@@ -47,54 +47,54 @@ class Rewind:
 
 
 @attrs.frozen
-class Leg:
+class Segment:
     """A part of a replay, under the code and the split that its steps first had."""
 
     version: Version
     until: Position
 
 
-# Of a term
+# Of an attempt
 
 
 @attrs.frozen(slots=False)
-class TermEvent:
-    term: int
+class AttemptEvent:
+    attempt: int
 
 
 @attrs.frozen
-class RankEntered(TermEvent):
+class RankEntered(AttemptEvent):
     rank: int
     entered: Entered
     reused: int = 0
-    """How many samples its host had in memory when the term began."""
+    """How many samples its host had in memory when the attempt began."""
 
 
 @attrs.frozen
-class RankHalted(TermEvent):
+class RankHalted(AttemptEvent):
     rank: int
 
 
 @attrs.frozen
-class RankReturned(TermEvent):
+class RankReturned(AttemptEvent):
     rank: int
     logged: Sums
 
 
 @attrs.frozen
-class Faulted(TermEvent):
+class Faulted(AttemptEvent):
     failure: Failure
 
 
 @attrs.frozen
-class Starved(TermEvent):
+class Starved(AttemptEvent):
     """A sample cannot be loaded. The steps before it can still be kept."""
 
     failure: Failure
 
 
 @attrs.frozen
-class Overdue(TermEvent):
+class Overdue(AttemptEvent):
     """A rank has run out of time. It may only be waiting for the one that hangs."""
 
     rank: int
@@ -104,12 +104,12 @@ class Overdue(TermEvent):
 
 
 @attrs.frozen
-class Sighted(TermEvent):
+class Sighted(AttemptEvent):
     sightings: list[Sighting]
 
 
 @attrs.frozen(slots=False)
-class Progressed(TermEvent):
+class Progressed(AttemptEvent):
     """Every rank has finished a step, or an evaluation."""
 
     position: Position
@@ -117,26 +117,26 @@ class Progressed(TermEvent):
 
 
 @attrs.frozen(slots=False)
-class SnapshotTaken(TermEvent):
+class SnapshotTaken(AttemptEvent):
     position: Position
     is_best: bool = False
     """`keep_best` would keep it."""
 
 
 @attrs.frozen
-class PassedOver(TermEvent):
+class PassedOver(AttemptEvent):
     skipped: Skipped
 
 
 @attrs.frozen
-class PartsTaken(TermEvent):
+class ShardsTaken(AttemptEvent):
     """One host's ranks have written theirs. The machine hears `SnapshotTaken` once all have."""
 
     key: str
 
 
 @attrs.frozen
-class FellBack(TermEvent):
+class FellBack(AttemptEvent):
     """The snapshot is lost, and this older one has taken its place."""
 
     position: Position | None
@@ -144,12 +144,12 @@ class FellBack(TermEvent):
 
 
 @attrs.frozen
-class Lingered(TermEvent):
+class Lingered(AttemptEvent):
     """A killed rank has not ended yet. All that the ranks said has been heard."""
 
 
 @attrs.frozen
-class Dissolved(TermEvent):
+class Dissolved(AttemptEvent):
     """No consumer runs any more, and all that they said has been heard."""
 
 
@@ -159,7 +159,7 @@ class Dissolved(TermEvent):
 @attrs.frozen
 class ReplaceAsked:
     request: int
-    wish: Wish
+    wish: ReplaceRequest
 
 
 @attrs.frozen
@@ -227,7 +227,7 @@ class WentBack:
     """What came after the rewind's step is set aside, and this is the current snapshot."""
 
     position: Position | None
-    legs: tuple[Leg, ...]
+    segments: tuple[Segment, ...]
     skips: Skips
     aside: str = ""
     went_on: bool = False
@@ -271,7 +271,7 @@ class Ticked:
 
 RequestEvent = ReplaceAsked | PauseAsked | ResumeAsked | CheckpointAsked | RewindAsked
 Event = (
-    TermEvent
+    AttemptEvent
     | RequestEvent
     | StopAsked
     | ClientLeft

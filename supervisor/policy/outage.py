@@ -45,7 +45,7 @@ class Outage:
         self._delay.on_step(self._out.now_s)
 
     def end(self, at_s: float, is_cut_short: bool = False) -> None:
-        """The run is past the failure; or it is in the loop again, but that term has ended."""
+        """The run is past the failure; or it is in the loop again, but that attempt has ended."""
         failure, delay = self._failure, self._delay
         if failure is None or not delay.has_entered:
             return

@@ -20,7 +20,7 @@ class Shrink:
 
 
 @attrs.frozen
-class GiveUp:
+class StopRetrying:
     pass
 
 
@@ -37,7 +37,7 @@ class RecoveryPolicy:
 
     def on_failure(
         self, failure: Failure, retries: int, microbatch: int | None, share: int
-    ) -> Retry | Shrink | GiveUp:
+    ) -> Retry | Shrink | StopRetrying:
         if failure.kind in (Kind.REQUESTED, Kind.HOST):
             return Retry()
         splittable = failure.kind is Kind.MEMORY and failure.in_step and microbatch is not None
@@ -50,5 +50,5 @@ class RecoveryPolicy:
         self.streak.append(failure)
         final = splittable or is_repeated or failure.kind in _FINAL
         if final or len(self.streak) > retries:
-            return GiveUp()
+            return StopRetrying()
         return Retry(backoff_s(len(self.streak), 0.05))

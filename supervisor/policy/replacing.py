@@ -21,11 +21,11 @@ from tenure.supervisor.policy.delay import Delay
 from tenure.supervisor.policy.events import (
     ClientLeft,
     ReplaceAsked,
+    ReplaceRequest,
     Staged,
     StagingFailed,
     Version,
     Warming,
-    Wish,
 )
 
 _IDLE_S = 1.0
@@ -34,7 +34,7 @@ _IDLE_S = 1.0
 @attrs.define
 class Replacement:
     request: int
-    wish: Wish
+    wish: ReplaceRequest
     since_s: float = 0.0
     """When its import began, or its trial."""
     patience_s: float = math.inf
@@ -68,7 +68,7 @@ class Replacing:
 
     @property
     def version(self) -> Version:
-        """What the next term runs."""
+        """What the next attempt runs."""
         return (self.current and self.current.trial) or self.adopted
 
     def ask(self, asked: ReplaceAsked) -> None:
@@ -170,7 +170,7 @@ class Replacing:
         return True
 
     def drop(self, refusal: Refusal) -> None:
-        """The present one will not take over. If it was on trial, its term has ended."""
+        """The present one will not take over. If it was on trial, its attempt has ended."""
         current, self.current = self.current, None
         if current is None:
             return

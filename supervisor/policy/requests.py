@@ -12,11 +12,11 @@ from tenure.supervisor.policy.events import (
     CheckpointAsked,
     PauseAsked,
     ReplaceAsked,
+    ReplaceRequest,
     RequestEvent,
     ResumeAsked,
     Rewind,
     RewindAsked,
-    Wish,
 )
 
 OPERATIONS = ("replace", "pause", "resume", "checkpoint", "rewind")
@@ -39,7 +39,7 @@ def parse_request(number: int, request: dict[str, Any]) -> RequestEvent:
             try:
                 for name in ("microbatch", "ranks"):
                     whole(name, 1 if request.get(name) is None else request[name])
-                return ReplaceAsked(number, cattrs.structure(request, Wish))
+                return ReplaceAsked(number, cattrs.structure(request, ReplaceRequest))
             except (cattrs.BaseValidationError, JobError) as error:
                 raise BadRequest(str(error)) from None
         case {"request": "rewind", "step": step, "skip": list(skips)}:

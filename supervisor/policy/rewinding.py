@@ -2,7 +2,7 @@
 
 Invariants:
 - Until `WentBack` nothing has changed, so a rewind that is refused costs only a restart.
-- Each leg of the replay ends at a snapshot of exactly its last step, where the next one begins.
+- Each segment of the replay ends at a snapshot of exactly its last step, where the next one begins.
 - The adopted code does not run, and cannot be replaced, until the replay has arrived.
 """
 
@@ -12,7 +12,7 @@ from tenure.job.errors import Refusal
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips, name_spans
 from tenure.supervisor.policy.commands import Answer, GoBack, Inform, Outbox
-from tenure.supervisor.policy.events import Leg, RewindAsked, WentBack
+from tenure.supervisor.policy.events import RewindAsked, Segment, WentBack
 
 
 class Rewinding:
@@ -22,7 +22,7 @@ class Rewinding:
         self.ordered: RewindAsked | None = None
         self.replaying: RewindAsked | None = None
         self._out = out
-        self._legs: deque[Leg] = deque()
+        self._segments: deque[Segment] = deque()
         self._request: int | None = None
         self._went: WentBack | None = None
 
@@ -67,18 +67,20 @@ class Rewinding:
     def on_went_back(self, went: WentBack) -> None:
         self.fail("a newer rewind has come")
         asked = self.replaying = self.ordered
-        self.ordered, self._went, self._legs = None, went, deque(went.legs)
+        self.ordered, self._went, self._segments = None, went, deque(went.segments)
         self._request = asked.request if asked else None
-        if asked and went.legs:
+        if asked and went.segments:
             first = went.position.step if went.position else 0
             self._inform(asked, f"replaying from step {first} to step {asked.rewind.step}")
 
-    def leg_from(self, position: Position) -> Leg | None:
+    def segment_from(self, position: Position) -> Segment | None:
         """None if the replay has arrived."""
-        legs = self._legs
-        while legs and legs[0].version.plan.schedule.has_reached(position, legs[0].until):
-            legs.popleft()
-        return legs[0] if legs else None
+        segments = self._segments
+        while segments and segments[0].version.plan.schedule.has_reached(
+            position, segments[0].until
+        ):
+            segments.popleft()
+        return segments[0] if segments else None
 
     def arrive(self, step: int) -> None:
         went, self.replaying = self._went, None

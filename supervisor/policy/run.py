@@ -1,10 +1,10 @@
-"""The course of a run: one term after another, until it is complete, stopped or given up.
+"""The course of a run: one attempt after another, until it is complete, stopped or given up.
 
 Invariants:
-- At most one term runs, and only while every host is there.
-- A term starts from the newest snapshot, unless the code that took that one was rolled back.
+- At most one attempt runs, and only while every host is there.
+- An attempt starts from the newest snapshot, unless the code that took that one was rolled back.
 - Every request gets exactly one answer, before the run ends.
-- An event from a term that is over changes nothing.
+- An event from an attempt that is over changes nothing.
 """
 
 import enum
@@ -22,12 +22,12 @@ from tenure.loop.protocol import Entered
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.absence import Absence
-from tenure.supervisor.policy.attempt import TermMachine
+from tenure.supervisor.policy.attempt import AttemptMachine
 from tenure.supervisor.policy.commands import (
     ENDED,
     Answer,
     AskSnapshot,
-    BeginTerm,
+    BeginAttempt,
     Command,
     EndRewind,
     GoOn,
@@ -36,11 +36,12 @@ from tenure.supervisor.policy.commands import (
     Log,
     Outbox,
     Replicate,
+    RunState,
     StandBy,
-    State,
     Wake,
 )
 from tenure.supervisor.policy.events import (
+    AttemptEvent,
     CheckpointAsked,
     ClientLeft,
     Dissolved,
@@ -48,7 +49,6 @@ from tenure.supervisor.policy.events import (
     Faulted,
     FellBack,
     HostsChanged,
-    Leg,
     Lingered,
     PassedOver,
     PauseAsked,
@@ -62,11 +62,11 @@ from tenure.supervisor.policy.events import (
     RewindRefused,
     Saved,
     SaveFailed,
+    Segment,
     SnapshotTaken,
     Staged,
     StagingFailed,
     StopAsked,
-    TermEvent,
     Ticked,
     Version,
     Warming,
@@ -74,7 +74,7 @@ from tenure.supervisor.policy.events import (
 )
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.outage import Outage
-from tenure.supervisor.policy.recovery import GiveUp, RecoveryPolicy, Retry, Shrink
+from tenure.supervisor.policy.recovery import RecoveryPolicy, Retry, Shrink, StopRetrying
 from tenure.supervisor.policy.replacing import Replacing
 from tenure.supervisor.policy.resumption import Resumption
 from tenure.supervisor.policy.rewinding import Rewinding
@@ -84,7 +84,7 @@ from tenure.supervisor.policy.view import RunView
 
 
 class Goal(enum.Enum):
-    """What the run is to do once the present term, if there is one, has ended."""
+    """What the run is to do once the present attempt, if there is one, has ended."""
 
     TRAIN = enum.auto()
     PAUSE = enum.auto()
@@ -92,7 +92,7 @@ class Goal(enum.Enum):
     STOP = enum.auto()
 
 
-_PARKED = {Goal.PAUSE: State.PAUSED, Goal.HOLD: State.HELD}
+_PARKED = {Goal.PAUSE: RunState.PAUSED, Goal.HOLD: RunState.HELD}
 _REWINDING = "a rewind is under way; wait for it, or end it where it is with `tenure rewind {}`"
 
 
@@ -114,8 +114,8 @@ class Options:
 class RunMachine:
     def __init__(self, version: Version, resumption: Resumption | None, options: Options) -> None:
         """Its times count from 0."""
-        self.state = State.STARTING
-        self.term: TermMachine | None = None
+        self.state = RunState.STARTING
+        self.attempt: AttemptMachine | None = None
         self.refusal: Refusal | None = None
         """If the job has turned out to be wrong input."""
         self.snapshot = self.durable = resumption.position if resumption else None
@@ -124,7 +124,7 @@ class RunMachine:
         self._resumption = resumption
         self._out = out = Outbox()
         self._goal = Goal.TRAIN
-        self._ending: State | None = None
+        self._ending: RunState | None = None
         self._failure: Failure | None = None
         self._replacing = Replacing(out, version)
         self._saving = Saving(out, LIMITS.hold_s if options.restarts else 0.0)
@@ -134,7 +134,7 @@ class RunMachine:
         self._rewinding.waiting = RewindAsked(0, options.rewind) if options.rewind else None
         self._outage = Outage(out)
         self._absence = Absence(out, options.host_wait_s)
-        self._terms = itertools.count(1)
+        self._attempts = itertools.count(1)
         self._turns: deque[PauseAsked | ResumeAsked | CheckpointAsked] = deque()
         self._resumed: list[tuple[int, int]] = []
         self._not_before_s = self._left_s = 0.0
@@ -143,7 +143,7 @@ class RunMachine:
     @property
     def step(self) -> int:
         """The last one committed."""
-        position = self.term.position if self.term else self.snapshot
+        position = self.attempt.position if self.attempt else self.snapshot
         return position.step if position else 0
 
     @property
@@ -188,9 +188,9 @@ class RunMachine:
 
     def _apply(self, event: Event) -> None:
         match event:
-            case TermEvent():
-                if self.term and self.term.number == event.term:
-                    self._on_term_event(self.term, event)
+            case AttemptEvent():
+                if self.attempt and self.attempt.number == event.attempt:
+                    self._on_attempt_event(self.attempt, event)
             case Ticked():
                 self._on_tick(event)
             case ReplaceAsked() if self._rewinding.is_active:
@@ -223,12 +223,12 @@ class RunMachine:
             case HostsChanged():
                 self._absence.on_changed(event)
                 self._is_replicated = False
-                if event.lost and self.term:
-                    self.term.handle(Faulted(self.term.number, event.lost))
+                if event.lost and self.attempt:
+                    self.attempt.handle(Faulted(self.attempt.number, event.lost))
 
     def _on_tick(self, event: Ticked) -> None:
-        if self.term:
-            self.term.handle(event)
+        if self.attempt:
+            self.attempt.handle(event)
         if event.idle_workers and self._goal is not Goal.PAUSE:
             self._replacing.on_idle_workers()
         can_save = not (self._ending or self._rewinding.ordered)
@@ -239,42 +239,42 @@ class RunMachine:
     # What to do next
 
     def _advance(self) -> None:
-        term, replacing = self.term, self._replacing
+        attempt, replacing = self.attempt, self._replacing
         if self._rewinding.ordered:  # There is no telling which snapshot is the current one.
             return
         if self._turns:
             self._take_turn(self._turns[0])
         replacing.advance(is_pause_waiting=self._goal is Goal.PAUSE and bool(self._turns))
-        if term is None:
-            self._between_terms()
+        if attempt is None:
+            self._between_attempts()
         elif replacing.trial and replacing.trial.abandoned:
-            term.abort()
-        elif self._should_halt(term):
-            term.halt()
+            attempt.abort()
+        elif self._should_halt(attempt):
+            attempt.halt()
         elif not (self._has_standbys or replacing.current or self._rewinding.replaying):
-            self._has_standbys = term.position.step > term.start.step
+            self._has_standbys = attempt.position.step > attempt.start.step
             self._out.extend([StandBy(replacing.adopted)] * self._has_standbys)
         self._has_standbys &= not replacing.current  # Its own take their place.
-        is_coming = bool(self.term or self._goal is Goal.TRAIN) and not replacing.trial
+        is_coming = bool(self.attempt or self._goal is Goal.TRAIN) and not replacing.trial
         if not self._rewinding.ordered:
             self._saving.serve(self.durable, self.step, is_coming)
         if self._is_settled():
             self._answer_settled()
 
-    def _should_halt(self, term: TermMachine) -> bool:
+    def _should_halt(self, attempt: AttemptMachine) -> bool:
         if self._goal is Goal.STOP or self._replacing.is_ready or self._rewinding.waiting:
             return True
         if self._rewinding.replaying:  # A paused run replays too, and is paused again after it.
             return False
         if self._replacing.trial:  # While paused, new code is tried as far as its restore.
-            return self._goal is Goal.PAUSE and term.entered is not None
+            return self._goal is Goal.PAUSE and attempt.entered is not None
         return self._goal is not Goal.TRAIN
 
-    def _between_terms(self) -> None:
+    def _between_attempts(self) -> None:
         replacing = self._replacing
         if self._goal is Goal.STOP:
             self._outage.abandon()
-            self._end(State.STOPPED, "the run was stopped before the new code had committed")
+            self._end(RunState.STOPPED, "the run was stopped before the new code had committed")
         elif not self._absence.is_whole:
             if replacing.is_ready or replacing.trial:
                 self._roll_back(Refusal("a host was lost before the new code had committed"))
@@ -282,7 +282,7 @@ class RunMachine:
             if failure := self._absence.wait(self.step):
                 self._failure = failure
                 self._outage.on_lasting([failure])
-                self._end(State.FAILED)
+                self._end(RunState.FAILED)
         elif self._rewinding.waiting:
             self._outage.abandon()
             self._out.append(StandBy(None))
@@ -293,24 +293,31 @@ class RunMachine:
             self._roll_back(replacing.trial.abandoned)
         elif replacing.is_ready:
             # The pause began when the old consumers left the loop, if they were running.
-            replacing.begin_trial(self._left_s if self.state is State.RUNNING else self._out.now_s)
+            replacing.begin_trial(
+                self._left_s if self.state is RunState.RUNNING else self._out.now_s
+            )
         elif replacing.trial or self._goal is Goal.TRAIN:
             if replacing.trial or self._out.now_s >= self._not_before_s:
-                self._begin_term()
+                self._begin_attempt()
         else:
             self._park()
             if not self._is_replicated:
                 self._is_replicated = True
                 self._out.append(Replicate())
 
-    def _begin_term(self, leg: Leg | None = None) -> None:
-        version, number = leg.version if leg else self._replacing.version, next(self._terms)
-        self.term = TermMachine(number, version.plan, self.snapshot or Position(), self._out)
+    def _begin_attempt(self, segment: Segment | None = None) -> None:
+        version, number = (
+            segment.version if segment else self._replacing.version,
+            next(self._attempts),
+        )
+        self.attempt = AttemptMachine(number, version.plan, self.snapshot or Position(), self._out)
         self._is_replicated = self._has_standbys = False
-        highest = max(self._recovery.highest_step, leg.until.step if leg else 0)
-        only_restores, skips = self._goal is Goal.PAUSE and not leg, self._skipping.skips
+        highest = max(self._recovery.highest_step, segment.until.step if segment else 0)
+        only_restores, skips = self._goal is Goal.PAUSE and not segment, self._skipping.skips
         self._out.append(
-            BeginTerm(number, version, highest, only_restores, skips, leg.until if leg else None)
+            BeginAttempt(
+                number, version, highest, only_restores, skips, segment.until if segment else None
+            )
         )
 
     def _park(self) -> None:
@@ -318,7 +325,7 @@ class RunMachine:
             self._outage.abandon()
             self._out.append(StandBy(None))
             self.state = state
-            if state is State.PAUSED:
+            if state is RunState.PAUSED:
                 self._out.say("paused", f"paused at step {self.step}", step=self.step)
 
     # Rewinds
@@ -337,18 +344,18 @@ class RunMachine:
             self._out.append(Keep(self._replacing.adopted.tag))
         if not self._rewinding.on_refused(event.refusal) or event.is_fatal:
             self.refusal = event.refusal
-            self._end(State.FAILED)
+            self._end(RunState.FAILED)
 
     def _replay(self) -> None:
         position = self.snapshot or Position()
-        leg = self._rewinding.leg_from(position)
-        is_evaluating = leg and leg.version.plan.schedule.evaluation_due(position)
+        segment = self._rewinding.segment_from(position)
+        is_evaluating = segment and segment.version.plan.schedule.evaluation_due(position)
         if position.stopping and not is_evaluating and self._rewinding.has_passed(position):
             self.snapshot = self.durable = attrs.evolve(position, stopping=False)
             self._out.append(GoOn())
-        if leg:
+        if segment:
             if self._out.now_s >= self._not_before_s:
-                self._begin_term(leg)
+                self._begin_attempt(segment)
             return
         self._out.extend([Keep(self._replacing.adopted.tag), EndRewind()])
         self._rewinding.arrive(self.step)
@@ -363,8 +370,12 @@ class RunMachine:
         """Only a pause keeps the requests behind it waiting, until the consumers have left."""
         if isinstance(asked, CheckpointAsked):
             self._saving.ask(asked, self.step)
-            if self.term and self.term.entered and (self.durable or Position(-1)).step < self.step:
-                self._out.append(AskSnapshot(self.term.number))
+            if (
+                self.attempt
+                and self.attempt.entered
+                and (self.durable or Position(-1)).step < self.step
+            ):
+                self._out.append(AskSnapshot(self.attempt.number))
         elif self._goal is Goal.STOP:
             self._out.refuse(asked.request, "the run is stopping")
         elif isinstance(asked, ResumeAsked):
@@ -377,7 +388,7 @@ class RunMachine:
         if self._goal is Goal.TRAIN or self._replacing.current:
             self._goal = Goal.PAUSE
         is_replaying = self._rewinding.replaying and self._goal is not Goal.HOLD
-        if self.term or self._replacing.trial or self._rewinding.waiting or is_replaying:
+        if self.attempt or self._replacing.trial or self._rewinding.waiting or is_replaying:
             return False
         self._park()
         result = {"message": f"{self.state} at step {self.step}", "step": self.step}
@@ -394,8 +405,8 @@ class RunMachine:
 
     def _is_settled(self) -> bool:
         """Whether consumers are in the loop, or none are about to be."""
-        if self.term:
-            return self.term.is_training
+        if self.attempt:
+            return self.attempt.is_training
         return self._goal is not Goal.TRAIN or not self._absence.is_whole
 
     def _answer_settled(self) -> None:
@@ -408,66 +419,68 @@ class RunMachine:
                 Answer(request, Refusal(str(self._failure)) if self._failure else result)
             )
 
-    # Terms
+    # Attempts
 
-    def _on_term_event(self, term: TermMachine, event: TermEvent) -> None:
-        was_entered = term.entered
+    def _on_attempt_event(self, attempt: AttemptMachine, event: AttemptEvent) -> None:
+        was_entered = attempt.entered
         if isinstance(event, Dissolved):
-            self._outage.end(term.left_s, is_cut_short=True)
-        term.handle(event)
+            self._outage.end(attempt.left_s, is_cut_short=True)
+        attempt.handle(event)
         match event:
             case Progressed(_, position, False):
-                self._follow_outage(term, position.step > self._recovery.highest_step)
+                self._follow_outage(attempt, position.step > self._recovery.highest_step)
                 self._recovery.on_commit(position.step)
                 is_proof = position.step not in self._skipping.skips
-                if is_proof and self._adopt(term) and self._goal is Goal.TRAIN:
-                    self.state = State.RUNNING
+                if is_proof and self._adopt(attempt) and self._goal is Goal.TRAIN:
+                    self.state = RunState.RUNNING
             case SnapshotTaken():
-                self._on_snapshot(term, event)
+                self._on_snapshot(attempt, event)
             case PassedOver():
                 self._skipping.on_passed_over(event)
-            case RankEntered() if term.entered and not was_entered:
-                self._on_entered(term, term.entered)
+            case RankEntered() if attempt.entered and not was_entered:
+                self._on_entered(attempt, attempt.entered)
             case FellBack(_, position, message):
                 self.snapshot = self.durable = position
                 self._out.say("fell_back", message, "red", step=position.step if position else 0)
-                term.abort()
+                attempt.abort()
             case Lingered() if self.durable and self.durable.step:
                 self._saving.in_background()
-        if term.outcome:
-            self._on_ended(term, term.outcome)
+        if attempt.outcome:
+            self._on_ended(attempt, attempt.outcome)
 
-    def _on_entered(self, term: TermMachine, entered: Entered) -> None:
-        self._out.append(Log(term.start.step, "start", entered.logged))
-        self._replacing.on_entered(entered, term.is_at_no_step or self._goal is Goal.PAUSE)
+    def _on_entered(self, attempt: AttemptMachine, entered: Entered) -> None:
+        self._out.append(Log(attempt.start.step, "start", entered.logged))
+        self._replacing.on_entered(entered, attempt.is_at_no_step or self._goal is Goal.PAUSE)
         if self._goal is Goal.TRAIN and not self._replacing.trial:
-            self.state = State.RUNNING
+            self.state = RunState.RUNNING
         if self._resumption:
             self._out.append(self._resumption.announce(entered.restoration, entered.training_seed))
             self._resumption = None
-        self._outage.on_entered(entered, term.start.step, term.reused)
-        if term.is_at_no_step and term.position.step >= self._recovery.highest_step:
+        self._outage.on_entered(entered, attempt.start.step, attempt.reused)
+        if attempt.is_at_no_step and attempt.position.step >= self._recovery.highest_step:
             self._outage.end(self._out.now_s)
 
-    def _follow_outage(self, term: TermMachine, is_new: bool) -> None:
+    def _follow_outage(self, attempt: AttemptMachine, is_new: bool) -> None:
         """An evaluation that comes before the next new step is work that has not been lost."""
-        if is_new or (term.is_at_no_step and term.position.step == self._recovery.highest_step):
+        if is_new or (
+            attempt.is_at_no_step and attempt.position.step == self._recovery.highest_step
+        ):
             self._outage.end(self._out.now_s)
         else:
             self._outage.on_replayed()
 
-    def _on_snapshot(self, term: TermMachine, taken: SnapshotTaken) -> None:
+    def _on_snapshot(self, attempt: AttemptMachine, taken: SnapshotTaken) -> None:
         position = self.snapshot = taken.position
         if self._replacing.trial:
             return
-        self.durable, plan = position, term.plan
+        self.durable, plan = position, attempt.plan
         is_wanted = taken.is_best or plan.outline.policy._is_checkpointed(position.step)
-        is_due = is_wanted and position.step and position != term.start
+        is_due = is_wanted and position.step and position != attempt.start
         if is_due and not plan.schedule.evaluation_due(position):
             self._saving.in_background()
 
-    def _adopt(self, term: TermMachine) -> bool:
-        if not self._replacing.adopt(term.start.step, term.reused):
+    def _adopt(self, attempt: AttemptMachine) -> bool:
+        if not self._replacing.adopt(attempt.start.step, attempt.reused):
             return False
         self.durable, self._failure = self.snapshot, None
         self._goal = Goal.TRAIN if self._goal is Goal.HOLD else self._goal
@@ -480,17 +493,17 @@ class RunMachine:
         self._recovery.streak.clear()
         self._replacing.drop(refusal)
 
-    def _on_ended(self, term: TermMachine, outcome: Failure | Halted | Returned) -> None:
-        self.term, self._left_s = None, term.left_s
+    def _on_ended(self, attempt: AttemptMachine, outcome: Failure | Halted | Returned) -> None:
+        self.attempt, self._left_s = None, attempt.left_s
         if isinstance(outcome, Failure):
-            return self._on_failure(outcome, term.plan)
-        if (term.entered and self._goal is not Goal.STOP) or isinstance(outcome, Returned):
-            self._adopt(term)
+            return self._on_failure(outcome, attempt.plan)
+        if (attempt.entered and self._goal is not Goal.STOP) or isinstance(outcome, Returned):
+            self._adopt(attempt)
         if self._replacing.trial:
             self._roll_back(Refusal("the run was stopped before the new code had committed"))
         elif isinstance(outcome, Returned):
             self._out.append(Log(self.step, "end", outcome.logged))
-            self._end(State.COMPLETED)
+            self._end(RunState.COMPLETED)
 
     def _on_failure(self, failure: Failure, plan: Plan) -> None:
         options, trial, rewinding = self._options, self._replacing.trial, self._rewinding
@@ -498,7 +511,7 @@ class RunMachine:
         if can_adapt and self._skipping.on_failure(failure, plan.outline.policy):
             return self._outage.on_retry(failure, self._left_s)
         # Ranks that have never met will not meet the next time either.
-        is_hopeless = self.state is State.STARTING and failure.kind is Kind.HANG
+        is_hopeless = self.state is RunState.STARTING and failure.kind is Kind.HANG
         is_hopeless = not options.restarts or (is_hopeless and failure.phase is Phase.SETUP)
         retries = 0 if is_hopeless else plan.outline.policy.retries + options.spare_retries
         can_halve = can_adapt and not plan.outline.script_batches
@@ -511,7 +524,9 @@ class RunMachine:
             self._outage.on_halved(failure, verdict.microbatch)
         elif trial:
             return self._roll_back(Refusal(str(failure), failure.detail))
-        elif isinstance(verdict, GiveUp) and not (self._replacing.is_ready or rewinding.waiting):
+        elif isinstance(verdict, StopRetrying) and not (
+            self._replacing.is_ready or rewinding.waiting
+        ):
             return self._give_up(failure)  # Either of those may have been the cure.
         self._outage.on_retry(failure, self._left_s)
         if isinstance(verdict, Retry) and verdict.delay_s:
@@ -522,18 +537,23 @@ class RunMachine:
         if failure.kind is Kind.CLEAN_EXIT:
             self._out.say("exited", f"the job called {failure.cause}")
             is_final = self._replacing.version.plan.schedule.is_final(self.snapshot or Position())
-            return self._end(State.COMPLETED if is_final else State.STOPPED)
+            return self._end(RunState.COMPLETED if is_final else RunState.STOPPED)
         is_early = failure.phase is not None and failure.phase <= Phase.RESTORE
         holds = self._options.hold and failure.kind is not Kind.UNREAPED
-        if failure.kind is Kind.REFUSAL and is_early and self.state is State.STARTING and not holds:
+        if (
+            failure.kind is Kind.REFUSAL
+            and is_early
+            and self.state is RunState.STARTING
+            and not holds
+        ):
             self.refusal = Refusal(failure.cause, failure.detail)
-            return self._end(State.FAILED)
+            return self._end(RunState.FAILED)
         self._failure = failure
         self._rewinding.fail(f"the replay has failed: {failure}")
         self._outage.on_lasting(self._recovery.streak)
         self._recovery.streak.clear()
         if not holds:
-            self._end(State.FAILED)
+            self._end(RunState.FAILED)
         elif self._goal is not Goal.STOP:
             self._goal = Goal.HOLD
             if self.step:
@@ -543,14 +563,16 @@ class RunMachine:
 
     # The end
 
-    def _end(self, state: State, reason: str = "the run ended before it could be replaced") -> None:
+    def _end(
+        self, state: RunState, reason: str = "the run ended before it could be replaced"
+    ) -> None:
         self._ending, self.snapshot = state, self.durable
         self._out.append(StandBy(None))
         self._replacing.close(reason)
         self._rewinding.close()
-        self._saving.close(self.durable, completed=state is State.COMPLETED)
+        self._saving.close(self.durable, completed=state is RunState.COMPLETED)
 
-    def _close(self, state: State) -> None:
+    def _close(self, state: RunState) -> None:
         saving = self._saving
         reason = saving.hold or "the run is ending"
         self._replacing.close(reason)
@@ -562,6 +584,6 @@ class RunMachine:
                 self._out.refuse(asked.request, reason)
         saving.serve(self.durable, self.step, is_coming=False)
         if saving.hold:
-            self.state = State.HELD
+            self.state = RunState.HELD
         elif saving.result is not None and saving.is_idle:
             self.state = state

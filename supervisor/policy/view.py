@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import attrs
 
-from tenure.supervisor.policy.commands import ENDED, State
+from tenure.supervisor.policy.commands import ENDED, RunState
 
 
 @attrs.frozen
 class RunView:
-    state: State = State.STARTING
+    state: RunState = RunState.STARTING
     failure: str | None = None
     """Why the run is held or has failed."""
     awaited: str = ""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Stretch(NamedTuple):
+class Bucket(NamedTuple):
     first: int
     last: int
     low: float
@@ -13,7 +13,7 @@ class Stretch(NamedTuple):
     mean: float
     count: int  # type: ignore[assignment]
 
-    def joined(self, later: "Stretch") -> "Stretch":
+    def joined(self, later: "Bucket") -> "Bucket":
         low, high = (
             later if later.low < self.low else self,
             later if later.high > self.high else self,
@@ -21,23 +21,23 @@ class Stretch(NamedTuple):
         extremes = low.low, low.low_step, high.high, high.high_step
         count = self.count + later.count
         mean = self.mean * (self.count / count) + later.mean * (later.count / count)  # No overflow.
-        return Stretch(self.first, later.last, *extremes, mean, count)
+        return Bucket(self.first, later.last, *extremes, mean, count)
 
 
 class Curve:
     """Equal stretches of a series. They double in length as it grows."""
 
     def __init__(self, most: int = 256) -> None:
-        self.stretches: list[Stretch] = []
+        self.stretches: list[Bucket] = []
         self._most, self._width = most, 1
 
     def add(self, step: int, value: float) -> None:
-        stretches, new = self.stretches, Stretch(step, step, value, step, value, step, value, 1)
+        stretches, new = self.stretches, Bucket(step, step, value, step, value, step, value, 1)
         if stretches and stretches[-1].count < self._width:
             stretches[-1] = stretches[-1].joined(new)
             return
         if len(stretches) == self._most:
-            stretches[:] = map(Stretch.joined, stretches[::2], stretches[1::2])
+            stretches[:] = map(Bucket.joined, stretches[::2], stretches[1::2])
             self._width *= 2
         stretches.append(new)
 

@@ -54,7 +54,7 @@ class Route:
     checkpoint: Path | None
     """None for the run's own beginning."""
     first_step: int
-    legs: list[tuple[Stretch, Position]]
+    segments: list[tuple[Stretch, Position]]
 
 
 @attrs.define
@@ -112,5 +112,7 @@ class History:
         first, goal = max(usable), Position(step, evaluated=True)
         stretches = [each for each in self.stretches if each.start.order < goal.order]
         ends = itertools.chain((each.start for each in stretches[1:]), [goal])
-        legs = [leg for leg in zip(stretches, ends, strict=False) if leg[1].step > first]
-        return Route(bases[first], first, legs)
+        segments = [
+            segment for segment in zip(stretches, ends, strict=False) if segment[1].step > first
+        ]
+        return Route(bases[first], first, segments)

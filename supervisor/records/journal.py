@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tenure.actors.runtime.child import Sink
-from tenure.actors.template.code import Source
+from tenure.actors.template.code import ModuleSource
 from tenure.supervisor.records.console import Console, printable
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.masking import Masker, is_private
@@ -67,7 +67,7 @@ class Journal:
         for entry in held or ():
             self._append(*entry)
 
-    def guard(self, args: Iterable[str], sources: Iterable[Source] = ()) -> None:
+    def guard(self, args: Iterable[str], sources: Iterable[ModuleSource] = ()) -> None:
         """Takes note of the secrets among a job's arguments and source files."""
         was_guarding = bool(self.masker)
         self.masker.add_arguments(tuple(args))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tenure.job.schedule import Batches
-from tenure.supervisor.policy.commands import ENDED, State
+from tenure.supervisor.policy.commands import ENDED, RunState
 from tenure.supervisor.records.console import duration
 from tenure.supervisor.records.folder import RunFolder, read_json
 
@@ -25,7 +25,7 @@ _IDLE = {"samples_per_s": 0.0, "left_s": None, "bottleneck": "", "phase": None}
 def blank_status(folder: RunFolder, job: str) -> dict[str, Any]:
     """With the keys that every status has."""
     return {
-        "state": State.STARTING,
+        "state": RunState.STARTING,
         "dir": str(folder.path),
         "job": job,
         "step": 0,
@@ -48,7 +48,9 @@ def last_status(folder: RunFolder) -> dict[str, Any] | None:
     if ending and ending["time"] > status.get("time", 0) + 0.01 and "step" in ending:
         status |= _IDLE | {"state": ending["event"], "step": ending["step"], "failure": None}
     if files and _catch_up(status, *files[0]) and not ending and status["state"] in ENDED:
-        status["state"] = State.RUNNING  # A later start got further, and has not said how it ended.
+        status["state"] = (
+            RunState.RUNNING
+        )  # A later start got further, and has not said how it ended.
     if status["state"] in ENDED or not _judge_silence(status):
         status["actors"] = [{**a, "pid": None, "state": "exited"} for a in status["actors"]]
     return status | {"state": str(status["state"]), "leases": [], "helpers": [], "live": False}
@@ -75,7 +77,7 @@ def _judge_silence(status: dict[str, Any]) -> bool:
             status["bottleneck"] = f"{status['state']} on {host}, as of {age_s:.0f} s ago"
             return True
         failure = f"there has been no news from {host} for {duration(age_s)}"
-    status |= _IDLE | {"state": State.FAILED, "failure": failure}
+    status |= _IDLE | {"state": RunState.FAILED, "failure": failure}
     return False
 
 

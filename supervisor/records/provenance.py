@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 import cattrs
 
-from tenure.actors.template.code import Code, Source
+from tenure.actors.template.code import Code, ModuleSource
 from tenure.job.errors import JobError
 from tenure.job.summary import JobSummary
 from tenure.supervisor.records.folder import (
@@ -142,7 +142,7 @@ class Provenance:
                 for module, file in record.sources.items():
                     copy = self._folder.provenance / "sources" / file.copy
                     if copy.exists() and os.path.exists(file.path) and is_private(file.path):
-                        self._copy(Source(module, file.path, copy.read_bytes()))
+                        self._copy(ModuleSource(module, file.path, copy.read_bytes()))
 
     def known_arguments(self) -> list[list[str]]:
         """Those with secrets that the run has had on this disk, the newest first."""
@@ -159,7 +159,7 @@ class Provenance:
                 self._folder.private / "arguments.json", {"arguments": newest_first}, 0o600
             )
 
-    def _copy(self, source: Source) -> SourceFile:
+    def _copy(self, source: ModuleSource) -> SourceFile:
         """The copy can be read by nobody who may not read the original."""
         name = f"{_digest(source.text)}-{Path(source.path).name[-50:]}"
         shared, private = self._folder.provenance / "sources" / name, self._folder.private / name
@@ -187,7 +187,9 @@ class Provenance:
 
         `given` are the present arguments, whose secrets may be newer than the recorded ones.
         """
-        sources = {name: Source(name, f.path, self._text(f)) for name, f in record.sources.items()}
+        sources = {
+            name: ModuleSource(name, f.path, self._text(f)) for name, f in record.sources.items()
+        }
         args = unmasked(record.args, [given, *self.known_arguments()])
         check_unmasked(args, "start the run once on this machine, with that argument")
         return Code(record.job, record.name, args, sources, record.aliases)

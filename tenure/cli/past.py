@@ -128,9 +128,9 @@ def replay(
     settle_hashes()
     with _scratch() as scratch:
         _lend(folder, scratch, history, route.checkpoint)
-        if route.legs:
+        if route.segments:
             print(f"replaying steps {route.first_step + 1} to {step - 1} first", flush=True)
-            _replay_apart(_launch(folder, scratch, route.legs[-1][0], Rewind(step - 1)))
+            _replay_apart(_launch(folder, scratch, route.segments[-1][0], Rewind(step - 1)))
         from tenure.cli.local.replay import run_step
 
         status = run_step(folder, scratch, step, debug)

@@ -133,7 +133,7 @@ def start(
         advance_scheduler=advance_scheduler,
     )
     if track or mirror or notify or time_limit is not None:
-        launch = _with_aides(launch, track or [], mirror, notify, time_limit)
+        launch = _with_sidecars(launch, track or [], mirror, notify, time_limit)
     launch = as_script(launch) if is_script else launch
     raise typer.Exit(_inline(launch) if inline else _run(launch, detach, tui))
 
@@ -143,18 +143,18 @@ def _say(text: str) -> None:
         print(printable(f"tenure: {text}"), flush=True)
 
 
-def _with_aides(
+def _with_sidecars(
     launch: Launch, track: list[str], mirror: str | None, notify: str | None, limit: str | None
 ) -> Launch:
     from tenure.supervisor.node.deadline import parse_duration
-    from tenure.supervisor.node.sidecars import check_aides
+    from tenure.supervisor.node.sidecars import check_sidecars
 
     trackers = tuple(dict.fromkeys(name for given in track for name in given.split(",")))
     limit_s = None if limit is None else parse_duration(limit)
     launch = attrs.evolve(
         launch, trackers=trackers, mirror=mirror, notify=notify, time_limit_s=limit_s
     )
-    check_aides(launch)
+    check_sidecars(launch)
     return launch
 
 

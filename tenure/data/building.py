@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils._pytree import tree_leaves
 
 from tenure.data.digest import digest
-from tenure.data.entropy import Watch, is_unseeded, watching
+from tenure.data.entropy import SeedWatch, is_unseeded, watching
 from tenure.data.generators import find_generators, fingerprint, preserved
 from tenure.data.lane import as_worker
 from tenure.data.seeds import derive, seed_generators
@@ -34,11 +34,11 @@ def declared(job: Job, source: str) -> Any:
     return job.evaluation.sets[source] if source and job.evaluation else job.data
 
 
-def build(job: Job, source: str, seeded_as: str = TRAINING) -> tuple[Any, Watch]:
+def build(job: Job, source: str, seeded_as: str = TRAINING) -> tuple[Any, SeedWatch]:
     """Builds one source under the seed of the source `seeded_as`."""
     data = declared(job, source)
     if not is_factory(data):
-        return data, Watch()
+        return data, SeedWatch()
     seed_generators(derive(job._build_seed, "dataset", seeded_as))
     with watching() as watch:
         data = data()
@@ -55,7 +55,7 @@ class Built:
         self.datasets: dict[str, Any] = {}
         self._job = job
         self._seeded_as: dict[str, str] = {}
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, SeedWatch] = {}
         for source in (TRAINING, *(job.evaluation.sets if job.evaluation else ())):
             self._add(source)
 
@@ -86,7 +86,7 @@ class Built:
         self.datasets[source], self._watches[source] = dataset, watch
         self._seeded_as[source] = seeded_as
 
-    def _build(self, source: str, seeded_as: str) -> tuple[Any, Watch]:
+    def _build(self, source: str, seeded_as: str) -> tuple[Any, SeedWatch]:
         """A function that makes a stream may ask for its worker info at once."""
         if (lanes := self._job._spec_of(source).lanes) is None:
             return build(self._job, source, seeded_as)

@@ -24,7 +24,7 @@ from tenure.data.generators import bit_generator_of, find_generators, fingerprin
 from tenure.job.origin import is_users
 
 
-class Watch:
+class SeedWatch:
     """What a stretch of the job's code has done with the global generators."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class _Entropy:
         self.place: object = None
         """Where the run stands. Each seeding sets a new object, which starts the count again."""
         self.draws = 0
-        self.watch: Watch | None = None
+        self.watch: SeedWatch | None = None
         self.unseeded_entropies: set[int] = set()
         self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
         self._counted: tuple[object, Counter[str]] = None, Counter()
@@ -125,10 +125,10 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def watching(device: torch.Generator | None = None) -> Iterator[Watch]:
+def watching(device: torch.Generator | None = None) -> Iterator[SeedWatch]:
     """For code that runs just after the generators were seeded. The result is there at its end."""
     install()
-    watch, outer, draws = Watch(), entropy.watch, entropy.draws
+    watch, outer, draws = SeedWatch(), entropy.watch, entropy.draws
     generators = dict(zip(("torch", "numpy", "random"), global_generators(), strict=True))
     states = {name: fingerprint(each) for name, each in generators.items()}
     # Torch's generators remember their seed, so its functions need no wrapping.

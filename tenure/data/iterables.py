@@ -13,7 +13,7 @@ from tenure.actors.runtime.errors import Fault
 from tenure.data.digest import checksum
 from tenure.data.entropy import inherit_unseeded
 from tenure.data.generators import find_generators, get_state
-from tenure.data.lane import END, Lane, Recipe
+from tenure.data.lane import END, Lane, LaneRecipe
 from tenure.data.libraries import counts_its_items, has_own_workers, splits_into
 from tenure.job.conventions import Conventions
 from tenure.job.cursor import Bookmark, Diverged, Replaying
@@ -71,7 +71,7 @@ class LaneSource:
             return _copy_of(made) if made is built else made
 
         factory, worker_init = data if is_factory(data) else None, spec._habits.worker_init
-        self._recipe = Recipe(make, factory, workers, 0, worker_init, first_states)
+        self._recipe = LaneRecipe(make, factory, workers, 0, worker_init, first_states)
 
     def reseed(self, seed: int) -> None:
         """Must be called before a lane is read. Any that are open begin again."""

@@ -61,7 +61,7 @@ def as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator[None
 
 
 @attrs.frozen
-class Recipe:
+class LaneRecipe:
     """How to make any lane of one stream."""
 
     make: Callable[[], Any]
@@ -76,7 +76,7 @@ class Recipe:
 
 
 class Lane:
-    def __init__(self, recipe: Recipe, number: int, epoch: int) -> None:
+    def __init__(self, recipe: LaneRecipe, number: int, epoch: int) -> None:
         self.number, self.epoch = number, epoch
         self.position = self.digest = 0
         self.is_ended = self.is_flowing = False

@@ -151,7 +151,7 @@ class Policy:
         )
 
 
-def sample_attempts(policy: Policy) -> int:
+def sample_tries(policy: Policy) -> int:
     return max(policy.retries, 1) + 1
 
 

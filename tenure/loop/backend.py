@@ -10,14 +10,14 @@ import torch.compiler.config
 
 from tenure.actors.coordinator.protocol import Sums
 from tenure.actors.runtime.descriptors import Descriptor
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.actors.template.protocol import Warned
 from tenure.data.slots.handle import Unit
 from tenure.data.slots.ring import Ring
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 from tenure.loop.averaging import Averaging
-from tenure.loop.batches import Staged, Stager
+from tenure.loop.batches import StagedBatch, Stager
 from tenure.loop.group import Group
 from tenure.loop.lockstep import Lockstep
 from tenure.loop.losses import Losses
@@ -25,8 +25,8 @@ from tenure.loop.protocol import Assignment, Entered, RowKey
 from tenure.loop.seeding import Seeding
 from tenure.loop.work import Work
 from tenure.state.kept import Kept
-from tenure.state.parts import Parts
-from tenure.state.snapshot import Buffer
+from tenure.state.parts import Shards
+from tenure.state.snapshot import MappedBuffer
 
 
 class Leave(BaseException):
@@ -40,14 +40,14 @@ class Backend(abc.ABC):
         assignment: Assignment,
         group: Group,
         ring: Ring,
-        vitals: Vitals,
-        snapshot: Parts | None,
+        heartbeat: Heartbeat,
+        snapshot: Shards | None,
         losses: Descriptor,
     ) -> None:
         self.job = job
         self.group = group
         self.seeding = Seeding(job, group)
-        self.vitals = vitals
+        self.heartbeat = heartbeat
         self.seconds: dict[str, float] = defaultdict(float)
         self.rows: dict[RowKey, bytes] = {}
         self._warned: set[str] = set()
@@ -66,11 +66,11 @@ class Backend(abc.ABC):
         torch.compiler.config.job_id = torch.compiler.config.job_id or assignment.run_id
 
     def take_up(
-        self, assignment: Assignment, ring: Ring, snapshot: Parts | None, losses: Descriptor
+        self, assignment: Assignment, ring: Ring, snapshot: Shards | None, losses: Descriptor
     ) -> None:
         self.assignment, self.position = assignment, assignment.position
         self.losses = Losses(losses, assignment, self.group.rank, self.warn)
-        self.stager = Stager(self.job, ring, self.group.device, self.vitals, self.seconds)
+        self.stager = Stager(self.job, ring, self.group.device, self.heartbeat, self.seconds)
         started_s = time.perf_counter()
         self.kept.open(snapshot)
         self.set_up_s = time.perf_counter()
@@ -87,7 +87,7 @@ class Backend(abc.ABC):
         has_own = bool(self.kept.per_rank or self.kept.may_differ)
         return self.kept.is_sharded() or (has_own and self.group.ranks > 1)
 
-    def check_written(self, buffer: Buffer) -> None:
+    def check_written(self, buffer: MappedBuffer) -> None:
         if buffer.has_shards and not self.parts:
             raise JobError(
                 "run.state or a kept object holds a DTensor, though no kept module, optimizer or "
@@ -97,7 +97,7 @@ class Backend(abc.ABC):
     def seed(self, *purpose: int | str) -> None:
         self.seeding.seed(*purpose)
 
-    def batch(self, source: str, staged: Staged, *purpose: int | str) -> Any:
+    def batch(self, source: str, staged: StagedBatch, *purpose: int | str) -> Any:
         """The batch, with the generators seeded for the user's work on it."""
         spec = self.job._spec_of(source)
         seed = self.collate_seed(*purpose) if spec.collate or spec.prepare else 0
@@ -117,11 +117,13 @@ class Backend(abc.ABC):
         """Returns when the step may begin, with the whole step's shape; or raises `Leave`."""
 
     @abc.abstractmethod
-    def microbatch(self, unit: Unit, number: int) -> Staged:
+    def microbatch(self, unit: Unit, number: int) -> StagedBatch:
         """For the pass of this number through the step."""
 
     @abc.abstractmethod
-    def groups(self, source: str, groups: dict[RowKey, range]) -> Generator[Staged, None, None]:
+    def groups(
+        self, source: str, groups: dict[RowKey, range]
+    ) -> Generator[StagedBatch, None, None]:
         """Yields these evaluation groups in order. May raise `Leave` between them."""
 
     @abc.abstractmethod

@@ -16,7 +16,7 @@ from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_
 
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.descriptors import Descriptor
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.collating import Collated, Collating, collated, is_deferred
 from tenure.data.fields import field, with_field
 from tenure.data.generators import global_generators, set_state
@@ -38,7 +38,7 @@ _DIRECT_FROM_BYTES = 1 << 20
 
 
 @attrs.define
-class Staged:
+class StagedBatch:
     size: int
     value: Any = None
     copied: torch.cuda.Event | None = None
@@ -51,12 +51,17 @@ class Staged:
 
 class Stager:
     def __init__(
-        self, job: Job, ring: Ring, device: torch.device, vitals: Vitals, seconds: dict[str, float]
+        self,
+        job: Job,
+        ring: Ring,
+        device: torch.device,
+        heartbeat: Heartbeat,
+        seconds: dict[str, float],
     ) -> None:
         self.ring = ring
         self._job = job
         self._device = device
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         self._seconds = seconds
         self._pool = Pool()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -76,9 +81,9 @@ class Stager:
 
     def stage(
         self, unit: Unit, on_copied: Callable[[Unit], None] | None = None, may_lend: bool = False
-    ) -> Staged:
+    ) -> StagedBatch:
         """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""
-        staged, spec = Staged(unit.size), self._job._spec_of(unit.source)
+        staged, spec = StagedBatch(unit.size), self._job._spec_of(unit.source)
         with self._staging(staged):
             if unit.size:
                 self._lent_bytes = 0
@@ -92,26 +97,26 @@ class Stager:
                 )
         return staged
 
-    def fetch(self, unit: Unit, output: Descriptor, size_bytes: int) -> Staged:
+    def fetch(self, unit: Unit, output: Descriptor, size_bytes: int) -> StagedBatch:
         """The batch that a collator has left in its output."""
-        staged = Staged(unit.size, is_collated=True)
+        staged = StagedBatch(unit.size, is_collated=True)
         with self._staging(staged):
             result: Collated = unpack(read_at(output, 0, self._pool.take(size_bytes)))
             staged.states = result.states
             self._move_ahead(self._job._spec_of(unit.source), staged, *result[:2])
         return staged
 
-    def collate_as_a_collator(self, unit: Unit, seed: int) -> Staged:
+    def collate_as_a_collator(self, unit: Unit, seed: int) -> StagedBatch:
         """For `--inline`, which has none."""
-        staged, spec = Staged(unit.size, is_collated=True), self._job._spec_of(unit.source)
+        staged, spec = StagedBatch(unit.size, is_collated=True), self._job._spec_of(unit.source)
         result = self._collating(spec).run(functools.partial(self.samples, unit), seed)
         staged.states = result.states
         self._move_ahead(spec, staged, *result[:2])
         return staged
 
-    def deliver(self, source: str, staged: Staged, seed: int = 0) -> Any:
+    def deliver(self, source: str, staged: StagedBatch, seed: int = 0) -> Any:
         if staged.error:
-            self._vitals.phase = staged.phase
+            self._heartbeat.phase = staged.phase
             raise staged.error
         batch, spec = staged.value, self._job._spec_of(source)
         if spec.prepare or (spec.collate and not staged.is_collated):
@@ -120,12 +125,12 @@ class Stager:
             set_state(generator, state)
         if spec.collate and not staged.is_collated:
             batch, descriptors, _ = self._timed("collate", collated, spec, batch)
-            self._vitals.phase = Phase.TRANSFER
+            self._heartbeat.phase = Phase.TRANSFER
             batch = self._augment(spec, self._transfer(spec, batch, self._move), descriptors)
         elif staged.copied:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(staged.copied)
-            self._vitals.phase = Phase.TRANSFER
+            self._heartbeat.phase = Phase.TRANSFER
             batch = self._transfer(
                 spec,
                 batch,
@@ -136,7 +141,7 @@ class Stager:
         return batch
 
     @contextlib.contextmanager
-    def _staging(self, staged: Staged) -> Iterator[None]:
+    def _staging(self, staged: StagedBatch) -> Iterator[None]:
         try:
             with gpu_turn if self._stream else contextlib.nullcontext():
                 if self._stream:
@@ -146,7 +151,7 @@ class Stager:
             staged.error = error
 
     def _move_ahead(
-        self, spec: Job | Evaluation, staged: Staged, batch: Any, descriptors: Any
+        self, spec: Job | Evaluation, staged: StagedBatch, batch: Any, descriptors: Any
     ) -> None:
         staged.phase = Phase.TRANSFER
         if self._stream is None:

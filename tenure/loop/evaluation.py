@@ -94,22 +94,22 @@ class EvaluationPhase:
     def _turn(self, own: tuple[Any, RowKey] | None) -> tuple[Any, RowKey] | None:
         """The batch for the ranks' next pass together. None once no rank has any."""
         backend = self._backend
-        with backend.vitals.paused():
+        with backend.heartbeat.paused():
             has = [bool(n) for (n,) in backend.group.exchange([own is not None], backend.idle)]
         return backend.lockstep.even_out(own, has) if any(has) else None
 
     def _keep_company(self, fn: Callable[[Any], Any]) -> None:
         backend, clock = self._backend, Clock.FIRST_GROUP
         while borrowed := self._turn(None):
-            backend.vitals.begin(clock, self.step)
-            backend.vitals.phase, clock = Phase.EVALUATION, Clock.GROUP
+            backend.heartbeat.begin(clock, self.step)
+            backend.heartbeat.phase, clock = Phase.EVALUATION, Clock.GROUP
             backend.seed("group", *borrowed[1])
             backend.is_borrowing = True
             try:
                 fn(borrowed[0])
             finally:
                 backend.is_borrowing = False
-                backend.vitals.rest()
+                backend.heartbeat.rest()
 
     def _map_groups(self, fn: Callable[[Any], Any], call: int, size: int) -> list[RowKey]:
         source = self._source()
@@ -138,20 +138,20 @@ class EvaluationPhase:
         staged = backend.groups(source, {key: groups[key] for key in keys})
         with contextlib.closing(staged):
             for key, group in zip(keys, staged, strict=True):
-                backend.vitals.begin(
+                backend.heartbeat.begin(
                     Clock.FIRST_GROUP if key is keys[0] else Clock.GROUP, self.step
                 )
                 try:
                     row = None
                     if group.size:
                         batch = backend.batch(source, group, "group", *key)
-                        backend.vitals.phase = Phase.EVALUATION
+                        backend.heartbeat.phase = Phase.EVALUATION
                         if backend.lockstep.is_on:
                             self._turn((batch, key))
                         row = fn(batch)
                     backend.rows[key] = _pack((group.size, row))
                 finally:
-                    backend.vitals.rest()
+                    backend.heartbeat.rest()
                 backend.report(RowFinished(key, backend.rows[key]))
 
     def _source(self) -> str:

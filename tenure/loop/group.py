@@ -17,7 +17,7 @@ from tenure.actors.hosts.protocol import Meeting
 from tenure.actors.hosts.store import TIMEOUT, connect
 from tenure.actors.phases import Clock, Phase
 from tenure.actors.runtime.descriptors import Descriptor
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.packing import is_plain
 from tenure.job.errors import JobError
 from tenure.loop.capturing import guard_captures
@@ -47,7 +47,7 @@ class Group:
         ranks: int,
         cuda: bool,
         rendezvous: Descriptor | Meeting | None,
-        vitals: Vitals,
+        heartbeat: Heartbeat,
         local_rank: int = 0,
         model_parallel: int = 1,
     ) -> None:
@@ -64,7 +64,7 @@ class Group:
         self.models: list[DistributedDataParallel] = []
         self._sharing_buffers: list[DistributedDataParallel] = []
         self._rendezvous = rendezvous
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         if cuda:
             torch.cuda.set_device(self.device)
             torch.cuda.init()
@@ -73,7 +73,7 @@ class Group:
             offer_group()
             return
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
-        vitals.begin(Clock.MEETING)
+        heartbeat.begin(Clock.MEETING)
         if isinstance(rendezvous, Meeting):
             store = connect(rendezvous)
         else:
@@ -88,7 +88,7 @@ class Group:
         atexit.register(_leave_group)
         # Our own small agreements go through the CPU, so that they never wait for the GPU.
         self._control = dist.new_group(backend="gloo", timeout=TIMEOUT) if cuda else None
-        vitals.rest()
+        heartbeat.rest()
 
     def parallel(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
         if self.replicas == 1 or any(map(is_fsdp, model.modules())):
@@ -142,14 +142,14 @@ class Group:
     @contextlib.contextmanager
     def _meeting(self) -> Iterator[None]:
         """Times a collective of the set-up. Within a step, the step's own clock is running."""
-        if self._vitals.phase != Phase.SETUP:
+        if self._heartbeat.phase != Phase.SETUP:
             yield
             return
-        self._vitals.begin(Clock.MEETING)
+        self._heartbeat.begin(Clock.MEETING)
         try:
             yield
         finally:
-            self._vitals.rest()
+            self._heartbeat.rest()
 
     def begin_step(self) -> None:
         self.broadcast(

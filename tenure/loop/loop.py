@@ -104,7 +104,7 @@ class Loop:
 
     def _enter(self) -> None:
         backend, started_s = self._backend, time.perf_counter()
-        backend.vitals.phase, self._first_step = Phase.RESTORE, backend.position.step + 1
+        backend.heartbeat.phase, self._first_step = Phase.RESTORE, backend.position.step + 1
         done = backend.kept.restore()
         self._note_parallelism()
         if self._averages:
@@ -149,8 +149,10 @@ class Loop:
         if self.is_skipping:
             self._first_step += number == self._first_step
             self._report_skip(number, work)
-        backend.vitals.begin(Clock.FIRST_STEP if number == self._first_step else Clock.STEP, number)
-        backend.vitals.phase = Phase.FORWARD
+        backend.heartbeat.begin(
+            Clock.FIRST_STEP if number == self._first_step else Clock.STEP, number
+        )
+        backend.heartbeat.phase = Phase.FORWARD
         self._began_s = time.perf_counter()
         backend.group.begin_step()
         if self._averages:
@@ -170,7 +172,7 @@ class Loop:
 
     def evaluate(self, evaluate: Evaluate | None) -> None:
         backend, started_s = self._backend, time.perf_counter()
-        backend.vitals.phase = Phase.EVALUATION
+        backend.heartbeat.phase = Phase.EVALUATION
         backend.seed("evaluation", backend.position.step)
         if evaluate:
             evaluate(phase := EvaluationPhase(backend))
@@ -191,7 +193,7 @@ class Loop:
                 self._audit.after()
             backend.losses.collect(wait=True)
             backend.seed("end")
-            backend.vitals.phase = Phase.AFTER_THE_LOOP
+            backend.heartbeat.phase = Phase.AFTER_THE_LOOP
         backend.kept.on_loop_ended()
 
     def conclude(self) -> Sums:
@@ -239,7 +241,7 @@ class Loop:
             backend.report(Skipped(number, samples, name_samples(samples)))
 
     def _stop_clock(self) -> None:
-        self._backend.vitals.rest()
+        self._backend.heartbeat.rest()
         self._backend.seconds["training"] += time.perf_counter() - self._began_s
 
     def _commit(self, left: bool) -> None:
@@ -278,7 +280,7 @@ class Loop:
                     "is unprotected: no snapshot holds it, and a restart repeats it"
                 )
         elif self.step:
-            backend.vitals.phase = Phase.UPDATE
+            backend.heartbeat.phase = Phase.UPDATE
             # A kept wrapper, such as Lookahead, shares the groups of the optimizer inside it.
             objects = (
                 each for kept in backend.kept.objects.values() for each in (kept, inner(kept))

@@ -16,7 +16,7 @@ _PATIENCE_S = 300.0
 
 
 def save(backend: Backend, step: Step | None, stem: Path) -> Path:
-    position, at_boundary = backend.position, backend.vitals.phase == Phase.AFTER_THE_LOOP
+    position, at_boundary = backend.position, backend.heartbeat.phase == Phase.AFTER_THE_LOOP
     if step:
         position = position.after(step.number, False, False, False, step._work.shape)
     place = position.to_block() | {"evaluated": True, "stopping": False}
@@ -34,7 +34,7 @@ def save(backend: Backend, step: Step | None, stem: Path) -> Path:
 
 
 def _captured(backend: Backend, at_boundary: bool) -> Descriptor:
-    buffer = snapshot.Buffer(shared_memory("saving"))
+    buffer = snapshot.MappedBuffer(shared_memory("saving"))
     buffer.write(backend.kept.capture(at_boundary))
     buffer.release()
     return buffer.descriptor
@@ -44,7 +44,7 @@ def _save_parts(backend: Backend, path: Path, block: dict[str, Any]) -> Path:
     from tenure.state import folder  # Only sharded runs should wait for this import.
 
     group, patience_s = backend.group, backend.assignment.policy.step_timeout or _PATIENCE_S
-    with backend.vitals.paused():
+    with backend.heartbeat.paused():
         have_all_come, rule = (
             group.arrive(),
             "the state is sharded, so every rank must call run.save",

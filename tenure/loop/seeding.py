@@ -10,7 +10,7 @@ import contextlib
 import attrs
 import torch
 
-from tenure.data.entropy import Watch, entropy, watching
+from tenure.data.entropy import SeedWatch, entropy, watching
 from tenure.data.seeds import derive, mixed_with, seed_generators
 from tenure.job.declaration import Job
 from tenure.loop.group import Group
@@ -24,7 +24,7 @@ class Seeding:
         is_cuda = group.device.type == "cuda"
         self._device = torch.cuda.default_generators[group.device.index] if is_cuda else None
         self._setting_up = contextlib.ExitStack()
-        self._watch = Watch()
+        self._watch = SeedWatch()
         self._own: tuple[int, ...] = ()
         """What tells this rank's draws from rank 0's, if the job has given it other seeds."""
 

@@ -58,7 +58,7 @@ class Step:
                     raise JobError(f"step {self.number} is over, so its samples are gone")
                 unit, batch = units[turn] if turn < len(units) else None, None
                 current.begin(unit.size if unit else 0, last=turn == turns - 1)
-                backend.vitals.phase, backend.is_borrowing = Phase.LOADING, unit is None
+                backend.heartbeat.phase, backend.is_borrowing = Phase.LOADING, unit is None
                 if unit:
                     staged = backend.microbatch(unit, number)
                     batch = backend.batch(TRAINING, staged, "microbatch", unit.first, number)
@@ -67,12 +67,12 @@ class Step:
                     backend.seed("borrowed", self.number, turn, number)
                 if turn >= min(counts):
                     batch = backend.lockstep.even_out(batch, [turn < count for count in counts])
-                backend.vitals.phase = Phase.FORWARD
+                backend.heartbeat.phase = Phase.FORWARD
                 yield batch
                 del batch
             current.end(is_first=not number)
             backend.seed("pass", self.number, number)
-            backend.vitals.phase = Phase.UPDATE
+            backend.heartbeat.phase = Phase.UPDATE
         finally:
             backend.group.synchronise_gradients(True)
             backend.is_borrowing = self._is_iterating = False
@@ -108,7 +108,7 @@ class Step:
             if self._weighted:
                 raise JobError("step.backward takes a weight in only one pass of a step")
             self._weighted = True
-        self._backend.vitals.phase = Phase.BACKWARD
+        self._backend.heartbeat.phase = Phase.BACKWARD
         weight = None if weight is None else 0.0 if self._pass.is_borrowed else float(weight)
         self._has_used_backward = self._is_in_backward = True
         try:
@@ -119,7 +119,7 @@ class Step:
             weight != 0 and not self._pass.is_borrowed
         ):  # A mean over no items is NaN, and does no harm.
             self._backend.losses.note(self.number, loss)
-        self._backend.vitals.phase = Phase.FORWARD
+        self._backend.heartbeat.phase = Phase.FORWARD
 
     def _is_between_microbatches(self) -> bool:
         return self._pass is not None and self._pass.is_partial

@@ -7,7 +7,7 @@ import attrs
 
 from tenure.actors.consumer.actor import Consumer
 from tenure.actors.template.code import Code
-from tenure.actors.template.script import Script, Survey
+from tenure.actors.template.script import Script, ScriptSurvey
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 from tenure.job.summary import JobSummary
@@ -43,9 +43,9 @@ class _Surveyed(BaseException):
 
 def inline_job(code: Code, script: Script) -> tuple[Job, JobSummary]:
     """Runs the script up to its training call. The job's `train` runs it again."""
-    found: list[tuple[Job, JobSummary, Survey]] = []
+    found: list[tuple[Job, JobSummary, ScriptSurvey]] = []
 
-    def done(job: Job, outline: JobSummary, survey: Survey) -> NoReturn:
+    def done(job: Job, outline: JobSummary, survey: ScriptSurvey) -> NoReturn:
         found.append((job, outline, survey))
         raise _Surveyed
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
 from tenure.actors.template.code import Code
-from tenure.actors.template.script import Script, Survey
+from tenure.actors.template.script import Script, ScriptSurvey
 from tenure.job.dataloaders import is_loader, is_stream, unpack_loader
 from tenure.job.declaration import Job
 from tenure.job.summary import JobSummary
@@ -72,7 +72,7 @@ def lists_of(loader: Any, epoch: int) -> Lists:
 
 class Probing(Role):
     def __init__(
-        self, code: Code, script: Script, done: Callable[[Job, JobSummary, Survey], NoReturn]
+        self, code: Code, script: Script, done: Callable[[Job, JobSummary, ScriptSurvey], NoReturn]
     ) -> None:
         super().__init__(code, script, 0, range(1), 1, torch.cuda.is_available())
         self._warnings: list[str] = []
@@ -113,7 +113,7 @@ class Probing(Role):
         job._follow(self._code.conventions)
         outline = JobSummary.of(job)
         warnings = *outline.warnings, *self._warnings
-        survey = Survey(
+        survey = ScriptSurvey(
             *(job.seed, training.loader.batch_size, training.accumulation, training.steps),
             *(training.epoch_batches, job.collate is not None, training.folder, self.generators),
         )

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.startup import flush_output
 from tenure.actors.template.code import Code, importer
-from tenure.actors.template.script import Script, Survey
+from tenure.actors.template.script import Script, ScriptSurvey
 from tenure.job.errors import JobError
 from tenure.job.schedule import TRAINING
 from tenure.loop.backend import Leave
@@ -32,7 +32,7 @@ from tenure.scripts.wrapping import Call, wrap
 
 
 class Supervision(Role):
-    def __init__(self, code: Code, script: Script, survey: Survey, run: Run) -> None:
+    def __init__(self, code: Code, script: Script, survey: ScriptSurvey, run: Run) -> None:
         backend = self._backend = run._backend
         assignment = backend.assignment
         super().__init__(code, script, run.rank, assignment.own_ranks, run.ranks, assignment.cuda)
@@ -146,7 +146,7 @@ class Supervision(Role):
         self._seeds.clear()
         self.batches.clear()
         for turn in range(0 if self.is_skipping else max(counts)):
-            backend.vitals.phase, batch = Phase.LOADING, None
+            backend.heartbeat.phase, batch = Phase.LOADING, None
             seed: tuple[int | str, ...] = "borrowed", step.number, turn, self.rank
             if turn < len(units):
                 seed = "microbatch", units[turn].first, 0
@@ -155,7 +155,7 @@ class Supervision(Role):
                 batch = backend.lockstep.even_out(batch, [turn < count for count in counts])
             self.batches.append(batch)
             self._seeds.append(seed)
-        backend.vitals.phase = Phase.FORWARD
+        backend.heartbeat.phase = Phase.FORWARD
         self.epoch_steps += 1
         self.ends_epoch, self.has_ended = step.ends_epoch, False
         self.step_batches, self._reports = max(counts), 0
@@ -174,7 +174,9 @@ class Supervision(Role):
     def rest(self, phase: Phase = Phase.EVALUATION) -> contextlib.AbstractContextManager[None]:
         """For evaluating and saving, which may take far longer than a step."""
         return (
-            _resting(self._backend.vitals, phase) if self._loop.step else contextlib.nullcontext()
+            _resting(self._backend.heartbeat, phase)
+            if self._loop.step
+            else contextlib.nullcontext()
         )
 
     def begin_epoch(self) -> None:
@@ -271,11 +273,11 @@ def _script_scopes() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _resting(vitals: Any, phase: Phase) -> Iterator[None]:
-    before, vitals.phase = vitals.phase, phase
-    with vitals.paused():
+def _resting(heartbeat: Any, phase: Phase) -> Iterator[None]:
+    before, heartbeat.phase = heartbeat.phase, phase
+    with heartbeat.paused():
         yield
-    vitals.phase = before
+    heartbeat.phase = before
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from tenure.actors.template.actor import Preloading, installed_parts, on_one_thr
 from tenure.actors.template.code import Code, importer
 from tenure.actors.template.files import Reads, open_files
 from tenure.actors.template.protocol import LIBRARIES, PROBE, Describe, Description, Preload
-from tenure.actors.template.script import Libraries, Survey
+from tenure.actors.template.script import Libraries, ScriptSurvey
 from tenure.job.declaration import Job
 from tenure.job.errors import Refusal, refusal_of
 from tenure.job.origin import INSTALLED
@@ -84,7 +84,7 @@ class Probe(Template):
     def receive(self, message: Any) -> Any:
         return self._answer if isinstance(message, Describe) else super().receive(message)
 
-    def _on_surveyed(self, job: Job, outline: JobSummary, survey: Survey) -> NoReturn:
+    def _on_surveyed(self, job: Job, outline: JobSummary, survey: ScriptSurvey) -> NoReturn:
         descriptors, modules, environment = self._before
         self._reads.stop()
         importer.adopt(job)

@@ -19,7 +19,7 @@ Record = dict[str, Any]
 Find = Callable[[Address], Any]
 
 
-class Context(Protocol):
+class ChangeContext(Protocol):
     addresses: dict[int, Address]
     """Of the kept objects and their parts, by `id`."""
 
@@ -44,7 +44,7 @@ class Changes:
         """What saved state may refer to."""
         yield (self.name,), self._value
 
-    def record(self, context: Context) -> Record:
+    def record(self, context: ChangeContext) -> Record:
         trained, gradients = {}, {}
         for key, tensor in self.trainable():
             if tensor.requires_grad != self._trained.get(key, True):
@@ -110,7 +110,7 @@ class ModuleChanges(Changes):
             for key, number, tensor in attributes.tensors():
                 yield (self.name, "attribute", prefix + key, number), tensor
 
-    def record(self, context: Context) -> Record:
+    def record(self, context: ChangeContext) -> Record:
         self._modules = dict(modules_of(self._value))
         modes = {
             prefix: module.training
@@ -160,7 +160,7 @@ class ModuleChanges(Changes):
 
         return revert
 
-    def _changed_attributes(self, context: Context) -> Iterator[tuple[str, Record]]:
+    def _changed_attributes(self, context: ChangeContext) -> Iterator[tuple[str, Record]]:
         for prefix, attributes in self._attributes.items():
             if (changes := attributes.changes(context.can_hold)) == {}:
                 continue
@@ -214,7 +214,7 @@ class OptimizerChanges(Changes):
                 if isinstance(value, torch.Tensor):
                     yield (self.name, "state", number, key), value
 
-    def record(self, context: Context) -> Record:
+    def record(self, context: ChangeContext) -> Record:
         record = super().record(context)
         if self._present_ids() != self._ids:
             groups = self._value.param_groups

@@ -31,8 +31,8 @@ from tenure.state.encoding import Encoder, decode
 from tenure.state.harmless import HarmlessUnpickler, Untrusted, allowed_to_torch
 from tenure.state.reader import Reader
 from tenure.state.regions import Place
-from tenure.state.snapshot import State
-from tenure.state.sources import Source, weights_in
+from tenure.state.snapshot import SnapshotState
+from tenure.state.sources import ImportKind, weights_in
 
 FORMAT = 3
 _PUBLIC = ("state", "run_state", "constructed")
@@ -78,7 +78,9 @@ def import_flags(origin: dict[str, Any]) -> dict[str, bool]:
     return {name: True for name in _IMPORT_FLAGS if origin.get(name)}
 
 
-def read(path: Path, source: Source | None = None) -> tuple[State, dict[str, Any] | None]:
+def read(
+    path: Path, source: ImportKind | None = None
+) -> tuple[SnapshotState, dict[str, Any] | None]:
     """The state and the block. A PyTorch checkpoint that is not Tenure's has no block."""
     if source and (files := weights_in(path)):
         return state_in(_load_safetensors(files), source)
@@ -116,7 +118,9 @@ def check_format(block: dict[str, Any]) -> None:
         )
 
 
-def state_in(contents: Any, source: Source | None) -> tuple[State, dict[str, Any] | None]:
+def state_in(
+    contents: Any, source: ImportKind | None
+) -> tuple[SnapshotState, dict[str, Any] | None]:
     if isinstance(contents, torch.nn.Module):
         contents = contents.state_dict()
     if not isinstance(contents, dict):
@@ -155,7 +159,7 @@ def state_in(contents: Any, source: Source | None) -> tuple[State, dict[str, Any
         key: kept.get(key, {}) for key in _PRIVATE
     }
     addresses = {id(tensor): address for tensor, address in kept.get("references", ())}
-    return State(entries, addresses, set(map(Place.of, kept.get("on_gpu", ())))), block
+    return SnapshotState(entries, addresses, set(map(Place.of, kept.get("on_gpu", ())))), block
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:
@@ -164,7 +168,7 @@ def save(path: Path, contents: dict[str, Any]) -> None:
         with replacing(path) as draft, open(draft, "wb") as file, room_to_recurse():
             torch.save(contents, file)
     except RuntimeError as error:
-        # Torch reports a failed write in terms of its own, with the reason behind it.
+        # Torch reports a failed write in attempts of its own, with the reason behind it.
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 

@@ -32,7 +32,7 @@ from tenure.state.drafts import sync, token_of
 from tenure.state.reader import Reader
 from tenure.state.references import replace
 from tenure.state.regions import Place
-from tenure.state.shards import Shard
+from tenure.state.shards import TensorPiece
 
 STORED = "__stored__"
 BLOCK = "tenure"
@@ -109,9 +109,9 @@ def _write_part(draft: Path, rank: int, reader: Reader, stored: dict[str, WriteR
     for path, value in named:
         is_own = path[0] in ("state", "changes") and path[1] in origin.get("per_rank", ())
         path = ("ranks", str(rank), *path) if is_own else path
-        if type(value) is Shard or (torch.is_tensor(value) and id(value) in reader.leaves):
+        if type(value) is TensorPiece or (torch.is_tensor(value) and id(value) in reader.leaves):
             data, key = shards.local(value).detach(), None
-            is_copy = type(value) is Shard and not (
+            is_copy = type(value) is TensorPiece and not (
                 is_own or value.cut.is_first or value.cut.is_partial
             )
             if not is_copy:
@@ -145,7 +145,7 @@ def _piece(path: shards.Path, value: Any, written: WriteResult) -> _Piece | None
     data = shards.local(value)
     if not torch.is_tensor(data):
         return _Piece(path, written)
-    cut = value.cut if type(value) is Shard else shards.cut_of(data)
+    cut = value.cut if type(value) is TensorPiece else shards.cut_of(data)
     if path[0] == "ranks":
         cut = shards.cut_of(data)
     elif cut.is_partial or (not data.numel() and 0 not in cut.shape):
@@ -175,7 +175,7 @@ def _markers(
         if key:
             at = stored[key].storage_data
             marker |= {"at": (at.relative_path, at.offset, at.length), "digest": key.split()[0]}
-        if type(value) is Shard:
+        if type(value) is TensorPiece:
             marker |= {"cut": tuple(value.cut), "form": value.form, "address": value.address}
         elif places_in[place.space] > 1 or type(value) is not torch.Tensor or value.requires_grad:
             continue

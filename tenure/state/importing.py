@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tenure.job.errors import JobError
 from tenure.state.objects import parameters_of, state_of, uncompiled
 from tenure.state.restoration import Restoration
-from tenure.state.shards import Shard
+from tenure.state.shards import TensorPiece
 
 _USUAL_NAMES = (
     "state_dict",
@@ -104,7 +104,7 @@ def _is_weights(value: Any) -> bool:
     if not (isinstance(value, Mapping) and value and all(type(key) is str for key in value)):
         return False
     tensors = (item for key, item in value.items() if not key.endswith("_extra_state"))
-    return all(isinstance(item, torch.Tensor | Shard) for item in tensors)
+    return all(isinstance(item, torch.Tensor | TensorPiece) for item in tensors)
 
 
 def _fitted(value: Any, state: Any) -> Any:

@@ -19,7 +19,7 @@ from tenure.state.objects import (
     state_of,
     unwrap,
 )
-from tenure.state.parts import Alone, Parts
+from tenure.state.parts import Alone, Shards
 from tenure.state.proof import Proof
 from tenure.state.reader import Reader
 from tenure.state.references import Address, replace
@@ -28,7 +28,7 @@ from tenure.state.resharding import Resharding
 from tenure.state.restoration import Restoration
 from tenure.state.restoring import Restoring, fill_in_place
 from tenure.state.shards import local, paths_of
-from tenure.state.snapshot import Pickled, State
+from tenure.state.snapshot import Pickled, SnapshotState
 
 _COMPARED_FROM_BYTES = 1 << 16  # A smaller frozen weight is quicker to copy.
 
@@ -38,7 +38,7 @@ class Kept:
         self,
         generation: str,
         device: torch.device,
-        saved: Parts | Descriptor | None,
+        saved: Shards | Descriptor | None,
         warn: Callable[[str], None] = lambda text: None,
         leaves_out_frozen: bool = False,
     ) -> None:
@@ -66,10 +66,10 @@ class Kept:
         """Optimizer state that a rehearsal has left, whose memory a restore can use."""
         self.open(saved)
 
-    def open(self, saved: Parts | Descriptor | None) -> None:
+    def open(self, saved: Shards | Descriptor | None) -> None:
         """Takes the snapshot that `restore` is to read. A standby learns of it late."""
         self._parts = (
-            saved if isinstance(saved, Parts) else Parts({0: saved} if saved else {}, 0, Alone())
+            saved if isinstance(saved, Shards) else Shards({0: saved} if saved else {}, 0, Alone())
         )
         self._saved = saved = self._parts.base()
         reader = self._reader = Reader(saved, self._device) if saved else None
@@ -84,7 +84,7 @@ class Kept:
         for name, value in list(self.objects.items()):
             self.add(name, value, name in self.per_rank)
 
-    def twin(self, saved: Parts | None) -> "Kept":
+    def twin(self, saved: Shards | None) -> "Kept":
         """Keeps the same objects, with a memory of its own."""
         twin = Kept(self._generation, self._device, saved)
         for name, value in self.objects.items():
@@ -118,7 +118,7 @@ class Kept:
         self.objects[name] = value
         (self.per_rank.add if per_rank else self.per_rank.discard)(name)
         # The next incarnation may take it from run.state too, before there is one to refer to.
-        if self._is_in_run_state(value) and self.proof.can_hold(State({"value": value})):
+        if self._is_in_run_state(value) and self.proof.can_hold(SnapshotState({"value": value})):
             self._carried[name] = value
         if self._reader and (self._reader.references or self._reader["carried"]):
             self._link(self._reader, dict(changes.watch({name: value})[name].parts()), {})
@@ -136,7 +136,7 @@ class Kept:
     def can_hold(self, value: Any) -> bool:
         return self.proof.can_hold_kind(value, self.addresses)
 
-    def capture(self, at_boundary: bool = True) -> State:
+    def capture(self, at_boundary: bool = True) -> SnapshotState:
         """Within a step, modes, attributes and gradients are not what a step should begin with."""
         self.reshard()
         records = self._at_end or self._records()
@@ -159,7 +159,7 @@ class Kept:
             addresses = {key: at for key, at in addresses.items() if at[0] not in by_value}
         pieces = (local(each).detach() for *_, each in frozen.parameters(self.objects))
         still = {Place.of(piece) for piece in pieces if piece.nbytes >= _COMPARED_FROM_BYTES}
-        return State(entries, addresses, frozen=still)
+        return SnapshotState(entries, addresses, frozen=still)
 
     def on_loop_ended(self) -> None:
         """What comes after the loop, such as a last `eval()`, is no change to continue with."""
@@ -179,7 +179,7 @@ class Kept:
         self._live = {key: part for each in self._changes.values() for key, part in each.parts()}
         self.addresses = {id(part): address for address, part in reversed(self._live.items())}
         reader, saved, self._reader, self._saved = self._reader, self._saved, None, None
-        parts, self._parts = self._parts, Parts({}, 0, Alone())
+        parts, self._parts = self._parts, Shards({}, 0, Alone())
         if reader is None or saved is None:
             self._note_frozen({}, {})
             self._watched = finite.watch(self.objects, {})
@@ -220,7 +220,7 @@ class Kept:
             if hasattr(type(module), "reshard") and is_fsdp(module):
                 module.reshard()
 
-    def _drop_other_ranks_state(self, parts: Parts, preview: Reader) -> set[str]:
+    def _drop_other_ranks_state(self, parts: Shards, preview: Reader) -> set[str]:
         """Returns the names that start afresh."""
         afresh = set() if parts.are_ours else self.per_rank
         if lost := sorted(_adapt(preview.entries(), self.objects, afresh)):
@@ -276,7 +276,7 @@ class Kept:
         return bool(found)
 
     def _outline(self, names: Any) -> tuple[int, set[str]]:
-        described = Pickled(State({"run_state": self.run_state}, self.addresses))
+        described = Pickled(SnapshotState({"run_state": self.run_state}, self.addresses))
         return described.checksum(), set(names)
 
     def _warn_of_unkept_parameters(self) -> None:
@@ -287,7 +287,9 @@ class Kept:
         if not any(loose.values()):
             return
         states = {name: state_of(v) for name, v in self.objects.items() if name not in optimizers}
-        held = Pickled(State({"run_state": self.run_state, "state": states}, self.addresses))
+        held = Pickled(
+            SnapshotState({"run_state": self.run_state, "state": states}, self.addresses)
+        )
         shapes = {leaf.shape for leaf in held.leaves}  # Another object's state may hold copies.
         for name, parameters in loose.items():
             if any(is_leaf(each) and each.shape not in shapes for each in map(local, parameters)):

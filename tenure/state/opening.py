@@ -20,9 +20,9 @@ from tenure.state.checkpoint import TornFile
 from tenure.state.folder import BLOCK, STORED, skeleton
 from tenure.state.harmless import HarmlessUnpickler, Untrusted
 from tenure.state.references import replace
-from tenure.state.shards import Cut, Shard, copy_overlap, cut_of
-from tenure.state.snapshot import State
-from tenure.state.sources import Source
+from tenure.state.shards import Cut, TensorPiece, copy_overlap, cut_of
+from tenure.state.snapshot import SnapshotState
+from tenure.state.sources import ImportKind
 
 Marker = dict[str, Any]
 
@@ -30,7 +30,7 @@ Marker = dict[str, Any]
 class Folder:
     """An open checkpoint folder. `source` is None for one of the run's own."""
 
-    def __init__(self, path: Path, source: Source | None = None) -> None:
+    def __init__(self, path: Path, source: ImportKind | None = None) -> None:
         self._path, self._source = path, source
         self._is_trusted = source is None or source.is_trusted
         self._reader = FileSystemReader(path)
@@ -54,7 +54,7 @@ class Folder:
             checkpoint.check_format(self.block)
             self.block = self.block if self._is_trusted else checkpoint.harmless_block(self.block)
 
-    def part(self, rank: int, count: int) -> State:
+    def part(self, rank: int, count: int) -> SnapshotState:
         if not self.block:
             return checkpoint.state_in(self._foreign(rank, count), self._source)[0]
         contents, tied = self._skeleton(rank), dict[int, torch.Tensor]()
@@ -66,9 +66,9 @@ class Folder:
             values[id(marker)] = (
                 data
                 if "cut" not in marker
-                else Shard(data, Cut(*marker["cut"]), marker["form"], marker["address"])
+                else TensorPiece(data, Cut(*marker["cut"]), marker["form"], marker["address"])
             )
-        source = self._source and Source(is_trusted=self._is_trusted)
+        source = self._source and ImportKind(is_trusted=self._is_trusted)
         return checkpoint.state_in(_filled(contents, values) | {BLOCK: self.block}, source)[0]
 
     def whole(self) -> tuple[dict[str, Any], list[str]]:
@@ -82,7 +82,9 @@ class Folder:
             for marker in other["kept"]["stored"]:
                 cut = Cut(*marker["cut"]) if "cut" in marker else None
                 if cut and "at" in marker and (whole := wholes.get(marker[STORED])) is not None:
-                    copy_overlap(Shard(whole, cut_of(whole)), Shard(self._tensor(marker), cut))
+                    copy_overlap(
+                        TensorPiece(whole, cut_of(whole)), TensorPiece(self._tensor(marker), cut)
+                    )
             for name in origin["zero"].keys() - origin["per_rank"] if rank else ():
                 states = other["state"][name]["state"]
                 contents["state"][name]["state"] |= replace(states, self._if_stored)
@@ -161,7 +163,9 @@ class Folder:
                 rows = share(shape[0], count, rank)
                 offsets[0], sizes[0] = rows.start, len(rows)
             data = torch.empty(sizes, dtype=described.properties.dtype)
-            planner.values[name] = Shard(data, Cut(shape, tuple(offsets))) if is_split else data
+            planner.values[name] = (
+                TensorPiece(data, Cut(shape, tuple(offsets))) if is_split else data
+            )
             chunk = meta.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
             items += create_read_items_for_chunk_list(name, described, [chunk] * bool(data.numel()))
         self._reader.set_up_storage_reader(self._index, True)
@@ -184,7 +188,7 @@ class _Planner(DefaultLoadPlanner):
 
     def lookup_tensor(self, index: meta.MetadataIndex) -> torch.Tensor:
         value = self.values[index.fqn]
-        tensor: torch.Tensor = value.data if type(value) is Shard else value
+        tensor: torch.Tensor = value.data if type(value) is TensorPiece else value
         return tensor
 
 

@@ -30,7 +30,7 @@ class Alone:
         """There is nobody to share it with."""
 
 
-class Parts:
+class Shards:
     def __init__(self, held: dict[int, Descriptor], count: int, peers: Peers) -> None:
         """A `count` of 0 stands for one part that holds for all ranks, and that every host has."""
         self.count, self._is_everywhere = max(count, 1), not count

@@ -10,7 +10,7 @@ from tenure.job.errors import JobError
 from tenure.state.reader import Reader
 from tenure.state.references import Address
 from tenure.state.regions import is_leaf
-from tenure.state.snapshot import Buffer, State
+from tenure.state.snapshot import MappedBuffer, SnapshotState
 
 _TRUSTED = ("builtins", "collections", "numpy", "tenure", "torch")
 
@@ -22,12 +22,12 @@ class Proof:
         self._proven: set[Any] = set()
         self._kinds: dict[Any, bool] = {}
 
-    def is_due(self, buffer: Buffer) -> bool:
+    def is_due(self, buffer: MappedBuffer) -> bool:
         new = buffer.named - self._proven
         self._proven |= {each for each in new if each.__module__.partition(".")[0] in _TRUSTED}
         return not new <= self._proven
 
-    def check(self, buffer: Buffer) -> None:
+    def check(self, buffer: MappedBuffer) -> None:
         """Raises `JobError` unless another process could read what the buffer holds."""
         problem = "run.state or a kept object's state cannot be checkpointed"
         new = sorted(buffer.named - self._proven, key=lambda each: each.__qualname__)
@@ -46,8 +46,8 @@ class Proof:
             ) from None
         self._proven.update(new)
 
-    def can_hold(self, state: State) -> bool:
-        buffer = Buffer(shared_memory("trial"))
+    def can_hold(self, state: SnapshotState) -> bool:
+        buffer = MappedBuffer(shared_memory("trial"))
         try:
             buffer.write(state)
             if self.is_due(buffer):
@@ -64,5 +64,5 @@ class Proof:
             return True
         kind = type(value), getattr(value, "__qualname__", None) if callable(value) else None
         if kind not in self._kinds:
-            self._kinds[kind] = self.can_hold(State({"value": value}, addresses))
+            self._kinds[kind] = self.can_hold(SnapshotState({"value": value}, addresses))
         return self._kinds[kind]

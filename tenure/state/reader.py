@@ -12,7 +12,7 @@ from tenure.actors.runtime.descriptors import Descriptor
 from tenure.state.objects import is_like
 from tenure.state.references import Address, Reference
 from tenure.state.regions import Arrangement, Leaf, Place
-from tenure.state.shards import Cut, Shard
+from tenure.state.shards import Cut, TensorPiece
 from tenure.state.snapshot import (
     OFFSET,
     READ_ONLY,
@@ -40,7 +40,7 @@ class Reader(pickle.Unpickler):
         """Those read so far, by `id`."""
         self.references: list[tuple[Any, Address]] = []
         """What has been read in the place of kept objects that were not at hand."""
-        self.shards: list[Shard] = []
+        self.shards: list[TensorPiece] = []
         """Those read so far. Their data is always a view of the buffer."""
         self.numbers: dict[int, int] = {}
         """Of the leaves and the shards, by `id`."""
@@ -122,7 +122,7 @@ class Reader(pickle.Unpickler):
             return self.made[number]
         place = self.layout.places[number]
         data: Any = place.over(self.storage(place.space))
-        self.shards.append(shard := Shard(data, Cut(*cut), form, address))
+        self.shards.append(shard := TensorPiece(data, Cut(*cut), form, address))
         self.numbers[id(shard)] = number
         return shard
 

@@ -10,8 +10,8 @@ from tenure.data.digest import digest
 from tenure.job.errors import JobError
 from tenure.state.kept import Kept
 from tenure.state.objects import state_of
-from tenure.state.parts import Parts, Peers
-from tenure.state.snapshot import Buffer
+from tenure.state.parts import Peers, Shards
+from tenure.state.snapshot import MappedBuffer
 
 
 class Rehearsal:
@@ -19,12 +19,12 @@ class Rehearsal:
 
     def __init__(self, kept: Kept, peers: Peers, parts: int) -> None:
         self._kept = kept
-        before, buffer = kept.twin(None), Buffer(shared_memory("rehearsal"))
+        before, buffer = kept.twin(None), MappedBuffer(shared_memory("rehearsal"))
         before.restore()
         self._revert = before.remember()
         buffer.write(before.capture())
         buffer.release()
-        self._saved = Parts({peers.rank if parts else 0: buffer.descriptor}, parts, peers)
+        self._saved = Shards({peers.rank if parts else 0: buffer.descriptor}, parts, peers)
         self._digests = self._digests_now()
 
     def undo(self) -> None:

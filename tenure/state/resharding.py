@@ -17,12 +17,12 @@ from tenure.data.trees import map_leaves
 from tenure.job.errors import JobError
 from tenure.state import zero
 from tenure.state.objects import fit_keys, is_like, parameters_of, state_of
-from tenure.state.parts import Parts
+from tenure.state.parts import Shards
 from tenure.state.reader import Reader
 from tenure.state.references import Address
 from tenure.state.shards import (
     Path,
-    Shard,
+    TensorPiece,
     copy_overlap,
     cut_of,
     local,
@@ -58,16 +58,16 @@ class Resharding:
         self._saved: dict[int, Any] = {id(shard): shard for shard in preview.shards}
         self._were_whole: set[int] = set()
 
-    def run(self, parts: Parts, same_code: bool) -> None:
+    def run(self, parts: Shards, same_code: bool) -> None:
         states = self._entries["state"]
         kept = {n: v for n, v in self._objects.items() if n in states}
         for name in sorted(kept, key=lambda name: isinstance(kept[name], Optimizer)):
             self._pair(name, kept[name], states[name])
-        lacking: dict[Any, Shard] = {}
+        lacking: dict[Any, TensorPiece] = {}
         for key, saved in self._saved.items():
             path = self._paths.get(key, ())
             if key in self._models or path[0] not in ("state", "changes") or self._is_kept(path):
-                source = saved if type(saved) is Shard else Shard(saved, cut_of(saved))
+                source = saved if type(saved) is TensorPiece else TensorPiece(saved, cut_of(saved))
                 if target := self._make(key, source, path, parts.are_ours):
                     lacking[path] = target
         wanted = zero.lacking(kept, self._entries["origin"])
@@ -99,7 +99,7 @@ class Resharding:
             numbers = (number for group in groups for number in group["params"])
             for number, parameter in zip(numbers, parameters_of(value), strict=False):
                 for item in saved.get("state", {}).get(number, {}).values():
-                    if type(item) is Shard or id(parameter) in self._were_whole:
+                    if type(item) is TensorPiece or id(parameter) in self._were_whole:
                         self._note(parameter, item, in_place=False)
         elif self._preview.shards or self._were_whole:
             by_path = dict(walk(state_of(value)))
@@ -112,7 +112,7 @@ class Resharding:
 
     def _note(self, live: Any, saved: Any, in_place: bool) -> None:
         is_whole = id(saved) in self._preview.leaves and torch.is_tensor(saved)
-        if not (isinstance(live, DTensor) if is_whole else type(saved) is Shard):
+        if not (isinstance(live, DTensor) if is_whole else type(saved) is TensorPiece):
             return
         shape = saved.shape if is_whole else saved.cut.shape
         if torch.is_tensor(live) and not torch.nn.parameter.is_lazy(live) and live.shape == shape:
@@ -120,7 +120,7 @@ class Resharding:
             self._models[id(saved)] = live, in_place and live.dtype == local(saved).dtype
             self._were_whole.update([id(live)] if is_whole else [])
 
-    def _make(self, key: int, source: Shard, path: Any, is_ours: bool) -> Shard | None:
+    def _make(self, key: int, source: TensorPiece, path: Any, is_ours: bool) -> TensorPiece | None:
         """Returns our piece of the new tensor, if other parts are needed to fill it."""
         live = self._resolve(source.address) if source.address else None
         whole = torch.empty(source.cut.shape, dtype=source.data.dtype, device="meta")
@@ -134,10 +134,10 @@ class Resharding:
         else:
             tensor = in_form(torch.empty_like(model.detach(), dtype=whole.dtype), source.form)
         self.made[self._preview.numbers[key]] = tensor
-        target = Shard(local(tensor), cut_of(tensor))
+        target = TensorPiece(local(tensor), cut_of(tensor))
         return target if copy_overlap(target, source) < target.data.numel() else None
 
-    def _on_mesh(self, source: Shard, path: Any, is_ours: bool) -> torch.Tensor:
+    def _on_mesh(self, source: TensorPiece, path: Any, is_ours: bool) -> torch.Tensor:
         """For a piece that no live tensor answers to. It goes where others from its mesh went."""
         cut, dtype = source.cut, source.data.dtype
         kin = [live for live, saved in self._kin() if saved.cut.mesh == cut.mesh]
@@ -158,13 +158,13 @@ class Resharding:
             f"{cut.mesh}, and no kept tensor shows how it is to be laid out now"
         )
 
-    def _kin(self) -> Iterator[tuple[torch.Tensor, Shard]]:
+    def _kin(self) -> Iterator[tuple[torch.Tensor, TensorPiece]]:
         for key, (live, _) in self._models.items():
-            if type(saved := self._saved[key]) is Shard:
+            if type(saved := self._saved[key]) is TensorPiece:
                 yield live, saved
 
     def _collect(
-        self, parts: Parts, lacking: dict[Any, Shard], wanted: dict[str, set[int]]
+        self, parts: Shards, lacking: dict[Any, TensorPiece], wanted: dict[str, set[int]]
     ) -> None:
         filled: dict[Any, dict[tuple[int, ...], int]] = {path: {} for path in lacking}
         for memory in parts:
@@ -193,5 +193,5 @@ def _own_copy(parameter: torch.Tensor, leaf: Any) -> Any:
     if not (isinstance(parameter, DTensor) and getattr(leaf, "shape", None) == parameter.shape):
         return leaf.clone() if torch.is_tensor(leaf) else leaf
     own = torch.empty_like(parameter.detach(), dtype=leaf.dtype)
-    copy_overlap(Shard(local(own), cut_of(own)), Shard(leaf, cut_of(leaf)))
+    copy_overlap(TensorPiece(local(own), cut_of(own)), TensorPiece(leaf, cut_of(leaf)))
     return own

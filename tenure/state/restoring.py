@@ -16,7 +16,7 @@ from tenure.state.objects import fit_keys, is_like, load, parameters_of, state_o
 from tenure.state.reader import Reader
 from tenure.state.regions import Place, is_leaf
 from tenure.state.restoration import Restoration
-from tenure.state.snapshot import Pickled, State
+from tenure.state.snapshot import Pickled, SnapshotState
 
 
 def fill_in_place(
@@ -138,7 +138,7 @@ class Restoring:
         """For a file that does not say where its tensors were. Torch's objects move their own."""
         if isinstance(value, torch.Tensor | torch.nn.Module | Optimizer):
             return state
-        leaves = Pickled(State({"state": state_of(value)})).leaves
+        leaves = Pickled(SnapshotState({"state": state_of(value)})).leaves
         if {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} != {self._device}:
             return state
         return map_leaves(state, lambda x: x.to(self._device) if torch.is_tensor(x) else x)

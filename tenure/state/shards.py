@@ -29,12 +29,12 @@ class Cut(NamedTuple):
 
     @property
     def is_partial(self) -> bool:
-        """The pieces are terms of a sum, and mean nothing under another layout."""
+        """The pieces are attempts of a sum, and mean nothing under another layout."""
         return any(each.startswith("P") for each in self.placements)
 
 
 @attrs.define(eq=False)
-class Shard:
+class TensorPiece:
     data: torch.Tensor
     cut: Cut
     form: int = 0
@@ -46,7 +46,7 @@ def local(value: Any) -> Any:
     """What this rank has of it."""
     if isinstance(value, DTensor):
         return value._local_tensor
-    return value.data if type(value) is Shard else value
+    return value.data if type(value) is TensorPiece else value
 
 
 def cut_of(tensor: torch.Tensor) -> Cut:
@@ -88,7 +88,7 @@ def placements_of(cut: Cut) -> list[Placement] | None:
     ]
 
 
-def copy_overlap(target: Shard, source: Shard) -> int:
+def copy_overlap(target: TensorPiece, source: TensorPiece) -> int:
     """Returns how many items the two pieces have in common."""
     into, out_of = target.data, source.data
     if not (into.numel() and out_of.numel()):
@@ -108,7 +108,7 @@ def copy_overlap(target: Shard, source: Shard) -> int:
 
 def walk(tree: Any, path: Path = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
     """Each value with its path, as `torch.distributed.checkpoint` flattens a state dict."""
-    nested = Mapping, torch.Tensor, Shard, list
+    nested = Mapping, torch.Tensor, TensorPiece, list
     if id(tree) in above:
         return
     if isinstance(tree, Mapping):
@@ -121,11 +121,11 @@ def walk(tree: Any, path: Path = (), above: tuple[int, ...] = ()) -> Iterator[tu
         yield path, tree
 
 
-def paths_of(entries: Mapping[str, Any], shards: list[Shard]) -> dict[int, Path]:
+def paths_of(entries: Mapping[str, Any], shards: list[TensorPiece]) -> dict[int, Path]:
     """By `id`. A piece has the same path in every rank's part of a snapshot."""
     if not shards:
         return {}
     found = reversed(list(walk({key: entries[key] for key in _NAMED})))
-    paths = {id(value): path for path, value in found if type(value) is Shard}
+    paths = {id(value): path for path, value in found if type(value) is TensorPiece}
     numbers = itertools.count()
     return {id(each): paths.get(id(each)) or ("other", str(next(numbers))) for each in shards}

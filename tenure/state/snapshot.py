@@ -28,14 +28,14 @@ from tenure.state.frozen import checksum
 from tenure.state.objects import refuse_unknown_sharding
 from tenure.state.references import Address, Reference
 from tenure.state.regions import Leaf, Place, arrange, is_leaf
-from tenure.state.shards import Shard, cut_of, local
+from tenure.state.shards import TensorPiece, cut_of, local
 
 OFFSET = struct.Struct("<q")
 _PARAMETER, _TRAINED, READ_ONLY = 1, 2, 4
 
 
 @attrs.frozen
-class State:
+class SnapshotState:
     entries: dict[str, Any]
     """They can be read back one at a time, in this order."""
     addresses: Mapping[int, Address] = attrs.Factory(dict)
@@ -61,7 +61,7 @@ def saved_reference(address: Address) -> Any:
 class Pickled(pickle.Pickler):
     """All of some state but the data of its leaves."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: SnapshotState) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
         self.leaves: list[Leaf] = []
@@ -85,8 +85,8 @@ class Pickled(pickle.Pickler):
             self.leaves.append(value if type(value) is np.ndarray else value.detach())
             return saved_leaf, (len(self.leaves) - 1, _form(value), address)
         if isinstance(value, DTensor):
-            value = Shard(local(value).detach(), cut_of(value), _form(value), address)
-        if type(value) is Shard:
+            value = TensorPiece(local(value).detach(), cut_of(value), _form(value), address)
+        if type(value) is TensorPiece:
             if not is_leaf(value.data):
                 raise JobError(f"a DTensor of {type(value.data).__name__}s cannot be kept")
             self.leaves.append(value.data)
@@ -124,7 +124,7 @@ def in_form(tensor: torch.Tensor, form: int) -> torch.Tensor:
     return tensor.requires_grad_() if form & _TRAINED else tensor
 
 
-class Buffer:
+class MappedBuffer:
     """A snapshot buffer, mapped for writing."""
 
     def __init__(self, descriptor: Descriptor) -> None:
@@ -142,7 +142,7 @@ class Buffer:
         self._locked = 0
         self._lockable = True
 
-    def lay_out(self, state: State) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def lay_out(self, state: SnapshotState) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Writes all but the tensors' data. Returns their places in the buffer, and the tensors."""
         described = Pickled(state)
         self.named, leaves = described.named, described.leaves
@@ -169,7 +169,7 @@ class Buffer:
                 sources.append(source if view.shape == source.shape else unexpanded(source))
         return targets, sources
 
-    def write(self, state: State) -> None:
+    def write(self, state: SnapshotState) -> None:
         copy(*self.lay_out(state))
 
     def release(self) -> None:

@@ -9,7 +9,7 @@ from tenure.job.errors import JobError
 
 
 @attrs.frozen
-class Source:
+class ImportKind:
     """How to read a file from outside the run."""
 
     advance_scheduler: bool = False

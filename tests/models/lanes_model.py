@@ -48,7 +48,7 @@ class Setup:
     group: int
     spare_slots: int
     spare_ahead: int
-    attempts: int
+    tries: int
     workers: int
     stop_step: int | None
     slow: str | None
@@ -74,7 +74,7 @@ class Setup:
             ahead=least + min(self.spare_ahead, self.spare_slots),
             first_step=position.step,
             set_sizes=SET_SIZES,
-            attempts=self.attempts,
+            tries=self.tries,
             reserve=reserve,
             stream=stream if self.is_streamed else None,
             set_lanes={"streamed": 2},
@@ -151,7 +151,7 @@ class Host:
                 case p.Grant():
                     self._note_grant(command)
                 case p.Stuck(_, sample) if sample.lane is not None:
-                    assert self.failures[sample.lane] >= self.rules.attempts, "it gave up too soon"
+                    assert self.failures[sample.lane] >= self.rules.tries, "it gave up too soon"
                 case p.LeftOut(epoch):
                     assert self._left_out.setdefault(epoch, command) is command
         self._check_view()
@@ -166,14 +166,14 @@ class Host:
             assert told.is_exact or epoch in self._cut_short
 
     def illegal_events(self) -> list[p.Event]:
-        term, step, portion = self.ledger.term, self.step, self.setup.portion(self.number)
+        attempt, step, portion = self.ledger.attempt, self.step, self.setup.portion(self.number)
         events = [
-            p.Committed(term, step),
-            p.Committed(term, step + 2),
-            p.Covered(term, step + 1, FAR, self.epoch + 1),
-            p.Rewound(term + 1, self.covered - 1, FAR, FAR, self.epoch + 1),
-            p.Rewound(term + 1, step + ENDLESS, FAR, FAR, self.epoch + 1),
-            p.Read(term, 0, TRAINING, portion.id_at(step * portion.count - 1), 1, self.epoch),
+            p.Committed(attempt, step),
+            p.Committed(attempt, step + 2),
+            p.Covered(attempt, step + 1, FAR, self.epoch + 1),
+            p.FrontierReset(attempt + 1, self.covered - 1, FAR, FAR, self.epoch + 1),
+            p.FrontierReset(attempt + 1, step + ENDLESS, FAR, FAR, self.epoch + 1),
+            p.Read(attempt, 0, TRAINING, portion.id_at(step * portion.count - 1), 1, self.epoch),
         ]
         for worker, orders in self.hands.items() if self.setup.is_streamed else ():
             sizes = {each.lane: len(each.slots) for each in orders if isinstance(each, p.Advance)}
@@ -187,14 +187,14 @@ class Host:
                 self.step = step
             case p.Covered(_, step, _, epoch):
                 self.covered, self.epoch = step, epoch
-            case p.Rewound(_, step, _, _, epoch):
+            case p.FrontierReset(_, step, _, _, epoch):
                 self.step, self.covered, self.epoch = step, step, epoch
                 self._evaluating.clear()
                 self.failures.clear()
             case p.Released(_, _, source):
                 for n in ids(event):
                     del self._evaluating[source, n]
-            case p.Hired(worker, seat):
+            case p.WorkerAdded(worker, seat):
                 self.hands[worker], self.seated[seat] = deque(), worker
             case p.Parked(worker, parked):
                 (self._active.discard if parked else self._active.add)(worker)

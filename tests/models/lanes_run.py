@@ -30,7 +30,7 @@ class Rank:
         self.position, self.is_gone = run.snapshot, False
         self._run, self._host, self._rank = run, host, rank
         self._schedule, self._ranks = run.setup.schedule, run.setup.ranks[-1].stop
-        self._address = run.term, rank
+        self._address = run.attempt, rank
         self._epoch = self.position.cursor.epoch * run.setup.is_streamed
         self._asked = self._ready = self._permitted = self.position.step
         self._shape: Shape | None = None
@@ -147,7 +147,7 @@ class Run:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.oracle, self.chance = setup, Oracle(setup), random.Random(setup.seed)
         self.snapshot = self.published = Position()
-        self.term = 0
+        self.attempt = 0
         self.poisoned: set[Item] = set()
         self.stale: list[tuple[Host, p.Event]] = []
         self.hosts = [self._new_host(number) for number in range(len(setup.ranks))]
@@ -235,7 +235,7 @@ class Run:
             self.tell(host, p.Parked(worker, seat >= seats))
 
     def crash(self, is_published: bool = False, renewed: tuple[int, ...] = ()) -> None:
-        """Begins a term with the last one's messages undelivered, and with some ledgers new."""
+        """Begins an attempt with the last one's messages undelivered, and with some ledgers new."""
         self.stale += [
             message.args
             for pipe in self._pipes.values()
@@ -246,16 +246,16 @@ class Run:
         position = self.snapshot = self.published = (
             self.published if is_published else self.snapshot
         )
-        self.term += 1
+        self.attempt += 1
         self.hosts = [self._new_host(h.number) if h.number in renewed else h for h in self.hosts]
         own = zip(self.hosts, self.setup.ranks, strict=True)
         self._ranks = [Rank(self, host, rank) for host, ranks in own for rank in ranks]
-        self._coordinator = Coordinator(self.term, len(self._ranks), position)
+        self._coordinator = Coordinator(self.attempt, len(self._ranks), position)
         self._trained: dict[int, dict[int, list]] = defaultdict(dict)
         schedule = self.setup.schedule
         limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
         for host in self.hosts:
-            self.tell(host, p.Rewound(self.term, position.step, *limits))
+            self.tell(host, p.FrontierReset(self.attempt, position.step, *limits))
 
     def _new_host(self, number: int) -> Host:
         position = Position.from_block(self.snapshot.to_block())
@@ -276,7 +276,7 @@ class Run:
 
     def _hire(self, host: Host, seat: int) -> None:
         worker = next(self._numbers)
-        self.tell(host, p.Hired(worker, seat))
+        self.tell(host, p.WorkerAdded(worker, seat))
         self.tell(host, p.Parked(worker, False))
 
     def _advance(
@@ -301,13 +301,13 @@ class Run:
         found = [[item for rank in ranks for item in trained[rank]] for ranks in self.setup.ranks]
         assert found == wanted.by_host, "the step's items are not the lanes' in turn"
         assert position.cursor.epoch == wanted.epoch + wanted.is_last
-        event = p.Committed(self.term, position.step, self.setup.schedule.is_last(position))
+        event = p.Committed(self.attempt, position.step, self.setup.schedule.is_last(position))
         for host in self.hosts:
             self.post("commit", host.number, self.tell, host, event)
 
     def _acknowledge(self, position: Position) -> None:
         self.snapshot, horizon = position, self.setup.schedule.horizon(position)
-        event = p.Covered(self.term, position.step, horizon, position.cursor.epoch)
+        event = p.Covered(self.attempt, position.step, horizon, position.cursor.epoch)
         for host in self.hosts:
             self.post("commit", host.number, self.tell, host, event)
 

@@ -45,7 +45,7 @@ class Model:
     def __init__(self, rules: Rules) -> None:
         self.ledger = Ledger(rules)
         self.rules = rules
-        self.term = 0
+        self.attempt = 0
         self.frontier = self.mark = self.limit = rules.first_step * rules.batch_size
         self.end = self.frontier
         self.stopped = False
@@ -58,7 +58,7 @@ class Model:
         self.loaded: set[int] = set()
         self.failures: Counter[Sample] = Counter()
         self.evaluated: set[Sample] = set()
-        self.most_failures = rules.attempts * (1 + SUBSTITUTES * rules.substitute)
+        self.most_failures = rules.tries * (1 + SUBSTITUTES * rules.substitute)
 
     def handle(self, event: p.Event) -> list[p.Command]:
         commands = self.ledger.handle(event)
@@ -80,46 +80,52 @@ class Model:
         return commands
 
     def illegal_events(self) -> list[p.Event]:
-        term, batch = self.term, self.rules.batch_size
+        attempt, batch = self.attempt, self.rules.batch_size
         step, mark, end = self.frontier // batch, self.mark // batch, self.end // batch
         events = [
-            p.Committed(term, step),
-            p.Committed(term, step + 2),
-            p.Covered(term, step + 1, step + 1),
-            p.Covered(term, mark - 1, step),
-            p.Covered(term, step, step - 1),
-            p.Rewound(term + 1, mark - 1, step, end),
-            p.Rewound(term + 1, mark, mark - 1, end),
-            p.Read(term, 0, TRAINING, self.frontier, 0),
-            p.Read(term, 0, TRAINING, self.frontier - 1, 2),
-            p.Read(term, 0, TRAINING, self.end - 1, 2),
-            p.Read(term, 0, TRAINING, self.frontier, self.rules.slots + 1),
-            p.Read(term, 0, "no such set", 0, 1, step),
-            p.Released(term, 0, TRAINING, self.frontier, 1),
+            p.Committed(attempt, step),
+            p.Committed(attempt, step + 2),
+            p.Covered(attempt, step + 1, step + 1),
+            p.Covered(attempt, mark - 1, step),
+            p.Covered(attempt, step, step - 1),
+            p.FrontierReset(attempt + 1, mark - 1, step, end),
+            p.FrontierReset(attempt + 1, mark, mark - 1, end),
+            p.Read(attempt, 0, TRAINING, self.frontier, 0),
+            p.Read(attempt, 0, TRAINING, self.frontier - 1, 2),
+            p.Read(attempt, 0, TRAINING, self.end - 1, 2),
+            p.Read(attempt, 0, TRAINING, self.frontier, self.rules.slots + 1),
+            p.Read(attempt, 0, "no such set", 0, 1, step),
+            p.Released(attempt, 0, TRAINING, self.frontier, 1),
         ]
         if not self.loaded.issuperset(range(self.frontier, self.frontier + batch)):
-            events += [p.Committed(term, step + 1), p.Rewound(term + 1, step + 1, end + 1, end)]
+            events += [
+                p.Committed(attempt, step + 1),
+                p.FrontierReset(attempt + 1, step + 1, end + 1, end),
+            ]
         held = {lease[:3] for lease in self.leases}
         for source, size in self.rules.set_sizes.items():
-            events += [p.Read(term, 0, source, size, 1, step), p.Read(term, 0, source, 0, 1, -1)]
-            events.append(p.Released(term, 0, source, 0, 0))
+            events += [
+                p.Read(attempt, 0, source, size, 1, step),
+                p.Read(attempt, 0, source, 0, 1, -1),
+            ]
+            events.append(p.Released(attempt, 0, source, 0, 0))
         for reader, source, n in sorted(held):
             if (reader, source, n + 1) not in held:
-                events.append(p.Released(term, reader, source, n, 2))
+                events.append(p.Released(attempt, reader, source, n, 2))
             if (reader + 1, source, n) not in held:
-                events.append(p.Released(term, reader + 1, source, n, 1))
+                events.append(p.Released(attempt, reader + 1, source, n, 1))
         for worker, loads in self.hands.items():
             foreign = [p.BadSample(load.source, ids(load).stop, 0, "raised") for load in loads]
-            events += [p.Hired(worker), p.Loaded(worker, 0.0, tuple(foreign[:1]))]
+            events += [p.WorkerAdded(worker), p.Loaded(worker, 0.0, tuple(foreign[:1]))]
         return events
 
     def _note(self, event: p.Event) -> None:
         batch = self.rules.batch_size
         match event:
-            case p.Rewound(term, step, limit_step, end_step):
+            case p.FrontierReset(attempt, step, limit_step, end_step):
                 if step * batch != self.frontier:
                     self.evaluated.clear()
-                self.term, self.stopped = term, False
+                self.attempt, self.stopped = attempt, False
                 self.frontier = self.mark = step * batch
                 self.limit, self.end = limit_step * batch, end_step * batch
                 self.asked.clear()
@@ -145,7 +151,7 @@ class Model:
 
     def _note_worker(self, event: p.Event) -> None:
         match event:
-            case p.Hired(worker):
+            case p.WorkerAdded(worker):
                 self.hands[worker] = deque()
             case p.Parked(worker, parked):
                 (self.active.discard if parked else self.active.add)(worker)
@@ -190,7 +196,7 @@ class Model:
                 assert never_trained, "a slot was reused before a snapshot covered it"
             if self.failures[load.source, n] == self.most_failures:
                 del self.failures[load.source, n]
-            assert load.substitute == self.failures[load.source, n] // self.rules.attempts
+            assert load.substitute == self.failures[load.source, n] // self.rules.tries
             if load.source == TRAINING:
                 assert n not in self.loaded, "a training sample was loaded twice"
                 assert not any(o.source == TRAINING and n in ids(o) for o in in_hand)
@@ -208,7 +214,7 @@ class Model:
 
     def _check_stuck(self, stuck: p.Stuck) -> None:
         source, n = stuck.sample.source, stuck.sample.id
-        assert stuck.term == self.term
+        assert stuck.attempt == self.attempt
         assert self.failures[source, n] == self.most_failures, "it gave up on a sample too soon"
         if source == TRAINING:
             end = min(self.frontier + self.rules.batch_size, self._admission_end)

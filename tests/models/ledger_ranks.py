@@ -25,8 +25,8 @@ class Ending:
 
 
 @attrs.define
-class Term:
-    """What the ranks of one term have in common."""
+class Attempt:
+    """What the ranks of one attempt have in common."""
 
     number: int
     ranks: int
@@ -52,16 +52,16 @@ class Term:
 
 
 class Rank:
-    def __init__(self, term: Term, rank: int, position: Position) -> None:
-        self.term, self.rank, self.position = term, rank, position
+    def __init__(self, attempt: Attempt, rank: int, position: Position) -> None:
+        self.attempt, self.rank, self.position = attempt, rank, position
         self.to_ledger: deque[Read | Released | Withdrew] = deque()
         self.to_coordinator: deque[Finished | Ready] = deque()
         self.grants: list[Grant] = []
         self.agreed: deque[Position] = deque()
         self.go = self.finished_step = position.step
         self.halted = self.gone = False
-        self._lone = term.ranks == 1
-        self._chance = random.Random(term.seed + rank)
+        self._lone = attempt.ranks == 1
+        self._chance = random.Random(attempt.seed + rank)
         self._read_step = self._ready_step = position.step
         self._snapshot = position
         self._script = self._live()
@@ -71,7 +71,7 @@ class Rank:
         self.can_move = next(self._script, lambda: False)
 
     def _live(self) -> Script:
-        schedule = self.term.schedule
+        schedule = self.attempt.schedule
         while not self.halted and not schedule.is_final(self.position):
             if schedule.evaluation_due(self.position):
                 yield from self._evaluate()
@@ -89,19 +89,19 @@ class Rank:
             yield lambda: self.halted or self.go == step
         if self.halted and self.go != step:
             return
-        self.term.train(step, self._take(self._grant_for(step)))
+        self.attempt.train(step, self._take(self._grant_for(step)))
         self.finished_step = step
         yield from self._finish(step, evaluation=False)
         if self.position.stopping:
-            self.to_ledger.append(Withdrew(self.term.number, self.rank))
+            self.to_ledger.append(Withdrew(self.attempt.number, self.rank))
 
     def _evaluate(self) -> Script:
-        term, phase = self.term, self.position.step
-        groups = term.groups(phase)[self.rank :: term.ranks]
+        attempt, phase = self.attempt, self.position.step
+        groups = attempt.groups(phase)[self.rank :: attempt.ranks]
         unread = deque(groups)
         for at, group in enumerate(groups):
             while unread and len(groups) - len(unread) < at + READS_AHEAD:
-                self.to_ledger.append(Read(term.number, self.rank, *unread.popleft(), phase))
+                self.to_ledger.append(Read(attempt.number, self.rank, *unread.popleft(), phase))
             yield lambda group=group: self.halted or self._grant(*group)
             if self.halted:
                 return
@@ -109,20 +109,20 @@ class Rank:
             source, first, count = group
             cut = self._chance.choice([0, self._chance.randrange(count)])
             self.to_ledger.append(
-                Released(term.number, self.rank, source, first + cut, count - cut)
+                Released(attempt.number, self.rank, source, first + cut, count - cut)
             )
             if cut:
-                self.to_ledger.append(Released(term.number, self.rank, source, first, cut))
+                self.to_ledger.append(Released(attempt.number, self.rank, source, first, cut))
         yield from self._finish(phase, evaluation=True)
 
     def _finish(self, step: int, evaluation: bool) -> Script:
-        term, ending = self.term, self.term.ending
+        attempt, ending = self.attempt, self.attempt.ending
         stop = left = False
         if ending and step >= ending.step and evaluation == (ending.how == "stop in evaluate"):
             left = ending.how == "break"
-            stop = not left and self.rank == ending.rank % term.ranks
+            stop = not left and self.rank == ending.rank % attempt.ranks
         self.to_coordinator.append(
-            Finished(term.number, self.rank, step, evaluation, {}, stop, left)
+            Finished(attempt.number, self.rank, step, evaluation, {}, stop, left)
         )
         if self._lone:
             self.position = Position(step, evaluation or left, self.position.stopping | stop | left)
@@ -135,30 +135,36 @@ class Rank:
             if not self.agreed:
                 return
             self.position = self.agreed.popleft()
-        due = evaluation or term.schedule.evaluation_due(self.position)
-        if due or step - self._snapshot.step >= term.snapshot_every or self._chance.random() < 0.4:
+        due = evaluation or attempt.schedule.evaluation_due(self.position)
+        if (
+            due
+            or step - self._snapshot.step >= attempt.snapshot_every
+            or self._chance.random() < 0.4
+        ):
             self._take_snapshot()
         yield lambda: True
 
     def _take_snapshot(self) -> None:
         if self.rank == 0 and self.position != self._snapshot:
             self._snapshot = self.position
-            self.term.snapshots.append(self.position)
+            self.attempt.snapshots.append(self.position)
 
     def _read_ahead(self, position: Position) -> None:
-        last = min(position.step + READS_AHEAD, self.term.schedule.horizon(position))
+        last = min(position.step + READS_AHEAD, self.attempt.schedule.horizon(position))
         while self._read_step < last:
             self._read_step += 1
-            self.to_ledger.append(Read(self.term.number, self.rank, *self._share(self._read_step)))
+            self.to_ledger.append(
+                Read(self.attempt.number, self.rank, *self._share(self._read_step))
+            )
 
     def _say_ready(self, step: int) -> None:
         if not self._lone and self._ready_step < step and self._grant_for(step):
             self._ready_step = step
-            self.to_coordinator.append(Ready(self.term.number, self.rank, step))
+            self.to_coordinator.append(Ready(self.attempt.number, self.rank, step))
 
     def _share(self, step: int) -> tuple[str, int, int]:
-        batch = self.term.schedule.batch_size
-        places = share(batch, self.term.ranks, self.rank)
+        batch = self.attempt.schedule.batch_size
+        places = share(batch, self.attempt.ranks, self.rank)
         return TRAINING, (step - 1) * batch + places.start, len(places)
 
     def _grant_for(self, step: int) -> Grant | None:

@@ -10,7 +10,7 @@ from functools import partial
 
 import attrs
 from ledger_model import Model, Sample, ids, slots_of
-from ledger_ranks import Ending, Rank, Term
+from ledger_ranks import Attempt, Ending, Rank
 
 from tenure.actors.coordinator.machine import Coordinator
 from tenure.actors.coordinator.protocol import Agreed, Go, Halt, HaltAsked
@@ -47,7 +47,7 @@ class Run:
         self.stale_for_coordinator: list = []
         self.ranks: list[Rank] = []
         self._hired = 0
-        self._begin_term(setup.ranks)
+        self._begin_attempt(setup.ranks)
         for _ in range(setup.workers):
             self.hire()
 
@@ -68,7 +68,7 @@ class Run:
                 moves.append(("report", partial(self._deliver, rank.to_coordinator, self._report)))
         if self.commits:
             moves.append(("commit", partial(self._deliver, self.commits, self.tell_ledger)))
-        if self.term.snapshots and self.term.snapshots[0].order <= self.agreed.order:
+        if self.attempt.snapshots and self.attempt.snapshots[0].order <= self.agreed.order:
             moves.append(("acknowledge", self._acknowledge))
         return moves
 
@@ -106,12 +106,12 @@ class Run:
                 case p.Grant():
                     self.ranks[command.reader].grants.append(command)
                 case p.Stuck():
-                    assert not self.stuck, "a term is told once that it is stuck"
+                    assert not self.stuck, "an attempt is told once that it is stuck"
                     self.stuck = command.sample.source, command.sample.id
 
     def hire(self) -> None:
         self._hired += 1
-        self.tell_ledger(p.Hired(self._hired))
+        self.tell_ledger(p.WorkerAdded(self._hired))
         self.tell_ledger(p.Parked(self._hired, False))
 
     def finish_load(self, worker: int, flaky: frozenset[int] = frozenset()) -> None:
@@ -132,18 +132,18 @@ class Run:
         self.stale_for_ledger.append(p.WorkerLost(worker, blame))
 
     def ask_to_halt(self) -> None:
-        self._report(HaltAsked(self.term.number))
+        self._report(HaltAsked(self.attempt.number))
 
     def crash(self, ranks: int, published: int) -> None:
-        """Ends the term with its messages undelivered, but for some snapshots left in the pipe."""
-        number = self.term.number
-        self.snapshot = [self.snapshot, *self.term.snapshots][: published + 1][-1]
+        """Ends the attempt with its messages undelivered, but for some snapshots in the pipe."""
+        number = self.attempt.number
+        self.snapshot = [self.snapshot, *self.attempt.snapshots][: published + 1][-1]
         self.stale_for_ledger += [*self.commits, self._rewound, p.Withdrew(number, 0)]
         self.stale_for_coordinator.append(HaltAsked(number))
         for rank in self.ranks:
             self.stale_for_ledger += rank.to_ledger
             self.stale_for_coordinator += rank.to_coordinator
-        self._begin_term(ranks)
+        self._begin_attempt(ranks)
 
     def _restart(self) -> None:
         if self.halted:
@@ -152,11 +152,11 @@ class Run:
             self.poisoned.pop(self.stuck, None)
         self.crash(len(self.ranks), published=0)
 
-    def _begin_term(self, ranks: int) -> None:
-        setup, position, number = self.setup, self.snapshot, self.model.term + 1
+    def _begin_attempt(self, ranks: int) -> None:
+        setup, position, number = self.setup, self.snapshot, self.model.attempt + 1
         rules, schedule = setup.rules, setup.schedule
         self.trained = {step: seen for step, seen in self.trained.items() if step <= position.step}
-        self.term = Term(
+        self.attempt = Attempt(
             number=number,
             ranks=ranks,
             schedule=schedule,
@@ -167,13 +167,13 @@ class Run:
             seed=self.chance.getrandbits(32),
             train=self._train,
         )
-        self.ranks = [Rank(self.term, rank, position) for rank in range(ranks)]
+        self.ranks = [Rank(self.attempt, rank, position) for rank in range(ranks)]
         self.coordinator = Coordinator(number, ranks, position)
         self.commits: deque[p.Committed | p.Covered] = deque()
         self.agreed = position
         self.stuck: Sample | None = None
         self.halted = False
-        self._rewound = p.Rewound(
+        self._rewound = p.FrontierReset(
             number, position.step, schedule.horizon(position), schedule.total_steps
         )
         self.tell_ledger(self._rewound)
@@ -190,7 +190,7 @@ class Run:
                     self.agreed = position
                     if not evaluation:
                         self.commits.append(
-                            p.Committed(self.term.number, position.step, position.stopping)
+                            p.Committed(self.attempt.number, position.step, position.stopping)
                         )
                     for rank in self.ranks:
                         rank.agreed.append(position)
@@ -205,9 +205,9 @@ class Run:
                         rank.halted = True
 
     def _acknowledge(self) -> None:
-        self.snapshot = self.term.snapshots.popleft()
+        self.snapshot = self.attempt.snapshots.popleft()
         horizon = self.setup.schedule.horizon(self.snapshot)
-        self.commits.append(p.Covered(self.term.number, self.snapshot.step, horizon))
+        self.commits.append(p.Covered(self.attempt.number, self.snapshot.step, horizon))
 
     def _train(self, step: int, grant: p.Grant) -> None:
         seen = self.trained.setdefault(step, [])

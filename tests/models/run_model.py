@@ -29,7 +29,7 @@ ENTERED = Entered("cpu", Restoration(), {})
 HOST_WAIT_S = 100.0
 PID = 4242
 _LANDMARKS = (
-    *(c.BeginTerm, c.Dissolve, c.Save, c.Say),
+    *(c.BeginAttempt, c.Dissolve, c.Save, c.Say),
     *(e.RankEntered, e.RankHalted, e.SnapshotTaken, e.Progressed),
 )
 
@@ -66,11 +66,11 @@ class Snapshot:
     """The tags of all the code that has had a hand in it."""
 
 
-class Crew:
-    """One term's consumers. Each sender's news keeps its order, and different senders' does not."""
+class RankGroup:
+    """One attempt's consumers. News keeps its order only if it has the same sender."""
 
     def __init__(self, order, start, hangs=False):
-        self.term, self.tag = order.term, order.version.tag
+        self.attempt, self.tag = order.attempt, order.version.tag
         self.schedule = order.version.plan.schedule
         self.ranks = range(order.version.plan.ranks)
         self.position, self.snapshot, self.until = start or Position(), start, order.until
@@ -110,44 +110,44 @@ class Crew:
             self.setting_up.discard(rank)
             self.looping.discard(rank)
             failure = Failure(f"consumer-{rank}", "planted", kind=kind, rank=rank, phase=phase)
-            self.news[rank].append(e.Faulted(self.term, failure))
+            self.news[rank].append(e.Faulted(self.attempt, failure))
 
     def hang(self, rank):
         """Has a rank that is still there run out of time."""
         if rank in self.setting_up | self.looping:
             self.stuck.add(rank)
             clock = Clock.STEP if rank in self.looping else Clock.MEETING
-            self.news[rank].append(e.Overdue(self.term, rank, "hung", clock))
+            self.news[rank].append(e.Overdue(self.attempt, rank, "hung", clock))
 
     def starve(self):
         failure = Failure("loader", "sample 3 failed 3 times", kind=Kind.DATA)
-        self.news["ledger"].append(e.Starved(self.term, failure))
+        self.news["ledger"].append(e.Starved(self.attempt, failure))
 
     def sight(self):
         phases = dict.fromkeys(self.setting_up, Phase.SETUP)
         sightings = [Sighting(r, False, phases.get(r, Phase.FORWARD), "") for r in self.ranks]
-        return e.Sighted(self.term, sightings)
+        return e.Sighted(self.attempt, sightings)
 
     def _enter(self, rank):
         self.setting_up.remove(rank)
         self.looping.add(rank)
-        self.news[rank].append(e.RankEntered(self.term, rank, ENTERED))
+        self.news[rank].append(e.RankEntered(self.attempt, rank, ENTERED))
 
     def _progress(self):
         evaluates = self.schedule.evaluation_due(self.position)
         self.position = Position(self.position.step + (not evaluates), evaluated=evaluates)
-        self.news["coordinator"].append(e.Progressed(self.term, self.position, evaluates))
+        self.news["coordinator"].append(e.Progressed(self.attempt, self.position, evaluates))
 
     def _take_snapshot(self):
         self.snapshot, self.is_snapshot_wanted = self.position, False
-        self.news["coordinator"].append(e.SnapshotTaken(self.term, self.position))
+        self.news["coordinator"].append(e.SnapshotTaken(self.attempt, self.position))
 
     def _leave(self, rank):
         self.looping.remove(rank)
         if self.schedule.is_final(self.position) and not self.until:
-            self.news[rank].append(e.RankReturned(self.term, rank, {}))
+            self.news[rank].append(e.RankReturned(self.attempt, rank, {}))
         else:
-            self.news[rank].append(e.RankHalted(self.term, rank))
+            self.news[rank].append(e.RankHalted(self.attempt, rank))
 
 
 class World:
@@ -164,7 +164,7 @@ class World:
         """For a replacement's request, whether its code hangs in "import" or in "set-up"."""
         self.was_stopped = self.is_disk_full = self.has_unreapable_rank = False
         self.hosts = e.HostsChanged()
-        self.term = self.crew = None
+        self.attempt = self.rank_group = None
         self.kept = ["first"]
         """The tags of the code that has been the run's, oldest first."""
         self.running = "first"
@@ -193,10 +193,10 @@ class World:
     def moves(self, saves=True):
         errands = [errand for errand in self.errands if saves or not isinstance(errand, tuple)]
         moves = [partial(self._run_errand, errand) for errand in errands]
-        if crew := self.crew:
-            moves += [partial(self._hear, news) for news in crew.news.values() if news]
-            moves += crew.moves()
-            if crew.is_dissolved and not any(crew.news.values()):
+        if rank_group := self.rank_group:
+            moves += [partial(self._hear, news) for news in rank_group.news.values() if news]
+            moves += rank_group.moves()
+            if rank_group.is_dissolved and not any(rank_group.news.values()):
                 moves.append(self._finish_dissolving)
         return moves
 
@@ -234,7 +234,7 @@ class World:
     def replace(self, hangs_in=None):
         if hangs_in:
             self.hanging[len(self.requests) + 1] = hangs_in
-        return self.ask(e.ReplaceAsked, e.Wish())
+        return self.ask(e.ReplaceAsked, e.ReplaceRequest())
 
     def rewind(self, step):
         return self.ask(e.RewindAsked, e.Rewind(step))
@@ -268,23 +268,23 @@ class World:
 
     def _carry_out(self, command):
         match command:
-            case c.BeginTerm():
-                assert self.term is None, "two terms run at once"
+            case c.BeginAttempt():
+                assert self.attempt is None, "two attempts run at once"
                 assert not (self.hosts.absent or self.hosts.joining), "a host is missing"
                 tag = command.version.tag
                 assert tag == self.kept[-1] or tag in map(_tag, self.unanswered)
-                self.term = command
+                self.attempt = command
                 self.errands.append(command)
             case c.Dissolve():
-                assert command.term == self.term.term
-                if self.crew is None:
-                    self.errands.remove(self.term)
-                    self.crew = Crew(self.term, None)
-                assert not self.crew.is_dissolved
-                self.crew.is_dissolved = True
+                assert command.attempt == self.attempt.attempt
+                if self.rank_group is None:
+                    self.errands.remove(self.attempt)
+                    self.rank_group = RankGroup(self.attempt, None)
+                assert not self.rank_group.is_dissolved
+                self.rank_group.is_dissolved = True
             case c.Conclude():
-                assert command.term == self.term.term and self.crew is None
-                self.term = None
+                assert command.attempt == self.attempt.attempt and self.rank_group is None
+                self.attempt = None
             case c.Keep(tag):
                 self._keep(tag)
             case c.Save():
@@ -295,7 +295,7 @@ class World:
             case c.Import() | c.AskHalt() | c.AskSnapshot() | c.Look() | c.Admit():
                 self.errands.append(command)
             case c.GoBack():
-                assert self.term is None, "the run goes back while consumers run"
+                assert self.attempt is None, "the run goes back while consumers run"
                 assert self.machine.rewind_target == command.rewind.step, "its base may be pruned"
                 self.errands.append(command)
             case c.Inform(request):
@@ -307,18 +307,22 @@ class World:
 
     def _run_errand(self, errand):
         self.errands.remove(errand)
-        crew = self.crew if self.crew and self.crew.term == getattr(errand, "term", 0) else None
+        rank_group = (
+            self.rank_group
+            if self.rank_group and self.rank_group.attempt == getattr(errand, "attempt", 0)
+            else None
+        )
         match errand:
-            case c.BeginTerm(_, version):
+            case c.BeginAttempt(_, version):
                 self.running = version.tag
                 hangs = any(_tag(request) == version.tag for request in self.hanging)
-                self.crew = Crew(errand, self.current and self.current.position, hangs)
-            case c.AskHalt() if crew:
-                crew.is_halting = True
-            case c.AskSnapshot() if crew:
-                crew.is_snapshot_wanted = True
-            case c.Look(term):
-                self.tell(crew.sight() if crew else e.Sighted(term, []))
+                self.rank_group = RankGroup(errand, self.current and self.current.position, hangs)
+            case c.AskHalt() if rank_group:
+                rank_group.is_halting = True
+            case c.AskSnapshot() if rank_group:
+                rank_group.is_snapshot_wanted = True
+            case c.Look(attempt):
+                self.tell(rank_group.sight() if rank_group else e.Sighted(attempt, []))
             case c.Import(request, number):
                 self.tell(e.Staged(request, e.Version(_tag(request), number, self.plan)))
             case c.GoBack() if self.is_disk_full:
@@ -341,8 +345,8 @@ class World:
         base = max(earlier, key=lambda each: each.position.order, default=None)
         self.current = self.durable = base
         self._least_steps = dict.fromkeys(self._least_steps, 0)
-        leg = e.Leg(e.Version(self.kept[-1], 1, self.plan), Position(step, evaluated=True))
-        self.tell(e.WentBack(base and base.position, (leg,), order.skips))
+        segment = e.Segment(e.Version(self.kept[-1], 1, self.plan), Position(step, evaluated=True))
+        self.tell(e.WentBack(base and base.position, (segment,), order.skips))
 
     def _hear(self, news):
         event = news.popleft()
@@ -354,11 +358,11 @@ class World:
         self.tell(event)
 
     def _finish_dissolving(self):
-        term, self.crew = self.crew.term, None
+        attempt, self.rank_group = self.rank_group.attempt, None
         if self.has_unreapable_rank:
-            self.tell(e.Lingered(term))
-            self.tell(e.Faulted(term, unreaped(0)))
-        self.tell(e.Dissolved(term))
+            self.tell(e.Lingered(attempt))
+            self.tell(e.Faulted(attempt, unreaped(0)))
+        self.tell(e.Dissolved(attempt))
 
     def _keep(self, tag):
         if tag != self.kept[-1]:
@@ -366,7 +370,7 @@ class World:
             self.kept.append(tag)
             self.durable = self.current
         elif tag != self.running:
-            assert self.term is None, "code was rolled back while it ran"
+            assert self.attempt is None, "code was rolled back while it ran"
             self.current, self.running = self.durable, tag
 
     def _change_hosts(self, event):
@@ -394,12 +398,12 @@ class World:
             case e.RewindAsked(_, rewind) if not is_refused:
                 assert (self.durable.position.step if self.durable else 0) == rewind.step
             case e.PauseAsked() if not is_refused:
-                assert self.term is None, "consumers still run"
+                assert self.attempt is None, "consumers still run"
 
     def _check_the_end(self):
-        assert self.term is None and not self.unanswered
+        assert self.attempt is None and not self.unanswered
         view = self.machine.view()
-        if self.state is c.State.COMPLETED:
+        if self.state is c.RunState.COMPLETED:
             assert self.plan.schedule.is_final(self.durable.position)
         if view.unsaved:
             assert "could not be saved" in view.summary

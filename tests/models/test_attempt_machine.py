@@ -1,25 +1,25 @@
-"""One term, with its consumers' news in any order."""
+"""One attempt, with its consumers' news in any order."""
 
 from random import Random
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from run_model import Crew, plan_for, unreaped
+from run_model import RankGroup, plan_for, unreaped
 
 from tenure.actors.consumer.protocol import Halted, Returned
 from tenure.job.errors import Kind
 from tenure.job.schedule import Position
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
-from tenure.supervisor.policy.attempt import TermMachine
+from tenure.supervisor.policy.attempt import AttemptMachine
 from tenure.supervisor.policy.failure import Failure, HostLost
 
 SEEDS = st.integers(0, 2**16)  # Of the moves that the consumers make after a disturbance.
 
 
-class Term(RuleBasedStateMachine):
-    crew = None
+class Attempt(RuleBasedStateMachine):
+    rank_group = None
 
     @initialize(
         ranks=st.integers(1, 3),
@@ -29,9 +29,11 @@ class Term(RuleBasedStateMachine):
     )
     def start(self, ranks, evaluate_every, halt_on_entry, seed):
         plan = plan_for(ranks, 8, evaluate_every)
-        self.crew = Crew(c.BeginTerm(1, e.Version("first", 1, plan), 0, halt_on_entry), Position())
+        self.rank_group = RankGroup(
+            c.BeginAttempt(1, e.Version("first", 1, plan), 0, halt_on_entry), Position()
+        )
         self.out = c.Outbox()
-        self.machine = TermMachine(1, plan, Position(), self.out)
+        self.machine = AttemptMachine(1, plan, Position(), self.out)
         self.commands, self.faults = [], []
         self.was_cut_short = False
         self._proceed(seed)
@@ -55,17 +57,17 @@ class Term(RuleBasedStateMachine):
         kind=st.sampled_from([Kind.CONNECTION, Kind.DEATH, Kind.HANG, Kind.HOST, Kind.UNREAPED]),
     )
     def fail(self, rank, kind, seed):
-        crew = self.crew
+        rank_group = self.rank_group
         if kind is Kind.HOST:
             self._tell(e.Faulted(1, Failure.of(HostLost(1, "it fell silent"))))
         elif kind is Kind.UNREAPED:
-            if crew.is_dissolved:
+            if rank_group.is_dissolved:
                 self._tell(e.Faulted(1, unreaped(rank)))
         elif kind is Kind.HANG:
             self.was_cut_short = True
-            crew.hang(rank)
+            rank_group.hang(rank)
         else:
-            crew.fail(rank, kind)
+            rank_group.fail(rank, kind)
         self._proceed(seed)
 
     @invariant()
@@ -74,24 +76,26 @@ class Term(RuleBasedStateMachine):
         assert len(kinds) == len(set(kinds))
 
     def teardown(self):
-        if self.crew is None:
+        if self.rank_group is None:
             return
         for _ in range(3):
             self._proceed(0, most=100)
             self.out.now_s += 2
             self._tell(e.Ticked())
         self.nothing_is_ordered_twice()
-        assert self.machine.outcome, "the term has not ended"
+        assert self.machine.outcome, "the attempt has not ended"
 
     def _proceed(self, seed, most=None):
         """One rank may be slow, as when it writes the snapshot. With `most`, none is."""
-        crew, random = self.crew, Random(seed)
-        slow = None if most else random.choice([None, *crew.ranks])
+        rank_group, random = self.rank_group, Random(seed)
+        slow = None if most else random.choice([None, *rank_group.ranks])
         for _ in range(most or random.choice([0, 3, 8, 16])):
-            moves = [lambda n=news: self._tell(n.popleft()) for news in crew.news.values() if news]
-            if crew.is_dissolved and not moves and not self.machine.outcome:
+            moves = [
+                lambda n=news: self._tell(n.popleft()) for news in rank_group.news.values() if news
+            ]
+            if rank_group.is_dissolved and not moves and not self.machine.outcome:
                 moves = [lambda: self._tell(e.Dissolved(1))]
-            if not (moves := moves + crew.moves(slow)):
+            if not (moves := moves + rank_group.moves(slow)):
                 return
             random.choice(moves)()
 
@@ -106,31 +110,31 @@ class Term(RuleBasedStateMachine):
             self.commands.append(command)
             match command:
                 case c.AskHalt():
-                    self.crew.is_halting = True
+                    self.rank_group.is_halting = True
                 case c.Look():
-                    self.crew.news["look"].append(self.crew.sight())
+                    self.rank_group.news["look"].append(self.rank_group.sight())
                 case c.Dissolve():
-                    self.crew.is_dissolved = True
+                    self.rank_group.is_dissolved = True
                 case c.Conclude():
                     assert isinstance(event, e.Dissolved), "last words may still be on their way"
                     self._check(self.machine.outcome)
 
     def _check(self, outcome):
-        crew, faults = self.crew, self.faults
+        rank_group, faults = self.rank_group, self.faults
         gravest = next((kind for kind in (Kind.UNREAPED, Kind.HOST) if kind in faults), None)
         if isinstance(outcome, Returned):
-            assert crew.schedule.is_final(crew.snapshot) and not crew.looping
+            assert rank_group.schedule.is_final(rank_group.snapshot) and not rank_group.looping
             assert Kind.UNREAPED not in faults
         elif isinstance(outcome, Halted):
             assert set(faults) <= {Kind.CONNECTION}
             if not (faults or self.was_cut_short):
-                assert not crew.setting_up, "a rank had no time to restore"
-                assert crew.snapshot == crew.position, "a halt has lost steps"
+                assert not rank_group.setting_up, "a rank had no time to restore"
+                assert rank_group.snapshot == rank_group.position, "a halt has lost steps"
         elif gravest:
             assert outcome.kind is gravest
         elif Kind.DEATH in faults:
             assert outcome.kind is not Kind.CONNECTION, "a bystander was blamed"
 
 
-TestATermEndsOnceAndBlamesTheCause = Term.TestCase
-TestATermEndsOnceAndBlamesTheCause.settings = settings(stateful_step_count=5)
+TestAAttemptEndsOnceAndBlamesTheCause = Attempt.TestCase
+TestAAttemptEndsOnceAndBlamesTheCause.settings = settings(stateful_step_count=5)

@@ -68,7 +68,7 @@ def setups(draw, layouts: list[tuple[range, ...]], is_streamed: bool) -> Setup:
         group=draw(st.integers(1, 4)),
         spare_slots=draw(st.sampled_from([0, 0, 1, 4, 12, 24])),
         spare_ahead=draw(st.sampled_from([0, 1, 5, 12])),
-        attempts=draw(st.integers(1, 3)),
+        tries=draw(st.integers(1, 3)),
         workers=draw(st.integers(1, 3)),
         stop_step=draw(st.sampled_from([None, None, None, 2, 5])),
         slow=draw(LATE),

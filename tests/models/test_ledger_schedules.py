@@ -38,7 +38,7 @@ def setups(draw, ranks: st.SearchStrategy[int], spare_batches: list[int], evalua
         ahead=draw(st.integers(1, slots)),
         first_step=first_step,
         set_sizes={"test": draw(st.integers(1, 11)), "tiny": 2} if evaluates else {},
-        attempts=draw(st.integers(1, 3)),
+        tries=draw(st.integers(1, 3)),
         substitute=draw(st.booleans()),
     )
     schedule = Schedule(

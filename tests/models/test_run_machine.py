@@ -78,13 +78,13 @@ class Run(RuleBasedStateMachine):
 
     @rule(seed=SEEDS, rank=RANKS, kind=st.sampled_from([*KINDS, Kind.HANG, Kind.DATA]))
     def fail(self, rank, kind, seed):
-        if (crew := self.world.crew) and not crew.is_dissolved:
+        if (rank_group := self.world.rank_group) and not rank_group.is_dissolved:
             if kind is Kind.HANG:
-                crew.hang(rank)
+                rank_group.hang(rank)
             elif kind is Kind.DATA:
-                crew.starve()
+                rank_group.starve()
             else:
-                crew.fail(rank, kind)
+                rank_group.fail(rank, kind)
         self.world.proceed(seed)
 
     @rule(seed=SEEDS, elsewhere=st.booleans())
@@ -112,8 +112,8 @@ class Run(RuleBasedStateMachine):
 
     @rule(seed=SEEDS)
     def take_a_snapshot(self, seed):
-        if self.world.crew:
-            self.world.crew.is_snapshot_wanted = True
+        if self.world.rank_group:
+            self.world.rank_group.is_snapshot_wanted = True
         self.world.proceed(seed)
 
     @rule(seed=SEEDS, how=st.sampled_from([None, None, "stop", "unreaped"]))
@@ -124,11 +124,11 @@ class Run(RuleBasedStateMachine):
         self.world.proceed(seed)
 
     @rule(which=st.integers(0, 255))
-    def hear_from_a_term_that_is_over(self, which):
+    def hear_from_a_attempt_that_is_over(self, which):
         world = self.world
         world.wait(0)
-        now = world.term and world.term.term
-        if old := [x for x in world.heard if isinstance(x, e.TermEvent) and x.term != now]:
+        now = world.attempt and world.attempt.attempt
+        if old := [x for x in world.heard if isinstance(x, e.AttemptEvent) and x.attempt != now]:
             before = world.machine.view(), world.machine.step
             assert world.tell(old[which % len(old)]) == []
             assert (world.machine.view(), world.machine.step) == before
@@ -144,7 +144,7 @@ class Run(RuleBasedStateMachine):
             world.tell(e.ClientLeft(request, was_waiting=True))
         self._settle()
         if not world.has_ended:
-            assert world.state in (c.State.PAUSED, c.State.HELD), "the run stands still"
+            assert world.state in (c.RunState.PAUSED, c.RunState.HELD), "the run stands still"
             world.ask(e.ResumeAsked)
             self._settle()
         assert world.has_ended

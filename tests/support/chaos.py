@@ -28,9 +28,9 @@ ROLES = {
     "collator": 3,
     "coordinator": 3,
     "ledger": 3,
-    "archivist": 12,
-    "courier": 3,
-    "envoy": 3,
+    "checkpoint_io": 12,
+    "snapshot_sender": 3,
+    "store_relay": 3,
     "standby": 1,
     "template": 0.5,
 }
@@ -69,7 +69,7 @@ class Soak:
         except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             return
         busy = self.request is not None and not self.request.done
-        moments = [status["phase"] or "between terms", *["a request"] * busy]
+        moments = [status["phase"] or "between attempts", *["a request"] * busy]
         self.unconfirmed.append((lab, pid, role, fault, moments))
 
     def confirm(self):

@@ -5,18 +5,18 @@ import torch
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.state import checkpoint
 from tenure.state.kept import Kept
-from tenure.state.snapshot import Buffer, State
+from tenure.state.snapshot import MappedBuffer, SnapshotState
 
 
 def written(state):
-    buffer = Buffer(shared_memory("snapshot"))
+    buffer = MappedBuffer(shared_memory("snapshot"))
     buffer.write(state)
     return buffer.descriptor
 
 
 def snapshot_of(**entries):
     empty = Kept("code", torch.device("cpu"), None).capture()
-    return written(State(empty.entries | entries))
+    return written(SnapshotState(empty.entries | entries))
 
 
 def through_a_file(snapshot, path):

@@ -6,7 +6,7 @@ import pkgutil
 
 import grimp
 
-from tenure.actors.runtime.child import Blueprint
+from tenure.actors.runtime.child import ActorType
 
 GRAPH = grimp.build_graph("tenure", cache_dir=None)
 
@@ -17,8 +17,8 @@ def test_no_modules_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
 
 
-def test_each_blueprint_names_a_class_that_exists():
+def test_each_actor_type_names_a_class_that_exists():
     protocols = [importlib.import_module(m) for m in GRAPH.modules if m.endswith(".protocol")]
-    found = [v for module in protocols for v in vars(module).values() if isinstance(v, Blueprint)]
+    found = [v for module in protocols for v in vars(module).values() if isinstance(v, ActorType)]
     assert len(found) >= 9
     assert all(isinstance(pkgutil.resolve_name(each.factory), type) for each in found)

@@ -6,11 +6,11 @@ from typing import Literal
 import attrs
 
 
-class Failed(Exception):
+class CheckFailed(Exception):
     pass
 
 
-class Skipped(Exception):
+class CheckSkipped(Exception):
     pass
 
 
@@ -26,9 +26,9 @@ class Finding:
 def examine(name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(name, "passed", check())
-    except Skipped as reason:
+    except CheckSkipped as reason:
         return Finding(name, "skipped", str(reason))
-    except Failed as failure:
+    except CheckFailed as failure:
         return Finding(name, "failed", *failure.args)
     except Exception as error:  # The other lines are still worth having.
         return Finding(name, "failed", f"{type(error).__name__}: {error}")

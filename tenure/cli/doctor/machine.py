@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tenure.cli.doctor.finding import Failed, Skipped
+from tenure.cli.doctor.finding import CheckFailed, CheckSkipped
 from tenure.data.slots.memory import cgroup_room, format_bytes, free_bytes
 from tenure.supervisor.node import priority
 from tenure.supervisor.node.gpus import Gpus
@@ -30,7 +30,7 @@ def pytorch() -> str:
     import torch
 
     if torch.__version__ < _OLDEST_TORCH:
-        raise Failed(f"{torch.__version__} is older than {_OLDEST_TORCH}")
+        raise CheckFailed(f"{torch.__version__} is older than {_OLDEST_TORCH}")
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "for the CPU alone"
     return f"{torch.__version__}, built {build}"
 
@@ -39,7 +39,7 @@ def memory() -> str:
     total, free = psutil.virtual_memory().total, free_bytes()
     found = f"{format_bytes(free)} free of {format_bytes(total)}"
     if free < _LEAST_MEMORY_BYTES:
-        raise Failed(
+        raise CheckFailed(
             f"{found}; torch, a worker and a consumer need {format_bytes(_LEAST_MEMORY_BYTES)}"
         )
     return found
@@ -66,19 +66,19 @@ def file_system(scratch: Path) -> str:
     lock = folder.claim()
     write_json(folder.record, {"id": "doctor"})
     if not folder.recorded():
-        raise Failed("a file cannot be written and renamed")
+        raise CheckFailed("a file cannot be written and renamed")
     with socket.socket(socket.AF_UNIX) as listener, folder.socket_address() as address:
         try:
             listener.bind(address)
         except OSError as error:
-            raise Failed(f"it cannot hold the control socket: {error.strerror}") from None
+            raise CheckFailed(f"it cannot hold the control socket: {error.strerror}") from None
     mounts = [
         m for m in psutil.disk_partitions(all=True) if folder.path.is_relative_to(m.mountpoint)
     ]
     kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
     found = f"{kind}, {format_bytes(free := shutil.disk_usage(scratch).free)} free"
     if free < _LEAST_DISK_BYTES:
-        raise Failed(found)
+        raise CheckFailed(found)
     notes = ["no locks between machines"] * lock.is_local + ["lost at a reboot"] * (kind == "tmpfs")
     return ", ".join([found, *notes])
 
@@ -93,6 +93,6 @@ def gpus() -> str:
     listed = [f"{gpu['name']} ({format_bytes(gpu['total_bytes'] or 0)})" for gpu in Gpus().read({})]
     if not (count := gpu_count()):
         if listed:
-            raise Failed(f"the driver has {', '.join(listed)}, but this torch cannot use CUDA")
-        raise Skipped("none can be seen")
+            raise CheckFailed(f"the driver has {', '.join(listed)}, but this torch cannot use CUDA")
+        raise CheckSkipped("none can be seen")
     return ", ".join(listed) or f"{count}, which NVML does not list"

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 import tenure
-from tenure.cli.doctor.finding import Failed, Skipped
+from tenure.cli.doctor.finding import CheckFailed, CheckSkipped
 from tenure.supervisor.client import Client, RequestFailed
 from tenure.supervisor.records.folder import RunFolder, read_json
 
@@ -34,7 +34,7 @@ ON_TWO_RANKS = ("two", "two killed")
 
 
 @attrs.define
-class Outcome:
+class TrialResult:
     folder: RunFolder
     output: str = ""
     error: str = ""
@@ -43,7 +43,7 @@ class Outcome:
 
     def found(self, name: str) -> Any:
         if self.error:
-            raise Failed(self.error, self.output)
+            raise CheckFailed(self.error, self.output)
         return (read_json(self.folder.path / "found.json") or {})[name]
 
     def event(self, kind: str, cause: str = "") -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Outcome:
         for event in map(json.loads, lines):
             if event["event"] == kind and cause in event.get("cause", ""):
                 return dict(event)
-        raise Failed(self.error or f"the run recorded no {kind} event", self.output)
+        raise CheckFailed(self.error or f"the run recorded no {kind} event", self.output)
 
 
 class Trials:
@@ -59,7 +59,9 @@ class Trials:
         """Each run is named by the job's arguments. They begin at once."""
         self._scratch, self._deadline_s = scratch, time.monotonic() + _LIMIT_S
         self._pool = ThreadPoolExecutor(max(2, min(len(os.sched_getaffinity(0)) // 2, 6)))
-        self._runs: dict[str, Future[Outcome]] = {w: self._pool.submit(self._run, w) for w in runs}
+        self._runs: dict[str, Future[TrialResult]] = {
+            w: self._pool.submit(self._run, w) for w in runs
+        }
 
     def close(self) -> None:
         self._deadline_s = 0.0
@@ -74,9 +76,9 @@ class Trials:
         yield from (("deferred augmentation", self._augmentation), ("NVML", self._nvml))
         yield "NCCL", lambda: self._compare("two", "two killed")
 
-    def _outcome(self, words: str) -> Outcome:
+    def _outcome(self, words: str) -> TrialResult:
         if words not in self._runs:
-            raise Skipped("it needs two GPUs" if words in ON_TWO_RANKS else "it needs a GPU")
+            raise CheckSkipped("it needs two GPUs" if words in ON_TWO_RANKS else "it needs a GPU")
         return self._runs[words].result()
 
     def _training(self) -> str:
@@ -105,13 +107,13 @@ class Trials:
     def _compare(self, calm: str, rough: str) -> str:
         outcome = self._outcome(rough)
         if outcome.found("bits") != self._outcome(calm).found("bits"):
-            raise Failed("the bits differ from those of a run with no fault", outcome.output)
+            raise CheckFailed("the bits differ from those of a run with no fault", outcome.output)
         outcome.event("recovered", "SIGKILL")
         return "the same bits after a kill"
 
     def _overlap(self) -> str:
         if not self._outcome(words := "long killed overlapped").found("overlaps"):
-            raise Failed("a snapshot was torn, so the later ones did not overlap")
+            raise CheckFailed("a snapshot was torn, so the later ones did not overlap")
         return self._compare(ON_ANY_MACHINE[0], words)
 
     def _transfer(self) -> str:
@@ -126,17 +128,17 @@ class Trials:
         outcomes = [self._outcome(words) for words in ("augmented", "augmented deferred")]
         early, late = (torch.load(o.folder.path / "batch.pt") for o in outcomes if o.found("bits"))
         if not (difference := float((early - late).abs().max())) < 1e-3:
-            raise Failed(f"the device's result is up to {difference:.2g} from the workers'")
+            raise CheckFailed(f"the device's result is up to {difference:.2g} from the workers'")
         return f"within {difference:.1g} of the workers' result"
 
     def _nvml(self) -> str:
         outcome = self._outcome("mixed") and self._outcome(ON_ANY_MACHINE[1])
         if not (used := [gpu for gpu in outcome.gpus if gpu["consumers"] and gpu["used_bytes"]]):
-            raise Failed("it does not report the GPU that trained, so no standby will use one")
+            raise CheckFailed("it does not report the GPU that trained, so no standby will use one")
         return f"it reports GPU {used[0]['index']}" + ", but no PIDs" * (not used[0]["run_bytes"])
 
-    def _run(self, words: str) -> Outcome:
-        outcome = Outcome(RunFolder(self._scratch / words.replace(" ", "-")))
+    def _run(self, words: str) -> TrialResult:
+        outcome = TrialResult(RunFolder(self._scratch / words.replace(" ", "-")))
         command = [sys.executable, "-P", "-m", "tenure", "start", _JOB, "--run-dir"]
         command += [outcome.folder.path, "--ranks", str(1 + (words in ON_TWO_RANKS))]
         env = {name: v for name, v in os.environ.items() if not name.startswith(_LAUNCHERS)}
@@ -159,7 +161,7 @@ class Trials:
             )
         return outcome
 
-    def _attend(self, process: "subprocess.Popen[bytes]", outcome: Outcome, words: str) -> None:
+    def _attend(self, process: "subprocess.Popen[bytes]", outcome: TrialResult, words: str) -> None:
         client, request = Client(outcome.folder), None
         while process.poll() is None:
             if time.monotonic() > self._deadline_s:

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from tenure.actors.checkpoint_io import actor as archivist
+from tenure.actors.checkpoint_io import actor as checkpoint_io
 from tenure.actors.checkpoint_io.protocol import Task
 from tenure.actors.consumer.failure import describe
 from tenure.actors.consumer.inline import InlineBackend
@@ -32,15 +32,16 @@ from tenure.job.skips import Skips
 from tenure.job.summary import JobSummary
 from tenure.loop.protocol import Entered, Skipped
 from tenure.loop.run import Run
-from tenure.state.parts import Alone, Parts
+from tenure.state.parts import Alone, Shards
 from tenure.supervisor.continuation import Continuation, record_for
 from tenure.supervisor.launch import Launch, identity_of, start_afresh
 from tenure.supervisor.main import open_run
 from tenure.supervisor.node.checkpoints import Checkpoints
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 from tenure.supervisor.plan import Plan, Sizing, make_plan
-from tenure.supervisor.policy.commands import Conclude, Dissolve, Log, Print, Save, Say, State
+from tenure.supervisor.policy.commands import Conclude, Dissolve, Log, Print, RunState, Save, Say
 from tenure.supervisor.policy.events import (
+    AttemptEvent,
     Dissolved,
     Event,
     Faulted,
@@ -49,24 +50,23 @@ from tenure.supervisor.policy.events import (
     RankEntered,
     RankReturned,
     SnapshotTaken,
-    TermEvent,
     Ticked,
     Version,
 )
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.resumption import OtherConventions
 from tenure.supervisor.policy.run import Options, RunMachine
-from tenure.supervisor.records.chronicle import Chronicle
 from tenure.supervisor.records.console import Console
 from tenure.supervisor.records.feeding import Feeding, News
 from tenure.supervisor.records.folder import RunFolder, write_json
 from tenure.supervisor.records.history import History, Stretch
 from tenure.supervisor.records.journal import Journal
 from tenure.supervisor.records.last_status import blank_status
+from tenure.supervisor.records.progress import ProgressRecord
 from tenure.supervisor.records.provenance import Provenance, record_of
 from tenure.supervisor.rewinds import continued
 
-_TERM = 1
+_ATTEMPT = 1
 _CONVENTIONS = "TENURE_CONVENTIONS"
 
 
@@ -96,11 +96,11 @@ def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
 
 
 async def _archive(message: Task) -> Any:
-    return archivist.serve(message)
+    return checkpoint_io.serve(message)
 
 
 class _InlineDriver:
-    """Carries out the machine's commands at once. This process is the one rank of the one term."""
+    """Carries out the machine's commands at once. This process is the run's only rank."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class _InlineDriver:
     ) -> None:
         self._folder, self._journal = folder, journal
         self._continuation, self._job, self._declared = continuation, job, declared
-        self._snapshots, self._chronicle = Snapshots(), Chronicle(folder, journal)
+        self._snapshots, self._chronicle = Snapshots(), ProgressRecord(folder, journal)
         self._feeding, self._recorded = Feeding(journal), -1
         self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
 
@@ -146,7 +146,7 @@ class _InlineDriver:
         current, position = self._snapshots.current, self._snapshots.position
         assignment = plan.assignment(folder.path, identity["id"], self._tag, position)
         assignment = attrs.evolve(assignment, skips=skips)
-        saved = Parts(current.memories, current.count, Alone()) if current else None
+        saved = Shards(current.memories, current.count, Alone()) if current else None
         self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
         ahead = plan.outline.batch_size * (2 if plan.lanes else 1)
         rules = plan.rules(Sizing(plan.least_slots, 0, ahead), position)
@@ -164,18 +164,18 @@ class _InlineDriver:
         self._folder.write_record(self._identity)
         self._journal.guard((), importer.sources.values())
 
-    def _train(self, job: Job) -> TermEvent:
+    def _train(self, job: Job) -> AttemptEvent:
         torch.set_num_threads(Threads.per_rank(1))
         run = Run(self._backend)
         self._backend.seeding.begin_set_up()
         try:
             job.train(run)
-            return RankReturned(_TERM, 0, run._loop.conclude())
+            return RankReturned(_ATTEMPT, 0, run._loop.conclude())
         except (Exception, KeyboardInterrupt, SystemExit) as error:
-            failed = describe(error, Phase(self._backend.vitals.phase))
+            failed = describe(error, Phase(self._backend.heartbeat.phase))
             detail = "" if isinstance(error, bdb.BdbQuit) else failed.fault.traceback
             cause, kind = failed.fault.summary, failed.kind
-            return Faulted(_TERM, Failure("consumer-0", cause, detail, kind, 0, failed.phase))
+            return Faulted(_ATTEMPT, Failure("consumer-0", cause, detail, kind, 0, failed.phase))
 
     def _hear(self, news: object) -> None:
         match news:
@@ -184,11 +184,11 @@ class _InlineDriver:
             case _ if isinstance(news, News):
                 self._feeding.hear(news)
             case Skipped():
-                self._handle(PassedOver(_TERM, news))
+                self._handle(PassedOver(_ATTEMPT, news))
             case Entered():
                 self._remember()
                 self._chronicle.on_entered()
-                self._handle(RankEntered(_TERM, 0, news))
+                self._handle(RankEntered(_ATTEMPT, 0, news))
                 if self._plan.schedule.is_final(self._backend.position):
                     self._at_boundary(self._backend.position)
             case Agreed(position, evaluation):
@@ -198,7 +198,7 @@ class _InlineDriver:
                 self._checkpoints.bookmarks.forget_before(position.cursor)
                 self._chronicle.metrics.flush()
                 self._chronicle.show(self._plan.schedule, position.step)
-                self._handle(Progressed(_TERM, position, evaluation))
+                self._handle(Progressed(_ATTEMPT, position, evaluation))
                 self._at_boundary(position)
 
     def _note_history(self) -> None:
@@ -224,7 +224,7 @@ class _InlineDriver:
             self._backend.write_snapshot(buffer.memory)
             whole = Snapshot({0: buffer}, position, self._plan.facts(), self._backend.parts)
             self._snapshots.adopt(whole)
-            self._handle(SnapshotTaken(_TERM, position, is_best))
+            self._handle(SnapshotTaken(_ATTEMPT, position, is_best))
             self._handle(Ticked())
 
     def _handle(self, event: Event, later_s: float = 0.0) -> None:
@@ -235,7 +235,7 @@ class _InlineDriver:
                 case Conclude():
                     self._chronicle.on_concluded(command.failure)
                 case Dissolve():
-                    self._handle(Dissolved(_TERM))
+                    self._handle(Dissolved(_ATTEMPT))
                 case Save():
                     logged = self._chronicle.metrics.at(self._snapshots.position.step)
                     self._handle(asyncio.run(self._checkpoints.save(command, logged)))
@@ -253,4 +253,4 @@ class _InlineDriver:
         if self._machine.refusal:
             raise Refused(self._machine.refusal)
         self._journal.console.say(view.summary)
-        return int(view.state is State.FAILED or view.unsaved)
+        return int(view.state is RunState.FAILED or view.unsaved)

@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import torch
 
-from tenure.actors.checkpoint_io import actor as archivist
+from tenure.actors.checkpoint_io import actor as checkpoint_io
 from tenure.actors.checkpoint_io.protocol import Task
 from tenure.actors.consumer.inline import InlineBackend
 from tenure.actors.coordinator.protocol import Agreed
@@ -29,7 +29,7 @@ from tenure.job.skips import Skips
 from tenure.loop.backend import Leave
 from tenure.loop.run import Run
 from tenure.loop.work import Work
-from tenure.state.parts import Alone, Parts
+from tenure.state.parts import Alone, Shards
 from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.node.checkpoints import Checkpoints
 from tenure.supervisor.node.snapshots import Snapshots
@@ -130,7 +130,7 @@ def _prepare(
             raise Leave
 
     async def archive(message: Task) -> Any:
-        return archivist.serve(message)
+        return checkpoint_io.serve(message)
 
     code = recorded_code(folder, record, scratch.path)
     job, declared, datasets = load(code, journal.warn_once)
@@ -154,7 +154,7 @@ def _prepare(
     )
     assignment = plan.assignment(scratch.path, folder.identity()["id"], "replay", position)
     assignment = attrs.evolve(assignment, highest_step=step)
-    saved = Parts(current.memories, current.count, Alone()) if current else None
+    saved = Shards(current.memories, current.count, Alone()) if current else None
     rules = plan.rules(
         Sizing(plan.least_slots, 0, outline.batch_size * (1 + bool(plan.lanes))), position
     )

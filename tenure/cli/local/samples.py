@@ -11,8 +11,8 @@ import attrs
 import torch
 from torch.utils._pytree import tree_map
 
-from tenure.actors.consumer.own_supply import OwnSupply
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.consumer.local_pipeline import LocalPipeline
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.cli.local.loading import as_refusal, load, recorded_code
 from tenure.data.datasets import EMPTY
 from tenure.data.seeds import derive
@@ -23,7 +23,7 @@ from tenure.loop.batches import Stager
 from tenure.loop.naming import samples_in
 from tenure.loop.work import Work
 from tenure.state import checkpoint, opening
-from tenure.state.sources import Source, is_sharded, weights_in
+from tenure.state.sources import ImportKind, is_sharded, weights_in
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.plan import Sizing, make_plan, override
 from tenure.supervisor.records.folder import RunFolder
@@ -76,7 +76,7 @@ class PastStep:
         """The microbatches as the loop got them: joined into one if they fit, or else as a list."""
         job, batches = self._job, []
         for supply, work in self._shares():
-            stager = Stager(job, supply.ring, torch.device("cpu"), Vitals(), defaultdict(float))
+            stager = Stager(job, supply.ring, torch.device("cpu"), Heartbeat(), defaultdict(float))
             for unit in work.units:
                 seed = derive(job._training_seed, "collate", "microbatch", unit.first, 0)
                 with as_refusal("making the batch"):
@@ -92,7 +92,7 @@ class PastStep:
             )
         return batches
 
-    def _shares(self) -> list[tuple[OwnSupply, Work]]:
+    def _shares(self) -> list[tuple[LocalPipeline, Work]]:
         """Each rank's. A stream is read from the nearest checkpoint, each host's lanes apart."""
         bookmarks, schedule = Bookmarks(), self._plans[0].schedule
         position = self._start(bookmarks) if self._plans[0].lanes else Position(self._step - 1)
@@ -103,7 +103,7 @@ class PastStep:
             )
             given = plan.assignment(Path(), "", "", position)
             supplies.append(
-                OwnSupply(
+                LocalPipeline(
                     self._datasets, given, rules, plan.portion, lambda news: None, bookmarks.find
                 )
             )
@@ -132,7 +132,7 @@ class PastStep:
         for path in earlier or ([Path(origin.path)] if origin and origin.step else []):
             with as_refusal(f"reading {path}"):
                 block = _block_of(
-                    path, None if earlier or not origin else Source(False, origin.is_trusted)
+                    path, None if earlier or not origin else ImportKind(False, origin.is_trusted)
                 )
             if not block and origin:
                 return Position(origin.step, cursor=Cursor(start=origin.step))
@@ -141,7 +141,7 @@ class PastStep:
         return Position()
 
 
-def _block_of(path: Path, source: Source | None) -> dict[str, Any]:
+def _block_of(path: Path, source: ImportKind | None) -> dict[str, Any]:
     """Empty if Tenure did not write the checkpoint."""
     if is_sharded(path):
         return opening.Folder(path, source).block

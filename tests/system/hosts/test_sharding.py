@@ -31,8 +31,10 @@ def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_d
         hosts.kill(2)
         hosts.start(2, *forever, job=JOB)
         wait_for(lambda: hosts[0].events("recovered"))
-        (envoy,) = (a for a in hosts[0].client.status()["helpers"] if a["role"] == "envoy")
-        os.kill(envoy["pid"], signal.SIGKILL)  # All hosts lose touch, and keep their memory.
+        (store_relay,) = (
+            a for a in hosts[0].client.status()["helpers"] if a["role"] == "store_relay"
+        )
+        os.kill(store_relay["pid"], signal.SIGKILL)  # All hosts lose touch, and keep their memory.
         wait_for(lambda: len(hosts[0].events("recovered")) == 2)
         assert not hosts[0].events("fell_back") and len(hosts[0].events("checkpoint")) == 1
         advance(hosts)

@@ -97,7 +97,7 @@ def test_any_actor_on_any_host_may_die(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
         hosts.start_all()
-        for name in ("envoy", "courier", "coordinator", "ledger", "loader-0"):
+        for name in ("store_relay", "snapshot_sender", "coordinator", "ledger", "loader-0"):
             for lab in hosts.labs:
                 break_new_ground()
                 kill(lab, name)

@@ -100,7 +100,9 @@ def test_a_full_disk_warns_keeps_the_older_checkpoints_and_lets_training_go_on(l
     helpers = lab.client.status()["helpers"]
     templates = [psutil.Process(h["pid"]) for h in helpers if h["name"].startswith("template-")]
     limits = templates[0].rlimit(psutil.RLIMIT_FSIZE)
-    for template in templates:  # The archivist inherits this, and its write fails half-way.
+    for (
+        template
+    ) in templates:  # The checkpoint I/O process inherits this, and its write fails half-way.
         template.rlimit(psutil.RLIMIT_FSIZE, (1000, limits[1]))
     advance(lab)
     said = lab.tenure("checkpoint", expect=1).stdout

@@ -90,8 +90,8 @@ def test_the_failing_rank_its_phase_and_its_exception_are_named(faulty):
 
 def test_peers_are_never_the_cause(faulty):
     reports = read_lines(faulty.dir / "reports.jsonl")
-    for term, (fault, _) in enumerate(blamed(faulty)):
-        outcomes = [r["outcome"] for r in reports[term * faulty.ranks :][: faulty.ranks]]
+    for attempt, (fault, _) in enumerate(blamed(faulty)):
+        outcomes = [r["outcome"] for r in reports[attempt * faulty.ranks :][: faulty.ranks]]
         assert outcomes.pop(fault["rank"]) == "failed"
         assert set(outcomes) <= {"peer rank failed"}
 

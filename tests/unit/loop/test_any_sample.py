@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import tenure
 from tenure.actors.runtime.descriptors import shared_memory
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.collating import Collating
 from tenure.data.packing import Packed, fresh_bytes
 from tenure.data.slots.handle import RingHandle, Unit
@@ -96,7 +96,7 @@ def deliver(samples, path, collate=None):
         write(1 + number, number, sample)
     job = tenure.Job(train=print, data=[0], batch_size=COUNT, steps=1, collate=collate)
     ring, unit = Ring(handle), Unit("", 0, COUNT, ((1, COUNT),), range(COUNT))
-    stager = Stager(job, ring, torch.device("cpu"), Vitals(), collections.defaultdict(float))
+    stager = Stager(job, ring, torch.device("cpu"), Heartbeat(), collections.defaultdict(float))
     stager.loans = Loans(columns) if path == "lent" else None
     if path == "collated ahead":
         packed = Packed(Collating(job).run(lambda: ring.samples(unit, fresh_bytes), 0))

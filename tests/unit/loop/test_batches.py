@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 import tenure
 from harness import wait_for
 from tenure.actors.runtime.descriptors import shared_memory
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.slots.handle import RingHandle, Unit
 from tenure.data.slots.ring import Ring, columnar_layout_of, slot_bytes_for
 from tenure.loop.batches import Stager
@@ -35,7 +35,7 @@ class Slots:
         self.write = Ring(self.handle).writer("", first)
         job = tenure.Job(train=print, data=[0], batch_size=4, steps=1, collate=collate)
         seconds = collections.defaultdict(float)
-        self.stager = Stager(job, Ring(self.handle), torch.device("cpu"), Vitals(), seconds)
+        self.stager = Stager(job, Ring(self.handle), torch.device("cpu"), Heartbeat(), seconds)
 
     def batch(self, samples, ids=range(4)):
         for sample_id, (slot, sample) in enumerate(zip((6, 7, 1, 2), samples, strict=True)):
@@ -207,7 +207,7 @@ def test_a_large_batch_goes_to_the_gpu_straight_from_its_columns():
         write(slot, sample_id, samples[sample_id])
     job = tenure.Job(train=print, data=[0], batch_size=4, steps=1)
     seconds = collections.defaultdict(float)
-    stager = Stager(job, Ring(handle), torch.device("cuda", 0), Vitals(), seconds)
+    stager = Stager(job, Ring(handle), torch.device("cuda", 0), Heartbeat(), seconds)
     wait_for(lambda: stager._direct.is_ready)
     x, numbers = stager.deliver("", stager.stage(Unit("", 0, 4, RUNS, range(4))))
     assert x.is_cuda and numbers.tolist() == [0, 1, 2, 3]

@@ -9,9 +9,9 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import tenure
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.job.schedule import TRAINING
-from tenure.loop.batches import Staged, Stager
+from tenure.loop.batches import StagedBatch, Stager
 
 Pair = namedtuple("Pair", "x name")
 
@@ -32,8 +32,8 @@ def test_transfer_recurses_and_keeps_each_containers_type(kind):
     )
     job = tenure.Job(train=print, data=[0], batch_size=1, steps=1, collate=lambda _: batch)
     seconds = defaultdict(float)
-    stager = Stager(job, None, torch.device(kind, 0), Vitals(), seconds)
-    moved = stager.deliver(TRAINING, Staged(1, []))
+    stager = Stager(job, None, torch.device(kind, 0), Heartbeat(), seconds)
+    moved = stager.deliver(TRAINING, StagedBatch(1, []))
     pair, plain = moved["box"].contents
     tensors = pair.x, plain[0], moved["proxy"]["x"], moved["packed"].data, moved["sparse"]
     assert {tensor.device.type for tensor in tensors} == {kind}

@@ -11,7 +11,7 @@ from keeping import snapshot_of
 
 from tenure.job.errors import JobError
 from tenure.state import checkpoint
-from tenure.state.sources import Source
+from tenure.state.sources import ImportKind
 
 
 def write(path, block=None, **run_state):
@@ -72,7 +72,7 @@ def test_a_long_int_that_format_1_wrote_as_it_is_loads(tmp_path):
 def test_a_file_whose_checksums_match_is_never_called_torn(tmp_path):
     torch.save({"model": 1 << 5000}, tmp_path / "a.pt")
     with pytest.raises(JobError, match="--trust") as raised:
-        checkpoint.read(tmp_path / "a.pt", Source())
+        checkpoint.read(tmp_path / "a.pt", ImportKind())
     assert not isinstance(raised.value, checkpoint.TornFile)
 
 
@@ -84,7 +84,7 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_a_pickled_model_is_refused(tmp_path):
     torch.save({"model": torch.nn.Linear(1, 1)}, tmp_path / "a.pt")
     with pytest.raises(JobError, match=r"pickled torch.nn.modules.linear.Linear.* --trust"):
-        checkpoint.read(tmp_path / "a.pt", Source())
+        checkpoint.read(tmp_path / "a.pt", ImportKind())
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):

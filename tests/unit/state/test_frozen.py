@@ -9,7 +9,7 @@ from tenure.actors.runtime.descriptors import shared_memory
 from tenure.state import frozen
 from tenure.state.kept import Kept
 from tenure.state.reader import Reader
-from tenure.state.snapshot import Buffer, copy
+from tenure.state.snapshot import MappedBuffer, copy
 
 
 def entered(saved=None, code="code", seed=0, leaves_out=False):
@@ -40,7 +40,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_a_frozen_weight_is_copied_only_if_it_has_changed_in_whatever_way(write):
     model, kept = entered()
-    buffers = [Buffer(shared_memory("snapshot")) for _ in range(2)]
+    buffers = [MappedBuffer(shared_memory("snapshot")) for _ in range(2)]
     assert [copied_items(each, kept) for each in buffers * 2] == [90304, 90304, 304, 304]
     before = model[0].weight.clone()
     for change in (write, lambda weight: weight.data.copy_(before)):

@@ -8,7 +8,7 @@ from keeping import Incarnation, through_a_file
 from torch import nn
 
 from tenure import JobError
-from tenure.state.snapshot import Buffer, State
+from tenure.state.snapshot import MappedBuffer, SnapshotState
 
 
 @pytest.fixture(params=["snapshot", "checkpoint"])
@@ -18,7 +18,7 @@ def restart(request, tmp_path):
         if request.param == "checkpoint":
             saved, code = through_a_file(saved, tmp_path / "a.pt"), "other code"
         new = Incarnation(build, saved, code)
-        Buffer(saved).write(State({"later": torch.full((100_000,), -1.0)}))
+        MappedBuffer(saved).write(SnapshotState({"later": torch.full((100_000,), -1.0)}))
         return new
 
     return restart

@@ -30,7 +30,7 @@ class Code:
 
     def after(self, steps):
         self.rates(steps)
-        snapshot.Buffer(memory := shared_memory("snapshot")).write(self.kept.capture())
+        snapshot.MappedBuffer(memory := shared_memory("snapshot")).write(self.kept.capture())
         return memory
 
 

@@ -12,7 +12,7 @@ from keeping import snapshot_of, through_a_file
 
 from tenure.data.digest import contents
 from tenure.state.kept import Kept
-from tenure.state.snapshot import Buffer, State
+from tenure.state.snapshot import MappedBuffer, SnapshotState
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -137,7 +137,9 @@ def test_state_comes_back_equal_with_its_sharing_and_is_unharmed_later(tmp_path_
     expected, snapshot = facts(nodes), snapshot_of(run_state={"nodes": nodes})
     for saved in (snapshot, through_a_file(snapshot, tmp_path_factory.getbasetemp() / "tree.pt")):
         restored = Kept("code", torch.device("cpu"), saved).run_state["nodes"]
-        Buffer(saved).write(State({"later": torch.full((500_000,), 255, dtype=torch.uint8)}))
+        MappedBuffer(saved).write(
+            SnapshotState({"later": torch.full((500_000,), 255, dtype=torch.uint8)})
+        )
         assert facts(restored) == expected
 
 
@@ -148,7 +150,7 @@ def test_unusual_tensors_and_deep_nesting_come_back(tmp_path):
     state = {"sparse": torch.eye(3).to_sparse(), "both": [number, number.conj()], "deep": deep}
     saved = through_a_file(snapshot_of(run_state=state), tmp_path / "a.pt")
     restored = Kept("code", torch.device("cpu"), saved).run_state
-    Buffer(saved).write(State({"later": torch.zeros(1000)}))
+    MappedBuffer(saved).write(SnapshotState({"later": torch.zeros(1000)}))
     assert restored["sparse"].to_dense().equal(torch.eye(3))
     assert [each.item() for each in restored["both"]] == [1 + 2j, 1 - 2j]
     assert restored["deep"] == deep

@@ -3,7 +3,7 @@ import json
 import attrs
 
 from tenure.actors.ledger.machine import Ledger, Rules
-from tenure.actors.ledger.protocol import Hired, Load, Loaded, Parked, Rewound
+from tenure.actors.ledger.protocol import FrontierReset, Load, Loaded, Parked, WorkerAdded
 from tenure.actors.ledger.view import view
 from tenure.supervisor.records.curve import Curve
 from tenure.supervisor.records.metrics import Metrics
@@ -47,9 +47,9 @@ def test_the_map_has_one_cell_per_slot_with_a_glyph_per_state_and_the_marks_in_p
 
 def test_a_huge_run_has_a_small_status_and_a_map_that_fits():
     ledger = Ledger(Rules(batch_size=64, slots=100_000, ahead=100_000))
-    commands = ledger.handle(Rewound(1, 0, 10**6, 10**6))
+    commands = ledger.handle(FrontierReset(1, 0, 10**6, 10**6))
     for worker in range(1000):
-        commands += ledger.handle(Hired(worker)) + ledger.handle(Parked(worker, False))
+        commands += ledger.handle(WorkerAdded(worker)) + ledger.handle(Parked(worker, False))
     for load in commands[:2000:2]:  # Loading and ready slots alternate.
         assert isinstance(load, Load)
         ledger.handle(Loaded(load.worker, 0.001))

@@ -11,7 +11,7 @@ from harness import same_bits
 from tenure.actors.consumer.protocol import Spare
 from tenure.actors.consumer.snapshotter import Snapshotter
 from tenure.actors.runtime.descriptors import shared_memory
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.job.schedule import Position
 from tenure.state import snapshot
 from tenure.state.kept import Kept
@@ -58,7 +58,7 @@ def mock_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", use)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[-1])
     monkeypatch.setattr(snapshot, "copy", enqueue)
-    monkeypatch.setattr(snapshot.Buffer, "_lock_pages", lambda self, data: None)
+    monkeypatch.setattr(snapshot.MappedBuffer, "_lock_pages", lambda self, data: None)
 
 
 class Loop:
@@ -75,7 +75,7 @@ class Loop:
         assignment = SimpleNamespace(
             position=Position(), retained_steps=1, policy=tenure.Policy(), cuda=True
         )
-        self.snapshotter = Snapshotter(assignment, kept, Vitals(), self.published.append)
+        self.snapshotter = Snapshotter(assignment, kept, Heartbeat(), self.published.append)
 
     def step(self, hooked=True):
         self.model(self.x).sin().mean().backward()

@@ -9,9 +9,9 @@ from tenure.job.schedule import TRAINING
 
 
 def started(rules: Rules, limit_step: int = 9) -> Ledger:
-    """A ledger in term 1, with worker 1 at work."""
+    """A ledger in attempt 1, with worker 1 at work."""
     ledger = Ledger(rules)
-    for event in (p.Rewound(1, 0, limit_step, 9), p.Hired(1), p.Parked(1, False)):
+    for event in (p.FrontierReset(1, 0, limit_step, 9), p.WorkerAdded(1), p.Parked(1, False)):
         ledger.handle(event)
     return ledger
 
@@ -35,7 +35,7 @@ def test_a_late_acknowledgement_does_not_reopen_a_stopped_run():
 
 
 def test_a_stopped_run_is_not_stuck_on_a_sample_that_it_will_never_read():
-    ledger = started(Rules(batch_size=1, slots=3, ahead=3, attempts=1))
+    ledger = started(Rules(batch_size=1, slots=3, ahead=3, tries=1))
     ledger.handle(p.Loaded(1, 0.0))
     ledger.handle(p.Loaded(1, 0.0))
     ledger.handle(p.Loaded(1, 0.0, (p.BadSample(TRAINING, 2, 2, "raised"),)))
@@ -52,7 +52,7 @@ def test_evaluated_samples_outlive_a_crash_only_within_their_phase(step, evaluat
     ledger.handle(p.Released(1, 0, "test", 0, 1))
     ledger.handle(p.Covered(1, 0, limit_step=1))
     load_everything(ledger)
-    ledger.handle(p.Rewound(2, step, step, 9))
+    ledger.handle(p.FrontierReset(2, step, step, 9))
     assert view(ledger, 0.0).evaluated == evaluated
 
 

@@ -24,8 +24,8 @@ def test_the_hosts_portions_hold_each_sample_once(nodes, ranks, extra, load):
 @pytest.fixture
 def ledger():
     """Holds samples 6 to 9 of each ten, and has the first of them in a worker's hands."""
-    ledger = PortionLedger(Rules(4, 8, 8, attempts=1, substitute=True), Portion(10, 6, 4))
-    for event in (p.Rewound(1, 0, 9, 9), p.Hired(0), p.Parked(0, False)):
+    ledger = PortionLedger(Rules(4, 8, 8, tries=1, substitute=True), Portion(10, 6, 4))
+    for event in (p.FrontierReset(1, 0, 9, 9), p.WorkerAdded(0), p.Parked(0, False)):
         ledger.handle(event)
     return ledger
 

@@ -11,7 +11,7 @@ from seaweed import Seaweed
 
 from tenure import Policy
 from tenure.actors.mirror.actor import Mirror
-from tenure.actors.sidecars import CatchUp, Fetch, Look
+from tenure.actors.sidecars import CatchUp, Fetch, FindNewer
 from tenure.job.errors import Refusal
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.retention import read_retention, write_retention
@@ -31,7 +31,7 @@ class Machine:
         """Returns the step that it has fetched."""
         self.mirror = Mirror(str(self.folder.path), self._url, False, uuid.uuid4().hex[:8])
         torn, step = (), None
-        while looks and isinstance(step := self.mirror.receive(Look((), torn)), int):
+        while looks and isinstance(step := self.mirror.receive(FindNewer((), torn)), int):
             if self.mirror.receive(Fetch(step)):
                 break
             torn += (step,)

@@ -1,4 +1,4 @@
-from tenure.actors.runtime.restart import Exited, GiveUp, RestartPolicy, Start, Wait
+from tenure.actors.runtime.restart import BackOff, Exited, GiveUp, RestartPolicy, Start
 
 
 def die(policy, incarnation, at_s):
@@ -8,8 +8,8 @@ def die(policy, incarnation, at_s):
 
 def test_the_pause_doubles_and_old_deaths_are_forgotten():
     policy = RestartPolicy(["a"], "one_for_one", 3, 10.0, 0.5)
-    assert [die(policy, n, n)[0] for n in (1, 2, 3)] == [Wait(0), Wait(0.5), Wait(1)]
-    assert die(policy, 4, 100) == [Wait(0), Start("a")]
+    assert [die(policy, n, n)[0] for n in (1, 2, 3)] == [BackOff(0), BackOff(0.5), BackOff(1)]
+    assert die(policy, 4, 100) == [BackOff(0), Start("a")]
     assert [die(policy, n, 101)[-1] for n in (5, 6, 7)] == [Start("a"), Start("a"), GiveUp("a")]
 
 

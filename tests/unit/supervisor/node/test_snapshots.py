@@ -6,7 +6,17 @@ from hypothesis import strategies as st
 from tenure.job.schedule import Position
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 
-MOVES = "write", "adopt", "try", "confirm", "revert", "pin pending", "pin current", "unpin", "term"
+MOVES = (
+    "write",
+    "adopt",
+    "try",
+    "confirm",
+    "revert",
+    "pin pending",
+    "pin current",
+    "unpin",
+    "attempt",
+)
 
 
 @given(st.lists(st.sampled_from(MOVES), min_size=30, max_size=60))
@@ -25,8 +35,8 @@ def test_no_buffer_is_written_while_any_snapshot_that_is_needed_has_it(moves):
             pins[-1][0].enter_context(snapshots.pinned(pins[-1][1]))
         elif move == "unpin" and pins:
             pins.pop(0)[0].close()
-        elif move in ("confirm", "revert", "term"):
-            getattr(snapshots, move.replace("term", "begin_term"))()
+        elif move in ("confirm", "revert", "attempt"):
+            getattr(snapshots, move.replace("attempt", "begin_attempt"))()
         needed = snapshots.pending, snapshots.current, snapshots.durable, *(p[1] for p in pins)
         for snapshot in filter(None, needed):
             assert {contents[b.number] for b in snapshot.parts.values()} == {snapshot.position.step}

@@ -1,15 +1,15 @@
 import pytest
 
-from tenure.supervisor.policy.autoscaling import MOST_WORKERS, Hiring, Period
+from tenure.supervisor.policy.autoscaling import MOST_WORKERS, Autoscaler, Period
 
 
 def history(rate_of, cores=0.01, idle=8.0, affordable=1000, periods=60, loop_rate=100):
     """The workers after each period, if `rate_of(workers)` steps a second can be loaded."""
-    hiring, counts = Hiring(), [2]
+    autoscaling, counts = Autoscaler(), [2]
     for _ in range(periods):
         rate = min(rate_of(counts[-1]), loop_rate)
         period = Period(counts[-1], rate, 1 - rate / loop_rate, cores, idle, affordable)
-        counts.append(hiring.decide(period))
+        counts.append(autoscaling.decide(period))
     return counts
 
 

@@ -43,7 +43,7 @@ def held_unsaved():
     world = training()
     world.is_disk_full = True
     world.run()
-    assert world.state is c.State.HELD
+    assert world.state is c.RunState.HELD
     return world
 
 
@@ -53,7 +53,7 @@ def test_hanging_code_is_abandoned_when_its_client_leaves(hangs_in):
     world.tell(e.ClientLeft(request, was_waiting=True))
     assert "its client has left" in answer(world, request).reason
     world.run()
-    assert world.state is c.State.COMPLETED and world.kept == ["first"]
+    assert world.state is c.RunState.COMPLETED and world.kept == ["first"]
 
 
 @hanging
@@ -61,7 +61,7 @@ def test_hanging_code_that_nobody_waited_for_is_abandoned_later(hangs_in):
     world, request = with_hanging_code(hangs_in)
     world.tell(e.ClientLeft(request, was_waiting=False))
     world.wait(LIMITS.unattended_s - 1)
-    assert not world.ordered(c.Keep) and not world.crew.is_dissolved
+    assert not world.ordered(c.Keep) and not world.rank_group.is_dissolved
     world.wait(1)
     assert "its client has left" in answer(world, request).reason
 
@@ -95,7 +95,7 @@ def test_hanging_code_does_not_hold_up_a_pause(hangs_in):
     pause = world.ask(e.PauseAsked)
     world.wait(LIMITS.contested_s)
     assert answer(world, pause)["step"] == world.durable.position.step >= 2
-    assert world.state is c.State.PAUSED and world.running == "first"
+    assert world.state is c.RunState.PAUSED and world.running == "first"
 
 
 def test_code_that_cannot_commit_without_workers_says_so_once():
@@ -112,20 +112,22 @@ def test_a_paused_run_waits_for_the_slowest_rank_to_restore_into_new_code():
     request = world.replace("set-up")
     world.run()
     world.wait(30)
-    world.crew.stuck.clear()
+    world.rank_group.stuck.clear()
     assert answer(world, request)["generation"] == 2
-    assert world.state is c.State.PAUSED
+    assert world.state is c.RunState.PAUSED
 
 
 def test_a_rollback_between_two_tries_undoes_the_new_codes_evaluation():
     world = training(plan_for(evaluate_every=2))
     request = world.replace()
-    world.run(until=lambda: world.crew.is_halting)
+    world.run(until=lambda: world.rank_group.is_halting)
     world.run(until=lambda: world.running != "first" and world.current.position.evaluated)
-    world.crew.fail(0, Kind.MEMORY)
-    world.run(until=lambda: world.crew.is_dissolved and not any(world.crew.news.values()))
+    world.rank_group.fail(0, Kind.MEMORY)
+    world.run(
+        until=lambda: world.rank_group.is_dissolved and not any(world.rank_group.news.values())
+    )
     world.tell(e.ClientLeft(request, was_waiting=False))
-    world.now_s += LIMITS.unattended_s  # The term's end comes before the next tick.
+    world.now_s += LIMITS.unattended_s  # The attempt's end comes before the next tick.
     assert isinstance(answer(world, request), Refusal)
     assert world.machine.snapshot == Position(2)
 
@@ -136,7 +138,7 @@ def test_a_last_checkpoint_that_cannot_be_written_holds_for_the_stated_time():
     assert f"{LIMITS.hold_s:g} s" in advice and "checkpoint --to" in advice
     world.wait(LIMITS.hold_s - 1)
     world.run()
-    assert world.state is c.State.HELD
+    assert world.state is c.RunState.HELD
     world.wait(1)
     world.run()
     view = world.machine.view()
@@ -155,7 +157,7 @@ def test_a_checkpoint_elsewhere_ends_the_hold():
     world = held_unsaved()
     assert answer(world, world.ask(e.CheckpointAsked, "other.pt"))["step"] == 30
     view = world.machine.view()
-    assert view.state is c.State.COMPLETED and not view.unsaved
+    assert view.state is c.RunState.COMPLETED and not view.unsaved
     assert "--from other.pt" in view.summary
 
 
@@ -168,17 +170,17 @@ def test_a_slow_copy_of_an_earlier_step_does_not_end_the_hold():
     world.run()
     world.errands.append(slow_copy)
     assert answer(world, request)["step"] == 2
-    assert world.state is c.State.HELD
+    assert world.state is c.RunState.HELD
 
 
 def test_an_unreaped_rank_leads_to_a_checkpoint_and_then_a_failure_that_names_it():
     world = training()
-    world.crew.is_snapshot_wanted = world.has_unreapable_rank = True
+    world.rank_group.is_snapshot_wanted = world.has_unreapable_rank = True
     world.run(until=lambda: world.durable.position.step == 2)
-    world.crew.fail(1, Kind.DEATH)
+    world.rank_group.fail(1, Kind.DEATH)
     world.run()
     kinds = [type(command) for command in world.commands]
-    assert kinds.index(c.Save) < kinds.index(c.Conclude) and kinds.count(c.BeginTerm) == 1
+    assert kinds.index(c.Save) < kinds.index(c.Conclude) and kinds.count(c.BeginAttempt) == 1
     view = world.machine.view()
     assert view.summary == "failed at step 2; saved step-2.pt" and f"PID {PID}" in view.failure
 
@@ -188,11 +190,11 @@ def test_ranks_that_never_meet_fail_the_run_without_a_retry(step_timeout):
     assert Timeouts(Policy(step_timeout=step_timeout)).limit_s(Clock.MEETING) < math.inf
     world = World()
     world.wait(0)
-    world.run(until=lambda: world.crew)
-    for rank in world.crew.ranks:
-        world.crew.hang(rank)
+    world.run(until=lambda: world.rank_group)
+    for rank in world.rank_group.ranks:
+        world.rank_group.hang(rank)
     world.run()
-    assert world.state is c.State.FAILED and len(world.ordered(c.BeginTerm)) == 1
+    assert world.state is c.RunState.FAILED and len(world.ordered(c.BeginAttempt)) == 1
     assert "while the ranks were to meet" in world.machine.view().failure
 
 
@@ -203,4 +205,4 @@ def test_a_host_that_stays_away_fails_the_run_in_the_end():
     assert world.machine.view().awaited == f"waiting for host 1: {HOST_WAIT_S:.0f} s left"
     world.wait(HOST_WAIT_S)
     world.run()
-    assert world.state is c.State.FAILED and "did not come back" in world.machine.view().failure
+    assert world.state is c.RunState.FAILED and "did not come back" in world.machine.view().failure

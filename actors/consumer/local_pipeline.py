@@ -11,9 +11,9 @@ import torch
 from tenure.actors.ledger import protocol as ledger
 from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.runtime.descriptors import shared_memory
-from tenure.actors.runtime.heartbeat import Vitals
+from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.actors.worker.filling import Filler
-from tenure.actors.worker.reading import Reading
+from tenure.actors.worker.reading import SampleReader
 from tenure.data.datasets import Datasets
 from tenure.data.slots.handle import RingHandle
 from tenure.data.slots.ring import Ring
@@ -25,7 +25,7 @@ from tenure.loop.work import Work, share_in
 _SLOT_BYTES = 1 << 16  # Larger samples spill, which is slower and needs no sizing.
 
 
-class OwnSupply:
+class LocalPipeline:
     def __init__(
         self,
         datasets: Datasets,
@@ -41,14 +41,14 @@ class OwnSupply:
         self._assignment, self._position = assignment, assignment.position
         self._portion, self._report = portion, report
         self._thread_pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        self._filler = Filler(Reading(datasets, Vitals()), self.ring, portion, report, find)
+        self._filler = Filler(SampleReader(datasets, Heartbeat()), self.ring, portion, report, find)
         self._errors: dict[ledger.BadSample, BaseException] = {}
         self._filler.on_error = self._errors.__setitem__
         self._ledger = Ledger(rules)
         self._loads: deque[ledger.Load | ledger.Advance] = deque()
         self._answer: ledger.Grant | ledger.Stuck | None = None
         datasets.begin_at(self._position.cursor)
-        self._tell(ledger.Hired(0), ledger.Parked(0, False))
+        self._tell(ledger.WorkerAdded(0), ledger.Parked(0, False))
         self._rewind()
 
     def share(self, ids: range) -> Work:
@@ -61,7 +61,7 @@ class OwnSupply:
     def read(self, source: str, ids: range, phase: int) -> ledger.Grant:
         """Loads are carried out only here, so a debugger meets each sample in its own step."""
         self._answer = self._answer if isinstance(self._answer, ledger.Stuck) else None
-        self._tell(ledger.Read(self._ledger.term, 0, source, ids.start, len(ids), phase))
+        self._tell(ledger.Read(self._ledger.attempt, 0, source, ids.start, len(ids), phase))
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # As in a worker, since it can change a sum's rounding.
         try:
@@ -79,19 +79,19 @@ class OwnSupply:
         raise error
 
     def release(self, source: str, ids: range) -> None:
-        self._tell(ledger.Released(self._ledger.term, 0, source, ids.start, len(ids)))
+        self._tell(ledger.Released(self._ledger.attempt, 0, source, ids.start, len(ids)))
 
     def move_to(self, position: Position) -> None:
-        schedule, term = self._assignment.schedule, self._ledger.term
+        schedule, attempt = self._assignment.schedule, self._ledger.attempt
         if position.step > self._position.step:
-            self._tell(ledger.Committed(term, position.step, schedule.is_last(position)))
+            self._tell(ledger.Committed(attempt, position.step, schedule.is_last(position)))
         self._position, horizon = position, schedule.horizon(position)
-        self._tell(ledger.Covered(term, position.step, horizon, position.cursor.epoch))
+        self._tell(ledger.Covered(attempt, position.step, horizon, position.cursor.epoch))
 
     def _rewind(self) -> None:
         position, schedule = self._position, self._assignment.schedule
         limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
-        self._tell(ledger.Rewound(self._ledger.term + 1, position.step, *limits))
+        self._tell(ledger.FrontierReset(self._ledger.attempt + 1, position.step, *limits))
 
     def _tell(self, *events: ledger.Event) -> None:
         for command in (each for event in events for each in self._ledger.handle(event)):

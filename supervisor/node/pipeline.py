@@ -10,8 +10,8 @@ import attrs
 
 from tenure.actors.ledger.protocol import (
     LEDGER,
+    AddWorker,
     BadSample,
-    Hire,
     Inspect,
     Parked,
     Staffed,
@@ -25,7 +25,14 @@ from tenure.actors.runtime.descriptors import pipe, shared_memory
 from tenure.actors.runtime.errors import ActorDied, ActorError
 from tenure.actors.runtime.restart import backoff_s
 from tenure.actors.template.protocol import Warned
-from tenure.actors.worker.protocol import WORKER, Employ, FindBookmark, Prime, Primed, Survey
+from tenure.actors.worker.protocol import (
+    WORKER,
+    FindBookmark,
+    MeasureData,
+    Prime,
+    Primed,
+    StartLoading,
+)
 from tenure.data.lengths import Lengths
 from tenure.data.slots import memory
 from tenure.data.slots.handle import RingHandle
@@ -33,7 +40,7 @@ from tenure.job.cursor import Cursor
 from tenure.job.errors import JobError, Kind, Refusal, Refused
 from tenure.job.schedule import TRAINING, Position
 from tenure.supervisor.node.bookmarks import Bookmarks
-from tenure.supervisor.node.context import Context, Seat
+from tenure.supervisor.node.context import ActorRecord, Context
 from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.plan import Plan, Sizing, size_slots
 from tenure.supervisor.policy.failure import Failure
@@ -48,14 +55,14 @@ _HEALTHY_S = 600.0  # A crash after a life this long is not one of a series.
 async def survey(context: Context, child: Child) -> Lengths | Refusal:
     try:
         with context.waits.watching("building the dataset", lambda: [child]):
-            answer: Lengths | Refusal = await child.ask(Survey())
+            answer: Lengths | Refusal = await child.ask(MeasureData())
     except ActorDied:
         exit = await child.wait()
         return Refusal(f"building the dataset failed: {exit.cause}", exit.detail)
     return answer
 
 
-class Supply:
+class DataPipeline:
     def __init__(
         self,
         context: Context,
@@ -70,7 +77,7 @@ class Supply:
         self.generation = generation
         self.workers = workers
         self.trouble: Failure | None = None
-        """Why no term can go on with this supply as it is."""
+        """Why no attempt can go on with this supply as it is."""
         self.stuck: Stuck | None = None
         self.lengths: Lengths | None = None
         self.on_trouble: Callable[[], None] = lambda: None
@@ -152,7 +159,7 @@ class Supply:
             seat = self._context.seat("loader", number)
             seat.parked = number >= workers
             if number == len(self._keepers):
-                self._keepers.append(self._context.nursery.background(self._keep(seat, number)))
+                self._keepers.append(self._context.spawner.background(self._keep(seat, number)))
             elif self._ledger and seat.name in self._employed:
                 self._ledger.tell(Parked(self._employed[seat.name], seat.parked))
 
@@ -206,7 +213,7 @@ class Supply:
             return primed
         return None
 
-    async def _keep(self, seat: Seat, place: int) -> None:
+    async def _keep(self, seat: ActorRecord, place: int) -> None:
         """Keeps one worker alive."""
         failures = 0
         while True:
@@ -224,7 +231,7 @@ class Supply:
                 self._on_message(refusal)
                 return
 
-    async def _live(self, seat: Seat, place: int) -> Refusal | None:
+    async def _live(self, seat: ActorRecord, place: int) -> Refusal | None:
         """One incarnation of a worker. Returns why it was of no use, if it was not."""
         context, generation = self._context, self.generation
         child = await context.templates.fork(
@@ -251,8 +258,8 @@ class Supply:
             number = self._employed[seat.name] = next(self._numbers)
             near, far = pipe()
             where = self.portion, self.cursor, templates.conventions
-            child.tell(Employ(number, self.ring, near, self._primed, *where))
-            self._ledger.tell(Hire(number, place, far))
+            child.tell(StartLoading(number, self.ring, near, self._primed, *where))
+            self._ledger.tell(AddWorker(number, place, far))
             self._ledger.tell(Parked(number, seat.parked))
             del near, far
         employed_s = time.monotonic()
@@ -264,7 +271,7 @@ class Supply:
         by_itself = crashed and soon and exit.reading.clock not in LOADING
         return Refusal(f"{seat.name} failed: {exit.cause}", exit.detail) if by_itself else None
 
-    def _on_lost(self, seat: Seat, exit: Exit) -> None:
+    def _on_lost(self, seat: ActorRecord, exit: Exit) -> None:
         blame, reading = None, exit.reading
         if reading.clock in LOADING:
             lane = reading.phase - 1 if reading.phase else None

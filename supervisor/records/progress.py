@@ -20,7 +20,7 @@ _MARKS = {"recovered": "restart", "replaced": "replacement", "rewound": "rewind"
 _REPLAY_TOLERANCE = 1e-6
 
 
-class Chronicle:
+class ProgressRecord:
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self.metrics = Metrics(lambda: folder.metrics)
         self.throughput = Throughput()

@@ -8,23 +8,23 @@ from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.node.collators import Collators
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.node.pipeline import DataPipeline
 from tenure.supervisor.node.staging import Deployment
-from tenure.supervisor.node.supply import Supply
 from tenure.supervisor.node.usage import Usage
 from tenure.supervisor.plan import Plan, default_workers
-from tenure.supervisor.policy.autoscaling import Hiring
+from tenure.supervisor.policy.autoscaling import Autoscaler
 from tenure.supervisor.policy.timeouts import Timeouts
 
 
-class Supplies:
+class DataPipelines:
     def __init__(
         self, context: Context, generation: Generation, outline: JobSummary, bookmarks: Bookmarks
     ) -> None:
         self.timeouts = Timeouts(outline.policy)
         workers = outline.workers or default_workers()
-        self.current = Supply(context, generation, workers, self.timeouts, bookmarks)
+        self.current = DataPipeline(context, generation, workers, self.timeouts, bookmarks)
         self.collators = Collators(context, self.timeouts)
-        self._hiring = None if outline.workers else Hiring()
+        self._autoscaling = None if outline.workers else Autoscaler()
         """For as long as nobody has named a number of workers."""
         self._usage = Usage()
         self._bookmarks = bookmarks
@@ -37,17 +37,17 @@ class Supplies:
     def adapt(self, now_s: float, plan: Plan, metered: Metered | None) -> None:
         """A stream's lanes would have to move and catch up, so its workers stay as they are."""
         supply = self.current
-        if self._hiring is None or plan.lanes or self._is_swapping:
+        if self._autoscaling is None or plan.lanes or self._is_swapping:
             return
         period = self._usage.period(now_s, supply.working_pids(), metered)
-        if period and (workers := self._hiring.decide(period)) != supply.workers:
+        if period and (workers := self._autoscaling.decide(period)) != supply.workers:
             reason = f"the loop waited for data {period.waiting:.0%} of the time"
             reason = reason if workers > supply.workers else "more did not help"
             self._context.journal.record("workers", f"{workers} workers: {reason}", workers=workers)
             self._resize(workers)
 
     def set_workers(self, workers: int) -> None:
-        self._before_trial = self._hiring = None
+        self._before_trial = self._autoscaling = None
         self._resize(workers)
 
     def _resize(self, workers: int) -> None:
@@ -70,7 +70,7 @@ class Supplies:
         if self._before_trial is not None and not is_adopted:
             self._asked = outline.workers
             self.set_workers(self._before_trial)
-            self._hiring = None if outline.workers else Hiring()
+            self._autoscaling = None if outline.workers else Autoscaler()
         self._follow(outline)
         self._before_trial = None
 
@@ -79,12 +79,15 @@ class Supplies:
         if outline.workers != self._asked:
             before, self._asked = self.current.workers, outline.workers
             self.set_workers(outline.workers or default_workers())
-            self._before_trial, self._hiring = before, None if outline.workers else Hiring()
+            self._before_trial, self._autoscaling = (
+                before,
+                None if outline.workers else Autoscaler(),
+            )
 
     async def _swap(self, deployment: Deployment, position: Position) -> None:
         old, self._is_swapping = self.current, True
         # One worker is needed to size the slots, even if it is parked afterwards.
-        new = Supply(
+        new = DataPipeline(
             self._context,
             deployment.data_generation,
             max(old.workers, 1),
