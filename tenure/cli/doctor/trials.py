@@ -18,7 +18,7 @@ from tenure.cli.doctor.finding import CheckFailed, CheckSkipped
 from tenure.supervisor.client import Client, RequestFailed
 from tenure.supervisor.records.folder import RunFolder, read_json
 
-_JOB = Path(tenure.__file__).with_name("doctor_job.py")
+_JOB = Path(tenure.__file__).parent / "examples" / "doctor_job.py"
 _LIMIT_S = 110.0
 _WAITS_FROM = 8
 _OUTPUT_CHARACTERS = 8000
