@@ -12,6 +12,7 @@ from tenure.data.lengths import Lengths
 from tenure.data.slots import memory
 from tenure.job.declaration import sample_tries
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import FAR, TRAINING, Portion, Position, Schedule, share
 from tenure.job.summary import JobSummary
 from tenure.loop.protocol import Assignment
@@ -35,6 +36,13 @@ class Plan:
     """The outline's, or less once it has been halved."""
     nodes: int = 1
     node: int = 0
+
+    @property
+    def kind(self) -> SourceKind:
+        return self.schedule.kind
+
+    def local_sizing(self) -> "Sizing":
+        return Sizing(self.least_slots, 0, self.portion.count * (2 if self.lanes else 1))
 
     @property
     def ranks(self) -> int:
@@ -68,7 +76,7 @@ class Plan:
     @property
     def reserve(self) -> int:
         """Slots for an evaluation that comes unannounced, when training has loaded ahead."""
-        return self.outline.group_size * self.schedule.is_open
+        return self.outline.group_size * self.schedule.epoch_length_unknown
 
     @property
     def least_slots(self) -> int:
@@ -287,7 +295,7 @@ def make_plan(
         raise JobError("a dataset with no __len__ is endless, so the job needs steps, not epochs")
     every = outline.evaluate_every if outline.sets else None
     schedule = Schedule(
-        batch_size=outline.batch_size,
+        ids_per_step=outline.ids_per_step,
         total_steps=outline.steps
         if epoch_steps is None or not outline.epochs
         else outline.epochs * epoch_steps,
@@ -297,7 +305,7 @@ def make_plan(
         evaluate_initially=outline.evaluate_initially,
         drop_last=outline.drop_last or not (is_open or (lengths.epoch or 0) % outline.batch_size),
         outlasts_hosts=bool(lanes) and outline.drop_last and nodes > 1 and outline.edition > 1,
-        is_open=is_open,
+        kind=lengths.kind,
         epochs=outline.epochs if is_open else None,
         evaluate_at_epochs=is_open and every == "epoch",
     )

@@ -44,7 +44,7 @@ from tenure.job.schedule import TRAINING, Batches
 class Rules:
     """What stays the same for a ledger's whole life."""
 
-    batch_size: int
+    ids_per_step: int
     slots: int
     ahead: int
     """How many samples to keep loaded beyond the frontier. The other slots are for retention."""
@@ -57,6 +57,10 @@ class Rules:
     """A rank may still look at a step's slots until it has finished the next step."""
     stream: LaneRules | None = None
     set_lanes: dict[str, int] = attrs.Factory(dict)
+
+    @property
+    def batch_size(self) -> int:
+        return self.ids_per_step
 
 
 @attrs.define
@@ -72,11 +76,11 @@ class Claim:
 
 class Ledger:
     def __init__(self, rules: Rules) -> None:
-        if rules.slots < rules.batch_size:
-            raise IllegalMove(f"{rules.slots} slots cannot hold a batch of {rules.batch_size}")
+        if rules.slots < rules.ids_per_step:
+            raise IllegalMove(f"{rules.slots} slots cannot hold a batch of {rules.ids_per_step}")
         self.rules = rules
         self.attempt = 0
-        self.batches = Batches(rules.batch_size)
+        self.batches = Batches(rules.ids_per_step)
         self.step = rules.first_step
         """The last one committed."""
         self.frontier = self.limit = self.end = self.batches.end(self.step)
@@ -84,12 +88,12 @@ class Ledger:
         """The first sample that no acknowledged snapshot covers."""
         self.slots = Slots(rules.slots)
         self.loads = Loads(rules.tries, rules.substitute, rules.set_lanes)
-        self.placement: Placement | Lanes = Placement(self.slots, self.frontier, rules.batch_size)
+        self.placement: Placement | Lanes = Placement(self.slots, self.frontier, rules.ids_per_step)
         self.lanes: Lanes | None = None
         if rules.stream:
-            if min(rules.ahead, rules.slots - rules.reserve) < 2 * rules.batch_size:
+            if min(rules.ahead, rules.slots - rules.reserve) < 2 * rules.ids_per_step:
                 raise IllegalMove("a stream needs room to load two batches ahead")
-            lanes = Lanes(rules.stream, rules.batch_size, self.step, self.slots, self.loads)
+            lanes = Lanes(rules.stream, rules.ids_per_step, self.step, self.slots, self.loads)
             self.placement = self.lanes = lanes
         self.evaluation = EvaluationTable(self.slots, self.loads)
         self.reads: dict[int, deque[Claim]] = {}

@@ -34,7 +34,7 @@ class PortionLedger(Ledger):
         portion = self._portion
         match event:
             case Read(_, reader, source, first, count) if source == TRAINING:
-                if not 0 <= first % portion.batch_size - portion.first <= portion.count - count:
+                if not 0 <= first % portion.ids_per_step - portion.first <= portion.count - count:
                     raise IllegalMove(
                         f"rank {reader} asked for samples {range(first, first + count)}, "
                         "which another host loads"
@@ -66,7 +66,7 @@ class PortionLedger(Ledger):
 
 def by_id(view: View, portion: Portion) -> View:
     def boundary(place: int) -> int:
-        return place // portion.count * portion.batch_size
+        return place // portion.count * portion.ids_per_step
 
     leases = (
         attrs.evolve(lease, first=portion.id_at(lease.first)) if lease.source == TRAINING else lease

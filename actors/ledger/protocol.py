@@ -12,6 +12,7 @@ from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.data.slots.handle import Runs
 from tenure.job.cursor import Bookmark, Shape
+from tenure.job.kinds import SourceKind
 
 
 class IllegalMove(Exception):
@@ -28,11 +29,11 @@ class BadSample:
     detail: str = ""
     lane: int | None = None
 
-    def describe(self, has_bundles: bool = False) -> str:
+    def describe(self, kind: SourceKind | bool = SourceKind.INDEXED) -> str:
         source = f" of the evaluation set {self.source!r}" if self.source else ""
         if self.lane is not None:
             return f"the item at position {self.index} of lane {self.lane}{source}"
-        if has_bundles and not self.source:
+        if kind in (SourceKind.BATCHED, True) and not self.source:
             where = f"dataset index {self.index}" if self.index >= 0 else "in the batch sampler"
             return f"microbatch {self.id} ({where})"
         return f"sample {self.id}{source} (dataset index {self.index})"

@@ -2,6 +2,7 @@
 
 from tenure.actors.ledger.protocol import LeftOut, Substituted
 from tenure.job.cursor import Diverged, Replaying
+from tenure.job.kinds import SourceKind
 from tenure.supervisor.plan import count
 from tenure.supervisor.records.journal import Journal
 
@@ -11,6 +12,7 @@ News = Substituted | LeftOut | Replaying | Diverged
 class Feeding:
     def __init__(self, journal: Journal) -> None:
         self.has_bundles = False
+        self.kind = SourceKind.INDEXED
         self.replaying: dict[int, Replaying] = {}
         self._journal = journal
 
@@ -34,7 +36,7 @@ class Feeding:
         return sum(lane.done for lane in each), sum(lane.total for lane in each)
 
     def _on_substituted(self, news: Substituted) -> None:
-        sample, name = news.sample, news.sample.describe(self.has_bundles)
+        sample, name = news.sample, news.sample.describe(self.has_bundles or self.kind)
         message = f"{name} failed ({sample.cause}); index {news.index} takes its place"
         fields = {"id": sample.id, "set": sample.source or None, "index": sample.index}
         fields |= {"substitute": news.index, "cause": sample.cause, "detail": sample.detail}

@@ -31,6 +31,7 @@ from tenure.job.cursor import Cursor, filled_before
 from tenure.job.dataloaders import is_stream
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 from tenure.job.plugins import GroupedFactory
 from tenure.job.schedule import TRAINING
 
@@ -99,6 +100,11 @@ class Datasets:
             lanes={name: stream.lanes for name, stream in self.streams.items()},
             seeds=seeds,
             is_endless=self.is_endless,
+            kind=SourceKind.BATCHED
+            if self.bundles
+            else SourceKind.STREAMED
+            if TRAINING in self.streams
+            else SourceKind.INDEXED,
         )
         self.begin_at(Cursor())
 

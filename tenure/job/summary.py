@@ -34,13 +34,21 @@ class JobSummary:
     drop_last: bool = False
     edition: int = 2
     """Of the run's conventions."""
-    has_batch_sampler: bool = False
+    microbatches: int | None = None
     has_collators: bool = False
     threads: int = 1
     model_parallel: int = 1
     warnings: tuple[str, ...] = ()
     script_batches: int = 0
     """Under `tenure run`, how many of the script's own batches a step has on all ranks."""
+
+    @property
+    def ids_per_step(self) -> int:
+        return self.microbatches or self.batch_size
+
+    @property
+    def has_batch_sampler(self) -> bool:
+        return self.microbatches is not None
 
     @classmethod
     def of(cls, job: Job) -> "JobSummary":
@@ -56,7 +64,6 @@ class JobSummary:
             batch_size=job._places,
             has_sampler=job.sampler is not None,
             has_collators=job.collate_in == "workers" and any(spec.collate for spec in specs),
-            has_batch_sampler=job.batch_sampler is not None,
             augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),
             length=len(job.data) if has_length else None,
             warnings=tuple(f"the DataLoader: {note}" for note in notes + flaws),

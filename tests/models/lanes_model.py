@@ -55,7 +55,7 @@ class Setup:
     seed: int
 
     def portion(self, host: int) -> Portion:
-        return Portion.of(self.schedule.batch_size, self.ranks[-1].stop, self.ranks[host])
+        return Portion.of(self.schedule.ids_per_step, self.ranks[-1].stop, self.ranks[host])
 
     def own_lanes(self, host: int) -> range:
         return range(host, len(self.lengths[0]), len(self.ranks))
@@ -69,7 +69,7 @@ class Setup:
         schedule, lanes = self.schedule, self.own_lanes(host)
         stream = LaneRules(lanes, schedule.drop_last, position.cursor, schedule.outlasts_hosts)
         return Rules(
-            batch_size=places,
+            ids_per_step=places,
             slots=least + reserve + self.spare_slots,
             ahead=least + min(self.spare_ahead, self.spare_slots),
             first_step=position.step,
@@ -215,7 +215,7 @@ class Host:
     def _note_grant(self, grant: p.Grant) -> None:
         for n, slot in enumerate(slots_of(grant.runs), grant.first):
             if grant.source == TRAINING:
-                step = grant.first // self.setup.schedule.batch_size + 1
+                step = grant.first // self.setup.schedule.ids_per_step + 1
                 self._granted[slot] = step, grant.items.epoch if grant.items else FAR
             else:
                 self._evaluating[grant.source, n] = slot

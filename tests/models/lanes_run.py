@@ -152,7 +152,7 @@ class Run:
         self.stale: list[tuple[Host, p.Event]] = []
         self.hosts = [self._new_host(number) for number in range(len(setup.ranks))]
         spares = ((h.rules.slots - h.rules.reserve - h.rules.ahead, h.rules) for h in self.hosts)
-        self.retained_steps = min(max(spare // rules.batch_size, 1) for spare, rules in spares)
+        self.retained_steps = min(max(spare // rules.ids_per_step, 1) for spare, rules in spares)
         self._numbers = itertools.count()
         self._pipes: dict[tuple[str, int], deque[partial]] = defaultdict(deque)
         self.crash()

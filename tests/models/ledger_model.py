@@ -46,7 +46,7 @@ class Model:
         self.ledger = Ledger(rules)
         self.rules = rules
         self.attempt = 0
-        self.frontier = self.mark = self.limit = rules.first_step * rules.batch_size
+        self.frontier = self.mark = self.limit = rules.first_step * rules.ids_per_step
         self.end = self.frontier
         self.stopped = False
         self.contents: dict[int, Sample] = {}
@@ -80,7 +80,7 @@ class Model:
         return commands
 
     def illegal_events(self) -> list[p.Event]:
-        attempt, batch = self.attempt, self.rules.batch_size
+        attempt, batch = self.attempt, self.rules.ids_per_step
         step, mark, end = self.frontier // batch, self.mark // batch, self.end // batch
         events = [
             p.Committed(attempt, step),
@@ -120,7 +120,7 @@ class Model:
         return events
 
     def _note(self, event: p.Event) -> None:
-        batch = self.rules.batch_size
+        batch = self.rules.ids_per_step
         match event:
             case p.FrontierReset(attempt, step, limit_step, end_step):
                 if step * batch != self.frontier:
@@ -217,7 +217,7 @@ class Model:
         assert stuck.attempt == self.attempt
         assert self.failures[source, n] == self.most_failures, "it gave up on a sample too soon"
         if source == TRAINING:
-            end = min(self.frontier + self.rules.batch_size, self._admission_end)
+            end = min(self.frontier + self.rules.ids_per_step, self._admission_end)
             assert self.frontier <= n < end, "stuck on a sample that the run has not reached"
         else:
             waiting = (read for read in self.asked.elements() if read[1] == source)

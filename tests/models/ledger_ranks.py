@@ -163,7 +163,7 @@ class Rank:
             self.to_coordinator.append(Ready(self.attempt.number, self.rank, step))
 
     def _share(self, step: int) -> tuple[str, int, int]:
-        batch = self.attempt.schedule.batch_size
+        batch = self.attempt.schedule.ids_per_step
         places = share(batch, self.attempt.ranks, self.rank)
         return TRAINING, (step - 1) * batch + places.start, len(places)
 

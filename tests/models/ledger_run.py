@@ -94,7 +94,7 @@ class Run:
         assert all(rank.gone for rank in self.ranks), "deadlock"
         assert {rank.position for rank in self.ranks} == {self.agreed}
         assert self.setup.schedule.is_final(self.agreed)
-        assert self.model.frontier == self.agreed.step * self.setup.rules.batch_size
+        assert self.model.frontier == self.agreed.step * self.setup.rules.ids_per_step
         assert not self.model.leases and not self.model.ledger.evaluation.cells
         self._check_trained(self.agreed.step)
 
@@ -162,7 +162,7 @@ class Run:
             schedule=schedule,
             set_sizes=rules.set_sizes,
             group=setup.group,
-            snapshot_every=max(1, (rules.slots - rules.ahead) // rules.batch_size),
+            snapshot_every=max(1, (rules.slots - rules.ahead) // rules.ids_per_step),
             ending=setup.ending if self.chance.random() < 0.8 else None,  # A replay may go on.
             seed=self.chance.getrandbits(32),
             train=self._train,
@@ -214,7 +214,7 @@ class Run:
         seen += [self.model.contents[slot][1] for slot in slots_of(grant.runs)]
 
     def _check_trained(self, last_step: int) -> None:
-        first_step, batch = self.setup.rules.first_step, self.setup.rules.batch_size
+        first_step, batch = self.setup.rules.first_step, self.setup.rules.ids_per_step
         steps = range(first_step + 1, last_step + 1)
         committed = [n for step in steps for n in sorted(self.trained.get(step, ()))]
         assert committed == list(range(first_step * batch, last_step * batch)), "a gap or a repeat"

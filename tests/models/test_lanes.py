@@ -13,6 +13,7 @@ from lanes_run import KINDS, Run
 from ledger_model import check_ignored, check_refused
 
 from tenure.actors.ledger.protocol import IllegalMove
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import Portion, Schedule
 
 PICKS = st.integers(0, 11)
@@ -49,14 +50,14 @@ def setups(draw, layouts: list[tuple[range, ...]], is_streamed: bool) -> Setup:
     evaluates = draw(st.booleans()) or not is_streamed
     every = draw(st.sampled_from([None, None, 2, 3])) if evaluates else None
     schedule = Schedule(
-        batch_size=batch,
+        ids_per_step=batch,
         total_steps=None if epochs else draw(st.sampled_from([9, 6, 3])),
         evaluates=evaluates,
         evaluate_every=every,
         evaluate_initially=evaluates and draw(st.booleans()),
         drop_last=drop_last,
         outlasts_hosts=drop_last and is_streamed and len(ranks) > 1 and draw(st.booleans()),
-        is_open=True,
+        kind=SourceKind.STREAMED if is_streamed else SourceKind.BATCHED,
         epochs=epochs,
         evaluate_at_epochs=evaluates and not every,
     )

@@ -33,7 +33,7 @@ def setups(draw, ranks: st.SearchStrategy[int], spare_batches: list[int], evalua
     slots += draw(st.sampled_from([0, 0, 1, 2]))
     first_step = draw(st.sampled_from([0, 0, 3]))
     rules = Rules(
-        batch_size=batch,
+        ids_per_step=batch,
         slots=slots,
         ahead=draw(st.integers(1, slots)),
         first_step=first_step,
@@ -42,7 +42,7 @@ def setups(draw, ranks: st.SearchStrategy[int], spare_batches: list[int], evalua
         substitute=draw(st.booleans()),
     )
     schedule = Schedule(
-        batch_size=batch,
+        ids_per_step=batch,
         total_steps=first_step + draw(st.sampled_from([6, 6, 5, 5, 4, 2, 1, 0])),
         evaluates=evaluates,
         evaluate_every=draw(st.sampled_from([None, 1, 2, 3])) if evaluates else None,
@@ -70,7 +70,7 @@ def crowded_setups(draw) -> Setup:
     return attrs.evolve(
         setup,
         rules=attrs.evolve(rules, ahead=slots, set_sizes={"test": slots + 1}),
-        schedule=Schedule(rules.batch_size, rules.first_step + 6, evaluates=True),
+        schedule=Schedule(rules.ids_per_step, rules.first_step + 6, evaluates=True),
         group=slots - draw(st.integers(0, 1)),
         ending=Ending("stop", rules.first_step + draw(st.integers(1, 2)), draw(st.integers(0, 3))),
         slow=draw(st.sampled_from(["last reader", "first worker", "worker", setup.slow])),
@@ -95,7 +95,7 @@ class Schedules(RuleBasedStateMachine):
     def consumers_crash(self, moves, late, published, ranks):
         run = self.run
         run.proceed(moves, late)
-        run.crash(min(ranks or len(run.ranks), run.setup.rules.batch_size), published)
+        run.crash(min(ranks or len(run.ranks), run.setup.rules.ids_per_step), published)
 
     @rule(moves=MOVES)
     def a_halt_is_asked(self, moves):

@@ -23,11 +23,11 @@ def load_everything(ledger: Ledger) -> None:
 
 def test_fewer_slots_than_a_batch_are_refused():
     with pytest.raises(p.IllegalMove, match="3 slots cannot hold a batch of 4"):
-        Ledger(Rules(batch_size=4, slots=3, ahead=3))
+        Ledger(Rules(ids_per_step=4, slots=3, ahead=3))
 
 
 def test_a_late_acknowledgement_does_not_reopen_a_stopped_run():
-    ledger = started(Rules(batch_size=1, slots=2, ahead=2))
+    ledger = started(Rules(ids_per_step=1, slots=2, ahead=2))
     load_everything(ledger)
     ledger.handle(p.Committed(1, 1))
     ledger.handle(p.Committed(1, 2, last=True))
@@ -35,7 +35,7 @@ def test_a_late_acknowledgement_does_not_reopen_a_stopped_run():
 
 
 def test_a_stopped_run_is_not_stuck_on_a_sample_that_it_will_never_read():
-    ledger = started(Rules(batch_size=1, slots=3, ahead=3, tries=1))
+    ledger = started(Rules(ids_per_step=1, slots=3, ahead=3, tries=1))
     ledger.handle(p.Loaded(1, 0.0))
     ledger.handle(p.Loaded(1, 0.0))
     ledger.handle(p.Loaded(1, 0.0, (p.BadSample(TRAINING, 2, 2, "raised"),)))
@@ -46,7 +46,7 @@ def test_a_stopped_run_is_not_stuck_on_a_sample_that_it_will_never_read():
 
 @pytest.mark.parametrize(("step", "evaluated"), [(0, {"test": 1}), (1, {})])
 def test_evaluated_samples_outlive_a_crash_only_within_their_phase(step, evaluated):
-    ledger = started(Rules(batch_size=1, slots=1, ahead=1, set_sizes={"test": 1}), limit_step=0)
+    ledger = started(Rules(ids_per_step=1, slots=1, ahead=1, set_sizes={"test": 1}), limit_step=0)
     ledger.handle(p.Read(1, 0, "test", 0, 1))
     load_everything(ledger)
     ledger.handle(p.Released(1, 0, "test", 0, 1))
@@ -57,7 +57,7 @@ def test_evaluated_samples_outlive_a_crash_only_within_their_phase(step, evaluat
 
 
 def test_the_view_stays_small_however_the_slots_are_split():
-    ledger = started(Rules(batch_size=1000, slots=3000, ahead=3000))
+    ledger = started(Rules(ids_per_step=1000, slots=3000, ahead=3000))
     for first in range(1, 3000, 2):
         ledger.handle(p.Read(1, 0, TRAINING, first, 1))
     load_everything(ledger)

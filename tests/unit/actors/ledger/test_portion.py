@@ -10,15 +10,15 @@ from tenure.job.schedule import Portion
 
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 9), st.integers(1, 7))
 def test_the_hosts_portions_hold_each_sample_once(nodes, ranks, extra, load):
-    batch_size, seen = nodes * ranks + extra, []
+    ids_per_step, seen = nodes * ranks + extra, []
     for node in range(nodes):
-        portion = Portion.of(batch_size, nodes * ranks, range(node * ranks, (node + 1) * ranks))
+        portion = Portion.of(ids_per_step, nodes * ranks, range(node * ranks, (node + 1) * ranks))
         places = 3 * portion.count
         loads = (portion.ids(at, min(load, places - at)) for at in range(0, places, load))
         ids = [sample for runs in loads for run in runs for sample in run]
         assert list(map(portion.place_of, ids)) == list(range(places))
         seen += ids
-    assert sorted(seen) == list(range(3 * batch_size))
+    assert sorted(seen) == list(range(3 * ids_per_step))
 
 
 @pytest.fixture
