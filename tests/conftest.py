@@ -3,6 +3,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from harness import Lab
+
 _COMMON = settings(deadline=None, stateful_step_count=20, suppress_health_check=list(HealthCheck))
 
 # The counts are for each state machine.
@@ -11,6 +13,24 @@ settings.register_profile("long", _COMMON, max_examples=20_000, derandomize=Fals
 settings.load_profile("quick")
 
 _PLACE = pytest.StashKey[int]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--cold", action="store_true", help="ignore the `preloaded` mark")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "preloaded(*modules): its commands are forked from tests/support/forkserver.py"
+    )
+    config.addinivalue_line("markers", "cold: is an exception to its module's `preloaded`")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before any fixture makes a lab.
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    mark = item.get_closest_marker("preloaded")
+    is_cold = item.config.getoption("cold") or item.get_closest_marker("cold")
+    Lab.preloads = mark.args if mark and not is_cold else None
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -28,6 +48,8 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 def pytest_itemcollected(item: pytest.Function) -> None:
     if {"Lab", "Hosts", "run_job", "soak"} & vars(item.module).keys():
         item.add_marker("real")
+    if item.path.parent.name in ("recovery", "training", "data", "hosts"):
+        item.add_marker("preloaded")
 
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k` have deselected.

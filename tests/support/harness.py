@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
 from pathlib import Path
 
 import psutil
+from forkserver import ForkedCommand, start_up_variables
 
 import tenure
 
@@ -58,6 +60,10 @@ class Lab:
     Jobs find the scratch folder in `$LAB`, and can import the modules in `tests/support/jobs`.
     """
 
+    preloads = None
+    """None for cold starts. Otherwise commands are forked (see `forkserver`), with these modules
+    imported beside torch. `conftest.py` sets it for each test, and a test may for one lab."""
+
     def __init__(self, path, run_dir="run"):
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
@@ -80,6 +86,8 @@ class Lab:
             "HF_DATASETS_CACHE": str(self.path / "hf"),
             "PYTHONDONTWRITEBYTECODE": "",  # Or every command would compile Tenure again.
         }
+        self.preloads = Lab.preloads
+        self._start_up_variables = start_up_variables(self.env)
 
     def __enter__(self):
         return self
@@ -104,31 +112,49 @@ class Lab:
 
     def tenure(self, command, *args, expect=0, **options):
         """Runs a command to its end. Its standard error is in `stdout` too."""
-        result = subprocess.run(
-            self.argv(command, *args),
-            cwd=self.path,
-            env=self.env,
-            text=True,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            **options,
-        )
+        argv = self.argv(command, *args)
+        if self._can_fork() and options.keys() <= {"timeout"}:
+            with tempfile.TemporaryFile("a+") as output:
+                status = self._fork(argv, output).wait(**options)
+                output.seek(0)
+                result = subprocess.CompletedProcess(argv, status, output.read())
+        else:
+            result = subprocess.run(
+                argv,
+                cwd=self.path,
+                env=self.env,
+                text=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                **options,
+            )
         assert expect in (None, result.returncode), result.stdout
         return result
 
     def start(self, *args, command="start", **options):
         """Begins `tenure start`, in a process group of its own."""
+        argv = self.argv(command, *args)
         with open(self.path / "output", "w") as output:
-            self.process = subprocess.Popen(
-                [*self.launcher, *self.argv(command, *args)],
-                cwd=self.path,
-                env=self.env,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                **options,
-            )
+            if self._can_fork() and not options and not self.launcher:
+                self.process = self._fork(argv, output)
+            else:
+                self.process = subprocess.Popen(
+                    [*self.launcher, *argv],
+                    cwd=self.path,
+                    env=self.env,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                    **options,
+                )
         return self.process
+
+    def _can_fork(self):
+        is_as_the_server = start_up_variables(self.env) == self._start_up_variables
+        return self.preloads is not None and is_as_the_server and "TENURE_LIMITS" in self.env
+
+    def _fork(self, argv, output):
+        return ForkedCommand(argv, self.path, self.env, output, self.preloads)
 
     def finish(self, expect=0):
         assert self.process.wait(200) == expect, self.output

@@ -17,7 +17,13 @@ def result_of(folder, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["indexed", "batched", "streamed", pytest.param("sharded", marks=pytest.mark.sharded)]
+    "kind",
+    [
+        pytest.param("indexed", marks=pytest.mark.cold),
+        "batched",
+        "streamed",
+        pytest.param("sharded", marks=pytest.mark.sharded),
+    ],
 )
 def test_a_job_ends_with_the_recorded_bits(tmp_path, kind):
     assert result_of(tmp_path, kind) == json.loads(GOLDEN.read_text())[kind]
