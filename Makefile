@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 SEAWEED := $(CURDIR)/.venv/seaweedfs
+WORKERS ?= 2
+# A file stays whole on one worker, so the runs that its tests share are made only once.
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 
-.PHONY: demo test test-fast test-slow test-cuda test-slurm test-compat properties chaos lint bench
+.PHONY: demo test test-slow test-all test-fast test-cuda test-slurm test-compat properties chaos lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -17,14 +20,20 @@ demo: $(READY)
 $(SEAWEED): | $(READY)
 	if command -v micromamba; then micromamba create -qy --override-channels -c conda-forge -p $@ seaweedfs; fi
 
+# The unit tests, the models, and one case of each promise in real runs.
 test: $(READY) $(SEAWEED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not slurm"
+	$(PYTEST) -m "not slow and not slurm"
 
+# What `test` leaves out: the further cases of those promises.
 test-slow: $(READY) $(SEAWEED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+	$(PYTEST) -m "slow and not slurm"
 
-test-fast: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not real and not slurm"
+test-all: $(READY) $(SEAWEED)
+	$(PYTEST) -m "not slurm"
+
+# Only the tests that start no run.
+test-fast: $(READY) $(SEAWEED)
+	$(PYTEST) tests/unit tests/models
 
 test-cuda: $(READY)
 	$(BIN)/pytest -q -rs -m cuda
@@ -39,7 +48,7 @@ test-compat:
 	tests/compat.sh newest python=3.14 'pytorch=*=cpu*'
 
 properties: $(READY)
-	$(BIN)/pytest -q -n 2 --timeout 0 --hypothesis-profile long tests/models
+	$(BIN)/pytest -q -n $(WORKERS) --timeout 0 --hypothesis-profile long tests/models
 
 chaos: $(READY)
 	$(BIN)/python tests/support/chaos.py

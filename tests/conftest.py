@@ -1,9 +1,14 @@
-"""Hypothesis profiles, the order of tests that share a run, and the skips for what is lacking."""
+"""Sets up every test: Hypothesis's profiles, how commands start, and skips for what is lacking.
+
+`unit/` mirrors the source, `models/` holds the state machines' models, and `system/` checks the
+promises in real runs. `make test` has one case of each promise; further cases are marked `slow`.
+The two halves run as separate sessions in CI, so tests that read the same run are marked alike.
+"""
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import Lab
+from harness import ROOT, Lab
 
 _COMMON = settings(deadline=None, stateful_step_count=20, suppress_health_check=list(HealthCheck))
 
@@ -12,56 +17,51 @@ settings.register_profile("quick", _COMMON, max_examples=300, derandomize=True, 
 settings.register_profile("long", _COMMON, max_examples=20_000, derandomize=False, print_blob=True)
 settings.load_profile("quick")
 
-_PLACE = pytest.StashKey[int]()
+_SYSTEM = ROOT / "tests" / "system"
+# The marks that every test in a folder of `system/` has.
+_FOLDER_MARKS = {
+    _SYSTEM / "data": ["preloaded"],
+    _SYSTEM / "hosts": ["preloaded", "hosts"],
+    _SYSTEM / "recovery": ["preloaded"],
+    _SYSTEM / "training": ["preloaded"],
+}
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="ignore the `preloaded` mark")
 
 
-def pytest_configure(config: pytest.Config) -> None:
+def pytest_configure(config):
     config.addinivalue_line(
         "markers", "preloaded(*modules): its commands are forked from tests/support/forkserver.py"
     )
     config.addinivalue_line("markers", "cold: is an exception to its module's `preloaded`")
 
 
-@pytest.hookimpl(tryfirst=True)  # Before any fixture makes a lab.
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    mark = item.get_closest_marker("preloaded")
-    is_cold = item.config.getoption("cold") or item.get_closest_marker("cold")
-    Lab.preloads = mark.args if mark and not is_cold else None
-
-
-def pytest_collection_finish(session: pytest.Session) -> None:
-    for place, item in enumerate(session.items):
-        item.stash[_PLACE] = place
-
-
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    """A stolen test gets fresh fixtures, and not a run that the tests after it have changed."""
-    if nextitem and nextitem.stash[_PLACE] < item.stash[_PLACE]:
-        return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-    return None
-
-
-def pytest_itemcollected(item: pytest.Function) -> None:
-    if {"Lab", "Hosts", "run_job", "soak"} & vars(item.module).keys():
-        item.add_marker("real")
-    if item.path.parent.name in ("recovery", "training", "data", "hosts"):
-        item.add_marker("preloaded")
+def pytest_itemcollected(item):
+    for mark in _FOLDER_MARKS.get(item.path.parent, ()):
+        if not item.get_closest_marker(mark):
+            item.add_marker(mark)
 
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k` have deselected.
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(items):
     import torch
 
+    reasons = {}
     # Unlike `is_available`, this asks NVML, so the test process can still fork.
-    lacking = {"cuda": not torch.cuda.device_count()}
-    reasons = {"cuda": "needs a GPU"}
-    lacking["sharded"] = torch.__version__ < "2.7"
-    reasons["sharded"] = "torch 2.6 cannot run fully_shard on the CPU"
+    if not torch.cuda.device_count():
+        reasons["cuda"] = "needs a GPU"
+    if torch.__version__ < "2.7":
+        reasons["sharded"] = "torch 2.6 cannot run fully_shard on the CPU"
     for item in items:
-        for name, reason in reasons.items():
-            if lacking[name] and item.get_closest_marker(name):
+        for mark, reason in reasons.items():
+            if item.get_closest_marker(mark):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before any fixture makes a lab.
+def pytest_runtest_setup(item):
+    mark = item.get_closest_marker("preloaded")
+    is_cold = item.config.getoption("cold") or item.get_closest_marker("cold")
+    Lab.preloads = mark.args if mark and not is_cold else None
