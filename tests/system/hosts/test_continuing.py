@@ -8,8 +8,6 @@ from operating import advance, next_row, notes
 
 from harness import JOBS
 
-pytestmark = pytest.mark.hosts
-
 UNEVEN = """
     import faults, torch, tenure
 

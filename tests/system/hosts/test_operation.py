@@ -18,8 +18,6 @@ from tenure.supervisor.hosts.key import certificate_for, shared_key
 from tenure.supervisor.plan import default_workers
 from tenure.tui.app import Dashboard
 
-pytestmark = pytest.mark.hosts
-
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):

@@ -11,8 +11,6 @@ from operating import advance, edit, notes, same_state
 
 from harness import Lab, wait_for
 
-pytestmark = pytest.mark.hosts
-
 ADDRESSES = "10.99.0.1", "10.99.0.2"
 
 

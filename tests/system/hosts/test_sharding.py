@@ -11,8 +11,6 @@ from sharded_runs import JOB, assert_matches, in_order, newest, plain_loop, star
 
 from harness import Lab, same_bits, wait_for
 
-pytestmark = pytest.mark.hosts
-
 
 def advance(hosts, steps=3):
     step = hosts[0].until(lambda status: status["state"] == "running")["step"]

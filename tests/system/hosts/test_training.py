@@ -13,8 +13,6 @@ from operating import advance, edit, notes, same_state
 
 from harness import JOBS, Lab, read_lines, same_bits, wait_for
 
-pytestmark = pytest.mark.hosts
-
 
 def on_one_host(path, ranks, steps, **constants):
     with Lab(path / "one-host") as lab:

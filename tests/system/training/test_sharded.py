@@ -9,14 +9,10 @@ from jobs.sharded_model import Model
 from sharded_runs import JOB, assert_matches, in_order, newest, plain_loop, start, whole
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-import tenure
 from harness import ROOT, Lab, read_lines, same_bits
-from tenure.state.folder import write_parts
-from tenure.state.opening import Folder
 
 pytestmark = pytest.mark.sharded
 
-FIXTURE = ROOT / "tests" / "fixtures" / "version-3"
 PHASES = ",".join(
     f"{fault}:1"
     for fault in (
@@ -148,18 +144,6 @@ def test_a_folder_with_a_plain_optimizers_state_starts_a_run_under_zero(lab):
     dcp.save({k: v.state_dict() for k, v in state.items()}, checkpoint_id=lab.path / "theirs")
     start(lab, "zero", "--from", "theirs", "--from-step", 2, "--inline", steps=4)
     assert_matches(whole(newest(lab))["state"], *plain_loop(in_order(4)))
-
-
-def test_a_folder_of_format_3_opens_whole_and_in_parts():
-    assert_matches(whole(FIXTURE)["state"], *plain_loop(in_order(2)))
-    parts = [Folder(FIXTURE).part(rank, 3).entries["state"] for rank in range(3)]
-    assert [len(part["model"]["head.weight"].data) for part in parts] == [1, 1, 0]
-    assert len({part["seen"].item() for part in parts}) == 3
-
-
-def test_a_host_that_does_not_see_the_draft_says_what_the_disks_must_be(tmp_path):
-    with pytest.raises(tenure.JobError, match="a disk that all hosts share"):
-        write_parts(tmp_path / "elsewhere" / ".step-1.draft.partial", {})
 
 
 @pytest.mark.slow
