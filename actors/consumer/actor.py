@@ -1,76 +1,164 @@
-"""The consumer: runs the user's `train` once, and says how that ended."""
+"""This module defines the consumer, the actor that runs the job's `train` for one rank."""
 
 import atexit
 import contextlib
+import sys
+import time
 
+import attrs
 import torch
 
-from tenure.actors.consumer.backend import SupervisedBackend
+from tenure.actors.consumer.batches import LedgerBatches
+from tenure.actors.consumer.commits import CoordinatorChannel, SetUpRecord
 from tenure.actors.consumer.failure import describe
-from tenure.actors.consumer.protocol import CONSUMER, RankSpec, Returned, StandbySpec
-from tenure.actors.consumer.standby import StandbyBackend
+from tenure.actors.consumer.feed import Feed
+from tenure.actors.consumer.protocol import CONSUMER, Failed, RankSpec, Returned, StandbySpec
+from tenure.actors.consumer.standby import StandbyTakeover
+from tenure.actors.consumer.warmup_batch import small_ring
+from tenure.actors.ledger.protocol import LEDGER
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.actor import Actor, Quit
+from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.startup import flush_output
 from tenure.actors.template.actor import Threads, import_job
 from tenure.actors.template.code import Code, importer
 from tenure.actors.template.files import Reads, open_files
 from tenure.actors.template.protocol import Imported
 from tenure.data.slots.memory import keep_freed_pages
+from tenure.data.slots.ring import Ring
 from tenure.job.declaration import Job
-from tenure.loop.backend import Leave
-from tenure.loop.run import Run
+from tenure.loop.context import RankContext
+from tenure.loop.group import Group
+from tenure.loop.interfaces import Leave
+from tenure.loop.loop import Loop
+from tenure.loop.run import call_train
+from tenure.state.parts import Shards
 
 
 class Consumer(Actor):
+    """Calls `train` once, and tells the supervisor whether it returned or failed.
+
+    A consumer that is started with a `RankSpec` joins the run at once. One that is started with a
+    `StandbySpec` is a standby, and joins when its `RankSpec` arrives.
+    """
+
     accepts = CONSUMER.accepts
 
-    def __init__(self, rank_spec: RankSpec | StandbySpec) -> None:
-        self._rank_spec = rank_spec
+    def __init__(self, spec: RankSpec | StandbySpec) -> None:
+        self._spec = spec
+        self._channel: CoordinatorChannel | None = None
+        """It is None until the consumer has joined the run."""
         keep_freed_pages()
 
     def _serve(self) -> None:
-        mailroom, rank_spec = self._mailroom, self._rank_spec
-        assignment = rank_spec.assignment
-        backend: SupervisedBackend | None = None
-        outcome: object
-        is_over = False
-        # This runs after the job's own handlers. A later incarnation goes on with the same files.
-        atexit.register(lambda: open_files.close() if is_over else open_files.flush())
+        mailroom, assignment = self._mailroom, self._spec.assignment
+        loop: Loop | None = None
+        outcome: Returned | Failed
+        has_ended = False
+        # This runs after the job's own exit handlers. If the consumer only halted, the job's
+        # files are not closed, since a later incarnation goes on with them.
+        atexit.register(lambda: open_files.close() if has_ended else open_files.flush())
         try:
             with Reads(assignment.directory) as reads:
-                job = self._job(rank_spec.code)
+                job = self._job(self._spec.code)
                 importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
                 torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
-                backend = (
-                    StandbyBackend(job, rank_spec, mailroom, reads)
-                    if isinstance(rank_spec, StandbySpec)
-                    else SupervisedBackend(job, rank_spec, mailroom, reads)
-                )
-                run = Run(backend)
-                backend.seeding.begin_set_up()
-                job.train(run)
-            outcome = Returned(run._loop.conclude())
+                loop = self._make_loop(job, reads)
+                outcome = Returned(call_train(loop))
         except Leave:
             return
         except BaseException as error:
-            if backend and backend.is_standing_by:
-                backend.abandon_rehearsal(error)
+            if loop and loop.context.is_standing_by:
+                loop.abandon_standby(error)
             outcome = describe(error, Phase(mailroom.heartbeat.phase))
-        is_over = True
+        has_ended = True
         flush_output()
         open_files.flush()
-        if backend:
-            with contextlib.suppress(RuntimeError):  # The GPU may be past asking.
-                backend.meter(force=True)
+        if self._channel:
+            with contextlib.suppress(RuntimeError):  # After a CUDA error the GPU cannot be asked.
+                self._channel.meter.send()
         mailroom.parent.tell(outcome)
         self._linger()
 
     def _job(self, code: Code) -> Job:
+        """Returns the job to run. The consumer of a script overrides this."""
         return import_job(code)
 
+    def _make_loop(self, job: Job, reads: Reads) -> Loop:
+        """Forms the process group with the other ranks, and builds this rank's loop."""
+        spec, heartbeat = self._spec, self._mailroom.heartbeat
+        assignment = spec.assignment
+        modules, started_s = frozenset(sys.modules), time.perf_counter()
+        group = Group(
+            rank=spec.rank,
+            ranks=assignment.ranks,
+            cuda=assignment.cuda,
+            rendezvous=spec.rendezvous,
+            heartbeat=heartbeat,
+            local_rank=assignment.own_ranks.index(spec.rank),
+            model_parallel=assignment.model_parallel,
+        )
+        set_up = SetUpRecord(reads, modules, time.perf_counter() - started_s)
+        if isinstance(spec, StandbySpec):
+            return self._make_standby_loop(job, spec, group, set_up)
+        context = RankContext(
+            job,
+            assignment,
+            group,
+            heartbeat,
+            ring=Ring(spec.ring),
+            snapshot=_snapshot_in(spec, group),
+            losses=spec.losses,
+        )
+        batches, channel = self._join(context, spec, set_up)
+        return Loop(context, batches, channel)
+
+    def _make_standby_loop(
+        self, job: Job, spec: StandbySpec, group: Group, set_up: SetUpRecord
+    ) -> Loop:
+        """Builds a loop on memory of its own, which it exchanges for the run's at the takeover."""
+        context = RankContext(
+            job,
+            spec.assignment,
+            group,
+            self._mailroom.heartbeat,
+            ring=Ring(spec.warmup_batch.ring if spec.warmup_batch else small_ring(1)),
+            snapshot=None,
+            losses=shared_memory("losses"),
+        )
+
+        def join(order: RankSpec) -> tuple[LedgerBatches, CoordinatorChannel]:
+            context.attach(
+                order.assignment,
+                ring=Ring(order.ring),
+                snapshot=_snapshot_in(order, group),
+                losses=order.losses,
+            )
+            # The process group was formed ahead, so it has cost the recovery nothing.
+            return self._join(context, order, attrs.evolve(set_up, process_group_s=0.0))
+
+        return StandbyTakeover(context, spec, self._mailroom, set_up.reads, join).make_loop()
+
+    def _join(
+        self, context: RankContext, spec: RankSpec, set_up: SetUpRecord
+    ) -> tuple[LedgerBatches, CoordinatorChannel]:
+        """Connects to the ledger and the coordinator, and asks for the first steps' samples."""
+        context.rows.update(spec.rows)
+        ledger = self._mailroom.connect("the ledger", spec.ledger, LEDGER.accepts)
+        feed = Feed(context.job, spec, ledger, context.stager, context.seeding.for_collate)
+        self._channel = CoordinatorChannel(context, spec, self._mailroom, feed, set_up)
+        feed.advance(context.position)
+        return LedgerBatches(context, feed, self._channel), self._channel
+
     def _linger(self) -> None:
-        """Keeps our connections open, so no peer fails for want of them and takes the blame."""
+        """Keeps the process group's connections open until the supervisor says to quit.
+
+        If they closed, the other ranks would fail too, and one of them might be blamed.
+        """
         parent = self._mailroom.parent
         while not parent.channel.ended and Quit() not in parent.unread:
             parent.unread.extend(parent.channel.receive(block=True))
+
+
+def _snapshot_in(spec: RankSpec, group: Group) -> Shards:
+    return Shards(spec.snapshot, spec.parts, group)

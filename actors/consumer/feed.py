@@ -51,7 +51,7 @@ class Feed:
         self._thread = ThreadPoolExecutor(1, "preparation")
         self._asked_step = assignment.position.step
         self._withdrawn = False
-        self._epoch = assignment.position.cursor.epoch * assignment.is_streamed
+        self._epoch = assignment.schedule.read_epoch(assignment.position)
         self._shares: dict[int, Work] = {}
         """By their first ID."""
         self._units: dict[Key, Unit] = {}

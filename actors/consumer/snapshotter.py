@@ -13,6 +13,7 @@ from tenure.actors.coordinator.protocol import Snapshotted
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.packing import is_plain
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import Position
 from tenure.loop.protocol import Assignment
 from tenure.state import snapshot
@@ -54,7 +55,7 @@ class Snapshotter:
         self._heartbeat = heartbeat
         self._publish = publish
         self._check_written = check
-        self.parts = 0
+        self.shards = 0
         self._buffers: dict[int, snapshot.MappedBuffer] = {}
         self._gap = min(assignment.retained_steps, assignment.policy.snapshot_every or 1 << 62)
         self._costs_s: deque[float] = deque(maxlen=3)
@@ -80,7 +81,9 @@ class Snapshotter:
     def is_awaited(self, position: Position) -> bool:
         """Whether nothing more is loaded until a snapshot covers this position."""
         is_at_horizon = self._assignment.schedule.horizon(position) == position.step
-        return is_at_horizon or (self._assignment.is_streamed and position.ends_epoch)
+        return is_at_horizon or (
+            self._assignment.schedule.kind is SourceKind.STREAMED and position.ends_epoch
+        )
 
     def is_needed(self, position: Position) -> bool:
         """Whether the run cannot go on, or would break a promise, without a snapshot here."""
@@ -123,7 +126,7 @@ class Snapshotter:
         if self._kept.proof.is_due(buffer):
             snapshot.copy(targets, sources)
             self._kept.proof.check(buffer)
-        message = Snapshotted(position, spare.buffer, self.parts)
+        message = Snapshotted(position, spare.buffer, self.shards)
         if self._stream is None:
             snapshot.copy(targets, sources)
             self._publish(message)
@@ -180,7 +183,7 @@ class Snapshotter:
         # Only what waits for an optimizer may be copied late. Buffers change in the forward pass.
         # An update that is replayed from a CUDA graph calls no hook, and so would not wait.
         # A rank cannot drop its part alone, so one of several must never be torn.
-        may_overlap = self._overlap and self._updated and self.parts < 2
+        may_overlap = self._overlap and self._updated and self.shards < 2
         guarded = self._optimized() if may_overlap else set()
         self._updated = False
         computed = torch.cuda.current_stream().record_event()

@@ -1,118 +1,167 @@
-"""The backend of a consumer that begins as a standby.
+"""This module has what a consumer's loop is given while that consumer is only a standby.
+
+A standby runs the job's `train` like any consumer, as far as its `Depth` allows, and then waits for
+a `RankSpec`. Its batches are a copy of some recent samples, and its channel commits nothing.
 
 Invariants:
-- Until it is appointed it has no pipe to the ledger or the coordinator, and no slot or snapshot of
+- Until the takeover it has no pipe to the ledger or the coordinator, and no slot or snapshot of
   the run's. So nothing that it does can reach the run.
 - Either every rank rehearses or none does.
 """
 
 import gc
 import os
-from typing import Any
+import time
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn
 
 import torch
 import wrapt
 
-from tenure.actors.consumer.backend import SupervisedBackend
 from tenure.actors.consumer.failure import describe
-from tenure.actors.consumer.protocol import Depth, RankSpec, StandbySpec, Waiting
+from tenure.actors.consumer.protocol import Depth, RankSpec, StandbySpec, Waiting, WarmupBatch
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.actor import Mailroom
 from tenure.actors.template.files import Reads
 from tenure.data.slots.handle import Unit
-from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 from tenure.loop.batches import StagedBatch
+from tenure.loop.context import RankContext
+from tenure.loop.interfaces import BatchSource, CommitChannel, CommitRequest
+from tenure.loop.loop import Loop
+from tenure.loop.protocol import Entered, RowKey
 from tenure.loop.work import Work
 
 _TRACKERS = {"wandb": "init", "mlflow": "start_run"}
+"""The function that opens a run in each tracker. Two processes must not have one such run open."""
 
 
-class StandbyBackend(SupervisedBackend):
+class WarmupBatches:
+    """The `BatchSource` of a standby, which has the warm-up batch for its one rehearsed step."""
+
+    def __init__(self, context: RankContext, batch: WarmupBatch | None) -> None:
+        self._context = context
+        self._work = Work(batch.units, batch.shape) if batch else Work([])
+
+    def await_step(self, step: int) -> Work:
+        return self._work
+
+    def microbatch(self, unit: Unit, pass_number: int) -> StagedBatch:
+        context = self._context
+        if context.job._collates_ahead(unit.source):
+            seed = context.seeding.for_collate("rehearsal")
+            return context.stager.collate_as_a_collator(unit, seed)
+        return context.stager.stage(unit)
+
+    def groups(
+        self, source: str, groups: dict[RowKey, range]
+    ) -> Generator[StagedBatch, None, None]:
+        raise RuntimeError("a standby does not evaluate")
+
+    def release_abandoned(self) -> None:
+        """Does nothing, since a standby has none of the run's slots."""
+
+
+class StandbyChannel:
+    """The `CommitChannel` of a standby, which commits nothing and takes no snapshots.
+
+    What the set-up reports is held until the takeover. What the rehearsal reports is dropped.
+    """
+
+    def __init__(self) -> None:
+        self.held: list[object] = []
+        self.is_rehearsing = False
+
+    def report(self, message: object) -> None:
+        if not self.is_rehearsing:
+            self.held.append(message)
+
+    def enter(self, entered: Entered) -> None:
+        raise RuntimeError("a standby enters the loop only after its takeover")
+
+    def commit(self, request: CommitRequest) -> None:
+        raise RuntimeError("a standby commits only after its takeover")
+
+    def idle(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def before_update(self) -> None:
+        """Does nothing, since no snapshot is ever in flight."""
+
+
+class StandbyTakeover:
+    """The `Takeover` of a standby. It waits for the supervisor's `RankSpec`, and calls `join`.
+
+    `join` attaches the context to the run, and returns a consumer's batch source and channel.
+    """
+
     def __init__(
-        self, job: Job, standby_spec: StandbySpec, mailroom: Mailroom, reads: Reads
+        self,
+        context: RankContext,
+        spec: StandbySpec,
+        mailroom: Mailroom,
+        reads: Reads,
+        join: Callable[[RankSpec], tuple[BatchSource, CommitChannel]],
     ) -> None:
-        self._depth, self._warmup_batch = standby_spec.depth, standby_spec.warmup_batch
-        self._held: list[object] = []
-        """What its set-up has had to report."""
-        self._is_rehearsing = False
-        super().__init__(job, standby_spec, mailroom, reads)
-        self.is_standing_by = True
-        for module, name in _TRACKERS.items():  # Two processes must not have one tracker run.
-            self._wait_at(module, name)
-        if (
-            standby_spec.assignment.cuda
-        ):  # The context and NCCL's rings are made at their first use.
-            self.group.broadcast([torch.zeros(1, device=self.group.device)])
-        if standby_spec.depth is Depth.GROUP:
-            self.await_run("before train")
+        self._context = context
+        self._spec = spec
+        self._parent = mailroom.parent
+        self._reads = reads
+        self._join = join
+        self._channel = StandbyChannel()
 
-    def will_rehearse(self) -> bool:
-        can = (
-            self.is_standing_by
-            and self._depth is Depth.REHEARSAL
-            and self._warmup_batch is not None
+    def make_loop(self) -> Loop:
+        """Returns the standby's loop. At `Depth.GROUP` that is only after the takeover."""
+        context, spec = self._context, self._spec
+        loop = Loop(context, WarmupBatches(context, spec.warmup_batch), self._channel, self)
+        for module, name in _TRACKERS.items():
+            self._wait_at(loop, module, name)
+        if spec.assignment.cuda:
+            # The CUDA context and NCCL's rings are made at their first use, so use them early.
+            context.group.broadcast([torch.zeros(1, device=context.group.device)])
+        if spec.depth is Depth.GROUP:
+            loop.await_takeover("before train")
+        return loop
+
+    def agree_to_rehearse(self) -> bool:
+        can_rehearse = (
+            self._context.is_standing_by
+            and self._spec.depth is Depth.REHEARSAL
+            and self._spec.warmup_batch is not None
         )
-        self._is_rehearsing = not self.group.sum(not can)
+        self._channel.is_rehearsing = self._context.group.sum(not can_rehearse) == 0
         self._reads.stop()
-        return self._is_rehearsing
+        return self._channel.is_rehearsing
 
-    def await_run(self, where: str) -> None:
-        if not self.is_standing_by:
-            return
-        self._warmup_batch, self._is_rehearsing = None, False
-        gc.collect()
+    def wait(self, where: str) -> tuple[BatchSource, CommitChannel]:
+        self._channel.is_rehearsing = False
+        gc.collect()  # The wait may be long, and the run's own consumers need the memory.
         torch.cuda.empty_cache()
-        parent = self._mailroom.parent
+        parent = self._parent
         parent.tell(Waiting(where))
         while not (parent.unread or parent.channel.ended):
             parent.unread.extend(parent.channel.receive(block=True))
-        if not (parent.unread and isinstance(rank_spec := parent.unread.popleft(), RankSpec)):
-            os._exit(0)
-        self.is_standing_by, self.meeting_s = False, 0.0
-        self.seconds.clear()
-        self._warned.clear()
-        self.take_up(rank_spec.assignment, *self._memories_of(rank_spec))
-        self._join(rank_spec)
-        while self._held:
-            self.report(self._held.pop(0))
+        order = parent.unread.popleft() if parent.unread else None
+        if not isinstance(order, RankSpec):
+            os._exit(0)  # It is not needed, and the job's exit handlers must not run.
+        self._context.is_standing_by = False
+        batches, channel = self._join(order)
+        for message in self._channel.held:
+            channel.report(message)
+        return batches, channel
 
-    def abandon_rehearsal(self, error: BaseException) -> None:
-        self._mailroom.parent.tell(describe(error, Phase(self.heartbeat.phase)))
+    def abandon(self, error: BaseException) -> NoReturn:
+        self._parent.tell(describe(error, Phase(self._context.heartbeat.phase)))
         os._exit(1)
 
-    def await_step(self, step: int) -> Work:
-        if self.is_standing_by and self._warmup_batch:
-            return Work(self._warmup_batch.units, self._warmup_batch.shape)
-        return super().await_step(step)
+    def _wait_at(self, loop: Loop, module: str, name: str) -> None:
+        """Makes `module.name` wait for the takeover, whenever that module is imported."""
 
-    def microbatch(self, unit: Unit, number: int) -> StagedBatch:
-        if not self.is_standing_by:
-            return super().microbatch(unit, number)
-        if self.job._collates_ahead(unit.source):
-            return self.stager.collate_as_a_collator(unit, self.collate_seed("rehearsal"))
-        return self.stager.stage(unit)
-
-    def report(self, message: object) -> None:
-        if not self.is_standing_by:
-            super().report(message)
-        elif not self._is_rehearsing:
-            self._held.append(message)
-
-    def before_update(self) -> None:
-        if not self.is_standing_by:
-            super().before_update()
-
-    def meter(self, force: bool = False) -> None:
-        if not self.is_standing_by:
-            super().meter(force)
-
-    def _wait_at(self, module: str, name: str) -> None:
         @wrapt.decorator
         def waiting(function: Any, owner: object, args: Any, kwargs: Any) -> Any:
-            if self._is_rehearsing:
-                self.abandon_rehearsal(JobError(f"its rehearsal called {module}.{name}"))
-            self.await_run(f"at {module}.{name}")
+            if self._channel.is_rehearsing:
+                self.abandon(JobError(f"its rehearsal called {module}.{name}"))
+            loop.await_takeover(f"at {module}.{name}")
             return function(*args, **kwargs)
 
         wrapt.register_post_import_hook(

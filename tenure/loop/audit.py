@@ -22,7 +22,7 @@ import torch
 from tenure.data.digest import digest
 from tenure.data.generators import GENERATORS, global_generators
 from tenure.job.origin import is_users
-from tenure.loop.backend import Backend
+from tenure.loop.context import RankContext
 from tenure.loop.step import Step
 from tenure.state.objects import has_state, modules_of, state_of, unwrap
 
@@ -33,26 +33,26 @@ Entry = tuple[str, str, Any]
 
 
 class Audit:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, context: RankContext) -> None:
+        self._context = context
 
     def before(self, step: Step) -> None:
-        backend = self._backend
-        if backend.group.rank == 0 and step.number - 1 in backend.assignment.kill_after:
+        context = self._context
+        if context.group.rank == 0 and step.number - 1 in context.assignment.kill_after:
             os.kill(os.getpid(), signal.SIGKILL)
         entries = self._named_state()
         for unit in step._work.units:
-            for at, sample in enumerate(backend.stager.samples(unit)):
+            for at, sample in enumerate(context.stager.samples(unit)):
                 name = f"{at} of microbatch {unit.first}" if unit.is_bundle else unit.first + at
                 entries.append(("sample", str(name), sample))
         self._write(step.number, entries)
 
     def after(self) -> None:
-        self._write(self._backend.position.step + 1, self._named_state())
+        self._write(self._context.position.step + 1, self._named_state())
 
     def _named_state(self) -> list[Entry]:
-        rank = self._backend.group.rank
-        if rank and not self._backend.parts:
+        rank = self._context.group.rank
+        if rank and not self._context.shards:
             return []
         where = f" on rank {rank}" * bool(rank)
         return [
@@ -62,7 +62,7 @@ class Audit:
         ]
 
     def _state(self) -> Iterator[Entry]:
-        kept = self._backend.kept
+        kept = self._context.kept
         for name, value in kept.objects.items():
             if name not in kept.incomparable:
                 yield "kept", name, state_of(value)
@@ -88,7 +88,7 @@ class Audit:
 
     def _loose(self, name: str, value: Any) -> Iterator[Entry]:
         """For something that the loop can see, unless it is kept."""
-        kept, label = self._backend.kept, f"{name} ({type(value).__name__})"
+        kept, label = self._context.kept, f"{name} ({type(value).__name__})"
         if name.startswith("__") or id(unwrap(value)) in kept.addresses:
             return
         if has_state(value) and not isinstance(value, random.SystemRandom):
@@ -106,7 +106,7 @@ class Audit:
                     yield "variable", f"{name}.{key}", item
 
     def _write(self, step: int, entries: list[Entry]) -> None:
-        with open(f"{self._backend.assignment.audit}.{self._backend.group.rank}", "a") as file:
+        with open(f"{self._context.assignment.audit}.{self._context.group.rank}", "a") as file:
             for kind, name, value in entries:
                 print(json.dumps([step, kind, name, digest(value)]), file=file)
 

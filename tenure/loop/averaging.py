@@ -55,7 +55,7 @@ class Averaging:
         """As under DDP, buffers such as batch norm's are rank 0's. Only its snapshot is taken."""
         if self._is_stale and self._group.replicas > 1:
             self._find()
-        if self._group.replicas == self._group.ranks:
+        if self._group.model_parallel == 1:
             parts = (part for root in self._modules for part in root.modules())
             self._group.broadcast(b for part in parts for _, b in persistent_buffers(part))
 
@@ -109,8 +109,10 @@ class Averaging:
 
     def _is_replicated(self, parameter: torch.Tensor) -> bool:
         """A DTensor is, if it lies within the ranks that get the same samples."""
-        width = self._group.ranks // self._group.replicas
-        return not isinstance(parameter, DTensor) or parameter.device_mesh.size() <= width
+        return (
+            not isinstance(parameter, DTensor)
+            or parameter.device_mesh.size() <= self._group.model_parallel
+        )
 
 
 def _parameters(value: object) -> Iterator[torch.Tensor]:

@@ -9,7 +9,8 @@ import itertools
 import zlib
 
 from tenure.job.errors import JobError
-from tenure.loop.backend import Backend
+from tenure.loop.group import Group
+from tenure.loop.interfaces import BatchSource, CommitChannel
 
 _NO_MORE = -1
 
@@ -18,11 +19,13 @@ class PeerFailed(JobError):
     """The call failed on another rank. If that rank dies of it, its error is the run's."""
 
 
-class Calls:
-    def __init__(self, backend: Backend) -> None:
+class MapCalls:
+    def __init__(self, group: Group, batches: BatchSource, channel: CommitChannel) -> None:
         self.counted: dict[str, int] = {}
         """How many samples each set that has been mapped had."""
-        self._backend = backend
+        self._group = group
+        self._batches = batches
+        self._channel = channel
         self._numbers = itertools.count()
         self._disagreement = ""
 
@@ -33,7 +36,7 @@ class Calls:
     def meet(self, call: int, source: str, failed: bool = False) -> None:
         """Raises unless the others made this call too. If it `failed`, the caller is raising."""
         failures = self._exchange(call, source, failed)
-        if failures and len(failures) < self._backend.group.ranks:
+        if failures and len(failures) < self._group.ranks:
             self._disagreement = (
                 f"evaluation.map failed on rank {failures[0]} and not on all ranks, and evaluate "
                 "went on; catch the error inside the function that is mapped"
@@ -61,9 +64,8 @@ class Calls:
 
     def _exchange(self, call: int, source: str, failed: bool) -> list[int]:
         """Returns the ranks on which the call failed."""
-        backend = self._backend
-        backend.return_abandoned()  # A peer may be waiting for those slots.
-        said = backend.group.exchange([call, zlib.crc32(source.encode()), failed], backend.idle)
+        self._batches.release_abandoned()  # A peer may be waiting for those slots.
+        said = self._group.exchange([call, zlib.crc32(source.encode()), failed], self._channel.idle)
         if any(each[:2] != said[0][:2] for each in said):
             self._disagreement = (
                 "every rank must make the same calls of evaluation.map, in one order"

@@ -53,6 +53,8 @@ class Group:
     ) -> None:
         self.rank = rank
         self.ranks = ranks
+        self.model_parallel = model_parallel
+        """How many consecutive ranks make one replica, with one model and the same samples."""
         self.replicas = ranks // model_parallel
         """How many groups of ranks there are that have other samples."""
         self.averaged: list[torch.nn.Module] = []
@@ -123,20 +125,23 @@ class Group:
 
     def share_among_replicas(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every replica the first one's values."""
-        pieces, width = [local(each).detach() for each in tensors], self.ranks // self.replicas
-        if width == 1:
+        pieces = [local(each).detach() for each in tensors]
+        if self.model_parallel == 1:
             return self.broadcast(pieces)
         for piece in pieces:
-            dist.broadcast(piece, self.rank % width, self._carrier_for(piece))
+            dist.broadcast(piece, self.rank % self.model_parallel, self._carrier_for(piece))
 
     def _carrier_for(self, tensor: torch.Tensor) -> Any:
         """The process group of the ranks that hold the same piece of the model as this one."""
-        if (width := self.ranks // self.replicas) == 1:
+        if self.model_parallel == 1:
             return self._control if tensor.is_cpu else None
         if self._counterparts is None:
-            members = [list(range(at, self.ranks, width)) for at in range(width)]
+            members = [
+                list(range(at, self.ranks, self.model_parallel))
+                for at in range(self.model_parallel)
+            ]
             groups = [dist.new_group(ranks, timeout=TIMEOUT) for ranks in members]
-            self._counterparts = groups[self.rank % width]
+            self._counterparts = groups[self.rank % self.model_parallel]
         return self._counterparts
 
     @contextlib.contextmanager

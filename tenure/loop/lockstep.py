@@ -28,7 +28,7 @@ class Lockstep:
         is_wanted = is_synced or self.fsdp or self.parameters or group.replicas < group.ranks
         self.is_on = group.ranks > 1 and bool(is_wanted)
 
-    def misfit(self) -> bool:
+    def needs_model_parallel(self) -> bool:
         """Whether the model is split within its layers, though every rank has other samples."""
         found = (p for layer in self._layers for p in layer.parameters() if isinstance(p, DTensor))
         splits = (sum(not each.is_replicate() for each in p.placements) for p in found)
@@ -42,7 +42,7 @@ class Lockstep:
 
     def even_out(self, own: Any, has: Sequence[bool]) -> Any:
         """What the rank is to use, if these ranks have something of their own. A collective."""
-        group, width = self._group, self._group.ranks // self._group.replicas
+        group, width = self._group, self._group.model_parallel
         leaders = [rank - rank % width for rank in range(group.ranks)]
         givers = [
             r if has[r] else at if has[at] else has.index(True) for r, at in enumerate(leaders)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from tenure.job.errors import JobError
-from tenure.loop.backend import Backend
-from tenure.loop.naming import name_samples, samples_in
-from tenure.loop.work import Work
+from tenure.loop.context import RankContext
+from tenure.loop.work import Work, name_samples, samples_in
 from tenure.state.shards import local
 
 
@@ -18,13 +17,13 @@ class LossLimitExceeded(ArithmeticError):
     pass
 
 
-def check_limit(loss: torch.Tensor, backend: Backend, work: Work) -> None:
-    limit = backend.assignment.policy.loss_limit
+def check_limit(loss: torch.Tensor, context: RankContext, work: Work) -> None:
+    limit = context.assignment.policy.loss_limit
     if limit is not None and (not math.isfinite(value := loss.item()) or value > limit):
-        samples = name_samples(samples_in(work, backend.stager.ring, backend.assignment))
+        samples = name_samples(samples_in(work, context.stager.ring, context.assignment))
         raise LossLimitExceeded(
             f"the loss is {value:g}, and loss_limit is {limit:g}; this rank has {samples} "
-            f"(see `tenure samples {backend.position.step + 1}`)"
+            f"(see `tenure samples {context.position.step + 1}`)"
         )
 
 
@@ -39,15 +38,15 @@ class Pass:
     Ranks that must keep in step borrow a peer's batch instead.
     """
 
-    def __init__(self, backend: Backend, work: Work, is_in_lockstep: bool) -> None:
+    def __init__(self, context: RankContext, work: Work, is_in_lockstep: bool) -> None:
         self.weight: float | None = None
         shape = work.shape
         self.is_thin = bool(shape and shape.is_thin) and not is_in_lockstep
         self.is_averaged = False
         """Whether the gradients of a plain `backward` have been averaged in this pass."""
-        self._batch_size = shape.samples if shape else backend.assignment.schedule.batch_size
-        self._backend, self._work = backend, work
-        self._is_first_step = backend.position.step == backend.assignment.position.step
+        self._batch_size = shape.samples if shape else context.assignment.schedule.ids_per_step
+        self._context, self._work = context, work
+        self._is_first_step = context.position.step == context.assignment.position.step
         self._size = self._calls = self._calls_before = 0
         self._last = self._normalised = False
         self._unit = 0.0
@@ -68,12 +67,12 @@ class Pass:
         self._check_gradients()
         last = last and not self.is_thin
         self._size, self._last, self._calls_before = size, last, self._calls
-        self._backend.group.begin_microbatch(last)
+        self._context.group.begin_microbatch(last)
 
     def end(self, is_first: bool) -> None:
         if self.is_thin:
             return self._end_thin()
-        if self.is_partial and self._backend.group.ranks > 1:
+        if self.is_partial and self._context.group.ranks > 1:
             raise JobError(
                 "with several ranks the last microbatch must call step.backward, since that is "
                 "when gradients are synchronised; if it is to add nothing, give it a weight of 0 "
@@ -82,22 +81,22 @@ class Pass:
         if self.weight is not None and not self._normalised:
             self._normalise(self.weight)
         # The job may have assigned the gradients itself. A later pass may be one rank's alone.
-        group = self._backend.group
+        group = self._context.group
         is_ours = group.averaged or (is_first and not group.models)
         if is_ours and not (self._calls or self.is_averaged):
-            self._backend.averaging.average()
+            self._context.averaging.average()
         self._calls = 0
 
     def backward(
         self, loss: torch.Tensor, weight: float | None, scaler: Any, options: dict[str, Any]
     ) -> None:
-        group = self._backend.group
+        group = self._context.group
         if self._calls and (weight is None) != (self.weight is None):
             raise JobError("give step.backward a weight in every call of a pass, or in none")
         self._check_gradients()
-        limit = self._backend.assignment.policy.loss_limit
+        limit = self._context.assignment.policy.loss_limit
         if weight != 0:
-            check_limit(loss, self._backend, self._work)
+            check_limit(loss, self._context, self._work)
         if weight is not None:
             factor = self._weigh(loss, weight)
         else:
@@ -119,10 +118,10 @@ class Pass:
         if not self._last:
             self._choose_witness(loss)
         else:
-            self._backend.averaging.average(with_ddp=group.was_ddp_bypassed())
+            self._context.averaging.average(with_ddp=group.was_ddp_bypassed())
 
     def _check_shared(self, loss: torch.Tensor) -> None:
-        averaging = self._backend.averaging
+        averaging = self._context.averaging
         if self._is_first_step and averaging.is_idle:
             found = (leaf for leaf in leaves_of(loss) if isinstance(leaf, torch.nn.Parameter))
             if any(id(leaf) not in averaging.per_rank for leaf in found):
@@ -132,12 +131,12 @@ class Pass:
                 )
 
     def _end_thin(self) -> None:
-        group = self._backend.group
+        group = self._context.group
         weight = group.sum(self.weight or 0.0)
         if self.weight is not None:
             self._normalise(weight / group.ranks)
         if group.sum(self._calls):
-            self._backend.averaging.average(with_ddp=True)
+            self._context.averaging.average(with_ddp=True)
         self._calls = 0
 
     def _weigh(self, loss: torch.Tensor, weight: float) -> float:
@@ -148,7 +147,7 @@ class Pass:
         self.weight = (self.weight or 0.0) + weight
         if not weight or not self._last:
             self._find_leaves(loss)
-        group, lockstep = self._backend.group, self._backend.lockstep
+        group, lockstep = self._context.group, self._context.lockstep
         lockstep.reduce_each_backward()
         if self._last:
             self._normalise(group.sum(self.weight) / group.ranks)
@@ -161,8 +160,8 @@ class Pass:
     def _find_leaves(self, loss: torch.Tensor) -> None:
         found = list(leaves_of(loss))
         if not self._leaves:  # Re-entrant checkpointing hides parameters from the graph.
-            found += *self._backend.kept.parameters(), *self._backend.lockstep.parameters
-            found += (p for model in self._backend.group.models for p in model.parameters())
+            found += *self._context.kept.parameters(), *self._context.lockstep.parameters
+            found += (p for model in self._context.group.models for p in model.parameters())
         for leaf in found:
             if leaf.requires_grad and leaf.is_leaf and id(leaf) not in self._leaves:
                 self._leaves[id(leaf)] = leaf
@@ -188,14 +187,14 @@ class Pass:
     def _choose_witness(self, loss: torch.Tensor) -> None:
         """Notes one gradient, whose loss will show that they have all been cleared."""
         candidates = [self._witness[0]] if self._witness else leaves_of(loss)
-        for leaf in itertools.chain(candidates, self._backend.lockstep.parameters):
+        for leaf in itertools.chain(candidates, self._context.lockstep.parameters):
             # An input may have a gradient too, for a penalty, and nobody clears that.
             if leaf.grad is not None and local(leaf).numel() and self._is_trained(leaf):
                 self._witness = leaf, leaf.grad, leaf.grad._version
                 return
 
     def _is_trained(self, leaf: torch.Tensor) -> bool:
-        kept = self._backend.kept.parameters()
+        kept = self._context.kept.parameters()
         return isinstance(leaf, torch.nn.Parameter) or any(leaf is other for other in kept)
 
     def _check_gradients(self) -> None:

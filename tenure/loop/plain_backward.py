@@ -25,7 +25,7 @@ def watching_backward(step_in_hand: Callable[[], Step | None]) -> Iterator[None]
             return call()
         reached = (leaf for loss in _tensors(tensors) for leaf in leaves_of(loss))
         leaves = _tensors(options.get("inputs")) or reached
-        kept = set(map(id, step._backend.kept.of_type(torch.Tensor)))
+        kept = set(map(id, step._context.kept.of_type(torch.Tensor)))
         trained = [
             each for each in leaves if isinstance(each, torch.nn.Parameter) or id(each) in kept
         ]

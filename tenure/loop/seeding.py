@@ -34,7 +34,7 @@ class Seeding:
         seed_generators(seed, self._device)
         if not self._job._conventions.is_first_edition:
             # Generators that are made without a seed differ by rank, as they would without us.
-            entropy.place = seed, self._group.rank // (self._group.ranks // self._group.replicas)
+            entropy.place = seed, self._group.rank // self._group.model_parallel
             self._watch = self._setting_up.enter_context(watching(self._device))
 
     def end_set_up(self, data_seeds: str) -> bool:

@@ -1,15 +1,19 @@
 """A rank's share of a step, as the microbatches that it finds in its slots."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from tenure.actors.ledger.protocol import Grant
 from tenure.data.slots.handle import Runs, Unit, part_of, runs_of, slots_in
 from tenure.data.slots.ring import Ring
-from tenure.job.cursor import Shape
+from tenure.job.cursor import LANE_SPAN, Shape
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING, share, split
 from tenure.loop.protocol import Assignment
+
+_MOST_NAMED = 16
 
 
 @attrs.frozen
@@ -20,7 +24,7 @@ class Work:
 
 
 def group_in(grant: Grant, ring: Ring, assignment: Assignment) -> Unit:
-    is_bundle = grant.source in assignment.lengths.lanes
+    is_bundle = assignment.lengths.kind_of(grant.source) is SourceKind.STREAMED
     size = ring.contents(grant.runs)[0][0] if is_bundle else grant.count
     ids = range(grant.first, grant.first + grant.count)
     return Unit(grant.source, grant.first, size, grant.runs, ids, is_bundle)
@@ -41,10 +45,10 @@ def share_in(grant: Grant, ring: Ring, assignment: Assignment, turns: int = 0) -
     ring.check(TRAINING, ids, grant.runs)
     counts, ends_epoch = ring.contents(grant.runs)
     shape = Shape(sum(counts), ends_epoch)
-    if all(counts) and not assignment.schedule.is_open:
+    if all(counts) and assignment.schedule.kind is SourceKind.INDEXED:
         return Work(microbatches(grant.runs, ids), shape)
     filled = [each for each in zip(ids, slots_in(grant.runs), counts, strict=True) if each[2]]
-    if assignment.schedule.is_open:
+    if assignment.schedule.kind is SourceKind.BATCHED:
         return Work(
             [Unit(TRAINING, n, size, ((at, 1),), [n], True) for n, at, size in filled], shape
         )
@@ -69,3 +73,24 @@ def _microbatches(
         )
         for part in parts
     ]
+
+
+def samples_in(work: Work, ring: Ring, assignment: Assignment) -> list[dict[str, int]]:
+    """Each one's `id` and `index`. A stream's item has a `lane`, and its position for an index."""
+    found = []
+    for unit in work.units:
+        for at, index in enumerate(ring.indices(unit)):
+            if assignment.schedule.kind is SourceKind.STREAMED:
+                lane, position = divmod(index, LANE_SPAN)
+                found.append({"id": unit.first + at, "index": position, "lane": lane})
+            else:
+                found.append({"id": unit.keys[0 if unit.is_bundle else at], "index": index})
+    return found
+
+
+def name_samples(samples: list[dict[str, Any]]) -> str:
+    is_streamed = any("lane" in each for each in samples)
+    names = [f"{each.get('lane')}:" * is_streamed + str(each["index"]) for each in samples]
+    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    kind = "the items at lane:position" if is_streamed else "dataset indices"
+    return f"{kind} {', '.join(names[:_MOST_NAMED])}{more}" if names else "no samples"

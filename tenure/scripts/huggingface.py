@@ -90,7 +90,7 @@ def _loop(role: Role, call: Call) -> Any:
     if isinstance(role, Probing):
         _survey(role, call.owner)
     if isinstance(role, Supervision):
-        _Adapter(role, call.owner)
+        _TrainerAdapter(role, call.owner)
     return call()
 
 
@@ -164,7 +164,7 @@ class _Over(BaseException):
     pass
 
 
-class _Adapter:
+class _TrainerAdapter:
     def __init__(self, supervision: Supervision, trainer: Any) -> None:
         self._supervision, self._trainer = supervision, trainer
         self.epoch, self.is_in_epoch = 0, False

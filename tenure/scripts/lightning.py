@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler, default_collate
 from tenure.actors.phases import Phase
 from tenure.data.generators import find_generators, global_generators, preserved
 from tenure.job.dataloaders import is_a, is_stream, unpack_loader
-from tenure.loop.backend import Leave
+from tenure.loop.interfaces import Leave
 from tenure.scripts import lightning_files
 from tenure.scripts.lightning_state import LoopState
 from tenure.scripts.probing import Lists, Probing, Training, lists_of
@@ -121,7 +121,7 @@ def _fit(package: str, role: Role, call: Call) -> None:
             intercept(trainer.strategy, "setup", lambda _: _survey(package, role, trainer))
             lightning_files.leave_no_files(trainer)
         if isinstance(role, Supervision):
-            _Adapter(package, role, trainer)
+            _LightningAdapter(package, role, trainer)
         call(ckpt_path=None)
 
 
@@ -212,7 +212,7 @@ class _Unread(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return iter(())
 
 
-class _Over(BaseException):
+class _TrainingOver(BaseException):
     pass
 
 
@@ -224,7 +224,7 @@ class _BetweenEpochs(BaseException):
     """The restored run had ended with an epoch, and has been extended since."""
 
 
-class _Adapter:
+class _LightningAdapter:
     def __init__(self, package: str, supervision: Supervision, trainer: Any) -> None:
         self._supervision, self._trainer = supervision, trainer
         self._state = LoopState(package, trainer, supervision)
@@ -281,7 +281,7 @@ class _Adapter:
         except _BetweenEpochs:
             call.owner.on_advance_start()
             self._run_epoch(call)
-        except _Over:
+        except _TrainingOver:
             raise StopIteration from None
 
     def _advance(self, call: Call) -> None:
@@ -289,7 +289,7 @@ class _Adapter:
         if not supervision.batches:
             is_restored = supervision.reach_boundary()
             if supervision.is_over:
-                raise _Over
+                raise _TrainingOver
             if is_restored and not self._state.settle():
                 raise _BetweenEpochs
             supervision.begin_step()

@@ -22,8 +22,9 @@ from tenure.actors.runtime.startup import flush_output
 from tenure.actors.template.code import Code, importer
 from tenure.actors.template.script import Script, ScriptSurvey
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING
-from tenure.loop.backend import Leave
+from tenure.loop.interfaces import Leave
 from tenure.loop.passes import check_limit
 from tenure.loop.run import Run
 from tenure.scripts.role import Role
@@ -33,10 +34,10 @@ from tenure.scripts.wrapping import Call, wrap
 
 class Supervision(Role):
     def __init__(self, code: Code, script: Script, survey: ScriptSurvey, run: Run) -> None:
-        backend = self._backend = run._backend
-        assignment = backend.assignment
+        context = self._context = run._context
+        assignment = context.assignment
         super().__init__(code, script, run.rank, assignment.own_ranks, run.ranks, assignment.cuda)
-        self.survey, self.warn = survey, backend.warn
+        self.survey, self.warn = survey, context.warn
         self.accumulation = survey.accumulation * script.ranks // run.ranks
         self.scratch = str(run.dir / "scratch") if script.is_check else ""
         """Where the framework is to write under `tenure check`."""
@@ -46,11 +47,11 @@ class Supervision(Role):
         """How many steps have begun in the framework's present epoch."""
         self.ends_epoch = self.has_ended = False
         self._run, self._loop = run, run._loop
-        self._was_standby = backend.is_standing_by
+        self._was_standby = context.is_standing_by
         self._seeds: deque[tuple[int | str, ...]] = deque()
         self.step_batches = self._reports = 0
         self._muting = contextlib.ExitStack()
-        self._data = Variables(backend.kept)
+        self._data = Variables(context.kept)
 
     def run_script(self) -> None:
         if self.ranks > 1:
@@ -66,7 +67,7 @@ class Supervision(Role):
 
     def on_call(self) -> None:
         self._muting.close()
-        importer.adopt(self._backend.job)
+        importer.adopt(self._context.job)
         if self.rank == 0 and self.generators != self.survey.generators:
             self.warn(
                 "the script's set-up drew other random numbers in this process than in the one "
@@ -85,12 +86,12 @@ class Supervision(Role):
 
     def keep(self, objects: dict[str, Any], holders: dict[str, Any], own: dict[str, Any]) -> None:
         """`objects` are alike on all ranks, and `own` are not. `holders` have plain attributes."""
-        kept = self._backend.kept
+        kept = self._context.kept
         self._run.keep(**objects)
         variables = Variables(kept, ignored=self._data.holders)
         found = variables.watch(holders | _script_scopes())
         place = Fields(self, "epoch_steps", "ends_epoch", "has_ended")
-        for number, model in enumerate(self._backend.group.models):
+        for number, model in enumerate(self._context.group.models):
             own[f"ddp-{number}"] = Fields(model, "require_forward_param_sync")
         own |= {**found, "variables": variables, "place": place}
         self._run.keep(**own)
@@ -105,8 +106,8 @@ class Supervision(Role):
 
     def offer_collate(self, collate: Any) -> None:
         """A standby has no collators, and rehearses with its own copy of the script's function."""
-        if self._backend.is_standing_by and self.survey.collates:
-            object.__setattr__(self._backend.job, "collate", collate)
+        if self._context.is_standing_by and self.survey.collates:
+            object.__setattr__(self._context.job, "collate", collate)
 
     def reach_boundary(self) -> bool:
         """Commits the step, or enters the loop. True if saved state has just been restored."""
@@ -115,7 +116,7 @@ class Supervision(Role):
             loop.end_step()
         elif not loop.is_restored:
             loop.restore()
-            return self._backend.position.step > 0 or (self._was_standby and not self.is_rehearsing)
+            return self._context.position.step > 0 or (self._was_standby and not self.is_rehearsing)
         return was_rehearsing
 
     @property
@@ -135,53 +136,55 @@ class Supervision(Role):
     @property
     def is_continuing(self) -> bool:
         """Whether saved state is yet to be restored."""
-        return not self._loop.is_restored and (self._was_standby or self._backend.position.step > 0)
+        return not self._loop.is_restored and (self._was_standby or self._context.position.step > 0)
 
     def begin_step(self) -> None:
-        backend, step = self._backend, self._loop.begin_step()
+        context, step = self._context, self._loop.begin_step()
         units = step._work.units
         counts = [len(units)]
         if step.ends_epoch:
-            counts = backend.group.gather(len(units))
+            counts = context.group.gather(len(units))
         self._seeds.clear()
         self.batches.clear()
         for turn in range(0 if self.is_skipping else max(counts)):
-            backend.heartbeat.phase, batch = Phase.LOADING, None
+            context.heartbeat.phase, batch = Phase.LOADING, None
             seed: tuple[int | str, ...] = "borrowed", step.number, turn, self.rank
             if turn < len(units):
                 seed = "microbatch", units[turn].first, 0
-                batch = backend.batch(TRAINING, backend.microbatch(units[turn], 0), *seed)
+                batch = context.deliver(
+                    TRAINING, self._loop.batches.microbatch(units[turn], 0), *seed
+                )
             if turn >= min(counts):  # The framework needs as many batches on every rank.
-                batch = backend.lockstep.even_out(batch, [turn < count for count in counts])
+                batch = context.lockstep.even_out(batch, [turn < count for count in counts])
             self.batches.append(batch)
             self._seeds.append(seed)
-        backend.heartbeat.phase = Phase.FORWARD
+        context.heartbeat.phase = Phase.FORWARD
         self.epoch_steps += 1
         self.ends_epoch, self.has_ended = step.ends_epoch, False
         self.step_batches, self._reports = max(counts), 0
 
     def seed_batch(self) -> None:
         if self._seeds:
-            self._backend.seed(*self._seeds.popleft())
+            self._context.seeding.seed(*self._seeds.popleft())
 
     def on_loss(self, share: torch.Tensor) -> None:
         """Takes a batch's share of the step's loss."""
         if step := self._loop.step:
-            if self._backend.assignment.policy.loss_limit is not None:
-                check_limit(share.detach().mean() * self.step_batches, self._backend, step._work)
-            self._backend.losses.note(step.number, share)
+            if self._context.assignment.policy.loss_limit is not None:
+                check_limit(share.detach().mean() * self.step_batches, self._context, step._work)
+            self._context.losses.note(step.number, share)
 
     def rest(self, phase: Phase = Phase.EVALUATION) -> contextlib.AbstractContextManager[None]:
         """For evaluating and saving, which may take far longer than a step."""
         return (
-            _resting(self._backend.heartbeat, phase)
+            _resting(self._context.heartbeat, phase)
             if self._loop.step
             else contextlib.nullcontext()
         )
 
     def begin_epoch(self) -> None:
         if self.epoch_steps and not self.ends_epoch:
-            if not self._backend.assignment.is_streamed:
+            if self._context.assignment.schedule.kind is not SourceKind.STREAMED:
                 self.refuse("`tenure run` cannot supervise an epoch that a callback ends early")
             self.warn("an epoch has ended before its stream, so the next reads on from there")
         self.epoch_steps, self.ends_epoch = 0, False
@@ -189,14 +192,14 @@ class Supervision(Role):
         self._check_data()
 
     def end_training(self) -> None:
-        loop, backend = self._loop, self._backend
+        loop, context = self._loop, self._context
         if self.is_rehearsing:
-            backend.abandon_rehearsal(JobError("the training ended in its rehearsal"))
+            loop.abandon_standby(JobError("the training ended in its rehearsal"))
         self.has_ended = True
         self._check_data()
         if step := loop.step:
-            schedule, shape = backend.assignment.schedule, step._work.shape
-            after = backend.position.after(step.number, False, False, False, shape)
+            schedule, shape = context.assignment.schedule, step._work.shape
+            after = context.position.after(step.number, False, False, False, shape)
             loop.is_stopping = not schedule.is_last(after)
         self.reach_boundary()
         if not loop.is_over:
@@ -218,11 +221,11 @@ class Supervision(Role):
     def reporting(self) -> Iterator[bool]:
         """Around one call of the framework's loggers. False if an earlier incarnation made it."""
         self._reports += 1
-        step, position = self._loop.step, self._backend.position
+        step, position = self._loop.step, self._context.position
         place = [step.number if step else 0, 0, self._reports]
         if not step and self._loop.is_restored:
             place = [position.step, 1, self._reports]
-        is_new = not self._backend.is_standing_by and not self.notes.has_reported(place)
+        is_new = not self._context.is_standing_by and not self.notes.has_reported(place)
         yield is_new
         if is_new:
             self.notes.on_reported(place)
@@ -247,7 +250,7 @@ class Supervision(Role):
                 call(find_unused_parameters=True)
         else:
             call()
-        self._backend.group.models.append(call.owner)
+        self._context.group.models.append(call.owner)
 
 
 class _Checked(Leave):

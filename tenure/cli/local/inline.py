@@ -13,32 +13,27 @@ from typing import Any
 import attrs
 import torch
 
-from tenure.actors.checkpoint_io import actor as checkpoint_io
-from tenure.actors.checkpoint_io.protocol import Task
 from tenure.actors.consumer.failure import describe
-from tenure.actors.consumer.inline import InlineBackend
 from tenure.actors.coordinator.protocol import Agreed
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.startup import flush_output
 from tenure.actors.template.actor import Threads
 from tenure.actors.template.code import importer
 from tenure.actors.template.protocol import Warned
-from tenure.cli.local.loading import load
-from tenure.data.datasets import Datasets
-from tenure.job.declaration import Job
+from tenure.cli.local.run import LocalRun
 from tenure.job.errors import JobError, Refused
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips
 from tenure.job.summary import JobSummary
+from tenure.loop.loop import Loop
 from tenure.loop.protocol import Entered, Skipped
-from tenure.loop.run import Run
-from tenure.state.parts import Alone, Shards
+from tenure.loop.run import call_train
+from tenure.state.snapshot import MappedBuffer
 from tenure.supervisor.continuation import Continuation, record_for
 from tenure.supervisor.launch import Launch, identity_of, start_afresh
 from tenure.supervisor.main import open_run
-from tenure.supervisor.node.checkpoints import Checkpoints
-from tenure.supervisor.node.snapshots import Snapshot, Snapshots
-from tenure.supervisor.plan import Plan, Sizing, make_plan
+from tenure.supervisor.node.snapshots import Snapshot
+from tenure.supervisor.plan import Plan, make_plan
 from tenure.supervisor.policy.commands import Conclude, Dissolve, Log, Print, RunState, Save, Say
 from tenure.supervisor.policy.events import (
     AttemptEvent,
@@ -86,17 +81,11 @@ def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
         record = record_for(launch, folder)
         continuation = Continuation(launch, folder, (record or {}) | learnt if learnt else record)
         journal.guard(continuation.code.args)
-        job, declared, datasets = load(continuation.code, journal.warn_once)
-        outline = attrs.evolve(continuation.outline(declared), ranks=1, model_parallel=1)
-        plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
+        local = LocalRun(continuation.code, journal.warn_once)
+        outline = attrs.evolve(continuation.outline(local.declared), ranks=1, model_parallel=1)
+        plan = make_plan(outline, local.datasets.lengths, torch.cuda.device_count())
         launch = start_afresh(launch, folder, journal) if launch.fresh else launch
-        return _InlineDriver(folder, journal, continuation, job, declared).run(
-            launch, datasets, plan
-        )
-
-
-async def _archive(message: Task) -> Any:
-    return checkpoint_io.serve(message)
+        return _InlineDriver(folder, journal, continuation, local).run(launch, plan)
 
 
 class _InlineDriver:
@@ -107,17 +96,16 @@ class _InlineDriver:
         folder: RunFolder,
         journal: Journal,
         continuation: Continuation,
-        job: Job,
-        declared: JobSummary,
+        local: LocalRun,
     ) -> None:
         self._folder, self._journal = folder, journal
-        self._continuation, self._job, self._declared = continuation, job, declared
-        self._snapshots, self._chronicle = Snapshots(), ProgressRecord(folder, journal)
+        self._continuation, self._local = continuation, local
+        self._snapshots, self._chronicle = local.snapshots, ProgressRecord(folder, journal)
         self._feeding, self._recorded = Feeding(journal), -1
-        self._checkpoints = Checkpoints(folder, journal, self._snapshots, _archive)
+        self._checkpoints = local.checkpoints(folder, journal)
 
-    def run(self, launch: Launch, datasets: Datasets, plan: Plan) -> int:
-        folder, job, code = self._folder, self._job, self._continuation.code
+    def run(self, launch: Launch, plan: Plan) -> int:
+        folder, job, code = self._folder, self._local.job, self._continuation.code
         identity = self._identity = identity_of(launch, folder)
         self._checkpoints.conventions = job._conventions
         found = asyncio.run(self._checkpoints.resume(launch, plan, identity))
@@ -133,7 +121,7 @@ class _InlineDriver:
         Provenance(folder).protect()
         self._checkpoints.set_torn_aside()
         self._chronicle.begin(plan, code.path, JobSummary.of(job))
-        if remembered := self._continuation.describe(self._declared):
+        if remembered := self._continuation.describe(self._local.declared):
             self._journal.say("remembered", remembered, "yellow")
         self._checkpoints.begin(plan.outline.policy)
         self._history = continued(History.read(folder), launch, found)
@@ -143,36 +131,31 @@ class _InlineDriver:
         self._machine = RunMachine(Version(self._tag, 1, plan), found, options)
         self._began_s = time.monotonic()
         self._handle(Ticked())
-        current, position = self._snapshots.current, self._snapshots.position
+        position = self._snapshots.position
         assignment = plan.assignment(folder.path, identity["id"], self._tag, position)
         assignment = attrs.evolve(assignment, skips=skips)
-        saved = Shards(current.memories, current.count, Alone()) if current else None
-        self._feeding.has_bundles, find = assignment.has_bundles, self._checkpoints.bookmarks.find
-        ahead = plan.outline.batch_size * (2 if plan.lanes else 1)
-        rules = plan.rules(Sizing(plan.least_slots, 0, ahead), position)
-        self._backend = InlineBackend(job, datasets, assignment, rules, saved, self._hear, find)
-        self._handle(self._train(job))
+        self._feeding.kind = plan.kind
+        loop = self._local.loop(plan, assignment, self._checkpoints.bookmarks, self._hear)
+        self._context = loop.context
+        self._handle(self._train(loop))
         self._handle(Ticked(), later_s=60)  # No peer's death is to come and explain an error.
         return self._finish(launch)
 
     def _remember(self) -> None:
         """Having one rank here is no setting for later starts to remember."""
-        conventions = self._checkpoints.conventions = self._job._conventions
+        conventions = self._checkpoints.conventions = self._local.job._conventions
         code = attrs.evolve(self._continuation.code, conventions=conventions)
-        outline = self._continuation.outline(self._declared)
-        self._identity |= self._continuation.record(code, self._declared, outline)
+        outline = self._continuation.outline(self._local.declared)
+        self._identity |= self._continuation.record(code, self._local.declared, outline)
         self._folder.write_record(self._identity)
         self._journal.guard((), importer.sources.values())
 
-    def _train(self, job: Job) -> AttemptEvent:
+    def _train(self, loop: Loop) -> AttemptEvent:
         torch.set_num_threads(Threads.per_rank(1))
-        run = Run(self._backend)
-        self._backend.seeding.begin_set_up()
         try:
-            job.train(run)
-            return RankReturned(_ATTEMPT, 0, run._loop.conclude())
+            return RankReturned(_ATTEMPT, 0, call_train(loop))
         except (Exception, KeyboardInterrupt, SystemExit) as error:
-            failed = describe(error, Phase(self._backend.heartbeat.phase))
+            failed = describe(error, Phase(self._context.heartbeat.phase))
             detail = "" if isinstance(error, bdb.BdbQuit) else failed.fault.traceback
             cause, kind = failed.fault.summary, failed.kind
             return Faulted(_ATTEMPT, Failure("consumer-0", cause, detail, kind, 0, failed.phase))
@@ -189,8 +172,8 @@ class _InlineDriver:
                 self._remember()
                 self._chronicle.on_entered()
                 self._handle(RankEntered(_ATTEMPT, 0, news))
-                if self._plan.schedule.is_final(self._backend.position):
-                    self._at_boundary(self._backend.position)
+                if self._plan.schedule.is_final(self._context.position):
+                    self._at_boundary(self._context.position)
             case Agreed(position, evaluation):
                 self._note_history()
                 self._chronicle.on_agreed(news)
@@ -207,7 +190,7 @@ class _InlineDriver:
             code = attrs.evolve(self._code, sources=importer.sources)
             record = record_of(code, 1, plan.outline, plan.cuda)
             Provenance(self._folder).write(self._tag, record, code, {})
-            start = self._backend.assignment.position
+            start = self._context.assignment.position
             self._history.note(
                 self._folder, Stretch(*start.order, self._tag, plan.microbatch, 1, 1)
             )
@@ -221,11 +204,19 @@ class _InlineDriver:
         is_late = time.monotonic() - self._began_s > self._machine.checkpoint_due_s
         if (is_due or is_late) and not schedule.evaluation_due(position):
             buffer = self._snapshots.take_spare()
-            self._backend.write_snapshot(buffer.memory)
-            whole = Snapshot({0: buffer}, position, self._plan.facts(), self._backend.parts)
+            self._write_snapshot(MappedBuffer(buffer.memory))
+            whole = Snapshot({0: buffer}, position, self._plan.facts(), self._context.shards)
             self._snapshots.adopt(whole)
             self._handle(SnapshotTaken(_ATTEMPT, position, is_best))
             self._handle(Ticked())
+
+    def _write_snapshot(self, buffer: MappedBuffer) -> None:
+        kept = self._context.kept
+        buffer.write(kept.capture())
+        buffer.release()
+        self._context.check_written(buffer)
+        if kept.proof.is_due(buffer):
+            kept.proof.check(buffer)
 
     def _handle(self, event: Event, later_s: float = 0.0) -> None:
         for command in self._machine.handle(event, time.monotonic() - self._began_s + later_s):

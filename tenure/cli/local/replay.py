@@ -15,25 +15,20 @@ from typing import Any
 import attrs
 import torch
 
-from tenure.actors.checkpoint_io import actor as checkpoint_io
-from tenure.actors.checkpoint_io.protocol import Task
-from tenure.actors.consumer.inline import InlineBackend
 from tenure.actors.coordinator.protocol import Agreed
 from tenure.actors.runtime.errors import Fault, is_ours
 from tenure.actors.template.actor import Threads
 from tenure.actors.template.protocol import Warned
-from tenure.cli.local.loading import load, recorded_code
+from tenure.cli.local.run import LocalRun
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 from tenure.job.origin import is_users
 from tenure.job.skips import Skips
-from tenure.loop.backend import Leave
-from tenure.loop.run import Run
-from tenure.loop.work import Work
-from tenure.state.parts import Alone, Shards
+from tenure.loop.interfaces import Leave
+from tenure.loop.loop import Loop
+from tenure.loop.run import call_train
 from tenure.supervisor.launch import Launch, origin_launch
-from tenure.supervisor.node.checkpoints import Checkpoints
-from tenure.supervisor.node.snapshots import Snapshots
-from tenure.supervisor.plan import Sizing, make_plan, override
+from tenure.supervisor.plan import make_plan, override
 from tenure.supervisor.records.console import Console, printable
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History, Stretch
@@ -58,16 +53,6 @@ class _Debugger(pdb.Pdb):
         super().interaction(*arguments)
 
 
-class _Backend(InlineBackend):
-    debugger: _Debugger | None = None
-
-    def await_step(self, step: int) -> Work:
-        work = super().await_step(step)
-        if self.debugger:
-            self.debugger.set_trace()
-        return work
-
-
 def run_step(folder: RunFolder, scratch: RunFolder, step: int, debug: bool) -> int:
     """From the newest checkpoint in the scratch folder. Returns the exit status."""
     history = History.read(folder)
@@ -78,13 +63,9 @@ def run_step(folder: RunFolder, scratch: RunFolder, step: int, debug: bool) -> i
         journal = Journal(scratch, console)
         for doubt in _doubts(folder, step, stretch, record):
             journal.warn(doubt)
-        backend = _prepare(folder, scratch, journal, stretch, record, step)
-        backend.debugger = _Debugger() if debug else None
-        run = Run(backend)
-        backend.seeding.begin_set_up()
+        loop = _prepare(folder, scratch, journal, stretch, record, step, debug)
         try:
-            backend.job.train(run)
-            run._loop.conclude()
+            call_train(loop)
         except (Leave, bdb.BdbQuit):
             pass
         except Exception as error:
@@ -120,7 +101,8 @@ def _prepare(
     stretch: Stretch,
     record: Record,
     step: int,
-) -> _Backend:
+    debug: bool,
+) -> Loop:
     def hear(news: object) -> None:
         if isinstance(news, Warned):
             journal.warn_once(news.text)
@@ -129,37 +111,28 @@ def _prepare(
             print(printable("\n".join(_compare(folder, step, news.logged))))
             raise Leave
 
-    async def archive(message: Task) -> Any:
-        return checkpoint_io.serve(message)
-
-    code = recorded_code(folder, record, scratch.path)
-    job, declared, datasets = load(code, journal.warn_once)
+    local = LocalRun.recorded(folder, record, scratch.path, journal.warn_once)
+    code, declared = local.code, local.declared
     outline = override(declared, record.settings | {"ranks": 1, "model_parallel": 1, "slots": None})
-    plan = make_plan(outline, datasets.lengths, torch.cuda.device_count())
-    if plan.lanes and stretch.nodes > 1:
+    plan = make_plan(outline, local.datasets.lengths, torch.cuda.device_count())
+    if plan.kind is SourceKind.STREAMED and stretch.nodes > 1:
         raise JobError("each host cut its own steps from the stream, which one process cannot do")
     launch = Launch(code=code, directory=scratch.path)
     if origin := History.read(folder).origin:
         launch = origin_launch(launch, origin) if not scratch.checkpoint_files() else launch
-    checkpoints = Checkpoints(scratch, journal, snapshots := Snapshots(), archive)
+    checkpoints = local.checkpoints(scratch, journal)
     checkpoints.conventions = code.conventions
     asyncio.run(checkpoints.resume(launch, plan, {}))
     checkpoints.refuse_if_unreadable()
-    share = -(-outline.batch_size * declared.model_parallel // stretch.ranks)
-    microbatch = None if outline.has_batch_sampler else stretch.microbatch or share
-    plan, current, position = (
-        attrs.evolve(plan, microbatch=microbatch),
-        snapshots.current,
-        snapshots.position,
-    )
+    share = -(-outline.ids_per_step * declared.model_parallel // stretch.ranks)
+    microbatch = None if plan.kind is SourceKind.BATCHED else stretch.microbatch or share
+    plan = attrs.evolve(plan, microbatch=microbatch)
+    position = local.snapshots.position
     assignment = plan.assignment(scratch.path, folder.identity()["id"], "replay", position)
     assignment = attrs.evolve(assignment, highest_step=step)
-    saved = Shards(current.memories, current.count, Alone()) if current else None
-    rules = plan.rules(
-        Sizing(plan.least_slots, 0, outline.batch_size * (1 + bool(plan.lanes))), position
-    )
     torch.set_num_threads(Threads.per_rank(stretch.ranks))
-    return _Backend(job, datasets, assignment, rules, saved, hear, checkpoints.bookmarks.find)
+    before_step = _Debugger().set_trace if debug else None
+    return local.loop(plan, assignment, checkpoints.bookmarks, hear, before_step)
 
 
 def _compare(folder: RunFolder, step: int, logged: dict[str, float]) -> list[str]:

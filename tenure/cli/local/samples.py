@@ -11,21 +11,21 @@ import attrs
 import torch
 from torch.utils._pytree import tree_map
 
-from tenure.actors.consumer.local_pipeline import LocalPipeline
 from tenure.actors.runtime.heartbeat import Heartbeat
-from tenure.cli.local.loading import as_refusal, load, recorded_code
+from tenure.cli.local.pipeline import LocalPipeline
+from tenure.cli.local.run import LocalRun, as_refusal
 from tenure.data.datasets import EMPTY
 from tenure.data.seeds import derive
 from tenure.job.cursor import Cursor, Shape
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING, Position
 from tenure.loop.batches import Stager
-from tenure.loop.naming import samples_in
-from tenure.loop.work import Work
+from tenure.loop.work import Work, samples_in
 from tenure.state import checkpoint, opening
 from tenure.state.sources import ImportKind, is_sharded, weights_in
 from tenure.supervisor.node.bookmarks import Bookmarks
-from tenure.supervisor.plan import Sizing, make_plan, override
+from tenure.supervisor.plan import make_plan, override
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History, Stretch
 from tenure.supervisor.records.provenance import Provenance
@@ -44,24 +44,23 @@ class PastStep:
         stretch, provenance = stretch_for(folder, step), Provenance(folder)
         record = provenance.read(stretch.code)
         workers = provenance.read(record.data) if record.data else record
-        code = recorded_code(folder, workers, scratch)
-        self._job, declared, self._datasets = load(code, lambda text: None)
+        self._local = LocalRun.recorded(folder, workers, scratch, warn=lambda text: None)
         split = {"ranks": stretch.ranks // stretch.nodes, "microbatch": stretch.microbatch}
-        outline = override(declared, record.settings | split | {"slots": None})
+        outline = override(self._local.declared, record.settings | split | {"slots": None})
         outline = attrs.evolve(outline, sets=(), group_size=0)
-        lengths, hosts = self._datasets.lengths, range(stretch.nodes)
+        lengths, hosts = self._local.datasets.lengths, range(stretch.nodes)
         self._plans = [make_plan(outline, lengths, 0, stretch.nodes, node) for node in hosts]
         if step > (last := self._plans[0].schedule.end_step):
             raise JobError(f"the run has only {last} steps")
 
     def listed(self) -> list[dict[str, int]]:
         """Only a stream has to be read for this."""
-        plan, datasets = self._plans[0], self._datasets
-        if plan.lanes:
+        plan, datasets = self._plans[0], self._local.datasets
+        if plan.kind is SourceKind.STREAMED:
             given = plan.assignment(Path(), "", "", Position())
             shares = self._shares()
             return [
-                each for supply, work in shares for each in samples_in(work, supply.ring, given)
+                each for pipeline, work in shares for each in samples_in(work, pipeline.ring, given)
             ]
         ids = plan.schedule.batches.ids(self._step)
         if bundles := datasets.bundles:
@@ -74,9 +73,11 @@ class PastStep:
 
     def batch(self) -> Any:
         """The microbatches as the loop got them: joined into one if they fit, or else as a list."""
-        job, batches = self._job, []
-        for supply, work in self._shares():
-            stager = Stager(job, supply.ring, torch.device("cpu"), Heartbeat(), defaultdict(float))
+        job, batches = self._local.job, []
+        for pipeline, work in self._shares():
+            stager = Stager(
+                job, pipeline.ring, torch.device("cpu"), Heartbeat(), defaultdict(float)
+            )
             for unit in work.units:
                 seed = derive(job._training_seed, "collate", "microbatch", unit.first, 0)
                 with as_refusal("making the batch"):
@@ -95,33 +96,30 @@ class PastStep:
     def _shares(self) -> list[tuple[LocalPipeline, Work]]:
         """Each rank's. A stream is read from the nearest checkpoint, each host's lanes apart."""
         bookmarks, schedule = Bookmarks(), self._plans[0].schedule
-        position = self._start(bookmarks) if self._plans[0].lanes else Position(self._step - 1)
-        supplies = []
+        position = (
+            self._start(bookmarks)
+            if self._plans[0].kind is SourceKind.STREAMED
+            else Position(self._step - 1)
+        )
+        pipelines = []
         for plan in self._plans:
-            rules = plan.rules(
-                Sizing(plan.least_slots, 0, plan.portion.count * (1 + bool(plan.lanes))), position
-            )
-            given = plan.assignment(Path(), "", "", position)
-            supplies.append(
-                LocalPipeline(
-                    self._datasets, given, rules, plan.portion, lambda news: None, bookmarks.find
-                )
-            )
+            assignment = plan.assignment(Path(), "", "", position)
+            pipelines.append(self._local.pipeline(plan, assignment, bookmarks, lambda news: None))
         replicas = self._plans[0].replicas
         while not (position.step and schedule.is_last(position)):
             step, shares = position.step + 1, []
             with as_refusal("loading the samples"):
                 for replica in range(replicas):
-                    supply = supplies[replica * len(supplies) // replicas]
+                    pipeline = pipelines[replica * len(pipelines) // replicas]
                     shares.append(
-                        (supply, supply.share(schedule.batches.share(step, replicas, replica)))
+                        (pipeline, pipeline.share(schedule.batches.share(step, replicas, replica)))
                     )
             if step == self._step:
                 return shares
             shape = Shape.of([work.shape for _, work in shares if work.shape])
             position = position.after(step, False, False, False, shape)
-            for supply in supplies:
-                supply.move_to(position)
+            for pipeline in pipelines:
+                pipeline.move_to(position)
         raise JobError(f"the run has only {position.step} steps")
 
     def _start(self, bookmarks: Bookmarks) -> Position:

@@ -9,7 +9,7 @@ import threadpoolctl
 import torch
 
 from tenure.actors.ledger import protocol as ledger
-from tenure.actors.ledger.machine import Ledger, Rules
+from tenure.actors.ledger.machine import Ledger
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.actors.worker.filling import Filler
@@ -18,9 +18,10 @@ from tenure.data.datasets import Datasets
 from tenure.data.slots.handle import RingHandle
 from tenure.data.slots.ring import Ring
 from tenure.job.cursor import Bookmark
-from tenure.job.schedule import TRAINING, Portion, Position
+from tenure.job.schedule import TRAINING, Position
 from tenure.loop.protocol import Assignment
 from tenure.loop.work import Work, share_in
+from tenure.supervisor.plan import Plan
 
 _SLOT_BYTES = 1 << 16  # Larger samples spill, which is slower and needs no sizing.
 
@@ -29,12 +30,13 @@ class LocalPipeline:
     def __init__(
         self,
         datasets: Datasets,
+        plan: Plan,
         assignment: Assignment,
-        rules: Rules,
-        portion: Portion,
         report: Callable[[object], None],
         find: Callable[[Bookmark], Bookmark | None],
     ) -> None:
+        portion = plan.portion
+        rules = plan.rules(plan.local_sizing(), assignment.position)
         memories = shared_memory("slots"), shared_memory("spill")
         os.ftruncate(memories[0].fileno(), rules.slots * _SLOT_BYTES)
         self.ring = Ring(RingHandle(*memories, rules.slots, _SLOT_BYTES))
@@ -53,7 +55,7 @@ class LocalPipeline:
 
     def share(self, ids: range) -> Work:
         """These IDs of the next step."""
-        epoch = self._position.cursor.epoch * self._assignment.is_streamed
+        epoch = self._assignment.schedule.read_epoch(self._position)
         first = self._portion.place_of(ids.start)
         grant = self.read(TRAINING, range(first, first + len(ids)), epoch)
         return share_in(attrs.evolve(grant, first=ids.start), self.ring, self._assignment)
@@ -75,7 +77,7 @@ class LocalPipeline:
         self._answer = None
         self._rewind()  # `evaluate` may catch the error, and read again.
         error = self._errors[answer.sample]
-        error.add_note(f"while loading {answer.sample.describe(self._assignment.has_bundles)}")
+        error.add_note(f"while loading {answer.sample.describe(self._assignment.schedule.kind)}")
         raise error
 
     def release(self, source: str, ids: range) -> None:

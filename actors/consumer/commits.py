@@ -1,0 +1,325 @@
+"""This module is a consumer's commit channel: its side of the protocol with the coordinator.
+
+Among several ranks a step takes two exchanges. The rank says `Ready` once it has its samples, and
+waits for `Go`. It says `Finished` after the update, and waits for `Agreed`. A lone rank has nobody
+to agree with, so it only says `Finished`, and moves on without waiting.
+
+Invariants:
+- Snapshots are taken, and orders to halt are obeyed, only at a boundary: between two steps, or
+  between two evaluation groups. An order that arrives elsewhere is only noted.
+- A rank has stopped reading a step's slots before it says `Finished`, as the commit may free them.
+"""
+
+import sys
+import time
+from concurrent import futures
+
+import attrs
+
+from tenure.actors.collator.protocol import CollatorStarted
+from tenure.actors.consumer.feed import Feed
+from tenure.actors.consumer.meter import Meter
+from tenure.actors.consumer.profiling import Profiling
+from tenure.actors.consumer.protocol import (
+    Halted,
+    RankSpec,
+    Spare,
+    StartProfile,
+    TakeSnapshot,
+    Used,
+)
+from tenure.actors.consumer.snapshotter import Snapshotter
+from tenure.actors.coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Snap
+from tenure.actors.ledger.protocol import Grant
+from tenure.actors.phases import Phase
+from tenure.actors.runtime.actor import Mailroom, Quit
+from tenure.actors.template.files import Reads, open_files
+from tenure.actors.template.protocol import FilesRead, Warned
+from tenure.job.cursor import Shape
+from tenure.job.kinds import SourceKind
+from tenure.job.schedule import Position
+from tenure.loop.context import RankContext
+from tenure.loop.interfaces import CommitRequest, Leave
+from tenure.loop.protocol import Entered
+
+COLLATION_POLL_S = 0.01
+"""How often a rank reads its messages while it waits for a collator."""
+_WAITING_POLL_S = 0.5  # A rank that waits for a step still reports its times this often.
+
+
+@attrs.frozen
+class SetUpRecord:
+    """What a consumer notes as it starts, and reports once it is in the loop."""
+
+    reads: Reads
+    """The files that the job's set-up reads."""
+    modules: frozenset[str]
+    """The modules that were imported before the set-up began."""
+    process_group_s: float
+    """How long it took to form the process group."""
+
+
+class CoordinatorChannel:
+    """The `CommitChannel` of a consumer.
+
+    A consumer has one thread for its messages, and any wait may depend on any of them. So `poll`
+    reads them all, and hands those of the ledger and the collators on to the feed.
+    """
+
+    def __init__(
+        self,
+        context: RankContext,
+        spec: RankSpec,
+        mailroom: Mailroom,
+        feed: Feed,
+        set_up: SetUpRecord,
+    ) -> None:
+        self._context = context
+        self._mailroom = mailroom
+        self._feed = feed
+        self._set_up = set_up
+        self._attempt = spec.attempt
+        self._rank = spec.rank
+        self._is_lone = context.group.ranks == 1
+        self._coordinator = mailroom.connect(
+            "the coordinator", spec.coordinator, COORDINATOR.accepts
+        )
+        self.meter = Meter(context, mailroom.parent.tell)
+        self.snapshotter = Snapshotter(
+            context.assignment,
+            context.kept,
+            context.heartbeat,
+            self._tell_coordinator,
+            context.check_written,
+        )
+        self._profiling = Profiling(context.assignment.cuda, self.report)
+        self._is_halting = spec.halt_on_entry
+        self._writes_snapshots = spec.rank == 0
+        self._ready_step = 0
+        """The last step for which this rank has had its samples."""
+        self._permitted_step = 0
+        """The last step for which all ranks have had theirs."""
+        self._permitted_shape: Shape | None = None
+        self._snapshot_at: Position | None = None
+        """Where the coordinator last told all ranks to write their shards."""
+
+    def enter(self, entered: Entered) -> None:
+        context, reads = self._context, self._set_up.reads
+        reads.stop()
+        open_files.find_writers()
+        if reads.checksums:
+            self.report(FilesRead(reads.checksums))
+        seconds = {"process group": self._set_up.process_group_s, **entered.seconds}
+        self.report(attrs.evolve(entered, seconds=seconds))
+        self.snapshotter.shards = context.shards
+        self._writes_snapshots = self._rank == 0 or context.shards > 0
+        self._feed.is_in_lockstep = context.lockstep.is_on
+        # If the set-up added nothing to the restored snapshot, there is no need to take it again.
+        has_changed = not context.kept.is_as_saved()
+        if context.shards:
+            has_changed = context.group.sum(has_changed) > 0
+        if not has_changed:
+            self.snapshotter.last = context.position
+        self._at_boundary()
+
+    def await_permission(self, step: int) -> Shape | None:
+        """Waits until every rank has its samples for the step, and returns the step's shape."""
+        self._context.heartbeat.phase = Phase.WAITING
+        self._say_if_ready(step)
+        if self._permitted_step < step:
+            self._wait_for_go(step)
+        self._profiling.before(step)
+        return self._permitted_shape
+
+    def commit(self, request: CommitRequest) -> None:
+        context, step, shape = self._context, request.step, request.shape
+        open_files.flush()  # A step that is committed may never be run again.
+        self._feed.forget(step)
+        self._feed.settle_loans(step)
+        is_last = request.stop or request.left or step >= context.assignment.schedule.end_step
+        self._profiling.after(step, is_last)
+        if not request.is_evaluation:
+            self.meter.steps += 1
+            if self.meter.steps == 1:
+                self._report_first_step()
+        if shape and shape.ends_epoch and context.assignment.schedule.kind is SourceKind.STREAMED:
+            self._feed.end_epoch(step)
+        self._tell_coordinator(
+            Finished(
+                self._attempt,
+                self._rank,
+                step,
+                request.is_evaluation,
+                request.logged,
+                stop=request.stop,
+                left=request.left,
+                shape=shape if self._is_lone else None,
+                can_snapshot=context.shards > 1 and self.snapshotter.is_affordable(),
+            )
+        )
+        if self._is_lone:
+            context.position = request.applied_to(context.position)
+            self.snapshotter.on_logged(context.position, request.logged)
+            self.poll(0)
+        else:
+            self._wait_for_agreement(request)
+        self._at_boundary()
+
+    def report(self, message: object) -> None:
+        self._mailroom.parent.tell(message)
+        if isinstance(message, Warned):
+            # The run's report should count what was warned of, even if this process dies next.
+            self.meter.send()
+
+    def idle(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self.poll(0)
+        self.obey_orders()
+
+    def before_update(self) -> None:
+        self.snapshotter.before_update()
+
+    def poll(self, timeout_s: float | None) -> None:
+        """Reads the messages that have come, waiting this long for one. None means for ever."""
+        for link in self._mailroom.collect(timeout_s):
+            while link.unread:
+                match link.unread.popleft():
+                    case Grant() as grant:
+                        self._feed.on_grant(grant)
+                    case CollatorStarted() as started:
+                        self._feed.collation.on_started(started)
+                    case Spare() as spare:
+                        self.snapshotter.on_spare(spare)
+                    case Agreed(position, _, logged):
+                        self._context.position = position
+                        self.snapshotter.on_logged(position, logged)
+                    case StartProfile() as order:
+                        self._profiling.order = order
+                    case Go(step, shape):
+                        self._permitted_step, self._permitted_shape = step, shape
+                    case Snap(position):
+                        self._snapshot_at = position
+                    case Halt():
+                        self._is_halting = True
+                    case TakeSnapshot():
+                        self.snapshotter.asked = True
+                    case Quit():
+                        raise Leave
+
+    def obey_orders(self) -> None:
+        """Takes a snapshot or leaves the loop, if told to. Call it only at a boundary.
+
+        Between two evaluation groups no snapshot is taken, since one preceded the evaluation.
+        """
+        if self._writes_snapshots and (self._is_halting or self.snapshotter.asked):
+            self._snapshot(wait=True)
+            self.snapshotter.asked = False
+        elif self._snapshot_at == self._context.position != self.snapshotter.last:
+            self._snapshot(wait=False)
+        if self._is_halting:
+            self._leave()
+
+    def _say_if_ready(self, step: int) -> None:
+        """Says `Ready`, once, if the rank could begin the step without waiting for its samples."""
+        if self._ready_step >= step:
+            return
+        work = self._feed.work(step)
+        if not (work and self._feed.is_collated(work)):
+            return
+        self._ready_step = step
+        if self._is_lone:
+            self._permitted_step = step
+            self._permitted_shape = work.shape and Shape.of([work.shape])
+        else:
+            # The ranks of one replica have the same samples, which must be counted only once.
+            is_counted = self._rank % self._context.group.model_parallel == 0
+            share = work.shape if is_counted else None
+            self._tell_coordinator(Ready(self._attempt, self._rank, step, share))
+
+    def _wait_for_go(self, step: int) -> None:
+        started_s = time.perf_counter()
+        # The step's samples may need the slots that a snapshot in flight will free.
+        self.snapshotter.settle(wait=not self._feed.work(step))
+        while self._permitted_step < step:
+            is_ready = self._ready_step >= step
+            work = self._feed.work(step)
+            collating = self._feed.first_collation(work) if work and not is_ready else None
+            if collating:
+                futures.wait([collating], COLLATION_POLL_S)
+            self.poll(0 if collating else _WAITING_POLL_S)
+            self.snapshotter.settle(wait=False)  # So may another rank's samples.
+            self.obey_orders()
+            self._say_if_ready(step)
+            now_s = time.perf_counter()
+            self._context.seconds["agreeing" if is_ready else "waiting"] += now_s - started_s
+            started_s = now_s
+            self.meter.send_if_due()
+
+    def _wait_for_agreement(self, request: CommitRequest) -> None:
+        context, started_s = self._context, time.perf_counter()
+        before = context.position
+        context.heartbeat.phase = Phase.WAITING
+        # Saying `Ready` for the next step at once saves a round trip. But the other ranks' clocks
+        # may then start, and a long snapshot here would run them out. And after an epoch's last
+        # step an evaluation may come first, or nothing at all.
+        may_be_slow = self._writes_snapshots and not self.snapshotter.is_quick()
+        ends_epoch = request.shape and request.shape.ends_epoch
+        if not (may_be_slow or ends_epoch):
+            self._say_if_ready(request.step + 1)
+        while context.position is before:
+            if self._is_halting:  # It came in mid-evaluation, so no `Agreed` will follow.
+                self._leave()
+            self.poll(None)
+        context.seconds["agreeing"] += time.perf_counter() - started_s
+
+    def _at_boundary(self) -> None:
+        """Asks for more samples, takes a snapshot if one is due, and leaves if it is time to."""
+        context, snapshotter = self._context, self.snapshotter
+        position = context.position
+        self._feed.advance(position)
+        if self._writes_snapshots:
+            snapshotter.settle(wait=False)
+            # With several shards the coordinator decides on optional snapshots, and says `Snap`.
+            is_wanted = context.shards < 2 and snapshotter.is_affordable(position)
+            if snapshotter.is_needed(position) or is_wanted:
+                self._snapshot(wait=snapshotter.is_awaited(position))
+        self.meter.send_if_due()
+        schedule, until = context.assignment.schedule, context.assignment.until
+        # A rewind's replay halts at an early stop too. The run may have been extended from there.
+        is_replay_over = until is not None and (
+            schedule.has_reached(position, until)
+            or (position.stopping and schedule.is_final(position))
+        )
+        self._is_halting |= is_replay_over
+        # At the run's end the rank does not halt, since the code after the loop has yet to run.
+        if is_replay_over or not schedule.is_final(position):
+            self.obey_orders()
+
+    def _snapshot(self, wait: bool) -> None:
+        """Takes a snapshot here, unless there is one. `wait` also waits for a GPU to copy it."""
+        context, snapshotter, started_s = self._context, self.snapshotter, time.perf_counter()
+        phase, context.heartbeat.phase = context.heartbeat.phase, Phase.SNAPSHOT
+        snapshotter.settle(wait=True)
+        if snapshotter.last != context.position:
+            while snapshotter.spare is None:
+                self.poll(None)
+            snapshotter.take(context.position, snapshotter.spare)
+            snapshotter.settle(wait=wait)
+        context.heartbeat.phase = phase
+        context.seconds["snapshot"] += time.perf_counter() - started_s
+
+    def _report_first_step(self) -> None:
+        """Names the modules that were imported on the way, so the template can preload them."""
+        known = self._set_up.modules
+        self.report(Used(tuple(name for name in list(sys.modules) if name not in known)))
+        self.meter.send()
+
+    def _leave(self) -> None:
+        self.meter.send()
+        self.report(Halted())
+        raise Leave
+
+    def _tell_coordinator(self, message: object) -> None:
+        self._coordinator.post(message)
+        while not self._coordinator.channel.flush():
+            self._coordinator.channel.wait(None)
