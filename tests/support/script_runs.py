@@ -2,20 +2,30 @@
 
 import csv
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import attrs
 import pytest
 import torch
+from once import shared_lab
+from plain_runs import run_script
 from safetensors.torch import load_file
 
 from harness import JOBS
 
+WITH_FRAMEWORKS = pytest.mark.preloaded(
+    "lightning",
+    "torch.utils.tensorboard",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.trainer",
+)
+"""The mark of every test that runs a script, so that all of them share one fork server."""
+
 
 @attrs.frozen
 class Framework:
+    """A test script with its usual arguments. Each method takes further ones as `more`."""
+
     script: Path
     arguments: str
     random: str
@@ -23,7 +33,7 @@ class Framework:
     faults: tuple = ("evaluation", "save", "step", "tail")
 
     def command(self, ranks, more=""):
-        devices = f" --devices {ranks}" * (self is LIGHTNING)
+        devices = f" --devices {ranks}" if self is LIGHTNING else ""
         return f"{self.arguments}{devices} {more}".split()
 
     def run(self, lab, ranks=1, more="", *options, script=None, expect=0):
@@ -35,12 +45,7 @@ class Framework:
         lab.start(*arguments, "--", *self.command(ranks, more), command="run")
 
     def run_plainly(self, lab, ranks=1, more=""):
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        launcher = [*launcher, f"--nproc-per-node={ranks}"] * (ranks > 1)
-        command = [sys.executable, *launcher, self.script, *self.command(ranks, more)]
-        environment = lab.env | {"GLOO_SOCKET_IFNAME": "lo"}
-        environment["TMPDIR"] = "/tmp"  # A DataLoader makes a socket there, whose path is limited.
-        subprocess.run(command, cwd=lab.path, env=environment, check=True)
+        run_script(lab, ranks, self.script, *self.command(ranks, more))
 
 
 TRAINER = Framework(
@@ -53,6 +58,18 @@ TRAINER = Framework(
 )
 LIGHTNING = Framework(JOBS / "lightning_script.py", "", "--dropout 0.2 --shuffle")
 BOTH = [pytest.param(TRAINER, id="trainer"), pytest.param(LIGHTNING, id="lightning")]
+
+
+def undisturbed_on_two_ranks(tmp_path_factory, framework):
+    """Returns the session's one lab in which the script has run with `random` and no fault."""
+    name = f"{framework.script.stem}-on-two-ranks"
+    return shared_lab(tmp_path_factory, name, lambda lab: framework.run(lab, 2, framework.random))
+
+
+def edit(script, old, new):
+    text = script.read_text()
+    assert old in text
+    script.write_text(text.replace(old, new))
 
 
 def outcome(lab):
@@ -94,8 +111,8 @@ def assert_close(ours, theirs, path=""):
 
 
 def assert_same(ours, theirs):
-    torch.testing.assert_close(ours.pop("weights"), theirs["weights"], rtol=0, atol=0)
-    assert ours == {name: value for name, value in theirs.items() if name != "weights"}
+    torch.testing.assert_close(ours["weights"], theirs["weights"], rtol=0, atol=0)
+    assert ours | {"weights": None} == theirs | {"weights": None}
 
 
 def fired(lab):

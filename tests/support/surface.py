@@ -1,4 +1,7 @@
-"""Prints the public surface as JSON. `fixtures/released-surface.json` is its output for 0.1.0."""
+"""Prints the public surface as JSON.
+
+`fixtures/released-surface.json` is its output for 0.1.0, less the members that no user doc shows.
+"""
 
 import inspect
 import json

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 
-import faults
 import lightning
 import torch
 import torchmetrics
@@ -15,12 +14,16 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+# Last, since `tenure run` imports the libraries above a script's first import of its own only once.
+import faults  # isort: skip
+
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", default="out")
 for name in ("kills", "shuffle", "manual", "stream", "sharded"):
     parser.add_argument(f"--{name}", action="store_true")
-for name, value in {"dropout": 0.0, "devices": 1, "epochs": 3, "patience": 9, "gate": 0}.items():
+for name, value in {"dropout": 0.0, "devices": 1, "epochs": 3, "patience": 9}.items():
     parser.add_argument(f"--{name}", type=type(value), default=value)
+parser.add_argument("--gates", type=int, nargs="*", default=[])
 options = parser.parse_args()
 LOSS_SCALE = 1.0
 RATE = 0.05
@@ -109,8 +112,8 @@ class History(lightning.Callback):
 
     def on_train_batch_end(self, trainer, model, outputs, batch, number):
         self.events.append(number)
-        if options.gate and trainer.global_step == options.gate:
-            faults.gate("step")
+        if trainer.global_step in options.gates:
+            faults.gate(trainer.global_step)
 
     def on_validation_end(self, trainer, model):
         self.events.append(f"validated at {trainer.global_step}")

@@ -2,9 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import faults
 import torch
 from transformers import (
     EarlyStoppingCallback,
@@ -15,6 +14,9 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+
+# Last, since `tenure run` imports the libraries above a script's first import of its own only once.
+import faults  # isort: skip
 
 RANK = int(os.environ.get("RANK", 0))
 LAST = int(os.environ.get("WORLD_SIZE", 1)) - 1 == RANK
@@ -28,7 +30,7 @@ class Options:
     stream: bool = False
     kills: bool = False
     patience: int = 100
-    gate: int = 0
+    gates: list[int] = field(default_factory=list)
 
 
 class Texts(torch.utils.data.Dataset):
@@ -75,8 +77,8 @@ class History(TrainerCallback):
 
     def on_step_end(self, args, state, control, **more):
         self.meter.count += 1
-        if state.global_step == options.gate:
-            faults.gate("step")
+        if state.global_step in options.gates:
+            faults.gate(state.global_step)
 
     def on_epoch_end(self, args, state, control, **more):
         self.events.append(f"end at {state.global_step}")

@@ -1,4 +1,4 @@
-"""`tenure demo`, from a wheel and away from the checkout."""
+"""`tenure demo` works from a wheel, away from the checkout, and its kill changes no weight."""
 
 import shutil
 import subprocess
@@ -18,7 +18,7 @@ def installed(tmp_path_factory):
     for name in ("tenure", *PACKAGES):
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=ignore)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", *offline]
@@ -42,6 +42,8 @@ def test_the_wheel_holds_every_module_and_only_under_tenure(installed):
     for package in PACKAGES:
         for file in (*(ROOT / package).rglob("*.py"), *(ROOT / package).rglob("*.tcss")):
             assert (installed / "tenure" / file.relative_to(ROOT)).is_file()
+    for file in (ROOT / "tenure").rglob("*.py"):
+        assert (installed / file.relative_to(ROOT)).is_file()
 
 
 def test_the_installed_demo_survives_its_kill_and_learns(installed, killed):
@@ -53,7 +55,7 @@ def test_the_installed_demo_survives_its_kill_and_learns(installed, killed):
     assert losses[-1] < losses[0] - 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.preloaded
 def test_the_demo_starts_afresh_and_the_kill_changes_no_weight(killed, tmp_path):
     with Lab(tmp_path) as lab:
         shutil.copytree(killed.dir, lab.dir)

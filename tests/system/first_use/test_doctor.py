@@ -1,24 +1,22 @@
-"""`tenure doctor`, the GPU report in its CPU form, and what that report is to look at."""
+"""`tenure doctor` and the GPU report pass on a sound machine, and name what fails on another."""
 
 import contextlib
 import json
 import subprocess
 import sys
-import threading
 
 import pytest
-import torch
 from devices import on_cuda, run_job
 
 from harness import ROOT, Lab
 from tenure.cli.doctor import trials
 from tenure.cli.doctor.finding import examine
-from tenure.loop import capturing
 
 NEED_A_GPU = {"GPUs", "mixed precision", "overlapped snapshots", "pinned transfer", "NVML", "NCCL"}
 NEED_A_GPU |= {"deferred augmentation"}
 
 
+@pytest.mark.slow
 def test_the_gpu_report_runs_on_the_cpu_and_the_doctor_finds_it_well(tmp_path):
     with Lab(tmp_path) as lab:
         command = [sys.executable, ROOT / "benchmarks" / "gpu_report.py", "--quick"]
@@ -51,28 +49,6 @@ def test_the_doctor_names_the_cause_of_a_failure(tmp_path):
         lines = lab.tenure("doctor", expect=1).stdout.splitlines()
         assert any(line.startswith("failed   training") and "NoneType" in line for line in lines)
         assert any(line.startswith("passed   memory") for line in lines)
-
-
-def test_no_thread_of_ours_has_a_turn_on_the_gpu_within_a_capture():
-    def has_a_turn():
-        def attempt():
-            for lock in (capturing.gpu_turn, capturing.page_locking):
-                turns.append(lock.acquire(blocking=False) and not lock.release())
-
-        turns = []
-        (thread := threading.Thread(target=attempt)).start()
-        thread.join()
-        return turns
-
-    capturing._begin(lambda: None, None, (), {})
-    assert has_a_turn() == [False, False]
-    capturing._end(lambda: None, None, (), {})
-    with pytest.raises(ZeroDivisionError):
-        capturing._begin(lambda: 1 / 0, None, (), {})
-    assert has_a_turn() == [True, True]
-    assert callable(torch.cuda.CUDAGraph.capture_begin) and callable(
-        torch.cuda.CUDAGraph.capture_end
-    )
 
 
 @pytest.mark.parametrize("place", [on_cuda(1)])

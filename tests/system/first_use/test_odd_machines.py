@@ -1,7 +1,5 @@
-"""Pythons, launchers, file systems and drivers that are not as the usual one."""
+"""Tenure works with unusual Pythons, launchers and file systems, or says why it cannot."""
 
-import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -15,10 +13,7 @@ import pytest
 import torch
 from cluster import Hosts
 
-import tenure
 from harness import JOBS, ROOT, Lab, read_lines, wait_for
-from tenure.supervisor.records.folder import RunFolder
-from tenure.supervisor.records.metrics import Metrics
 
 JOB = """
     import os, signal, sys, faults, torch, tenure
@@ -40,6 +35,7 @@ def job(lab, top="", within=""):
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
 @pytest.mark.skipif(Path(sys.prefix, "conda-meta").exists(), reason="all tests use conda's here")
+@pytest.mark.slow
 def test_condas_python_starts_and_keeps_its_slots_in_memory(tmp_path):
     version, prefix = sysconfig.get_python_version(), tmp_path / "conda"
     create = [
@@ -84,7 +80,7 @@ def test_closed_streams_and_an_ignored_sigchld_do_no_harm(tmp_path):
         assert len(lab.events("recovered")) == 1 and not lab.events("warning")
 
 
-@pytest.mark.slow
+@pytest.mark.preloaded
 def test_fresh_waits_for_a_job_that_loads_and_names_stay_text(tmp_path):
     with Lab(tmp_path) as lab:
         for said in (lab.tenure("start", job(lab)).stdout, lab.tenure("status").stdout):
@@ -93,19 +89,6 @@ def test_fresh_waits_for_a_job_that_loads_and_names_stay_text(tmp_path):
         lab.write("print('importing')\ndef train(:")
         assert "SyntaxError" in lab.tenure("start", "job.py", "--fresh", expect=2).stdout
         assert {path: path.read_bytes() for path in lab.dir.rglob("*.*")} == before
-
-
-def test_a_folder_without_locks_still_keeps_out_a_second_run(tmp_path, monkeypatch):
-    def refuse(*arguments):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    first = RunFolder(tmp_path)
-    assert first.claim().is_local
-    with pytest.raises(tenure.JobError, match="already live"):
-        RunFolder(tmp_path).claim()
-    del first
-    assert RunFolder(tmp_path).claim().is_local
 
 
 @pytest.mark.slow
@@ -135,15 +118,6 @@ def test_a_full_disk_leaves_whole_lines_and_gets_a_clear_refusal(tmp_path):
     assert 0 < len(read_lines(tmp_path / "metrics.jsonl")) < 400
 
 
-def test_rows_that_could_not_be_written_follow_later(tmp_path):
-    metrics = Metrics(lambda: tmp_path / "later" / "metrics.jsonl")
-    for step in (1, 2):
-        metrics.add(step, "train", {"loss": 1.0})
-        metrics.flush()
-        (tmp_path / "later").mkdir(exist_ok=True)
-    assert [row["step"] for row in read_lines(tmp_path / "later" / "metrics.jsonl")] == [1, 2]
-
-
 SEGMENTS = """
     import mmap, os, sys, faults, torch, tenure
 
@@ -164,6 +138,7 @@ SEGMENTS = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["completed", "killed"])
+@pytest.mark.preloaded
 def test_nccls_files_go_with_the_ranks_that_had_mapped_them(tmp_path, ending):
     stem = Path(f"/dev/shm/nccl-{uuid.uuid4().hex[:8]}")
 
@@ -192,35 +167,3 @@ def test_nccls_files_go_with_the_ranks_that_had_mapped_them(tmp_path, ending):
     finally:
         for file in (stem, *files()):
             file.unlink()
-
-
-DRIVER = """
-    static int started;
-    int cuInit(unsigned flags) { started = 1; return 0; }
-    int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
-"""
-PROBE = """
-    import ctypes, torch
-    from tenure.actors.template.forkability import examine
-
-    driver = ctypes.CDLL("libcuda.so.1")
-    torch.cuda.is_available = lambda: driver.cuInit(0) == 0  # As under a MIG mask.
-    torch.cuda.device_count = lambda: 1
-    print(examine(), examine())
-    driver.cuInit(0)
-    print(examine())
-"""
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the mock driver")
-def test_counting_gpus_spoils_nothing_and_another_librarys_cuda_is_noticed(tmp_path):
-    with Lab(tmp_path) as lab:
-        source = lab.write(DRIVER, "driver.c")
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True
-        )
-        environment = lab.env | {"LD_LIBRARY_PATH": str(tmp_path)}
-        said = subprocess.check_output(
-            [sys.executable, lab.write(PROBE)], env=environment, text=True
-        )
-    assert said.splitlines() == ["('', 1) ('', 1)", "('it starts CUDA', 1)"]

@@ -1,17 +1,16 @@
-"""The code of docs/porting.md, taken from the page and run with the real libraries."""
+"""The code of docs/porting.md, taken from the page, trains as the scripts that it replaces do."""
 
 import re
 import shlex
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
+from plain_runs import run_script
 from torch.nn.functional import cross_entropy
 
 from harness import ROOT, Lab, same_bits
 
+pytestmark = pytest.mark.preloaded
 GUIDE = (ROOT / "docs" / "porting.md").read_text()
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -86,32 +85,6 @@ def final(lab):
     return torch.load(lab.dir / "final.pt")["state"]
 
 
-def run_on_two_ranks(lab, script):
-    """What `torchrun` does, except that its store would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    store = torch.distributed.TCPStore(
-        host,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-        use_libuv=False,
-    )
-    env = lab.env | {
-        "MASTER_ADDR": host,
-        "MASTER_PORT": str(store.port),
-        "WORLD_SIZE": "2",
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    ranks = [
-        subprocess.Popen([sys.executable, script], cwd=lab.path, env=env | {"RANK": rank})
-        for rank in "01"
-    ]
-    assert [rank.wait(120) for rank in ranks] == [0, 0]
-
-
 def plain_loop(lr, epochs):
     """The weights and the rate that all the diffs together should give, in float32."""
     project = {}
@@ -143,7 +116,7 @@ def plain_loop(lr, epochs):
 
 
 def test_the_ported_job_ends_with_the_weights_of_the_ddp_script(lab):
-    run_on_two_ranks(lab, lab.write(listing("before.py"), "before.py"))
+    run_script(lab, 2, lab.write(listing("before.py"), "before.py"))
     train(lab, edited_job("Comparing the two"))
     expected = torch.load(lab.path / "final.pt")
     torch.testing.assert_close(final(lab)["model"], expected, rtol=0, atol=1e-5)
@@ -175,8 +148,7 @@ def test_all_the_diffs_together_train_as_a_plain_loop_does_and_survive_a_kill(la
 @pytest.mark.slow
 def test_the_ported_job_ends_with_the_weights_of_the_accelerate_script(lab):
     script, job = sides(*blocks("diff", "An Accelerate loop"))
-    command = [sys.executable, lab.write(script, "accelerated.py")]
-    subprocess.run(command, cwd=lab.path, env=lab.env, check=True)
+    run_script(lab, 1, lab.write(script, "accelerated.py"))
     train(lab, job)
     expected = torch.load(lab.path / "final.pt")
     torch.testing.assert_close(final(lab)["model"], expected, rtol=0, atol=1e-5)

@@ -1,13 +1,16 @@
-"""The commands of "When the loss spikes", as they stand on that page."""
+"""The commands of "When the loss spikes" do what that page says, when typed into a shell."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import ROOT, Lab, read_lines, same_bits
 
 
+@pytest.mark.slow
 def test_the_guide_finds_the_spike_and_both_cures_end_alike(tmp_path):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs" / "spikes.md").read_text())
     with Lab(tmp_path, "runs/spike") as lab, Lab(tmp_path, "runs/guarded") as guarded:

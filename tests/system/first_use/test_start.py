@@ -1,4 +1,4 @@
-"""`tenure start` on the job files that people write, and what it shows them."""
+"""`tenure start` trains the job files that people write, and shows them what they need to see."""
 
 import contextlib
 import itertools
@@ -9,14 +9,15 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from harness import JOBS, ROOT, Lab
-from tenure.supervisor.records.console import Console
-from tenure.supervisor.records.folder import RunFolder
-from tenure.supervisor.records.journal import Journal
+
+pytestmark = pytest.mark.preloaded
 
 
+@pytest.mark.cold
 def test_the_weights_are_those_of_a_plain_full_batch_loop(tmp_path):
     plain = runpy.run_path(str(JOBS / "plain_loop.py"))
     model, optimizer = plain["build"]()
@@ -126,6 +127,8 @@ def test_a_script_with_neighbours_spaces_and_ragged_endless_samples(tmp_path):
     assert (tmp_path / "runs" / "my job-mine" / "events.jsonl").exists()
 
 
+@pytest.mark.cold
+@pytest.mark.slow
 def test_a_job_whose_import_spoils_forking_says_so_and_still_recovers(tmp_path):
     source = """
         from concurrent.futures import ThreadPoolExecutor
@@ -182,27 +185,6 @@ def test_inline_stops_at_a_breakpoint_and_does_not_retry(tmp_path):
         assert "failed in step 3 (forward): ValueError: a bug of mine" in output
         assert (lab.path / "incarnations").read_text() == "one\n"
         assert lab.tenure("status").stdout.startswith("failed")
-
-
-def test_a_long_line_passes_through_whole(tmp_path, capfd):
-    output, _ = Journal(RunFolder(tmp_path), console := Console()).sinks("consumer-0", echo=True)
-    for piece in (b"x" * 50_000, b"x" * 50_000, b"\nlast", b""):
-        output(piece)
-    console.close()
-    assert capfd.readouterr().out == "x" * 100_000 + "\nlast\n"
-
-
-def test_a_reader_that_goes_away_does_not_spoil_the_exit_status():
-    reader, writer = os.pipe()
-    os.close(reader)
-    program = (
-        "from tenure.supervisor.records.console import Console;"
-        "console = Console(); console.say('anyone there?'); console.close()"
-    )
-    environment = {**os.environ, "PYTHONUNBUFFERED": ""}
-    result = subprocess.run([sys.executable, "-c", program], stdout=writer, env=environment)
-    os.close(writer)
-    assert result.returncode == 0
 
 
 def test_a_package_may_replace_itself_as_it_is_imported(tmp_path):

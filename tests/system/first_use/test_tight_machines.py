@@ -43,6 +43,7 @@ def test_batches_and_state_larger_than_a_64_mb_dev_shm(tmp_path):
         assert_recovered(lab)
 
 
+@pytest.mark.slow
 def test_32_workers_and_2_ranks_within_256_descriptors(tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

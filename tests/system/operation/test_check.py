@@ -1,8 +1,10 @@
-"""`tenure check` on a good job and on flawed ones."""
+"""`tenure check` passes a good job, and names the flaw of a flawed one."""
 
 import pytest
 
 from harness import JOBS, Lab
+
+pytestmark = pytest.mark.preloaded
 
 
 def check(path, flaw, expect):
@@ -16,13 +18,11 @@ def test_a_good_job_passes(tmp_path):
     assert "not reached: steps 7 to 99" in said and "a new epoch after step 32" in said
 
 
-@pytest.mark.slow
 def test_a_sample_that_depends_on_earlier_calls_is_named(tmp_path):
     said = check(tmp_path, "history", 1)
     assert "differs between the runs" in said and "earlier calls" in said
 
 
-@pytest.mark.slow
 def test_a_plain_variable_that_a_restart_resets_is_named(tmp_path):
     assert "reset these: scale. Put what the loop depends on in run.state" in check(
         tmp_path, "variable", 1

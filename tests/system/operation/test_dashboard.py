@@ -1,4 +1,4 @@
-"""The dashboard, driven by Textual's pilot against a real run."""
+"""The dashboard shows a real run and acts on it. Textual's pilot presses the keys."""
 
 import asyncio
 import os
@@ -12,6 +12,7 @@ from spiky_runs import SPIKY, pause_at, seen
 from harness import JOBS, Lab, gone
 from tenure.tui.app import Dashboard
 
+pytestmark = pytest.mark.preloaded
 SHOWN = "[bold red]x[/nope]␛[2J"
 
 
@@ -154,6 +155,7 @@ def test_it_waits_out_a_silent_run_shows_its_end_and_finds_it_again(tmp_path):
         drive(lab, script)
 
 
+@pytest.mark.slow
 def test_the_cursor_finds_a_spike_and_leads_to_its_samples_and_a_rewind(lab, tmp_path, monkeypatch):
     async def script(pilot):
         await see(pilot, "PAUSED", "loss")

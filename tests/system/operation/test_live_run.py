@@ -1,4 +1,7 @@
-"""One run, waiting in a step under a long path: what can be asked of it, and its sudden end."""
+"""A live run answers what it is asked, whoever else knocks, and a SIGKILL leaves nothing of it.
+
+The run waits in a step, under a long path. It starts cold, since its imports are examined.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""One live run, on which every request leaves the arithmetic alone."""
+"""`tenure replace` swaps code or rolls it back, and no request changes the arithmetic.
+
+All tests share one live run, which is compared with an undisturbed one at the end.
+"""
 
 import asyncio
 import os
@@ -9,6 +12,8 @@ from operating import advance, edit, next_row, notes, row, same_state, undisturb
 
 import tenure
 from harness import Lab, gone, wait_for
+
+pytestmark = pytest.mark.preloaded
 
 
 @pytest.fixture(scope="module")

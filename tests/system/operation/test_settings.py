@@ -1,4 +1,4 @@
-"""One detached run, whose settings and split are changed while it trains."""
+"""A detached run's settings and split can be changed while it trains, and nothing leaks."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from operating import advance, edit, next_row, row
 import tenure
 from harness import Lab, wait_for
 
+pytestmark = pytest.mark.preloaded
 REPLACEMENTS = int(os.environ.get("TENURE_TEST_REPLACEMENTS", 20))
 
 
@@ -100,9 +101,8 @@ def test_a_full_disk_warns_keeps_the_older_checkpoints_and_lets_training_go_on(l
     helpers = lab.client.status()["helpers"]
     templates = [psutil.Process(h["pid"]) for h in helpers if h["name"].startswith("template-")]
     limits = templates[0].rlimit(psutil.RLIMIT_FSIZE)
-    for (
-        template
-    ) in templates:  # The checkpoint I/O process inherits this, and its write fails half-way.
+    # The checkpoint I/O process inherits this limit, and its write fails half-way.
+    for template in templates:
         template.rlimit(psutil.RLIMIT_FSIZE, (1000, limits[1]))
     advance(lab)
     said = lab.tenure("checkpoint", expect=1).stdout

@@ -1,4 +1,4 @@
-"""The dashboard's commands on a real pseudo-terminal."""
+"""A run outlives its dashboard and that dashboard's terminal, which is a real pseudo-terminal."""
 
 import contextlib
 import os

@@ -8,10 +8,8 @@ import trackers
 from spiky_runs import SPIKY, open_gate, pause_at, reach_gate
 
 from harness import Lab, wait_for
-from tenure.actors.trackers.actor import Mark
-from tenure.supervisor.records.folder import RunFolder
-from tenure.supervisor.records.metrics import Row
 
+pytestmark = pytest.mark.preloaded
 ALL = [word for name in trackers.READERS for word in ("--track", name)]
 
 
@@ -75,28 +73,10 @@ def test_a_rewind_shows_as_the_manual_says_and_a_complete_run_can_catch_up(tmp_p
 def test_a_tracker_that_cannot_work_never_fails_the_run(tmp_path):
     with Lab(tmp_path) as lab:
         trackers.prepare(lab)
-        lab.env |= {"MLFLOW_TRACKING_URI": "nonsense://x", "TENURE_LIMITS": '{"parting_s": 15}'}
-        said = lab.tenure("start", SPIKY, "--track", "mlflow").stdout
+        lab.env |= {"MLFLOW_TRACKING_URI": "nonsense://x", "TENURE_LIMITS": '{"parting_s": 3}'}
+        lab.start(SPIKY, "--track", "mlflow", "--", "--gates", 20)
+        wait_for(lambda: "mlflow has failed" in lab.output)
+        open_gate(lab, 20)
+        said = lab.finish()
         assert "completed at step 24" in said and "mlflow is behind" in said
         assert said.count("mlflow has failed") == 1
-
-
-def test_mlflow_gets_no_metric_twice_after_a_death_between_two_calls(tmp_path, monkeypatch):
-    with Lab(tmp_path) as lab:
-        trackers.prepare(lab)
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", lab.env["MLFLOW_TRACKING_URI"])
-        from tenure.actors.trackers.to_mlflow import Sink
-
-        folder = RunFolder(lab.path)
-        folder.write_record({"id": "abc"})
-        rows = [Row((step, 1), {"loss": float(step), "top-1 (%)": 0.5}) for step in range(1, 7)]
-        dying = Sink(folder)
-        monkeypatch.setattr(dying, "_note", lambda mark: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            dying.send(rows[:4], Mark(0, 4, 1))
-        sink = Sink(folder)
-        assert sink.mark == Mark()
-        sink.send(rows[:2], Mark(0, 2, 1))
-        sink.send(rows[2:], Mark(0, 6, 1))
-        assert trackers.from_mlflow(lab, "loss") == [(step, step) for step in range(1, 7)]
-        assert len(trackers.from_mlflow(lab, "top-1 ___")) == 6

@@ -1,4 +1,4 @@
-"""The mirror, the time limit, notifications and profiles."""
+"""A run that nobody watches is mirrored, ends before its time is up, and reports what happens."""
 
 import json
 import shutil
@@ -9,10 +9,12 @@ from seaweed import Seaweed
 from spiky_runs import SPIKY, kept, open_gate, reach_gate, reference, state
 
 from harness import Lab, read_lines, same_bits, wait_for
-from tenure import JobError
-from tenure.supervisor.node.deadline import parse_duration
+
+pytestmark = pytest.mark.preloaded
 
 
+@pytest.mark.slow
+@pytest.mark.cold
 def test_a_mirror_outlasts_an_outage_and_an_empty_disk_continues_from_it(tmp_path):
     def mirrored():
         return sorted(int(name[-12:-3]) for name in server.fs.glob("bucket/run/checkpoints/*.pt"))
@@ -86,14 +88,15 @@ def test_a_mirror_is_never_laid_over_a_run_folder_or_other_checkpoints(tmp_path)
         assert theirs.read_text() == "weights"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["flag", "slurm"])
+@pytest.mark.parametrize("how", ["flag", pytest.param("slurm", marks=pytest.mark.slow)])
 def test_a_run_is_saved_and_gone_before_its_time_is_up_and_can_be_profiled(tmp_path, how):
     with Lab(tmp_path) as lab:
-        end = time.time() + 30
+        lab.tenure("list")  # The fork server may have to start, which is not to count.
+        end, options = time.time() + 20, []
         if how == "slurm":
             lab.env |= {"SLURM_JOB_ID": "4242", "SLURM_JOB_END_TIME": str(int(end))}
-        options = ["--time-limit", "30s"] * (how == "flag")
+        else:
+            options = ["--time-limit", "20s"]
         lab.start(SPIKY, *options, "--", "--steps", 10**6, "--pace", 0.05)
         lab.until(lambda status: status["step"])
         said = lab.tenure("profile", "--steps", 2).stdout
@@ -120,11 +123,3 @@ def test_a_command_gets_each_notable_event_as_json_and_its_failure_is_only_a_war
         assert len(told[0]["samples"]) == 4 and told[0]["dir"] == str(lab.dir)
         assert "loss_limit" in told[1]["cause"] and "ZeroDivisionError" in told[3]["cause"]
         assert not (lab.path / "injected").exists()
-
-
-def test_times_are_read_as_people_and_slurm_write_them():
-    texts = {"90s": 90, "1h30m": 5400, "0.5d": 43200, "5:00": 300, "1-02:03:04": 93784}
-    assert {text: parse_duration(text) for text in texts} == texts
-    for text in ("4", "", "4 hours", "0s", "-1h"):
-        with pytest.raises(JobError, match="such as 90s"):
-            parse_duration(text)

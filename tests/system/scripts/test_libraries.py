@@ -1,12 +1,12 @@
-"""The frameworks' subclasses and companions, and the examples."""
+"""The frameworks' subclasses and companions survive a kill, and the example scripts learn."""
 
 import pytest
 import torch
-from script_runs import Framework, assert_close, fired
+from script_runs import WITH_FRAMEWORKS, Framework, assert_close, fired
 
 from harness import JOBS, ROOT, Lab
 
-pytestmark = pytest.mark.slow
+pytestmark = [WITH_FRAMEWORKS, pytest.mark.slow]
 
 
 def leavings(lab):
@@ -17,8 +17,15 @@ def leavings(lab):
 @pytest.mark.parametrize(
     ("kind", "ranks"),
     [
-        *(("seq2seq", 1), ("seq2seq", 2), ("sft", 1), ("sft", 2), ("streamed", 1)),
-        *(("with_hydra", 1), ("with_cli", 1), pytest.param("fsdp", 2, marks=pytest.mark.sharded)),
+        ("seq2seq", 1),
+        ("seq2seq", 2),
+        ("sft", 1),
+        ("sft", 2),
+        ("streamed", 1),
+        ("with_hydra", 1),
+        # The script imports its framework inside a function, which Tenure must notice.
+        pytest.param("with_cli", 1, marks=pytest.mark.cold),
+        pytest.param("fsdp", 2, marks=pytest.mark.sharded),
     ],
 )
 def test_a_killed_run_ends_as_the_plain_script_does(tmp_path, kind, ranks):

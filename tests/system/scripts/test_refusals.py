@@ -1,9 +1,11 @@
 """What cannot be supervised is named, and nothing trains unprotected."""
 
 import pytest
+from script_runs import WITH_FRAMEWORKS
 
 from harness import JOBS, Lab
 
+pytestmark = WITH_FRAMEWORKS
 slow = pytest.mark.slow
 TRAINER = """
 import torch, transformers
@@ -84,7 +86,9 @@ def test_it_is_refused_before_any_step(tmp_path, source, reason):
 
 @slow
 @pytest.mark.parametrize(
-    "source", [TRAINER + "trainer.train()", LIGHTNING + "trainer.fit(Model(), data)"]
+    "source",
+    [TRAINER + "trainer.train()", LIGHTNING + "trainer.fit(Model(), data)"],
+    ids=["trainer", "lightning"],
 )
 def test_a_second_training_is_foretold_and_then_refused(tmp_path, source):
     head, _, call = source.rpartition("\n")

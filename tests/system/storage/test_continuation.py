@@ -1,4 +1,4 @@
-"""Stopping a run and starting it again, through the real commands."""
+"""A run that is stopped, by any signal, is continued by the same command with the same bits."""
 
 import contextlib
 import os
@@ -13,8 +13,9 @@ import pytest
 import torch
 from operating import edit, same_state, undisturbed
 
-from harness import JOBS, ROOT, Lab, wait_for
+from harness import Lab, wait_for
 
+pytestmark = pytest.mark.preloaded
 STEPS = 30
 
 
@@ -154,7 +155,6 @@ def test_an_untagged_checkpoint_is_imported(story, reference, tmp_path):
         assert same_state(lab.checkpoint(), reference[0])
 
 
-@pytest.mark.slow
 def test_a_scheduler_is_advanced_once_and_a_missing_scaler_is_not_exact(story, tmp_path):
     state = torch.load(story.lab.dir / "checkpoints" / "step-000000028.pt")["state"]
     del state["scaler"]
@@ -168,20 +168,6 @@ def test_a_scheduler_is_advanced_once_and_a_missing_scaler_is_not_exact(story, t
         assert "not exact: scaler is missing" in said
         assert lab.events("resumed")[0]["missing"] == ["scaler"]
         assert lab.checkpoint()["state"]["by_step"]["last_epoch"] == STEPS
-
-
-def test_a_version_1_checkpoint_can_be_continued(tmp_path):
-    with Lab(tmp_path) as lab:
-        (lab.dir / "checkpoints").mkdir(parents=True)
-        file = lab.dir / "checkpoints" / "step-000000003.pt"
-        shutil.copy(ROOT / "tests" / "fixtures" / "version-1.pt", file)
-        lab.tenure("start", JOBS / "version_1.py", "--steps", 6)
-        (event,) = lab.events("resumed")
-        # An older torch's scheduler has other keys than the one that made the checkpoint.
-        assert event["step"] == 3 and (event["exact"] or torch.__version__ < "2.13")
-        saved = lab.checkpoint()
-        assert saved["run_state"]["steps"] == [1, 2, 3, 4, 5, 6]
-        assert saved["state"]["model"]["weight"].item() == pytest.approx(1.0193347, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -1,27 +1,22 @@
 """Other arguments are another experiment, and a run's first command stands for it as it is now."""
 
-import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from operating import advance, next_row
 
 from harness import JOBS, Lab, read_lines
-from tenure.supervisor.continuation import difference
 
+pytestmark = pytest.mark.preloaded
 JOB = JOBS / "traced.py"
 
 
-def begin(lab, *arguments):
-    """With no `--run-dir`."""
-    command = [sys.executable, "-m", "tenure", "start", str(JOB), *map(str, arguments)]
-    return subprocess.Popen(
-        command,
-        cwd=lab.path,
-        env=lab.env,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
+class WithoutRunDir(Lab):
+    """A lab whose commands choose their run folder themselves."""
+
+    def argv(self, command, *args):
+        return [sys.executable, "-m", "tenure", command, *map(str, args)]
 
 
 def rates(lab):
@@ -30,17 +25,21 @@ def rates(lab):
 
 
 def test_each_start_of_a_sweep_takes_a_folder_and_finds_it_again(tmp_path):
-    with Lab(tmp_path) as lab:
-        assert "ValueError" in begin(lab, "--", "rate=typo").communicate()[0]  # It takes none.
-        sweep = [begin(lab, "--steps", 3, "--", f"rate={rate}") for rate in (0.1, 0.2, 0.3)]
-        said = [each.communicate()[0] for each in sweep]
+    def start(rate, steps=3, expect=0):
+        return lab.tenure(
+            "start", JOB, "--steps", steps, "--", f"rate={rate}", expect=expect
+        ).stdout
+
+    with ThreadPoolExecutor(3) as pool, WithoutRunDir(tmp_path) as lab:
+        assert "ValueError" in start("typo", expect=2)  # It takes no folder.
+        said = list(pool.map(start, (0.1, 0.2, 0.3)))
         assert sum("so this is a new one, in runs/traced-" in each for each in said) == 2
         first = rates(lab)
         assert "traced" in first and sorted(first.values(), key=str) == [
             (3, {r}) for r in (0.1, 0.2, 0.3)
         ]
         name, (_, (rate,)) = max(first.items())
-        again = begin(lab, "--steps", 5, "--", f"rate={rate}").communicate()[0]
+        again = start(rate, steps=5)
         assert "continuing from step 3" in again and "new one" not in again
         assert rates(lab) == first | {name: (5, {rate})}
 
@@ -89,10 +88,3 @@ def test_the_first_command_goes_on_with_what_was_replaced_until_a_new_value_is_n
         assert "retries=2" in stop()
         start("--policy", "retries=5")
         assert "retries=2" not in stop()
-
-
-def test_a_difference_shows_only_what_differs_with_its_option():
-    was = ["--model", "a", "--lr", "0.1", "--epochs", "3"]
-    assert difference(was, ["--model", "a", "--lr", "0.2", "--epochs", "3", "--fast"]) == (
-        "`--lr 0.1` there and `--lr 0.2` here, none there and `--fast` here"
-    )

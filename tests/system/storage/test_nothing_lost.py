@@ -12,6 +12,7 @@ from spiky_runs import kept, open_gate, reach_gate
 
 from harness import JOBS, Lab, wait_for
 
+pytestmark = pytest.mark.preloaded
 JOB = JOBS / "traced.py"
 ENDLESS = "--steps", 10**6
 
@@ -31,6 +32,7 @@ def test_a_live_rewind_keeps_the_checkpoint_that_it_needs(tmp_path):
         assert only in kept(lab)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_back_at_its_from_file_has_a_copy_of_it(tmp_path):
     with Lab(tmp_path) as lab:
         model = torch.nn.Linear(8, 1)
@@ -54,7 +56,9 @@ def test_a_run_that_is_back_at_its_from_file_has_a_copy_of_it(tmp_path):
         assert "init.pt, is gone or changed" in lab.tenure("start", JOB, expect=2).stdout
 
 
-@pytest.mark.parametrize(("how", "back_to"), [("stop", 25), ("break", 10)])
+@pytest.mark.parametrize(
+    ("how", "back_to"), [("stop", 25), pytest.param("break", 10, marks=pytest.mark.slow)]
+)
 def test_a_rewind_passes_an_early_stop_that_was_extended(tmp_path, how, back_to):
     with Lab(tmp_path) as lab:
         lab.tenure("start", JOB, "--steps", 20, "--", f"{how}=10")
@@ -71,6 +75,7 @@ def test_a_rewind_passes_an_early_stop_that_was_extended(tmp_path, how, back_to)
         assert {step: trace(lab)[step] for step in wanted} == wanted
 
 
+@pytest.mark.slow
 def test_what_a_policy_has_kept_outlasts_that_policy(tmp_path):
     start = JOB, *ENDLESS, "--mirror", tmp_path / "mirror", "--", "pace=0.01"
     with Lab(tmp_path) as lab:
@@ -92,6 +97,7 @@ def test_what_a_policy_has_kept_outlasts_that_policy(tmp_path):
         assert "kept by an earlier policy" in lab.tenure("checkpoints").stdout
 
 
+@pytest.mark.slow
 def test_a_stale_machine_leaves_the_mirror_to_the_one_that_has_taken_over(tmp_path):
     start = JOB, "--mirror", tmp_path / "mirror", "--policy", "checkpoint_every=5"
     with Lab(tmp_path / "old") as old, Lab(tmp_path / "new") as new:
@@ -120,6 +126,7 @@ def test_a_stale_machine_leaves_the_mirror_to_the_one_that_has_taken_over(tmp_pa
         assert sorted(path.stem[-2:] for path in new.dir.glob("unreadable/*")) == ["35", "40"]
 
 
+@pytest.mark.slow
 def test_a_large_state_does_not_use_up_the_time_limit(tmp_path):
     source = """
         import time, torch, tenure

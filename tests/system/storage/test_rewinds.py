@@ -19,8 +19,9 @@ from spiky_runs import (
     state,
 )
 
-from harness import ROOT, Lab, read_lines, same_bits, wait_for
+from harness import Lab, read_lines, same_bits, wait_for
 
+pytestmark = pytest.mark.preloaded
 SKIPPING = "--pass-over 10 11"
 slow = pytest.mark.slow
 
@@ -32,9 +33,8 @@ def assert_as(lab, *settings):
 
 
 def listed(lab, step):
-    done = subprocess.run(lab.argv("samples", step, "--json"), env=lab.env, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout)
+    """The step's samples. What the job prints as it is imported comes before them."""
+    return json.loads(lab.tenure("samples", step, "--json").stdout.splitlines()[-1])
 
 
 def indices(samples):
@@ -122,7 +122,9 @@ def spiked(tmp_path_factory):
 def test_a_loss_over_the_limit_is_tried_twice_and_names_its_samples(spiked):
     failures = spiked.events("failure")
     assert [each["step"] for each in failures] == [9, 9]
-    named = ", ".join(str(each["index"]) for each in listed(spiked, 9))
+    # Standard output has the JSON alone, though the job prints as it is imported.
+    samples = subprocess.check_output(spiked.argv("samples", 9, "--json"), env=spiked.env)
+    named = ", ".join(str(each["index"]) for each in json.loads(samples))
     assert f"dataset indices {named} (see `tenure samples 9`)" in spiked.said
 
 
@@ -219,17 +221,9 @@ def test_a_replay_that_cannot_be_as_it_was_says_so_and_loses_nothing(tmp_path):
         assert "the replay is not exact: loss was" in lab.tenure("rewind", 18).stdout
 
 
-def test_a_released_run_goes_back_only_to_its_checkpoints(tmp_path):
-    with Lab(tmp_path) as lab:
-        shutil.copytree(ROOT / "tests" / "fixtures" / "released-run", lab.dir)
-        said = lab.tenure("rewind", 3, expect=2).stdout
-        assert "no record of the code" in said and "the earliest after it that can be is 7" in said
-        assert "one of the last 3" in lab.tenure("checkpoints").stdout
-
-
 @pytest.mark.hosts
 @pytest.mark.parametrize(
-    "kind", ["streamed", pytest.param("streamed+sharded", marks=[slow, pytest.mark.sharded])]
+    "kind", ["streamed", pytest.param("streamed+sharded", marks=pytest.mark.sharded)]
 )
 @slow
 def test_several_hosts_go_back_together_live_or_at_their_next_start(tmp_path, kind):

@@ -4,11 +4,15 @@ import json
 import shutil
 
 import pytest
+import torch
+from script_runs import WITH_FRAMEWORKS
 from spiky_runs import kept
 
-from harness import ROOT, Lab, read_lines
+from harness import JOBS, ROOT, Lab, read_lines
 
-STORED = ROOT / "tests" / "fixtures" / "stored"
+pytestmark = pytest.mark.preloaded
+FIXTURES = ROOT / "tests" / "fixtures"
+STORED = FIXTURES / "stored"
 
 
 def unpack(lab, name):
@@ -23,8 +27,8 @@ def unpack(lab, name):
     [
         ("streamed", "start"),
         pytest.param("sharded", "start", marks=pytest.mark.sharded),
-        ("trainer", "run"),
-        ("lightning", "run"),
+        pytest.param("trainer", "run", marks=[WITH_FRAMEWORKS, pytest.mark.slow]),
+        pytest.param("lightning", "run", marks=[WITH_FRAMEWORKS, pytest.mark.slow]),
     ],
 )
 def test_it_reaches_the_bits_that_it_would_have_reached(tmp_path, name, command):
@@ -52,6 +56,7 @@ def test_it_keeps_its_arguments_its_checkpoints_and_its_past(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["--from", "--from --inline", "without run.json"])
+@pytest.mark.slow
 def test_its_checkpoint_alone_is_enough(tmp_path, how):
     with Lab(tmp_path) as lab:
         result = unpack(lab, "streamed")
@@ -63,3 +68,68 @@ def test_its_checkpoint_alone_is_enough(tmp_path, how):
             checkpoint.rename(lab.dir / "checkpoints" / "step-000000007.pt")
             options = []
         assert result in lab.tenure("start", "job.py", *options).stdout
+
+
+def keys(value, path=""):
+    """The dotted path of every key in a JSON value. The items of a list share their list's."""
+    found = {path}
+    if isinstance(value, dict):
+        for name, item in value.items():
+            found |= keys(item, f"{path}.{name}")
+    elif isinstance(value, list):
+        for item in value:
+            found |= keys(item, path)
+    return found
+
+
+@pytest.fixture(scope="module")
+def continued(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("released")) as lab:
+        shutil.copytree(FIXTURES / "released-run", lab.dir)
+        assert lab.tenure("status").stdout.startswith("stopped")
+        lab.said = lab.tenure("start", JOBS / "released.py", "--workers", 2).stdout
+        yield lab
+
+
+def test_a_released_run_continues_to_the_bits_that_it_would_have_reached(continued):
+    (event,) = continued.events("resumed")
+    # An older torch's scheduler has other keys than the one that made the checkpoint.
+    assert event["step"] == 7 and (event["exact"] or torch.__version__ < "2.13")
+    assert (FIXTURES / "released-weights.txt").read_text() in continued.said
+    assert continued.metrics() == read_lines(FIXTURES / "released-metrics.jsonl")
+    assert [cost.outcome for cost in continued.client.report().incarnations] == [
+        "halted",
+        "completed",
+    ]
+
+
+def test_the_status_and_the_report_keep_their_keys(continued):
+    status = json.loads((FIXTURES / "released-run" / "status.json").read_text())
+    del status["history"]
+    varying = (".time_shares.", ".seconds.", ".helpers.", ".leases.")
+    wanted = {key for key in keys(status) | {".live"} if not key.startswith(varying)}
+    assert wanted <= keys(json.loads(continued.tenure("status", "--json").stdout))
+    (cost,) = read_lines(FIXTURES / "released-run" / "reports.jsonl")
+    assert cost.keys() <= read_lines(continued.dir / "reports.jsonl")[-1].keys()
+
+
+def test_a_version_1_checkpoint_can_be_continued(tmp_path):
+    with Lab(tmp_path) as lab:
+        (lab.dir / "checkpoints").mkdir(parents=True)
+        file = lab.dir / "checkpoints" / "step-000000003.pt"
+        shutil.copy(FIXTURES / "version-1.pt", file)
+        lab.tenure("start", JOBS / "version_1.py", "--steps", 6)
+        (event,) = lab.events("resumed")
+        # An older torch's scheduler has other keys than the one that made the checkpoint.
+        assert event["step"] == 3 and (event["exact"] or torch.__version__ < "2.13")
+        saved = lab.checkpoint()
+        assert saved["run_state"]["steps"] == [1, 2, 3, 4, 5, 6]
+        assert saved["state"]["model"]["weight"].item() == pytest.approx(1.0193347, rel=1e-5)
+
+
+def test_a_released_run_goes_back_only_to_its_checkpoints(tmp_path):
+    with Lab(tmp_path) as lab:
+        shutil.copytree(FIXTURES / "released-run", lab.dir)
+        said = lab.tenure("rewind", 3, expect=2).stdout
+        assert "no record of the code" in said and "the earliest after it that can be is 7" in said
+        assert "one of the last 3" in lab.tenure("checkpoints").stdout

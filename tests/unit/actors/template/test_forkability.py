@@ -1,0 +1,40 @@
+"""A template knows whether CUDA has been started in it. A mock stands in for the driver."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import Lab
+
+DRIVER = """
+    static int started;
+    int cuInit(unsigned flags) { started = 1; return 0; }
+    int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
+"""
+PROBE = """
+    import ctypes, torch
+    from tenure.actors.template.forkability import examine
+
+    driver = ctypes.CDLL("libcuda.so.1")
+    torch.cuda.is_available = lambda: driver.cuInit(0) == 0  # As under a MIG mask.
+    torch.cuda.device_count = lambda: 1
+    print(examine(), examine())
+    driver.cuInit(0)
+    print(examine())
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the mock driver")
+def test_counting_gpus_spoils_nothing_and_another_librarys_cuda_is_noticed(tmp_path):
+    with Lab(tmp_path) as lab:
+        source = lab.write(DRIVER, "driver.c")
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True
+        )
+        environment = lab.env | {"LD_LIBRARY_PATH": str(tmp_path)}
+        said = subprocess.check_output(
+            [sys.executable, lab.write(PROBE)], env=environment, text=True
+        )
+    assert said.splitlines() == ["('', 1) ('', 1)", "('it starts CUDA', 1)"]
