@@ -1,1 +1,1 @@
-"""The checkpoint I/O process, which reads and writes checkpoint files."""
+"""This package is the checkpoint I/O actor, which reads and writes checkpoints."""

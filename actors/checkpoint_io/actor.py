@@ -1,4 +1,8 @@
-"""Moves state between a snapshot buffer and a checkpoint file, so no consumer waits for a disk."""
+"""This module moves state between snapshot buffers and checkpoints on disk.
+
+That takes a process of its own for two reasons: no consumer should wait for a disk, and the
+supervisor must import neither torch nor the user's code.
+"""
 
 import os
 from pathlib import Path
@@ -21,10 +25,12 @@ from tenure.actors.template.actor import import_job
 from tenure.actors.template.code import Code
 from tenure.job.errors import JobError, Refusal
 from tenure.state import checkpoint, snapshot
-from tenure.state.sources import is_sharded
+from tenure.state.store import is_sharded
 
 
 class CheckpointIO(Actor):
+    """Serves one task of the supervisor's at a low priority, and is then stopped."""
+
     accepts = CHECKPOINT_IO.accepts
 
     def __init__(self, code: Code) -> None:
@@ -36,9 +42,14 @@ class CheckpointIO(Actor):
 
 
 def serve(message: Task) -> object:
+    """Carries out a task and returns its answer. A failure is an answer too, and is not raised.
+
+    Commands that have no actors, such as `tenure start --inline`, call this directly.
+    """
     try:
         if isinstance(message, Write):
-            (path := Path(message.path)).parent.mkdir(exist_ok=True)
+            path = Path(message.path)
+            path.parent.mkdir(exist_ok=True)
             return Written(
                 checkpoint.write(path, message.snapshot, message.block, message.last_finite)
             )
@@ -61,14 +72,14 @@ def _serve_folder(message: WriteShards | Commit | Open | OpenShards) -> object:
     from tenure.state import folder, opening  # Only sharded runs should wait for this import.
 
     match message:
-        case WriteShards(parts, draft):
-            folder.write_parts(Path(draft), parts)
-        case Commit(draft, path, block, last_finite):
-            return Written(folder.commit(Path(draft), Path(path), block, last_finite))
+        case WriteShards(memories, draft):
+            folder.write_shards(Path(draft), memories)
+        case Commit(draft, block, last_finite):
+            return Written(folder.commit(draft, block, last_finite))
         case Open(path, _, source):
             return opening.Folder(Path(path), source).block
-        case OpenShards(path, parts, count, source):
+        case OpenShards(path, memories, count, source):
             opened = opening.Folder(Path(path), source)
-            for rank, memory in parts.items():
-                snapshot.MappedBuffer(memory).write(opened.part(rank, count))
+            for rank, memory in memories.items():
+                snapshot.MappedBuffer(memory).write(opened.shard(rank, count))
     return None

@@ -1,4 +1,11 @@
-"""What a checkpoint I/O process is asked, and its answers."""
+"""This module has the tasks that the supervisor gives a checkpoint I/O actor, and the answers.
+
+A checkpoint file takes one task, `Write` or `Open`. A folder is shared out among the hosts. Writing
+one takes a `WriteShards` on each host and then a `Commit`. Reading one takes an `Open` and then an
+`OpenShards` on each host. Any task may be answered with a `Refusal`, which says why it failed.
+
+A checkpoint's *block* is the dict of plain facts about its run, such as the step and the seed.
+"""
 
 from typing import Any
 
@@ -7,11 +14,12 @@ import attrs
 from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.state.sources import ImportKind
+from tenure.state.store import FolderDraft
 
 
 @attrs.frozen
 class Write:
-    """Asks for a snapshot to be written to disk. The answer is `Written` or a `Refusal`."""
+    """Asks for a snapshot to be written to a checkpoint file. The answer is `Written`."""
 
     snapshot: Descriptor
     path: str
@@ -22,53 +30,59 @@ class Write:
 
 @attrs.frozen
 class WriteShards:
-    """Asks for these ranks' parts to be written into a draft. May answer a `Refusal`."""
+    """Asks for some ranks' shards to be written into a draft folder. The answer is None."""
 
-    parts: dict[int, Descriptor]
+    memories: dict[int, Descriptor]
+    """The snapshot buffers, by rank."""
     draft: str
 
 
 @attrs.frozen
 class Commit:
-    """Asks for a draft that has all its parts to become a checkpoint. Is answered like `Write`."""
+    """Asks for a draft that has all its shards to become a checkpoint. The answer is `Written`."""
 
-    draft: str
-    path: str
+    draft: FolderDraft
     block: dict[str, Any]
     last_finite: int | None
 
 
 @attrs.frozen
 class Written:
+    """Answers that the checkpoint is on the disk, whole and under its final name."""
+
     not_finite: list[str]
+    """The names of the kept tensors that have a NaN or an infinity in it."""
 
 
 @attrs.frozen
 class Open:
-    """Asks to read a checkpoint into a snapshot buffer, for its block, `Torn` or a `Refusal`.
+    """Asks for a checkpoint file to be read into a snapshot buffer. Of a folder, nothing is.
 
-    Of a folder only the block is read.
+    The answer is `Torn` or the checkpoint's block, which is empty unless Tenure wrote it.
     """
 
     path: str
     snapshot: Descriptor
     source: ImportKind | None = None
-    """None for one of the run's own."""
+    """How to read a `--from` checkpoint. It is None for one of the run's own."""
 
 
 @attrs.frozen
 class OpenShards:
-    """Asks to read some of a folder's `count` parts into buffers. May answer as `Open` fails."""
+    """Asks for some of a folder's `count` shards to be read. The answer is None or `Torn`."""
 
     path: str
-    parts: dict[int, Descriptor]
+    memories: dict[int, Descriptor]
+    """The snapshot buffers, by rank."""
     count: int
     source: ImportKind | None = None
-    """None for one of the run's own."""
+    """How to read a `--from` checkpoint. It is None for one of the run's own."""
 
 
 @attrs.frozen
 class Torn:
+    """Answers that the checkpoint is damaged or incomplete, so an earlier one should be tried."""
+
     reason: str
 
 

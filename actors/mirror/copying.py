@@ -18,9 +18,9 @@ from tenure.actors.mirror.remote import (
     stamps_of,
 )
 from tenure.job.errors import JobError
+from tenure.state.store import holding_if_folder, in_copying_order, step_of
 from tenure.supervisor.policy.retention import Retention
-from tenure.supervisor.records.folder import step_of
-from tenure.supervisor.records.retention import holding, read_retention
+from tenure.supervisor.records.retention import read_retention
 
 _VERIFY_S = 30.0
 _TAKEN_OVER = (
@@ -167,9 +167,8 @@ class Copier:
 
     def _put_checkpoint(self, manifest: Manifest, step: int, stamps: Stamps) -> list[str]:
         path = self._link.inside(*PurePath(next(iter(stamps))).parts[:2])
-        # A file that is open outlasts its pruning. A folder might never get there whole.
-        with holding(path) if path.is_dir() else contextlib.nullcontext():
-            for name in sorted(stamps, key=lambda name: name.endswith(".metadata")):
+        with holding_if_folder(path):
+            for name in in_copying_order(stamps):
                 self._link.remote.put(name)
         if stamps_of(self._folder.path, path) in (stamps, {}):  # Or it has been written again.
             manifest.checkpoints[step] = stamps

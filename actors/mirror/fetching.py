@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import shutil
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from tenure.actors.mirror.link import MirrorLink, is_torn
 from tenure.actors.mirror.remote import Manifest, is_whole, stamps_of
 from tenure.actors.sidecars import FindNewer
 from tenure.job.errors import JobError
+from tenure.state import store
 from tenure.state.drafts import draft_of
 from tenure.supervisor.policy.retention import Retention
 from tenure.supervisor.records.folder import read_json
@@ -51,12 +51,11 @@ class Fetcher:
         stamps = manifest.checkpoints.get(step, {})
         target = self._link.inside(*PurePath(next(iter(stamps), "none")).parts[:2])
         draft = draft_of(target)
-        for earlier in folder.checkpoints.glob(".step-*.partial"):
-            _remove(earlier)
+        folder.store.remove_step_drafts()
         for name, stamp in stamps.items():
             self._link.remote.get(name, stamp, draft / self._link.inside(name).relative_to(target))
         if is_torn(draft):
-            _remove(draft)
+            store.remove(draft)
             return False
         self._set_own_aside(manifest)
         self._fetch_files(manifest)
@@ -95,7 +94,3 @@ class Fetcher:
             folder.write_record(manifest.record or least)
         if folder.retention not in fetched:
             write_retention(folder, Retention(promised=tuple(manifest.checkpoints)))
-
-
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -20,7 +20,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from tenure.job.errors import JobError
-from tenure.supervisor.records.folder import step_of
+from tenure.state.drafts import DRAFT_SUFFIX
+from tenure.state.store import step_of
 
 Stamps = dict[str, tuple[int, int]]
 """Each file's size and time, by its path in the run folder."""
@@ -65,7 +66,7 @@ class Stored(NamedTuple):
 
 def stamps_of(folder: Path, *paths: Path) -> Stamps:
     files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
-    found = ((file, file.stat()) for file in files if not file.name.endswith(".partial"))
+    found = ((file, file.stat()) for file in files if not file.name.endswith(DRAFT_SUFFIX))
     return {str(file.relative_to(folder)): (s.st_size, s.st_mtime_ns) for file, s in found}
 
 
@@ -114,7 +115,7 @@ class Remote:
             for path, info in self._fs.find(self._at(name), detail=True).items():
                 info = info or self._fs.info(path)  # Some drivers give none for a single file.
                 seal = info.get("ETag") or info.get("etag") or info.get("mtime") or ""
-                if not path.endswith(".partial"):
+                if not path.endswith(DRAFT_SUFFIX):
                     found[path.removeprefix(f"{self._root}/")] = Stored(info["size"], str(seal))
         return found
 
@@ -150,7 +151,9 @@ class Remote:
         ours, top = dropped | manifest.checkpoints.keys(), self._at("checkpoints/")
         for path, info in sorted(self._fs.find(top, withdirs=True, detail=True).items())[::-1]:
             is_ours = step_of(path.removeprefix(top).partition("/")[0]) in ours
-            if (is_ours or path.endswith(".partial")) and path.rstrip("/") not in wanted | folders:
+            if (is_ours or path.endswith(DRAFT_SUFFIX)) and path.rstrip(
+                "/"
+            ) not in wanted | folders:
                 with contextlib.suppress(FileNotFoundError):
                     if info["type"] != "directory":
                         self._fs.rm_file(path)
@@ -187,5 +190,5 @@ class Remote:
             return
         folder, _, file = self._at(name).rpartition("/")
         self._fs.makedirs(folder, exist_ok=True)
-        yield (draft := f"{folder}/.{file}.partial")
+        yield (draft := f"{folder}/.{file}{DRAFT_SUFFIX}")
         self._fs.mv(draft, self._at(name))

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import os
-import shutil
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +26,8 @@ from tenure.job.conventions import Conventions
 from tenure.job.declaration import Policy
 from tenure.job.errors import JobError, Refusal, Refused
 from tenure.job.skips import Skips
-from tenure.state.drafts import draft_of
-from tenure.state.sources import ImportKind, is_sharded
+from tenure.state import store
+from tenure.state.sources import ImportKind
 from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.node.protocol import LoadShards, StoreShards
@@ -39,10 +37,10 @@ from tenure.supervisor.policy.commands import Save
 from tenure.supervisor.policy.events import Saved, SaveFailed
 from tenure.supervisor.policy.resumption import Resumption, check_conventions, check_source, judge
 from tenure.supervisor.policy.retention import Retention
-from tenure.supervisor.records.folder import RunFolder, step_of
+from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History
 from tenure.supervisor.records.journal import Journal
-from tenure.supervisor.records.retention import is_held, read_retention, write_retention
+from tenure.supervisor.records.retention import read_retention, update_retention
 
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
@@ -87,8 +85,9 @@ class Checkpoints:
         self._retain(self.retention.following(policy))
 
     def _retain(self, retention: Retention) -> None:
+        """Adopts these rules and records, and writes `retention.json` unless it has them."""
         self.retention = retention
-        write_retention(self._folder, retention)
+        update_retention(self._folder, retention)
 
     def on_agreed(self, agreed: Agreed) -> None:
         self.bookmarks.add(agreed.bookmarks)
@@ -178,7 +177,7 @@ class Checkpoints:
                 self._imported = snapshot and snapshot.taken_s, path
             else:
                 self._written = snapshot and snapshot.taken_s, found.completed
-                self._last_finite = block.get("last_finite", found.position.step)
+                self._last_finite = block["last_finite"]
                 self.last = {
                     "step": found.position.step,
                     "path": str(path),
@@ -188,7 +187,7 @@ class Checkpoints:
         return None
 
     async def _has_fetched_instead(self) -> bool:
-        torn = {path: step_of(path.name) or 0 for path in self._torn}
+        torn = {path: store.step_of(path.name) or 0 for path in self._torn}
         step = await self.fetch_instead(list(torn.values())) if self.fetch_instead else None
         replaced = [
             path for path in self._folder.checkpoints.glob("*") if torn.get(path, -1) == step
@@ -211,7 +210,7 @@ class Checkpoints:
             raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
         check_conventions(block, self.conventions, is_source=importing is not None)
         found = judge(path, block, plan, step)
-        if not is_sharded(path):
+        if not store.is_sharded(path):
             self._snapshots.adopt(Snapshot({0: buffer}, found.position, found.plan.facts()))
             return block
         count, about = block.get("parts", plan.ranks), (found.position, found.plan.facts(), source)
@@ -268,10 +267,14 @@ class Checkpoints:
         """Pins the durable snapshot now, and writes it when the result is awaited."""
         snapshot, pin = self._snapshots.durable, contextlib.ExitStack()
         pin.enter_context(self._snapshots.pinned(snapshot))
-        block: dict[str, Any] = {"completed": order.completed, **self.skips.to_block()}
-        block |= self.conventions.to_record()
-        if snapshot and (bookmarks := self.bookmarks.leading_to(snapshot.position.cursor)):
-            block["bookmarks"] = list(map(list, bookmarks))
+        bookmarks = self.bookmarks.leading_to(snapshot.position.cursor) if snapshot else ()
+        block = {
+            "completed": order.completed,
+            "at_boundary": True,
+            "bookmarks": [list(bookmark) for bookmark in bookmarks],
+            **self.skips.to_block(),
+            **self.conventions.to_record(),
+        }
 
         async def write() -> Saved | SaveFailed:
             if snapshot is None:
@@ -300,25 +303,19 @@ class Checkpoints:
     async def _write_folder(
         self, snapshot: Snapshot, block: dict[str, Any], path: Path
     ) -> Written | Refusal:
-        draft = draft_of(path := Path(os.path.realpath(path)))  # A link is written through.
         try:
-            if (
-                path.exists()
-                and not (path / ".metadata").exists()
-                and (not path.is_dir() or any(path.iterdir()))
-            ):
-                return Refusal("a sharded checkpoint is a folder, and something else has that name")
-            path.parent.mkdir(exist_ok=True)
-            draft.mkdir()
-            await self.everywhere(StoreShards(snapshot.key, str(draft), [*range(snapshot.count)]))
-            message = Commit(str(draft), str(path), block, self._last_finite)
-            answer: Written | Refusal = await self._checkpoint_io(message)
+            draft = store.FolderDraft.begin(path)
+            try:
+                ranks = list(range(snapshot.count))
+                await self.everywhere(StoreShards(snapshot.key, str(draft.path), ranks))
+                commit = Commit(draft, block, self._last_finite)
+                answer: Written | Refusal = await self._checkpoint_io(commit)
+            finally:
+                draft.discard()
         except JobError as error:
             return Refusal(str(error))
         except OSError as error:
             return Refusal(error.strerror or str(error))
-        finally:
-            _remove([draft])
         return answer
 
     async def _copy(self, snapshot: Snapshot, order: Save, block: dict[str, Any]) -> Path | Refusal:
@@ -336,16 +333,14 @@ class Checkpoints:
         async with self._turn:
             if source := self.source_of(snapshot):
                 return source
-            is_there, path = (
-                self._folder.follow(),
-                self._folder.checkpoint(step, bool(snapshot.count)),
-            )
+            is_there = self._folder.follow()
+            path = self._folder.store.path_for_step(step, sharded=bool(snapshot.count))
             written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
             answer: Written | Refusal = Refusal("the run folder is gone, and cannot be made again")
             if is_there:
                 if self._written in written and path.exists():
                     return path
-                _remove(self._folder.checkpoints.glob(".step-*.partial"))  # A killed writer's.
+                self._folder.store.remove_step_drafts()
                 started_s = time.monotonic()
                 answer = await self._write(snapshot, block, path)
                 self.write_s.append(time.monotonic() - started_s)
@@ -357,17 +352,23 @@ class Checkpoints:
         self.last = {"step": step, "path": str(path), "time": time.time()}
         self._journal.record("checkpoint", f"saved {path.name}", step=step, path=str(path))
         self._note_finite(step, answer.not_finite)
-        _remove([self._folder.checkpoint(step, not snapshot.count)])
+        self._folder.store.remove_other_format(step, sharded=bool(snapshot.count))
         self._prune(step, logged)
         return path
 
     def _prune(self, step: int, logged: dict[str, float]) -> None:
-        files = [(at, file) for at, file in self._folder.checkpoint_files() if at <= step]
-        steps, retention = dict(files), attrs.evolve(self.retention, last_finite=self._last_finite)
-        self._retain(retention.after_saving(step, logged, steps))
-        removable = self.retention.removable(steps, self.rewind_to)
-        _remove(file for at, file in files if at in removable and not is_held(file))
-        self._retain(self.retention.after_pruning(at for at, _ in self._folder.checkpoint_files()))
+        on_disk = self._folder.checkpoint_files()
+        steps = {at for at, _ in on_disk if at <= step}
+        retention = attrs.evolve(self.retention, last_finite=self._last_finite)
+        retention = retention.after_saving(step, logged, steps)
+        removable = retention.removable(steps, self.rewind_to)
+        doomed = [path for at, path in on_disk if at in removable and not store.is_held(path)]
+        # The new checkpoint is recorded first, since deleting may take long.
+        self._retain(retention.after_pruning(at for at, path in on_disk if path not in doomed))
+        for path in doomed:
+            store.remove(path)
+        if any(path.exists() for path in doomed):  # Keep their records, to try again next time.
+            self._retain(retention.after_pruning(at for at, _ in self._folder.checkpoint_files()))
 
     def _note_finite(self, step: int, not_finite: list[str]) -> None:
         if not not_finite:
@@ -378,18 +379,9 @@ class Checkpoints:
             kept = "no checkpoint has finite ones"
             if last is not None:
                 file = dict(self._folder.checkpoint_files()).get(
-                    last, self._folder.checkpoint(last)
+                    last, self._folder.store.path_for_step(last)
                 )
                 kept = f"the last finite ones stay in {file}"
             self._journal.warn(
                 f"the weights are not finite at step {step} ({not_finite[0]}{more}); {kept}"
             )
-
-
-def _remove(files: Iterable[Path]) -> None:
-    for file in files:
-        with contextlib.suppress(OSError):
-            if file.is_dir():  # So that half of one is never left under a checkpoint's name.
-                shutil.rmtree(file if file.suffix == ".partial" else file.rename(draft_of(file)))
-            else:
-                file.unlink()

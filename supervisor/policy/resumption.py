@@ -91,15 +91,15 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
         raise JobError(f"cannot continue from {path}: {difference}; use --fresh to start again")
     if block["asked_microbatch"] == now["asked_microbatch"]:
         plan = attrs.evolve(plan, microbatch=block["microbatch"])
-    split = block["ranks"], block["microbatch"], block.get("model_parallel", 1)
+    split = block["ranks"], block["microbatch"], block["model_parallel"]
     if split != (plan.ranks, plan.microbatch, plan.outline.model_parallel):
         doubts.append("the batch is split differently")
-    if not block.get("at_boundary", True):
+    if not block["at_boundary"]:
         doubts.append("it was saved within a step or an evaluation")
     position = Position.from_block(block)
     going_on = attrs.evolve(position, stopping=False)
     is_changed = any(block.get(key) != now[key] for key in ("total_steps", "epochs"))
     extended = is_changed and not plan.schedule.is_last(going_on)
     position = going_on if extended else position
-    completed = block.get("completed", False) and not extended
+    completed = block["completed"] and not extended
     return Resumption(path, block, position, completed, plan, tuple(doubts))

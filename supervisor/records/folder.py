@@ -10,12 +10,13 @@ import struct
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.job.errors import JobError
+from tenure.state.store import NAMED_PATTERNS, CheckpointStore, newest_first
 from tenure.supervisor.records.lock import Lock
 
 DEFAULT_PARENT = Path("runs")
@@ -31,13 +32,11 @@ _OWN = (
     "rewound-*",
     "superseded-*",
     "timings.json",
-    "*.pt",
-    "*.dcp",
+    *NAMED_PATTERNS,
 )
 _OWN_FOLDERS = ("logs", "checkpoints", "unreadable", "provenance", "profiles", "private")
 _DIAL_S = 5
 _HOST_FOLDER = re.compile(r"node-\d+")
-_CHECKPOINT = re.compile(r"step-(\d{9,})(\.pt)?")
 
 
 class _Inside:
@@ -193,16 +192,21 @@ class RunFolder:
     def recorded(self) -> dict[str, Any]:
         return read_json(self.record) or {}
 
-    def checkpoint(self, step: int, is_sharded: bool = False) -> Path:
-        return self.checkpoints / f"step-{step:09d}{'' if is_sharded else '.pt'}"
+    @property
+    def store(self) -> CheckpointStore:
+        """The run's periodic checkpoints."""
+        return CheckpointStore(self.checkpoints)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.store.path_for_step(step)
 
     def checkpoint_files(self) -> list[tuple[int, Path]]:
         """(step, path), newest first."""
-        return _numbered(self.checkpoints.glob("step-*"))
+        return self.store.by_step()
 
     def rewound_files(self) -> list[tuple[int, Path]]:
         """The same, of the checkpoints that rewinds have set aside."""
-        return _numbered(self.path.glob("rewound-*/step-*"))
+        return newest_first(self.path.glob("rewound-*/step-*"))
 
     def host_folders(self) -> list["RunFolder"]:
         """Those that other hosts of this run have made inside it."""
@@ -283,16 +287,6 @@ class RunFolder:
     def _unregister(self) -> None:
         if self._link:
             self._link.unlink(missing_ok=True)
-
-
-def step_of(name: str) -> int | None:
-    """The step of the checkpoint that has this file name; None for any other name."""
-    return int(match[1]) if (match := _CHECKPOINT.fullmatch(name)) else None
-
-
-def _numbered(paths: Iterable[Path]) -> list[tuple[int, Path]]:
-    named = ((step_of(path.name), path) for path in paths)
-    return sorted(((step, path) for step, path in named if step is not None), reverse=True)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

@@ -1,17 +1,13 @@
 """`retention.json`, and the hold that a command puts on a checkpoint while it reads it."""
 
 import contextlib
-import fcntl
 import json
-import os
-from collections.abc import Iterator
-from pathlib import Path
 
 import cattrs
 
-from tenure.actors.runtime.descriptors import Descriptor
 from tenure.job.declaration import Policy
 from tenure.job.errors import JobError
+from tenure.state import store
 from tenure.supervisor.policy.retention import Retention
 from tenure.supervisor.records.folder import RunFolder, write_json
 
@@ -39,19 +35,12 @@ def write_retention(folder: RunFolder, retention: Retention) -> None:
     write_json(folder.retention, cattrs.unstructure(retention))
 
 
-@contextlib.contextmanager
-def holding(checkpoint: Path) -> Iterator[None]:
-    """A live run does not remove it meanwhile, on a file system that has locks."""
-    with contextlib.closing(Descriptor(os.open(checkpoint, os.O_RDONLY))) as held:
-        with contextlib.suppress(OSError):
-            fcntl.flock(held, fcntl.LOCK_SH)
-        yield
+def update_retention(folder: RunFolder, retention: Retention) -> None:
+    """Writes `retention.json` unless it says the same already. The mirror copies every write."""
+    with contextlib.suppress(OSError):
+        if folder.retention.read_text() == json.dumps(cattrs.unstructure(retention)):
+            return
+    write_retention(folder, retention)
 
 
-def is_held(checkpoint: Path) -> bool:
-    try:
-        with contextlib.closing(Descriptor(os.open(checkpoint, os.O_RDONLY))) as probe:
-            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+holding = store.holding

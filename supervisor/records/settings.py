@@ -17,6 +17,7 @@ from tenure.job.conventions import Conventions
 from tenure.job.declaration import Policy
 from tenure.job.errors import JobError
 from tenure.job.summary import JobSummary
+from tenure.state import migrations
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History
 from tenure.supervisor.records.masking import masked
@@ -104,7 +105,7 @@ def stored_record(folder: RunFolder) -> dict[str, Any] | None:
 
 def migrated(folder: RunFolder) -> dict[str, Any]:
     """Its `run.json`. If that has no `settings`, they are worked out from the provenance."""
-    record = folder.recorded()
+    record = migrations.upgrade_record(folder.recorded())
     try:
         conventions, settings = Conventions.recorded_in(record), Settings.recorded_in(record)
     except (cattrs.BaseValidationError, TypeError):
@@ -118,16 +119,12 @@ def migrated(folder: RunFolder) -> dict[str, Any]:
 
 
 def _from_provenance(folder: RunFolder) -> Settings:
-    """Each start began a first generation, and each replacement a later one."""
-    settings = Settings()
-    for stretch in History.read(folder).stretches:
-        record = Provenance(folder).read(stretch.code)
-        now = values_in(record.settings)
-        started = now if record.generation == 1 else settings.flags or now
-        arguments = [
-            *(a for a in settings.arguments if a != masked(record.args)),
-            masked(record.args),
-        ]
-        changed = {name: value for name, value in now.items() if value != started.get(name, value)}
-        settings = Settings(arguments=arguments, flags=started, changed=changed)
-    return settings
+    provenance = Provenance(folder)
+    records = [provenance.read(stretch.code) for stretch in History.read(folder).stretches]
+    generations = [
+        migrations.PastGeneration(
+            record.generation, masked(record.args), values_in(record.settings)
+        )
+        for record in records
+    ]
+    return Settings(**migrations.settings_from_provenance(generations))

@@ -1,16 +1,16 @@
-"""`tenure export`: a run's kept state as one file of whole tensors."""
+"""This module is the command `tenure export`, which writes a run's kept state to one file."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tenure.cli.options import RunDir, check_output
 from tenure.job.errors import JobError
-from tenure.supervisor.client import connect
+from tenure.state.store import holding
+from tenure.supervisor.client import Client, connect
 from tenure.supervisor.records.console import printable
 from tenure.supervisor.records.folder import RunFolder
-from tenure.supervisor.records.retention import holding
 
 
 def export(
@@ -26,12 +26,14 @@ def export(
     source = _checkpoint(connect(run_dir), step)
     with holding(source):
         step, left_out = exporting.export(source, out, name)
-    typer.echo(
-        printable(f"exported step {step} to {out}" + f", without {left_out}" * bool(left_out))
-    )
+    message = f"exported step {step} to {out}"
+    if left_out:
+        message += f", without {left_out}"
+    typer.echo(printable(message))
 
 
-def _checkpoint(client: Any, step: int | None) -> Path:
+def _checkpoint(client: Client, step: int | None) -> Path:
+    """Returns this step's checkpoint, or else the newest. A live run is asked for a new one."""
     folder = RunFolder(client.dir)
     if step is None and folder.is_live():
         return Path(client.checkpoint().wait()["path"])

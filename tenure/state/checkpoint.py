@@ -1,10 +1,16 @@
-"""The checkpoint file: a `torch.save` of plain data, which loads without Tenure.
+"""This module writes and reads the checkpoint file, a `torch.save` that loads without Tenure.
 
-    {"state": {kept name: its state}, "run_state": {...}, "constructed": {...}, "kept": {...},
-     "tenure": block}
+The file holds a dict with these keys:
 
-`encoding` says what becomes of a value that is not plain. A file has format 3 if it leaves out
-frozen weights, 2 if it has a `linked` entry, and else format 1.
+- `state` has each kept object's state, by its kept name.
+- `run_state` is `run.state`.
+- `constructed` has the optimizers' and schedulers' settings as the job's code made them.
+- `kept` has everything else that a restore needs, such as modes and pending gradients.
+- `tenure` is the *block*: plain facts about the run, such as its step, seed and batch size. The
+  supervisor decides from the block alone whether and how a run can continue.
+- `linked` has the values that are not plain data, if there are any. `encoding` explains it.
+
+The same functions read a `--from` file that other code has written. Such a file has no block.
 """
 
 import base64
@@ -13,6 +19,7 @@ import io
 import pickle
 import re
 import sys
+import types
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -25,7 +32,7 @@ import torch
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.errors import Fault
 from tenure.job.errors import JobError
-from tenure.state import finite, frozen
+from tenure.state import finite, frozen, migrations
 from tenure.state.drafts import plainly_named, replacing
 from tenure.state.encoding import Encoder, decode
 from tenure.state.harmless import HarmlessUnpickler, Untrusted, allowed_to_torch
@@ -35,36 +42,58 @@ from tenure.state.snapshot import SnapshotState
 from tenure.state.sources import ImportKind, weights_in
 
 FORMAT = 3
+BLOCK = "tenure"
+"""The key under which a checkpoint has its block."""
+
+# A snapshot's entries are stored at the top level if users may read them, and else under `kept`.
 _PUBLIC = ("state", "run_state", "constructed")
 _PRIVATE = ("carried", "changes", "watched", "frozen")
 _IMPORT_FLAGS = ("imported", "advance_scheduler", "unplaced")
 
+# This stands in for the `pickle` module in `torch.load`, so that moved classes are found.
+_MIGRATING_PICKLE = types.SimpleNamespace(
+    __name__="pickle", Unpickler=migrations.MigratingUnpickler, load=pickle.load
+)
+
 
 class TornFile(Exception):
-    """The file is not a whole checkpoint."""
+    """Raised for a checkpoint that is damaged or incomplete. A run then tries the one before."""
 
 
 def write(
     path: Path, snapshot: Descriptor, block: dict[str, Any], last_finite: int | None = None
 ) -> list[str]:
-    """Returns the kept tensors that are not finite. With any, the block has `last_finite`."""
+    """Writes a snapshot to a checkpoint file, and returns the names of its non-finite tensors.
+
+    `last_finite` is the step of the newest earlier checkpoint whose weights are finite.
+    """
     reader = Reader(snapshot)
     entries = reader.entries()
-    spoilt = finite.spoilt(entries["state"], entries["watched"])
-    is_lacking = frozen.leave_out(entries)
+    not_finite = finite.newly_not_finite(entries["state"], entries["watched"])
+    frozen.leave_out(entries)
     contents = encoded(reader, tree_of(reader))
-    block = {"format": 3 if is_lacking else 2 if "linked" in contents else 1, **block}
-    save(path, {**contents, "tenure": block | ({"last_finite": last_finite} if spoilt else {})})
-    return spoilt
+    save(path, contents | {BLOCK: finished_block(block, not_finite, last_finite)})
+    return not_finite
+
+
+def finished_block(
+    block: dict[str, Any], not_finite: list[str], last_finite: int | None
+) -> dict[str, Any]:
+    """Adds what only the writer knows: the format, and which checkpoint is the last finite one."""
+    if not not_finite:
+        last_finite = block.get("step")
+    return {"format": FORMAT, **block, "last_finite": last_finite}
 
 
 def tree_of(reader: Reader) -> dict[str, Any]:
+    """Arranges a snapshot's entries as a checkpoint file has them, not yet encoded."""
     entries, regions = reader.entries(), reader.layout.regions
     kept = {key: entries[key] for key in _PRIVATE}
     kept["references"] = [pair for pair in reader.references if torch.is_tensor(pair[0])]
     kept["on_gpu"] = [leaf for leaf, place in reader.leaves.values() if regions[place.space].on_gpu]
-    if flags := import_flags(entries["origin"]):
-        kept["origin"] = flags
+    # A run may save before it has restored its `--from` file. The checkpoint then holds that
+    # file's state as it was, and these flags say how it is to be restored.
+    kept["origin"] = {flag: bool(entries["origin"].get(flag)) for flag in _IMPORT_FLAGS}
     return {key: entries[key] for key in _PUBLIC} | {"kept": kept}
 
 
@@ -73,18 +102,21 @@ def encoded(reader: Reader, tree: dict[str, Any]) -> dict[str, Any]:
         return Encoder(reader).encode(tree)
 
 
-def import_flags(origin: dict[str, Any]) -> dict[str, bool]:
-    """How state that is still as a `--from` file had it is to be restored. Empty for any other."""
-    return {name: True for name in _IMPORT_FLAGS if origin.get(name)}
-
-
 def read(
     path: Path, source: ImportKind | None = None
 ) -> tuple[SnapshotState, dict[str, Any] | None]:
-    """The state and the block. A PyTorch checkpoint that is not Tenure's has no block."""
+    """Returns a checkpoint file's state and its block, which is None unless Tenure wrote it.
+
+    `source` is None for one of the run's own checkpoints.
+    """
     if source and (files := weights_in(path)):
         return state_in(_load_safetensors(files), source)
-    return state_in(load(path, is_trusted=source is None or source.is_trusted), source)
+    return state_in(load(path, trusts(source)), source)
+
+
+def trusts(source: ImportKind | None) -> bool:
+    """Says whether a checkpoint's pickles may run code. Those of the run's own always may."""
+    return source is None or source.is_trusted
 
 
 def _load_safetensors(files: list[Path]) -> dict[str, torch.Tensor]:
@@ -98,8 +130,22 @@ def _load_safetensors(files: list[Path]) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def opened_block(stored: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
+    """Returns a stored block in the current form. Raises `JobError` if its format is too new."""
+    if stored.get("format", 0) > FORMAT:
+        raise JobError(
+            f"it has format version {stored['format']}, and this Tenure reads up to version "
+            f"{FORMAT}; upgrade Tenure"
+        )
+    block = migrations.upgrade_block(stored)
+    return migrations.upgrade_bookmarks(block) if is_trusted else harmless_block(block)
+
+
 def harmless_block(block: dict[str, Any]) -> dict[str, Any]:
-    """Without the bookmarks whose pickles could run code. They only save time."""
+    """Drops the saved iterator states whose pickles could run code.
+
+    Those states only save time: without one, a lane is read again from the start of its epoch.
+    """
 
     def is_harmless(bookmark: list[Any]) -> bool:
         with contextlib.suppress(Exception):
@@ -110,70 +156,65 @@ def harmless_block(block: dict[str, Any]) -> dict[str, Any]:
     return block | {"bookmarks": list(filter(is_harmless, block.get("bookmarks", ())))}
 
 
-def check_format(block: dict[str, Any]) -> None:
-    if block.get("format", 0) > FORMAT:
-        raise JobError(
-            f"it has format version {block['format']}, and this Tenure reads up to version "
-            f"{FORMAT}; upgrade Tenure"
-        )
-
-
 def state_in(
     contents: Any, source: ImportKind | None
 ) -> tuple[SnapshotState, dict[str, Any] | None]:
+    """Turns the loaded contents of a file into state for a snapshot, and returns the block too."""
     if isinstance(contents, torch.nn.Module):
         contents = contents.state_dict()
     if not isinstance(contents, dict):
         raise JobError(f"it must hold a dict of state, not a {type(contents).__name__}")
-    is_trusted = source is None or source.is_trusted
-    block = contents.get("tenure")
-    if not isinstance(block, dict):
-        contents, block = {"state": contents, "run_state": {}, "constructed": {}}, None
+    block = None
+    if isinstance(contents.get(BLOCK), dict):
+        block = opened_block(contents[BLOCK], trusts(source))
+        _decode(contents, trusts(source))
     else:
-        check_format(block)
-        try:
-            with room_to_recurse():
-                decode(contents, is_trusted)
-        except Untrusted:
-            raise
-        except Exception as error:
-            raise JobError(
-                "it holds an object that the job's code cannot make again "
-                f"({Fault.of(error).summary}); if a class was renamed or moved, leave its old "
-                "name in place as an alias"
-            ) from None
-        block = block if is_trusted else harmless_block(block)
-    kept = contents.get("kept", {})
-    origin = {
-        "imported": block is None,
-        "is_source": source is not None,
-        "advance_scheduler": bool(source and source.advance_scheduler),
-        "unplaced": not kept,
-    } | kept.get("origin", {})
-    entries = {
-        "run_state": contents["run_state"],
-        "carried": kept.get("carried", {}),
-        "origin": origin,
-    }
-    entries |= {key: contents[key] for key in _PUBLIC} | {
-        key: kept.get(key, {}) for key in _PRIVATE
-    }
-    addresses = {id(tensor): address for tensor, address in kept.get("references", ())}
-    return SnapshotState(entries, addresses, set(map(Place.of, kept.get("on_gpu", ())))), block
+        contents = {"state": contents, "run_state": {}, "constructed": {}}
+    contents = migrations.upgrade_contents(contents)
+    kept = contents["kept"]
+    origin = kept["origin"] | {"is_source": source is not None}
+    if block is None:
+        origin["imported"] = True
+    if source and source.advance_scheduler:
+        origin["advance_scheduler"] = True
+    # Entries are read back in order, and these three are needed before the job's set-up has run.
+    entries = {"run_state": contents["run_state"], "carried": kept["carried"], "origin": origin}
+    entries |= {key: contents[key] for key in _PUBLIC}
+    entries |= {key: kept[key] for key in _PRIVATE}
+    addresses = {id(tensor): address for tensor, address in kept["references"]}
+    return SnapshotState(entries, addresses, on_gpu=set(map(Place.of, kept["on_gpu"]))), block
+
+
+def _decode(contents: dict[str, Any], is_trusted: bool) -> None:
+    try:
+        with room_to_recurse():
+            decode(contents, is_trusted)
+    except Untrusted:
+        raise
+    except Exception as error:
+        raise JobError(
+            "it holds an object that the job's code cannot make again "
+            f"({Fault.of(error).summary}); if a class was renamed or moved, leave its old "
+            "name in place as an alias"
+        ) from None
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:
-    """Either all of the new file is there, even after a power cut, or what was there before is."""
+    """Saves atomically: even after a power cut, the path has the whole new file or the old one."""
     try:
         with replacing(path) as draft, open(draft, "wb") as file, room_to_recurse():
             torch.save(contents, file)
     except RuntimeError as error:
-        # Torch reports a failed write in attempts of its own, with the reason behind it.
+        # Torch reports a failed write in its own words. The `OSError` behind it says why.
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
 def load(path: Path, is_trusted: bool = True) -> Any:
-    """Raises `TornFile` only for damage. Skipping a whole file would throw its steps away."""
+    """Returns a file's contents, still encoded.
+
+    This raises `TornFile` only for damage. A run skips a torn checkpoint, so calling a whole one
+    torn would throw its steps away.
+    """
     zipped, checked = _examine(path)
     try:
         with plainly_named(path) as name:
@@ -188,22 +229,22 @@ def load(path: Path, is_trusted: bool = True) -> Any:
 
 
 def unpickled(file: str | io.BytesIO, is_trusted: bool, mmap: bool = False) -> Any:
-    """What `torch.save` wrote. Raises `Untrusted`."""
+    """Loads what `torch.save` wrote. Raises `Untrusted` if that would run untrusted code."""
     if is_trusted:
-        return torch.load(file, "cpu", weights_only=False, mmap=mmap)
+        return torch.load(file, "cpu", _MIGRATING_PICKLE, weights_only=False, mmap=mmap)
     try:
         with allowed_to_torch():
             return torch.load(file, "cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL ([\w.]+)|but got <class '([\w.]+)'", str(error)):
             raise Untrusted(named[1] or named[2]) from None
-        if mmap:  # Its checksums have vouched for it.
+        if mmap:  # It is a zip file that `_examine` has passed, so this is not damage.
             raise Untrusted("value that `weights_only` does not take") from None
         raise
 
 
 def _examine(path: Path) -> tuple[bool, bool]:
-    """Whether it is a zip file, and whether it has checksums that vouch for it."""
+    """Returns whether the file is a zip file, and whether it has checksums that vouch for it."""
     with open(path, "rb") as file:
         file.read(1)  # A failing disk is no torn file, and `is_zipfile` would hide its error.
         if not zipfile.is_zipfile(file):
@@ -220,7 +261,7 @@ def _examine(path: Path) -> tuple[bool, bool]:
 
 @contextlib.contextmanager
 def room_to_recurse() -> Iterator[None]:
-    """Walking a tree takes several frames for each one that pickling it took."""
+    """Raises the recursion limit, since walking a tree takes more frames than pickling it did."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(8 * limit)
     try:

@@ -1,4 +1,8 @@
-"""Where a file or a checkpoint folder is put together, before it is moved into place."""
+"""This module makes writes atomic and durable.
+
+A file or a folder is first written as a *draft*, under a hidden name beside its final path. It is
+flushed to the disk and then renamed, so a reader never sees half of it.
+"""
 
 import contextlib
 import os
@@ -9,21 +13,27 @@ from pathlib import Path
 
 from tenure.job.errors import JobError
 
-_NAME_BYTES = 200  # Of the final name, so that the draft's fits wherever that does.
+DRAFT_SUFFIX = ".partial"
+# A draft uses only this much of the final name, so that its own name fits wherever that one does.
+_NAME_BYTES = 200
 
 
 def draft_of(path: Path) -> Path:
-    name = os.fsdecode(os.fsencode(path.name)[:_NAME_BYTES])
-    return path.with_name(f".{name}.{uuid.uuid4().hex[:8]}.partial")
+    """Returns a new hidden name beside the path. A random token makes it unique."""
+    return path.with_name(f".{_shortened(path)}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+
+
+def _shortened(path: Path) -> str:
+    return os.fsdecode(os.fsencode(path.name)[:_NAME_BYTES])
 
 
 def token_of(draft: Path) -> str:
-    """Its files have this in their names."""
+    """Returns the random token in a name that `draft_of` has made."""
     return draft.name.split(".")[-2]
 
 
 def real_file(path: Path) -> Path:
-    """Where writing to this path would end up. Refuses what a rename would destroy."""
+    """Returns where a write to this path would end up. Refuses what a rename would destroy."""
     with contextlib.suppress(FileNotFoundError):
         if stat.S_ISDIR(mode := path.stat().st_mode):
             raise JobError(f"{path} is a folder")
@@ -34,14 +44,16 @@ def real_file(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields an empty draft. Then all of it is at the path, even after a power cut, or none is.
+    """Yields an empty draft, which replaces the file at the path when the block ends.
 
-    A link is written through, and a file that was there passes on its permissions.
+    Even after a power cut, the path has either all of the new contents or the old ones. A link is
+    written through, and a file that was there passes on its permissions.
     """
     path = real_file(path)
-    draft = path.with_name(draft_of(path).name.rsplit(".", 2)[0] + ".partial")
+    # The name has no token, so that the next writer finds what a killed one has left.
+    draft = path.with_name(f".{_shortened(path)}{DRAFT_SUFFIX}")
     try:
-        draft.unlink(missing_ok=True)  # A killed writer's.
+        draft.unlink(missing_ok=True)
         draft.touch(exist_ok=False)
         mode = (path if path.exists() else draft).stat().st_mode & 0o777
         with contextlib.suppress(OSError):  # Some file systems have no permissions.
@@ -57,7 +69,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
-    """Waits until the disk has this file or folder."""
+    """Waits until this file or folder has reached the disk."""
     opened = os.open(path, os.O_RDONLY)
     try:
         os.fsync(opened)
@@ -67,7 +79,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def plainly_named(path: Path) -> Iterator[str]:
-    """Another name for a file or a folder, for the libraries that take only names in UTF-8."""
+    """Yields another name for a file or a folder, for libraries that take only names in UTF-8."""
     opened = os.open(path, os.O_PATH)
     try:
         yield f"/proc/self/fd/{opened}"

@@ -1,4 +1,7 @@
-"""A checkpoint as one file of whole tensors. It needs no job and no process group."""
+"""This module does the work of `tenure export`, which writes a checkpoint as one file.
+
+Every tensor in that file is whole. Exporting needs neither the job nor a process group.
+"""
 
 import os
 import tempfile
@@ -10,41 +13,53 @@ import safetensors.torch
 import torch
 
 from tenure.job.errors import JobError
-from tenure.state import checkpoint
+from tenure.state import checkpoint, migrations
 from tenure.state.drafts import plainly_named, replacing
-from tenure.state.opening import Folder
+from tenure.state.encoding import decode_branch
+from tenure.state.opening import read_whole
 
 
 def export(source: Path, out: Path, name: str | None) -> tuple[int, str]:
-    """Returns the step, and what the file lacks, in words."""
+    """Writes a checkpoint to `out`, or with `name` only that kept object's state.
+
+    Returns the checkpoint's step, and a phrase that says what the file lacks, if anything.
+    """
     try:
-        contents, per_rank = (
-            Folder(source).whole() if source.is_dir() else (checkpoint.load(source), [])
-        )
+        contents, per_rank = read_whole(source)
     except checkpoint.TornFile as error:
         raise JobError(f"{source} is torn: {error}; choose another with --step") from None
-    states, frozen = contents["state"], contents.get("kept", {}).get("frozen", {})
+    contents = migrations.upgrade_contents(contents)
+    states, frozen = contents["state"], contents["kept"]["frozen"]
     if name is None and out.suffix == ".safetensors":
         name = _only_module(states)
     if name is not None and name not in states:
         why = "is kept per rank" if name in per_rank else f"is not among {', '.join(states)}"
         raise JobError(f"{name} {why}, so it cannot be exported")
+    lacks = []
     try:
-        if name is not None and out.suffix == ".safetensors":
+        if name is None:
+            checkpoint.save(out, contents)
+        elif out.suffix == ".safetensors":
             _save_tensors(name, states[name], out)
         else:
-            checkpoint.save(out, contents if name is None else states[name])
+            try:
+                state = decode_branch(states[name], contents)
+            except Exception:  # Unpickling may need the job's classes, and may raise anything.
+                state = states[name]
+                lacks.append("the values that only the job's code can unpickle")
+            checkpoint.save(out, state)
     except (OSError, safetensors.SafetensorError) as error:
         raise JobError(f"could not write {out}: {getattr(error, 'strerror', error)}") from None
-    count = sum(
-        len(frozen.get(n, {}).keys() - states[n].keys()) for n in frozen if name in (None, n)
-    )
-    lacks = [f"{count} frozen weights"] * bool(count)
-    lacks += [f"the per-rank {each}" for each in per_rank if name is None]
-    return contents["tenure"]["step"], " and ".join(lacks)
+    exported = [each for each in frozen if name in (None, each)]
+    if count := sum(len(frozen[each].keys() - states[each].keys()) for each in exported):
+        lacks.append(f"{count} frozen weights")
+    if name is None:
+        lacks += [f"the per-rank {each}" for each in per_rank]
+    return contents[checkpoint.BLOCK]["step"], " and ".join(lacks)
 
 
 def _is_flat(state: Any) -> bool:
+    """Says whether the state is only tensors by name, which is all that safetensors can hold."""
     return isinstance(state, Mapping) and bool(state) and all(map(torch.is_tensor, state.values()))
 
 
@@ -59,7 +74,8 @@ def _save_tensors(name: str, state: Any, out: Path) -> None:
     if not _is_flat(state):
         raise JobError(f"{name} holds more than tensors by name, so it needs a .pt file")
     seen: set[int] = set()
-    for key, tensor in state.items():  # The format has no ties.
+    # The format has no ties, so each tensor that shares memory gets a copy of its own.
+    for key, tensor in state.items():
         is_shared = (address := tensor.untyped_storage().data_ptr()) in seen
         seen.add(address)
         state[key] = tensor.contiguous().clone() if is_shared else tensor.contiguous()

@@ -29,7 +29,7 @@ def watch(objects: Mapping[str, Any], before: Watched) -> Watched:
     return watched
 
 
-def spoilt(states: Mapping[str, Any], watched: Watched) -> list[str]:
+def newly_not_finite(states: Mapping[str, Any], watched: Watched) -> list[str]:
     """The names of the tensors that have stopped being finite."""
     return [
         f"{name}.{key}".rstrip(".")

@@ -67,16 +67,13 @@ def as_constructed(objects: Mapping[str, Any], keys: Mapping[str, Collection[str
     return found
 
 
-def leave_out(entries: dict[str, Any]) -> bool:
-    """Removes those that are still as constructed. Returns whether the state lacks any."""
-    is_lacking = False
+def leave_out(entries: dict[str, Any]) -> None:
+    """Removes from a snapshot's entries the frozen weights that are still as constructed."""
     for name, digests in entries["frozen"].items():
         state = entries["state"][name]
         for key, (_, own) in digests.items():
-            if key not in state or digest(local(state[key])) == own:
-                state.pop(key, None)
-                is_lacking = True
-    return is_lacking
+            if key in state and digest(local(state[key])) == own:
+                del state[key]
 
 
 def check(states: Mapping[str, Any], was: Constructed, now: Constructed) -> None:

@@ -1,6 +1,7 @@
-"""Reading a file from outside the run without running its code.
+"""This module lets Tenure read a checkpoint from outside the run without running its code.
 
-A pickle may call anything that it names. Here it may name only types that merely hold values.
+Unpickling may call any class or function that the pickle names. Unless the user gives `--trust`, a
+pickle may therefore name only what is listed here: types that merely hold values.
 """
 
 import functools
@@ -13,6 +14,7 @@ import torch
 
 from tenure.job.errors import JobError
 
+# The harmless types and functions, by module.
 _NAMES = {
     "argparse": "Namespace",
     "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice tuple",
@@ -38,7 +40,7 @@ _NAMES = {
 
 
 class Untrusted(JobError):
-    """The file names something that could run code."""
+    """Raised for a file that names something that could run code."""
 
     def __init__(self, name: str) -> None:
         super().__init__(
@@ -49,12 +51,13 @@ class Untrusted(JobError):
 
 @functools.cache
 def _harmless() -> dict[str, Any]:
-    """By the name that a pickle has for each."""
+    """Returns everything that a pickle may name, under each name that a pickle may use for it."""
     found = {
         f"{module}.{name}": getattr(importlib.import_module(module), name)
         for module, names in _NAMES.items()
         for name in names.split()
     }
+    # Python 3.13 pickles paths under another module.
     found |= {
         name.replace("pathlib", "pathlib._local"): found[name] for name in found if "path" in name
     }
@@ -62,6 +65,7 @@ def _harmless() -> dict[str, Any]:
         f"torch.{name}": each for name, each in vars(torch).items() if type(each) is torch.dtype
     }
     found |= {f"numpy.dtypes.{name}": getattr(np.dtypes, name) for name in np.dtypes.__all__}
+    # Arrays and generators are rebuilt by private functions, which only their pickles name.
     array = np.zeros(1)
     makers: Any = array.__reduce__()[0], array[0].__reduce__()[0], array.__reduce_ex__(5)[0]
     for maker in makers:  # NumPy 2 has renamed the package that they are in.
@@ -82,14 +86,14 @@ def _harmless() -> dict[str, Any]:
 
 
 def allowed_to_torch() -> Any:
-    """A context within which `torch.load(weights_only=True)` takes these too."""
+    """Returns a context in which `torch.load(weights_only=True)` accepts the harmless types too."""
     known = {id(each) for each in torch.serialization.get_safe_globals()}
     named = ((each, name) for name, each in _harmless().items() if id(each) not in known)
     return torch.serialization.safe_globals([pair for pair in named if callable(pair[0])])
 
 
 class HarmlessUnpickler(pickle.Unpickler):
-    """Raises `Untrusted` for anything else, before it is imported."""
+    """Unpickles harmless types, and raises `Untrusted` for any other before importing it."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (found := _harmless().get(f"{module}.{name}")) is None:

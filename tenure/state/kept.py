@@ -187,7 +187,7 @@ class Kept:
             return Restoration()
         restoring = Restoring(self.objects, self._constructed, self.is_same_code, self._device)
         preview = Reader(saved)
-        paths = paths_of(preview.entries(), preview.shards)
+        paths = paths_of(preview.entries(), preview.pieces)
         afresh = self._drop_other_ranks_state(parts, preview)
         self._note_frozen(preview["frozen"], preview["state"])
         self._watched = finite.watch(self.objects, preview["watched"])
@@ -201,7 +201,7 @@ class Kept:
         fill_in_place(self.objects, preview, reader, self.spare_states)
         self.spare_states = {}
         moved: dict[int, Any] = reader.moved()
-        early = [*reader.shards]
+        early = [*reader.pieces]
         entries = reader.entries()
         moved |= {id(shard): reader.made[reader.numbers[id(shard)]] for shard in early}
         self._link(reader, self._live, moved, entries)

@@ -1,4 +1,11 @@
-"""Reading a checkpoint folder one part at a time: Tenure's own, or one that torch wrote."""
+"""This module reads a checkpoint folder, which either Tenure or other code has written.
+
+It needs no process group. A folder is read one rank's shard at a time to continue a run, or as
+whole tensors to export it. In Tenure's own folders each rank has a *skeleton*, a checkpoint file
+with markers in the place of the tensors in torch's `.distcp` files (see `folder`).
+
+`read_block` and `read_whole` take a checkpoint file too, for callers that may be given either.
+"""
 
 import io
 import pickle
@@ -15,27 +22,48 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from tenure.job.errors import JobError
 from tenure.job.schedule import share
-from tenure.state import checkpoint, frozen
-from tenure.state.checkpoint import TornFile
-from tenure.state.folder import BLOCK, STORED, skeleton
+from tenure.state import checkpoint, frozen, store
+from tenure.state.checkpoint import BLOCK, TornFile
+from tenure.state.encoding import decode_branch
+from tenure.state.folder import STORED, skeleton
 from tenure.state.harmless import HarmlessUnpickler, Untrusted
 from tenure.state.references import replace
 from tenure.state.shards import Cut, TensorPiece, copy_overlap, cut_of
 from tenure.state.snapshot import SnapshotState
-from tenure.state.sources import ImportKind
+from tenure.state.sources import ImportKind, weights_in
 
 Marker = dict[str, Any]
 
 
+def read_block(path: Path, source: ImportKind | None = None) -> dict[str, Any]:
+    """Returns the block of a checkpoint in either format. It is empty unless Tenure wrote that."""
+    if store.is_sharded(path):
+        return Folder(path, source).block
+    is_trusted = checkpoint.trusts(source)
+    contents = {} if weights_in(path) else checkpoint.load(path, is_trusted)
+    block = contents.get(BLOCK) if isinstance(contents, dict) else None
+    return checkpoint.opened_block(block, is_trusted) if isinstance(block, dict) else {}
+
+
+def read_whole(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """Returns one of the run's checkpoints as a single file holds it, whichever format it has.
+
+    The second item lists the kept names that are missing from it because they are per rank.
+    """
+    if store.is_sharded(path):
+        return Folder(path).whole()
+    return checkpoint.load(path), []
+
+
 class Folder:
-    """An open checkpoint folder. `source` is None for one of the run's own."""
+    """A checkpoint folder that is open for reading. `source` is None for one of the run's own."""
 
     def __init__(self, path: Path, source: ImportKind | None = None) -> None:
         self._path, self._source = path, source
-        self._is_trusted = source is None or source.is_trusted
+        self._is_trusted = checkpoint.trusts(source)
         self._reader = FileSystemReader(path)
         try:
-            with open(path / ".metadata", "rb") as file:  # Torch would unpickle it unchecked.
+            with open(path / store.INDEX, "rb") as file:  # Torch would unpickle it unchecked.
                 unpickler = pickle.Unpickler if self._is_trusted else HarmlessUnpickler
                 self._index: meta.Metadata = unpickler(file).load()
         except Untrusted:
@@ -48,64 +76,66 @@ class Folder:
                 ) from None
             raise TornFile(f"its .metadata cannot be read ({type(error).__name__})") from None
         self.block: dict[str, Any] = {}
-        """Empty unless Tenure wrote it."""
+        """The facts about the run that wrote it. This is empty unless Tenure wrote it."""
         if BLOCK in self._index.state_dict_metadata:
-            self.block = self._item(meta.MetadataIndex(BLOCK))
-            checkpoint.check_format(self.block)
-            self.block = self.block if self._is_trusted else checkpoint.harmless_block(self.block)
+            stored = self._item(meta.MetadataIndex(BLOCK))
+            self.block = checkpoint.opened_block(stored, self._is_trusted)
 
-    def part(self, rank: int, count: int) -> SnapshotState:
+    def shard(self, rank: int, count: int) -> SnapshotState:
+        """Returns one of the folder's `count` shards, as state for a snapshot.
+
+        Tenure's own folder has a shard for each rank that wrote it. Any other is cut into `count`.
+        """
         if not self.block:
             return checkpoint.state_in(self._foreign(rank, count), self._source)[0]
-        contents, tied = self._skeleton(rank), dict[int, torch.Tensor]()
+        contents = self._skeleton(rank)
+        tied: dict[int, torch.Tensor] = {}
         values: dict[int, Any] = {}
         for marker in contents["kept"]["stored"]:
             if marker["tie"] not in tied:
                 tied[marker["tie"]] = self._tensor(marker)
             data = tied[marker["tie"]].detach()
-            values[id(marker)] = (
-                data
-                if "cut" not in marker
-                else TensorPiece(data, Cut(*marker["cut"]), marker["form"], marker["address"])
-            )
+            if cut := _cut_in(marker):
+                values[id(marker)] = TensorPiece(data, cut, marker["form"], marker["address"])
+            else:
+                values[id(marker)] = data
         source = self._source and ImportKind(is_trusted=self._is_trusted)
         return checkpoint.state_in(_filled(contents, values) | {BLOCK: self.block}, source)[0]
 
+    part = shard
+
     def whole(self) -> tuple[dict[str, Any], list[str]]:
-        """What a checkpoint file of it would hold, and the per-rank names that this lacks."""
+        """Returns the contents of an equivalent checkpoint file, with every tensor whole.
+
+        Such a file cannot hold what is kept per rank. The second item lists those names.
+        """
         contents = self._skeleton(0)
-        kept, wholes = contents["kept"], dict[str, torch.Tensor]()
-        origin, stored = kept.pop("origin"), kept["stored"]
-        values = {id(marker): self._start_whole(marker, wholes) for marker in stored}
-        for rank in range(self.block["parts"]):
-            other = self._skeleton(rank) if rank else contents
-            for marker in other["kept"]["stored"]:
-                cut = Cut(*marker["cut"]) if "cut" in marker else None
-                if cut and "at" in marker and (whole := wholes.get(marker[STORED])) is not None:
-                    copy_overlap(
-                        TensorPiece(whole, cut_of(whole)), TensorPiece(self._tensor(marker), cut)
-                    )
-            for name in origin["zero"].keys() - origin["per_rank"] if rank else ():
-                states = other["state"][name]["state"]
-                contents["state"][name]["state"] |= replace(states, self._if_stored)
-        for name in origin["per_rank"]:
-            for entry in (contents["state"], kept["changes"], kept["watched"], kept["frozen"]):
-                entry.pop(name, None)
-        if any(Cut(*marker["cut"]).is_partial for marker in stored if "cut" in marker):
-            for record in kept["changes"].values():  # Pending gradients, which are not summed yet.
-                record["gradients"] = {}
-        del kept["stored"]
-        kept["frozen"] = {
-            n: {k: (d[0], d[0]) for k, d in keys.items()} for n, keys in kept["frozen"].items()
-        }
-        is_lacking = any(
-            keys.keys() - contents["state"][n].keys() for n, keys in kept["frozen"].items()
-        )
+        kept = contents["kept"]
+        origin, markers = kept["origin"], kept["stored"]
+        wholes: dict[str, torch.Tensor] = {}
+        values = {id(marker): self._start_whole(marker, wholes) for marker in markers}
+        self._copy_pieces(contents, wholes)
+        for rank in range(1, self.block["parts"]):
+            other = self._skeleton(rank)
+            self._copy_pieces(other, wholes)
+            # Under ZeRO, each rank has the optimizer state of its own parameters.
+            for name in origin["zero"].keys() - origin["per_rank"]:
+                states = replace(other["state"][name]["state"], self._if_stored)
+                contents["state"][name]["state"] |= decode_branch(states, other)
+        _drop_what_needs_ranks(contents)
         block = {key: value for key, value in self.block.items() if key not in ("parts", "draft")}
-        block["format"] = 3 if is_lacking else 2 if "linked" in contents else 1
         return _filled(contents, values) | {BLOCK: block}, origin["per_rank"]
 
+    def _copy_pieces(self, contents: dict[str, Any], wholes: dict[str, torch.Tensor]) -> None:
+        """Copies the pieces that one rank has written into the whole tensors."""
+        for marker in contents["kept"]["stored"]:
+            cut, whole = _cut_in(marker), wholes.get(marker[STORED])
+            if cut and "at" in marker and whole is not None:
+                piece = TensorPiece(self._tensor(marker), cut)
+                copy_overlap(TensorPiece(whole, cut_of(whole)), piece)
+
     def _start_whole(self, marker: Marker, wholes: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Returns a marker's tensor, or for a piece the whole tensor, which is yet to be filled."""
         if "cut" not in marker:
             return self._tensor(marker)
         whole = torch.zeros(Cut(*marker["cut"]).shape, dtype=marker["dtype"])
@@ -122,19 +152,20 @@ class Folder:
         return contents
 
     def _tensor(self, marker: Marker) -> torch.Tensor:
+        """Reads the data that a marker stands for, with the strides that it had in memory."""
         tensor = torch.empty_strided(marker["sizes"], marker["strides"], dtype=marker["dtype"])
         if not tensor.numel():
             return tensor
         if "at" in marker:
-            data = self._load(*marker["at"])
+            data: torch.Tensor = self._load(*marker["at"])
             if frozen.digest(data) != marker["digest"]:
                 raise TornFile(f"the checksum of {marker[STORED]} does not match")
         else:  # Another rank has written this piece.
             offsets = torch.Size(Cut(*marker["cut"]).offsets)
             data = self._item(meta.MetadataIndex(marker[STORED], offsets))
-        return (
-            data if data.stride() == tensor.stride() or 0 in tensor.stride() else tensor.copy_(data)
-        )
+        if data.stride() == tensor.stride() or 0 in tensor.stride():
+            return data
+        return tensor.copy_(data)
 
     def _item(self, index: meta.MetadataIndex) -> Any:
         at = self._index.storage_data[index]
@@ -150,8 +181,13 @@ class Folder:
             raise TornFile(f"{name} is missing or damaged") from None
 
     def _foreign(self, rank: int, count: int) -> dict[str, Any]:
-        """Each tensor that was sharded is split evenly among the parts, whatever its layout was."""
-        planner, items = _Planner(self._is_trusted), list[ReadItem]()
+        """Reads one rank's shard of a folder that other code has written.
+
+        Each tensor that was sharded is split evenly by rows, whatever its layout was. The restore
+        then gives it the layout that the job's tensor has.
+        """
+        planner = _LoadPlanner(self._is_trusted)
+        items: list[ReadItem] = []
         for name, described in self._index.state_dict_metadata.items():
             if isinstance(described, meta.BytesStorageMetadata):
                 index, none = meta.MetadataIndex(name), torch.Size([0])
@@ -167,7 +203,8 @@ class Folder:
                 TensorPiece(data, Cut(shape, tuple(offsets))) if is_split else data
             )
             chunk = meta.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-            items += create_read_items_for_chunk_list(name, described, [chunk] * bool(data.numel()))
+            if data.numel():
+                items += create_read_items_for_chunk_list(name, described, [chunk])
         self._reader.set_up_storage_reader(self._index, True)
         self._reader.read_data(LoadPlan(items), planner).wait()
         tree: dict[str, Any] = {}
@@ -177,7 +214,9 @@ class Folder:
         return replace(tree, _with_numbered_state)  # type: ignore[no-any-return]
 
 
-class _Planner(DefaultLoadPlanner):
+class _LoadPlanner(DefaultLoadPlanner):
+    """Has torch's reader fill a flat dict, and unpickles only what the user trusts."""
+
     def __init__(self, is_trusted: bool) -> None:
         super().__init__()
         self._is_trusted = is_trusted
@@ -192,8 +231,34 @@ class _Planner(DefaultLoadPlanner):
         return tensor
 
 
+def _cut_in(marker: Marker) -> Cut | None:
+    """Returns where a marker's piece lies in its DTensor, or None if it is a whole tensor."""
+    return Cut(*marker["cut"]) if "cut" in marker else None
+
+
+def _drop_what_needs_ranks(contents: dict[str, Any]) -> None:
+    """Removes from rank 0's skeleton all that means nothing in a file of whole tensors."""
+    kept = contents["kept"]
+    for name in kept["origin"]["per_rank"]:
+        for entry in (contents["state"], kept["changes"], kept["watched"], kept["frozen"]):
+            entry.pop(name, None)
+    cuts = map(_cut_in, kept.pop("stored"))
+    if any(cut and cut.is_partial for cut in cuts):
+        for record in kept["changes"].values():  # These gradients have not been summed yet.
+            record["gradients"] = {}
+    kept["origin"] = {k: v for k, v in kept["origin"].items() if k not in ("zero", "per_rank")}
+    # Each frozen weight has two digests, of the whole and of a rank's piece. They become the same.
+    kept["frozen"] = {
+        name: {key: (whole, whole) for key, (whole, _) in digests.items()}
+        for name, digests in kept["frozen"].items()
+    }
+
+
 def _with_numbered_state(value: Any) -> Any:
-    """Flattening has made strings of an optimizer's keys, and dropped an empty state."""
+    """Mends an optimizer's state dict, whose keys torch has turned into strings to flatten it.
+
+    Flattening also drops an empty `state`, which this puts back.
+    """
     if type(value) is dict and isinstance(groups := value.get("param_groups"), list):
         keys = {str(key): key for group in groups for key in group.get("params", ())}
         value["state"] = {keys.get(key, key): item for key, item in value.get("state", {}).items()}
@@ -201,6 +266,7 @@ def _with_numbered_state(value: Any) -> Any:
 
 
 def _filled(contents: dict[str, Any], values: dict[int, Any]) -> dict[str, Any]:
+    """Replaces a skeleton's markers with `values`, which are keyed by the markers' `id`."""
     with checkpoint.room_to_recurse():
         replace(contents, lambda value: values.get(id(value), value))
     return contents

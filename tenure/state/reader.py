@@ -40,7 +40,7 @@ class Reader(pickle.Unpickler):
         """Those read so far, by `id`."""
         self.references: list[tuple[Any, Address]] = []
         """What has been read in the place of kept objects that were not at hand."""
-        self.shards: list[TensorPiece] = []
+        self.pieces: list[TensorPiece] = []
         """Those read so far. Their data is always a view of the buffer."""
         self.numbers: dict[int, int] = {}
         """Of the leaves and the shards, by `id`."""
@@ -103,7 +103,7 @@ class Reader(pickle.Unpickler):
         """Lets go of all that it has read, without waiting for the garbage collector."""
         for held in (self.memo, self.leaves, self.references, self._homes, self._entries):
             held.clear()
-        self.shards, self.made = [], {}
+        self.pieces, self.made = [], {}
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -122,7 +122,7 @@ class Reader(pickle.Unpickler):
             return self.made[number]
         place = self.layout.places[number]
         data: Any = place.over(self.storage(place.space))
-        self.shards.append(shard := TensorPiece(data, Cut(*cut), form, address))
+        self.pieces.append(shard := TensorPiece(data, Cut(*cut), form, address))
         self.numbers[id(shard)] = number
         return shard
 

@@ -55,7 +55,7 @@ class Resharding:
         self._device = device
         self._models: dict[int, tuple[torch.Tensor, bool]] = {}
         """By a saved value's `id`: a live tensor of its layout, and whether to fill that one."""
-        self._saved: dict[int, Any] = {id(shard): shard for shard in preview.shards}
+        self._saved: dict[int, Any] = {id(shard): shard for shard in preview.pieces}
         self._were_whole: set[int] = set()
 
     def run(self, parts: Shards, same_code: bool) -> None:
@@ -101,14 +101,14 @@ class Resharding:
                 for item in saved.get("state", {}).get(number, {}).values():
                     if type(item) is TensorPiece or id(parameter) in self._were_whole:
                         self._note(parameter, item, in_place=False)
-        elif self._preview.shards or self._were_whole:
+        elif self._preview.pieces or self._were_whole:
             by_path = dict(walk(state_of(value)))
             for path, item in walk(saved):
                 self._note(by_path.get(path), item, in_place=False)
 
     def _may_matter(self, module: torch.nn.Module) -> bool:
         tensors = *module.parameters(), *module.buffers()
-        return bool(self._preview.shards) or any(isinstance(each, DTensor) for each in tensors)
+        return bool(self._preview.pieces) or any(isinstance(each, DTensor) for each in tensors)
 
     def _note(self, live: Any, saved: Any, in_place: bool) -> None:
         is_whole = id(saved) in self._preview.leaves and torch.is_tensor(saved)
@@ -170,8 +170,8 @@ class Resharding:
         for memory in parts:
             reader = Reader(memory)
             entries = reader.entries()
-            paths = paths_of(entries, reader.shards)
-            for shard in reader.shards:
+            paths = paths_of(entries, reader.pieces)
+            for shard in reader.pieces:
                 target = lacking.get(path := paths[id(shard)])
                 is_piece = target and target.cut.shape == shard.cut.shape and shard.data.numel()
                 if target and is_piece and shard.cut.offsets not in filled[path]:

@@ -1,4 +1,7 @@
-"""The kinds of file that `--from` takes, told apart without importing torch."""
+"""This module describes a checkpoint from outside the run, such as `--from` names.
+
+It does not import torch, since the command line and the supervisor use it.
+"""
 
 import json
 from pathlib import Path
@@ -10,12 +13,12 @@ from tenure.job.errors import JobError
 
 @attrs.frozen
 class ImportKind:
-    """How to read a file from outside the run."""
+    """The user's instructions for reading a checkpoint from outside the run."""
 
     advance_scheduler: bool = False
-    """It was saved before its scheduler stepped."""
+    """The checkpoint was saved before its scheduler stepped, so that must step once more."""
     is_trusted: bool = False
-    """Its pickles may run any code."""
+    """The user gave `--trust`, so the checkpoint's pickles may run any code."""
 
 
 def is_sharded(path: Path) -> bool:
@@ -24,13 +27,17 @@ def is_sharded(path: Path) -> bool:
 
 
 def weights_in(path: Path) -> list[Path]:
-    """The safetensors files that it is, or that `save_pretrained` has left in it."""
+    """Returns the safetensors files at this path, or an empty list if there are none.
+
+    The path may be one such file, or a folder that `save_pretrained` has written.
+    """
     if path.is_file():
         with open(path, "rb") as file:
             head = file.read(9)
-        # They begin with the length of a JSON header. A hub's cache has them without a suffix.
-        is_one = head[8:] == b"{" and int.from_bytes(head[:8], "little") < 1 << 27
-        return [path] if is_one else []
+        # A hub's cache stores these files without a suffix, so go by the contents. They begin with
+        # the length of a JSON header, in eight bytes, and then that header.
+        is_safetensors = head[8:] == b"{" and int.from_bytes(head[:8], "little") < 1 << 27
+        return [path] if is_safetensors else []
     for index in sorted(path.glob("*.safetensors.index.json")):
         try:
             names = set(json.loads(index.read_bytes())["weight_map"].values())

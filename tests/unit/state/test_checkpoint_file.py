@@ -11,6 +11,7 @@ from keeping import snapshot_of
 
 from tenure.job.errors import JobError
 from tenure.state import checkpoint
+from tenure.state.exporting import export
 from tenure.state.sources import ImportKind
 
 
@@ -43,10 +44,18 @@ def test_damage_is_noticed(tmp_path, damage):
         checkpoint.read(path)
 
 
-def test_a_value_that_shares_nothing_is_a_pickle_of_its_own_in_format_1(tmp_path):
+def test_a_value_that_is_not_plain_is_an_item_of_the_linked_pickle(tmp_path):
     saved = torch.load(write(tmp_path / "a.pt", small=np.arange(3)), weights_only=True)
-    pickled = saved["run_state"]["small"]["__pickle__"].numpy().tobytes()
-    assert (saved["tenure"]["format"], pickle.loads(pickled).tolist()) == (1, [0, 1, 2])
+    values = pickle.loads(saved["linked"]["pickle"].numpy().tobytes())
+    assert values[saved["run_state"]["small"]["__linked__"]].tolist() == [0, 1, 2]
+    assert saved["tenure"]["format"] == 3
+
+
+def test_one_exported_object_has_its_values_and_not_their_markers(tmp_path):
+    state = {"counter": {"seen": {1, 2}}}
+    checkpoint.write(tmp_path / "a.pt", snapshot_of(state=state), {"step": 5})
+    assert export(tmp_path / "a.pt", tmp_path / "b.pt", "counter") == (5, "")
+    assert torch.load(tmp_path / "b.pt", weights_only=False) == state["counter"]
 
 
 def test_ties_and_arrays_are_stored_once(tmp_path):
@@ -55,7 +64,6 @@ def test_ties_and_arrays_are_stored_once(tmp_path):
         tmp_path / "a.pt", ties=[table, table.detach(), table[5:]], arrays=[array, array[::2]]
     )
     assert 2_000_000 < path.stat().st_size < 2_010_000
-    assert torch.load(path, weights_only=True)["tenure"]["format"] == 2
 
 
 def test_a_slice_does_not_bring_its_parent_along(tmp_path):

@@ -22,7 +22,8 @@ from tenure.actors.runtime.descriptors import shared_memory
 from tenure.job.errors import Refusal
 from tenure.state import checkpoint, snapshot
 from tenure.state.kept import Kept
-from tenure.state.sources import ImportKind, is_sharded
+from tenure.state.sources import ImportKind
+from tenure.state.store import is_sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
