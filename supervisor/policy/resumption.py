@@ -80,7 +80,7 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
     if not block:
         doubts = [] if source_step is not None else ["no --from-step, so it counts as step 0"]
         position = Position(source_step or 0)
-        if plan.schedule.is_open and position.step:
+        if plan.schedule.epoch_length_unknown and position.step:
             doubts.append("the file does not say where the data stood, so it starts at epoch 0")
             position = attrs.evolve(position, cursor=Cursor(start=position.step))
         return Resumption(path, block, position, False, plan, tuple(doubts))
