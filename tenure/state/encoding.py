@@ -125,8 +125,11 @@ class Encoder:
     def _is_part(self, value: Any) -> bool:
         """Says whether the pickle is to link to this value instead of holding it."""
         if id(value) in self._reader.leaves:
-            small = isinstance(value, np.ndarray) and value.nbytes <= _PICKLED_BYTES
-            return not small or self._leaves_in_region[self._place(value).space] > 1
+            is_small_array = isinstance(value, np.ndarray) and value.nbytes <= _PICKLED_BYTES
+            # NumPy's own pickle forgets that an array of dates was read-only.
+            if is_small_array and value.flags.writeable:
+                return self._leaves_in_region[self._place(value).space] > 1
+            return True
         if id(value) in self._encoded and (type(value) is list or _is_plain_mapping(value)):
             return True
         return type(value) is Reference

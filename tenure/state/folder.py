@@ -123,9 +123,6 @@ def write_shards(draft: Path, memories: dict[int, Descriptor]) -> None:
         reader.close()
 
 
-write_parts = write_shards
-
-
 def _write_shard(draft: Path, rank: int, reader: Reader, stored: dict[str, WriteResult]) -> None:
     """Writes one rank's data, skeleton and manifest, and adds what it has written to `stored`."""
     entries = reader.entries()

@@ -102,8 +102,6 @@ class Folder:
         source = self._source and ImportKind(is_trusted=self._is_trusted)
         return checkpoint.state_in(_filled(contents, values) | {BLOCK: self.block}, source)[0]
 
-    part = shard
-
     def whole(self) -> tuple[dict[str, Any], list[str]]:
         """Returns the contents of an equivalent checkpoint file, with every tensor whole.
 
