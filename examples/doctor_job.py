@@ -1,4 +1,20 @@
-"""The job that `tenure doctor` trains. Each word of its arguments turns on a feature or a fault."""
+"""This is the job that `tenure doctor` trains. It is a test of the machine, not a model to copy.
+
+It lies among the examples so that Tenure treats it as a user's code, and shows its frames in
+tracebacks. Each word of its arguments turns on a feature or a fault:
+
+    long        100 steps instead of 12
+    killed      the last rank kills itself once, in step 5
+    hungry      a microbatch of more than 4 samples runs out of memory
+    waiting     steps become slow, until the doctor replaces the code without this word
+    warm        a warm standby is ready before the kill
+    overlapped  a snapshot follows every step
+    mixed       float16, with a gradient scaler
+    large       samples of 1 MiB
+    augmented   value augmentation; with `deferred`, on the device
+
+At its end, rank 0 writes what the doctor asks about to `found.json` in the run folder.
+"""
 
 import json
 import os
@@ -14,11 +30,14 @@ import tenure
 from tenure.data.digest import digest
 
 WORDS = set(sys.argv[1:])
-SIDE, KILLED_AT, WAITS_FROM = 64 if "large" in WORDS else 8, 5, 8
+SIDE = 64 if "large" in WORDS else 8
+KILLED_AT = 5
+WAITS_FROM = 8
 IS_MIXED = "mixed" in WORDS
 
 
 class Volumes:
+    """Each sample is a random volume whose first and last voxels repeat its label."""
     def __len__(self) -> int:
         return 256
 
@@ -34,15 +53,16 @@ class Volumes:
 
 def train(run: tenure.Run) -> None:
     torch.use_deterministic_algorithms(True)
-    layers = nn.Linear(512, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 4)
-    model = nn.Sequential(*layers).to(run.device)
+    model = nn.Sequential(
+        nn.Linear(512, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 4)
+    ).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scaler = torch.amp.GradScaler(run.device.type, growth_interval=3, enabled=IS_MIXED)
     run.keep(model=model, optimizer=optimizer, scaler=scaler)
     net = run.parallel(model)
     for step in run.steps():
         for batch in step.microbatches():
-            _look_at(run, step, batch)
+            _check_batch(run, step, batch)
             with torch.autocast(run.device.type, torch.float16, enabled=IS_MIXED):
                 logits = net(batch["volume"].flatten(1)[:, :512])
             targets = nn.functional.one_hot(batch["label"], 4).float()
@@ -50,7 +70,7 @@ def train(run: tenure.Run) -> None:
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        _suffer(run, step)
+        _inject_faults(run, step)
     if run.rank == 0:
         backend: Any = run._backend
         found = {"device": str(run.device), "overlaps": backend._snapshotter._overlap}
@@ -59,7 +79,9 @@ def train(run: tenure.Run) -> None:
         (run.dir / "found.json").write_text(json.dumps(found))
 
 
-def _look_at(run: tenure.Run, step: tenure.Step, batch: dict[str, torch.Tensor]) -> None:
+def _check_batch(run: tenure.Run, step: tenure.Step, batch: dict[str, torch.Tensor]) -> None:
+    """Checks that a batch has arrived whole, or saves an augmented one for the doctor to compare.
+    """
     volume = batch["volume"]
     if "hungry" in WORDS and len(volume) > 4:
         torch.empty(1 << 50, dtype=torch.uint8, device=run.device)
@@ -69,15 +91,16 @@ def _look_at(run: tenure.Run, step: tenure.Step, batch: dict[str, torch.Tensor])
         raise ValueError(f"a batch of step {step.number} is not what the dataset gave")
 
 
-def _suffer(run: tenure.Run, step: tenure.Step) -> None:
-    mark, is_last = run.dir / "killed", run.rank == run.ranks - 1
+def _inject_faults(run: tenure.Run, step: tenure.Step) -> None:
+    mark = run.dir / "killed"  # This file outlives the kill, so the replayed step is spared.
+    is_last = run.rank == run.ranks - 1
     if "killed" in WORDS and step.number == KILLED_AT and is_last and not mark.exists():
         while "warm" in WORDS and tenure.connect(run.dir).status()["standby"] != "ready":
             time.sleep(0.1)
         mark.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     if "waiting" in WORDS and step.number >= WAITS_FROM:
-        time.sleep(0.5)  # For the replacement.
+        time.sleep(0.5)  # This leaves the doctor time to replace the code.
 
 
 augment = tenure.ValueAugmentation(

@@ -1,4 +1,10 @@
-"""`tenure check`: does this job keep the promises' conditions?"""
+"""This module has `tenure check`, which finds out whether a job comes back the same from a crash.
+
+It runs the job's first steps twice, in scratch folders. The reference run has one worker and no
+fault. The disturbed run has three workers, and rank 0 is killed twice. Both write a trace with a
+digest of every sample and of all the state in sight, and `verdict.py` explains their first
+difference.
+"""
 
 import json
 import multiprocessing
@@ -29,49 +35,63 @@ def check(
 ) -> None:
     """Run a few steps twice, once with kills and other workers, and name the first difference."""
     code = parse_job(file, tuple(job_arguments(args) or ()))
-    overrides = {"steps": steps} | ({"ranks": ranks} if ranks else {})
+    overrides = {"steps": steps}
+    if ranks:
+        overrides["ranks"] = ranks
     if run_dir:
         run_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tenure-check-", dir=run_dir) as scratch:
-        calm = Launch(
-            code=code, directory=Path(scratch, "calm"), overrides=overrides | {"workers": 1}
+        reference = Launch(
+            code=code, directory=Path(scratch, "reference"), overrides=overrides | {"workers": 1}
         )
-        rough = attrs.evolve(
-            calm,
-            directory=Path(scratch, "rough"),
+        disturbed = attrs.evolve(
+            reference,
+            directory=Path(scratch, "disturbed"),
             overrides=overrides | {"workers": 3},
             kill_after=(steps // 3, 2 * steps // 3),
         )
         print(f"running {steps} steps with 1 worker", flush=True)
-        is_script = reading.is_script(reading.parse(code), code.name) or script
-        calm, rough = (_as_check(each) if is_script else each for each in (calm, rough))
-        first = _trace(calm)
+        if reading.is_script(reading.parse(code), code.name) or script:
+            reference, disturbed = _as_checked_script(reference), _as_checked_script(disturbed)
+        first = _trace(reference)
         print("running them again with 3 workers, killing the consumer twice", flush=True)
-        second = _trace(rough)
-        events = _events(calm)
-        diverged = [e for e in _events(rough) if e["event"] == "warning" and "lane" in e]
-        kills = sum(event["event"] == "recovered" for event in _events(rough))
+        second = _trace(disturbed)
+        events = _events(reference)
+        disturbed_events = _events(disturbed)
+
     for event in events:
         if event["event"] == "warning":
             print(printable(f"warning: {event['message']}"))
     started = next(event for event in events if event["event"] == "started")
-    difference = first_difference(first, second, rough.kill_after, bool(started.get("lanes")))
-    if difference := diverged[0]["message"] if diverged else difference:
+    difference = _diverged_lane(disturbed_events) or first_difference(
+        first, second, disturbed.kill_after, is_streamed=bool(started.get("lanes"))
+    )
+    if difference:
         print(printable(difference))
         raise typer.Exit(1)
+    kills = sum(event["event"] == "recovered" for event in disturbed_events)
     print(f"ok: the same samples and the same state, bit for bit, after {kills} kills")
     reached = max((step for step, kind, _ in first if kind == "sample"), default=0)
     if rest := unreached(reached, started["declared_steps"], started["epoch_steps"]):
         print(rest)
 
+def _diverged_lane(events: list[dict[str, Any]]) -> str:
+    """Returns the run's first warning about a lane, which says more than the traces could."""
+    for event in events:
+        if event["event"] == "warning" and "lane" in event:
+            return str(event["message"])
+    return ""
 
-def _as_check(launch: Launch) -> Launch:
+
+def _as_checked_script(launch: Launch) -> Launch:
+    """Returns the launch as `tenure run` would make it, with the script marked as being checked."""
     code = as_script(launch).code
     script = code.script and attrs.evolve(code.script, is_check=True)
     return attrs.evolve(launch, code=attrs.evolve(code, script=script))
 
 
 def _trace(launch: Launch) -> Trace:
+    """Runs the launch in a child process and returns its trace. Exits if the run fails."""
     launch.directory.mkdir()
     audited = attrs.evolve(launch, audit=str(launch.directory / "trace"))
     process = multiprocessing.get_context("fork").Process(target=_supervise, args=(audited,))
@@ -80,13 +100,17 @@ def _trace(launch: Launch) -> Trace:
     if process.exitcode:
         sys.stderr.write((launch.directory / "output").read_text(errors="replace"))
         raise typer.Exit(2 if process.exitcode == 2 else 1)
-    files = sorted(launch.directory.glob("trace.*"))
-    lines = (line for file in files for line in file.read_text().splitlines(keepends=True))
-    entries = (json.loads(line) for line in lines if line.endswith("\n"))
-    return {(step, kind, name): digest for step, kind, name, digest in entries}
+    trace: Trace = {}
+    for file in sorted(launch.directory.glob("trace.*")):  # Each rank writes one.
+        for line in file.read_text().splitlines(keepends=True):
+            if line.endswith("\n"):  # A kill may have cut the last line short.
+                step, kind, name, digest = json.loads(line)
+                trace[step, kind, name] = digest
+    return trace
 
 
 def _supervise(launch: Launch) -> None:
+    """Supervises the run in this child process, with all its output going to a file."""
     from tenure.supervisor.main import supervise
 
     with open(launch.directory / "output", "wb") as output:

@@ -1,4 +1,4 @@
-"""The commands that change a live run."""
+"""This module has the commands that change a live run. Each sends one request and waits for it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -28,9 +28,12 @@ def replace(
         code = parse_job(job, ())
         job = f"{code.path}:{code.name}"
     arguments = job_arguments(args)
-    parse_policy(policy := policy or [])
-    sizes = {"microbatch": microbatch, "ranks": ranks}
-    follow(connect(run_dir).replace(job=job, args=arguments, data=data, policy=policy, **sizes))
+    policy = policy or []
+    parse_policy(policy)  # This refuses a wrong setting before the run hears of it.
+    request = connect(run_dir).replace(
+        job=job, args=arguments, microbatch=microbatch, ranks=ranks, data=data, policy=policy
+    )
+    follow(request)
 
 
 def workers(
@@ -76,6 +79,7 @@ def profile(
 
 
 def follow(request: Request) -> None:
+    """Prints a request's progress as it comes, and then its result. Raises `RequestFailed`."""
     for update in request:
         typer.secho(f"{update}…", dim=True, err=True)
     typer.echo(printable(request.wait()["message"]))

@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""This module declares the options and arguments that several commands share."""
 
 import sys
 from pathlib import Path
@@ -26,14 +26,18 @@ Policies = Annotated[
 
 
 def check_output(path: Path) -> None:
-    """Refuses a place for a file before the work on it begins."""
+    """Raises `JobError` if no file can be written at `path`, before any work is spent on it."""
     if not path.absolute().parent.is_dir():
         raise JobError(f"there is no folder {path.parent}")
     real_file(path)
 
 
 def job_arguments(args: list[str] | None) -> list[str] | None:
-    """What follows `--`, which may be nothing; None if there is no `--`."""
+    """Returns the job's own arguments, which follow `--`, or None if there is no `--`.
+
+    The difference matters to `tenure replace`: a bare `--` clears the job's arguments, while no
+    `--` keeps them. Typer drops the separator, so this looks for it in `sys.argv`.
+    """
     if "--" in sys.argv:
         return args or []
     if args:

@@ -1,4 +1,9 @@
-"""The commands that go back in a run: `rewind`, `samples`, `replay` and `checkpoints`."""
+"""This module has the commands about a run's past: `rewind`, `samples`, `replay` and `checkpoints`.
+
+They work from the run folder, so they also suit a run that has ended. The folder's history divides
+the steps into stretches that had the same code and split, and its provenance records hold that
+code. `samples` and `replay` write only to a scratch folder, so they are safe beside a live run.
+"""
 
 import contextlib
 import json
@@ -36,7 +41,7 @@ from tenure.supervisor.records.provenance import Provenance
 from tenure.supervisor.records.retention import holding, read_retention
 from tenure.supervisor.records.settings import migrated
 
-Step = Annotated[int, typer.Argument(min=1, metavar="STEP")]
+StepNumber = Annotated[int, typer.Argument(min=1, metavar="STEP")]
 
 
 def rewind(
@@ -47,23 +52,23 @@ def rewind(
     ] = None,
 ) -> None:
     """Take a run back to the end of a step. What came later is set aside."""
-    client, wish = connect(run_dir), parse_rewind(step, skip or [])
+    client, request = connect(run_dir), parse_rewind(step, skip or [])
     if client.live or client.status()["state"] not in ENDED:
         return follow(client.rewind(step, skip or []))
     folder = RunFolder(client.dir)
     history = History.read(folder)
-    _check_reached(client, history, wish.step)
-    history.route(folder, wish.step)
+    _check_reached(client, history, request.step)
+    history.route(folder, request.step)  # This raises if the step cannot be reached.
     last = history.stretches[-1] if history.stretches else None
     if last and last.nodes == 1 and Provenance(folder).read(last.code).host == socket.gethostname():
         from tenure.supervisor.main import supervise
 
-        status = supervise(_launch(folder, folder, last, wish))
-        raise typer.Exit(status)
+        raise typer.Exit(supervise(_rewinding_launch(folder, folder, last, request)))
+    # The replay needs hosts other than this one, so the request is left for the run's next start.
     folder.claim()
     with folder.writing():
-        attrs.evolve(history, rewind=wish).write(folder)
-    print(f"the run's next start will take it back to the end of step {wish.step}")
+        attrs.evolve(history, rewind=request).write(folder)
+    print(f"the run's next start will take it back to the end of step {request.step}")
 
 
 def _check_reached(client: Client, history: History, step: int) -> None:
@@ -71,8 +76,12 @@ def _check_reached(client: Client, history: History, step: int) -> None:
         raise RequestFailed(f"the run has only reached step {reached}")
 
 
-def _launch(run: RunFolder, folder: RunFolder, stretch: Stretch, wish: Rewind) -> Launch:
-    """Of a supervisor that only rewinds, with the run's own code and settings."""
+def _rewinding_launch(run: RunFolder, folder: RunFolder, stretch: Stretch, request: Rewind) -> Launch:
+    """Returns the launch of a supervisor that only rewinds, with a stretch's code and settings.
+
+    The code is read from the records in `run`. The supervisor works in `folder`, which is either
+    that same folder or a scratch copy. This also changes to the working directory that the run had.
+    """
     provenance = Provenance(run)
     record = provenance.read(stretch.code)
     code = provenance.code(record)
@@ -80,14 +89,13 @@ def _launch(run: RunFolder, folder: RunFolder, stretch: Stretch, wish: Rewind) -
         code = attrs.evolve(code, script=Script(0, 0.0, "", is_check=folder is not run))
     with contextlib.suppress(OSError):
         os.chdir(record.folder)
-    overrides = {k: v for k, v in record.settings.items() if v is not None} | {
-        "ranks": stretch.ranks
-    }
-    return Launch(code=code, directory=folder.path, overrides=overrides, rewind=wish)
+    overrides = {name: value for name, value in record.settings.items() if value is not None}
+    overrides["ranks"] = stretch.ranks
+    return Launch(code=code, directory=folder.path, overrides=overrides, rewind=request)
 
 
 def samples(
-    step: Step,
+    step: StepNumber,
     run_dir: RunDir = None,
     as_json: AsJson = False,
     save: Annotated[
@@ -95,8 +103,9 @@ def samples(
     ] = None,
 ) -> None:
     """List the samples of a step, or save its batch."""
-    folder, save = RunFolder(connect(run_dir).dir), save and save.absolute()
+    folder = RunFolder(connect(run_dir).dir)
     if save:
+        save = save.absolute()
         check_output(save)
     settle_hashes()
     from tenure.cli.local.samples import PastStep
@@ -116,29 +125,34 @@ def samples(
 
 
 def replay(
-    step: Step,
+    step: StepNumber,
     run_dir: RunDir = None,
     debug: Annotated[bool, typer.Option("--pdb", help="Stop at the step's first line.")] = False,
 ) -> None:
     """Run one step again in this process. Nothing in the run changes."""
     client = connect(run_dir)
-    history = History.read(folder := RunFolder(client.dir))
+    folder = RunFolder(client.dir)
+    history = History.read(folder)
     _check_reached(client, history, step - 1)
     route = history.route(folder, step - 1)
     settle_hashes()
     with _scratch() as scratch:
-        _lend(folder, scratch, history, route.checkpoint)
+        _copy_for_replay(folder, scratch, history, route.checkpoint)
         if route.segments:
             print(f"replaying steps {route.first_step + 1} to {step - 1} first", flush=True)
-            _replay_apart(_launch(folder, scratch, route.segments[-1][0], Rewind(step - 1)))
+            last_stretch, _ = route.segments[-1]
+            _replay_in_child(_rewinding_launch(folder, scratch, last_stretch, Rewind(step - 1)))
         from tenure.cli.local.replay import run_step
 
         status = run_step(folder, scratch, step, debug)
     raise typer.Exit(status)
 
 
-def _lend(run: RunFolder, scratch: RunFolder, history: History, checkpoint: Path | None) -> None:
-    """Copies, since a live run may prune its checkpoint at any time."""
+def _copy_for_replay(run: RunFolder, scratch: RunFolder, history: History, checkpoint: Path | None) -> None:
+    """Copies into the scratch folder all that a replay from `checkpoint` needs.
+
+    A link to the checkpoint would not do, since a live run may prune it at any time.
+    """
     with scratch.writing():
         shutil.copytree(
             run.provenance, scratch.provenance, ignore=shutil.ignore_patterns("*.partial")
@@ -154,8 +168,11 @@ def _lend(run: RunFolder, scratch: RunFolder, history: History, checkpoint: Path
                 copy(checkpoint, scratch.checkpoints / checkpoint.name)
 
 
-def _replay_apart(launch: Launch) -> None:
-    """In a process of its own, whose output is shown only if it fails. Its warnings always are."""
+def _replay_in_child(launch: Launch) -> None:
+    """Carries out the launch's rewind in a child process, which leaves a checkpoint of its goal.
+
+    The child's warnings are always shown, and the rest of its output only if it fails.
+    """
 
     def work() -> None:
         from tenure.supervisor.main import supervise
@@ -168,37 +185,38 @@ def _replay_apart(launch: Launch) -> None:
             sys.exit(str(error))
 
     with tempfile.TemporaryFile() as output:
-        (process := multiprocessing.get_context("fork").Process(target=work)).start()
+        process = multiprocessing.get_context("fork").Process(target=work)
+        process.start()
         process.join()
         output.seek(0)
-        said = output.read().decode(errors="replace")
+        printed = output.read().decode(errors="replace")
     if process.exitcode or not RunFolder(launch.directory).checkpoint_files():
-        raise RequestFailed("the steps before it could not be replayed", said)
-    for line in (line for line in said.splitlines() if "warning: " in line):
-        print(printable(line), file=sys.stderr)
+        raise RequestFailed("the steps before it could not be replayed", printed)
+    for line in printed.splitlines():
+        if "warning: " in line:
+            print(printable(line), file=sys.stderr)
 
 
 def checkpoints(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     """List the checkpoints that are kept, and why."""
     folder = RunFolder(connect(run_dir).dir)
-    retention, files = read_retention(folder), folder.checkpoint_files()
-    reasons, rows = retention.reasons(step for step, _ in files), []
-    aside = sorted(folder.rewound_files(), key=lambda each: each[1])
-    for step, path in (*files, *aside):
-        with contextlib.suppress(FileNotFoundError):  # It has just been pruned.
-            is_aside = path.parent != folder.checkpoints
-            size_bytes = sum(
-                each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file()
-            )
-            row = {
-                "step": step,
-                "path": str(path),
-                "bytes": size_bytes,
-                "time": path.stat().st_mtime,
-            }
-            logged = {} if is_aside else retention.logged.get(step, {})
+    retention = read_retention(folder)
+    files = folder.checkpoint_files()
+    reasons = retention.reasons(step for step, _ in files)
+    set_aside = sorted(folder.rewound_files(), key=lambda each: each[1])
+    rows = []
+    for step, path in (*files, *set_aside):
+        is_set_aside = path.parent != folder.checkpoints
+        with contextlib.suppress(FileNotFoundError):  # A live run has just pruned it.
             rows.append(
-                row | {"reasons": ["rewound"] if is_aside else reasons[step], "logged": logged}
+                {
+                    "step": step,
+                    "path": str(path),
+                    "bytes": _size_bytes(path),
+                    "time": path.stat().st_mtime,
+                    "reasons": ["rewound"] if is_set_aside else reasons[step],
+                    "logged": {} if is_set_aside else retention.logged.get(step, {}),
+                }
             )
     if as_json:
         return print(json.dumps(rows, indent=2))
@@ -209,7 +227,13 @@ def checkpoints(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     print("\n".join(lines) if rows else "no checkpoints")
 
 
+def _size_bytes(path: Path) -> int:
+    """Returns the size of a file, or of all the files in a folder."""
+    return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+
+
 def _cells(folder: RunFolder, retention: Retention, row: dict[str, Any]) -> list[object]:
+    """Returns one checkpoint's row of the table, with the reasons for keeping it put in words."""
     name = retention.keep_best[0] if retention.keep_best else ""
     words = {
         "last": f"one of the last {retention.keep_last}",
@@ -238,7 +262,8 @@ def _scratch() -> Iterator[RunFolder]:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """What the job prints must not get into the JSON."""
+    """Sends standard output to standard error, so that what the job prints stays out of the JSON.
+    """
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -1,4 +1,5 @@
-"""The commands that only look at runs."""
+"""This module has the commands that only look at runs: `status`, `list`, `report`, `stack`, `logs`.
+"""
 
 import json
 import os
@@ -21,7 +22,7 @@ from tenure.supervisor.records.finding import known_runs
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.reports import Incarnation
 
-Actor = Annotated[str | None, typer.Argument(help="Such as consumer-0, loader-1 or ledger.")]
+ActorName = Annotated[str | None, typer.Argument(help="Such as consumer-0, loader-1 or ledger.")]
 _SLOT_STATES = ("retained", "leased", "ready", "loading", "evaluation", "free")
 
 
@@ -32,32 +33,40 @@ def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
 
 
 def _status_lines(now: dict[str, Any]) -> Iterator[str]:
+    """Yields what `tenure status` prints for the status `now`."""
     yield f"{now['state']}: {now['job']} in {now['dir']}"
-    if now["generation"] is None:
-        step = f"step {now['step']}" * bool(now["step"])
-        yield from filter(None, [step, now.get("failure"), now.get("bottleneck")])
+    if now["generation"] is None:  # The run has not begun, or its full status has been lost.
+        if now["step"]:
+            yield f"step {now['step']}"
+        yield from filter(None, [now.get("failure"), now.get("bottleneck")])
         yield from _host_lines(now)
         return
-    speed, total = f", {number(now['samples_per_s'])} samples/s", ""
-    if now["total_steps"] is not None:
-        speed, total = f"{speed}, {duration(now['left_s'])} left", f" of {now['total_steps']}"
-    yield (
-        f"step {now['step']}{total}, epoch {now['epoch']}, "
-        f"generation {now['generation']}{speed if now['state'] == 'running' else ''}"
-    )
+    yield _progress_line(now)
     logged = "  ".join(numbers(now["logged"]))
     yield from filter(None, (logged, now["failure"], now["bottleneck"]))
     if slots := now["slots"]:
         states = ", ".join(f"{slots[state]} {state}" for state in _SLOT_STATES if slots[state])
         yield f"frontier {now['frontier']}; {slots['total']} slots: {states}"
     if lanes := now.get("lanes"):
-        yield "lanes at " + ", ".join(f"{n['position']}{' (ended)' * n['ended']}" for n in lanes)
+        positions = (f"{lane['position']}{' (ended)' if lane['ended'] else ''}" for lane in lanes)
+        yield "lanes at " + ", ".join(positions)
     for gpu in now["gpus"]:
         yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
     yield from _host_lines(now)
     columns = ("name", "state", "pid", "restarts", "last_exit")
     yield ""
     yield from table(columns, ([actor[key] for key in columns] for actor in now["actors"]))
+
+
+def _progress_line(now: dict[str, Any]) -> str:
+    has_total = now["total_steps"] is not None
+    step = f"step {now['step']} of {now['total_steps']}" if has_total else f"step {now['step']}"
+    facts = [step, f"epoch {now['epoch']}", f"generation {now['generation']}"]
+    if now["state"] == "running":
+        facts.append(f"{number(now['samples_per_s'])} samples/s")
+        if has_total:
+            facts.append(f"{duration(now['left_s'])} left")
+    return ", ".join(facts)
 
 
 def _host_lines(now: dict[str, Any]) -> Iterator[str]:
@@ -73,10 +82,11 @@ def _host_lines(now: dict[str, Any]) -> Iterator[str]:
 def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     """List your live runs, and those under ./runs."""
     folders = known_runs()
-    if run_dir:  # A run folder, or a folder of them.
+    if run_dir:  # It may be a run folder, or a folder of them.
         locks = [*run_dir.glob("lock"), *sorted(run_dir.glob("*/lock"))]
         folders = [RunFolder(lock.parent) for lock in locks]
-    keys, rows = ("state", "step", "total_steps", "dir", "job"), []
+    keys = ("state", "step", "total_steps", "dir", "job")
+    rows = []
     for folder in folders:
         try:
             now = Client(folder).status(timeout=5)
@@ -108,8 +118,9 @@ def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
         f"{totals.steps_replayed:,} steps replayed"
     )
     parts: Counter[str] = Counter()
-    for cost in (cost for cost in found.incarnations if not cost.rank):
-        parts.update(cost.recovery_parts or {})
+    for cost in found.incarnations:
+        if not cost.rank:  # The ranks recover side by side, so rank 0's time is the run's.
+            parts.update(cost.recovery_parts or {})
     if parts:
         print("recovering: " + ", ".join(f"{name} {s:.2f} s" for name, s in parts.items()))
     if totals.losses_compared:
@@ -120,26 +131,30 @@ def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
 
 
 def _cost_row(cost: Incarnation) -> list[object]:
+    """Returns one incarnation's row in the table of `tenure report`."""
     gpus = cost.gpus or []
     outcome = cost.outcome or "-"
     if cost.cause and cost.cause != outcome:
-        outcome += f" at step {cost.step} ({cost.phase})" * bool(cost.phase) + f": {cost.cause}"
-    for short in filter(None, (cost.host_shortfall_bytes, *(g.shortfall_bytes for g in gpus))):
-        outcome += f" ({format_bytes(short)} short)"
+        if cost.phase:
+            outcome += f" at step {cost.step} ({cost.phase})"
+        outcome += f": {cost.cause}"
+    for shortfall in [cost.host_shortfall_bytes] + [gpu.shortfall_bytes for gpu in gpus]:
+        if shortfall:
+            outcome += f" ({format_bytes(shortfall)} short)"
     on_gpus = ", ".join(f"{_size(gpu.peak_bytes)} ({gpu.peak_percent}%)" for gpu in gpus)
     runtime = None if cost.runtime_s is None else f"{cost.runtime_s:.1f} s"
     host = _size(cost.peak_host_bytes)
     return [cost.actor, cost.generation, cost.steps, runtime, host, on_gpus or None, outcome]
 
 
-def stack(actor: Actor = None, run_dir: RunDir = None) -> None:
+def stack(actor: ActorName = None, run_dir: RunDir = None) -> None:
     """Show what an actor, or each of them, is doing now."""
     for name, text in connect(run_dir).stack(actor).items():
         print(f"== {name} ==\n{printable(text)}\n")
 
 
 def logs(
-    actor: Actor = None,
+    actor: ActorName = None,
     run_dir: RunDir = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
 ) -> None:
@@ -154,17 +169,15 @@ def logs(
             raise JobError(f"there is no actor {actor!r}, only {', '.join(sorted(names))}")
     tails: dict[Path, _Tail] = {}
     while True:
+        # This is asked before reading, so the last round sees all that the run has written.
         live = follow and client.live
         everything = [folder.events, *sorted(folder.logs.glob("*.log"))]
         for path in [folder.logs / f"{actor}.log"] if actor else everything:
             for line in tails.setdefault(path, _Tail(path)).lines(final=not live):
-                print(
-                    _event(line)
-                    if path == folder.events
-                    else line
-                    if actor
-                    else f"{path.stem}: {line}"
-                )
+                if path == folder.events:
+                    print(_event(line))
+                else:
+                    print(line if actor else f"{path.stem}: {line}")
         sys.stdout.flush()
         if not live:
             return
@@ -172,7 +185,11 @@ def logs(
 
 
 class _Tail:
-    """A growing file's new lines, also when it has been rotated."""
+    """A `_Tail` reads the new lines of a growing file, and follows the file through a rotation.
+
+    The supervisor rotates a full log by renaming it to `NAME.1`. If the file that we were reading
+    now has that name, we read the rest of it before the new file.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -180,6 +197,7 @@ class _Tail:
         self._rest = b""
 
     def lines(self, final: bool) -> list[str]:
+        """Returns the lines since the last call. An unfinished line is held back unless `final`."""
         for path in (self._path.with_name(f"{self._path.name}.1"), self._path):
             try:
                 with open(path, "rb") as file:
@@ -192,11 +210,13 @@ class _Tail:
             except FileNotFoundError:
                 continue
         *whole, self._rest = self._rest.split(b"\n")
-        whole += [self._rest] if final and self._rest else []
+        if final and self._rest:
+            whole.append(self._rest)
         return [line.decode(errors="replace") for line in whole]
 
 
 def _event(line: str) -> str:
+    """Formats a line of `events.jsonl`. A line that cannot be parsed is returned as it is."""
     try:
         event = json.loads(line)
         when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
@@ -210,6 +230,7 @@ def _size(size_bytes: int | None) -> str:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Yields the lines of a plain table with aligned columns. None is shown as a dash."""
     cells = [[name.replace("_", " ").upper() for name in columns]]
     cells += [["-" if value is None else printable(str(value)) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

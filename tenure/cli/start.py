@@ -1,4 +1,9 @@
-"""`tenure start` and `tenure demo`."""
+"""This module has the commands that start a run: `tenure start`, `tenure run` and `tenure demo`.
+
+They check their flags and gather them in a `Launch`. This process then becomes the supervisor, or
+under `--inline` the whole run. For `--detach` and `--tui` it starts the same command again in the
+background, and that second process becomes the supervisor.
+"""
 
 import os
 import subprocess
@@ -25,6 +30,7 @@ from tenure.supervisor.records.console import printable
 from tenure.supervisor.records.folder import DEFAULT_PARENT, RunFolder
 
 _DETACHED = "TENURE_DETACHED"
+"""This environment variable tells the command that it is the copy in the background."""
 Tui = Annotated[bool, typer.Option("--tui", help="Run inside the dashboard. Implies --hold.")]
 
 
@@ -88,7 +94,7 @@ def start(
 ) -> None:
     """Run a job, or continue it from the newest checkpoint in its run folder."""
     code = parse_job(file, tuple(job_arguments(args) or ()))
-    is_script = context.info_name == "run"
+    is_script = context.info_name == "run"  # This function serves `tenure run` too.
     _check_kind(code, is_script)
     if source is None and (from_step is not None or advance_scheduler or trust):
         raise JobError("--from-step, --trust and --advance-scheduler go with --from FILE")
@@ -97,10 +103,9 @@ def start(
     cluster = find_cluster(nodes, node_rank, rendezvous, os.environ)
     if inline and cluster.nodes > 1:
         raise JobError("--inline is one process, so it cannot run on several hosts")
-    source = None if cluster.node else source  # Host 0 reads it for all.
-    if source is not None and not (
-        source.is_file() or (source / ".metadata").is_file() or weights_in(source)
-    ):
+    if cluster.node != 0:
+        source = None  # The leader reads the file, and sends its state to the other hosts.
+    if source is not None and not _is_checkpoint(source):
         raise JobError(f"there is no checkpoint file {source}")
     if inline and (hold or tui or detach or (ranks or 1) > 1):
         raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")
@@ -112,18 +117,29 @@ def start(
         raise JobError(f"{'--mirror' if mirror == '' else '--notify'} was given an empty value")
     if tui and detach:
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
+
+    settings = list(policy or ())
+    if standby:
+        settings.append(f"standby={standby}")
+    overrides = {
+        "ranks": ranks,
+        "workers": workers,
+        "microbatch": microbatch,
+        "slots": slots,
+        "steps": steps,
+        "policy": parse_policy(settings),
+    }
     name = Path(code.path).stem + ("" if code.name == "job" else f"-{code.name}")
-    given = {"ranks": ranks, "workers": workers, "microbatch": microbatch, "slots": slots}
-    settings = *(policy or ()), *([f"standby={standby}"] if standby else [])
-    others = {"steps": steps, "policy": parse_policy(settings)}
     directory = run_dir or choose_folder(DEFAULT_PARENT / name, code.args, fresh or continues, _say)
-    if cluster.node and (run_dir is None or node_rank is None):  # The hosts may share that folder.
+    if cluster.node and (run_dir is None or node_rank is None):
+        # Every host may have been given the same folder on a shared disk, so each follower takes a
+        # folder inside it. A user who names both the host and the folder gets just that folder.
         directory /= f"node-{cluster.node}"
     launch = Launch(
         code=code,
         directory=directory,
         cluster=attrs.evolve(cluster, wait_s=host_timeout),
-        overrides={key: n for key, n in (given | others).items() if n is not None},
+        overrides={key: value for key, value in overrides.items() if value is not None},
         hold=hold or tui,
         fresh=fresh,
         continues=continues,
@@ -134,18 +150,25 @@ def start(
     )
     if track or mirror or notify or time_limit is not None:
         launch = _with_sidecars(launch, track or [], mirror, notify, time_limit)
-    launch = as_script(launch) if is_script else launch
-    raise typer.Exit(_inline(launch) if inline else _run(launch, detach, tui))
+    if is_script:
+        launch = as_script(launch)
+    raise typer.Exit(_inline(launch) if inline else _run(launch, detach=detach, tui=tui))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Whether `--from` names a file, a distributed checkpoint, or a folder of weights."""
+    return path.is_file() or (path / ".metadata").is_file() or bool(weights_in(path))
 
 
 def _say(text: str) -> None:
-    if _DETACHED not in os.environ:  # The command that has detached us has said it.
+    if _DETACHED not in os.environ:  # Otherwise the command in the foreground has said it.
         print(printable(f"tenure: {text}"), flush=True)
 
 
 def _with_sidecars(
     launch: Launch, track: list[str], mirror: str | None, notify: str | None, limit: str | None
 ) -> Launch:
+    """Adds `--track`, `--mirror`, `--notify` and `--time-limit` to the launch, and checks them."""
     from tenure.supervisor.node.deadline import parse_duration
     from tenure.supervisor.node.sidecars import check_sidecars
 
@@ -159,6 +182,7 @@ def _with_sidecars(
 
 
 def _check_kind(code: Code, is_script: bool) -> None:
+    """Refuses a job file that was given to `tenure run`, or a script given to `tenure start`."""
     tree = reading.parse(code)
     if is_script and reading.is_job_file(tree):
         raise JobError(f"{code.path} declares a tenure.Job, so it goes with `tenure start`")
@@ -182,11 +206,11 @@ def demo(
         hold=tui,
         fresh=True,
     )
-    raise typer.Exit(_run(launch, False, tui))
+    raise typer.Exit(_run(launch, detach=False, tui=tui))
 
 
-def _run(launch: Launch, detach: bool, tui: bool) -> int:
-    # Imported here, so that the commands that only ask a run something start quickly.
+def _run(launch: Launch, *, detach: bool, tui: bool) -> int:
+    """Supervises the run, here or in the background, and returns this command's exit status."""
     from tenure.supervisor.main import supervise
 
     detached = bool(os.environ.pop(_DETACHED, ""))
@@ -207,7 +231,11 @@ def _run(launch: Launch, detach: bool, tui: bool) -> int:
 
 
 def _start_detached(launch: Launch) -> int | None:
-    """Runs this same command in a session of its own. Returns its status if it ended at once."""
+    """Runs this same command in a session of its own, and waits until its run has begun.
+
+    Returns None if the run goes on, and the command's exit status if it has ended already. In
+    either case it prints what the command has printed so far.
+    """
     folder = RunFolder(launch.directory)
     with tempfile.TemporaryFile() as output:
         supervisor = subprocess.Popen(
@@ -224,23 +252,28 @@ def _start_detached(launch: Launch) -> int | None:
         except KeyboardInterrupt:
             supervisor.terminate()
             raise
-        said = os.pread(output.fileno(), 1 << 20, 0).decode(errors="replace")
-    print(said, end="", file=sys.stderr if supervisor.returncode else sys.stdout)
+        printed = os.pread(output.fileno(), 1 << 20, 0).decode(errors="replace")
+    print(printed, end="", file=sys.stderr if supervisor.returncode else sys.stdout)
     return supervisor.returncode
 
 
 def _has_begun(client: Client, pid: int) -> bool:
+    """Whether the supervisor with this PID has got far enough to be left alone."""
     try:
         status = client.status()
     except (RequestFailed, TimeoutError):
         return False
-    # The command that starts the next host may be waiting for this one to return.
+    # Waiting for hosts counts too, since the user may start the next host only when we return.
     begun = status["state"] in ("running", "paused", "held")
     return bool(status["pid"] == pid and (begun or status.get("phase") == "waiting for hosts"))
 
 
 def settle_hashes() -> None:
-    """For a command that runs the job's code itself: starts it again with the actors' hash seed."""
+    """Executes this command afresh with the actors' `PYTHONHASHSEED`, unless it has that already.
+
+    A command that runs the job's code in its own process calls this first. The order of a set of
+    strings depends on that seed, which Python reads only as it starts.
+    """
     from tenure.supervisor.node.generations import actor_environment
 
     environment = actor_environment()

@@ -1,4 +1,4 @@
-"""`tenure top`."""
+"""This module has `tenure top`, and attaches the dashboard for `--tui` as well."""
 
 import shlex
 import signal
@@ -28,21 +28,21 @@ def top(
 
 
 def require_terminal(advice: str) -> None:
+    """Raises `JobError`, ending in `advice`, unless both input and output are a terminal."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise JobError(f"the dashboard needs a terminal; {advice}")
 
 
 def attach(client: Client, readonly: bool = False) -> None:
     """Shows the dashboard until the user leaves it. That never ends the run."""
-    from tenure.tui.app import (
-        Dashboard,
-    )  # Textual is slow to import, and the other commands need none.
+    from tenure.tui.app import Dashboard
 
-    # Even under nohup: without its terminal the dashboard would only spin on the dead input.
+
+    # Even under nohup, a hang-up should end the dashboard. It would only spin on the dead input.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     dashboard = Dashboard(client, readonly)
     dashboard.run()
-    client = dashboard.overview.client
+    client = dashboard.overview.client  # The user may have switched to another run.
     where = f"--run-dir {shlex.quote(str(client.dir))}"
     if client.live:
         print("The run goes on.")

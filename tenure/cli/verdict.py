@@ -1,22 +1,37 @@
-"""What two traces of one job differ in, and the cure for that."""
+"""This module compares the two traces of `tenure check`, and says how to mend what differs.
+
+A trace has a digest of each sample and of the state before each step. Each entry has a kind:
+
+- `sample` is a sample of the step.
+- `kept` is an object in `run.keep`, or `run.state`.
+- `unkept` is an object that `run.keep` would take, and `generator` is such a random generator.
+- `variable` is a plain value that the loop can see.
+- `omitted` is an attribute of a kept object.
+
+Only a difference in a sample or in kept state is a fault. The other kinds serve to find its cause.
+"""
 
 from collections.abc import Collection
 
 Trace = dict[tuple[int, str, str], str]
-"""A digest by step, kind and name. State is from before the step, and so before its samples."""
+"""A trace maps (step, kind, name) to a digest. A step's state is taken before its samples."""
 
 _MOST_NAMED = 6
 
 
 def first_difference(
-    calm: Trace, rough: Trace, kill_after: Collection[int], is_streamed: bool = False
+    reference: Trace, disturbed: Trace, kill_after: Collection[int], is_streamed: bool = False
 ) -> str:
-    order = {key: at for at, key in enumerate(calm | rough)}
-    differing = [key for key in order if calm.get(key) != rough.get(key)]
-    # What is not kept matters only if it changes something that is.
+    """Describes the first harmful difference and its likely cure, or returns "" if there is none.
+
+    `kill_after` has the steps after which the disturbed run was killed.
+    """
+    order = {key: at for at, key in enumerate(reference | disturbed)}
+    differing = [key for key in order if reference.get(key) != disturbed.get(key)]
     harmful = [key for key in differing if key[1] in ("kept", "sample")]
     if not harmful:
         return ""
+    # Within one step the state comes first, and otherwise the traces' own order decides.
     step, kind, name = min(harmful, key=lambda key: (key[0], key[1] == "sample", order[key]))
     if kind == "sample" and is_streamed:
         return (
@@ -32,21 +47,27 @@ def first_difference(
             "a seed in each call. Make it depend on the index alone, and draw from the global "
             "generators or from one that the dataset holds: those are seeded for each sample"
         )
-    first: dict[tuple[str, str], int] = {}
+    differs_from: dict[tuple[str, str], int] = {}
     for key in sorted(differing):
-        if key[0] <= step and key in calm and key in rough:
-            first.setdefault(key[1:], key[0])
-    return (
-        f"the state of {name} differs after step {step - 1}{_cure(name, step, first, kill_after)}"
-    )
+        if key[0] <= step and key in reference and key in disturbed:
+            differs_from.setdefault(key[1:], key[0])
+    cure = _cure(name, step, differs_from, kill_after)
+    return f"the state of {name} differs after step {step - 1}{cure}"
 
 
-def _cure(name: str, step: int, first: dict[tuple[str, str], int], kills: Collection[int]) -> str:
-    """`first` has the step before which each thing first differed."""
+def _cure(name: str, step: int, differs_from: dict[tuple[str, str], int], kills: Collection[int]) -> str:
+    """Returns the rest of the sentence about kept state that differs before `step`.
+
+    `differs_from` gives, for each (kind, name), the step before which it first differed. The causes
+    are tried from the most certain to the least.
+    """
 
     def names(*kinds: str, at_restart: bool) -> str:
+        """Lists what began to differ right after a kill, or else what began at another time."""
         found = [
-            n for (k, n), at in first.items() if k in kinds and (at - 1 in kills) == at_restart
+            entry
+            for (kind, entry), since in differs_from.items()
+            if kind in kinds and (since - 1 in kills) == at_restart
         ]
         return ", ".join(found[:_MOST_NAMED])
 
@@ -83,17 +104,18 @@ def _cure(name: str, step: int, first: dict[tuple[str, str], int], kills: Collec
 
 
 def unreached(reached: int, declared: int | None, epoch_steps: int | None) -> str:
-    """Empty if the check ran all of the job."""
+    """Says which of the job's steps the check did not run, or returns "" if it ran them all.
+
+    `declared` is the job's own number of steps, which is None if that is not known in advance.
+    """
     if declared is None:
         return f"not reached: any steps after {reached:,}; --steps N goes further"
     if reached >= declared:
         return ""
-    steps = (
-        f"steps {reached + 1:,} to {declared:,}" if declared > reached + 1 else f"step {declared:,}"
-    )
-    epoch = (
-        f", such as a new epoch after step {epoch_steps:,}"
-        if reached <= (epoch_steps or 0) < declared
-        else ""
-    )
+    steps = f"step {declared:,}"
+    if declared > reached + 1:
+        steps = f"steps {reached + 1:,} to {declared:,}"
+    epoch = ""
+    if reached <= (epoch_steps or 0) < declared:
+        epoch = f", such as a new epoch after step {epoch_steps:,}"
     return f"not reached: {steps}, and what first happens there{epoch}; --steps N goes further"

@@ -1,1 +1,1 @@
-"""`tenure doctor`: whether this machine keeps Tenure's promises."""
+"""This package is `tenure doctor`, which finds out whether this machine keeps Tenure's promises."""

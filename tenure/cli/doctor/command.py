@@ -1,4 +1,8 @@
-"""`tenure doctor`."""
+"""This module runs the checks of `tenure doctor` in order, and prints what they find.
+
+The first checks look at the machine (`machine.py`). The others train a small job and break it
+(`trials.py`). They all work in a scratch folder on the file system that a run would use.
+"""
 
 import contextlib
 import functools
@@ -23,7 +27,8 @@ def doctor(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     """Train a small job here, break it, and say whether this machine keeps Tenure's promises."""
     from tenure.supervisor.node.profile import version
 
-    started_s, findings = time.monotonic(), []
+    started_s = time.monotonic()
+    findings = []
     folder = (run_dir or Path()).resolve()
     parent = next(path for path in (folder, *folder.parents) if path.exists())
     try:
@@ -45,18 +50,27 @@ def doctor(run_dir: RunDir = None, as_json: AsJson = False) -> None:
     else:
         verdict = f"{failed} failed; --json has their output" if failed else "nothing failed"
         print(f"\n{verdict} ({seconds:g} s)")
-    raise typer.Exit(int(bool(failed)))
+    raise typer.Exit(1 if failed else 0)
 
 
 def _findings(scratch: Path) -> Iterator[Finding]:
+    """Yields each finding as soon as it is known."""
     from tenure.cli.doctor import machine, trials
 
-    yield from (examine("Python", machine.python), torch := examine("torch", machine.pytorch))
-    yield from (examine("memory", machine.memory), examine("limits", machine.limits))
+    yield examine("Python", machine.python)
+    torch = examine("torch", machine.pytorch)
+    yield torch
+    yield examine("memory", machine.memory)
+    yield examine("limits", machine.limits)
     yield examine("file system", functools.partial(machine.file_system, scratch))
     yield examine("GPUs", machine.gpus)
+
     gpus = machine.gpu_count() if torch.status == "passed" else 0
-    runs = trials.ON_ANY_MACHINE + trials.ON_A_GPU * (gpus > 0) + trials.ON_TWO_RANKS * (gpus > 1)
+    runs = trials.ON_ANY_MACHINE
+    if gpus >= 1:
+        runs += trials.ON_A_GPU
+    if gpus >= 2:
+        runs += trials.ON_TWO_RANKS
     with contextlib.closing(trials.Trials(scratch, runs)) as running:
         for name, check in running.checks():
             yield examine(name, check)

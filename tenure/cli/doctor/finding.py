@@ -1,4 +1,7 @@
-"""One line of the report."""
+"""This module turns the outcome of one check into one line of the doctor's report.
+
+A check is a function that returns what it has found, or raises one of the two exceptions here.
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -7,28 +10,31 @@ import attrs
 
 
 class CheckFailed(Exception):
-    pass
+    """The check has failed. Its arguments are the reason and, optionally, a run's output."""
 
 
 class CheckSkipped(Exception):
-    pass
+    """The check does not apply to this machine, for the reason given."""
 
 
 @attrs.frozen
 class Finding:
+    """A `Finding` is one check's outcome. Its field names are the keys of `tenure doctor --json`.
+    """
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str
     output: str = ""
-    """Of the run that failed."""
+    """The end of the output of the run that failed, if the check had a run."""
 
 
 def examine(name: str, check: Callable[[], str]) -> Finding:
+    """Runs a check. Whatever it raises becomes a finding, so that the other checks still run."""
     try:
         return Finding(name, "passed", check())
     except CheckSkipped as reason:
         return Finding(name, "skipped", str(reason))
     except CheckFailed as failure:
         return Finding(name, "failed", *failure.args)
-    except Exception as error:  # The other lines are still worth having.
+    except Exception as error:
         return Finding(name, "failed", f"{type(error).__name__}: {error}")

@@ -1,4 +1,7 @@
-"""What the machine has. Each function returns what it has found, or raises."""
+"""This module has the doctor's checks of the machine itself, which need no run.
+
+Each check returns a line about what it has found, or raises `CheckFailed` or `CheckSkipped`.
+"""
 
 import os
 import platform
@@ -46,22 +49,19 @@ def memory() -> str:
 
 
 def limits() -> str:
-    room = min(cgroup_room(), default=None)
-    is_limited = room is not None and room < psutil.virtual_memory().total
+    """Reports the limits on memory, cores, descriptors and priorities. It never fails."""
+    memory = "no cgroup memory limit"
+    left_bytes = min(cgroup_room(), default=None)
+    if left_bytes is not None and left_bytes < psutil.virtual_memory().total:
+        memory = f"a cgroup leaves {format_bytes(left_bytes)}"
     cores = min(len(os.sched_getaffinity(0)), quota_cores())
-    return ", ".join(
-        [
-            f"a cgroup leaves {format_bytes(room or 0)}"
-            if is_limited
-            else "no cgroup memory limit",
-            f"{cores:g} cores",
-            f"{resource.getrlimit(resource.RLIMIT_NOFILE)[1]:,} descriptors",
-            f"standbys warm up {'at nice 10' if priority.can_renice() else 'as batch tasks'}",
-        ]
-    )
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    standbys = "at nice 10" if priority.can_renice() else "as batch tasks"
+    return f"{memory}, {cores:g} cores, {descriptors:,} descriptors, standbys warm up {standbys}"
 
 
 def file_system(scratch: Path) -> str:
+    """Tries what a run does with its folder: locking it, replacing a file, and binding a socket."""
     folder = RunFolder(scratch / "files")
     lock = folder.claim()
     write_json(folder.record, {"id": "doctor"})
@@ -72,15 +72,24 @@ def file_system(scratch: Path) -> str:
             listener.bind(address)
         except OSError as error:
             raise CheckFailed(f"it cannot hold the control socket: {error.strerror}") from None
-    mounts = [
-        m for m in psutil.disk_partitions(all=True) if folder.path.is_relative_to(m.mountpoint)
-    ]
-    kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
-    found = f"{kind}, {format_bytes(free := shutil.disk_usage(scratch).free)} free"
+    kind = _file_system_type(folder.path)
+    free = shutil.disk_usage(scratch).free
+    found = f"{kind}, {format_bytes(free)} free"
     if free < _LEAST_DISK_BYTES:
         raise CheckFailed(found)
-    notes = ["no locks between machines"] * lock.is_local + ["lost at a reboot"] * (kind == "tmpfs")
-    return ", ".join([found, *notes])
+    if lock.is_local:
+        found += ", no locks between machines"
+    if kind == "tmpfs":
+        found += ", lost at a reboot"
+    return found
+
+
+def _file_system_type(path: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    if not mounts:
+        return "unknown"
+    # The deepest mount point wins, and of two mounts at one point the later hides the earlier.
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
 
 
 def gpu_count() -> int:
@@ -90,6 +99,7 @@ def gpu_count() -> int:
 
 
 def gpus() -> str:
+    """Lists the GPUs. It fails if the driver has some that torch cannot use."""
     listed = [f"{gpu['name']} ({format_bytes(gpu['total_bytes'] or 0)})" for gpu in Gpus().read({})]
     if not (count := gpu_count()):
         if listed:

@@ -1,4 +1,9 @@
-"""Real runs of a small job, with real faults, and what they show."""
+"""This module has the doctor's checks that train: real runs of a small job, with real faults.
+
+The job is `examples/doctor_job.py`. Each run is named by the words that the job gets as arguments,
+and each word turns on a feature or a fault. At its end the job writes `found.json`, with a digest
+of its state. Most checks compare that digest between a run with faults and one without.
+"""
 
 import contextlib
 import json
@@ -20,33 +25,39 @@ from tenure.supervisor.records.folder import RunFolder, read_json
 
 _JOB = Path(tenure.__file__).parent / "examples" / "doctor_job.py"
 _LIMIT_S = 110.0
-_WAITS_FROM = 8
+_WAITS_FROM = 8  # From this step on, the job's word "waiting" slows it until it is replaced.
 _OUTPUT_CHARACTERS = 8000
-# A launcher's would have each of these runs look for other hosts.
+# These variables of `srun` and `torchrun` would make each run look for other hosts.
 _LAUNCHERS = ("SLURM_STEP_", "TORCHELASTIC_", "MASTER_")
 
-ON_ANY_MACHINE = ("long", "long hungry killed waiting", "long killed warm")
-ON_A_GPU = (
-    *("mixed", "mixed killed", "long killed overlapped"),
-    *("large", "augmented", "augmented deferred"),
-)
+_NO_FAULT = "long"
+_THREE_FAULTS = "long hungry killed waiting"  # It runs out of memory, is killed, and is replaced.
+_WARM_STANDBY = "long killed warm"
+_OVERLAPPED = "long killed overlapped"
+
+ON_ANY_MACHINE: tuple[str, ...] = (_NO_FAULT, _THREE_FAULTS, _WARM_STANDBY)
+ON_A_GPU = ("mixed", "mixed killed", _OVERLAPPED, "large", "augmented", "augmented deferred")
 ON_TWO_RANKS = ("two", "two killed")
 
 
 @attrs.define
 class TrialResult:
+    """A `TrialResult` is what one run has left: its folder, the end of its output, and any error.
+    """
     folder: RunFolder
     output: str = ""
     error: str = ""
     gpus: list[dict[str, Any]] = attrs.Factory(list)
-    """As the live run's status had them."""
+    """The GPUs as the status showed them while the run was live."""
 
     def found(self, name: str) -> Any:
+        """Returns an entry of the job's `found.json`. Raises `CheckFailed` if the run failed."""
         if self.error:
             raise CheckFailed(self.error, self.output)
         return (read_json(self.folder.path / "found.json") or {})[name]
 
     def event(self, kind: str, cause: str = "") -> dict[str, Any]:
+        """Returns the run's first event of this kind whose cause contains `cause`."""
         lines = self.folder.events.read_text().splitlines() if self.folder.events.exists() else []
         for event in map(json.loads, lines):
             if event["event"] == kind and cause in event.get("cause", ""):
@@ -55,25 +66,36 @@ class TrialResult:
 
 
 class Trials:
+    """`Trials` starts the runs in the background, a few at a time, and offers checks of them.
+
+    A check waits for the runs that it needs, and is skipped if they are not among `runs`.
+    """
     def __init__(self, scratch: Path, runs: tuple[str, ...]) -> None:
-        """Each run is named by the job's arguments. They begin at once."""
-        self._scratch, self._deadline_s = scratch, time.monotonic() + _LIMIT_S
+        self._scratch = scratch
+        self._deadline_s = time.monotonic() + _LIMIT_S
         self._pool = ThreadPoolExecutor(max(2, min(len(os.sched_getaffinity(0)) // 2, 6)))
         self._runs: dict[str, Future[TrialResult]] = {
-            w: self._pool.submit(self._run, w) for w in runs
+            words: self._pool.submit(self._run, words) for words in runs
         }
 
     def close(self) -> None:
+        """Kills the runs that are still going, by moving their deadline into the past."""
         self._deadline_s = 0.0
         self._pool.shutdown(cancel_futures=True)
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        yield from (("training", self._training), ("kill", self._kill), ("replace", self._replace))
-        yield from (("out of memory", self._out_of_memory), ("same bits", self._same_bits))
+        """Yields each check with its name, in the order of the report."""
+        yield "training", self._training
+        yield "kill", self._kill
+        yield "replace", self._replace
+        yield "out of memory", self._out_of_memory
+        yield "same bits", self._same_bits
         yield "warm standby", self._standby
         yield "mixed precision", lambda: self._compare("mixed", "mixed killed")
-        yield from (("overlapped snapshots", self._overlap), ("pinned transfer", self._transfer))
-        yield from (("deferred augmentation", self._augmentation), ("NVML", self._nvml))
+        yield "overlapped snapshots", self._overlap
+        yield "pinned transfer", self._transfer
+        yield "deferred augmentation", self._augmentation
+        yield "NVML", self._nvml
         yield "NCCL", lambda: self._compare("two", "two killed")
 
     def _outcome(self, words: str) -> TrialResult:
@@ -82,73 +104,84 @@ class Trials:
         return self._runs[words].result()
 
     def _training(self) -> str:
-        return f"100 steps on {self._outcome(ON_ANY_MACHINE[0]).found('device')}"
+        return f"100 steps on {self._outcome(_NO_FAULT).found('device')}"
 
-    def _kill(self, words: str = ON_ANY_MACHINE[1]) -> str:
+    def _kill(self, words: str = _THREE_FAULTS) -> str:
         seconds = self._outcome(words).event("recovered", "SIGKILL")["seconds"]
         return f"{seconds:.2f} s from SIGKILL to the next new step"
 
     def _replace(self) -> str:
-        return f"paused for {self._outcome(ON_ANY_MACHINE[1]).event('replaced')['pause_s']:.2f} s"
+        return f"paused for {self._outcome(_THREE_FAULTS).event('replaced')['pause_s']:.2f} s"
 
     def _out_of_memory(self) -> str:
-        halved = self._outcome(ON_ANY_MACHINE[1]).event("halved")
+        halved = self._outcome(_THREE_FAULTS).event("halved")
         return f"the microbatch was halved to {halved['microbatch']}"
 
     def _same_bits(self) -> str:
-        self._compare(*ON_ANY_MACHINE[:2])
+        self._compare(_NO_FAULT, _THREE_FAULTS)
         return "after those three faults, as with none"
 
     def _standby(self) -> str:
-        self._compare(ON_ANY_MACHINE[0], words := ON_ANY_MACHINE[2])
-        self._outcome(words).event("standby")
-        return f"{self._kill(words)}, with the same bits"
+        self._compare(_NO_FAULT, _WARM_STANDBY)
+        self._outcome(_WARM_STANDBY).event("standby")
+        return f"{self._kill(_WARM_STANDBY)}, with the same bits"
 
-    def _compare(self, calm: str, rough: str) -> str:
-        outcome = self._outcome(rough)
-        if outcome.found("bits") != self._outcome(calm).found("bits"):
+    def _compare(self, reference: str, disturbed: str) -> str:
+        """Checks that the disturbed run was really killed, and still ended with the same bits."""
+        outcome = self._outcome(disturbed)
+        if outcome.found("bits") != self._outcome(reference).found("bits"):
             raise CheckFailed("the bits differ from those of a run with no fault", outcome.output)
         outcome.event("recovered", "SIGKILL")
         return "the same bits after a kill"
 
     def _overlap(self) -> str:
-        if not self._outcome(words := "long killed overlapped").found("overlaps"):
+        if not self._outcome(_OVERLAPPED).found("overlaps"):
             raise CheckFailed("a snapshot was torn, so the later ones did not overlap")
-        return self._compare(ON_ANY_MACHINE[0], words)
+        return self._compare(_NO_FAULT, _OVERLAPPED)
 
     def _transfer(self) -> str:
         is_direct = self._outcome("large").found("is_direct")
-        return (
-            f"batches arrive whole, {'straight from the slots' if is_direct else 'through buffers'}"
-        )
+        route = "straight from the slots" if is_direct else "through buffers"
+        return f"batches arrive whole, {route}"
 
     def _augmentation(self) -> str:
-        import torch
-
-        outcomes = [self._outcome(words) for words in ("augmented", "augmented deferred")]
-        early, late = (torch.load(o.folder.path / "batch.pt") for o in outcomes if o.found("bits"))
-        if not (difference := float((early - late).abs().max())) < 1e-3:
+        in_workers, on_device = self._last_batch("augmented"), self._last_batch("augmented deferred")
+        difference = float((in_workers - on_device).abs().max())
+        if not difference < 1e-3:  # Put this way round, a NaN fails too.
             raise CheckFailed(f"the device's result is up to {difference:.2g} from the workers'")
         return f"within {difference:.1g} of the workers' result"
 
+    def _last_batch(self, words: str) -> Any:
+        import torch
+
+        outcome = self._outcome(words)
+        outcome.found("bits")  # This raises if the run failed.
+        return torch.load(outcome.folder.path / "batch.pt")
+
     def _nvml(self) -> str:
-        outcome = self._outcome("mixed") and self._outcome(ON_ANY_MACHINE[1])
-        if not (used := [gpu for gpu in outcome.gpus if gpu["consumers"] and gpu["used_bytes"]]):
+        self._outcome("mixed")  # This skips the check on a machine without a GPU.
+        gpus = self._outcome(_THREE_FAULTS).gpus
+        used = [gpu for gpu in gpus if gpu["consumers"] and gpu["used_bytes"]]
+        if not used:
             raise CheckFailed("it does not report the GPU that trained, so no standby will use one")
-        return f"it reports GPU {used[0]['index']}" + ", but no PIDs" * (not used[0]["run_bytes"])
+        found = f"it reports GPU {used[0]['index']}"
+        return found if used[0]["run_bytes"] else f"{found}, but no PIDs"
 
     def _run(self, words: str) -> TrialResult:
+        """Runs `tenure start` on the job to its end, in one of the pool's threads."""
         outcome = TrialResult(RunFolder(self._scratch / words.replace(" ", "-")))
-        command = [sys.executable, "-P", "-m", "tenure", "start", _JOB, "--run-dir"]
-        command += [outcome.folder.path, "--ranks", str(1 + (words in ON_TWO_RANKS))]
+        ranks = 2 if words in ON_TWO_RANKS else 1
+        command = [sys.executable, "-P", "-m", "tenure", "start", str(_JOB)]
+        command += ["--run-dir", str(outcome.folder.path), "--ranks", str(ranks)]
+        command += ["--", *words.split()]
         env = {name: v for name, v in os.environ.items() if not name.startswith(_LAUNCHERS)}
         env.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         with open(outcome.folder.path.with_suffix(".log"), "w+", errors="replace") as log:
             process = subprocess.Popen(
-                [*map(str, command), "--", *words.split()], env=env, stdout=log, stderr=log
+                command, env=env, stdout=log, stderr=log
             )
             try:
-                self._attend(process, outcome, words)
+                self._watch(process, outcome, words)
             finally:
                 process.kill()
                 process.wait()
@@ -156,13 +189,14 @@ class Trials:
             outcome.output = log.read()[-_OUTPUT_CHARACTERS:]
         if process.returncode and not outcome.error:
             lines = outcome.output.strip().splitlines() or [f"status {process.returncode}"]
-            outcome.error = next(
-                (line for line in lines[::-1] if "failed (" in line or "): " in line), lines[-1]
-            )
+            causes = [line for line in lines if "failed (" in line or "): " in line]
+            outcome.error = (causes or lines)[-1]
         return outcome
 
-    def _attend(self, process: "subprocess.Popen[bytes]", outcome: TrialResult, words: str) -> None:
-        client, request = Client(outcome.folder), None
+    def _watch(self, process: "subprocess.Popen[bytes]", outcome: TrialResult, words: str) -> None:
+        """Waits for the run until the deadline, and replaces its code if it waits for that."""
+        client = Client(outcome.folder)
+        request = None
         while process.poll() is None:
             if time.monotonic() > self._deadline_s:
                 outcome.error = f"the run had not ended after {_LIMIT_S:g} s"
@@ -172,6 +206,7 @@ class Trials:
                 if "waiting" in words and not request:
                     status = client.status(timeout=2)
                     is_measured = not status["gpus"] or any(g["consumers"] for g in status["gpus"])
-                    if status["step"] >= _WAITS_FROM + 6 * (not is_measured):
+                    # The GPUs' figures may lag, so they get a few slow steps to turn up.
+                    if status["step"] >= (_WAITS_FROM if is_measured else _WAITS_FROM + 6):
                         outcome.gpus = status["gpus"]
                         request = client.replace(args=words.replace("waiting", "").split())
