@@ -1,1 +1,5 @@
-"""The dashboard: it draws the client's status and sends its requests."""
+"""This package is the dashboard of `tenure top`. It draws a run's status and sends it requests.
+
+`app.py` has the main screen, and `once.py` prints the same panels without one. The panels' text
+comes from plain functions of the status, in `panels.py`, `hosts.py` and `slots.py`.
+"""

@@ -1,6 +1,11 @@
-"""The dashboard. It only draws the client's status and sends its requests."""
+"""This module has the dashboard's application and its main screen.
+
+The dashboard is an ordinary client of the run, in a process of its own. It polls the status and
+sends requests, so a dashboard that hangs or dies cannot harm the run.
+"""
 
 import asyncio
+import math
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -19,19 +24,25 @@ from tenure.supervisor.records.finding import known_runs
 from tenure.tui import hosts, panels, slots
 from tenure.tui.closeup import CloseUp
 from tenure.tui.curves import Curves
-from tenure.tui.screens import Confirm, Details, Keys, Replace
+from tenure.tui.dialogs import ConfirmDialog, ActorDialog, KeysDialog, ReplaceDialog
 from tenure.tui.text import FAINT, line, plain
-from tenure.tui.widgets import Actors, Lines, entitle
+from tenure.tui.widgets import ActorTable, Lines, entitle
 
 _POLL_S = 1.0
-_CURVES_EVERY = 5  # Polls. Plots cost more to draw than all the rest.
+_POLLS_PER_PLOT = 5  # Plots cost more to draw than all the rest, so they are drawn less often.
 _ANSWER_S = 3.0
+# Textual gives the screen one of these classes by the terminal's size, for `dashboard.tcss`.
 _WIDTHS = [(0, "-narrow"), (150, "-wide")]
 _HEIGHTS = [(0, "-short"), (36, "-tall")]
-_ACTIONS = ("replace", "workers", "pause", "checkpoint", "restart", "stop")
+_RUN_ACTIONS = ("replace", "workers", "pause", "checkpoint", "restart", "stop")
+"""These actions change the run, so `--readonly` takes them away."""
 
 
 class Overview(Screen[None]):
+    """The `Overview` is the main screen. It polls the run, and holds what the panels draw.
+
+    Textual calls `action_NAME` for the key that `BINDINGS` ties to that name.
+    """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "replace", "replace", tooltip="Replace the consumers with the code on disk"),
         Binding(
@@ -63,24 +74,19 @@ class Overview(Screen[None]):
         self._memory: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=200))
         self._notice = "connecting…"
         self._wake = asyncio.Event()
+        """Setting this ends the wait between two polls, so that a request's effect shows at once.
+        """
 
     def compose(self) -> ComposeResult:
-        def when_known(draw: Callable[[int, int], list[Text]]) -> Callable[[int, int], list[Text]]:
-            return lambda width, rows: draw(width, rows) if self.status else []
-
         yield Lines(self._draw_header, "header")
         yield Lines(self._draw_hosts, "hosts")
         yield Lines(self._draw_slots, "slots", "Slots")
         with Grid():
-            yield Actors()
-            yield Lines(when_known(lambda *size: panels.leases(self.status, *size)), "leases")
-            yield Lines(
-                when_known(lambda *size: panels.memory(self.status, self._memory, *size)),
-                "memory",
-                "Memory",
-            )
+            yield ActorTable()
+            yield Lines(self._draw_leases, "leases")
+            yield Lines(self._draw_memory, "memory", "Memory")
         yield Curves()
-        yield Lines(when_known(lambda *size: panels.events(self.status, *size)), "events", "Events")
+        yield Lines(self._draw_events, "events", "Events")
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
@@ -88,14 +94,19 @@ class Overview(Screen[None]):
 
     @work(exclusive=True, group="polls")
     async def _poll(self) -> None:
+        """Fetches the status and redraws, for as long as the screen is open.
+
+        The client blocks, so it is called in a thread. While the run does not answer, the last
+        status stays on the screen under a notice.
+        """
         polls = 0
         while True:
-            before, curves = self.status, polls % _CURVES_EVERY == 0
+            before = self.status
+            curves = polls % _POLLS_PER_PLOT == 0
             try:
                 self.status = await asyncio.to_thread(self.client.status, _ANSWER_S)
-                curves |= any(
-                    before.get(key) != self.status[key] for key in ("state", "generation")
-                )
+                if any(before.get(key) != self.status[key] for key in ("state", "generation")):
+                    curves = True
                 if curves:
                     self._history = await asyncio.to_thread(self.client.history, _ANSWER_S)
                 self._notice = ""
@@ -112,6 +123,8 @@ class Overview(Screen[None]):
             waking.cancel()
 
     def _note_memory(self) -> None:
+        """Adds the present readings to the memory panel's sparklines. The run keeps no such past.
+        """
         if self.status["live"]:
             for gpu in self.status["gpus"]:
                 self._memory[gpu["uuid"]].append(gpu["used_bytes"] or 0)
@@ -120,6 +133,7 @@ class Overview(Screen[None]):
                     self._memory[actor["name"]].append(actor["memory_bytes"] or 0)
 
     def _show(self, curves: bool) -> None:
+        """Redraws the panels from the present status, and the plots too if `curves` is set."""
         self._fit_hosts()
         self._fit_slots()
         for panel in self.query(Lines):
@@ -128,7 +142,7 @@ class Overview(Screen[None]):
             count = len(self.status["leases"])
             title = line(f"Leases {count}", ("  IDs ×readers age", FAINT))
             entitle(self.query_one("#leases"), title)
-            self.query_one(Actors).show(self.status)
+            self.query_one(ActorTable).show(self.status)
             if curves:
                 self.query_one(Curves).show(self.status, self._history)
 
@@ -139,18 +153,20 @@ class Overview(Screen[None]):
         return panels.header(self.status, speeds, width, self._notice)
 
     def _fit_hosts(self) -> None:
-        panel, count = self.query_one("#hosts"), len(self.status.get("hosts", ()))
+        """Gives the hosts panel a row for each host, up to a limit, and hides it if it has none."""
+        panel = self.query_one("#hosts")
+        count = len(self.status.get("hosts", ()))
         panel.display = bool(count)
         if count:
             entitle(panel, hosts.title(self.status))
-            rows = min(count, 8 if self.has_class("-tall") else 3)
-            panel.styles.height = rows
+            panel.styles.height = min(count, 8 if self.has_class("-tall") else 3)
 
     def _fit_slots(self) -> None:
+        """Gives the slots panel the rows for its map, its legend and, for a stream, its lanes."""
         panel = self.query_one("#slots")
-        wanted = -(-(self.status.get("slots", {}).get("total", 0) + 3) // max(panel.size.width, 1))
-        rows = min(wanted, 3 if self.has_class("-tall") else 1) + 1 + bool(self.status.get("lanes"))
-        panel.styles.height = rows
+        cells = self.status.get("slots", {}).get("total", 0) + slots.MARKER_CELLS
+        map_rows = min(math.ceil(cells / max(panel.size.width, 1)), 3 if self.has_class("-tall") else 1)
+        panel.styles.height = map_rows + (2 if self.status.get("lanes") else 1)
 
     def _draw_hosts(self, width: int, rows: int) -> list[Text]:
         return hosts.lines(self.status["hosts"], width, rows) if self.status.get("hosts") else []
@@ -163,43 +179,63 @@ class Overview(Screen[None]):
         group = slots.slots_per_cell(ring, width, rows)
         entitle(self.query_one("#slots"), slots.slots_title(ring, group))
         lines = slots.slot_map(ring, width, rows)
-        return [*lines, *[Text()] * (rows - len(lines)), *below]
+        padding = [Text()] * (rows - len(lines))
+        return lines + padding + below
+
+    def _draw_leases(self, width: int, rows: int) -> list[Text]:
+        return panels.leases(self.status, width, rows) if self.status else []
+
+    def _draw_memory(self, width: int, rows: int) -> list[Text]:
+        return panels.memory(self.status, self._memory, width, rows) if self.status else []
+
+    def _draw_events(self, width: int, rows: int) -> list[Text]:
+        return panels.events(self.status, width, rows) if self.status else []
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action not in _ACTIONS:
+        """Tells Textual whether a key works (True), is greyed out (None) or is hidden (False)."""
+        if action not in _RUN_ACTIONS:
             return True
-        return not self._readonly and (
-            (self.status.get("live") and "workers" in self.status) or None
-        )
+        if self._readonly:
+            return False
+        has_begun = "workers" in self.status
+        return True if self.status.get("live") and has_begun else None
 
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
-        self.app.push_screen(Details(self.client, str(event.row_key.value)))
+        self.app.push_screen(ActorDialog(self.client, str(event.row_key.value)))
 
     def action_keys(self) -> None:
         keys = [("↑ ↓", "Select an actor"), ("enter", "Its log, traceback, cost report and stack")]
         for binding in self.BINDINGS:
-            if isinstance(binding, Binding) and binding.tooltip:
-                acts = binding.action.partition("(")[0] in _ACTIONS
-                keys += [(binding.key_display or binding.key, binding.tooltip)] * (
-                    not (acts and self._readonly)
-                )
-        self.app.push_screen(Keys(keys))
+            if not (isinstance(binding, Binding) and binding.tooltip):
+                continue
+            changes_run = binding.action.partition("(")[0] in _RUN_ACTIONS
+            if not (changes_run and self._readonly):
+                keys.append((binding.key_display or binding.key, binding.tooltip))
+        self.app.push_screen(KeysDialog(keys))
 
     def action_next_curve(self) -> None:
         self.query_one(Curves).first += 1
         self._show(curves=True)
 
     def action_log(self) -> None:
-        self.query_one(Curves).is_log ^= True
+        curves = self.query_one(Curves)
+        curves.is_log = not curves.is_log
         self._show(curves=True)
 
     def action_close_up(self) -> None:
         curves = self.query_one(Curves)
-        looks = curves.first, curves.is_log, self._readonly
-        self.app.push_screen(CloseUp(self.client, lambda: self._history, *looks))
+        close_up = CloseUp(
+            self.client,
+            lambda: self._history,
+            first=curves.first,
+            is_log=curves.is_log,
+            readonly=self._readonly,
+        )
+        self.app.push_screen(close_up)
 
     @work(exclusive=True, group="switches")
     async def action_next_run(self) -> None:
+        """Switches to the next live run in the order of their paths, and wraps round at the end."""
         live = await asyncio.to_thread(lambda: [run for run in known_runs() if run.is_live()])
         others = [run for run in live if run.path != self.client.dir]
         if not others:
@@ -211,12 +247,12 @@ class Overview(Screen[None]):
         self._poll()
 
     def action_replace(self) -> None:
-        self.app.push_screen(Replace(self.client, self.status), lambda _: self._wake.set())
+        self.app.push_screen(ReplaceDialog(self.client, self.status), lambda _: self._wake.set())
 
     def action_workers(self, change: int) -> None:
         count = max(self.status["workers"] + change, 0)
         if count:
-            self.status["workers"] = count  # So that quick presses add up.
+            self.status["workers"] = count  # Presses that come before the next poll add up.
             self._send(lambda: self.client.workers(count))
         else:
             consequence = "Training waits once the loaded samples are used."
@@ -233,7 +269,7 @@ class Overview(Screen[None]):
         self._send(self.client.checkpoint)
 
     def action_restart(self) -> None:
-        if actor := self.query_one(Actors).selected:
+        if actor := self.query_one(ActorTable).selected:
             consequence = "It is killed, and the run recovers as it would from a crash."
             self._ask(f"Restart {actor}?", consequence, lambda: self.client.restart(actor))
 
@@ -242,14 +278,16 @@ class Overview(Screen[None]):
         self._ask("Stop the run?", consequence, self.client.stop)
 
     def _ask(self, question: str, consequence: str, request: Callable[[], Request]) -> None:
+        """Sends the request if the user confirms it."""
         def on_answer(agreed: bool | None) -> None:
             if agreed:
                 self._send(request)
 
-        self.app.push_screen(Confirm(question, consequence), on_answer)
+        self.app.push_screen(ConfirmDialog(question, consequence), on_answer)
 
     @work(group="requests")
     async def _send(self, request: Callable[[], Request]) -> None:
+        """Sends the request, waits for it in the background, and shows its outcome."""
         try:
             self.notify(plain((await request())["message"]).plain, markup=False, timeout=3)
         except RequestFailed as error:
@@ -258,6 +296,7 @@ class Overview(Screen[None]):
 
 
 class Dashboard(App[None]):
+    """The `Dashboard` is the Textual application. It sets the theme and opens the `Overview`."""
     CSS_PATH = "dashboard.tcss"
     TITLE = "tenure"
     ENABLE_COMMAND_PALETTE = False

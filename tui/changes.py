@@ -1,4 +1,7 @@
-"""What a replacement would change: the files on disk, against the record of the running code."""
+"""This module shows what a replacement would change, as a diff of the job's source files.
+
+The old side is the run's record of the code that is running, and the new side is the disk.
+"""
 
 import difflib
 import os
@@ -16,17 +19,22 @@ _STYLES = {"+": GOOD, "-": BAD, "@": FAINT}
 
 
 def changes(folder: Path, tag: str) -> Text:
-    provenance, lines = Provenance(RunFolder(folder)), []
+    """Returns the coloured diff against the generation with this tag, in the run `folder`."""
+    provenance = Provenance(RunFolder(folder))
     try:
         code = provenance.code(provenance.read(tag))
     except JobError as error:
         return plain(f"The changes are not known: {error}", FAINT)
+    lines = []
     for source in code.sources.values():
-        now = Path(source.path).read_bytes() if os.path.isfile(source.path) else b""
-        was, new = (text.decode("utf-8-sig", "replace").splitlines() for text in (source.text, now))
-        if diff := list(difflib.unified_diff(was, new, n=1, lineterm=""))[2:]:
-            lines.append(
-                plain(os.path.relpath(source.path, os.path.dirname(code.path)), f"bold {ACCENT}")
-            )
-            lines += (plain(each, _STYLES.get(each[:1], "")) for each in diff)
+        on_disk = Path(source.path).read_bytes() if os.path.isfile(source.path) else b""
+        diff = difflib.unified_diff(_lines(source.text), _lines(on_disk), n=1, lineterm="")
+        if hunks := list(diff)[2:]:  # The first two lines would name the files.
+            name = os.path.relpath(source.path, os.path.dirname(code.path))
+            lines.append(plain(name, f"bold {ACCENT}"))
+            lines += (plain(each, _STYLES.get(each[:1], "")) for each in hunks)
     return Text("\n").join(lines[:_MOST_LINES] or [plain("No source file has changed.", FAINT)])
+
+
+def _lines(source: bytes) -> list[str]:
+    return source.decode("utf-8-sig", "replace").splitlines()

@@ -1,4 +1,9 @@
-"""One curve on the whole screen, with a cursor. Zooming reads `metrics.jsonl`, step by step."""
+"""This module has the close-up: one curve on the whole screen, with a cursor.
+
+It serves to find the step of a spike, and from there to list that step's samples or to rewind. The
+whole curve comes from the run's bounded history. A zoomed window is read from `metrics.jsonl`, so
+it can show single steps.
+"""
 
 import asyncio
 import itertools
@@ -19,7 +24,7 @@ from tenure.supervisor.records.curve import Curve
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.metrics import rows_between
 from tenure.tui.curves import legend, logged_curves
-from tenure.tui.past import RewindDialog, Samples
+from tenure.tui.past import RewindDialog, SamplesDialog
 from tenure.tui.plot import GUTTER, Plot, Points, Series
 from tenure.tui.text import FAINT, WARN, line, plain
 from tenure.tui.widgets import Lines, entitle
@@ -28,6 +33,7 @@ _LEAST_STEPS = 8
 
 
 def read_window(metrics: Path, name: str, first: int, last: int) -> Points:
+    """Returns the curve of one logged name from step `first` to step `last`, inclusive."""
     curve = Curve()
     for row in rows_between(metrics, first, last):
         if (value := row.logged.get(name)) is not None:
@@ -36,6 +42,11 @@ def read_window(metrics: Path, name: str, first: int, last: int) -> Points:
 
 
 class CloseUp(Screen[None]):
+    """The `CloseUp` screen shows one curve, and below it all that was logged at the cursor's step.
+
+    `history` returns the history that the main screen keeps polling, so the curve goes on growing.
+    `first` is the number of the curve to begin with.
+    """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "move(-1)", "move", key_display="←→"),
         Binding("right", "move(1)", show=False),
@@ -55,22 +66,29 @@ class CloseUp(Screen[None]):
         self,
         client: Client,
         history: Callable[[], Mapping[str, Any]],
+        *,
         first: int,
         is_log: bool,
         readonly: bool,
     ) -> None:
         super().__init__()
         self.cursor: int | None = None
-        self._client, self._history, self._readonly = client, history, readonly
-        self._first, self._is_log = first, is_log
+        """The step that the cursor is on. It is None until there is a curve."""
+        self._client = client
+        self._history = history
+        self._readonly = readonly
+        self._curve_number = first
+        self._is_log = is_log
         self._curve = ""
         self._window: tuple[int, int] | None = None
+        """The first and the last step in view, or None while the whole curve is."""
         self._points: Points = ()
+        """The points in view. `_whole` has those of the whole curve."""
         self._whole: Points = ()
 
     def compose(self) -> ComposeResult:
         yield Plot()
-        yield Lines(self._read_off, "readout")
+        yield Lines(self._draw_readout, "readout")
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
@@ -81,23 +99,28 @@ class CloseUp(Screen[None]):
         return not (action == "rewind" and self._readonly)
 
     def action_move(self, columns: int) -> None:
-        """To the highest point of another column, so that no spike can be stepped over."""
+        """Moves the cursor to the highest point of another column, so that it skips no spike."""
         if self.cursor is None or not self._points:
             return
         first, last = self._window or (self._points[0][0], self._points[-1][0])
-        width = (last - first) / max(self.size.width - GUTTER, 1)
+        column_steps = (last - first) / max(self.size.width - GUTTER, 1)
+        direction = 1 if columns > 0 else -1
         for _ in range(abs(columns)):
-            here, way = self.cursor, 1 if columns > 0 else -1
-            beyond = [point for point in self._points if (point[0] - here) * way > 0][::way]
+            beyond = [point for point in self._points if (point[0] - self.cursor) * direction > 0]
+            if direction < 0:
+                beyond.reverse()  # The nearest point comes first.
             if not beyond:
-                self._pan(way)
+                self._pan(direction)
                 break
-            near = (point for point in beyond if abs(point[0] - beyond[0][0]) <= width)
+            near = (point for point in beyond if abs(point[0] - beyond[0][0]) <= column_steps)
             self.cursor = int(max(near, key=lambda point: point[1])[0])
         self._show()
 
     def action_peak(self) -> None:
-        """The point that stands highest above all before it, since a loss begins at its highest."""
+        """Moves the cursor to the point that rises furthest above the lowest one before it.
+
+        The highest point would not do, since a loss usually begins at its highest.
+        """
         lows = itertools.accumulate((value for _, value in self._points), min)
         rises = [
             (value - low, value, step)
@@ -108,6 +131,7 @@ class CloseUp(Screen[None]):
             self._show()
 
     def action_zoom(self, factor: float) -> None:
+        """Multiplies the number of steps in view by `factor`, around the cursor."""
         if self.cursor is None or not self._whole:
             return
         start, end = int(self._whole[0][0]), int(self._whole[-1][0])
@@ -122,30 +146,32 @@ class CloseUp(Screen[None]):
         self._show()
 
     def action_next_curve(self) -> None:
-        self._first += 1
+        self._curve_number += 1
         self._load()
 
     def action_samples(self) -> None:
         if self.cursor:
-            self.app.push_screen(Samples(self._client, self.cursor))
+            self.app.push_screen(SamplesDialog(self._client, self.cursor))
 
     def action_rewind(self) -> None:
         if self.cursor:
             self.app.push_screen(RewindDialog(self._client, self.cursor))
 
-    def _pan(self, way: int) -> None:
+    def _pan(self, direction: int) -> None:
+        """Shifts a zoomed window by half its width, as far as the curve goes."""
         if self._window and self._whole:
             first, last = self._window
-            room = int(self._whole[-1][0]) - last if way > 0 else first - int(self._whole[0][0])
-            shift = way * max(min((last - first) // 2, room), 0)
+            available = int(self._whole[-1][0]) - last if direction > 0 else first - int(self._whole[0][0])
+            shift = direction * max(min((last - first) // 2, available), 0)
             self._window = first + shift, last + shift
             self._load()
 
     @work(exclusive=True)
     async def _load(self) -> None:
+        """Fetches the points in view, brings the cursor among them, and redraws."""
         if not (curves := list(logged_curves(self._history()).items())):
             return self._show()
-        self._curve, self._whole = curves[self._first % len(curves)]
+        self._curve, self._whole = curves[self._curve_number % len(curves)]
         points = self._whole
         if self._window:
             metrics = RunFolder(self._client.dir).metrics
@@ -159,19 +185,15 @@ class CloseUp(Screen[None]):
 
     def _show(self) -> None:
         plot, history = self.query_one(Plot), self._history()
-        window = "  steps {:,} to {:,}".format(*self._window) if self._window else ""
-        entitle(
-            plot,
-            line(
-                plain(self._curve[:40]), (window + "  log" * self._is_log, FAINT), legend(history)
-            ),
-        )
-        plot.show(
-            Series(self._points, history.get("marks", ()), is_log=self._is_log, cursor=self.cursor)
-        )
+        notes = "  steps {:,} to {:,}".format(*self._window) if self._window else ""
+        if self._is_log:
+            notes += "  log"
+        entitle(plot, line(plain(self._curve[:40]), (notes, FAINT), legend(history)))
+        marks = history.get("marks", ())
+        plot.show(Series(self._points, marks, is_log=self._is_log, cursor=self.cursor))
         self.query_one(Lines).redraw()
 
-    def _read_off(self, width: int, rows: int) -> list[Text]:
+    def _draw_readout(self, width: int, rows: int) -> list[Text]:
         if self.cursor is None:
             return [line(("Nothing has been logged yet.", FAINT))]
         found = rows_between(RunFolder(self._client.dir).metrics, self.cursor, self.cursor)

@@ -1,4 +1,4 @@
-"""Curves of the logged numbers and of throughput, with what has happened to the run marked."""
+"""This module has the main screen's row of plots: the logged numbers, and then the throughput."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,28 +18,37 @@ THROUGHPUT = "samples/s"
 
 
 def logged_curves(history: Mapping[str, Any]) -> dict[str, Points]:
-    """A loss first, and then the numbers that are logged most often."""
+    """Returns the history's curves by name: losses first, and then by how often they are logged.
+
+    A loss with under a quarter of the most points, such as an evaluation's, gets no such priority.
+    """
     curves = history.get("extremes") or history.get("curves", {})
     most = max(map(len, curves.values()), default=0)
 
     def rank(name: str) -> tuple[bool, int]:
-        return "loss" not in name.lower() or 4 * len(curves[name]) < most, -len(curves[name])
+        is_main_loss = "loss" in name.lower() and 4 * len(curves[name]) >= most
+        return not is_main_loss, -len(curves[name])
 
     return {name: curves[name] for name in sorted(curves, key=rank)}
 
 
 def legend(history: Mapping[str, Any]) -> Text:
+    """Explains the glyph of each kind of mark that the history has, such as a restart."""
     kinds = {mark["kind"] for mark in history.get("marks", ())}
-    shown = ((kind, *looks) for kind, looks in MARKS.items() if kind in kinds)
-    return line(*(line((f"  {glyph}", style), (f" {kind}", FAINT)) for kind, glyph, style in shown))
+    parts = []
+    for kind, (glyph, style) in MARKS.items():
+        if kind in kinds:
+            parts += [(f"  {glyph}", style), (f" {kind}", FAINT)]
+    return line(*parts)
 
 
 class Curves(Horizontal):
-    """As many curves as fit, of which the first has twice the room. `first` chooses which."""
+    """`Curves` shows as many plots as fit side by side, beginning with curve number `first`."""
 
     def __init__(self) -> None:
         super().__init__(id="curves")
-        self.first, self.is_log = 0, False
+        self.first = 0
+        self.is_log = False
         self._shown: tuple[Mapping[str, Any], Mapping[str, Any]] = {}, {}
 
     def compose(self) -> ComposeResult:
@@ -51,8 +60,11 @@ class Curves(Horizontal):
 
     def show(self, status: Mapping[str, Any], history: Mapping[str, Any]) -> None:
         self._shown = status, history
-        speeds, series = history.get("samples_per_s", []), list(logged_curves(history).items())
+        series = list(logged_curves(history).items())
+        speeds = history.get("samples_per_s", [])
+        # The throughput is plotted against seconds, which end at 0 for the present.
         series.append((THROUGHPUT, list(enumerate(speeds, 1 - len(speeds)))))
+        # The style sheet gives the first plot twice the width, so it counts as two.
         count = max(min(self.size.width // _PLOT_WIDTH - 1, len(series), _MOST_PLOTS), 1)
         for at, plot in enumerate(self.query(Plot)):
             plot.display = at < count
@@ -62,9 +74,10 @@ class Curves(Horizontal):
             if chosen is series[-1]:
                 title = line(f"{name} ", (number(status.get("samples_per_s", 0)), "bold"))
                 entitle(plot, line(title, ("  by second", FAINT)))
-                plot.show(Series(points, colour=OTHER))
+                plot.show(Series(points, colour=OTHER, includes_zero=True))
                 continue
-            latest = f" {number(status.get('logged', {}).get(name))}", "bold"
-            title = line(plain(name[:30]), latest, ("  log" * self.is_log, FAINT))
+            latest = number(status.get("logged", {}).get(name))
+            scale = "  log" if self.is_log else ""
+            title = line(plain(name[:30]), (f" {latest}", "bold"), (scale, FAINT))
             entitle(plot, title if at else line(title, legend(history)))
             plot.show(Series(points, history["marks"], is_log=self.is_log))

@@ -1,4 +1,6 @@
-"""`tenure top --once`: the dashboard's panels, printed one below the other."""
+"""This module has `tenure top --once`, which prints the dashboard's panels one below the other."""
+
+import math
 
 from rich.console import Console
 from rich.table import Table
@@ -8,12 +10,14 @@ from tenure.supervisor.client import Client
 from tenure.supervisor.records.console import number
 from tenure.tui import hosts, panels, slots
 from tenure.tui.curves import logged_curves
+from tenure.tui.plot import Points
 from tenure.tui.text import FAINT, line, plain, sparkline
 
 _ROWS = 32
 
 
 def print_once(client: Client) -> None:
+    """Prints one frame. It needs no terminal, and draws each curve as a sparkline."""
     status, history = client.status(), client.history()
     console = Console(highlight=False)
     width = console.width
@@ -38,13 +42,22 @@ def print_once(client: Client) -> None:
     section("Supervisor", actors)
     section("Leases", *panels.leases(status, width, _ROWS))
     section("Memory", *filter(None, panels.memory(status, {}, width, _ROWS)))
-    curves = []
-    for name, points in logged_curves(history).items():
-        label = line(plain(name[:30]), (f" {number(status['logged'].get(name))} ", "bold"))
-        room = max(width - label.cell_len, 1)
-        size = max(-(-len(points) // room), 1)
-        values = [max(v for _, v in points[at : at + size]) for at in range(0, len(points), size)]
-        heights = [value / 2 - min(values) / 2 for value in values]  # Halved, lest they overflow.
-        curves.append(line(label, sparkline(heights, room)))
+    curves = [
+        _curve_line(name, status["logged"].get(name), points, width)
+        for name, points in logged_curves(history).items()
+    ]
     section("Logged", *curves)
     section("Events", *panels.events(status, width, 8))
+
+def _curve_line(name: str, latest: float | None, points: Points, width: int) -> Text:
+    """Draws a curve on one line. A cell shows the highest of its points, so spikes stay."""
+    label = line(plain(name[:30]), (f" {number(latest)} ", "bold"))
+    cells = max(width - label.cell_len, 1)
+    per_cell = max(math.ceil(len(points) / cells), 1)
+    values = [
+        max(value for _, value in points[at : at + per_cell])
+        for at in range(0, len(points), per_cell)
+    ]
+    # The difference of two huge floats can overflow, but that of their halves cannot.
+    heights = [value / 2 - min(values) / 2 for value in values]
+    return line(label, sparkline(heights, cells))

@@ -1,5 +1,10 @@
-"""What each panel says, as lines of text made from a status. `--once` prints the same lines."""
+"""This module makes the text of the header, and of the actors, leases, memory and events panels.
 
+Each function takes a status, as `tenure status --json` prints it, and the size that it may fill.
+None of them knows of Textual, so `tenure top --once` prints the same lines.
+"""
+
+import math
 import textwrap
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +21,7 @@ from tenure.tui.text import (
     GOOD,
     OTHER,
     WARN,
+    TextPart,
     age,
     bar,
     line,
@@ -26,58 +32,78 @@ from tenure.tui.text import (
 
 Status = Mapping[str, Any]
 
+# These give the width of each column of the actors' table. A width of 0 takes what is left.
 FEW_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 5, "memory": 7}
 ACTOR_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 4, "memory": 6, "last exit": 0}
 _ROLES = ("consumer", "coordinator", "ledger", "collator", "loader")
+# These colour the states of a run, the states of an actor, and the kinds of event.
 _COLOURS = {
-    **dict.fromkeys(("running", "completed", "replaced", "resumed", "host_joined"), GOOD),
-    **dict.fromkeys(("starting", "paused", "recovered", "warning", "halved", "substituted"), WARN),
-    **dict.fromkeys(("skipped", "out_of_time"), WARN),
-    "rewound": GOOD,
+    **dict.fromkeys(("running", "completed", "replaced", "resumed", "rewound"), GOOD),
+    **dict.fromkeys(("starting", "waiting", "paused", "recovered", "out_of_time"), WARN),
+    **dict.fromkeys(("warning", "halved", "substituted", "skipped"), WARN),
     **dict.fromkeys(("held", "failed", "failure", "rolled_back", "worker_restarted"), BAD),
-    "waiting": WARN,
-    "host_lost": BAD,
     **dict.fromkeys(("parked", "exited", "checkpoint"), FAINT),
+    "host_joined": GOOD,
+    "host_lost": BAD,
 }
+_CLOCK_WIDTH = len("00:00:00 ")
 
 
 def header(status: Status, speeds: Sequence[float], width: int, notice: str = "") -> list[Text]:
-    state, total = status["state"], status["total_steps"]
+    """Returns the lines of progress, of speed, and of what holds the run back.
+
+    `speeds` is the recent throughput. A `notice`, such as a lost connection, takes the last line.
+    """
+    state = status["state"]
     badge = (f" {state.upper()} ", f"bold reverse {_COLOURS.get(state, ACCENT)}")
-    name = plain(Path(status["job"]).name[:24], "bold")
-    if status["generation"] is None:
+    title = line(badge, " ", plain(Path(status["job"]).name[:24], "bold"))
+    if status["generation"] is None:  # The run has not begun.
         doing = notice or status.get("bottleneck") or "importing the job"
-        return [line(badge, " ", name), line((doing, FAINT))]
-    done, share, of = status["step"] / total if total else 1.0, "", f"/{total or 0:,} "
-    if total is None:  # Only the epochs that are over tell how far it is.
-        epochs, of = status["epochs"], " "
-        done, share = (1.0 if state == "completed" else status["epoch"] / epochs), f" of {epochs}"
-    left = line(badge, " ", name, ("  step ", FAINT), (f"{status['step']:,}", "bold"), of)
-    epoch = ("  epoch ", FAINT), f"{status['epoch']}{share}"
-    right = line(f" {done:.0%}" * (total is not None), *epoch, f"  {_phase(status)}")
+        return [title, line((doing, FAINT))]
+    if problem := notice or status["failure"]:
+        last = line(plain(problem, BAD))
+    else:
+        last = _bottleneck_line(status, width)
+    return [_progress_line(status, title, width), _speed_line(status, speeds, width), last]
+
+
+def _progress_line(status: Status, title: Text, width: int) -> Text:
+    step, total, epoch = status["step"], status["total_steps"], f"{status['epoch']}"
+    if total is None:  # Only the epochs that are over tell how far the run is.
+        done = 1.0 if status["state"] == "completed" else status["epoch"] / status["epochs"]
+        of_total, percent = "", ""
+        epoch += f" of {status['epochs']}"
+    else:
+        done = step / total if total else 1.0
+        of_total, percent = f"/{total:,}", f" {done:.0%}"
+    left = line(title, ("  step ", FAINT), (f"{step:,}", "bold"), f"{of_total} ")
+    right = line(percent, ("  epoch ", FAINT), epoch, f"  {_phase(status)}")
     right.rstrip()
-    first = line(left, bar(width - left.cell_len - right.cell_len, (done, "━", ACCENT)), right)
-    facts = line(
-        *((number(status["samples_per_s"]), "bold"), (" samples/s  ", FAINT)),
-        *(() if total is None else (duration(status["left_s"]), (" left  ", FAINT))),
-        *(("generation ", FAINT), f"{status['generation']}"),
-        *(("  snapshot ", FAINT), _since(status, "snapshot", width)),
-        *(("  checkpoint ", FAINT), _since(status, "checkpoint", width), "  "),
-    )
-    second = line(facts, sparkline(speeds, width - facts.cell_len))
-    if notice or status["failure"]:
-        return [first, second, line(plain(notice or status["failure"], BAD))]
-    words = status["bottleneck"] or {"paused": "p resumes it"}.get(state, "")
-    verdict = line((words, WARN if "try" in words or "host" in words else ""))
-    losses = _losses(status, width - verdict.cell_len - 2)
-    return [
-        first,
-        second,
-        line(verdict, " " * (width - verdict.cell_len - losses.cell_len), losses),
-    ]
+    return line(left, bar(width - left.cell_len - right.cell_len, (done, "━", ACCENT)), right)
+
+
+def _speed_line(status: Status, speeds: Sequence[float], width: int) -> Text:
+    parts: list[TextPart] = [(number(status["samples_per_s"]), "bold"), (" samples/s  ", FAINT)]
+    if status["total_steps"] is not None:
+        parts += [duration(status["left_s"]), (" left  ", FAINT)]
+    parts += [("generation ", FAINT), f"{status['generation']}"]
+    parts += [("  snapshot ", FAINT), _since(status, "snapshot", width)]
+    parts += [("  checkpoint ", FAINT), _since(status, "checkpoint", width)]
+    facts = line(*parts, "  ")
+    return line(facts, sparkline(speeds, width - facts.cell_len))
+
+
+def _bottleneck_line(status: Status, width: int) -> Text:
+    """Puts the bottleneck on the left, and what failures have cost on the right."""
+    words = status["bottleneck"] or ("p resumes it" if status["state"] == "paused" else "")
+    needs_attention = "try" in words or "host" in words
+    left = line((words, WARN if needs_attention else ""))
+    right = _failure_costs(status, width - left.cell_len - 2)
+    return line(left, " " * (width - left.cell_len - right.cell_len), right)
 
 
 def _phase(status: Status) -> str:
+    """Names the run's phase. An evaluation also shows how far it is, if its size is known."""
     if status["phase"] != "evaluation":
         return str(status["phase"] or "")
     sets = status.get("evaluation", {}).values()
@@ -88,23 +114,35 @@ def _phase(status: Status) -> str:
 
 
 def _since(status: Status, key: str, width: int) -> str:
+    """Returns the age of the last snapshot or checkpoint, whichever `key` names."""
+    if not status[key]:
+        return "none"
     now_s = status["time"] if status.get("live", True) else time.time()
-    return age(now_s - status[key]["time"]) + " ago" * (width > 100) if status[key] else "none"
+    text = age(now_s - status[key]["time"])
+    return f"{text} ago" if width > 100 else text
 
 
-def _losses(status: Status, room: int) -> Text:
+def _failure_costs(status: Status, width: int) -> Text:
+    """Says what the failures have cost, in as much detail as fits."""
     totals = status["totals"]
     if not totals["failures"]:
         return line(("no failures", FAINT))
-    failures = f"{totals['failures']} failure{'s' * (totals['failures'] > 1)}"
-    replayed = f"{failures}, {totals['steps_replayed']:,} steps replayed"
-    reused = f"{replayed}, {totals['samples_reused']:,} samples reused"
-    whole = f"{reused}, {totals['recovering_s']:.2f} s recovering"
-    return line((next((t for t in (whole, reused, replayed) if len(t) <= room), failures), WARN))
+    facts = [
+        "1 failure" if totals["failures"] == 1 else f"{totals['failures']} failures",
+        f"{totals['steps_replayed']:,} steps replayed",
+        f"{totals['samples_reused']:,} samples reused",
+        f"{totals['recovering_s']:.2f} s recovering",
+    ]
+    while len(facts) > 1 and len(", ".join(facts)) > width:
+        facts.pop()
+    return line((", ".join(facts), WARN))
 
 
 def actor_rows(status: Status) -> dict[str, list[Text]]:
-    """By name. The consumers come first, so that many workers cannot push them out of sight."""
+    """Returns each actor's cells, by its name, in the order of `ACTOR_COLUMNS`.
+
+    The consumers come first, so that many workers cannot push them out of sight.
+    """
     actors = sorted(status["actors"], key=lambda actor: _ROLES.index(actor["role"]))
     return {
         actor["name"]: [
@@ -125,18 +163,21 @@ def _percent(value: float | None) -> str:
 
 
 def leases(status: Status, width: int, rows: int) -> list[Text]:
+    """Returns a line for each lease: its holder, kind, sample IDs, readers and age."""
     shown = status["leases"][:rows]
     spans = [f"{lease['first']}–{lease['first'] + lease['count'] - 1}" for lease in shown]
-    room, wide = max(map(len, spans), default=0), width >= 50
+    span_width = max(map(len, spans), default=0)
+    wide = width >= 50
     lines = []
     for lease, span in zip(shown, spans, strict=True):
         training = lease["kind"] == "training"
-        kind = f"{lease['kind']:10}" if wide else "train" if training else "eval "
+        short_kind = "train" if training else "eval "
+        kind = f"{lease['kind']:10}" if wide else short_kind
         lines.append(
             line(
                 lease["holder"] if wide else lease["holder"].replace("consumer-", "rank "),
                 (f" {kind} ", ACCENT if training else OTHER),
-                f"{span:{room}} ×{lease['readers']} ",
+                f"{span:{span_width}} ×{lease['readers']} ",
                 (age(lease["age_s"]), FAINT),
                 plain("" if training else f" {lease['source']}", FAINT),
             )
@@ -147,13 +188,16 @@ def leases(status: Status, width: int, rows: int) -> list[Text]:
 def memory(
     status: Status, past: Mapping[str, Sequence[float]], width: int, rows: int
 ) -> list[Text]:
-    """`past` has earlier readings, by GPU UUID or by consumer."""
+    """Shows each GPU's memory or, without a GPU, each consumer's host memory.
+
+    `past` has the earlier readings for the sparklines, by a GPU's UUID or a consumer's name.
+    """
     gpus = status["gpus"]
     if gpus:
-        parts = [_gpu(gpu, past.get(gpu["uuid"], ()), width) for gpu in gpus]
-        if len(gpus) <= rows:
-            return [each for part in parts for each in part[: rows // len(gpus)]]
-        return _gpu_grid(gpus, width, rows)
+        if len(gpus) > rows:
+            return _gpu_grid(gpus, width, rows)
+        blocks = [_gpu(gpu, past.get(gpu["uuid"], ()), width) for gpu in gpus]
+        return [each for block in blocks for each in block[: rows // len(gpus)]]
     lines = [line(("No GPU. Consumers' host memory:", FAINT))]
     for actor in status["actors"]:
         if actor["role"] == "consumer":
@@ -166,60 +210,68 @@ def memory(
 
 
 def _gpu(gpu: Status, history: Sequence[float], width: int) -> list[Text]:
+    """Returns one GPU's lines, the most useful first, since the caller keeps only those that fit.
+    """
     total, used, ours = gpu["total_bytes"] or 1, gpu["used_bytes"] or 0, gpu["run_bytes"]
     label = line((f"GPU{gpu['index']} ", "bold"))
     figures = line(
         f" {size(gpu['used_bytes'])}/{size(gpu['total_bytes'])}", (" run ", FAINT), size(ours)
     )
     parts = ((ours or 0) / total, "█", ACCENT), (used / total, "▒", OTHER)
-    sums = {
-        name: size(
-            sum(each[f"{key}_bytes"] for each in gpu["consumers"]) if gpu["consumers"] else None
-        )
-        for name, key in (("alloc", "allocated"), ("reserved", "reserved"), ("peak", "peak"))
-    }
+    in_torch: list[TextPart] = []
+    for name, key in (("alloc", "allocated"), ("reserved", "reserved"), ("peak", "peak")):
+        readings = [consumer[f"{key}_bytes"] for consumer in gpu["consumers"]]
+        in_torch += [(f"{name} ", FAINT), f"{size(sum(readings) if readings else None)} "]
     return [
         line(label, bar(width - label.cell_len - figures.cell_len, *parts), figures),
-        line(
-            *(part for name, value in sums.items() for part in ((f"{name} ", FAINT), f"{value} "))
-        ),
+        line(*in_torch),
         sparkline(history, width, total),
         line(plain(gpu["name"], FAINT)),
     ]
 
 
 def _gpu_grid(gpus: Sequence[Status], width: int, rows: int) -> list[Text]:
-    across = -(-len(gpus) // max(rows, 1))
-    gib = [
-        [round((gpu[key] or 0) / 2**30) for key in ("used_bytes", "total_bytes")] for gpu in gpus
-    ]
-    cells = [
-        f"{gpu['index']}:{used}/{total}G" for gpu, (used, total) in zip(gpus, gib, strict=True)
-    ]
-    padded = [cell.ljust(width // across) for cell in cells]
-    return [line(*padded[start : start + across]) for start in range(0, len(cells), across)]
+    """Shows only the used and the total GiB of each GPU, several to a row."""
+    across = math.ceil(len(gpus) / max(rows, 1))
+    cells = []
+    for gpu in gpus:
+        used, total = (round((gpu[key] or 0) / 2**30) for key in ("used_bytes", "total_bytes"))
+        cells.append(f"{gpu['index']}:{used}/{total}G".ljust(width // across))
+    return [line(*cells[start : start + across]) for start in range(0, len(cells), across)]
 
 
 def events(status: Status, width: int, rows: int) -> list[Text]:
-    """The latest failures come first, and whole. They leave a row for what has happened since."""
-    troubles, lines = status.get("troubles", ()), list[Text]()
-    for at, event in enumerate(reversed(troubles)):
-        wrapped = textwrap.wrap(plain(event["message"]).plain, max(width - 9, 10))
-        room = max(rows - 1, 1) if at == 0 else rows // 2 - len(lines)
-        if at and len(wrapped) > room:
-            break
-        heads = [_clock(event), *[" " * 9] * room]
-        lines[:0] = [
-            line((head, FAINT), (text, BAD))
-            for head, text in zip(heads, wrapped[:room], strict=False)
-        ]
-    times = {(event["time"], event["event"]) for event in troubles}
-    routine = [event for event in status["events"] if (event["time"], event["event"]) not in times]
-    for event in routine[max(len(routine) - rows + len(lines), 0) :]:
-        # A recovery repeats its failure, and adds how it ended.
+    """Shows the latest failures, and below them as many of the latest other events as fit."""
+    failures = status.get("troubles", ())
+    lines = _failure_lines(failures, width, rows)
+    shown = {(event["time"], event["event"]) for event in failures}
+    routine = [event for event in status["events"] if (event["time"], event["event"]) not in shown]
+    rows_left = rows - len(lines)
+    for event in routine[max(len(routine) - rows_left, 0) :]:
+        # A recovery's message begins by repeating its failure, which is shown above already.
         _, cut, outcome = event["message"].partition("; continued from")
-        message = f"continued from{outcome}" if cut and troubles else event["message"]
+        message = f"continued from{outcome}" if cut and failures else event["message"]
         lines.append(line((_clock(event), FAINT), plain(message, _COLOURS.get(event["event"], ""))))
+    return lines
+
+
+def _failure_lines(failures: Sequence[Status], width: int, rows: int) -> list[Text]:
+    """Wraps the failures' messages, oldest first.
+
+    The latest may take all the rows but one, which is left for what has happened since. An older
+    one is shown only if it fits whole within half of the rows.
+    """
+    lines: list[Text] = []
+    for newer, event in enumerate(reversed(failures)):
+        wrapped = textwrap.wrap(plain(event["message"]).plain, max(width - _CLOCK_WIDTH, 10))
+        if not newer:
+            wrapped = wrapped[: max(rows - 1, 1)]
+        elif len(lines) + len(wrapped) > rows // 2:
+            break
+        lines[:0] = [
+            line((" " * _CLOCK_WIDTH if at else _clock(event), FAINT), (text, BAD))
+            for at, text in enumerate(wrapped)
+        ]
     return lines
 
 

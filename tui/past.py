@@ -1,4 +1,8 @@
-"""The dialogs for a past step. Each runs the command of its name, which suits an ended run too."""
+"""This module has the close-up's two dialogs: a step's samples, and a rewind.
+
+Each runs the `tenure` command of that name in a child process. So it works for a run that has ended
+too, and the job's code is never imported into the dashboard.
+"""
 
 import asyncio
 import subprocess
@@ -12,14 +16,17 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Button, Input, Label, Static
 
 from tenure.supervisor.client import Client
-from tenure.tui.screens import Dialog
+from tenure.tui.dialogs import Dialog
 from tenure.tui.text import BAD, FAINT, plain
 
 _MOST_BYTES = 40_000
 
 
 async def _command(client: Client, *words: str) -> Text:
-    """Its output. It goes on if the dashboard is left."""
+    """Runs a `tenure` command on the client's run, and returns its output or its errors.
+
+    The command has a session of its own, so it goes on if the user leaves the dashboard.
+    """
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tenure", *words, "--run-dir", str(client.dir)],
@@ -30,12 +37,14 @@ async def _command(client: Client, *words: str) -> Text:
         )
         while process.poll() is None:
             await asyncio.sleep(0.1)
-        (shown := errors if process.returncode else output).seek(0)
+        shown = errors if process.returncode else output
+        shown.seek(0)
         text = shown.read(_MOST_BYTES).decode(errors="replace").rstrip()
     return plain(text, BAD if process.returncode else "")
 
 
-class Samples(Dialog):
+class SamplesDialog(Dialog):
+    """This dialog lists the samples of one step, as `tenure samples` prints them."""
     def __init__(self, client: Client, step: int) -> None:
         super().__init__()
         self._client, self._step = client, step
@@ -56,6 +65,7 @@ class Samples(Dialog):
 
 
 class RewindDialog(Dialog):
+    """This dialog offers to rewind to just before a step, and then to skip that step."""
     def __init__(self, client: Client, step: int) -> None:
         super().__init__()
         self._client, self._step = client, step
@@ -74,7 +84,7 @@ class RewindDialog(Dialog):
                     yield Label(label)
                     yield Input(str(value), restrict=allowed, compact=True)
             with Horizontal(classes="buttons"):
-                yield Button("RewindDialog", variant="warning", compact=True)
+                yield Button("Rewind", variant="warning", compact=True)
             with VerticalScroll(id="outcome"):
                 yield Static(id="result")
 
@@ -83,13 +93,11 @@ class RewindDialog(Dialog):
 
     @work
     async def on_button_pressed(self, event: Button.Pressed) -> None:
-        event.button.disabled, result = True, self.query_one("#result", Static)
+        event.button.disabled = True
+        result = self.query_one("#result", Static)
         step, skips = (field.value for field in self.query(Input))
         result.update(plain("rewinding…", FAINT))
-        result.update(
-            await _command(
-                self._client, "rewind", step, *(f"--skip={each}" for each in skips.split())
-            )
-        )
+        flags = [f"--skip={each}" for each in skips.split()]
+        result.update(await _command(self._client, "rewind", step, *flags))
         event.button.disabled = False
         self.query_one("#outcome").scroll_end(animate=False)

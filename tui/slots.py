@@ -1,12 +1,19 @@
-"""The slot map: the slots in sample order, with the mark, the frontier and the limit among them."""
+"""This module makes the text of the slots panel, from the `slots` of a run's status.
 
+The map has the slots in the order of their samples, with three markers between them. The mark is
+the first sample that the newest snapshot does not cover. The frontier is the first that is not
+committed. The limit is how far the workers may load ahead.
+"""
+
+import itertools
+import math
 from typing import Any
 
 from rich.text import Text
 
-from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, line
+from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, TextPart, line
 
-# In the order in which they claim a cell that stands for several slots.
+# A cell that stands for several slots shows whichever of their states comes first here.
 STATES = {
     "loading": ("○", WARN),
     "leased": ("●", ACCENT),
@@ -16,42 +23,52 @@ STATES = {
     "free": ("·", FAINT),
 }
 MARK, FRONTIER, LIMIT, LIMIT_BEYOND = "[", "┃", "]", "»"
+MARKER_CELLS = 3
 _MARKER = "bold #ff9e64"
 
 
 def slots_per_cell(slots: dict[str, Any], width: int, rows: int) -> int:
-    return int(max(-(-slots["total"] // max(width * rows - 3, 1)), 1))
+    """Returns how many slots a cell must stand for, if the map is to fit."""
+    total: int = slots["total"]
+    return max(math.ceil(total / max(width * rows - MARKER_CELLS, 1)), 1)
 
 
 def slot_map(slots: dict[str, Any], width: int, rows: int) -> list[Text]:
+    """Returns the map's rows. `slots["map"]` lists runs of slots, as a state and a count."""
     group = slots_per_cell(slots, width, rows)
-    states = ["free"] * -(-slots["total"] // group)
-    claims, at = list(STATES), 0
+    states = ["free"] * math.ceil(slots["total"] / group)
+    priority = list(STATES)
+    at = 0
     for state, count in slots["map"]:
-        for cell in range(at // group, -(-(at + count) // group)):
-            states[cell] = min(states[cell], state, key=claims.index)
+        for cell in range(at // group, math.ceil((at + count) / group)):
+            states[cell] = min(states[cell], state, key=priority.index)
         at += count
     cells = [STATES[state] for state in states]
-    held, of = slots.get("portion", (1, 1))
-    frontier, limit = ((slots[key] - slots["mark"]) * held // of for key in ("frontier", "limit"))
-    cells.insert(-(-limit // group), (LIMIT if limit <= slots["total"] else LIMIT_BEYOND, _MARKER))
+
+    # The markers are sample IDs of the whole run, but this host holds only some of each batch.
+    held, batch_size = slots.get("portion", (1, 1))
+    frontier = (slots["frontier"] - slots["mark"]) * held // batch_size
+    limit = (slots["limit"] - slots["mark"]) * held // batch_size
+    limit_glyph = LIMIT if limit <= slots["total"] else LIMIT_BEYOND
+    # They go in from right to left, so that none shifts the place of the next.
+    cells.insert(math.ceil(limit / group), (limit_glyph, _MARKER))
     cells.insert(frontier // group, (FRONTIER, _MARKER))
     cells.insert(0, (MARK, _MARKER))
     return [_row(cells[start : start + width]) for start in range(0, len(cells), max(width, 1))]
 
 
 def _row(cells: list[tuple[str, str]]) -> Text:
-    row, start = Text(no_wrap=True), 0
-    for end in range(1, len(cells) + 1):
-        if end == len(cells) or cells[end] != cells[start]:
-            row.append(cells[start][0] * (end - start), cells[start][1])
-            start = end
+    """Joins (glyph, style) cells, with one span for each run of equal ones."""
+    row = Text(no_wrap=True)
+    for (glyph, style), equal in itertools.groupby(cells):
+        row.append(glyph * len(list(equal)), style)
     return row
 
 
 def legend(slots: dict[str, Any], width: int) -> Text:
+    """Returns the line that gives each state's glyph and its number of slots."""
     names = {"evaluation": "eval"} if width < 100 else {}
-    parts: list[str | tuple[str, str]] = []
+    parts: list[TextPart] = []
     for state in ("retained", "leased", "ready", "loading", "evaluation", "free"):
         parts += [STATES[state], f" {slots[state]} ", (f"{names.get(state, state)}  ", FAINT)]
     text = line(*parts)
@@ -60,8 +77,8 @@ def legend(slots: dict[str, Any], width: int) -> Text:
 
 
 def lanes(status: dict[str, Any]) -> list[Text]:
-    """Each lane's position, on one line; no line if the data is no stream."""
-    parts: list[str | tuple[str, str]] = []
+    """Returns one line with each lane's position, or no line if the data is not a stream."""
+    parts: list[TextPart] = []
     for lane in status.get("lanes", ()):
         replayed = "" if lane["replayed"] is None else f"{lane['replayed']:,}→"
         style = WARN if replayed else FAINT if lane["ended"] else ""
@@ -70,9 +87,11 @@ def lanes(status: dict[str, Any]) -> list[Text]:
 
 
 def slots_title(slots: dict[str, Any], group: int) -> Text:
-    return line(
-        f"Slots {slots['total']:,}" + f" ({group}/cell)" * (group > 1),
-        *((f"  {MARK}", _MARKER), (" snapshot ", FAINT), f"{slots['mark']}"),
-        *((f"  {FRONTIER}", _MARKER), (" frontier ", FAINT), f"{slots['frontier']}"),
-        *((f"  {LIMIT}", _MARKER), (" limit ", FAINT), f"{slots['limit']}"),
-    )
+    """Returns the panel's title, with each marker's sample ID. A cell is `group` slots."""
+    parts: list[TextPart] = [f"Slots {slots['total']:,}"]
+    if group > 1:
+        parts.append(f" ({group}/cell)")
+    parts += [(f"  {MARK}", _MARKER), (" snapshot ", FAINT), f"{slots['mark']}"]
+    parts += [(f"  {FRONTIER}", _MARKER), (" frontier ", FAINT), f"{slots['frontier']}"]
+    parts += [(f"  {LIMIT}", _MARKER), (" limit ", FAINT), f"{slots['limit']}"]
+    return line(*parts)

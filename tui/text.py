@@ -1,4 +1,4 @@
-"""Small pieces of the screen: safe text, short numbers, bars and sparklines."""
+"""This module has what every panel is made of: colours, safe text, short numbers and bars."""
 
 from collections.abc import Sequence
 
@@ -6,30 +6,32 @@ from rich.text import Text
 
 from tenure.supervisor.records.console import printable
 
-ACCENT, GOOD, WARN, BAD, OTHER, FAINT = (
-    "#7dcfff",
-    "#9ece6a",
-    "#e0af68",
-    "#f7768e",
-    "#bb9af7",
-    "#737aa2",
-)
+ACCENT = "#7dcfff"
+GOOD = "#9ece6a"
+WARN = "#e0af68"
+BAD = "#f7768e"
+OTHER = "#bb9af7"
+FAINT = "#737aa2"
 _LEVELS = "▁▂▃▄▅▆▇█"
+
+TextPart = str | Text | tuple[str, str]
+"""A piece of a line. A tuple is a text and its style."""
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text from the user's code, shown as it is: neither markup nor escape codes are read."""
+    """Makes text from the user's code safe to show: neither markup nor escape codes take effect."""
     return Text(printable(str(text)).expandtabs(4), style)
 
 
-def line(*parts: str | Text | tuple[str, str]) -> Text:
-    """One line, cut short rather than wrapped."""
+def line(*parts: TextPart) -> Text:
+    """Joins the parts into one line, which is cut short rather than wrapped."""
     text = Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
     text.plain = text.plain.replace("\n", " ")
     return text
 
 
 def size(size_bytes: float | None) -> str:
+    """Formats bytes in a few characters, such as `1.5G`."""
     if size_bytes is None:
         return "-"
     for unit in "BKMGT":
@@ -40,6 +42,7 @@ def size(size_bytes: float | None) -> str:
 
 
 def age(seconds: float) -> str:
+    """Formats a time in its largest whole unit, such as `3h`."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= length:
             return f"{seconds // length:.0f}{unit}"
@@ -47,7 +50,7 @@ def age(seconds: float) -> str:
 
 
 def bar(width: int, *parts: tuple[float, str, str]) -> Text:
-    """Each part is (where it ends, from 0 to 1; glyph; style). The rest is a faint track."""
+    """Draws a bar. Each part is (its end, from 0 to 1; glyph; style), and the rest is faint."""
     text = Text()
     for end, glyph, style in (*parts, (1.0, "─", FAINT)):
         text.append(glyph * (round(min(end, 1.0) * width) - len(text)), style)
@@ -55,6 +58,7 @@ def bar(width: int, *parts: tuple[float, str, str]) -> Text:
 
 
 def sparkline(values: Sequence[float], width: int, most: float | None = None) -> Text:
+    """Draws the last `width` values, on a scale from 0 to `most` or else to the largest of them."""
     shown = list(values)[-width:] if width > 0 else []
     top = most or max(shown, default=0) or 1
     return Text("".join(_LEVELS[min(round(value / top * 7), 7)] for value in shown), ACCENT)

@@ -1,4 +1,8 @@
-"""The dashboard's widgets. Each redraws only when what it shows has changed."""
+"""This module has the widgets that show the panels' text.
+
+The status is polled every second, and most of it stays the same. So each widget remembers what it
+shows, and redraws only when that has changed.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,13 +18,14 @@ from tenure.tui.text import line
 
 
 def entitle(widget: Widget, title: Text) -> None:
+    """Sets the title in a widget's border, unless it has that title already."""
     if getattr(widget, "_shown_title", None) != title:
         widget._shown_title = title  # type: ignore[attr-defined]
         widget.border_title = Content.from_rich_text(title)
 
 
 class Lines(Widget):
-    """Shows what `draw(width, rows)` returns."""
+    """A `Lines` widget shows whatever lines `draw(width, rows)` returns for its size."""
 
     def __init__(self, draw: Callable[[int, int], list[Text]], id: str, title: str = "") -> None:
         super().__init__(id=id)
@@ -44,7 +49,8 @@ class Lines(Widget):
         return Strip(segments, self.size.width).apply_style(self.rich_style)
 
 
-class Actors(DataTable[Text]):
+class ActorTable(DataTable[Text]):
+    """The `ActorTable` has a row for each actor, and keeps the user's selection as rows change."""
     def __init__(self) -> None:
         super().__init__(id="actors", cursor_type="row", cursor_foreground_priority="renderable")
         self.border_title = "Supervisor"
@@ -52,11 +58,12 @@ class Actors(DataTable[Text]):
 
     @property
     def selected(self) -> str | None:
+        """The name of the actor under the cursor, if there is any."""
         return list(self._rows)[self.cursor_row] if self._rows else None
 
     @property
     def _widths(self) -> dict[str, int]:
-        """Where it is narrow, the last exit is left to the events."""
+        """The columns and their widths. A narrow table has no column for the last exit."""
         return panels.ACTOR_COLUMNS if self.size.width >= 66 else panels.FEW_COLUMNS
 
     def show(self, status: Mapping[str, Any]) -> None:
@@ -73,11 +80,12 @@ class Actors(DataTable[Text]):
         self._lay_out(self._rows)
 
     def _lay_out(self, rows: dict[str, list[Text]]) -> None:
+        """Builds the table anew, for another size or another set of actors."""
         selected, self._rows = self.selected, rows
         self.clear(columns=True)
         taken = sum(width + 2 for width in panels.ACTOR_COLUMNS.values()) + 1
         self.show_header = self.size.height > len(rows)
-        self.cell_padding = int(self._widths is panels.ACTOR_COLUMNS)
+        self.cell_padding = 1 if self._widths is panels.ACTOR_COLUMNS else 0
         for column, width in self._widths.items():
             label = Text(column, justify="right" if 0 < width < 8 else "left")
             self.add_column(label, key=column, width=width or max(self.size.width - taken, 9))

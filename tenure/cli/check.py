@@ -75,6 +75,7 @@ def check(
     if rest := unreached(reached, started["declared_steps"], started["epoch_steps"]):
         print(rest)
 
+
 def _diverged_lane(events: list[dict[str, Any]]) -> str:
     """Returns the run's first warning about a lane, which says more than the traces could."""
     for event in events:

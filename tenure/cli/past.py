@@ -76,7 +76,9 @@ def _check_reached(client: Client, history: History, step: int) -> None:
         raise RequestFailed(f"the run has only reached step {reached}")
 
 
-def _rewinding_launch(run: RunFolder, folder: RunFolder, stretch: Stretch, request: Rewind) -> Launch:
+def _rewinding_launch(
+    run: RunFolder, folder: RunFolder, stretch: Stretch, request: Rewind
+) -> Launch:
     """Returns the launch of a supervisor that only rewinds, with a stretch's code and settings.
 
     The code is read from the records in `run`. The supervisor works in `folder`, which is either
@@ -148,7 +150,9 @@ def replay(
     raise typer.Exit(status)
 
 
-def _copy_for_replay(run: RunFolder, scratch: RunFolder, history: History, checkpoint: Path | None) -> None:
+def _copy_for_replay(
+    run: RunFolder, scratch: RunFolder, history: History, checkpoint: Path | None
+) -> None:
     """Copies into the scratch folder all that a replay from `checkpoint` needs.
 
     A link to the checkpoint would not do, since a live run may prune it at any time.
@@ -262,8 +266,7 @@ def _scratch() -> Iterator[RunFolder]:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """Sends standard output to standard error, so that what the job prints stays out of the JSON.
-    """
+    """Sends standard output to standard error, so that what the job prints stays out of the JSON."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

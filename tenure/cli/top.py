@@ -37,7 +37,6 @@ def attach(client: Client, readonly: bool = False) -> None:
     """Shows the dashboard until the user leaves it. That never ends the run."""
     from tenure.tui.app import Dashboard
 
-
     # Even under nohup, a hang-up should end the dashboard. It would only spin on the dead input.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     dashboard = Dashboard(client, readonly)

@@ -55,7 +55,9 @@ def first_difference(
     return f"the state of {name} differs after step {step - 1}{cure}"
 
 
-def _cure(name: str, step: int, differs_from: dict[tuple[str, str], int], kills: Collection[int]) -> str:
+def _cure(
+    name: str, step: int, differs_from: dict[tuple[str, str], int], kills: Collection[int]
+) -> str:
     """Returns the rest of the sentence about kept state that differs before `step`.
 
     `differs_from` gives, for each (kind, name), the step before which it first differed. The causes

@@ -19,8 +19,8 @@ class CheckSkipped(Exception):
 
 @attrs.frozen
 class Finding:
-    """A `Finding` is one check's outcome. Its field names are the keys of `tenure doctor --json`.
-    """
+    """A `Finding` is one check's outcome. Its field names are the keys of `tenure doctor --json`."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str

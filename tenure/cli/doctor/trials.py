@@ -42,8 +42,8 @@ ON_TWO_RANKS = ("two", "two killed")
 
 @attrs.define
 class TrialResult:
-    """A `TrialResult` is what one run has left: its folder, the end of its output, and any error.
-    """
+    """A `TrialResult` is what one run has left: its folder, the end of its output, and any error."""
+
     folder: RunFolder
     output: str = ""
     error: str = ""
@@ -70,6 +70,7 @@ class Trials:
 
     A check waits for the runs that it needs, and is skipped if they are not among `runs`.
     """
+
     def __init__(self, scratch: Path, runs: tuple[str, ...]) -> None:
         self._scratch = scratch
         self._deadline_s = time.monotonic() + _LIMIT_S
@@ -145,7 +146,10 @@ class Trials:
         return f"batches arrive whole, {route}"
 
     def _augmentation(self) -> str:
-        in_workers, on_device = self._last_batch("augmented"), self._last_batch("augmented deferred")
+        in_workers, on_device = (
+            self._last_batch("augmented"),
+            self._last_batch("augmented deferred"),
+        )
         difference = float((in_workers - on_device).abs().max())
         if not difference < 1e-3:  # Put this way round, a NaN fails too.
             raise CheckFailed(f"the device's result is up to {difference:.2g} from the workers'")
@@ -177,9 +181,7 @@ class Trials:
         env = {name: v for name, v in os.environ.items() if not name.startswith(_LAUNCHERS)}
         env.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         with open(outcome.folder.path.with_suffix(".log"), "w+", errors="replace") as log:
-            process = subprocess.Popen(
-                command, env=env, stdout=log, stderr=log
-            )
+            process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
             try:
                 self._watch(process, outcome, words)
             finally:

@@ -1,4 +1,4 @@
-"""The dialogs: confirming, replacing, an actor's details, and the keys."""
+"""This module has the main screen's dialogs: a confirmation, the keys, `replace`, and an actor."""
 
 import asyncio
 import shlex
@@ -21,6 +21,8 @@ _MOST_CHARACTERS = 20_000
 
 
 class Dialog(ModalScreen[bool]):
+    """A `Dialog` is a box over the screen that Escape closes. Its result is whether it was agreed.
+    """
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "close", "Close")]
 
     def action_close(self) -> None:
@@ -28,12 +30,15 @@ class Dialog(ModalScreen[bool]):
 
     @staticmethod
     def frame(title: str, hint: str, classes: str = "") -> Vertical:
+        """Returns the titled box to put the contents in. `hint` lists the keys on its lower edge.
+        """
         box = Vertical(classes=f"dialog {classes}")
         box.border_title, box.border_subtitle = title, hint
         return box
 
 
-class Confirm(Dialog):
+class ConfirmDialog(Dialog):
+    """This dialog asks a question of yes or no, and says what a yes would lead to."""
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "agree"), Binding("n", "close")]
 
     def __init__(self, question: str, consequence: str) -> None:
@@ -54,7 +59,8 @@ class Confirm(Dialog):
         self.dismiss(event.button.id == "yes")
 
 
-class Keys(Dialog):
+class KeysDialog(Dialog):
+    """This dialog lists each key with its meaning."""
     BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "close")]
 
     def __init__(self, keys: Sequence[tuple[str, str]]) -> None:
@@ -67,7 +73,12 @@ class Keys(Dialog):
                 yield Static(line((f"{key:>7}  ", f"bold {ACCENT}"), meaning))
 
 
-class Replace(Dialog):
+class ReplaceDialog(Dialog):
+    """This dialog is the form for `tenure replace`.
+
+    Below its fields it shows what has changed in the code. Once the form is sent, the same place
+    shows the request's progress, and then its result or the traceback of its rollback.
+    """
     def __init__(self, client: Client, status: Mapping[str, Any]) -> None:
         super().__init__()
         self._client, self._status = client, status
@@ -80,7 +91,8 @@ class Replace(Dialog):
                 with Horizontal(classes="field"):
                     yield Label(name)
                     value, nodes = self._status[name], self._status.get("nodes", 1)
-                    value = f"{value // nodes} a host" if name == "ranks" and nodes > 1 else value
+                    if name == "ranks" and nodes > 1:
+                        value = f"{value // nodes} a host"
                     now = f"{value or 'not split'} (unchanged)"
                     yield Input(placeholder=now, restrict=r"[0-9]{0,9}", id=name, compact=True)
             with Horizontal(classes="field"):
@@ -104,6 +116,7 @@ class Replace(Dialog):
         *sizes, arguments = (field.value for field in self.query(Input))
         microbatch, ranks = (int(size) if size else None for size in sizes)
         try:
+            # Untouched arguments are not sent, since the status shows them with secrets masked.
             args = None if arguments == self._arguments else shlex.split(arguments)
             request = self._client.replace(args=args, microbatch=microbatch, ranks=ranks)
             async for update in request:
@@ -118,8 +131,9 @@ class Replace(Dialog):
         self.query_one("#outcome").scroll_end(animate=False)
 
 
-class Details(Dialog):
-    """One actor's log, last traceback, cost reports and present stack."""
+class ActorDialog(Dialog):
+    """This dialog shows one actor's log, last traceback, cost reports and present stack, in tabs.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load", "Refresh")]
 
@@ -147,6 +161,7 @@ class Details(Dialog):
 
     @work(exclusive=True)
     async def action_load(self) -> None:
+        """Fetches the text of the open tab, in a thread, since the client blocks."""
         name = self.query_one(TabbedContent).active
         try:
             text = await asyncio.to_thread(self._readers[name])
@@ -160,31 +175,32 @@ class Details(Dialog):
         return [c.to_json() for c in self._client.report().incarnations if c.actor == self._actor]
 
     def _traceback(self) -> str:
-        ends = [
-            cost for cost in self._incarnations() if cost["outcome"] == "failed" or cost["detail"]
-        ]
-        last = (
-            ends[-1] if ends else self._client.last_exit(self._actor) if self._client.live else {}
-        )
-        return (
-            f"{last['cause']}\n\n{last['detail'] or ''}"
-            if last.get("cause")
-            else "It has not failed."
-        )
+        """Describes the last failure. Only a live run remembers those of other than consumers."""
+        ends = [cost for cost in self._incarnations() if cost["outcome"] == "failed" or cost["detail"]]
+        last: dict[str, Any] = {}
+        if ends:
+            last = ends[-1]
+        elif self._client.live:
+            last = self._client.last_exit(self._actor)
+        if not last.get("cause"):
+            return "It has not failed."
+        return f"{last['cause']}\n\n{last['detail'] or ''}"
 
     def _cost(self) -> str:
+        """Lists the reports of the actor's last ten incarnations, newest first."""
         reports = [
             "\n".join(
                 f"{key:21}{_short(value)}"
                 for key, value in cost.items()
                 if value not in (None, [], {}) and key not in ("actor", "detail")
             )
-            for cost in self._incarnations()[:-11:-1]
+            for cost in reversed(self._incarnations()[-10:])
         ]
         return "\n\n".join(reports) or "Only consumers have cost reports."
 
 
 def _short(value: Any) -> str:
+    """Formats a JSON value on one line."""
     if isinstance(value, dict):
         return ", ".join(f"{key} {_short(item)}" for key, item in value.items() if item is not None)
     if isinstance(value, list):
