@@ -81,7 +81,7 @@ def train(run: tenure.Run) -> None:
 
 
 def _check_batch(run: tenure.Run, step: tenure.Step, batch: dict[str, torch.Tensor]) -> None:
-    """Checks that a batch has arrived whole, or saves an augmented one for the doctor to compare."""
+    """Checks that a batch has arrived whole, or saves an augmented one for comparison."""
     volume = batch["volume"]
     if "hungry" in WORDS and len(volume) > 4:
         torch.empty(1 << 50, dtype=torch.uint8, device=run.device)

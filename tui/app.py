@@ -24,7 +24,7 @@ from tenure.supervisor.records.finding import known_runs
 from tenure.tui import hosts, panels, slots
 from tenure.tui.closeup import CloseUp
 from tenure.tui.curves import Curves
-from tenure.tui.dialogs import ConfirmDialog, ActorDialog, KeysDialog, ReplaceDialog
+from tenure.tui.dialogs import ActorDialog, ConfirmDialog, KeysDialog, ReplaceDialog
 from tenure.tui.text import FAINT, line, plain
 from tenure.tui.widgets import ActorTable, Lines, entitle
 
@@ -43,6 +43,7 @@ class Overview(Screen[None]):
 
     Textual calls `action_NAME` for the key that `BINDINGS` ties to that name.
     """
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "replace", "replace", tooltip="Replace the consumers with the code on disk"),
         Binding(
@@ -74,7 +75,7 @@ class Overview(Screen[None]):
         self._memory: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=200))
         self._notice = "connecting…"
         self._wake = asyncio.Event()
-        """Setting this ends the wait between two polls, so that a request's effect shows at once.
+        """Setting this ends the wait between two polls, to show a request's effect at once.
         """
 
     def compose(self) -> ComposeResult:
@@ -165,7 +166,9 @@ class Overview(Screen[None]):
         """Gives the slots panel the rows for its map, its legend and, for a stream, its lanes."""
         panel = self.query_one("#slots")
         cells = self.status.get("slots", {}).get("total", 0) + slots.MARKER_CELLS
-        map_rows = min(math.ceil(cells / max(panel.size.width, 1)), 3 if self.has_class("-tall") else 1)
+        map_rows = min(
+            math.ceil(cells / max(panel.size.width, 1)), 3 if self.has_class("-tall") else 1
+        )
         panel.styles.height = map_rows + (2 if self.status.get("lanes") else 1)
 
     def _draw_hosts(self, width: int, rows: int) -> list[Text]:
@@ -279,6 +282,7 @@ class Overview(Screen[None]):
 
     def _ask(self, question: str, consequence: str, request: Callable[[], Request]) -> None:
         """Sends the request if the user confirms it."""
+
         def on_answer(agreed: bool | None) -> None:
             if agreed:
                 self._send(request)
@@ -297,6 +301,7 @@ class Overview(Screen[None]):
 
 class Dashboard(App[None]):
     """The `Dashboard` is the Textual application. It sets the theme and opens the `Overview`."""
+
     CSS_PATH = "dashboard.tcss"
     TITLE = "tenure"
     ENABLE_COMMAND_PALETTE = False

@@ -47,6 +47,7 @@ class CloseUp(Screen[None]):
     `history` returns the history that the main screen keeps polling, so the curve goes on growing.
     `first` is the number of the curve to begin with.
     """
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "move(-1)", "move", key_display="←→"),
         Binding("right", "move(1)", show=False),
@@ -161,7 +162,9 @@ class CloseUp(Screen[None]):
         """Shifts a zoomed window by half its width, as far as the curve goes."""
         if self._window and self._whole:
             first, last = self._window
-            available = int(self._whole[-1][0]) - last if direction > 0 else first - int(self._whole[0][0])
+            available = (
+                int(self._whole[-1][0]) - last if direction > 0 else first - int(self._whole[0][0])
+            )
             shift = direction * max(min((last - first) // 2, available), 0)
             self._window = first + shift, last + shift
             self._load()

@@ -21,8 +21,8 @@ _MOST_CHARACTERS = 20_000
 
 
 class Dialog(ModalScreen[bool]):
-    """A `Dialog` is a box over the screen that Escape closes. Its result is whether it was agreed.
-    """
+    """A `Dialog` is a box over the screen. Escape closes it, with the result False."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "close", "Close")]
 
     def action_close(self) -> None:
@@ -30,8 +30,7 @@ class Dialog(ModalScreen[bool]):
 
     @staticmethod
     def frame(title: str, hint: str, classes: str = "") -> Vertical:
-        """Returns the titled box to put the contents in. `hint` lists the keys on its lower edge.
-        """
+        """Returns the titled box for the contents. `hint` lists the keys on its lower edge."""
         box = Vertical(classes=f"dialog {classes}")
         box.border_title, box.border_subtitle = title, hint
         return box
@@ -39,6 +38,7 @@ class Dialog(ModalScreen[bool]):
 
 class ConfirmDialog(Dialog):
     """This dialog asks a question of yes or no, and says what a yes would lead to."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "agree"), Binding("n", "close")]
 
     def __init__(self, question: str, consequence: str) -> None:
@@ -61,6 +61,7 @@ class ConfirmDialog(Dialog):
 
 class KeysDialog(Dialog):
     """This dialog lists each key with its meaning."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "close")]
 
     def __init__(self, keys: Sequence[tuple[str, str]]) -> None:
@@ -79,6 +80,7 @@ class ReplaceDialog(Dialog):
     Below its fields it shows what has changed in the code. Once the form is sent, the same place
     shows the request's progress, and then its result or the traceback of its rollback.
     """
+
     def __init__(self, client: Client, status: Mapping[str, Any]) -> None:
         super().__init__()
         self._client, self._status = client, status
@@ -132,8 +134,7 @@ class ReplaceDialog(Dialog):
 
 
 class ActorDialog(Dialog):
-    """This dialog shows one actor's log, last traceback, cost reports and present stack, in tabs.
-    """
+    """This dialog shows an actor's log, last traceback, cost reports and stack, in tabs."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load", "Refresh")]
 
@@ -176,7 +177,9 @@ class ActorDialog(Dialog):
 
     def _traceback(self) -> str:
         """Describes the last failure. Only a live run remembers those of other than consumers."""
-        ends = [cost for cost in self._incarnations() if cost["outcome"] == "failed" or cost["detail"]]
+        ends = [
+            cost for cost in self._incarnations() if cost["outcome"] == "failed" or cost["detail"]
+        ]
         last: dict[str, Any] = {}
         if ends:
             last = ends[-1]

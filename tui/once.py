@@ -49,6 +49,7 @@ def print_once(client: Client) -> None:
     section("Logged", *curves)
     section("Events", *panels.events(status, width, 8))
 
+
 def _curve_line(name: str, latest: float | None, points: Points, width: int) -> Text:
     """Draws a curve on one line. A cell shows the highest of its points, so spikes stay."""
     label = line(plain(name[:30]), (f" {number(latest)} ", "bold"))

@@ -210,8 +210,7 @@ def memory(
 
 
 def _gpu(gpu: Status, history: Sequence[float], width: int) -> list[Text]:
-    """Returns one GPU's lines, the most useful first, since the caller keeps only those that fit.
-    """
+    """Returns one GPU's lines. The most useful come first, since not all may fit."""
     total, used, ours = gpu["total_bytes"] or 1, gpu["used_bytes"] or 0, gpu["run_bytes"]
     label = line((f"GPU{gpu['index']} ", "bold"))
     figures = line(

@@ -45,6 +45,7 @@ async def _command(client: Client, *words: str) -> Text:
 
 class SamplesDialog(Dialog):
     """This dialog lists the samples of one step, as `tenure samples` prints them."""
+
     def __init__(self, client: Client, step: int) -> None:
         super().__init__()
         self._client, self._step = client, step
@@ -66,6 +67,7 @@ class SamplesDialog(Dialog):
 
 class RewindDialog(Dialog):
     """This dialog offers to rewind to just before a step, and then to skip that step."""
+
     def __init__(self, client: Client, step: int) -> None:
         super().__init__()
         self._client, self._step = client, step

@@ -29,6 +29,7 @@ Points = Sequence[Sequence[float]]
 @attrs.frozen
 class Series:
     """A `Series` is all that a plot shows. The plot redraws only when it gets a different one."""
+
     points: Points = ()
     marks: Sequence[Any] = ()
     colour: str = ACCENT
@@ -54,6 +55,7 @@ def _short(value: float) -> str:
 
 class Plot(Canvas):
     """A `Plot` is a widget that draws one `Series`, scaled to fill it."""
+
     def __init__(self) -> None:
         super().__init__(1, 1)
         self._shown = Series()

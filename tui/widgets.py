@@ -51,6 +51,7 @@ class Lines(Widget):
 
 class ActorTable(DataTable[Text]):
     """The `ActorTable` has a row for each actor, and keeps the user's selection as rows change."""
+
     def __init__(self) -> None:
         super().__init__(id="actors", cursor_type="row", cursor_foreground_priority="renderable")
         self.border_title = "Supervisor"

@@ -71,7 +71,7 @@ def _reset_inherited_state() -> None:
 
 
 def main() -> None:
-    """Runs the command, and turns the errors that a user can mend into a line and an exit status."""
+    """Runs the command, and turns errors that a user can mend into a line and an exit status."""
     _reset_inherited_state()
     try:
         app(prog_name="tenure")

@@ -266,7 +266,7 @@ def _scratch() -> Iterator[RunFolder]:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """Sends standard output to standard error, so that what the job prints stays out of the JSON."""
+    """Sends standard output to standard error, to keep what the job prints out of the JSON."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -1,4 +1,4 @@
-"""This module has the commands that only look at runs: `status`, `list`, `report`, `stack`, `logs`."""
+"""This module has the commands that only look: `status`, `list`, `report`, `stack` and `logs`."""
 
 import json
 import os

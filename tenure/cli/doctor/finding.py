@@ -19,7 +19,7 @@ class CheckSkipped(Exception):
 
 @attrs.frozen
 class Finding:
-    """A `Finding` is one check's outcome. Its field names are the keys of `tenure doctor --json`."""
+    """A `Finding` is one check's outcome. Its fields are the keys of `tenure doctor --json`."""
 
     name: str
     status: Literal["passed", "failed", "skipped"]

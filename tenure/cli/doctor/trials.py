@@ -42,7 +42,7 @@ ON_TWO_RANKS = ("two", "two killed")
 
 @attrs.define
 class TrialResult:
-    """A `TrialResult` is what one run has left: its folder, the end of its output, and any error."""
+    """A `TrialResult` is what a run has left: its folder, the end of its output, and any error."""
 
     folder: RunFolder
     output: str = ""
