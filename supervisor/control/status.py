@@ -133,7 +133,7 @@ class Status:
             "epoch_steps": plan.schedule.epoch_steps,
             "phase": phase,
             "frontier": plan.schedule.batches.end(step),
-            "batch_size": plan.outline.batch_size,
+            "batch_size": plan.outline.ids_per_step,
             "generation": generation.number,
             "microbatch": plan.microbatch,
             "ranks": plan.ranks,
@@ -199,7 +199,7 @@ class Status:
         slots |= {"mark": view.mark, "frontier": view.frontier, "limit": view.limit}
         slots["portion"] = (
             node.supplies.current.portion.count,
-            node.supplies.current.portion.batch_size,
+            node.supplies.current.portion.ids_per_step,
         )
         sets = node.plan.lengths.sets
         return {

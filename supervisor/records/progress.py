@@ -35,11 +35,11 @@ class ProgressRecord:
     def begin(self, plan: Plan, job: str, declared: JobSummary) -> None:
         facts, epoch_steps = plan.facts(), plan.schedule.epoch_steps
         steps = declared.steps or (declared.epochs or 0) * (epoch_steps or 0)
-        self.throughput.step_samples = plan.outline.batch_size
+        self.throughput.step_samples = plan.outline.ids_per_step
         facts.update(
             job=job,
             lanes=plan.lanes or None,
-            declared_steps=None if plan.schedule.is_open and declared.epochs else steps,
+            declared_steps=None if plan.schedule.epoch_length_unknown and declared.epochs else steps,
             epoch_steps=epoch_steps,
         )
         self._journal.say("started", plan.describe(), **facts)

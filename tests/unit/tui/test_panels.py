@@ -46,7 +46,7 @@ def test_the_map_has_one_cell_per_slot_with_a_glyph_per_state_and_the_marks_in_p
 
 
 def test_a_huge_run_has_a_small_status_and_a_map_that_fits():
-    ledger = Ledger(Rules(batch_size=64, slots=100_000, ahead=100_000))
+    ledger = Ledger(Rules(ids_per_step=64, slots=100_000, ahead=100_000))
     commands = ledger.handle(FrontierReset(1, 0, 10**6, 10**6))
     for worker in range(1000):
         commands += ledger.handle(WorkerAdded(worker)) + ledger.handle(Parked(worker, False))
