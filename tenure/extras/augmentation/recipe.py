@@ -1,4 +1,4 @@
-"""What a job declares about value augmentation."""
+"""This module has `ValueAugmentation`, with which a job declares how its volumes are augmented."""
 
 import math
 from typing import Any, Literal
@@ -26,9 +26,30 @@ _BOUNDS = {
 
 @attrs.frozen(kw_only=True)
 class ValueAugmentation(Augmentation):
-    """Normalises a volume, then changes it by amounts drawn uniformly from (low, high) ranges.
+    """Normalises a sample's 3D volume, and then changes its values by random amounts.
 
-    `volume` and `valid` are keys or positions in the sample. The default ranges change nothing.
+    Pass it as `Job(augment=...)` or `Evaluation(augment=...)`. The volume is first brought to mean
+    0 and standard deviation 1, and comes out as float32. The changes follow in the order below.
+    Each amount is drawn uniformly from a `(low, high)` range, by the sample's own seed, so a
+    replayed step gets the same amounts. The default ranges change nothing.
+
+    Args:
+        volume: The key or position of the volume in a sample. It is (D, H, W) or (C, D, H, W).
+        valid: The key or position of a boolean mask of the valid voxels, if there is one. With
+            `defer="none"`, only those count in the statistics, and the others end as zeros.
+        defer: What runs on the training device instead of in the workers: `"none"`, `"blur"` or
+            `"all"`. With `"all"` the volume must be uint8, and travels as that. The deferred modes
+            ignore the mask, so they give other values than the default does.
+        contrast: The factor that the values are multiplied by.
+        brightness: The amount that is then added.
+        gamma: The power that the values are raised to, while they are scaled to [0, 1].
+        noise: The standard deviation of added Gaussian noise.
+        blur: The sigma of an isotropic Gaussian blur, in voxels.
+        blur_along: The sigma of an oriented blur along a uniformly random direction.
+        blur_across: The sigma of that same blur across the direction. `blur_along` needs it.
+
+    Raises:
+        JobError: A range is out of bounds, or `defer` is none of its three values.
     """
 
     volume: Key = "volume"
@@ -65,10 +86,13 @@ class ValueAugmentation(Augmentation):
 
     @property
     def deferred_field(self) -> Key | None:
+        """The field that is changed on the device, or None if nothing is deferred."""
         return None if self.defer == "none" else self.volume
 
     def in_worker(self, sample: Any, seed: int) -> Any:
+        """Does the worker's share of the work on one sample. Tenure calls this."""
         return values.in_worker(self, sample, seed)
 
     def on_device(self, batch: Any, descriptors: Any) -> Any:
+        """Does the deferred share of the work on a batch. Tenure calls this."""
         return values.on_device(self, batch, descriptors)

@@ -1,7 +1,8 @@
-"""The recipe's steps, and which of them run in the worker and which on the device.
+"""This module carries out a `ValueAugmentation`, partly in the worker and partly on the device.
 
-In the deferred modes a worker's sample is the pair (sample, descriptor), where the descriptor is
-the sample's `Draw` as a tensor. The preparation stage takes the pair apart again.
+The worker always draws the sample's random amounts, as a `Draw`. If any work is deferred, it
+returns the pair (sample, descriptor), where the descriptor is that `Draw` as a tensor. The consumer
+takes the pairs apart again, and gives the batch and its descriptors to `on_device`.
 """
 
 import math
@@ -16,9 +17,15 @@ from tenure.data.seeds import derive, scramble
 from tenure.extras.augmentation.blur import directional_blur_3d, gaussian_blur_3d
 from tenure.job.errors import JobError
 
+_RANGED = ("contrast", "brightness", "gamma", "noise", "blur", "blur_along", "blur_across")
+"""The recipe has a range for each of these. They are the first fields of a `Draw`, in order."""
+
 
 class Recipe(Protocol):
-    """A `ValueAugmentation`. It also has a range for each of the first seven fields of a `Draw`."""
+    """A `Recipe` is what this module reads of a `ValueAugmentation`, whose module imports this one.
+
+    It also has a `(low, high)` range under each name in `_RANGED`.
+    """
 
     @property
     def volume(self) -> str | int: ...
@@ -31,6 +38,8 @@ class Recipe(Protocol):
 
 
 class Draw(NamedTuple):
+    """A `Draw` is all the random amounts of one sample. Each field's position fixes its bits."""
+
     contrast: float
     brightness: float
     gamma: float
@@ -39,20 +48,22 @@ class Draw(NamedTuple):
     blur_along: float
     blur_across: float
     height: float
-    """With `turn`, a direction that is uniform on the sphere."""
+    """A uniform height and a uniform `turn` round the axis give a uniform point on the sphere."""
     turn: float
     noise_seed: float
     """A whole number below 2**53, which float64 holds exactly."""
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> "Draw":
+        """Draws the amounts from the sample's seed alone, without touching any generator."""
         words = scramble(np.arange(len(cls._fields), dtype=np.uint64), derive("augment", seed))
-        *wholes, noise_seed = (words >> np.uint64(11)).tolist()
-        ranges = [*(getattr(recipe, name) for name in cls._fields[:7]), (-1, 1), (0, math.tau)]
-        pairs = zip(ranges, wholes, strict=True)
-        return cls._make(
-            [*(low + (high - low) * n / 2**53 for (low, high), n in pairs), noise_seed]
-        )
+        *wholes, noise_seed = (words >> np.uint64(11)).tolist()  # Each is below 2**53.
+        ranges = [getattr(recipe, name) for name in _RANGED] + [(-1, 1), (0, math.tau)]
+        amounts = [
+            low + (high - low) * whole / 2**53
+            for (low, high), whole in zip(ranges, wholes, strict=True)
+        ]
+        return cls._make([*amounts, noise_seed])
 
     @property
     def direction(self) -> tuple[float, float, float]:
@@ -61,28 +72,33 @@ class Draw(NamedTuple):
 
 
 def in_worker(recipe: Recipe, sample: Any, seed: int) -> Any:
+    """Returns the augmented sample or, if any work is deferred, the pair (sample, descriptor)."""
     volume, valid = _fields(recipe, sample)
     draw = Draw.of(recipe, seed)
-    if recipe.defer == "all" and volume.dtype != torch.uint8:
+    if recipe.defer == "none":
+        volume = _float_copy(volume)
+        _change_values(volume, valid, draw)
+        volume = _blur(volume[None], [draw])[0]
+        if valid is not None:
+            volume.masked_fill_(~valid, 0)
+        return with_field(sample, recipe.volume, volume)
+    if recipe.defer == "blur":
+        volume = _float_copy(volume)
+        _change_values(volume, None, draw)
+        sample = with_field(sample, recipe.volume, volume)
+    elif volume.dtype != torch.uint8:
         raise JobError(
             f"defer='all' carries the volume as uint8, but {recipe.volume!r} is {volume.dtype}; "
             "store it as uint8, or use defer='blur'"
         )
-    if recipe.defer != "all":
-        valid = valid if recipe.defer == "none" else None
-        volume = volume.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        _change_values(volume, valid, draw)
-        if recipe.defer == "none":
-            volume = _blur(volume[None], [draw])[0]
-            volume = volume if valid is None else volume.masked_fill_(~valid, 0)
-        sample = with_field(sample, recipe.volume, volume)
-    if recipe.defer == "none":
-        return sample
     return sample, torch.tensor(draw, dtype=torch.float64, device="cpu")
 
 
 def on_device(recipe: Recipe, batch: Any, descriptors: Tensor) -> Any:
-    """The deferred part, for a batch that owns its tensors. It uses no global generator."""
+    """Does the deferred work on a batch, whose volumes it may change in place.
+
+    It uses no global generator, so it can run ahead of the training loop, in another thread.
+    """
     volumes, draws = field(batch, recipe.volume), [Draw(*row) for row in descriptors.tolist()]
     if not isinstance(volumes, Tensor) or volumes.ndim not in (4, 5) or len(volumes) != len(draws):
         raise JobError(f"collate must stack the samples' {recipe.volume!r}, in their order")
@@ -95,7 +111,10 @@ def on_device(recipe: Recipe, batch: Any, descriptors: Tensor) -> Any:
 
 
 def _change_values(volume: Tensor, valid: Tensor | None, draw: Draw) -> None:
-    """Normalise, contrast, brightness, gamma and noise, in place."""
+    """Normalises a volume in place, and applies the contrast, brightness, gamma and noise.
+
+    With a mask, only the valid voxels count in the statistics.
+    """
 
     def counted() -> Tensor:
         return volume if valid is None else volume[valid.expand_as(volume)]
@@ -115,16 +134,22 @@ def _change_values(volume: Tensor, valid: Tensor | None, draw: Draw) -> None:
 
 
 def _blur(volumes: Tensor, draws: list[Draw]) -> Tensor:
+    """Applies both blurs to a batch of volumes, which may lack the axis of channels."""
     blurred = volumes if volumes.ndim == 5 else volumes[:, None]
     if any(draw.blur for draw in draws):
         blurred = gaussian_blur_3d(blurred, [draw.blur for draw in draws])
     if any(draw.blur_along or draw.blur_across for draw in draws):
-        columns = zip(*((d.direction, d.blur_along, d.blur_across) for d in draws), strict=True)
-        blurred = directional_blur_3d(blurred, *columns)
+        blurred = directional_blur_3d(
+            blurred,
+            directions=[draw.direction for draw in draws],
+            sigmas_along=[draw.blur_along for draw in draws],
+            sigmas_across=[draw.blur_across for draw in draws],
+        )
     return blurred.reshape(volumes.shape)
 
 
 def _fields(recipe: Recipe, sample: Any) -> tuple[Tensor, Tensor | None]:
+    """Returns the sample's volume and its mask as tensors, after checking their shapes."""
     volume = _as_tensor(field(sample, recipe.volume))
     if volume.ndim not in (3, 4):
         shape = tuple(volume.shape)
@@ -132,13 +157,20 @@ def _fields(recipe: Recipe, sample: Any) -> tuple[Tensor, Tensor | None]:
     if recipe.valid is None:
         return volume, None
     valid = _as_tensor(field(sample, recipe.valid))
-    shapes = volume.shape, volume.shape[-3:], (1, *volume.shape[-3:])[-volume.ndim :]
+    shapes: list[tuple[int, ...]] = [volume.shape, volume.shape[-3:]]
+    if volume.ndim == 4:
+        shapes.append((1, *volume.shape[-3:]))
     if valid.dtype != torch.bool or valid.shape not in shapes:
         raise JobError(
             f"{recipe.valid!r} must be a boolean mask of the volume's {tuple(volume.shape[-3:])}, "
             f"not {valid.dtype} {tuple(valid.shape)}"
         )
     return volume, valid
+
+
+def _float_copy(volume: Tensor) -> Tensor:
+    """Copies even a float32 volume, since the dataset may hold on to the original."""
+    return volume.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _as_tensor(value: Any) -> Tensor:

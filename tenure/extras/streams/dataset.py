@@ -1,4 +1,4 @@
-"""Streams as one dataset: a sample is one item from every pairing group."""
+"""This module makes one dataset of a job's streams. A sample has a window from each of them."""
 
 from collections.abc import Mapping
 
@@ -8,16 +8,24 @@ from tenure.data.order import permute
 from tenure.data.seeds import derive
 from tenure.extras.streams.batch import StreamBatch
 from tenure.extras.streams.needs import Needs
-from tenure.extras.streams.source import Domain, OpenStream, check_paired, unite
+from tenure.extras.streams.source import Domain, OpenStream, check_paired, merge_domain
 from tenure.extras.streams.stream import Stream
 from tenure.job.plugins import Grouped
 
 
 def group_key(seed: int, group: tuple[str, ...], epoch: int) -> int:
+    """Returns the key of a group's permutation, which differs between groups and between epochs."""
     return derive(seed, "group", *group, epoch)
 
 
 class StreamDataset(Grouped):
+    """A `StreamDataset` is the opened streams. The training loop sees it as `run.dataset`.
+
+    The streams of one pairing group are read from the same start time, and each group is shuffled
+    by itself. A group is as long as its shortest stream, and the dataset as its shortest group.
+    `domains` describes the grids, by name.
+    """
+
     def __init__(
         self,
         streams: Mapping[str, Stream],
@@ -35,17 +43,21 @@ class StreamDataset(Grouped):
         self.domains: dict[str, Domain] = {}
         for name in dict.fromkeys(stream.domain for stream in self._streams.values()):
             members = [stream for stream in self._streams.values() if stream.domain == name]
-            self.domains[name] = unite(name, members)
+            self.domains[name] = merge_domain(name, members)
 
     def __len__(self) -> int:
         return min(self.groups.values())
 
     def __getitem__(self, index: int) -> StreamBatch:
-        """As an evaluation reads it: every group at this index, with its longest window."""
+        """Reads as an evaluation does: every group at this index, with the longest windows."""
         return self.draw(range(len(self))[index], None, None)
 
     def draw(self, index: int, epoch: int | None, seed: int | None) -> StreamBatch:
-        """With a seed, each group sends the index through its own permutation for the epoch."""
+        """Reads the sample at this index of an epoch.
+
+        With a seed, each group sends the index through its own permutation for the epoch. With no
+        epoch, each stream's window is the longest of its schedule.
+        """
         starts: dict[str, int] = {}
         for group, length in self.groups.items():
             start = index

@@ -1,4 +1,4 @@
-"""What a job declares about its streams. Nothing is opened here."""
+"""This module has `Streams`, with which a job declares its streams. It opens nothing."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,24 @@ from tenure.job.plugins import Grouped, GroupedFactory
 
 
 class Streams(GroupedFactory):
-    """A job's `data`. Streams that share an objective are drawn at the same times."""
+    """`Streams` is a job's `data` when that is several xarray datasets, sampled by time.
+
+    Streams that share an objective are drawn at the same times, also through a chain of objectives.
+    The others are drawn independently. A stream gives every variable that any objective needs of
+    it, in the largest window that any asks for. The loop gets a `StreamBatch`.
+
+        data = tenure.Streams(
+            {"fine": tenure.Stream("fine.nc"), "coarse": tenure.Stream("coarse.zarr")},
+            objectives=[{"fine": tenure.Needs(["t"]), "coarse": tenure.Needs(["t"], window=2)}],
+        )
+
+    Args:
+        streams: Each `Stream`, by name.
+        objectives: A dict for each objective, of its `Needs` by the name of the stream.
+
+    Raises:
+        JobError: An objective names an unknown stream, or no objective uses some stream.
+    """
 
     def __init__(self, streams: Mapping[str, Stream], objectives: Sequence[Objective]) -> None:
         if not _holds(streams, Stream):
@@ -41,6 +58,7 @@ class Streams(GroupedFactory):
 
 
 def _holds(mapping: object, kind: type) -> bool:
+    """Whether this is a mapping, not empty, from strings to instances of `kind`."""
     if not isinstance(mapping, Mapping) or not mapping:
         return False
     return all(isinstance(name, str) and isinstance(v, kind) for name, v in mapping.items())

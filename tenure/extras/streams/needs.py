@@ -1,4 +1,4 @@
-"""What objectives need of streams, merged, and the pairing that follows from them."""
+"""This module has `Needs`, and works out what all of a job's objectives need together."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,14 +10,20 @@ from tenure.job.errors import JobError
 
 @attrs.frozen(init=False)
 class Needs:
-    """The variables that an objective reads from a stream, and how many time steps of them.
+    """`Needs` says what one objective reads from one stream.
 
-    `window` may be a schedule: `{0: 2, 5: 4}` is 2 time steps, and 4 from epoch 5 on.
+    Args:
+        variables: The names of the variables, at least one.
+        window: How many consecutive time steps a sample has. It may be a schedule by epoch, which
+            must begin at epoch 0: `{0: 2, 5: 4}` is 2 time steps, and 4 from epoch 5 on.
+
+    Raises:
+        JobError: There is no variable, or the window is not valid.
     """
 
     variables: tuple[str, ...]
     schedule: tuple[tuple[int, int], ...]
-    """(first epoch, window), in order."""
+    """The pairs (first epoch, window), in the order of their epochs."""
 
     def __init__(self, variables: Iterable[str], window: int | Mapping[int, int] = 1) -> None:
         names = (variables,) if isinstance(variables, str) else tuple(dict.fromkeys(variables))
@@ -30,10 +36,12 @@ class Needs:
         self.__attrs_init__(names, tuple(schedule))
 
     def window_at(self, epoch: int) -> int:
+        """Returns the number of time steps in a sample of this epoch."""
         return next(window for first, window in reversed(self.schedule) if first <= epoch)
 
     @property
     def longest(self) -> int:
+        """The largest window of the whole schedule."""
         return max(window for _, window in self.schedule)
 
 
@@ -41,14 +49,20 @@ Objective = Mapping[str, Needs]
 
 
 def merge(needs: Sequence[Needs]) -> Needs:
-    """The ordered union of the variables, and at each epoch the largest window."""
+    """Combines one stream's needs: all their variables in order, and each epoch's
+    largest window.
+    """
     epochs = {first for each in needs for first, _ in each.schedule}
     windows = {epoch: max(each.window_at(epoch) for each in needs) for epoch in epochs}
     return Needs([name for each in needs for name in each.variables], windows)
 
 
 def pairing_groups(objectives: Iterable[Iterable[str]]) -> list[tuple[str, ...]]:
-    """The connected components of streams that share an objective, in an order of their names."""
+    """Groups the streams that share an objective, directly or through a chain.
+
+    The result is sorted, since a group's names seed its permutation. Reordering the objectives must
+    not change the samples.
+    """
     groups: list[set[str]] = []
     for objective in objectives:
         joined = set(objective)

@@ -1,4 +1,8 @@
-"""From a stream's source, as people have it, to datasets that each have a `time` dimension."""
+"""This module opens a stream's source as xarray datasets that each have a `time` dimension.
+
+It takes data as people have it: NetCDF files or Zarr stores, globs, folders and zip archives, with
+the time axis under any of its usual names. No variable's values are read here.
+"""
 
 import glob
 import os
@@ -17,8 +21,11 @@ _ZARR_MARKS = (".zgroup", ".zmetadata", "zarr.json")
 _TIME_NAMES = ("valid_time", "Time")
 
 
-def open_parts(name: str, stream: Stream) -> dict[str, xarray.Dataset]:
-    """By a name for messages. Several files may divide a stream by time, by variable or by both."""
+def open_files(name: str, stream: Stream) -> dict[str, xarray.Dataset]:
+    """Opens each of the stream's files, and returns them by their names in error messages.
+
+    Several files may divide a stream by time, by variable or by both.
+    """
     source = stream.source
     if callable(source):
         data = source()
@@ -31,14 +38,14 @@ def open_parts(name: str, stream: Stream) -> dict[str, xarray.Dataset]:
 
 
 def _expand(name: str, path: str) -> list[str]:
+    """Returns the files that a folder or a glob stands for. Any other path stands for itself."""
     if os.path.isdir(path) and not _is_zarr(path):
         names = (n for n in os.listdir(path) if n.lower().endswith(_NETCDF) and n[0] != ".")
-        found, missing = (
-            [os.path.join(path, n) for n in names],
-            "is no Zarr store, and has no NetCDF files",
-        )
+        found = [os.path.join(path, n) for n in names]
+        missing = "is no Zarr store, and has no NetCDF files"
     elif glob.has_magic(path) and not os.path.exists(path) and "://" not in path:
-        found, missing = glob.glob(path, recursive=True), "matches no file"
+        found = glob.glob(path, recursive=True)
+        missing = "matches no file"
     else:
         return [path]
     if not found:
@@ -61,7 +68,11 @@ def _open(name: str, path: str) -> xarray.Dataset:
 
 
 def _open_zipped(path: str) -> xarray.Dataset:
-    """Zarr puts the store at the top of the archive. Zipping its folder puts it one level down."""
+    """Opens the Zarr store in a zip archive.
+
+    Zarr itself puts the store at the top of the archive, while zipping its folder puts it one level
+    down. So the store is taken to be the shallowest folder that has Zarr's metadata.
+    """
     from zarr.storage import ZipStore
 
     with zipfile.ZipFile(path) as archive:
@@ -75,6 +86,10 @@ def _open_zipped(path: str) -> xarray.Dataset:
 
 
 def _with_time(what: str, data: xarray.Dataset) -> xarray.Dataset:
+    """Returns the dataset with its time axis named `time`, and its dates rid of rounding errors.
+
+    `what` names the dataset in error messages.
+    """
     dims = ["time"] if "time" in data.dims else [dim for dim in _TIME_NAMES if dim in data.dims]
     moments = [n for n in (*_TIME_NAMES, "time") if n in data.variables and not data[n].dims]
     if moments and not dims:
@@ -83,11 +98,12 @@ def _with_time(what: str, data: xarray.Dataset) -> xarray.Dataset:
         times = unrounded(moment.set_dims("time"))
         return data.drop_vars(moments).assign_coords(time=times).assign_attrs({ONE_MOMENT: True})
     if len(dims) != 1:
-        dated = (dim for dim in data.dims if data[dim].dtype.kind in "MO")
+        dated = [dim for dim in data.dims if data[dim].dtype.kind in "MO"]
+        likeliest = (dims or dated or ["date"])[0]
         raise JobError(
             f"{what} needs a `time` dimension, or else one of `valid_time` and `Time`, but has "
             f"{list(data.dims)}; give Stream a function that opens it and renames the right one, "
-            f'as in .rename({[*dims, *dated, "date"][0]}="time")'
+            f'as in .rename({likeliest}="time")'
         )
     (dim,) = dims
     # WRF's output has its dates in `XTIME`, and no coordinate of the dimension's own name.

@@ -1,4 +1,8 @@
-"""One open stream, read lazily, and the domains that streams lie on."""
+"""This module has an opened stream, and checks that streams fit together.
+
+Streams must fit in two ways. Those of one pairing group are read at the same index, so their times
+must agree. Those of one domain are described as one grid, so their grids must agree.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -7,9 +11,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tenure.extras.streams.joined import Joined, same_values
+from tenure.extras.streams.joined import JoinedVariable, same_values
 from tenure.extras.streams.needs import Needs
-from tenure.extras.streams.opening import open_parts
+from tenure.extras.streams.opening import open_files
 from tenure.extras.streams.stream import Stream
 from tenure.extras.streams.times import TimeAxis, Timestep, describe_step, same_step
 from tenure.job.errors import JobError
@@ -17,8 +21,9 @@ from tenure.job.errors import JobError
 
 @attrs.frozen
 class Variable:
+    """A `Variable` describes one time step of a variable, so it has no time dimension."""
+
     dims: tuple[str, ...]
-    """Without time."""
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     attrs: dict[str, Any]
@@ -26,7 +31,7 @@ class Variable:
 
 @attrs.frozen(eq=False)
 class Domain:
-    """A grid, and what the streams on it hold: enough to build a model from."""
+    """A `Domain` is a grid and what its streams hold, which is enough to build a model from."""
 
     streams: tuple[str, ...]
     sizes: dict[str, int]
@@ -36,11 +41,19 @@ class Domain:
 
 
 class OpenStream:
+    """An `OpenStream` reads windows of the variables that a job needs from one stream.
+
+    Its `length` counts the start times that leave space for the longest window of the whole
+    schedule. So the length stays the same when the window grows in a later epoch.
+    """
+
     def __init__(self, name: str, stream: Stream, needs: Needs) -> None:
         self.name, self.needs = name, needs
         self.domain = stream.domain or name
-        parts = open_parts(name, stream)
-        self._arrays = {variable: Joined(name, variable, parts) for variable in needs.variables}
+        files = open_files(name, stream)
+        self._arrays = {
+            variable: JoinedVariable(name, variable, files) for variable in needs.variables
+        }
         (first, array), *others = self._arrays.items()
         self.time = TimeAxis(name, array.times)
         for variable, other in others:
@@ -74,16 +87,18 @@ class OpenStream:
         }
 
     def read(self, start: int, window: int) -> dict[str, Any]:
+        """Returns each variable's `window` time steps from index `start` on."""
         return {name: array.read(start, window) for name, array in self._arrays.items()}
 
 
-def _describe(name: str, joined: Joined) -> Variable:
+def _describe(name: str, joined: JoinedVariable) -> Variable:
     array = joined.first.variables[name]
     shape = tuple(array.sizes[dim] for dim in joined.dims)
     return Variable(joined.dims, shape, joined.dtype, dict(array.attrs))
 
 
 def check_paired(streams: Sequence[OpenStream]) -> None:
+    """Raises `JobError` unless a group's streams have the same timestep and start times."""
     first, length = streams[0], min(stream.length for stream in streams)
     for other in streams[1:]:
         pair = f"the streams {first.name!r} and {other.name!r} share an objective, but"
@@ -97,32 +112,37 @@ def check_paired(streams: Sequence[OpenStream]) -> None:
                 )
 
 
-def unite(name: str, streams: Sequence[OpenStream]) -> Domain:
-    # Every pair, since a stream that lacks a coordinate agrees with two that disagree.
+def merge_domain(name: str, streams: Sequence[OpenStream]) -> Domain:
+    """Describes the domain that these streams lie on. Raises `JobError` if they disagree."""
+    # Every pair is compared, since a stream that lacks a coordinate agrees with two that differ.
     for left, right in itertools.combinations(streams, 2):
         if difference := _step_difference(left, right) or _grid_difference(left, right):
             raise JobError(
                 f"the streams {left.name!r} and {right.name!r} share the domain {name!r}, "
                 f"but {difference}"
             )
-
-    def united(part: str) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        for stream in streams:
-            for key, value in getattr(stream, part).items():
-                first = merged.setdefault(key, value)
-                if isinstance(first, Variable):
-                    merged[key] = attrs.evolve(first, attrs=value.attrs | first.attrs)
-        return merged
-
+    sizes: dict[str, int] = {}
+    coordinates: dict[str, Any] = {}
+    variables: dict[str, Variable] = {}
+    for stream in streams:  # Where several streams have an entry, the first one's stands.
+        sizes |= stream.sizes
+        for key, values in stream.coordinates.items():
+            coordinates.setdefault(key, values)
+        for key, variable in stream.variables.items():
+            first = variables.get(key, variable)
+            variables[key] = attrs.evolve(first, attrs=variable.attrs | first.attrs)
     steps = (stream.time.step for stream in streams if stream.time.step is not None)
-    names = tuple(stream.name for stream in streams)
     return Domain(
-        names, united("sizes"), united("coordinates"), next(steps, None), united("variables")
+        streams=tuple(stream.name for stream in streams),
+        sizes=sizes,
+        coordinates=coordinates,
+        timestep=next(steps, None),
+        variables=variables,
     )
 
 
 def _step_difference(left: OpenStream, right: OpenStream) -> str:
+    """Says how two timesteps differ, or returns "". A stream with one time agrees with any."""
     steps = left.time.step, right.time.step
     if min(len(left.time.moments), len(right.time.moments)) < 2 or same_step(*steps):
         return ""
@@ -130,6 +150,7 @@ def _step_difference(left: OpenStream, right: OpenStream) -> str:
 
 
 def _grid_difference(left: OpenStream, right: OpenStream) -> str:
+    """Says how two streams differ in what they both have, or returns "" if they do not."""
     for dim in sorted(left.sizes.keys() & right.sizes.keys()):
         if left.sizes[dim] != right.sizes[dim]:
             return f"the sizes of {dim!r} differ: {left.sizes[dim]} and {right.sizes[dim]}"

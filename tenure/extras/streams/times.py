@@ -1,4 +1,7 @@
-"""Time axes, alike for NumPy's calendar, cftime's and plain numbers."""
+"""This module checks a stream's times and finds their step.
+
+Times may be NumPy dates (dtype kind "M"), cftime objects of any calendar (kind "O"), or numbers.
+"""
 
 import datetime
 import itertools
@@ -10,15 +13,22 @@ import xarray
 from tenure.job.errors import JobError
 
 Timestep = datetime.timedelta | np.timedelta64 | float | None
-"""Months and years are a `numpy.timedelta64` in months. None when there is no one step."""
+"""A step of months or years is a `numpy.timedelta64` in months. None means that steps vary."""
 
 _UNITS_US = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6}
 _ROUND_US = [n * 10**6 for n in (3600, 1800, 900, 600, 300, 60, 1)] + [1000]
-_DECIMALS = 1e-6  # Of the unit. Times that have passed through text keep about six decimals.
+# Times that have passed through text keep about six decimals of their unit.
+_DECIMALS = 1e-6
 
 
 def unrounded(times: xarray.Variable) -> Any:
-    """Dates that were stored as floats, on the roundest grid that their rounding error allows."""
+    """Returns the times, with the rounding error removed from dates that were stored as floats.
+
+    An hourly axis stored as "days since ..." decodes to dates that miss the hour slightly, and
+    would seem to have no regular step. So this works out how large that error can be, and moves the
+    dates to the coarsest grid (of hours, half hours and so on) that all of them lie within that
+    error of.
+    """
     values, encoding = times.values, times.encoding
     unit_us = _UNITS_US.get(str(encoding.get("units")).lower().partition(" ")[0].rstrip("s"))
     stored_as = np.dtype(encoding.get("dtype", int))
@@ -38,13 +48,20 @@ def unrounded(times: xarray.Variable) -> Any:
         off_us = (count_us + round_us // 2) % round_us - round_us // 2
         if abs(off_us).max() <= error_us + 1:
             off = off_us.astype("timedelta64[us]")
-            return (exact - (off if values.dtype.kind == "M" else off.astype(object))).astype(
-                values.dtype
-            )
+            if values.dtype.kind == "O":
+                off = off.astype(object)  # cftime's dates need Python's own timedelta.
+            return (exact - off).astype(values.dtype)
     return values
 
 
 class TimeAxis:
+    """A `TimeAxis` is a stream's times, which it checks to be valid and strictly increasing.
+
+    `values` is the array as xarray gave it, and `moments` has the same times as Python objects. If
+    they are evenly spaced, `step` is their distance. Otherwise `first_gap` is the first index that
+    is out of step.
+    """
+
     def __init__(self, stream: str, values: Any) -> None:
         self.values = values
         exact = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(values.dtype.kind, values.dtype)
@@ -61,12 +78,13 @@ class TimeAxis:
         self.step, self.first_gap = _step(self.moments)
 
     def label(self, at: int) -> object:
-        """Equal for the same date in any two calendars."""
+        """Returns a key for one time, which is equal for the same date in any two calendars."""
         moment = self.moments[at]
         return (*moment.timetuple()[:6], moment.microsecond) if _is_date(moment) else moment
 
 
 def same_step(left: Timestep, right: Timestep) -> bool:
+    """Compares two steps by their text, in which numbers are rounded to nine digits."""
     return describe_step(left) == describe_step(right)
 
 
@@ -79,7 +97,9 @@ def _is_date(moment: object) -> bool:
 
 
 def _step(moments: list[Any]) -> tuple[Timestep, int | None]:
-    """The step; or None, and the first index that is out of step."""
+    """Returns (step, None) for evenly spaced times, and else (None, the first index
+    out of step).
+    """
     pairs = list(itertools.pairwise(moments))
     if not pairs:
         return None, None
@@ -89,16 +109,21 @@ def _step(moments: list[Any]) -> tuple[Timestep, int | None]:
         return (gaps[0], None) if gap is None else (None, gap)
     months = [12 * (b.year - a.year) + b.month - a.month for a, b in pairs]
     month_gap = _first_unlike(months)
-    # Monthly means are stamped at the start, the middle or the end. A step of 30 days drifts.
+    # Months differ in length, so monthly data has uneven gaps but an even count of months. A fixed
+    # step of 30 days can also hit each month once, but its day of the month drifts.
     if month_gap is None and (gap is not None or _keeps_its_day(moments)):
         return np.timedelta64(months[0], "M"), None
     return (gaps[0], None) if gap is None else (None, max(gap, month_gap or 0))
 
 
 def _keeps_its_day(moments: list[Any]) -> bool:
+    """Whether the dates all fall on about the same day of their month, or all at its end."""
     days: list[int] = [moment.day for moment in moments]
     return max(days) - min(days) <= 1 or min(days) >= 28
 
 
 def _first_unlike(gaps: list[Any]) -> int | None:
+    """Returns the index of the first time whose gap to the one before differs from
+    the first gap.
+    """
     return next((at for at, gap in enumerate(gaps, 1) if gap != gaps[0]), None)

@@ -16,7 +16,7 @@ from tenure.data.datasets import Datasets
 from tenure.data.trees import map_leaves
 from tenure.extras.streams import dataset
 from tenure.extras.streams.needs import merge, pairing_groups
-from tenure.extras.streams.opening import open_parts
+from tenure.extras.streams.opening import open_files
 
 ONE = Needs(["t"])
 
@@ -313,5 +313,5 @@ def test_files_that_each_hold_one_moment_are_joined_and_read_only_when_needed(tm
         moment.assign_coords(issued).to_netcdf(tmp_path / f"{3 - at}.nc")
     opened = Streams({"a": Stream(tmp_path / "*.nc")}, [{"a": Needs(["t"], 2)}])()
     assert opened.draw(1, 0, None)["a"]["t"].tolist() == [[1, 1], [2, 2]]
-    parts = open_parts("a", Stream(tmp_path / "*.nc")).values()
+    parts = open_files("a", Stream(tmp_path / "*.nc")).values()
     assert not any(part.variables["t"]._in_memory for part in parts)
