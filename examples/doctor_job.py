@@ -73,9 +73,10 @@ def train(run: tenure.Run) -> None:
         optimizer.zero_grad()
         _inject_faults(run, step)
     if run.rank == 0:
-        backend: Any = run._backend
-        found = {"device": str(run.device), "overlaps": backend._snapshotter._overlap}
-        found["is_direct"] = bool(backend.stager._direct and backend.stager._direct.is_ready)
+        loop: Any = run._loop
+        direct = loop.context.stager._direct
+        found = {"device": str(run.device), "overlaps": loop.channel.snapshotter._overlap}
+        found["is_direct"] = bool(direct and direct.is_ready)
         found["bits"] = digest([model.state_dict(), optimizer.state_dict(), scaler.state_dict()])
         (run.dir / "found.json").write_text(json.dumps(found))
 

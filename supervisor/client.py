@@ -1,4 +1,9 @@
-"""Talks to a run through its control socket. The commands and the dashboard use this too."""
+"""This module is the Python client of a run. The commands and the dashboard use it too.
+
+Each request opens a connection of its own to the control socket in the run folder, and sends one
+line of JSON. The supervisor replies with any number of progress lines, and then one line with the
+result or the error. Questions about a run that has ended are answered from its folder.
+"""
 
 import asyncio
 import contextlib
@@ -22,7 +27,13 @@ _LOG_TAIL_BYTES = 1 << 16
 
 
 class RequestFailed(RuntimeError):
-    """A request was refused or failed. `detail` has the job's traceback, if there is one."""
+    """The run refused a request, could not carry it out, or was not there to take it.
+
+    Attributes:
+        detail: The job's traceback, or "" if there is none.
+        exit_status: What a command exits with: 2 if the request was malformed, and otherwise 1.
+        report: The request's `Report`, if the run sent one.
+    """
 
     def __init__(
         self, reason: str, detail: str = "", exit_status: int = 1, report: Report | None = None
@@ -42,59 +53,83 @@ def _parse_report(value: object) -> Report | None:
 
 
 class Request:
-    """A request that has been sent. Wait for it, poll it, await it, or iterate over its progress.
+    """A `Request` has been sent to a run, and its answer may still be to come.
+
+    `Client`'s methods return one. There are several ways to follow it:
+
+        result = request.wait()     # Or: await request
+        result = request.poll()     # None until there is a result.
+        for update in request:      # Or: async for
+            print(update)
 
     Each way ends with `report` set. If the request failed, each then raises `RequestFailed`.
+
+    Keep the `Request` of a `replace` until it has ended. Its connection closes when the object is
+    collected, and the run then abandons a replacement that you had waited for or polled.
+
+    Attributes:
+        progress: The updates that have arrived so far.
+        result: The answer, once it has come. Its `message` is what the command would print.
+        report: The consumer incarnations that the request ended or left running, and the run's
+            totals.
+        done: Whether the result or an error has been read.
     """
 
     def __init__(self, connection: socket.socket, request: dict[str, Any]) -> None:
         self.progress: list[str] = []
         self.result: dict[str, Any] | None = None
         self.report: Report | None = None
-        """The consumer incarnations that it ended or left running, and the run's totals."""
         self.done = False
         self._error: RequestFailed | None = None
         self._buffer = bytearray()
         self._connection = connection
-        self._is_unannounced = request.get("request") == "replace"
+        self._must_announce_waiting = request.get("request") == "replace"
         try:
             connection.sendall(json.dumps(request).encode() + b"\n")
         except OSError:
-            self._absorb(b"")
+            self._take(b"")
 
     def poll(self) -> dict[str, Any] | None:
-        """The result, or None if there is none yet."""
-        while self._advance(0):
+        """Returns the result, or None if there is none yet. It never waits."""
+        while self._read_once(0):
             pass
         return self._outcome() if self.done else None
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
-        """The result. After a `TimeoutError` the request goes on, and can be waited for again."""
+        """Waits for the result and returns it.
+
+        Raises `TimeoutError` after `timeout` seconds. The request then goes on, and you can wait
+        again.
+        """
         deadline_s = None if timeout is None else time.monotonic() + timeout
         while not self.done:
-            if not self._advance(None if deadline_s is None else deadline_s - time.monotonic()):
+            if not self._read_once(None if deadline_s is None else deadline_s - time.monotonic()):
                 raise TimeoutError(f"the run did not answer within {timeout:g} s")
         return self._outcome()
 
     def __iter__(self) -> Iterator[str]:
+        """Yields each progress update, from the first, until the request has ended."""
         seen = 0
         while seen < len(self.progress) or not self.done:
             if seen == len(self.progress):
-                self._advance(None)
+                self._read_once(None)
             else:
                 seen += 1
                 yield self.progress[seen - 1]
         self._outcome()
 
     async def __aiter__(self) -> AsyncIterator[str]:
+        """Yields each progress update, from the first, without blocking the event loop."""
         seen, loop = 0, asyncio.get_running_loop()
         while seen < len(self.progress) or not self.done:
             if seen < len(self.progress):
                 seen += 1
                 yield self.progress[seen - 1]
-            elif not self._advance(0):
+            elif not self._read_once(0):
                 readable = asyncio.Event()
-                with self._connection.dup() as watched:  # Another task may be awaiting this too.
+                # An event loop has one reader for each descriptor, and another task may be
+                # awaiting this request too. So each task watches a duplicate of its own.
+                with self._connection.dup() as watched:
                     loop.add_reader(watched, readable.set)
                     try:
                         await readable.wait()
@@ -113,12 +148,13 @@ class Request:
     def __del__(self) -> None:
         self._connection.close()
 
-    def _advance(self, timeout_s: float | None) -> bool:
-        """Reads once. Returns False if there was nothing to read in time."""
+    def _read_once(self, timeout_s: float | None) -> bool:
+        """Reads from the connection once. Returns False if nothing came in time."""
         if self.done:
             return False
-        if self._is_unannounced:  # From now on, our leaving means that it is no longer wanted.
-            self._is_unannounced = False
+        if self._must_announce_waiting:
+            # Once the run knows that we wait, it takes our leaving to cancel the replacement.
+            self._must_announce_waiting = False
             with contextlib.suppress(OSError):
                 self._connection.sendall(b'{"waiting": true}\n')
         poller = select.poll()
@@ -126,12 +162,15 @@ class Request:
         if not poller.poll(None if timeout_s is None else max(timeout_s, 0) * 1000):
             return False
         try:
-            self._absorb(self._connection.recv(1 << 18))
+            self._take(self._connection.recv(1 << 18))
         except OSError:
-            self._absorb(b"")
+            self._take(b"")
         return True
 
-    def _absorb(self, data: bytes) -> None:
+    def _take(self, data: bytes) -> None:
+        """Handles each whole line that has arrived. Empty `data` means that the
+        connection closed.
+        """
         self._buffer += data
         *lines, self._buffer = self._buffer.split(b"\n")
         replies = [json.loads(line) for line in lines]
@@ -156,7 +195,17 @@ class Request:
 
 
 class Client:
-    """A handle on a run folder. It holds no connection, so it outlives the run's restarts."""
+    """A `Client` looks at one run and sends it requests. `tenure.connect` makes one.
+
+    It holds no connection, so it stays valid while the run is stopped and started again.
+
+    `status`, `history`, `report` and `log` also work after the run has ended. The other methods
+    need a live run on this machine, and raise `RequestFailed` otherwise. Those that change the run
+    return a `Request` at once, without waiting for its answer.
+
+    Attributes:
+        dir: The run folder.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self.dir: Path = folder.path
@@ -165,11 +214,12 @@ class Client:
 
     @property
     def live(self) -> bool:
+        """Whether a supervisor is listening in the run folder, on this machine."""
         return self._folder.is_live()
 
     @property
     def last_report(self) -> Report | None:
-        """The report of the latest request; None until that has ended."""
+        """The report of this client's latest request, or None until that request has ended."""
         if self._last is None:
             return None
         with contextlib.suppress(RequestFailed):
@@ -177,8 +227,13 @@ class Client:
         return self._last.report
 
     def status(self, timeout: float = 30.0) -> dict[str, Any]:
-        """What `tenure status --json` prints. For a run that has ended, its last state."""
-        status = self._look("status", timeout)
+        """Returns what `tenure status --json` prints.
+
+        If no supervisor can be asked, this is the last recorded status, and its `live` is False.
+        Raises `RequestFailed` if no run has begun in the folder, and `TimeoutError` if a live run
+        does not answer within `timeout` seconds.
+        """
+        status = self._ask_if_live("status", timeout)
         if status is not None:
             return {**status, "live": True}
         if (status := last_status(self._folder)) is None:
@@ -186,14 +241,21 @@ class Client:
         return status
 
     def history(self, timeout: float = 30.0) -> dict[str, Any]:
-        """Bounded curves of the logged numbers and of throughput, with restarts marked."""
-        if (history := self._look("history", timeout)) is None:
-            self.status()  # It raises if there is no run.
+        """Returns the run's curves, whose size does not grow with the run.
+
+        `curves` has each logged name's (step, mean) points, and `extremes` has the least and the
+        greatest point behind each mean. `marks` lists restarts, replacements, rewinds and skips.
+        `samples_per_s` is the recent throughput, once a second.
+        """
+        if (history := self._ask_if_live("history", timeout)) is None:
+            self.status()  # This raises if there is no run.
         return history or dict((read_json(self._folder.status) or {}).get("history", {}))
 
     def report(self) -> Report:
-        """Every consumer incarnation so far, and the run's totals."""
-        live = _parse_report(self._look("report", 30) or {}) or Report()
+        """Returns what each consumer incarnation has cost so far, and the run's totals."""
+        # The live ones are asked for first. One that ends in between is then in both answers, and
+        # never in neither.
+        live = _parse_report(self._ask_if_live("report", 30) or {}) or Report()
         report = read_report(self._folder.reports)
         ended = {(cost.actor, cost.incarnation, cost.pid) for cost in report.incarnations}
         for cost in live.incarnations:
@@ -203,15 +265,18 @@ class Client:
         return report
 
     def stack(self, actor: str | None = None) -> dict[str, str]:
-        """The present Python stack of one actor, or of each, by name."""
+        """Returns the present Python stack of one actor, or of each, by the actor's name."""
         return self._send({"request": "stack", "actor": actor}).wait(30)
 
     def last_exit(self, actor: str) -> dict[str, str | None]:
-        """The `cause` of the actor's last exit, and its traceback or stack as `detail`."""
+        """Returns the `cause` of an actor's last exit, and its traceback or stack as `detail`.
+
+        Both are None if the actor has not exited yet.
+        """
         return self._send({"request": "actor", "actor": actor}).wait(30)
 
     def log(self, actor: str) -> str:
-        """The end of an actor's output."""
+        """Returns the last 64 KiB of an actor's output, or "" if it has printed nothing."""
         try:
             with open(self._folder.logs / f"{actor}.log", "rb") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
@@ -229,7 +294,20 @@ class Client:
         data: bool = False,
         policy: Sequence[str] = (),
     ) -> Request:
-        """Each of `policy` is `NAME=VALUE`, as on the command line."""
+        """Swaps the consumers for the job's code as it is on disk, and goes on from the same step.
+
+        If the new code fails before it commits a step, the run goes back to the old code and the
+        request fails. What you leave out stays as it is. The result's `pause_s` says for how long
+        training stood still.
+
+        Args:
+            job: Another job file, as `FILE` or `FILE:NAME`.
+            args: The job's new `sys.argv[1:]`.
+            microbatch: The most samples in one forward pass.
+            ranks: How many consumers train, on each host.
+            data: Whether the workers get the new code too.
+            policy: Fields of the job's `Policy`, each as `NAME=VALUE`.
+        """
         if isinstance(args, str):
             raise TypeError(f"args is a list of arguments, such as {args.split()}")
         return self._request(
@@ -243,26 +321,35 @@ class Client:
         )
 
     def workers(self, count: int) -> Request:
+        """Parks or starts workers on this host, so that `count` of them are loading."""
         return self._request("workers", count=count)
 
     def pause(self) -> Request:
+        """Ends the consumers and frees their GPUs. The samples and the state stay in memory."""
         return self._request("pause")
 
     def resume(self) -> Request:
+        """Continues a paused run, or tries a held one again."""
         return self._request("resume")
 
     def checkpoint(self, to: str | os.PathLike[str] | None = None) -> Request:
-        """With `to`, it is written to that file and not to the run folder."""
+        """Writes a checkpoint now: to the run folder, or else to the path `to`."""
         return self._request("checkpoint", to=None if to is None else os.path.abspath(to))
 
     def rewind(self, step: int, skip: Sequence[str] = ()) -> Request:
-        """Each of `skip` is `A-B`, as on the command line."""
+        """Takes the run back to the end of `step`. Later checkpoints and metrics are set aside.
+
+        Each of `skip` is a span of steps to pass over from then on, as `"A-B"`.
+        """
         return self._request(
             "rewind", step=step, skip=[skip] if isinstance(skip, str) else list(skip)
         )
 
     def profile(self, steps: int = 5) -> Request:
-        """The result has the trace's `path`, and a `table` of the top operations."""
+        """Records the next steps with `torch.profiler`.
+
+        The result has the trace's `path`, and a `table` of the top operations.
+        """
         return self._request("profile", steps=steps)
 
     def restart(self, actor: str) -> Request:
@@ -270,10 +357,12 @@ class Client:
         return self._request("restart", actor=actor)
 
     def stop(self) -> Request:
+        """Writes a checkpoint at the next boundary between steps, and ends the run."""
         return self._request("stop")
 
     def _request(self, name: str, **fields: Any) -> Request:
-        self._last = None
+        """Sends a request that changes the run, and remembers it for `last_report`."""
+        self._last = None  # If sending fails, the report of an earlier request must not stay.
         self._last = self._send({"request": name, **fields})
         return self._last
 
@@ -285,7 +374,8 @@ class Client:
             raise RequestFailed(f"no run is live in {self.dir}")
         return Request(connection, request)
 
-    def _look(self, name: str, timeout_s: float) -> dict[str, Any] | None:
+    def _ask_if_live(self, name: str, timeout_s: float) -> dict[str, Any] | None:
+        """Returns the supervisor's answer to a question, or None if no supervisor answers it."""
         try:
             return self._send({"request": name}).wait(timeout_s)
         except RequestFailed:
@@ -293,5 +383,13 @@ class Client:
 
 
 def connect(run_dir: str | os.PathLike[str] | None = None) -> Client:
-    """A client for the run in `run_dir`, or for the one live run."""
+    """Returns a `Client` for a run, whether that is live or has ended.
+
+    Args:
+        run_dir: The run folder. By default it is your one live run, where a run under the working
+            directory comes before others. If none is live, it is the latest run under `./runs`.
+
+    Raises:
+        JobError: There is no such run, or several are live and `run_dir` does not choose one.
+    """
     return Client(find_run(run_dir))

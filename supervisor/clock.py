@@ -1,4 +1,4 @@
-"""The time that limits go by."""
+"""This module has the clock by which the supervisor judges its time limits."""
 
 import time
 
@@ -6,13 +6,19 @@ _LONGEST_GAP_S = 1.0
 
 
 class AwakeClock:
-    """Seconds since it was made, without those for which the whole job was suspended."""
+    """An `AwakeClock` counts seconds from its creation, but not while the process is suspended.
+
+    Ctrl-Z or a batch system may suspend the whole job for hours. By an ordinary clock, every time
+    limit would have run out when it wakes. A process cannot see that it was suspended, so this
+    clock counts at most one second between two readings.
+    """
 
     def __init__(self) -> None:
-        self._then_s, self._now_s = time.monotonic(), 0.0
+        self._read_at_s = time.monotonic()
+        self._now_s = 0.0
 
     def now_s(self) -> float:
-        """It must be read several times a second."""
-        before_s, self._then_s = self._then_s, time.monotonic()
-        self._now_s += min(self._then_s - before_s, _LONGEST_GAP_S)
+        """Returns the time. Call it several times a second, or the clock falls behind."""
+        before_s, self._read_at_s = self._read_at_s, time.monotonic()
+        self._now_s += min(self._read_at_s - before_s, _LONGEST_GAP_S)
         return self._now_s

@@ -1,6 +1,7 @@
-"""Cost reports: one per consumer incarnation, and the run's totals.
+"""This module has the cost reports: one for each consumer incarnation, and the run's totals.
 
-Every field is optional, and fields that this version does not know are kept in `extra`.
+Reports are stored in `reports.jsonl` and sent to clients, so one version of Tenure may read what
+another wrote. For that reason every field is optional, and unknown fields are kept in `extra`.
 """
 
 import json
@@ -14,41 +15,66 @@ import cattrs
 
 
 @attrs.define(kw_only=True)
-class _Open:
+class _Extensible:
+    """This is the base of a record that keeps unknown JSON keys, and writes them out again."""
+
     extra: dict[str, Any] = attrs.Factory(dict)
 
     @classmethod
     def from_json(cls, value: Any) -> Self:
+        """Builds the record from parsed JSON. A null or missing field gets its default."""
         return _converter.structure(value, cls)
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the record as plain dicts and lists, with the keys of `extra` among its own."""
         value: dict[str, Any] = _converter.unstructure(self)
         return value
 
 
 @attrs.define(kw_only=True)
-class GpuCost(_Open):
+class GpuCost(_Extensible):
+    """A `GpuCost` is one incarnation's use of one GPU's memory."""
+
     uuid: str | None = None
     peak_bytes: int | None = None
     peak_percent: float | None = None
     shortfall_bytes: int | None = None
-    """Only after running out of memory: the part of the refused allocation that did not fit."""
+    """After running out of memory, this is how much of the refused allocation did not fit."""
 
 
 @attrs.define(kw_only=True)
-class Incarnation(_Open):
+class Incarnation(_Extensible):
+    """An `Incarnation` is the report of one life of one consumer's process.
+
+    Attributes:
+        actor, rank, incarnation, generation, pid: Which process it was, and with which code.
+        outcome: `running`, `completed`, `halted`, `failed`, `peer rank failed`, or `ended` through
+            no fault of a rank.
+        cause, phase, step: What ended it, and where it was then.
+        detail: Its traceback or its stack, after a failure.
+        runtime_s, steps: How long it lived, and how many steps it trained.
+        seconds: Its time by what it was spent on, such as `training` and `waiting`.
+        peak_host_bytes: Its peak resident memory, shared pages included.
+        host_shortfall_bytes: After running out of host memory, how much did not fit.
+        gpus: Its memory on each GPU that it used.
+        recovery_s: If it followed a fault, the time from that to the end of its first new step.
+        recovery_parts: That same time, by what it was spent on.
+        samples_reused: How many samples it found still loaded after the fault.
+        steps_replayed: How many steps it trained again, since no snapshot covered them.
+        losses_compared: How many replayed losses were checked against those before the restart.
+        losses_differing: How many of those were not the same.
+    """
+
     actor: str | None = None
     rank: int | None = None
     incarnation: int | None = None
     generation: int | None = None
     pid: int | None = None
     outcome: str | None = None
-    """`running`, `completed`, `halted`, `failed`, `peer rank failed`, or `ended` (no fault)."""
     cause: str | None = None
     phase: str | None = None
     step: int | None = None
     detail: str | None = None
-    """Its traceback or its stack."""
     runtime_s: float | None = None
     steps: int | None = None
     seconds: dict[str, float] | None = None
@@ -56,17 +82,21 @@ class Incarnation(_Open):
     host_shortfall_bytes: int | None = None
     gpus: list[GpuCost] | None = None
     recovery_s: float | None = None
-    """From the fault to the end of the first new step."""
     recovery_parts: dict[str, float] | None = None
     samples_reused: int | None = None
     steps_replayed: int | None = None
     losses_compared: int | None = None
-    """Replayed microbatches whose loss was checked against the one before the restart."""
     losses_differing: int | None = None
 
 
 @attrs.define(kw_only=True)
-class Totals(_Open):
+class Totals(_Extensible):
+    """`Totals` sums a run's incarnations.
+
+    The ranks run side by side, so the times, the reused samples and the replayed steps are rank 0's
+    alone. Failures and compared losses are counted over all ranks.
+    """
+
     training_s: float = 0.0
     evaluating_s: float = 0.0
     waiting_s: float = 0.0
@@ -79,11 +109,12 @@ class Totals(_Open):
     losses_differing: int = 0
 
     def add(self, cost: Incarnation) -> None:
+        """Counts one more incarnation."""
         self.failures += cost.outcome == "failed"
         self.losses_compared += cost.losses_compared or 0
         self.losses_differing += cost.losses_differing or 0
         if cost.rank:
-            return  # The ranks run side by side, so rank 0's time is the run's.
+            return
         seconds = cost.seconds or {}
         self.training_s += seconds.get("training", 0.0)
         self.evaluating_s += seconds.get("evaluation", 0.0)
@@ -95,12 +126,22 @@ class Totals(_Open):
 
 
 @attrs.define(kw_only=True)
-class Report(_Open):
+class Report(_Extensible):
+    """A `Report` says what a run's consumers have cost. `tenure report --json` prints one.
+
+    Attributes:
+        incarnations: An `Incarnation` for each life of a consumer. The report of a `Request` has
+            only those that the request ended or left running.
+        totals: The `Totals` of the whole run.
+        extra: Any fields that this version of Tenure does not know.
+    """
+
     incarnations: list[Incarnation] = attrs.Factory(list)
     totals: Totals = attrs.Factory(Totals)
 
 
 def _structurer(kind: type) -> Callable[[Any, type], Any]:
+    """Returns a cattrs hook that reads this class, and gathers unknown keys in `extra`."""
     known = attrs.fields_dict(kind).keys() - {"extra"}
 
     def structure(value: Any, _: type) -> Any:
@@ -111,7 +152,7 @@ def _structurer(kind: type) -> Callable[[Any, type], Any]:
     return structure
 
 
-def _unstructure(value: _Open) -> dict[str, Any]:
+def _unstructure(value: _Extensible) -> dict[str, Any]:
     fields = _converter.unstructure_attrs_asdict(value)
     return {**fields.pop("extra"), **fields}
 
@@ -123,7 +164,7 @@ for _kind in (GpuCost, Incarnation, Totals, Report):
 
 
 def read_report(path: Path, warn: Callable[[str], None] = warnings.warn) -> Report:
-    """The incarnations that have ended. An unreadable one is dropped with a warning."""
+    """Reads the incarnations that have ended. An unreadable line is dropped with a warning."""
     report = Report()
     try:
         lines = path.read_bytes().splitlines() if path.exists() else []

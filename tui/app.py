@@ -124,8 +124,7 @@ class Overview(Screen[None]):
             waking.cancel()
 
     def _note_memory(self) -> None:
-        """Adds the present readings to the memory panel's sparklines. The run keeps no such past.
-        """
+        """Adds the present readings to the memory panel's sparklines."""
         if self.status["live"]:
             for gpu in self.status["gpus"]:
                 self._memory[gpu["uuid"]].append(gpu["used_bytes"] or 0)

@@ -1,1 +1,1 @@
-"""What a run writes down and shows: its folder, journal, metrics and console."""
+"""This package has what a run writes down and shows: its folder, journal, metrics and console."""

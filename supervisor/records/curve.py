@@ -1,9 +1,17 @@
-"""A bounded summary of one logged number, in which a spike keeps its height and its step."""
+"""This module summarises one logged number in bounded memory, however long the run is.
+
+A plain average would flatten a spike in the loss, which is just what a user looks for. So the
+summary also keeps the least and the greatest values, with their steps.
+"""
 
 from typing import NamedTuple
 
 
 class Bucket(NamedTuple):
+    """A `Bucket` summarises the `count` values that were logged from step `first` to
+    step `last`.
+    """
+
     first: int
     last: int
     low: float
@@ -14,42 +22,54 @@ class Bucket(NamedTuple):
     count: int  # type: ignore[assignment]
 
     def joined(self, later: "Bucket") -> "Bucket":
-        low, high = (
-            later if later.low < self.low else self,
-            later if later.high > self.high else self,
-        )
-        extremes = low.low, low.low_step, high.high, high.high_step
+        """Returns the bucket that covers this one and the one that follows it."""
+        low = later if later.low < self.low else self
+        high = later if later.high > self.high else self
         count = self.count + later.count
-        mean = self.mean * (self.count / count) + later.mean * (later.count / count)  # No overflow.
-        return Bucket(self.first, later.last, *extremes, mean, count)
+        # The weights are below 1, so the mean of huge values cannot overflow.
+        mean = self.mean * (self.count / count) + later.mean * (later.count / count)
+        return Bucket(
+            self.first, later.last, low.low, low.low_step, high.high, high.high_step, mean, count
+        )
 
 
 class Curve:
-    """Equal stretches of a series. They double in length as it grows."""
+    """A `Curve` holds a series in at most `most` buckets of equal size.
+
+    When they are all full, it joins them in pairs and goes on with buckets of twice the size.
+    """
 
     def __init__(self, most: int = 256) -> None:
-        self.stretches: list[Bucket] = []
-        self._most, self._width = most, 1
+        self.buckets: list[Bucket] = []
+        self._most = most
+        self._bucket_size = 1
 
     def add(self, step: int, value: float) -> None:
-        stretches, new = self.stretches, Bucket(step, step, value, step, value, step, value, 1)
-        if stretches and stretches[-1].count < self._width:
-            stretches[-1] = stretches[-1].joined(new)
+        buckets = self.buckets
+        new = Bucket(step, step, value, step, value, step, value, 1)
+        if buckets and buckets[-1].count < self._bucket_size:
+            buckets[-1] = buckets[-1].joined(new)
             return
-        if len(stretches) == self._most:
-            stretches[:] = map(Bucket.joined, stretches[::2], stretches[1::2])
-            self._width *= 2
-        stretches.append(new)
+        if len(buckets) == self._most:
+            buckets[:] = map(Bucket.joined, buckets[::2], buckets[1::2])
+            self._bucket_size *= 2
+        buckets.append(new)
 
     def points(self) -> list[tuple[float, float]]:
-        """Each stretch's last step and mean."""
-        return [(each.last, _rounded(each.mean)) for each in self.stretches]
+        """Returns each bucket's last step and its mean."""
+        return [(each.last, _rounded(each.mean)) for each in self.buckets]
 
     def extremes(self) -> list[tuple[int, float]]:
-        """The steps at which a stretch has its least or its greatest value, with that value."""
-        ends = (((s.low_step, s.low), (s.high_step, s.high)) for s in self.stretches)
-        return [(step, _rounded(value)) for pair in ends for step, value in sorted(set(pair))]
+        """Returns each bucket's least and greatest value, as (step, value) in the
+        order of steps.
+        """
+        points = []
+        for bucket in self.buckets:
+            ends = {(bucket.low_step, bucket.low), (bucket.high_step, bucket.high)}
+            points += [(step, _rounded(value)) for step, value in sorted(ends)]
+        return points
 
 
 def _rounded(value: float) -> float:
+    """Keeps six digits, which is enough for a plot and keeps the JSON short."""
     return float(f"{value:.6g}")

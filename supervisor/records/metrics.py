@@ -1,4 +1,9 @@
-"""`metrics.jsonl`, in which a replayed step appears once, and a bounded summary for curves."""
+"""This module writes and reads `metrics.jsonl`, which holds the numbers that a job logs.
+
+Each line is one row: a step, a phase, and the numbers logged there. The rows are in strict order,
+so a step that is replayed after a crash appears only once, and readers can bisect the file. When a
+run continues from an earlier step, the later rows move to `metrics-superseded.jsonl`.
+"""
 
 import bisect
 import json
@@ -15,25 +20,30 @@ from tenure.supervisor.records.curve import Curve
 from tenure.supervisor.records.journal import append
 
 PHASES = ("start", "train", "evaluation", "end")
+_TRAIN, _EVALUATION = PHASES.index("train"), PHASES.index("evaluation")
+_BEFORE_ALL = 0, -1
 _MOST_CURVES = 32
 _MOST_PENDING = 50_000
 _MOST_RECENT = 2048
 
 Place = tuple[int, int]
-"""A row's step, and the number of its phase."""
+"""A place is a row's step and the index of its phase in `PHASES`. Rows are ordered by it."""
 
 
 class Row(NamedTuple):
+    """A `Row` is one line of the file. A number that was not finite is None in `logged`."""
+
     place: Place
     logged: dict[str, Any]
 
 
 def end_of(step: int) -> Place:
-    return step, PHASES.index("evaluation")
+    """Returns the last place that belongs to a step, which is that of its evaluation."""
+    return step, _EVALUATION
 
 
 def parse_row(line: bytes) -> Row | None:
-    """None for a line that is no row."""
+    """Returns the line's row, or None if the line is torn or is not a row."""
     try:
         row = json.loads(line)
         place = int(row.pop("step")), PHASES.index(row.pop("phase"))
@@ -44,9 +54,13 @@ def parse_row(line: bytes) -> Row | None:
 
 
 def rows_between(path: Path, first: int, last: int) -> Iterator[Row]:
-    """It finds the first by bisection, so a long file costs no more than a short one."""
+    """Yields the rows from step `first` to step `last`, inclusive.
+
+    It finds the first of them by bisection, so a long file costs little more than a short one.
+    """
 
     def step_after(file: BinaryIO, offset: int) -> int:
+        """Returns the step of the first row that begins after this offset."""
         file.seek(offset)
         file.readline()
         return next((row.place[0] for row in map(parse_row, file) if row), FAR)
@@ -55,9 +69,8 @@ def rows_between(path: Path, first: int, last: int) -> Iterator[Row]:
         return
     with open(path, "rb") as file:
         offsets = range(file.seek(0, os.SEEK_END))
-        file.seek(
-            max(bisect.bisect_left(offsets, first, key=lambda at: step_after(file, at)) - 1, 0)
-        )
+        found = bisect.bisect_left(offsets, first, key=lambda at: step_after(file, at))
+        file.seek(max(found - 1, 0))  # This may be within a line, whose rest is then no row.
         for row in filter(None, map(parse_row, file)):
             if row.place[0] > last:
                 return
@@ -66,22 +79,34 @@ def rows_between(path: Path, first: int, last: int) -> Iterator[Row]:
 
 
 class Metrics:
+    """`Metrics` appends the rows of a live run, and keeps bounded summaries of them in memory.
+
+    `latest` has each name's last value, `curves` has each name's `Curve`, and `recent` has the last
+    rows. `path` is a function, since the run folder may be moved while the run is live.
+    """
+
     def __init__(self, path: Callable[[], Path]) -> None:
-        """The run folder may move, so the path is asked for at each use."""
         self.latest: dict[str, float | None] = {}
         self.curves: dict[str, Curve] = {}
         self.recent: OrderedDict[Place, dict[str, float | None]] = OrderedDict()
         self._path = path
         self._pending: list[str] = []
-        self._written = 0, -1
+        self._written: Place = _BEFORE_ALL
+        """The place of the last row so far. `add` ignores any row that is not after it."""
 
     def open(self, start: Position | None) -> None:
-        self._written = (start.step, 1 + start.evaluated) if start else (0, -1)
+        """Takes up the file for a run that continues from `start`, or begins anew with None."""
+        self._written = _BEFORE_ALL
+        if start:
+            self._written = start.step, _EVALUATION if start.evaluated else _TRAIN
         if self._path().exists():
             self._continue()
 
     def rewound(self, step: int) -> "Metrics":
-        """Those that are to take our place. The rows after this step move aside."""
+        """Moves the rows after this step aside, and returns new `Metrics` to replace these.
+
+        Reading the file again may take long, so it runs in a thread while these stay in use.
+        """
         self.flush()
         metrics = Metrics(self._path)
         metrics._written = min(self._written, end_of(step))
@@ -90,11 +115,12 @@ class Metrics:
         return metrics
 
     def at(self, step: int) -> dict[str, float]:
-        """What a recent step and its evaluation have logged."""
-        rows = (self.recent.get((step, phase), {}) for phase in (1, 2))
+        """Returns the finite numbers that a recent step and its evaluation have logged."""
+        rows = (self.recent.get((step, phase), {}) for phase in (_TRAIN, _EVALUATION))
         return {name: value for row in rows for name, value in row.items() if value is not None}
 
     def add(self, step: int, phase: str, logged: dict[str, float]) -> None:
+        """Queues a row for `flush`, unless it is the replay of a row that is already there."""
         place = step, PHASES.index(phase)
         if place <= self._written:
             return
@@ -105,12 +131,13 @@ class Metrics:
             self._note(Row(place, finite))
 
     def flush(self) -> None:
-        """Rows that a full disk refuses wait for room, up to a limit."""
+        """Writes the queued rows. On a full disk they stay queued, up to a limit."""
         if self._pending and append(self._path(), "".join(self._pending).encode()):
             self._pending.clear()
         del self._pending[:-_MOST_PENDING]
 
     def _note(self, row: Row) -> None:
+        """Adds a row to the summaries in memory."""
         self.recent[row.place] = row.logged
         if len(self.recent) > _MOST_RECENT:
             self.recent.popitem(last=False)

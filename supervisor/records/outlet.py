@@ -1,4 +1,8 @@
-"""Standard output or error, written by a thread, so that a reader that stops stalls nothing."""
+"""This module writes the supervisor's output from a thread.
+
+A write blocks when the reader of a pipe stops reading, or the user presses Ctrl-S. If that happened
+in the supervisor's event loop, it would stall the whole run.
+"""
 
 import contextlib
 import io
@@ -16,7 +20,11 @@ _DROPPED = b"\ntenure: some output was dropped here, since nobody read it; `tenu
 
 
 class Outlet:
-    """What it is given keeps its order, also across the descriptors that it is given for."""
+    """An `Outlet` is a bounded queue of output, with a thread that writes it.
+
+    The output keeps its order, even across descriptors. While the queue is full, new output is
+    dropped, and a line later says so.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[int, bytes]] = deque()
@@ -26,17 +34,22 @@ class Outlet:
         threading.Thread(target=self._write_all, name="outlet", daemon=True).start()
 
     def write(self, fd: int, data: bytes) -> None:
+        """Queues `data` for the descriptor `fd`, and returns at once."""
         with self._changed:
             if self._waiting_bytes > _MOST_BYTES:
                 self._has_dropped = True
                 return
-            data, self._has_dropped = _DROPPED * self._has_dropped + data, False
+            if self._has_dropped:
+                data = _DROPPED + data
+                self._has_dropped = False
             self._waiting.append((fd, data))
             self._waiting_bytes += len(data)
             self._changed.notify_all()
 
     def drain(self) -> None:
-        """Waits for as long as the reader keeps reading."""
+        """Waits until all is written, but gives up once the reader has taken nothing
+        for a while.
+        """
         with self._changed:
             before = -1
             while self._waiting and self._written_bytes > before:
@@ -44,6 +57,7 @@ class Outlet:
                 self._changed.wait_for(lambda: not self._waiting, _PATIENCE_S)
 
     def _write_all(self) -> None:
+        # Signals are the main thread's business, so this thread takes none.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while True:
             with self._changed:
@@ -56,6 +70,9 @@ class Outlet:
                 self._changed.notify_all()
 
     def _write(self, fd: int, data: memoryview) -> None:
+        """Writes in small pieces, so that `drain` can tell a slow reader from one
+        that has stopped.
+        """
         with contextlib.suppress(OSError):  # The terminal or the reader has gone.
             while data:
                 select.select([], [fd], [])  # Someone may have made it non-blocking.
@@ -65,8 +82,10 @@ class Outlet:
                     self._written_bytes += written
 
 
-class Screen(io.TextIOBase):
-    """Standard output, as Rich needs it."""
+class OutletFile(io.TextIOBase):
+    """An `OutletFile` is a text file for Rich, which writes to standard output
+    through an outlet.
+    """
 
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet

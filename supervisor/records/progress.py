@@ -1,4 +1,6 @@
-"""What a run shows of its progress: its metrics, its speed, and the marks on its curves."""
+"""This module turns a run's commits and announcements into its metrics, its speed and
+its events.
+"""
 
 import math
 import time
@@ -21,6 +23,12 @@ _REPLAY_TOLERANCE = 1e-6
 
 
 class ProgressRecord:
+    """A `ProgressRecord` keeps what one host shows of the run's progress. It decides nothing.
+
+    It feeds the `Metrics` and the `Throughput`, notes the `marks` that the dashboard draws on its
+    curves, and times the steps for `--time-limit`.
+    """
+
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self.metrics = Metrics(lambda: folder.metrics)
         self.throughput = Throughput()
@@ -28,18 +36,22 @@ class ProgressRecord:
         self.longest_step_s = self.latest_step_s = self._boundary_s = 0.0
         self._is_first_step = True
         self.is_checking = False
-        """Whether a rewind's replay is on, and has so far logged the losses that are on record."""
+        """Whether a rewind's replay is under way, and its losses have matched the record so far."""
         self._journal = journal
         self._on_trial: list[tuple[int, str, dict[str, float]]] | None = None
+        """The rows that are held back while new code is on trial. Otherwise this is None."""
 
     def begin(self, plan: Plan, job: str, declared: JobSummary) -> None:
+        """Writes the `started` event, with the run's plan, and then the plan's warnings."""
         facts, epoch_steps = plan.facts(), plan.schedule.epoch_steps
         steps = declared.steps or (declared.epochs or 0) * (epoch_steps or 0)
         self.throughput.step_samples = plan.outline.ids_per_step
         facts.update(
             job=job,
             lanes=plan.lanes or None,
-            declared_steps=None if plan.schedule.epoch_length_unknown and declared.epochs else steps,
+            declared_steps=None
+            if plan.schedule.epoch_length_unknown and declared.epochs
+            else steps,
             epoch_steps=epoch_steps,
         )
         self._journal.say("started", plan.describe(), **facts)
@@ -47,6 +59,7 @@ class ProgressRecord:
             self._journal.warn(warning)
 
     def carry_out(self, command: Say | Print | Log) -> None:
+        """Carries out one of the policy's commands that only writes or prints something."""
         match command:
             case Say(event, message, style, fields):
                 self._journal.say(event, message, style, **fields)
@@ -61,15 +74,19 @@ class ProgressRecord:
                 self._log(step, phase, means(sums))
 
     def on_entered(self) -> None:
+        """Notes that new consumers have finished their set-up, and entered the loop."""
         self._boundary_s, self._is_first_step = time.monotonic(), True
         self.throughput.on_start(self._boundary_s)
 
     def on_agreed(self, agreed: Agreed) -> None:
+        """Notes that all ranks have finished a step or an evaluation, and logs its numbers."""
         before_s, self._boundary_s = self._boundary_s, time.monotonic()
-        if not agreed.evaluation:  # That can be left between two groups.
+        # The times say how long a stop may have to wait. An evaluation does not count, since the
+        # ranks can leave it between any two groups.
+        if not agreed.evaluation:
             took_s = self._boundary_s - (before_s or self._boundary_s)
             self.longest_step_s = max(self.longest_step_s, took_s)
-            if not self._is_first_step:  # That one may have compiled the model.
+            if not self._is_first_step:  # The first step may have compiled the model.
                 self.latest_step_s = took_s
             self._is_first_step = False
             self.throughput.on_commit(time.monotonic(), agreed.samples)
@@ -79,31 +96,44 @@ class ProgressRecord:
         self._log(agreed.position.step, phase, agreed.logged)
 
     def go_back(self, step: int, metrics: Metrics) -> None:
+        """Takes the metrics of a rewind to this step, and drops the marks that came after it."""
         self.metrics = metrics
         self.marks = deque((each for each in self.marks if each["step"] <= step), self.marks.maxlen)
 
     def on_concluded(self, failure: Failure | None) -> None:
+        """Records the failure that ended an attempt, if one did."""
         if failure:
             self._journal.record("failure", str(failure), **failure.to_json())
 
     def begin_trial(self) -> None:
-        """What is logged from now on counts only if the code that logs it is adopted."""
+        """Holds back what is logged from now on, since it counts only if the new code
+        is adopted.
+        """
         self._on_trial = self._on_trial or []
 
     def end_trial(self, is_adopted: bool) -> None:
+        """Logs the rows that were held back if the code was adopted, and drops them if not."""
         rows, self._on_trial = self._on_trial, None
-        for row in rows if rows and is_adopted else ():
-            self.metrics.add(*row)
+        if rows and is_adopted:
+            for step, phase, logged in rows:
+                self.metrics.add(step, phase, logged)
 
     def show(self, schedule: Schedule, step: int, note: str = "") -> None:
+        """Updates the console's progress bar."""
         speed = self.throughput.steps_per_s(time.monotonic())
         total = schedule.total_steps
         left_s = (total - step) / speed if speed and total is not None else None
-        figures = speed * self.throughput.step_samples, left_s, self.metrics.latest
-        self._journal.console.progress(step, total, *figures, note)
+        samples_per_s = speed * self.throughput.step_samples
+        self._journal.console.progress(
+            step, total, samples_per_s, left_s, self.metrics.latest, note
+        )
 
     def _compare(self, step: int, phase: str, logged: dict[str, float]) -> None:
-        """Other numbers may be times, which differ."""
+        """Warns, once, if a replayed step logs another loss than it did the first time.
+
+        Only names with "loss" in them are compared. Other numbers may be times, which always
+        differ.
+        """
         for name, was in self.metrics.recent.get((step, PHASES.index(phase)), {}).items():
             now = logged.get(name, was)
             is_comparable = "loss" in name.lower() and was is not None and now is not None

@@ -1,7 +1,9 @@
-"""What each generation of the code was: `provenance/TAG.json`, and the source that it names.
+"""This module records what each generation's code was, so that a rewind can run it again.
 
-Nothing of the environment's variables is recorded, since they may hold secrets. Arguments that look
-like secrets, and sources that only their owner may read, go to `private/`, which is never mirrored.
+A generation's record is `provenance/TAG.json`, and copies of its source files lie in
+`provenance/sources`. The mirror uploads that folder, so it must hold no secrets. Arguments that
+look like secrets, and source files that only their owner may read, go to `private/` instead, which
+is never mirrored. Environment variables are not recorded at all.
 """
 
 import contextlib
@@ -36,13 +38,21 @@ _GIT_S = 2.0
 
 @attrs.frozen
 class SourceFile:
+    """A `SourceFile` names one of the job's modules: where it was, and which copy has its text."""
+
     path: str
     copy: str
-    """Its name in `provenance/sources` or in `private`, which begins with a digest of its text."""
+    """The file's name in `provenance/sources` or `private`. It begins with a digest of the text."""
 
 
 @attrs.frozen(kw_only=True)
 class Record:
+    """A `Record` describes one generation. Its field names are the keys of the stored JSON.
+
+    `job` and `name` are the job file and the variable in it, and `args` has its secrets masked.
+    `sources` has the user's modules by name. The fields from `device` on say where the code ran.
+    """
+
     generation: int
     job: str
     name: str
@@ -52,9 +62,9 @@ class Record:
     files: dict[str, str]
     """A checksum of each other file that the code read while setting up."""
     settings: dict[str, Any]
-    """As the job and the flags together had them."""
+    """The sizes and the policy, as the job and the flags together gave them."""
     data: str = ""
-    """The tag of the workers' code, if that was older."""
+    """The tag of the generation that the workers ran, if that was an older one."""
     is_script: bool = False
     device: str = "cpu"
     folder: str = ""
@@ -64,11 +74,14 @@ class Record:
     packages: dict[str, str] = attrs.Factory(dict)
 
     def has_code_of(self, other: "Record") -> bool:
-        """A module that only one has imported so far makes them differ."""
+        """Whether both have the same code. A module that only one has imported makes
+        them differ.
+        """
         keys = ("job", "name", "args", "sources", "files")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
     def changed_packages(self) -> list[str]:
+        """Lists the recorded packages that now have another version, as `name old → new`."""
         now = packages()
         return [
             f"{name} {version} → {now.get(name)}"
@@ -78,9 +91,17 @@ class Record:
 
 
 def packages() -> dict[str, str]:
-    """By the names of their folders. Reading each one's metadata would hold up every start."""
-    folders = (each for entry in sys.path[::-1] for each in Path(entry).glob("*.dist-info"))
-    return dict(sorted(dict(folder.stem.partition("-")[::2] for folder in folders).items()))
+    """Returns the version of each installed package.
+
+    It goes by the names of the `.dist-info` folders, since reading each one's metadata would hold
+    up every start.
+    """
+    versions = {}
+    for entry in reversed(sys.path):  # An earlier entry wins, as it does for an import.
+        for folder in Path(entry).glob("*.dist-info"):
+            name, _, version = folder.stem.partition("-")
+            versions[name] = version
+    return dict(sorted(versions.items()))
 
 
 def _git_commit(job: str) -> str | None:
@@ -92,7 +113,10 @@ def _git_commit(job: str) -> str | None:
 
 
 def record_of(code: Code, number: int, outline: JobSummary, cuda: bool, data: str = "") -> Record:
-    """Without the sources and the files, which `Provenance.write` adds as they become known."""
+    """Returns the record of generation `number`, as it runs on this machine.
+
+    Its `sources` and `files` are empty. `Provenance.write` adds those as they become known.
+    """
     policy = {
         k: list(v) if isinstance(v, tuple) else v for k, v in attrs.asdict(outline.policy).items()
     }
@@ -117,13 +141,21 @@ def record_of(code: Code, number: int, outline: JobSummary, cuda: bool, data: st
 
 
 class Provenance:
-    """A run folder's records of its code."""
+    """`Provenance` writes and reads one run folder's records of its code.
+
+    Reading also looks in the folders of the run's other hosts on this disk, since a host may get
+    another node rank at each start.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
     def write(self, tag: str, record: Record, code: Code, files: dict[str, str]) -> None:
-        """A full disk is no reason to end a run. A rewind then says what it lacks."""
+        """Writes a generation's record, and copies of its sources.
+
+        A full disk is no reason to end a run, so this never fails. A rewind then says what it
+        lacks.
+        """
         with contextlib.suppress(OSError):
             (self._folder.provenance / "sources").mkdir(parents=True, exist_ok=True)
             self._keep_secrets(code.args)
@@ -132,7 +164,9 @@ class Provenance:
             write_json(self._folder.provenance / f"{tag}.json", cattrs.unstructure(record))
 
     def protect(self) -> None:
-        """Moves to `private/` what an earlier start has recorded in the open, and is secret now."""
+        """Moves to `private/` whatever an earlier start recorded openly but now
+        counts as a secret.
+        """
         for path in self._folder.provenance.glob("*.json"):
             with contextlib.suppress(OSError, cattrs.BaseValidationError):
                 record = cattrs.structure(read_json(path), Record)
@@ -145,12 +179,13 @@ class Provenance:
                         self._copy(ModuleSource(module, file.path, copy.read_bytes()))
 
     def known_arguments(self) -> list[list[str]]:
-        """Those with secrets that the run has had on this disk, the newest first."""
+        """Returns the run's stored argument lists with their secrets, the newest first."""
         folders = self._folder, *self._folder.relatives()
         found = (read_json(each.private / "arguments.json") or {} for each in folders)
         return [args for each in found for args in each.get("arguments", ())]
 
     def _keep_secrets(self, args: Sequence[str]) -> None:
+        """Stores these arguments privately as the newest, if they have any secret."""
         known = self.known_arguments()
         if masked(args) != list(args) and known[:1] != [list(args)]:
             self._folder.private.mkdir(0o700, exist_ok=True)
@@ -160,12 +195,12 @@ class Provenance:
             )
 
     def _copy(self, source: ModuleSource) -> SourceFile:
-        """The copy can be read by nobody who may not read the original."""
+        """Stores a copy of a source file, which nobody can read who may not read the original."""
         name = f"{_digest(source.text)}-{Path(source.path).name[-50:]}"
         shared, private = self._folder.provenance / "sources" / name, self._folder.private / name
         try:
             mode = 0o600 | os.stat(source.path).st_mode & 0o044
-        except OSError:  # It runs from an earlier copy, which shows what it was.
+        except OSError:  # The original is gone, but an earlier copy shows whether it was private.
             mode = 0o644 if shared.exists() else 0o600
         copy = private if mode == 0o600 else shared
         if not copy.exists() or copy.stat().st_size != len(source.text):
@@ -176,16 +211,17 @@ class Provenance:
         return SourceFile(source.path, name)
 
     def read(self, tag: str) -> Record:
-        """Raises `JobError`."""
+        """Returns the record with this tag. Raises `JobError` if it is missing or damaged."""
         try:
             return cattrs.structure(read_json(self._find(f"{tag}.json")), Record)
         except cattrs.BaseValidationError:
             raise JobError(f"{self._find(f'{tag}.json')} is damaged") from None
 
     def code(self, record: Record, given: Sequence[str] = ()) -> Code:
-        """It is imported from the copies, under the paths that it had. Raises `JobError`.
+        """Returns a record's code, which is imported from the copies under its original paths.
 
-        `given` are the present arguments, whose secrets may be newer than the recorded ones.
+        `given` has the present arguments, whose secrets may be newer than the stored ones. Raises
+        `JobError` if a source file or a secret is not here.
         """
         sources = {
             name: ModuleSource(name, f.path, self._text(f)) for name, f in record.sources.items()
@@ -195,12 +231,16 @@ class Provenance:
         return Code(record.job, record.name, args, sources, record.aliases)
 
     def _text(self, file: SourceFile) -> bytes:
-        """A private copy stays on its machine, so another one goes by the original."""
+        """Returns a source file's recorded text, after checking it against its digest.
+
+        A private copy stays on its machine. Elsewhere the original serves, if it has not changed.
+        """
         folders = self._folder, *self._folder.relatives()
         homes = (home for each in folders for home in (each.provenance / "sources", each.private))
         copy = next((home / file.copy for home in homes if os.path.isfile(home / file.copy)), None)
         with contextlib.suppress(OSError):
-            if file.copy.startswith(_digest(text := (copy or Path(file.path)).read_bytes())):
+            text = (copy or Path(file.path)).read_bytes()
+            if file.copy.startswith(_digest(text)):
                 return text
         if copy:
             raise JobError(f"{copy} has been changed, so it is not the code that ran")
@@ -209,6 +249,7 @@ class Provenance:
         )
 
     def _find(self, name: str) -> Path:
+        """Returns the path of a record, in this folder or in another host's."""
         for folder in (self._folder, *self._folder.relatives()):
             if (path := folder.provenance / name).is_file():
                 return path
