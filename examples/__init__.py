@@ -1,1 +1,1 @@
-"""Example programs. Each runs on its own."""
+"""These are example programs. Each stands alone, so you can copy one and edit it."""

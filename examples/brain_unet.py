@@ -1,6 +1,10 @@
-"""A small 3D U-Net that segments grey and white matter. It needs the `examples` extra.
+"""This job trains a small 3D U-Net to segment grey and white matter in random crops of a brain.
 
+    pip install ".[examples]"
     tenure start examples/brain_unet.py -- --defer all
+
+It shows `ValueAugmentation`, a dataset with no length, and targets that `prepare` builds on the
+device. `--defer` chooses how much of the augmentation runs there too.
 
 The data is the MNI ICBM152 2009a template and its tissue maps, as nilearn ships them. They are the
 work of Vladimir Fonov, Louis Collins and colleagues at the McConnell Brain Imaging Centre, Montreal
@@ -26,6 +30,7 @@ HELD_OUT = range(72, 72 + SIDE)
 
 
 def read(kind: str) -> Tensor:
+    """Reads the scan ("t1"), or the map of grey ("gm") or white ("wm") matter, as uint8."""
     package = importlib.util.find_spec("nilearn")
     if package is None or package.origin is None:
         raise tenure.JobError('this example needs nilearn: pip install ".[examples]"')
@@ -37,16 +42,19 @@ def read(kind: str) -> Tensor:
 
 
 class Brain:
+    """The scan, with a label for each voxel: 1 for grey matter, 2 for white, and 0 for the rest."""
+
     def __init__(self) -> None:
         volume, grey, white = map(read, ("t1", "gm", "wm"))
-        brain = volume.nonzero()  # Without its empty margin, as scans are often stored.
+        # Cut off the empty margin, as stored scans often do, so that some crops reach the edge.
+        brain = volume.nonzero()
         box = tuple(map(slice, brain.amin(0).tolist(), (brain.amax(0) + 1).tolist()))
         self.volume, grey, white = volume[box], grey[box], white[box]
         rest = 255 - grey.short() - white.short()
         self.labels = torch.where(grey > white, 1, 2).byte() * (grey.maximum(white) > rest)
 
     def crop(self, corner: list[int]) -> dict[str, Tensor]:
-        """Whatever lies beyond the template's edge is zero, and not valid."""
+        """Cuts out a cube. Whatever lies beyond the scan's edge is zero, and not valid."""
         inside = tuple(
             slice(max(start, 0), min(start + SIDE, size))
             for start, size in zip(corner, self.volume.shape, strict=True)
@@ -56,16 +64,14 @@ class Brain:
         )
         volume, labels = torch.zeros(2, SIDE, SIDE, SIDE, dtype=torch.uint8)
         valid = torch.zeros(SIDE, SIDE, SIDE, dtype=torch.bool)
-        volume[target], labels[target], valid[target] = (
-            self.volume[inside],
-            self.labels[inside],
-            True,
-        )
+        volume[target] = self.volume[inside]
+        labels[target] = self.labels[inside]
+        valid[target] = True
         return {"volume": volume[None], "labels": labels, "valid": valid}
 
 
 class RandomCrops(Brain):
-    """Endless. Each crop is centred on tissue, and none touches the held-out slab."""
+    """The training data: endless crops, each centred on tissue and clear of the held-out slab."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,10 +80,13 @@ class RandomCrops(Brain):
         self.corners = corners[clear]
 
     def __getitem__(self, sample_id: int) -> dict[str, Tensor]:
+        # Tenure seeds torch for each sample, so a sample ID always gets the same crop.
         return self.crop(self.corners[torch.randint(len(self.corners), ())].tolist())
 
 
 class HeldOutSlab(Brain):
+    """The evaluation data: crops that tile the held-out slab."""
+
     def __init__(self) -> None:
         super().__init__()
         tiles = itertools.product(*(range(0, size, SIDE) for size in self.volume.shape[::2]))
@@ -91,14 +100,19 @@ class HeldOutSlab(Brain):
 
 
 def block(inputs: int, outputs: int) -> nn.Module:
-    layers = (
-        (nn.Conv3d(channels, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU())
-        for channels in (inputs, outputs)
+    return nn.Sequential(
+        nn.Conv3d(inputs, outputs, 3, padding=1),
+        nn.GroupNorm(4, outputs),
+        nn.ReLU(),
+        nn.Conv3d(outputs, outputs, 3, padding=1),
+        nn.GroupNorm(4, outputs),
+        nn.ReLU(),
     )
-    return nn.Sequential(*itertools.chain(*layers))
 
 
 class UNet(nn.Module):
+    """A U-Net of three levels, which gives each voxel a logit for each of the three labels."""
+
     def __init__(self) -> None:
         super().__init__()
         self.down = nn.ModuleList([block(1, 8), block(8, 16), block(16, 32)])
@@ -110,14 +124,14 @@ class UNet(nn.Module):
         for layer in self.down:
             x = layer(nn.functional.max_pool3d(x, 2) if skips else x)
             skips.append(x)
-        for layer, skip in zip(self.up, skips[-2::-1], strict=True):
+        for layer, skip in zip(self.up, reversed(skips[:-1]), strict=True):
             x = layer(torch.cat([nn.functional.interpolate(x, scale_factor=2.0), skip], dim=1))
         logits: Tensor = self.head(x)
         return logits
 
 
 def make_target(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    """On the device, so that the slots carry one byte per label and not eight."""
+    """Widens the labels on the device, so that the slots carry one byte for each and not eight."""
     return batch | {"target": batch["labels"].long().masked_fill(~batch["valid"], -100)}
 
 
@@ -129,6 +143,7 @@ def train(run: tenure.Run) -> None:
     net = run.parallel(model)
 
     def confusion(batch: dict[str, Tensor]) -> Tensor:
+        """Counts the valid voxels by their true label (rows) and their predicted one."""
         pairs = 3 * batch["target"] + model(batch["volume"]).argmax(1)
         return torch.bincount(pairs[batch["valid"]], minlength=9).view(3, 3)
 
@@ -140,6 +155,7 @@ def train(run: tenure.Run) -> None:
     for step in run.steps(evaluate):
         for batch in step.microbatches():
             loss = nn.functional.cross_entropy(net(batch["volume"]), batch["target"])
+            # The loss is a mean over valid voxels, so those are what a microbatch weighs.
             step.backward(loss, weight=batch["valid"].sum())
             run.log(loss=loss)
         optimizer.step()

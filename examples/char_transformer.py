@@ -1,6 +1,6 @@
-"""A character-level transformer that learns Python from the standard library's own source.
+"""This job trains a character-level transformer on the source of Python's standard library.
 
-`tenure demo` runs this file with `--kill`, so that the consumer gets SIGKILL half-way.
+`tenure demo` runs it with `--kill`, so that the consumer gets SIGKILL half-way.
 """
 
 import argparse
@@ -22,7 +22,10 @@ CHARACTERS = 128
 
 
 class Passages:
-    """Pieces of the library's top-level modules. Every tenth module is held out."""
+    """Passages of the library's top-level modules, as inputs and as targets one character later.
+
+    Every tenth module is held out for evaluation.
+    """
 
     def __init__(self, held_out: bool = False) -> None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
@@ -40,6 +43,8 @@ class Passages:
 
 
 class Transformer(nn.Module):
+    """A small causal transformer that predicts each next character."""
+
     def __init__(self) -> None:
         super().__init__()
         self.characters = nn.Embedding(CHARACTERS, WIDTH)
@@ -64,14 +69,15 @@ class Transformer(nn.Module):
 
     @torch.no_grad()
     def write(self, prompt: str, length: int) -> str:
+        """Continues the prompt with `length` sampled characters."""
         text = torch.tensor([list(prompt.encode())], device=self.places.weight.device)
         for _ in range(length):
-            odds = (self(text[:, -CONTEXT:])[:, -1] / 0.6).softmax(-1)
-            text = torch.cat([text, torch.multinomial(odds, 1)], dim=1)
+            probabilities = (self(text[:, -CONTEXT:])[:, -1] / 0.6).softmax(-1)
+            text = torch.cat([text, torch.multinomial(probabilities, 1)], dim=1)
         return "".join(c for c in map(chr, text[0].tolist()) if c.isprintable() or c == "\n")
 
 
-def surprise(model: nn.Module, text: Tensor, following: Tensor) -> Tensor:
+def prediction_loss(model: nn.Module, text: Tensor, following: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(text).flatten(0, 1), following.flatten())
 
 
@@ -82,22 +88,22 @@ def train(run: tenure.Run, kill: bool) -> None:
         optimizer,
         lambda step: min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / run.total_steps)),
     )
-    # The first incarnation is the one that finds nothing restored.
-    doomed = kill and run.rank == 0 and not run.state
+    # `train` is called again after the kill. Only the first call finds `run.state` empty.
+    will_be_killed = kill and run.rank == 0 and not run.state
     run.state["begun"] = True
     run.keep(model=model, optimizer=optimizer, schedule=schedule)
     net = run.parallel(model)
 
     def evaluate(evaluation: tenure.EvaluationPhase) -> None:
-        sums = evaluation.map(lambda batch: surprise(model, *batch).item() * len(batch[0]))
+        sums = evaluation.map(lambda batch: prediction_loss(model, *batch).item() * len(batch[0]))
         run.log(held_out_loss=sum(sums) / evaluation.size)
 
     for step in run.steps(evaluate):
         for text, following in step.microbatches():
-            loss = surprise(net, text, following)
+            loss = prediction_loss(net, text, following)
             step.backward(loss)
             run.log(loss=loss)
-        if doomed and step.number > run.total_steps // 2:
+        if will_be_killed and step.number > run.total_steps // 2:
             print(f"Sending SIGKILL to the consumer in the middle of step {step.number}.")
             os.kill(os.getpid(), signal.SIGKILL)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -1,9 +1,10 @@
-"""Downscales North American air temperature, beside a forecast. It needs two extras.
+"""This job downscales North American air temperature, and learns a forecast beside that.
 
     pip install ".[examples,streams]"
     tenure start examples/climate_downscaling.py
 
-One scenario is read at three resolutions, paired by year. The other is an independent group.
+It shows `tenure.Streams`. One scenario is read at three resolutions, which are paired by year. The
+forecast reads another scenario, whose years are drawn independently.
 
 The data is the Met Office's yearly series for the A1B and E1 scenarios, in a 360-day calendar, as
 the iris-sample-data package ships it: © British Crown copyright, under the Open Government Licence.
@@ -24,16 +25,22 @@ FACTORS = {"by2": 2, "by4": 4}
 
 
 def open_scenario(scenario: str, years: slice, factor: int = 1) -> Any:
+    """Opens some years of a scenario, averaged over blocks of `factor` by `factor` grid cells."""
     import iris_sample_data
     import xarray
 
     data = xarray.open_dataset(Path(iris_sample_data.path, f"{scenario}_north_america.nc"))[[T]]
-    data = data.isel(time=years, latitude=slice(36), longitude=slice(48))  # Multiples of 4.
+    # The grid is trimmed to multiples of 4, so that the blocks divide it evenly.
+    data = data.isel(time=years, latitude=slice(36), longitude=slice(48))
     blocks: Any = data.coarsen(latitude=factor, longitude=factor)
     return blocks.mean(keep_attrs=True) if factor > 1 else data
 
 
 def streams(years: slice, window: int | dict[int, int]) -> tenure.Streams:
+    """Declares the four streams. The forecast gets `window` years, and predicts the
+    last of them.
+    """
+
     def stream(scenario: str, factor: int = 1, domain: str | None = None) -> tenure.Stream:
         return tenure.Stream(
             functools.partial(open_scenario, scenario, years, factor), domain=domain
@@ -44,14 +51,15 @@ def streams(years: slice, window: int | dict[int, int]) -> tenure.Streams:
     return tenure.Streams(
         {"fine": stream("A1B"), **coarse, "other": stream("E1", domain="fine")},
         objectives=[
-            *({"fine": once, name: once} for name in FACTORS),
+            {"fine": once, "by2": once},
+            {"fine": once, "by4": once},
             {"other": tenure.Needs([T], window=window)},
         ],
     )
 
 
 class Correction(nn.Module):
-    """Adds to a first guess a map of its own for each place, and what it sees round about."""
+    """Improves a first guess with a learned offset for each cell, and with a small convolution."""
 
     def __init__(self, grid: tuple[int, ...]) -> None:
         super().__init__()
@@ -69,12 +77,18 @@ class Correction(nn.Module):
 
 
 class Model(nn.Module):
+    """One `Correction` for each objective.
+
+    The first guess is bilinear interpolation for downscaling, and the earlier years' mean for the
+    forecast.
+    """
+
     def __init__(self, grid: tuple[int, ...]) -> None:
         super().__init__()
         self.heads = nn.ModuleDict({name: Correction(grid) for name in (*FACTORS, "other")})
 
     def forward(self, batch: tenure.StreamBatch) -> dict[str, Tensor]:
-        """The mean squared error of each objective, and of its plain first guess."""
+        """Returns the mean squared error of each objective, and that of its plain first guess."""
         fine, other = batch["fine"][T], batch["other"][T]
         tasks = {
             name: (nn.functional.interpolate(batch[name][T], fine.shape[2:], mode="bilinear"), fine)

@@ -1,9 +1,10 @@
-"""A Lightning script that learns to read handwritten digits. It never names Tenure.
+"""This Lightning script learns to read handwritten digits. It never imports Tenure.
 
+    pip install "tenure[lightning]" scikit-learn
     tenure run examples/lightning_digits.py --ranks 2
 
 The images are the UCI set "Optical Recognition of Handwritten Digits", by E. Alpaydin and C.
-Kaynak, as scikit-learn ships it. It needs `pip install "tenure[lightning]" scikit-learn`.
+Kaynak, as scikit-learn ships it.
 """
 
 import lightning
@@ -14,11 +15,20 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 
-class Reader(lightning.LightningModule):
+class DigitClassifier(lightning.LightningModule):
+    """A small convolutional network for images of 8 by 8 pixels."""
+
     def __init__(self) -> None:
         super().__init__()
-        features = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
-        self.net = nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.3), nn.Linear(512, 10))
+        self.net = nn.Sequential(
+            nn.Conv2d(1, 32, 3),
+            nn.ReLU(),
+            nn.Conv2d(32, 32, 3),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(0.3),
+            nn.Linear(512, 10),
+        )
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -41,7 +51,9 @@ def main() -> None:
     best = ModelCheckpoint(monitor="accuracy", mode="max")
     stopping = EarlyStopping("accuracy", mode="max", patience=5)
     trainer = lightning.Trainer(max_epochs=30, log_every_n_steps=5, callbacks=[best, stopping])
-    trainer.fit(Reader(), DataLoader(training, 32, shuffle=True), DataLoader(validation, 128))
+    trainer.fit(
+        DigitClassifier(), DataLoader(training, 32, shuffle=True), DataLoader(validation, 128)
+    )
     trainer.print(f"the best accuracy is {best.best_model_score:.3f}, in {best.best_model_path}")
 
 

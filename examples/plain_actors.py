@@ -1,4 +1,10 @@
-"""Two supervised actors, with no training in sight: python examples/plain_actors.py"""
+"""This program supervises two actors that have nothing to do with training.
+
+    python examples/plain_actors.py
+
+A reader splits texts into words, and a tally counts them. The reader is killed on purpose. Under
+`rest_for_one` only it restarts, since the tally comes before it, so the counts survive.
+"""
 
 import os
 import signal
@@ -10,15 +16,21 @@ import tenure
 
 @attrs.frozen
 class Count:
+    """The reader asks the tally to count this word. The answer is the word's count so far."""
+
     word: str
 
 
 @attrs.frozen
 class Read:
+    """The program asks the reader to read this text. The answer has each word's count."""
+
     text: str
 
 
 class Tally(tenure.Actor):
+    """The `Tally` holds the counts, which are the state that is worth keeping."""
+
     accepts = (Count,)
 
     def __init__(self) -> None:
@@ -30,6 +42,8 @@ class Tally(tenure.Actor):
 
 
 class Reader(tenure.Actor):
+    """The `Reader` does the risky work, and holds no state. An empty text kills it."""
+
     accepts = (Read,)
 
     def receive(self, message: Read) -> dict[str, int]:
@@ -47,4 +61,4 @@ if __name__ == "__main__":
             reader.ask(Read(""))
         except tenure.ActorDied as error:
             print(error)
-        print(reader.ask(Read("to be")))  # A new reader, and the same tally.
+        print(reader.ask(Read("to be")))  # This reaches a new reader, and the same tally.

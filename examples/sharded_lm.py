@@ -1,4 +1,6 @@
-"""A transformer whose weights and optimizer state are sharded over the ranks with FSDP2.
+"""This job trains a transformer whose weights and optimizer state are sharded with FSDP2.
+
+    tenure start examples/sharded_lm.py
 
 It learns the source of Python's standard library (copyright Python Software Foundation, under the
 PSF License), byte by byte. No rank ever builds the whole model.
@@ -17,13 +19,15 @@ CONTEXT, WIDTH, LAYERS = 64, 128, 4
 
 
 def text(pattern: str) -> Tensor:
-    """Sequences, each with one byte more than the context."""
+    """Cuts the modules that match into sequences, each one byte longer than the context."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob(pattern))
     data = torch.frombuffer(bytearray().join(map(Path.read_bytes, files)), dtype=torch.uint8)
     return data.unfold(0, CONTEXT + 1, CONTEXT)
 
 
 class LanguageModel(nn.Module):
+    """A causal transformer over bytes. Its forward pass returns the mean loss."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
@@ -43,18 +47,20 @@ class LanguageModel(nn.Module):
 
 
 def sharded_model(run: tenure.Run) -> LanguageModel:
+    """Builds the model without memory, shards it, and then initialises this rank's shards alone."""
     with torch.device("meta"):
         model = LanguageModel()
-    for part in (*model.blocks, model):
-        fully_shard(part)
+    for module in (*model.blocks, model):
+        fully_shard(module)
     model.to_empty(device=run.device)
-    generator = torch.Generator(run.device).manual_seed(run.rank)  # Or all shards would be alike.
+    # Each rank needs a seed of its own, or all the shards would be alike.
+    generator = torch.Generator(run.device).manual_seed(run.rank)
     for name, parameter in model.named_parameters():
         shard = parameter.detach().to_local()  # type: ignore[attr-defined]
         if parameter.dim() > 1:
             shard.normal_(0, 0.02, generator=generator)
-        else:
-            shard.fill_(name.endswith("weight"))
+        else:  # A layer norm's weight starts at 1, and every bias at 0.
+            shard.fill_(1.0 if name.endswith("weight") else 0.0)
     return model
 
 

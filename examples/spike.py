@@ -1,4 +1,7 @@
-"""A fit whose loss spikes at step 209, for docs/spikes.md. One sensor reading is corrupt."""
+"""This job fits a line to data with one corrupt reading, so its loss spikes at step 209.
+
+docs/spikes.md walks through finding that step, and going on without it.
+"""
 
 import torch
 

@@ -1,7 +1,11 @@
-"""A byte-level language model on a stream of packed shards, which resumes without reading again.
+"""This job trains a byte-level language model on a stream of packed documents.
 
-The text is the source of Python's standard library (copyright Python Software Foundation, under
-the PSF License). The first start writes it to `--shards`, as one JSON document per line.
+    tenure start examples/streamed_lm.py
+
+Its `IterableDataset` has `state_dict` and `load_state_dict`, so a restart resumes the stream
+without reading it again. The text is the source of Python's standard library (copyright Python
+Software Foundation, under the PSF License). The first start writes it to the folder `--shards`, as
+one JSON document per line.
 """
 
 import argparse
@@ -26,7 +30,7 @@ SHARDS = {"train": 16, "held-out": 2}
 
 
 def write_shards(folder: Path) -> None:
-    """The folder appears whole or not at all, even if several hosts write it at once."""
+    """Writes the shards. The folder appears whole or not at all, even if several hosts write it."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     sources = {"held-out": modules[::40], "train": [m for at, m in enumerate(modules) if at % 40]}
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -78,14 +82,16 @@ class PackedShards(IterableDataset[Tensor]):
             yield from self._sequences()
 
     def _sequences(self) -> Iterator[Tensor]:
-        """Each has one token more than the context, and the next begins with that token."""
+        """Cuts sequences off the leftover tokens. Each one's last token is the next one's first."""
         while len(self.leftover) > CONTEXT:
             sequence = torch.tensor(self.leftover[: CONTEXT + 1])
             del self.leftover[:CONTEXT]
             yield sequence
 
     def _documents(self) -> Iterator[str]:
-        paths = random.Random(self.epoch).sample(self.paths, len(self.paths))  # Alike in all lanes.
+        """Yields the documents of this lane's shards, from where this copy stands."""
+        # Every lane shuffles the shards in the same way, and then takes its own from among them.
+        paths = random.Random(self.epoch).sample(self.paths, len(self.paths))
         if lane := get_worker_info():
             paths = paths[lane.id :: lane.num_workers]
         for path in paths[self.shard :]:
@@ -98,6 +104,8 @@ class PackedShards(IterableDataset[Tensor]):
 
 
 class LanguageModel(nn.Module):
+    """A GRU over tokens."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(END_OF_DOCUMENT + 1, WIDTH)
@@ -105,7 +113,7 @@ class LanguageModel(nn.Module):
         self.head = nn.Linear(WIDTH, END_OF_DOCUMENT + 1)
 
     def forward(self, sequences: Tensor) -> Tensor:
-        """The mean loss of predicting each token from those before it."""
+        """Returns the mean loss of predicting each token from those before it."""
         hidden, _ = self.memory(self.tokens(sequences[:, :-1]))
         return nn.functional.cross_entropy(self.head(hidden).mT, sequences[:, 1:])
 

@@ -1,9 +1,10 @@
-"""A `transformers.Trainer` script that fine-tunes DistilGPT-2 with LoRA. It never names Tenure.
+"""This `transformers.Trainer` script fine-tunes DistilGPT-2 with LoRA. It never imports Tenure.
 
+    pip install "tenure[transformers]" peft
     tenure run examples/trainer_lora.py -- --output_dir out --num_train_epochs 1
 
 The text is Python's language reference, as the standard library ships it (copyright Python Software
-Foundation, under the PSF License). It needs `pip install "tenure[transformers]" peft`.
+Foundation, under the PSF License).
 """
 
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from transformers import (
 
 @dataclass
 class Arguments(TrainingArguments):
+    """The Trainer's own arguments, with two more and with defaults that suit a CPU."""
+
     model_name_or_path: str = "distilbert/distilgpt2"
     block_size: int = 64
     learning_rate: float = 1e-3
@@ -34,6 +37,7 @@ class Arguments(TrainingArguments):
 
 
 def blocks(tokenizer: Any, texts: list[str], size: int) -> Any:
+    """Tokenizes the texts, joins them end to end, and cuts them into samples of `size` tokens."""
     tokens = [token for ids in tokenizer(texts, verbose=False)["input_ids"] for token in ids]
     return [{"input_ids": tokens[at : at + size]} for at in range(0, len(tokens) - size, size)]
 

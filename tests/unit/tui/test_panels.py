@@ -1,3 +1,5 @@
+"""What the panels and curves show, and that they stay small however large the run is."""
+
 import json
 
 import attrs
