@@ -1,4 +1,7 @@
-"""An actor's ask beside a bare `multiprocessing.Pipe` with the same message, in microseconds."""
+"""This script times an actor's `ask` beside a bare `multiprocessing.Pipe` with the same message.
+
+It prints the median microseconds of a round trip for each.
+"""
 
 import multiprocessing
 import statistics

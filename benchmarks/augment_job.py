@@ -1,4 +1,7 @@
-"""`tenure start augment_job.py -- DEFER`: samples/s, workers' CPU ms a sample, and slot bytes."""
+"""This job measures value augmentation: `tenure start augment_job.py -- DEFER`.
+
+It prints the samples per second, the workers' CPU milliseconds per sample, and the bytes of a slot.
+"""
 
 import sys
 
@@ -20,17 +23,20 @@ class Crops(Workload):
 
 
 def train(run: tenure.Run) -> None:
+    """Drains the batches, and takes the workers' CPU time before and after."""
+
     def spent() -> tuple[float, int, int]:
+        """Returns the workers' CPU seconds, the samples loaded so far, and a slot's bytes."""
         status = tenure.connect(run.dir).status()
         workers = (psutil.Process(a["pid"]) for a in status["actors"] if a["role"] == "loader")
         slots = status["slots"]
         loaded = slots["frontier"] + slots["leased"] + slots["ready"]
         return sum(sum(worker.cpu_times()[:2]) for worker in workers), loaded, slots["slot_bytes"]
 
-    before = spent()
+    cpu_before_s, loaded_before, _ = spent()
     speed = samples_per_s((batch for step in run.steps() for batch in step.microbatches()), Crops)
-    after = spent()
-    print("result", speed, 1000 * (after[0] - before[0]) / (after[1] - before[1]), after[2])
+    cpu_s, loaded, slot_bytes = spent()
+    print("result", speed, 1000 * (cpu_s - cpu_before_s) / (loaded - loaded_before), slot_bytes)
 
 
 job = tenure.Job(

@@ -1,4 +1,4 @@
-"""The blurs of eight 64³ volumes on one thread, beside SciPy's for one sample after another."""
+"""This module times the blurs of eight 64³ volumes on one thread, beside SciPy's."""
 
 import math
 import time
@@ -59,7 +59,7 @@ def blurs(figures: dict[str, dict[str, list[float]]]) -> None:
 
 
 def on_device(figures: dict[str, dict[str, list[float]]]) -> None:
-    """The same volumes on the GPU, if there is one, beside one thread of the CPU."""
+    """Times the blurs on the GPU, if there is one, beside one thread of the CPU."""
     torch.set_num_threads(1)
     volumes, sigmas = torch.randn(8, 1, 64, 64, 64), torch.linspace(1, 2, 8).tolist()
     directions = torch.randn(8, 3)
@@ -69,7 +69,7 @@ def on_device(figures: dict[str, dict[str, list[float]]]) -> None:
         "directional blur, s": lambda v: tenure.directional_blur_3d(v, directions, sigmas, 0.5),
     }.items():
         for name, moved in {"the device": volumes.to(device), "one thread": volumes}.items():
-            for _ in range(3):  # The last counts.
+            for _ in range(3):  # The first two only warm up.
                 started_s = time.perf_counter()
                 work(moved).sum().item()
             figures[measure][name].append(time.perf_counter() - started_s)

@@ -1,4 +1,7 @@
-"""Draws the docs' chart from `run.py --json FILE`: `python benchmarks/chart.py FILE`."""
+"""This script draws the docs' chart from the figures that `run.py --json FILE` wrote.
+
+python benchmarks/chart.py FILE
+"""
 
 import json
 import statistics
@@ -20,8 +23,8 @@ PANELS = {
 if __name__ == "__main__":
     figures = json.loads(Path(sys.argv[1]).read_text())
     figures["recovery"] = {
-        f"{name}, {ranks} rank{'s' * (ranks > 1)}": values
-        for ranks in (1, 2)
+        f"{name}, {label}": values
+        for ranks, label in ((1, "1 rank"), (2, "2 ranks"))
         for name, values in figures[f"SIGKILL to next new step, {ranks} rank(s), s"].items()
     }
     titles = PANELS | {"recovery": "SIGKILL to a new step, s (less is better)"}

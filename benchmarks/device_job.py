@@ -1,6 +1,9 @@
-"""What the GPU report measures inside a run: `tenure start device_job.py -- MODE [MB]`.
+"""This job has what the GPU report measures inside a run.
 
-`python device_job.py feed` is feeding's peer: a `DataLoader` with pinned memory.
+    tenure start device_job.py -- snapshot MB | rnn | feed
+    python device_job.py feed
+
+The second form is the peer for feeding: a `DataLoader` with pinned memory.
 """
 
 import statistics
@@ -20,16 +23,20 @@ _STEPS = 24
 
 
 def _wait(device: torch.device) -> float:
+    """Waits for the device to finish its work, and returns the time."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def _step_s(run: tenure.Run, update: Callable[[], None]) -> tuple[float, float]:
-    """The update's time under Tenure, and then in a bare loop."""
+    """Returns the update's median time under Tenure, and then in a bare loop."""
 
     def median_s(steps: Iterator[object]) -> float:
-        times_s = [(update(), _wait(run.device))[1] for _ in steps]
+        times_s = []
+        for _ in steps:
+            update()
+            times_s.append(_wait(run.device))
         return statistics.median(b - a for a, b in pairwise(times_s[4:]))
 
     return median_s(run.steps()), median_s(iter(range(_STEPS)))
@@ -59,14 +66,19 @@ def rnn(run: tenure.Run) -> None:
 
 
 def feed(run: tenure.Run) -> None:
-    batches = (batch for step in run.steps() for batch in step.microbatches())
-    print("result", samples_per_s(((_wait(run.device), b)[1] for b in batches), Images))
+    def arrived() -> Iterator[object]:
+        for step in run.steps():
+            for batch in step.microbatches():
+                _wait(run.device)
+                yield batch
+
+    print("result", samples_per_s(arrived(), Images))
 
 
 def pinned_loader() -> Iterator[list[torch.Tensor]]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     options = {"num_workers": WORKERS, "pin_memory": device.type == "cuda"}
-    for batch in torch.utils.data.DataLoader(Images(), Images.batch_size, True, **options):
+    for batch in torch.utils.data.DataLoader(Images(), Images.batch_size, shuffle=True, **options):
         moved = [field.to(device, non_blocking=True) for field in batch]
         _wait(device)
         yield moved

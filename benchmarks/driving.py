@@ -1,4 +1,8 @@
-"""Starts contenders as real commands, follows their steps, and kills what it started."""
+"""This module starts the contenders as real commands, follows their steps, and kills them.
+
+A contender reports in two ways. It appends a line to the file `$BENCH_TRACE` for each step that it
+finishes, and it prints its figures on a line that begins with `result`.
+"""
 
 import contextlib
 import os
@@ -17,9 +21,9 @@ import psutil
 HERE = Path(__file__).parent
 _KEY = os.urandom(32).hex()
 Command = Callable[[Path], list[str]]
-"""Makes a command line, given a scratch folder."""
+"""A command makes a command line, given a scratch folder."""
 Figures = dict[str, dict[str, list[float]]]
-"""Each round's figure, by measure and contender. Tenure is the first contender."""
+"""These are each round's figures, by measure and contender. Tenure is the first contender."""
 
 
 def tenure(
@@ -38,23 +42,26 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def torchrun(ranks: int, *meeting: str) -> Command:
-    """On one host, unless `meeting` has other rendezvous flags."""
+def torchrun_line(ranks: int, *rendezvous: str) -> list[str]:
+    """Returns `torchrun` and its flags. It runs on one host unless `rendezvous` says otherwise."""
+    rendezvous = rendezvous or ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    launcher = [sys.executable, "-m", "torch.distributed.run"]
+    return [*launcher, f"--nproc-per-node={ranks}", *rendezvous, "--max-restarts=1000"]
+
+
+def torchrun(ranks: int, *rendezvous: str) -> Command:
+    """Runs the small model under `torchrun`, with a checkpoint after every step."""
+    script = [str(HERE / "train_peers.py"), "elastic"]
     return lambda scratch: [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *(meeting or ("--master-addr=127.0.0.1", f"--master-port={free_port()}")),
-        *("--max-restarts=1000", str(HERE / "train_peers.py"), "elastic"),
+        *torchrun_line(ranks, *rendezvous),
+        *script,
         str(scratch / "checkpoint.pt"),
     ]
 
 
 def restarting(ranks: int, script: str, args: Callable[[Path], list[object]]) -> Command:
-    """`torchrun` on one host, for any script."""
-    return lambda scratch: [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1000"),
-        *(str(HERE / script), *map(str, args(scratch))),
-    ]
+    """Runs any script under `torchrun` on one host."""
+    return lambda scratch: [*torchrun_line(ranks), str(HERE / script), *map(str, args(scratch))]
 
 
 def wait_for(condition: Callable[[], object]) -> None:
@@ -71,17 +78,21 @@ def results(*hosts: Command) -> list[float]:
         return run.result()
 
 
-class Finished(NamedTuple):
+class FinishedStep(NamedTuple):
+    """One line of the trace: which process finished which step, and when."""
+
     step: int
     pid: int
     at_s: float
 
 
 class Running:
+    """A contender's running command, with the steps that have been read from its trace so far."""
+
     def __init__(self, command: Command, scratch: Path) -> None:
         self.dir = scratch / "run"
         self.output = scratch / "output"
-        self.steps: list[Finished] = []
+        self.steps: list[FinishedStep] = []
         self._trace = scratch / "trace"
         self._trace.touch()
         self._offset = 0
@@ -94,13 +105,15 @@ class Running:
             self.process = subprocess.Popen(command(scratch), env=env, stdout=output, stderr=output)
         self._family: set[psutil.Process] = set()
 
-    def read(self) -> list[Finished]:
+    def read(self) -> list[FinishedStep]:
+        """Reads the trace's new lines, and returns all the steps so far."""
         with open(self._trace) as file:
             file.seek(self._offset)
-            text = file.read().rpartition("\n")[0]
-        self._offset += len(text) + bool(text)
+            text = file.read()
+        text = text[: text.rfind("\n") + 1]  # The last line may be half written.
+        self._offset += len(text)
         lines = map(str.split, text.splitlines())
-        self.steps += (Finished(int(step), int(pid), float(at_s)) for step, pid, at_s in lines)
+        self.steps += (FinishedStep(int(step), int(pid), float(at_s)) for step, pid, at_s in lines)
         return self.steps
 
     def result(self) -> list[float]:
@@ -110,8 +123,8 @@ class Running:
                 return [float(word) for word in line.split()[1:]]
         raise RuntimeError(f"{self.process.args} gave no result:\n{self.output.read_text()}")
 
-    def until(self, condition: Callable[[Finished], bool]) -> Finished:
-        """The first step, of those not read yet, that meets the condition."""
+    def until(self, condition: Callable[[FinishedStep], bool]) -> FinishedStep:
+        """Waits for a step that has not been read yet and meets the condition, and returns it."""
         deadline_s = time.monotonic() + 300
         while time.monotonic() < deadline_s:
             seen, ended = len(self.steps), self.process.poll() is not None
@@ -123,7 +136,7 @@ class Running:
         raise RuntimeError(f"{self.process.args} made no progress:\n{self.output.read_text()}")
 
     def kill_rank_0(self) -> float:
-        """Returns the seconds until a step that nobody had finished before is finished."""
+        """Kills rank 0, and returns the seconds until a step ends that had never ended before."""
         victim = self.read()[-1].pid
         self._note_family()
         killed_s = time.monotonic()
@@ -149,7 +162,7 @@ class Running:
 
 @contextlib.contextmanager
 def running(command: Command, *other_hosts: Command) -> Iterator[Running]:
-    """The hosts share a scratch folder, and so the trace and the output."""
+    """Starts a command on each host. They share a scratch folder, and so the trace and output."""
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         runs = [

@@ -1,4 +1,7 @@
-"""Tenure's side of feeding: `tenure start feed_job.py -- WORKLOAD [WORKERS THREADS]`."""
+"""This job is Tenure's side of the feeding benchmark. It prints the samples per second.
+
+tenure start feed_job.py -- WORKLOAD [WORKERS THREADS]
+"""
 
 import sys
 
@@ -23,8 +26,8 @@ def job() -> tenure.Job:
         lanes=WORKERS if workload.is_stream else None,
         batch_size=workload.batch_size,
         steps=10**9,
-        drop_last=True,  # As the peers have it.
+        drop_last=True,  # The peers drop it too.
         workers=workers or None,
         threads=threads,
-        shuffle=sys.argv[1] != "stalls",  # So that every contender meets the same stalls.
+        shuffle=sys.argv[1] != "stalls",  # Every contender must meet the same stalls.
     )

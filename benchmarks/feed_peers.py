@@ -1,6 +1,8 @@
-"""The peers' side of the feeding benchmark: `python feed_peers.py PEER WORKLOAD [WORKERS]`.
+"""This script is the peers' side of the feeding benchmark. It prints the samples per second.
 
-Each gets two workers unless it is told otherwise, shuffles, and delivers batches of torch tensors.
+    python feed_peers.py PEER WORKLOAD [WORKERS]
+
+Each peer gets two workers unless it is told otherwise, shuffles, and delivers batches of tensors.
 """
 
 import functools
@@ -16,9 +18,11 @@ from workloads import WORKERS, WORKLOADS, Stalls, samples_per_s
 
 
 def _torch_loader(kind: Any, workload: Any, workers: int) -> Iterator[Any]:
-    options = {"persistent_workers": True} if workers else {}
-    options |= {} if workload.is_stream else {"shuffle": workload is not Stalls}
-    options |= {"num_workers": workers, "drop_last": True, "collate_fn": workload.collate}
+    options = {"num_workers": workers, "drop_last": True, "collate_fn": workload.collate}
+    if workers:
+        options["persistent_workers"] = True
+    if not workload.is_stream:
+        options["shuffle"] = workload is not Stalls
     loader = kind(workload.build(), workload.batch_size, **options)
     while True:
         yield from loader
@@ -35,8 +39,10 @@ def _convert(tree: Any, kind: type, change: Any) -> Any:
 
 
 class _Lazy:
-    """Builds the dataset in the process that reads it. Grain and Zephon are given NumPy arrays,
-    which they pass through shared memory."""
+    """Builds the dataset in the process that reads it.
+
+    Its samples are NumPy arrays, since Grain and Zephon pass those through shared memory.
+    """
 
     def __init__(self, workload: Any) -> None:
         self.workload, self.length, self.data = workload, len(workload.build()), None
@@ -87,7 +93,7 @@ def _grain(workload: Any, workers: int) -> Iterator[Any]:
 
 
 def _spdl(workload: Any, workers: int) -> Iterator[Any]:
-    """Threads, each making whole batches."""
+    """Runs SPDL with threads that each make whole batches."""
     from spdl.pipeline import PipelineBuilder
 
     def indices() -> Iterator[list[int]]:
@@ -95,7 +101,8 @@ def _spdl(workload: Any, workers: int) -> Iterator[Any]:
             order = (torch.arange if workload is Stalls else torch.randperm)(len(data))
             yield from (batch.tolist() for batch in order.split(workload.batch_size))
 
-    (data := _Lazy(workload)).built()
+    data = _Lazy(workload)
+    data.built()
     builder = PipelineBuilder().add_source(indices())
     builder = builder.pipe(data.batch, concurrency=workers, output_order="input")
     pipeline = builder.add_sink(4).build(num_threads=workers)
@@ -104,7 +111,7 @@ def _spdl(workload: Any, workers: int) -> Iterator[Any]:
 
 
 def _spdl_shared(workload: Any, workers: int) -> Iterator[Any]:
-    """The same in a subprocess, whose batches are views of a pool in shared memory."""
+    """Runs SPDL in a subprocess, whose batches are views of a pool in shared memory."""
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
     pool = SharedMemorySegmentPool(48 << 20, 8)
@@ -112,7 +119,7 @@ def _spdl_shared(workload: Any, workers: int) -> Iterator[Any]:
 
 
 def _zephon(workload: Any, workers: int) -> Iterator[Any]:
-    """It holds hundreds of rows at once, so this is for small batches only."""
+    """Runs Zephon. It holds hundreds of rows at once, so this is for small batches only."""
     from zephon import Dataset, InMemoryShard, Pipeline, StaticMixtureWorkSource
 
     rows = InMemoryShard([{"at": at} for at in range(1 << 16)])

@@ -1,4 +1,6 @@
-"""Which contenders feed which workload, and how long a stream takes to resume."""
+"""This module measures how fast each contender feeds each workload, and how soon a
+stream resumes.
+"""
 
 import functools
 import tempfile
@@ -28,7 +30,7 @@ def feed(workload: str, figures: Figures) -> None:
 
 
 def _rate_and_mebibytes(command: Command) -> tuple[float, float]:
-    """The memory is the greatest sum of its processes' proportional sets."""
+    """Returns a command's result, and the peak sum of its processes' proportional set sizes."""
     most = 0
     with running(command) as run:
         family = psutil.Process(run.process.pid)
@@ -43,7 +45,7 @@ def _rate_and_mebibytes(command: Command) -> tuple[float, float]:
 
 
 def remote(figures: Figures) -> None:
-    """Each at the setting that was found best for it on two cores."""
+    """Measures slow storage, with each contender at the setting found best for it on two cores."""
     for name, command in {
         "Tenure, 8 workers of 256 threads": tenure("feed_job.py", args=("remote", 8, 256)),
         "Tenure, workers=None": tenure("feed_job.py", args=("adapting", 0, 1)),
@@ -56,7 +58,7 @@ def remote(figures: Figures) -> None:
 
 
 def resume(figures: Figures) -> None:
-    """From the command's start to the first batch, after a stop at this item of a stream."""
+    """Times a command from its start to its first batch, after a stop deep in a stream."""
     for items in (10_000, 10_000_000):
         with tempfile.TemporaryDirectory() as folder:
             ours = functools.partial(tenure, "resume_job.py", folder=f"{folder}/run")

@@ -1,9 +1,10 @@
-"""`tenure run` beside the same script on its own, and under `torchrun` with its own resume."""
+"""This module measures `tenure run` beside the same script alone, and under `torchrun`."""
 
 import statistics
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 
 from driving import HERE, Command, Figures, Running, restarting, running
 
@@ -11,10 +12,11 @@ _SCRIPT = str(HERE / "framework_script.py")
 
 
 def _supervised(kind: str) -> Command:
-    return lambda scratch: [
-        *(sys.executable, "-m", "tenure", "run", _SCRIPT, "--run-dir", str(scratch / "run")),
-        *("--", kind, str(scratch / "out")),
-    ]
+    def command(scratch: Path) -> list[str]:
+        start = [sys.executable, "-m", "tenure", "run", _SCRIPT, "--run-dir", str(scratch / "run")]
+        return [*start, "--", kind, str(scratch / "out")]
+
+    return command
 
 
 def _plain(kind: str) -> Command:
@@ -26,7 +28,10 @@ def _elastic(kind: str) -> Command:
 
 
 def _between(run: Running) -> float:
-    """The mean, after the first ten steps. It varies far less than the model's own time."""
+    """Returns the mean time from an update to the next forward pass, after the first ten steps.
+
+    That varies far less than the model's own time does.
+    """
     lines = (run.dir.parent / "trace-moments").read_text().splitlines()[20:220]
     pairs = pairwise(map(str.split, lines))
     return statistics.mean(float(b[1]) - float(a[1]) for a, b in pairs if a[0] == "updated")
@@ -36,8 +41,10 @@ def framework(kind: str, figures: Figures) -> None:
     contenders = {"Tenure": _supervised, "the plain script": _plain, "torchrun": _elastic}
     for name, command in contenders.items():
         with running(command(kind)) as run:
-            run.until(lambda step, last=10 if name == "torchrun" else 110: step.step > last)
-            if name != "torchrun":  # In stretches, so that snapshots count and a hiccup does not.
+            last = 10 if name == "torchrun" else 110
+            run.until(lambda step, last=last: step.step > last)
+            if name != "torchrun":
+                # Ten steps are timed at once, so that snapshots count and a hiccup does not.
                 times_s = [step.at_s for step in run.steps[10::10]]
                 step_s = statistics.median(b - a for a, b in pairwise(times_s)) / 10
                 figures[f"{kind}: step time, s"][name].append(step_s)

@@ -1,4 +1,6 @@
-"""Proves a GPU in ten minutes: `python benchmarks/gpu_report.py [--out FILE] [--quick]`.
+"""This script tests and measures Tenure on a GPU, in under ten minutes.
+
+    python benchmarks/gpu_report.py [--out FILE] [--quick]
 
 It runs `tenure doctor`, the `cuda` tests and the GPU benchmarks, and writes one JSON report. It
 needs a checkout, Tenure's dependencies, pytest, pytest-xdist, pytest-timeout, hypothesis and scipy.
@@ -71,7 +73,8 @@ def command_for(part: str, is_quick: bool) -> list[str]:
         workers = min(len(os.sched_getaffinity(0)) // 3, 5)
         options = ["-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", "-n", str(workers)]
         return ["-m", "pytest", *options, "-m", "cuda", *files]
-    return [__file__, "--measure", part, *["--quick"] * is_quick]
+    command = [__file__, "--measure", part]
+    return [*command, "--quick"] if is_quick else command
 
 
 def run(part: str, is_quick: bool) -> dict[str, Any]:
@@ -87,11 +90,13 @@ def run(part: str, is_quick: bool) -> dict[str, Any]:
             for each in (*process.children(recursive=True), process):
                 with contextlib.suppress(psutil.Error):
                     each.kill()
-        text, said = ((file.seek(0), file.read())[1] for file in (output, errors))
+        output.seek(0)
+        errors.seek(0)
+        text, error_text = output.read(), errors.read()
     found: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - started_s, 1)}
     with contextlib.suppress(ValueError):
         found["result"], text = json.loads(text), ""
-    return found | {"output": (text + said)[-30_000:]}
+    return found | {"output": (text + error_text)[-30_000:]}
 
 
 def main() -> None:

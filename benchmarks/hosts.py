@@ -1,4 +1,6 @@
-"""Two hosts on loopback: recovery beside torchrun's, and what agreement and a snapshot cost."""
+"""This module measures two hosts on loopback: recovery beside torchrun's, and
+agreeing on a step.
+"""
 
 import random
 import time

@@ -1,6 +1,6 @@
-"""A LoRA fine-tune of DistilBERT: `tenure start lora_job.py -- STEPS`.
+"""This job fine-tunes DistilBERT with LoRA: `tenure start lora_job.py -- STEPS`.
 
-Prints the share of the time that passes between steps, after the first ones, in percent.
+It prints the percentage of the time that passes between steps, leaving out the first few.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The model and data of the training benchmarks, and the trace that their drivers follow."""
+"""This module has the training benchmarks' models and data, and writes the trace of their steps."""
 
 import os
 import time
@@ -17,7 +17,7 @@ def make_model() -> torch.nn.Module:
 
 
 def make_heavy_model() -> torch.nn.Module:
-    """Takes over 50 ms a step."""
+    """Returns a model that takes over 50 ms a step."""
     convolutions = (torch.nn.Conv2d(c, 64, 3, padding=1) for c in (1, 64, 64, 64))
     layers = [layer for each in convolutions for layer in (each, torch.nn.ReLU())]
     head = torch.nn.Flatten(), torch.nn.Linear(64 * 256, 10)

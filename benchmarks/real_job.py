@@ -1,13 +1,16 @@
-"""Recovery with real models: `tenure start real_job.py -- MODEL`.
+"""This job has real models, whose recovery `standbys.py` measures.
 
-`torchrun real_job.py MODEL FILE` is the peer, which writes a checkpoint after every step and
-continues from it. MODEL is `distilgpt2`, `transformer`, `compiled` or `tiny`.
+    tenure start real_job.py -- MODEL
+    torchrun real_job.py MODEL FILE
+
+The second form is the peer, which writes a checkpoint after every step and continues from it. MODEL
+is `distilgpt2`, `transformer`, `compiled` or `tiny`.
 """
 
 import os
 import sys
 
-import model as parts
+import model as common
 import torch
 from torch import nn
 from train_peers import join_group
@@ -58,12 +61,13 @@ def train(run: tenure.Run) -> None:
     net = run.parallel(model)
     for step in run.steps():
         for tokens in step.microbatches():
-            step.backward(loss := loss_of(net, tokens))
+            loss = loss_of(net, tokens)
+            step.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
         if run.rank == 0 and not (step.replayed and step.number == 1):
-            parts.trace(step.number)
+            common.trace(step.number)
 
 
 def elastic(path: str) -> None:
@@ -82,13 +86,14 @@ def elastic(path: str) -> None:
         net = nn.parallel.DistributedDataParallel(model)
     while True:
         for tokens in data().split(BATCH_SIZE // ranks):
-            (loss := loss_of(net, tokens.to(device))).backward()
+            loss = loss_of(net, tokens.to(device))
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             loss.item()
             step += 1
             if rank == 0:
-                parts.trace(step)
+                common.trace(step)
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save({**state, "step": step}, f"{path}.partial")
                 os.replace(f"{path}.partial", path)

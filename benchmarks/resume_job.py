@@ -1,6 +1,9 @@
-"""A stream with exact state, under Tenure or as `python resume_job.py STATE STEPS`.
+"""This job reads a stream that has exact state, to measure how soon that resumes.
 
-Each says when its first batch came, and which item that began with.
+    tenure start resume_job.py
+    python resume_job.py STATE STEPS
+
+The second form is the peer. Each prints when its first batch came, and that batch's first item.
 """
 
 import itertools
@@ -52,10 +55,8 @@ def job() -> object:
 if __name__ == "__main__":
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    loader, state = (
-        StatefulDataLoader(Numbers(), BATCH_SIZE, num_workers=WORKERS),
-        Path(sys.argv[1]),
-    )
+    loader = StatefulDataLoader(Numbers(), BATCH_SIZE, num_workers=WORKERS)
+    state = Path(sys.argv[1])
     if state.exists():
         loader.load_state_dict(torch.load(state, weights_only=False))
     _consume(itertools.islice(loader, int(sys.argv[2])))

@@ -1,4 +1,7 @@
-"""Tenure beside its peers, interleaved in one run: `python benchmarks/run.py [MEASURE ...]`."""
+"""This script measures Tenure beside its peers: `python benchmarks/run.py [MEASURE ...]`.
+
+Each round runs every contender in turn, so that a machine whose speed drifts treats them alike.
+"""
 
 import argparse
 import functools
@@ -54,7 +57,7 @@ def replacement(figures: Figures) -> None:
 
 
 def overhead(figures: Figures) -> None:
-    """The time for a number of steps: under Tenure, with kills, and in a bare loop."""
+    """Measures a step's time under Tenure, under Tenure with kills, and in a bare loop."""
 
     def step_s(command: Command, kill_every_s: float | None = None) -> float:
         with running(command) as run:
@@ -111,17 +114,27 @@ def memory(figures: Figures) -> None:
 
 
 MEASURES: dict[str, Callable[[Figures], None]] = {
-    **{name: lambda figures, name=name: feed(name, figures) for name in PEERS},
-    **{measure.__name__: measure for measure in (remote, resume)},
-    "recovery": lambda figures: recovery(1, figures),
-    "recovery2": lambda figures: recovery(2, figures),
+    **{workload: functools.partial(feed, workload) for workload in PEERS},
+    "remote": remote,
+    "resume": resume,
+    "recovery": functools.partial(recovery, 1),
+    "recovery2": functools.partial(recovery, 2),
     "distilgpt2": functools.partial(real_recovery, "distilgpt2", 1),
     "compiled": functools.partial(real_recovery, "compiled", 1),
     "compiled2": functools.partial(real_recovery, "compiled", 2),
-    **{kind: functools.partial(framework, kind) for kind in ("trainer", "lightning")},
-    **{measure.__name__: measure for measure in (replacement, overhead, snapshots, ask, memory)},
-    **{measure.__name__: measure for measure in (augmentation, blurs, hosts)},
-    **{measure.__name__: measure for measure in (sharded_snapshots, sharded_recovery, lora)},
+    "trainer": functools.partial(framework, "trainer"),
+    "lightning": functools.partial(framework, "lightning"),
+    "replacement": replacement,
+    "overhead": overhead,
+    "snapshots": snapshots,
+    "ask": ask,
+    "memory": memory,
+    "augmentation": augmentation,
+    "blurs": blurs,
+    "hosts": hosts,
+    "sharded_snapshots": sharded_snapshots,
+    "sharded_recovery": sharded_recovery,
+    "lora": lora,
 }
 
 

@@ -1,4 +1,7 @@
-"""Does anything grow with the run's size? `python benchmarks/scale.py [sizes|long|dashboard]`"""
+"""This script shows whether any cost grows with a run's size or its length.
+
+python benchmarks/scale.py [sizes|long|dashboard]
+"""
 
 import contextlib
 import json
@@ -79,7 +82,7 @@ def sizes() -> None:
 
 
 def long() -> None:
-    """A million steps, and then the dashboard on them with 100,000 slots and 64 workers."""
+    """Runs a million steps, and then the dashboard on them with 100,000 slots and 64 workers."""
     with started(slots=100_000) as run:
         for step in (100_000, 1_000_000):
             reach(run, step)

@@ -1,4 +1,4 @@
-"""The job of the scale benchmarks: `tenure start scale_job.py -- LENGTH`. Its steps do nothing."""
+"""This is the job of `scale.py`, whose steps do nothing: `tenure start scale_job.py -- LENGTH`."""
 
 import sys
 import time

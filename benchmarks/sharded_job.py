@@ -1,8 +1,11 @@
-"""An FSDP2 model of this many MB with its optimizer, under Tenure or under torchrun.
+"""This job has an FSDP2 model that takes MB megabytes together with its optimizer.
 
-`tenure start sharded_job.py -- MB MODE`, or `torchrun ... sharded_job.py MB MODE FOLDER`. In the
-mode `pause` each prints how long its snapshot, or `async_save`, holds up the loop, and then the
-MiB that a rank's copy takes. In the mode `train` each goes on for ever, and saves every step.
+    tenure start sharded_job.py -- MB MODE
+    torchrun ... sharded_job.py MB MODE FOLDER
+
+In the mode `pause`, each form prints for how long its snapshot, or `async_save`, holds up the loop.
+Tenure's also prints the CPU time and the MiB that a rank's copy takes. In the mode `train`, each
+goes on for ever, and saves every step.
 """
 
 import os
@@ -13,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import model as parts
+import model as common
 import psutil
 import torch
 import torch.distributed as dist
@@ -29,8 +32,8 @@ def build() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
         model = torch.nn.Sequential(
             torch.nn.Linear(256, WIDTH), *layers, torch.nn.Linear(WIDTH, 10)
         )
-    for part in (*layers, model):
-        fully_shard(part)
+    for module in (*layers, model):
+        fully_shard(module)
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.detach().to_local().normal_(0, 0.02)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -52,7 +55,7 @@ def train(run: Any) -> None:
         optimizer.step()
         optimizer.zero_grad()
         if run.rank == 0:
-            parts.trace(step.number)
+            common.trace(step.number)
 
 
 def pause(run: Any) -> None:
@@ -77,8 +80,8 @@ def job() -> object:
     is_pause = sys.argv[2] == "pause"
     return tenure.Job(
         train=pause if is_pause else train,
-        data=parts.make_data,
-        batch_size=parts.BATCH_SIZE,
+        data=common.make_data,
+        batch_size=common.BATCH_SIZE,
         steps=PAUSES if is_pause else 10**9,
         workers=2,
         policy=tenure.Policy(snapshot_every=1),
@@ -109,16 +112,19 @@ def peer(folder: Path) -> None:
             future = save(step)
             gaps.append(time.perf_counter() - started_s)
             future.result()
-        return print("result", statistics.median(gaps[1:])) if rank == 0 else None
+        if rank == 0:
+            print("result", statistics.median(gaps[1:]))
+        return
     step, future = 0, None
     if whole := sorted(folder.glob("*/.metadata")):
-        dcp.load(saved := state(), checkpoint_id=whole[-1].parent)
+        saved = state()
+        dcp.load(saved, checkpoint_id=whole[-1].parent)
         set_state_dict(
             model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
         )
         step = int(whole[-1].parent.name)
     loader = torch.utils.data.DataLoader(
-        parts.make_data(), parts.BATCH_SIZE // ranks, True, num_workers=1
+        common.make_data(), common.BATCH_SIZE // ranks, shuffle=True, num_workers=1
     )
     while True:
         for x, y in loader:
@@ -127,7 +133,7 @@ def peer(folder: Path) -> None:
             optimizer.zero_grad()
             step += 1
             if rank == 0:
-                parts.trace(step)
+                common.trace(step)
                 shutil.rmtree(folder / f"{step - 3:09}", ignore_errors=True)
             if future:
                 future.result()

@@ -1,30 +1,20 @@
-"""Sharded state beside `torch.distributed.checkpoint` under torchrun, and frozen weights."""
+"""This module measures sharded state beside `torch.distributed.checkpoint`, and frozen weights."""
 
 import itertools
 import random
-import sys
 import time
 
-from driving import HERE, Command, Figures, free_port, results, running, tenure
+from driving import Command, Figures, restarting, results, running, tenure
 
 
 def _torchrun(ranks: int, megabytes: int, mode: str) -> Command:
-    return lambda scratch: [
-        *(
-            "env",
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=0",
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-        ),
-        *(f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"),
-        *("--max-restarts=1000", str(HERE / "sharded_job.py"), str(megabytes), mode, str(scratch)),
-    ]
+    start = restarting(ranks, "sharded_job.py", lambda scratch: [megabytes, mode, scratch])
+    return lambda scratch: ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=0", *start(scratch)]
 
 
 def _ours(ranks: int, megabytes: int, mode: str) -> Command:
     start = tenure("sharded_job.py", "--ranks", ranks, args=(megabytes, mode))
-    return lambda scratch: ["env", "OMP_NUM_THREADS=1", *start(scratch)]  # As torchrun has it.
+    return lambda scratch: ["env", "OMP_NUM_THREADS=1", *start(scratch)]  # torchrun sets this too.
 
 
 def sharded_snapshots(figures: Figures) -> None:

@@ -1,4 +1,7 @@
-"""From SIGKILL to the next new step with real models, beside `torchrun` with its caches warm."""
+"""This module times a recovery with real models, from SIGKILL to the end of the next new step.
+
+It compares Tenure with and without a warm standby, and `torchrun` with its caches warm.
+"""
 
 import contextlib
 import json
@@ -32,8 +35,9 @@ def real_recovery(kind: str, ranks: int, figures: Figures, kills: int = 3) -> No
                 figures[f"{label}: a step, s"]["Tenure"].append(step_s)
                 _replace(run, figures[f"{label}: gap between steps at a warm replace, s"])
             wait_for(lambda run=run: len(_recoveries(run)) == kills)
-            for part, seconds in (p for each in _recoveries(run) for p in each["parts"].items()):
-                figures[f"{label}: {name}, as reported by part, s"][part].append(seconds)
+            for recovery in _recoveries(run):
+                for part, seconds in recovery["parts"].items():
+                    figures[f"{label}: {name}, as reported by part, s"][part].append(seconds)
     peer = restarting(ranks, "real_job.py", lambda scratch: [kind, scratch / "checkpoint.pt"])
     with running(peer) as run:
         for _ in range(min(kills, 2)):
@@ -56,7 +60,7 @@ def _settle(run: Running, is_warm: bool) -> float:
 
 
 def _await_idle_helpers(run: Running) -> None:
-    """After a first step the template imports what the consumer had to."""
+    """Waits for the template, which after a first step imports what the consumer had to."""
     status = connect(run.dir).status()
     actors = {each["pid"] for each in status["actors"]}
 

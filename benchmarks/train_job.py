@@ -1,18 +1,21 @@
-"""Tenure's side of the training benchmarks: `tenure start train_job.py -- MODE`."""
+"""This job is Tenure's side of the training benchmarks.
+
+tenure start train_job.py -- light | heavy | idle | snapshot MB
+"""
 
 import itertools
 import statistics
 import sys
 import time
 
-import model as parts
+import model as common
 import torch
 
 import tenure
 
 
 def train(run: tenure.Run) -> None:
-    model = parts.make_heavy_model() if sys.argv[1] == "heavy" else parts.make_model()
+    model = common.make_heavy_model() if sys.argv[1] == "heavy" else common.make_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     run.keep(model=model, optimizer=optimizer)
     net = run.parallel(model)
@@ -24,7 +27,7 @@ def train(run: tenure.Run) -> None:
         optimizer.step()
         optimizer.zero_grad()
         if run.rank == 0:
-            parts.trace(step.number)
+            common.trace(step.number)
 
 
 def keep_state(run: tenure.Run) -> None:
@@ -40,7 +43,7 @@ def keep_state(run: tenure.Run) -> None:
         copies.append(time.perf_counter() - entered_s)
         time.sleep(0.01)
         left_s = time.perf_counter()
-    print("result", *(sorted(times[4:])[len(times[4:]) // 2] for times in (gaps, copies)))
+    print("result", statistics.median_high(gaps[4:]), statistics.median_high(copies[4:]))
 
 
 def idle(run: tenure.Run) -> None:
@@ -56,8 +59,8 @@ def job() -> tenure.Job:
         return tenure.Job(train=idle, data=range(1 << 20), batch_size=4, steps=2500, workers=1)
     return tenure.Job(
         train=keep_state if snapshots else train,
-        data=parts.make_data,
-        batch_size=parts.BATCH_SIZE,
+        data=common.make_data,
+        batch_size=common.BATCH_SIZE,
         steps=15 if snapshots else 10**9,
         workers=2,
         policy=tenure.Policy(snapshot_every=1 if snapshots else None),

@@ -1,4 +1,4 @@
-"""The peers' side of the training benchmarks.
+"""This script is the peers' side of the training benchmarks.
 
 `torchrun ... train_peers.py elastic FILE` writes a checkpoint every step, and continues from it.
 `python train_peers.py bare STEPS` trains on batches that are already in memory.
@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 
-import model as parts
+import model as common
 import torch
 import torch.distributed as dist
 
@@ -24,7 +24,7 @@ def join_group(rank: int, ranks: int) -> None:
 
 def elastic(path: str) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    model = net = parts.make_model()
+    model = net = common.make_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     step = 0
     if os.path.exists(path):
@@ -36,9 +36,9 @@ def elastic(path: str) -> None:
         join_group(rank, ranks)
         net = torch.nn.parallel.DistributedDataParallel(model)
     loader = torch.utils.data.DataLoader(
-        parts.make_data(),
-        parts.BATCH_SIZE // ranks,
-        True,
+        common.make_data(),
+        common.BATCH_SIZE // ranks,
+        shuffle=True,
         num_workers=2 // ranks,
         persistent_workers=True,
     )
@@ -47,19 +47,19 @@ def elastic(path: str) -> None:
             _update(net, optimizer, x, y)
             step += 1
             if rank == 0:
-                parts.trace(step)
+                common.trace(step)
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save({**state, "step": step}, f"{path}.partial")
                 os.replace(f"{path}.partial", path)
 
 
 def bare(steps: int) -> None:
-    model = parts.make_heavy_model()
+    model = common.make_heavy_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batches = list(torch.utils.data.DataLoader(parts.make_data(), parts.BATCH_SIZE))
+    batches = list(torch.utils.data.DataLoader(common.make_data(), common.BATCH_SIZE))
     for step, (x, y) in zip(range(1, steps + 1), itertools.cycle(batches)):
         _update(model, optimizer, x, y)
-        parts.trace(step)
+        common.trace(step)
 
 
 def _update(

@@ -1,4 +1,4 @@
-"""The datasets that every contender loads, and how a stream of batches is timed.
+"""This module has the datasets that every contender loads, and times a stream of batches.
 
 Each sample is a new object, as it is when it comes from a file, but making it costs as little as it
 can, so that the loader is what is measured. `Jpegs` is the exception.
@@ -20,6 +20,8 @@ WORKERS = 2
 
 
 class Workload:
+    """A dataset, with how it is batched and for how long it is warmed up and then timed."""
+
     batch_size = 64
     warm_s = 1.0
     timed_s = 2.0
@@ -36,7 +38,7 @@ class Workload:
 
     @staticmethod
     def step(batch: Any) -> None:
-        """What the loop does with a batch."""
+        """Does what the training loop does with a batch, which by default is nothing."""
 
 
 class Volumes(Workload):
@@ -148,6 +150,8 @@ def _words() -> list[str]:
 
 
 class Tokenize:
+    """A collate function that loads its tokenizer in whichever process first calls it."""
+
     def __init__(self) -> None:
         self.tokenizer: Any = None
 
@@ -180,7 +184,7 @@ class Tokenizer(Workload):
 
 
 def pad(samples: list[dict[str, Any]]) -> tuple[torch.Tensor, list[str]]:
-    tokens = torch.nn.utils.rnn.pad_sequence([each["tokens"] for each in samples], True)
+    tokens = torch.nn.utils.rnn.pad_sequence([each["tokens"] for each in samples], batch_first=True)
     return tokens, [each["text"] for each in samples]
 
 
@@ -250,14 +254,26 @@ class Stateful(torch.utils.data.IterableDataset, Workload):
 WORKLOADS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
-        *(Volumes, Images, Read, Written, Tokens, Arrow, Tokenizer, Ragged),
-        *(Jpegs, Stalls, Remote, Adapting, Shards, Stateful),
+        Volumes,
+        Images,
+        Read,
+        Written,
+        Tokens,
+        Arrow,
+        Tokenizer,
+        Ragged,
+        Jpegs,
+        Stalls,
+        Remote,
+        Adapting,
+        Shards,
+        Stateful,
     )
 }
 
 
 def write_files(folder: Path) -> None:
-    """Those that the workloads read. The environment says where they are."""
+    """Writes the files that the workloads read, and names them in environment variables."""
     from huggingface_hub import hf_hub_download
 
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
@@ -267,7 +283,8 @@ def write_files(folder: Path) -> None:
         with tarfile.open(folder / f"{shard}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
             for number in range(shard * 1000, shard * 1000 + 1000):
                 pixels = np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)
-                np.save(array := io.BytesIO(), pixels)
+                array = io.BytesIO()
+                np.save(array, pixels)
                 for suffix, data in (("npy", array.getvalue()), ("cls", b"%d" % number)):
                     entry = tarfile.TarInfo(f"{number:06}.{suffix}")
                     entry.size = len(data)
@@ -275,6 +292,7 @@ def write_files(folder: Path) -> None:
 
 
 def samples_per_s(batches: Iterable[Any], workload: type[Workload]) -> float:
+    """Consumes batches for the workload's warm-up and then its timed span, and returns the rate."""
     warm_s = started_s = 0.0
     samples = 0
     for batch in batches:

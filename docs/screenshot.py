@@ -1,4 +1,7 @@
-"""Remakes the README's picture from a real run: python docs/screenshot.py [COLUMNS ROWS FILE]"""
+"""This script remakes the README's picture of the dashboard from a real run.
+
+python docs/screenshot.py [COLUMNS ROWS FILE]
+"""
 
 import asyncio
 import os
@@ -14,7 +17,7 @@ from tenure.tui.app import Dashboard
 JOB = Path(tenure.__file__).parent / "examples" / "char_transformer.py"
 
 
-async def photograph(client: tenure.Client, size: tuple[int, int]) -> str:
+async def screenshot(client: tenure.Client, size: tuple[int, int]) -> str:
     async def reach(step: int) -> None:
         while client.status()["step"] < step:
             await asyncio.sleep(0.1)
@@ -38,6 +41,6 @@ if __name__ == "__main__":
         subprocess.run([sys.executable, "-m", "tenure", *start], check=True)
         client = tenure.connect(folder)
         try:
-            Path(file).write_text(asyncio.run(photograph(client, (int(columns), int(rows)))))
+            Path(file).write_text(asyncio.run(screenshot(client, (int(columns), int(rows)))))
         finally:
             subprocess.run([sys.executable, "-m", "tenure", "stop", "--run-dir", folder])

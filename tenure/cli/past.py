@@ -28,6 +28,7 @@ from tenure.cli.show import table
 from tenure.cli.start import settle_hashes
 from tenure.data.slots.memory import format_bytes
 from tenure.job.errors import JobError
+from tenure.state import store
 from tenure.supervisor.client import Client, RequestFailed, connect
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.policy.commands import ENDED
@@ -38,7 +39,7 @@ from tenure.supervisor.records.console import number, printable
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History, Stretch
 from tenure.supervisor.records.provenance import Provenance
-from tenure.supervisor.records.retention import holding, read_retention
+from tenure.supervisor.records.retention import read_retention
 from tenure.supervisor.records.settings import migrated
 
 StepNumber = Annotated[int, typer.Argument(min=1, metavar="STEP")]
@@ -167,9 +168,7 @@ def _copy_for_replay(
             shutil.copy(run.metrics, scratch.metrics)
         scratch.checkpoints.mkdir()
         if checkpoint:
-            copy = shutil.copytree if checkpoint.is_dir() else shutil.copy
-            with holding(checkpoint):
-                copy(checkpoint, scratch.checkpoints / checkpoint.name)
+            store.copy(checkpoint, scratch.checkpoints / checkpoint.name)
 
 
 def _replay_in_child(launch: Launch) -> None:

@@ -21,7 +21,7 @@ from tenure.cli.options import JobArgs, JobFile, Microbatch, Policies, Ranks, Ru
 from tenure.cli.top import attach, require_terminal
 from tenure.job.errors import JobError
 from tenure.scripts import reading
-from tenure.state.sources import weights_in
+from tenure.state import store
 from tenure.supervisor.client import Client, RequestFailed
 from tenure.supervisor.cluster import WAIT_S, find_cluster
 from tenure.supervisor.continuation import choose_folder
@@ -105,7 +105,7 @@ def start(
         raise JobError("--inline is one process, so it cannot run on several hosts")
     if cluster.node != 0:
         source = None  # The leader reads the file, and sends its state to the other hosts.
-    if source is not None and not _is_checkpoint(source):
+    if source is not None and not store.is_importable(source):
         raise JobError(f"there is no checkpoint file {source}")
     if inline and (hold or tui or detach or (ranks or 1) > 1):
         raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")
@@ -153,11 +153,6 @@ def start(
     if is_script:
         launch = as_script(launch)
     raise typer.Exit(_inline(launch) if inline else _run(launch, detach=detach, tui=tui))
-
-
-def _is_checkpoint(path: Path) -> bool:
-    """Whether `--from` names a file, a distributed checkpoint, or a folder of weights."""
-    return path.is_file() or (path / ".metadata").is_file() or bool(weights_in(path))
 
 
 def _say(text: str) -> None:
