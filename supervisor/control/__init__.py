@@ -1,1 +1,1 @@
-"""The control socket, its requests, and the status."""
+"""This package answers a run's clients: the control socket, its requests, and the status."""

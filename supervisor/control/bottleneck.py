@@ -1,9 +1,14 @@
-"""What holds a run back, with advice only where the signs show that it would help."""
+"""This module says in one line what holds a run back, for the status and the dashboard.
+
+It adds advice only where the measurements show that following it would help. More workers, say, are
+no use while every slot is taken or every core is busy.
+"""
 
 import attrs
 
 from tenure.job.declaration import Policy
 
+# Each entry is an activity, the share of the time above which it is reported, and the words for it.
 _OTHERS = (
     ("evaluation", 0.5, "evaluating {} of the time"),
     ("agreeing", 0.2, "waiting for other ranks {} of the time"),
@@ -14,24 +19,29 @@ _OTHERS = (
 
 @attrs.frozen(kw_only=True)
 class Signs:
+    """`Signs` are the measurements of one host that the verdict goes by."""
+
     shares: dict[str, float]
-    """Of the first rank's recent time."""
+    """The fraction of its recent time that the host's first rank spent on each activity."""
     workers: int = 1
     lanes: int = 0
     still_s: float = 0.0
-    """For how long that rank has said nothing, if that is unusually long."""
+    """For how long that rank has reported nothing, or 0 unless that is unusually long."""
     starved_s: float = 0.0
-    """For how long no step has ended, if that is unusually long."""
+    """For how long no step has ended, or 0 unless that is unusually long."""
     doing: str = ""
+    """Which rank that is, and in which phase it was last seen."""
     are_slots_full: bool = False
     are_cores_full: bool = False
     snapshot_gap: int = 0
-    """Steps between the last two snapshots."""
+    """The number of steps between the last two snapshots."""
     retained_steps: int = 1
+    """For how many steps the slots can retain samples before a snapshot must free them."""
     policy: Policy = attrs.Factory(Policy)
 
 
 def bottleneck(signs: Signs) -> str:
+    """Returns the first verdict that applies, or "" if nothing stands out."""
     shares = signs.shares
     if not signs.workers:
         return "no worker is loading: try `tenure workers 2`"
@@ -49,6 +59,7 @@ def bottleneck(signs: Signs) -> str:
 
 
 def _for_data(signs: Signs) -> str:
+    """Returns the end of the sentence for a rank that waits for data."""
     if signs.starved_s:
         return f", and no step has ended for {signs.starved_s:.0f} s: see `tenure stack`"
     if signs.are_slots_full:
@@ -59,7 +70,7 @@ def _for_data(signs: Signs) -> str:
 
 
 def _for_snapshots(signs: Signs) -> str:
-    """Only the limit that forces them is worth raising."""
+    """Advises raising whichever limit forces the snapshots, since no other would help."""
     for name in ("snapshot_every", "checkpoint_every"):
         every = getattr(signs.policy, name)
         if every and every <= signs.retained_steps and signs.snapshot_gap >= every:

@@ -1,4 +1,4 @@
-"""What the control socket needs of a supervisor: host 0's driver, or another host's follower."""
+"""This module has the interface through which the control socket reaches the run as a whole."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,12 +8,21 @@ from tenure.supervisor.node.local import LocalNode
 
 
 class Course(Protocol):
+    """A `Course` is whatever steers the run on this host: the leader's driver, or a follower.
+
+    Every host has a control socket. A follower passes requests for the whole run on to the leader.
+    """
+
     node: LocalNode
 
     def shared_status(self) -> dict[str, Any]:
-        """`hosts`, as a list of `Brief`s, and whatever else only host 0 knows."""
+        """Returns the keys of the status that only the leader knows, such as `hosts`."""
 
     async def operate(
         self, request: dict[str, Any], report: Callable[[str], None], left: "asyncio.Future[bool]"
     ) -> dict[str, Any]:
-        """A request for the whole run. `left` says that its client has gone, and if it waited."""
+        """Carries out a request for the whole run, and returns its result.
+
+        `report` sends the client a line of progress. `left` completes if the client goes away, and
+        its value says whether the client had been waiting for the result.
+        """

@@ -1,4 +1,8 @@
-"""The control socket's requests, and those of them that each host serves by itself."""
+"""This module dispatches the requests that arrive at the control socket.
+
+Questions, and requests about this host's own actors, are served here. Requests that change the
+course of the whole run, such as `replace` and `pause`, go to the leader's policy.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,15 +22,20 @@ Result = dict[str, Any]
 
 
 class Requests:
+    """`Requests` answers one host's clients.
+
+    `stop` asks the supervisor to stop the run. `wait_for_sidecars` returns once the trackers and
+    the mirror have had their last turn at the run's end.
+    """
+
     def __init__(
         self,
         course: Course,
         status: Status,
         stop: Callable[[], None],
-        parted: Callable[[], Awaitable[object]],
+        wait_for_sidecars: Callable[[], Awaitable[object]],
     ) -> None:
-        """`parted` returns once the trackers and the mirror have had their last turn."""
-        self._parted = parted
+        self._wait_for_sidecars = wait_for_sidecars
         self._course = course
         self._node = course.node
         self._context = course.node.context
@@ -36,7 +45,11 @@ class Requests:
     async def handle(
         self, request: dict[str, Any], report: Callable[[str], None], left: "asyncio.Future[bool]"
     ) -> Result:
-        """Raises `BadRequest`, or `JobError` if it cannot be done."""
+        """Carries out a request, and returns its result.
+
+        `report` sends the client a line of progress, and `left` completes if the client goes away.
+        Raises `BadRequest` if the request is malformed, and `JobError` if it cannot be carried out.
+        """
         node = self._node
         match request:
             case {"request": "status"}:
@@ -48,10 +61,10 @@ class Requests:
             case {"request": "stack", "actor": str() | None as name}:
                 return await self._stacks(name)
             case {"request": "actor", "actor": str(name)}:
-                exit = self._seat(name).last_exit
+                exit = self._actor_named(name).last_exit
                 return {"cause": exit and exit.cause, "detail": exit and exit.detail}
             case {"request": "stop"}:
-                return await self._stopped()
+                return await self._stop_and_wait()
             case {"request": "workers", "count": workers}:
                 await self._until_begun()
                 return self._workers(workers)
@@ -66,16 +79,20 @@ class Requests:
                 return await self._course.operate(request, report, left)
         raise BadRequest(f"not a request: {str(request)[:100]}")
 
-    async def _stopped(self) -> Result:
+    async def _stop_and_wait(self) -> Result:
+        """Stops the run, and waits for its end. Raises `JobError` if its state cannot be saved."""
         self._stop()
         view = self._status.view
         await self._context.until(lambda: view().has_ended or view().unsaved)
         if view().unsaved:
             raise JobError(view().summary or view().failure)
-        await self._parted()
+        await self._wait_for_sidecars()
         return {"message": view().summary, "step": self._node.step}
 
     async def _until_begun(self) -> None:
+        """Holds a request back while the run is starting. Raises `JobError` if the
+        run has ended.
+        """
         view = self._status.view
         await self._context.until(lambda: self._node.has_begun or view().has_ended)
         if view().has_ended:
@@ -90,6 +107,7 @@ class Requests:
         return {"message": message, "workers": workers}
 
     async def _profile(self, steps: Any) -> Result:
+        """Waits until the ranks are in their loop, and has the next steps recorded."""
         if type(steps) is not int or steps < 1:
             raise BadRequest(f"steps must be a whole number of at least 1, not {steps!r}")
         view, node = self._status.view, self._node
@@ -111,23 +129,27 @@ class Requests:
         return {"message": message, "path": found.path, "table": found.table}
 
     async def _restart(self, name: str) -> Result:
-        if (child := self._seat(name).occupant) is None:
+        """Kills an actor. The usual recovery then starts it again, without spending a retry."""
+        if (child := self._actor_named(name).occupant) is None:
             raise JobError(f"{name} is not running")
         child.kill(Exit(Ending.RESTARTED, "restarted on request"))
         await child.stop(0)
         return {"message": f"{name} is restarting"}
 
     async def _stacks(self, name: str | None) -> Result:
-        seats = [self._seat(name)] if name else self._seats()
-        children = [seat.occupant for seat in seats if seat.occupant]
+        """Returns one actor's stack, or those of all actors and of any process that we wait for."""
+        actors = [self._actor_named(name)] if name else self._actors()
+        children = [actor.occupant for actor in actors if actor.occupant]
         return await stacks_of(children if name else [*children, *self._context.waits.children()])
 
-    def _seats(self) -> list[ActorRecord]:
-        return [seat for seat in self._context.seats.values() if seat.role in ROLES]
+    def _actors(self) -> list[ActorRecord]:
+        return [actor for actor in self._context.seats.values() if actor.role in ROLES]
 
-    def _seat(self, name: str) -> ActorRecord:
-        seats = self._seats()
-        for seat in seats:
-            if name in (seat.name, seat.role):
-                return seat
-        raise BadRequest(f"there is no actor {name!r}, only {', '.join(s.name for s in seats)}")
+    def _actor_named(self, name: str) -> ActorRecord:
+        """Returns the actor of this name, or the first one with this role."""
+        actors = self._actors()
+        for actor in actors:
+            if name in (actor.name, actor.role):
+                return actor
+        names = ", ".join(actor.name for actor in actors)
+        raise BadRequest(f"there is no actor {name!r}, only {names}")
