@@ -1,8 +1,14 @@
-"""The trace that `tenure check` compares: a digest of each sample and of all the state in sight.
+"""This module writes the trace that `tenure check` compares between a calm run and a restarted one.
 
-Each line is `[step, kind, name, digest]`. The kinds are `sample`; `kept`; `unkept`, for an object
-that `run.keep` would take, or `generator` if it is one; `variable`, for a plain value; and
-`omitted`, for an attribute of a kept object.
+Before each step it records a digest of each sample, and of all the state that the job's code can
+see. Each line is `[step, kind, name, digest]`, and the kinds are:
+
+- `sample`: one of the step's samples.
+- `kept`: the state of a kept object, or `run.state`.
+- `omitted`: an attribute of a kept object, which its `state_dict` may have left out.
+- `unkept`: an object that `run.keep` would take, but was not given.
+- `generator`: the same, for a random generator.
+- `variable`: a plain value.
 """
 
 import json
@@ -27,16 +33,20 @@ from tenure.loop.step import Step
 from tenure.state.objects import has_state, modules_of, state_of, unwrap
 
 _PLAIN = (int, float, str, list, tuple, dict, set, deque, np.ndarray, np.generic, type(None))
-_LARGEST = 1 << 22  # Items in a variable. A larger one is most likely the data.
+_LARGEST = 1 << 22  # A variable with more elements than this is most likely the data.
 
 Entry = tuple[str, str, Any]
+"""A kind, a name, and the value whose digest is recorded."""
 
 
 class Audit:
+    """Appends one rank's trace to its file, and kills rank 0 where the check wants a restart."""
+
     def __init__(self, context: RankContext) -> None:
         self._context = context
 
     def before(self, step: Step) -> None:
+        """Records the state and the samples with which a step begins."""
         context = self._context
         if context.group.rank == 0 and step.number - 1 in context.assignment.kill_after:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -48,13 +58,15 @@ class Audit:
         self._write(step.number, entries)
 
     def after(self) -> None:
+        """Records the state with which the loop ends."""
         self._write(self._context.position.step + 1, self._named_state())
 
     def _named_state(self) -> list[Entry]:
+        """Returns all of rank 0's state. Other ranks add their kept state if it is their own."""
         rank = self._context.group.rank
         if rank and not self._context.shards:
             return []
-        where = f" on rank {rank}" * bool(rank)
+        where = f" on rank {rank}" if rank else ""
         return [
             (kind, name + where, value)
             for kind, name, value in self._state()
@@ -62,6 +74,7 @@ class Audit:
         ]
 
     def _state(self) -> Iterator[Entry]:
+        """Yields the kept state, and then the variables of the user's running functions."""
         kept = self._context.kept
         for name, value in kept.objects.items():
             if name not in kept.incomparable:
@@ -69,35 +82,34 @@ class Audit:
                 yield from self._attributes(name, value)
         yield "kept", "run.state", kept.run_state
         frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_name != "_live":
+        # A forked process has its template's frames above `call_train`, which do not count.
+        while frame and frame.f_code.co_name != "call_train":
             if is_users(frame.f_code.co_filename):
                 for name, value in {**frame.f_globals, **frame.f_locals}.items():
-                    yield from self._loose(name, value)
+                    yield from self._unkept(name, value)
             frame = frame.f_back
 
     def _attributes(self, name: str, value: Any) -> Iterator[Entry]:
-        if isinstance(value, torch.nn.Module):  # Its plain ones are kept.
+        """Yields the attributes of a kept object that a restart might not bring back."""
+        if isinstance(value, torch.nn.Module):  # A module's plain attributes are kept with it.
             for prefix, module in modules_of(value):
                 for key, item in vars(module).items():
                     if has_state(item) or _is_users(item):
-                        yield from self._loose(f"{name}.{prefix}{key}", item)
+                        yield from self._unkept(f"{name}.{prefix}{key}", item)
         elif _is_users(value):
             for key, item in vars(value).items():
                 if _is_small(item) or isinstance(item, GENERATORS):
                     yield "omitted", f"{name}.{key}", item
 
-    def _loose(self, name: str, value: Any) -> Iterator[Entry]:
-        """For something that the loop can see, unless it is kept."""
+    def _unkept(self, name: str, value: Any) -> Iterator[Entry]:
+        """Yields the state in something that the job can see, unless it is kept."""
         kept, label = self._context.kept, f"{name} ({type(value).__name__})"
         if name.startswith("__") or id(unwrap(value)) in kept.addresses:
             return
         if has_state(value) and not isinstance(value, random.SystemRandom):
             if not any(value is each for each in global_generators()):
-                yield (
-                    "generator" if isinstance(value, GENERATORS) else "unkept",
-                    label,
-                    state_of(value),
-                )
+                kind = "generator" if isinstance(value, GENERATORS) else "unkept"
+                yield kind, label, state_of(value)
         elif _is_small(value) and value is not kept.run_state:
             yield "variable", name, value
         elif _is_users(value):
@@ -112,6 +124,7 @@ class Audit:
 
 
 def _is_small(value: Any) -> bool:
+    """Returns whether the value is plain data that is small enough to digest at every step."""
     if isinstance(value, torch.Tensor):
         return not torch.nn.parameter.is_lazy(value) and value.numel() <= _LARGEST
     if isinstance(value, np.ndarray):
@@ -122,6 +135,6 @@ def _is_small(value: Any) -> bool:
 
 
 def _is_users(value: Any) -> bool:
-    """Whether it is an instance, with attributes, of one of the user's classes or a namespace."""
+    """Returns whether the value is a namespace, or an instance of one of the user's classes."""
     own = is_users(getattr(sys.modules.get(type(value).__module__), "__file__", None))
     return (own or isinstance(value, SimpleNamespace | Namespace)) and hasattr(value, "__dict__")

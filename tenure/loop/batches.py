@@ -1,7 +1,9 @@
-"""From slots to a batch that the user owns, on the rank's device.
+"""This module turns samples in the slots into a batch of the job's own, on the rank's device.
 
-`Stager.stage` may run on the preparation thread, so it never touches the global generators.
-`Stager.deliver` runs in the loop's own thread, and does whatever might.
+It does so in two halves. `Stager.stage` copies the samples out, stacks them and starts their move
+to the GPU. It may run ahead on the preparation thread, so it never touches the global generators.
+`Stager.deliver` runs in the loop's own thread, and does whatever might: the job's own `collate` and
+`prepare`.
 """
 
 import contextlib
@@ -30,26 +32,41 @@ from tenure.data.trees import map_leaves
 from tenure.job.declaration import Evaluation, Job
 from tenure.job.errors import JobError
 from tenure.job.plugins import Stackable
+from tenure.job.schedule import TRAINING
 from tenure.loop.capturing import gpu_turn
 from tenure.loop.direct import Direct
 from tenure.loop.pool import POOLED_FROM_BYTES, Pool
 
 _DIRECT_FROM_BYTES = 1 << 20
+_MOSTLY_LENT = 0.9  # The fraction of a microbatch's bytes from which it counts as a view.
 
 
 @attrs.define
 class StagedBatch:
+    """A microbatch or an evaluation group that has been staged, and waits to be delivered."""
+
     size: int
     value: Any = None
+    """The batch, or the list of its samples if the job's `collate` has yet to run."""
     copied: torch.cuda.Event | None = None
+    """The event that marks the end of its copy to the GPU."""
     error: Exception | None = None
+    """What staging raised. It is raised again on delivery, in the step that it belongs to."""
     phase: Phase = Phase.LOADING
+    """How far staging has come, which is the phase that an error is reported in."""
     is_collated: bool = False
-    """By a collator."""
+    """The job's `collate` has already run, in a collator or as in one."""
     states: list[Any] | None = None
+    """The global generators' states after that `collate`, for `prepare` to go on from."""
 
 
 class Stager:
+    """Makes batches from the slots of one ring.
+
+    A field leaves its slots in one of three ways. It is lent as a view of them if there are
+    `loans`, copied straight to a GPU if their pages are locked, or else copied into a buffer.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -67,54 +84,61 @@ class Stager:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.generator = torch.cuda.default_generators[device.index] if self._stream else None
         self.loans: Loans | None = None
+        """The feed sets this if the ledger keeps slots long enough for them to be lent."""
         self.is_copying = True
-        """False if the last microbatch was mostly views of its slots."""
+        """It is False if the last microbatch was mostly lent, and so cost almost nothing."""
         self._lent_bytes = 0
         self._direct = None
         if self._stream and ring.columns is not None and not (job.collate or job.on_cpu):
             self._direct = Direct(ring.columns, device)
         self._collating = functools.cache(Collating)
-        self._collators = {**default_collate_fn_map, torch.Tensor: self._stack}
-        self._collators[Stackable] = lambda samples, **options: samples[0].stack(
+        # These tell torch's `collate` how to stack each type.
+        self._stackers = {**default_collate_fn_map, torch.Tensor: self._stack}
+        self._stackers[Stackable] = lambda samples, **options: samples[0].stack(
             samples, functools.partial(collate, **options)
         )
 
     def stage(
         self, unit: Unit, on_copied: Callable[[Unit], None] | None = None, may_lend: bool = False
     ) -> StagedBatch:
-        """Copies the unit out of its slots, then tells `on_copied`. Errors wait for `deliver`."""
+        """Copies a unit out of its slots, and calls `on_copied` once they are no longer needed.
+
+        With `may_lend`, large fields may stay views of the slots. An error is kept for `deliver`.
+        """
         staged, spec = StagedBatch(unit.size), self._job._spec_of(unit.source)
         with self._staging(staged):
             if unit.size:
                 self._lent_bytes = 0
                 staged.value = self._timed("staging", self._copy_out, unit, may_lend)
-                self.is_copying = self._lent_bytes < 0.9 * unit.size * self.ring.handle.slot_bytes
+                size_bytes = unit.size * self.ring.handle.slot_bytes
+                self.is_copying = self._lent_bytes < _MOSTLY_LENT * size_bytes
             if on_copied:
                 on_copied(unit)
             if spec.collate is None and unit.size:
-                self._move_ahead(
-                    spec, staged, *staged.value if is_deferred(spec) else (staged.value, None)
-                )
+                # A deferred augmentation sends its descriptors along with the samples.
+                batch, descriptors = staged.value if is_deferred(spec) else (staged.value, None)
+                self._move_ahead(spec, staged, batch, descriptors)
         return staged
 
     def fetch(self, unit: Unit, output: Descriptor, size_bytes: int) -> StagedBatch:
-        """The batch that a collator has left in its output."""
+        """Stages the batch that a collator has left in its output memory."""
         staged = StagedBatch(unit.size, is_collated=True)
         with self._staging(staged):
             result: Collated = unpack(read_at(output, 0, self._pool.take(size_bytes)))
-            staged.states = result.states
-            self._move_ahead(self._job._spec_of(unit.source), staged, *result[:2])
+            batch, descriptors, staged.states = result
+            self._move_ahead(self._job._spec_of(unit.source), staged, batch, descriptors)
         return staged
 
     def collate_as_a_collator(self, unit: Unit, seed: int) -> StagedBatch:
-        """For `--inline`, which has none."""
+        """Stages a unit with the result that a collator would give, in a process that has none."""
         staged, spec = StagedBatch(unit.size, is_collated=True), self._job._spec_of(unit.source)
         result = self._collating(spec).run(functools.partial(self.samples, unit), seed)
-        staged.states = result.states
-        self._move_ahead(spec, staged, *result[:2])
+        batch, descriptors, staged.states = result
+        self._move_ahead(spec, staged, batch, descriptors)
         return staged
 
     def deliver(self, source: str, staged: StagedBatch, seed: int = 0) -> Any:
+        """Finishes a staged batch. `seed` is for the draws of the job's `collate` and `prepare`."""
         if staged.error:
             self._heartbeat.phase = staged.phase
             raise staged.error
@@ -142,6 +166,7 @@ class Stager:
 
     @contextlib.contextmanager
     def _staging(self, staged: StagedBatch) -> Iterator[None]:
+        """Takes a turn on the GPU, if there is one, and keeps any error in `staged`."""
         try:
             with gpu_turn if self._stream else contextlib.nullcontext():
                 if self._stream:
@@ -153,6 +178,7 @@ class Stager:
     def _move_ahead(
         self, spec: Job | Evaluation, staged: StagedBatch, batch: Any, descriptors: Any
     ) -> None:
+        """Starts a batch's copy to the GPU on a side stream, and augments it there."""
         staged.phase = Phase.TRANSFER
         if self._stream is None:
             for key in spec.on_cpu:  # So that a misspelt field is an error without a GPU too.
@@ -170,28 +196,32 @@ class Stager:
         return self._timed("augmentation", spec.augment.on_device, batch, descriptors)
 
     def _timed(self, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `work`, and adds its time to the rank's total for this part of the work."""
         started_s = time.perf_counter()
         result = work(*arguments)
         self._seconds[part] += time.perf_counter() - started_s
         return result
 
     def samples(self, unit: Unit, borrow: bool = False) -> list[Any]:
+        """Returns a unit's samples one by one. With `borrow` they may be views of the slots."""
         return self.ring.samples(unit, self._pool.take, borrow)
 
     def _copy_out(self, unit: Unit, may_lend: bool) -> Any:
+        """Returns the unit as a stacked batch, or as a list if the job has its own `collate`."""
         ring = self.ring
         layout = ring.check(unit.source, unit.keys, unit.runs)
         if self._job._spec_of(unit.source).collate:
             return self.samples(unit)
-        if layout:
+        if layout:  # All samples have the same fields and shapes, so no sample need be built.
             return layout.build(
                 lambda leaf: self._gather(layout, leaf, unit, may_lend), batched=True
             )
-        # Stacking copies. A collator that the user has registered with torch might not.
+        # Views are safe since stacking copies them. A function that the user has registered with
+        # torch's `collate` might not.
         borrow = all(fn.__module__ == collate.__module__ for fn in default_collate_fn_map.values())
         samples = self.samples(unit, borrow)
         try:
-            return collate(samples, collate_fn_map=self._collators)
+            return collate(samples, collate_fn_map=self._stackers)
         except (RuntimeError, TypeError, KeyError) as error:
             raise TypeError(
                 f"{unit.describe()} cannot be stacked into a batch, so they need a collate "
@@ -199,6 +229,7 @@ class Stager:
             ) from None
 
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, Bytes]:
+        """Returns an empty CPU tensor for a batch, and the same memory as an array of bytes."""
         size_bytes = torch.Size(shape).numel() * dtype.itemsize
         if self._stream:  # Torch pools page-locked memory, and knows when a copy from it has ended.
             data = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -211,6 +242,7 @@ class Stager:
         return batch, data.numpy()
 
     def _gather(self, layout: Layout, field: Field, unit: Unit, may_lend: bool) -> torch.Tensor:
+        """Returns one field of all the unit's samples as a tensor, in the cheapest way it can."""
         shape, size_bytes = (unit.size, *field.shape), unit.size * field.size_bytes
         offset = self.ring.column_offset(layout, field, unit.runs[0][0])
         is_lendable = may_lend and len(unit.runs) == 1 and offset is not None
@@ -227,13 +259,20 @@ class Stager:
         return batch
 
     def _is_direct(self, unit: Unit, offset: int | None, size_bytes: int) -> bool:
-        """Small fields are not worth a wait. An augmentation's descriptors are among them."""
+        """Returns whether a field is to be copied straight from its column to the GPU.
+
+        Small fields are not worth the wait for that copy. An augmentation's descriptors are small.
+        """
         is_ready = self._direct is not None and self._direct.is_ready
         return (
-            is_ready and not unit.source and offset is not None and size_bytes >= _DIRECT_FROM_BYTES
+            is_ready
+            and unit.source == TRAINING
+            and offset is not None
+            and size_bytes >= _DIRECT_FROM_BYTES
         )
 
     def _stack(self, tensors: list[torch.Tensor], **options: Any) -> Any:
+        """Stacks tensors as torch's `collate` does, but into pooled or page-locked memory."""
         first = tensors[0]
         alike = all(
             is_plain(t) and t.dtype == first.dtype and t.shape == first.shape for t in tensors
@@ -246,6 +285,7 @@ class Stager:
         return batch
 
     def _transfer(self, spec: Job | Evaluation, batch: Any, move: Callable[[Any], Any]) -> Any:
+        """Applies `move` to every leaf of the batch, except in the `on_cpu` fields."""
         staying = {key: field(batch, key) for key in spec.on_cpu}
         for key in staying:
             batch = with_field(batch, key, None)
@@ -255,10 +295,11 @@ class Stager:
         return batch
 
     def _move_plain(self, leaf: Any) -> Any:
-        """Only these may move on the side stream: `_record_stream` cannot reach into the others."""
+        """Moves only a plain tensor, since `_record_stream` cannot reach into other objects."""
         return self._move(leaf) if is_plain(leaf) else leaf
 
     def _move(self, leaf: Any) -> Any:
+        """Moves a tensor, or any object with a `to` method, to the device."""
         if not isinstance(leaf, torch.Tensor):
             moved = leaf.to(self._device) if callable(getattr(leaf, "to", None)) else None
             return leaf if moved is None else moved  # Some objects move in place.

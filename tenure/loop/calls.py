@@ -1,8 +1,8 @@
-"""The ranks' agreement on each call of `evaluation.map`, and on when there are no more.
+"""This module has the ranks agree on each call of `evaluation.map`, and on when there are no more.
 
-Every rank meets the others before and after each call, also if it fails, and when `evaluate`
-returns. So a rank that skips a call, or catches an error that only it had, gives an error
-and not a hang.
+Every rank meets the others before and after each call, also if it fails, and once more when
+`evaluate` returns. So if one rank skips a call, or catches an error that only it had, the run fails
+with a clear error. Otherwise the ranks would wait for each other for ever.
 """
 
 import itertools
@@ -16,25 +16,32 @@ _NO_MORE = -1
 
 
 class PeerFailed(JobError):
-    """The call failed on another rank. If that rank dies of it, its error is the run's."""
+    """A call of `map` failed on another rank. If that rank dies of it, its error is the run's."""
 
 
 class MapCalls:
+    """Numbers the calls of `map` in one evaluation, and checks that all ranks make the same."""
+
     def __init__(self, group: Group, batches: BatchSource, channel: CommitChannel) -> None:
         self.counted: dict[str, int] = {}
-        """How many samples each set that has been mapped had."""
+        """How many samples each evaluation set turned out to have when it was mapped."""
         self._group = group
         self._batches = batches
         self._channel = channel
         self._numbers = itertools.count()
         self._disagreement = ""
+        """Why the ranks are out of step, once they are. Every later call raises it."""
 
     def begin(self) -> int:
+        """Returns the number of a new call."""
         self._check()
         return next(self._numbers)
 
     def meet(self, call: int, source: str, failed: bool = False) -> None:
-        """Raises unless the others made this call too. If it `failed`, the caller is raising."""
+        """Waits for the other ranks, and raises unless they are at the same call.
+
+        With `failed` it only notes a disagreement, since the caller is raising its own error.
+        """
         failures = self._exchange(call, source, failed)
         if failures and len(failures) < self._group.ranks:
             self._disagreement = (
@@ -47,27 +54,29 @@ class MapCalls:
             self._check()
 
     def give_up(self) -> None:
-        """The call has failed where the others may be within a collective, and cannot be met."""
+        """Notes a failed call without meeting the others, who may be stuck in a collective."""
         self._disagreement = (
             "evaluation.map failed under a sharded model, and evaluate went on; catch the error "
             "inside the function that is mapped"
         )
 
     def close(self) -> None:
+        """Checks, once `evaluate` has returned, that no other rank makes a further call."""
         self._check()
-        self._exchange(_NO_MORE, "", False)
+        self._exchange(_NO_MORE, "", failed=False)
         self._check()
 
     def _check(self) -> None:
-        if self._disagreement:  # It stands, even if `evaluate` has caught it.
+        if self._disagreement:
             raise JobError(self._disagreement)
 
     def _exchange(self, call: int, source: str, failed: bool) -> list[int]:
-        """Returns the ranks on which the call failed."""
-        self._batches.release_abandoned()  # A peer may be waiting for those slots.
-        said = self._group.exchange([call, zlib.crc32(source.encode()), failed], self._channel.idle)
-        if any(each[:2] != said[0][:2] for each in said):
+        """Compares this call with the other ranks', and returns the ranks on which it failed."""
+        self._batches.release_abandoned()  # Another rank may be waiting for those slots.
+        own = [call, zlib.crc32(source.encode()), failed]
+        answers = self._group.exchange(own, self._channel.idle)
+        if any(answer[:2] != own[:2] for answer in answers):
             self._disagreement = (
                 "every rank must make the same calls of evaluation.map, in one order"
             )
-        return [rank for rank, each in enumerate(said) if each[2]]
+        return [rank for rank, (_, _, has_failed) in enumerate(answers) if has_failed]

@@ -1,4 +1,4 @@
-"""Keeps our own threads off the GPU while the loop captures a CUDA graph.
+"""This module keeps Tenure's threads off the GPU while the job captures a CUDA graph.
 
 In the default mode of capture, an allocation or a wait in any other thread spoils the graph.
 """
@@ -11,13 +11,14 @@ import torch
 import wrapt
 
 gpu_turn = threading.RLock()
-"""Held by a thread of ours while it uses CUDA, and by the loop's thread throughout a capture."""
+"""A thread of Tenure's holds this while it uses CUDA, and the job's during a capture."""
 page_locking = threading.RLock()
-"""The same for the thread that locks the slots' pages, which staging must not wait for."""
+"""The thread that locks the slots' pages holds this one, so that staging need not wait for it."""
 
 
 @functools.cache
 def guard_captures() -> None:
+    """Patches `CUDAGraph` so that a capture holds both locks from its beginning to its end."""
     wrapt.wrap_function_wrapper(torch.cuda.CUDAGraph, "capture_begin", _begin)
     wrapt.wrap_function_wrapper(torch.cuda.CUDAGraph, "capture_end", _end)
 

@@ -1,4 +1,8 @@
-"""Copies to a GPU straight from the ring's columns, once they are page-locked."""
+"""This module copies large fields to a GPU straight from the slots, with no buffer in between.
+
+That works for the ring's *columns*, in which one field of consecutive slots lies side by side, and
+only once their pages are locked.
+"""
 
 import contextlib
 import threading
@@ -11,16 +15,18 @@ from tenure.loop.capturing import page_locking
 
 
 class Direct:
+    """Locks the pages of the ring's columns in a thread, and then copies from them to a GPU."""
+
     def __init__(self, columns: Bytes, device: torch.device) -> None:
         self.is_ready = False
-        """Until then, and for good where locking fails, batches go through pinned buffers."""
+        """The pages are locked. Until then, or if that fails, batches use pinned buffers."""
         self._columns = columns
         self._device = device
         # Locking gigabytes takes too long to make a restart wait for it.
         threading.Thread(target=self._lock_pages, name="page-locking", daemon=True).start()
 
     def copy(self, cells: Bytes, runs: Runs, stream: torch.cuda.Stream) -> torch.Tensor:
-        """The bytes of these rows. It waits for the copy, since the slots may be freed after it."""
+        """Returns these slots' bytes on the GPU, after waiting, as the slots may be freed next."""
         with torch.cuda.stream(stream):
             shape = sum(count for _, count in runs), cells.shape[1]
             rows, row = torch.empty(shape, dtype=torch.uint8, device=self._device), 0

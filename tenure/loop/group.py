@@ -1,4 +1,8 @@
-"""A rank's device and process group. With one rank there is no group, and nothing to agree on."""
+"""This module has a rank's device and process group, and the collectives that Tenure uses on it.
+
+A lone rank has no process group. The methods that agree on something then return at once, so their
+callers need no special case for it.
+"""
 
 import atexit
 import contextlib
@@ -26,21 +30,37 @@ from tenure.state.objects import is_fsdp, persistent_buffers
 from tenure.state.shards import local
 
 _BROADCAST_BYTES = 1 << 26
-_NONE, _DENSE, _SPARSE = range(3)  # What gradient a parameter has.
+_NONE, _DENSE, _SPARSE = range(3)  # The kinds of gradient that a parameter may have.
 
 
 def _checksum(tensor: torch.Tensor) -> int:
+    """Returns the sum of the tensor's bytes, modulo 256."""
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
     return int(flat.view(torch.uint8).sum(dtype=torch.uint8))
 
 
+def _gradient_layout(parameter: torch.Tensor) -> int:
+    if parameter.grad is None:
+        return _NONE
+    return _SPARSE if parameter.grad.is_sparse else _DENSE
+
+
 def _leave_group() -> None:
-    """NCCL removes its shared memory only then. The job may have done it already."""
+    """Destroys the process group unless the job has, since only then does NCCL free its memory."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 class Group:
+    """A `Group` is one rank's membership of the ranks that train together.
+
+    Making one forms torch's default process group, and so waits for the other ranks. They meet at
+    the `rendezvous`: a shared memory on one host, or a `Meeting` in the store on several. It is
+    None for a lone rank. The group also looks after the models that `run.parallel` has wrapped.
+
+    A method that uses the process group is a collective: all ranks must call it, in one order.
+    """
+
     def __init__(
         self,
         rank: int,
@@ -56,16 +76,18 @@ class Group:
         self.model_parallel = model_parallel
         """How many consecutive ranks make one replica, with one model and the same samples."""
         self.replicas = ranks // model_parallel
-        """How many groups of ranks there are that have other samples."""
+        """How many copies of the model there are, each of which trains on other samples."""
         self.averaged: list[torch.nn.Module] = []
-        """Their gradients are averaged by us, since DDP cannot take a model that is split."""
+        """The models that `parallel` could not give to DDP, as they are split over ranks."""
         self._counterparts: Any = None
-        """The ranks of all replicas that hold the same piece of the model as ours."""
-        self._meetings = itertools.count()
+        """The process group of the ranks, one in each replica, with our piece of the model."""
+        self._barriers = itertools.count()
         self.device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
         self.models: list[DistributedDataParallel] = []
+        """The models under DDP."""
         self._sharing_buffers: list[DistributedDataParallel] = []
-        self._rendezvous = rendezvous
+        """The models under DDP whose buffers are to be rank 0's."""
+        self._rendezvous = rendezvous  # Holding it keeps the store's memory open.
         self._heartbeat = heartbeat
         if cuda:
             torch.cuda.set_device(self.device)
@@ -93,6 +115,7 @@ class Group:
         heartbeat.rest()
 
     def parallel(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
+        """Implements `Run.parallel`."""
         if self.replicas == 1 or any(map(is_fsdp, model.modules())):
             return model
         if self.replicas < self.ranks:
@@ -114,6 +137,7 @@ class Group:
         return wrapped
 
     def _replicate(self, model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
+        """Takes on a model that is split over a replica's ranks, and is averaged without DDP."""
         if options:
             raise JobError(
                 "with model_parallel, run.parallel does not use DDP, and takes no options"
@@ -124,15 +148,15 @@ class Group:
         return model
 
     def share_among_replicas(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Gives every replica the first one's values."""
+        """Gives these tensors, in every replica, the values that they have in the first."""
         pieces = [local(each).detach() for each in tensors]
         if self.model_parallel == 1:
             return self.broadcast(pieces)
         for piece in pieces:
-            dist.broadcast(piece, self.rank % self.model_parallel, self._carrier_for(piece))
+            dist.broadcast(piece, self.rank % self.model_parallel, self._process_group_for(piece))
 
-    def _carrier_for(self, tensor: torch.Tensor) -> Any:
-        """The process group of the ranks that hold the same piece of the model as this one."""
+    def _process_group_for(self, tensor: torch.Tensor) -> Any:
+        """Returns the process group in which this tensor is shared. None is the default group."""
         if self.model_parallel == 1:
             return self._control if tensor.is_cpu else None
         if self._counterparts is None:
@@ -146,7 +170,7 @@ class Group:
 
     @contextlib.contextmanager
     def _meeting(self) -> Iterator[None]:
-        """Times a collective of the set-up. Within a step, the step's own clock is running."""
+        """Puts a time limit on a collective of the set-up. Within a step, the step's applies."""
         if self._heartbeat.phase != Phase.SETUP:
             yield
             return
@@ -157,6 +181,7 @@ class Group:
             self._heartbeat.rest()
 
     def begin_step(self) -> None:
+        """Gives the models under DDP rank 0's buffers."""
         self.broadcast(
             buffer
             for model in self._sharing_buffers
@@ -166,7 +191,7 @@ class Group:
         )
 
     def parameters_agree(self) -> bool:
-        """Whether every rank has the same bits in the parameters that DDP is to keep alike."""
+        """Returns whether the parameters under DDP have the same checksums on every rank."""
         sums = [
             _checksum(parameter.detach())
             for model in self.models
@@ -176,39 +201,49 @@ class Group:
         return len(set(self.gather(bytes(sums)))) == 1
 
     def begin_pass(self) -> None:
+        """Makes DDP forget any forward pass that had no backward pass."""
         for model in self.models:
             # A forward pass with no backward (a GAN's generator, in the other's pass) leaves DDP
             # armed, and it would then synchronise on the next pass's first microbatch.
             model.reducer._reset_state()
 
     def begin_microbatch(self, is_last: bool) -> None:
+        """Has DDP average the gradients only if this microbatch is the pass's last."""
         self.synchronise_gradients(is_last)
-        for model in self.models:  # DDP sets it in a forward pass whose gradients it will average.
+        # DDP sets this flag again in a forward pass whose gradients it will average, which is how
+        # `was_ddp_bypassed` can tell.
+        for model in self.models:
             model.require_forward_param_sync = False
 
     def synchronise_gradients(self, wanted: bool) -> None:
+        """Turns DDP's averaging on or off for the coming forward and backward passes."""
         for model in self.models:
             model.require_backward_grad_sync = wanted
 
     def was_ddp_bypassed(self) -> bool:
-        """Whether the last microbatch went through none of the wrappers, so that none averaged."""
+        """Returns whether the last microbatch went through no DDP wrapper, so none averaged it."""
         return bool(self.models) and not any(m.require_forward_param_sync for m in self.models)
 
     def average_gradients(self, parameters: list[torch.Tensor]) -> None:
-        """As DDP would have. A parameter that no rank has a gradient for is left with none."""
+        """Averages the parameters' gradients over the replicas, as DDP would have.
+
+        The ranks first agree on which parameters have a gradient anywhere, and whether it is
+        sparse. A parameter that no rank has a gradient for is left with none.
+        """
         if not parameters:
             return
-        own = [
-            _NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters
-        ]
-        layouts, works = torch.tensor(own, dtype=torch.int32, device="cpu"), []
+        own = [_gradient_layout(parameter) for parameter in parameters]
+        layouts = torch.tensor(own, dtype=torch.int32, device="cpu")
+        works = []
         dist.all_reduce(layouts, dist.ReduceOp.MAX, self._control)
         for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
             if layout != _NONE:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 parameter.grad = gradient = gradient.to_dense() if gradient.is_sparse else gradient
                 piece = local(gradient).detach().div_(self.replicas)
-                works.append(dist.all_reduce(piece, group=self._carrier_for(piece), async_op=True))
+                works.append(
+                    dist.all_reduce(piece, group=self._process_group_for(piece), async_op=True)
+                )
         for work in works:
             work.wait()
         for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
@@ -216,16 +251,17 @@ class Group:
                 parameter.grad = parameter.grad.to_sparse(1)
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Gives every rank rank 0's values."""
+        """Gives these tensors, on every rank, the values that they have on rank 0."""
         if self.ranks == 1:
             return
         tensors, world = list(tensors), dist.distributed_c10d._get_default_group()
-        carriers = {torch.device("cpu"): self._control or world, self.device: world}
-        for device, carrier in carriers.items():
+        process_groups = {torch.device("cpu"): self._control or world, self.device: world}
+        for device, process_group in process_groups.items():
             if shared := [tensor for tensor in tensors if tensor.device == device]:
-                c10d._broadcast_coalesced(carrier, shared, _BROADCAST_BYTES, 0)
+                c10d._broadcast_coalesced(process_group, shared, _BROADCAST_BYTES, 0)
 
     def sum(self, value: float) -> float:
+        """Returns the sum of all ranks' values."""
         if self.ranks == 1:
             return value
         total = torch.tensor([value], dtype=torch.float64, device="cpu")
@@ -233,7 +269,10 @@ class Group:
         return total.item()
 
     def exchange(self, numbers: list[int], idle: Callable[[float], None]) -> list[list[int]]:
-        """Each rank's numbers. While it waits for them, it calls `idle(seconds)`."""
+        """Returns each rank's numbers. While it waits for them, it calls `idle(seconds)`.
+
+        Unlike `gather` it does not block, so a rank can obey an order to halt during a long wait.
+        """
         if self.ranks == 1:
             return [numbers]
         own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
@@ -245,10 +284,12 @@ class Group:
         return [tensor.tolist() for tensor in each]
 
     def share(self, data: torch.Tensor, source: int) -> None:
+        """Fills a CPU tensor, on every rank, with what it holds on the rank `source`."""
         for piece in data.split(_BROADCAST_BYTES):
             dist.broadcast(piece, source, self._control)
 
     def send(self, data: bytes, rank: int) -> None:
+        """Sends bytes to one rank, which must call `receive`."""
         dist.send_object_list([data], rank, self._control)
 
     def receive(self, rank: int) -> bytes:
@@ -257,10 +298,14 @@ class Group:
         return received[0]
 
     def arrive(self) -> Callable[[float], bool]:
-        """A barrier that a rank may wait in alone. Returns the wait, which takes its time limit."""
+        """Arrives at a barrier that the other ranks may never reach.
+
+        Returns a function that waits up to so many seconds, and says whether all have arrived.
+        The barrier is in the store, since a collective that times out spoils its process group.
+        """
         if self.ranks == 1:
             return lambda patience_s: True
-        key = f"arrived-{next(self._meetings)}"
+        key = f"arrived-{next(self._barriers)}"
         if self._store.add(key, 1) == self.ranks:
             self._store.set(f"all-{key}", "")
 
@@ -272,6 +317,7 @@ class Group:
         return have_all_come
 
     def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value, in the order of the ranks. The values must pickle."""
         values = [value] * self.ranks
         if self.ranks > 1:
             dist.all_gather_object(values, value, group=self._control)

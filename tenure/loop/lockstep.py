@@ -1,6 +1,8 @@
-"""Equal numbers of forward passes on all ranks, for models that have collectives in theirs.
+"""This module makes all ranks do equally many forward passes, where the model needs that.
 
-A rank that has no batch for a pass borrows a peer's, and what it makes of that does not count.
+FSDP, tensor parallelism and SyncBatchNorm have collectives in their forward passes, so a rank that
+made fewer passes would leave the others waiting. A rank that has no batch for a pass therefore
+borrows another rank's, and what it computes from that does not count.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,44 +18,59 @@ from tenure.state.objects import is_fsdp
 
 
 class Lockstep:
+    """Knows whether the kept modules need the ranks in lockstep, and lends batches if they do."""
+
     def __init__(self, group: Group, roots: Iterable[torch.nn.Module]) -> None:
         self._group = group
         roots = list(roots)
         self.fsdp: list[Any] = [m for root in roots for m in root.modules() if is_fsdp(m)]
         self.parameters = [p for root in roots for p in root.parameters() if isinstance(p, DTensor)]
-        """While a module runs, FSDP has others in their place."""
+        """The sharded parameters. They are noted here, as FSDP swaps them while a module runs."""
         modules = [module for root in roots for module in root.modules()]
         self._layers = [m for m in modules if isinstance(m, torch.nn.Linear | torch.nn.Embedding)]
         is_synced = any(isinstance(module, torch.nn.SyncBatchNorm) for module in modules)
-        is_wanted = is_synced or self.fsdp or self.parameters or group.replicas < group.ranks
+        is_wanted = is_synced or self.fsdp or self.parameters or group.model_parallel > 1
         self.is_on = group.ranks > 1 and bool(is_wanted)
 
     def needs_model_parallel(self) -> bool:
-        """Whether the model is split within its layers, though every rank has other samples."""
+        """Returns whether layers are split over ranks that are not given the same samples."""
         found = (p for layer in self._layers for p in layer.parameters() if isinstance(p, DTensor))
         splits = (sum(not each.is_replicate() for each in p.placements) for p in found)
-        is_split = max(splits, default=0) > bool(self.fsdp)
+        # FSDP accounts for one split of a parameter, and gathers that before it is used.
+        is_split = max(splits, default=0) > (1 if self.fsdp else 0)
         return is_split and self._group.replicas == self._group.ranks > 1
 
     def reduce_each_backward(self) -> None:
-        """Gradients that FSDP holds back could not be rescaled."""
+        """Stops FSDP from holding gradients back, where a weighted pass could not rescale them."""
         for module in self.fsdp:
             module.set_requires_gradient_sync(True, recurse=False)
 
-    def even_out(self, own: Any, has: Sequence[bool]) -> Any:
-        """What the rank is to use, if these ranks have something of their own. A collective."""
-        group, width = self._group, self._group.model_parallel
-        leaders = [rank - rank % width for rank in range(group.ranks)]
-        givers = [
-            r if has[r] else at if has[at] else has.index(True) for r, at in enumerate(leaders)
+    def even_out(self, own: Any, has_batch: Sequence[bool]) -> Any:
+        """Returns the batch for this rank's next pass: `own`, or a borrowed one if it has none.
+
+        `has_batch` says which ranks have one of their own. All ranks must make the call.
+        """
+        group = self._group
+        lenders = [self._lender_of(rank, has_batch) for rank in range(group.ranks)]
+        if not has_batch[group.rank]:
+            return unpack_copy(group.receive(lenders[group.rank]))
+        borrowers = [
+            rank
+            for rank, lender in enumerate(lenders)
+            if lender == group.rank and rank != group.rank
         ]
-        if not has[group.rank]:
-            return unpack_copy(group.receive(givers[group.rank]))
-        if takers := [r for r, giver in enumerate(givers) if giver == group.rank != r]:
+        if borrowers:
             try:
                 data = bytes(Packed(own))
             except Exception as error:
                 raise JobError(f"with a sharded model a batch must pickle: {error}") from None
-            for taker in takers:
-                group.send(data, taker)
+            for borrower in borrowers:
+                group.send(data, borrower)
         return own
+
+    def _lender_of(self, rank: int, has_batch: Sequence[bool]) -> int:
+        """Returns whose batch a rank uses. The ranks of one replica must use the same."""
+        first_of_replica = rank - rank % self._group.model_parallel
+        if has_batch[rank]:
+            return rank
+        return first_of_replica if has_batch[first_of_replica] else has_batch.index(True)

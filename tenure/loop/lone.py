@@ -1,6 +1,6 @@
-"""A process group for a lone rank, made only when something asks torch for one.
+"""This module gives a lone rank a process group, but only when something asks torch for one.
 
-Most jobs with one rank expect none, while `fully_shard` and ZeRO cannot do without.
+Most jobs with one rank expect no group, while `fully_shard` and ZeRO cannot do without.
 """
 
 import functools
@@ -17,21 +17,28 @@ from torch.distributed.rendezvous import _rendezvous_handlers
 
 @functools.cache
 def offer_group() -> None:
-    by_environment, default_group = _rendezvous_handlers["env"], distributed_c10d._get_default_group
+    """Patches torch so that a group of one rank is formed in memory on first use.
+
+    A job that sets `MASTER_ADDR` is forming a group of its own, and gets torch's usual behaviour.
+    """
+    by_environment = _rendezvous_handlers["env"]
+    default_group = distributed_c10d._get_default_group
 
     def meet(url: str, **options: Any) -> Iterator[Any]:
         if "MASTER_ADDR" in os.environ:
             return by_environment(url, **options)
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        return iter([(c10d.HashStore(), 0, 1)])
+        return iter([(c10d.HashStore(), 0, 1)])  # The store, the rank and the number of ranks.
 
     def made_group() -> Any:
         if not dist.is_initialized() and "MASTER_ADDR" not in os.environ:
             dist.init_process_group()
         return default_group()
 
-    _rendezvous_handlers["env"], distributed_c10d._get_default_group = meet, made_group
-    if module := sys.modules.get("torch.distributed.optim"):  # It reads the group before it asks.
+    _rendezvous_handlers["env"] = meet
+    distributed_c10d._get_default_group = made_group
+    # ZeRO's constructor reads the default group before it calls anything that is patched above.
+    if module := sys.modules.get("torch.distributed.optim"):
         construct = module.ZeroRedundancyOptimizer.__init__
 
         @functools.wraps(construct)

@@ -1,7 +1,8 @@
-"""Each recent microbatch's loss, in memory that outlives the consumer, so that a replay is checked.
+"""This module checks that a recovery is exact, by comparing the losses of the replayed steps.
 
-A loss is filed under its step and its number in the step, with a tag for the code and the split
-that gave it. A replay under other code or another split finds no loss to compare with.
+Each recent microbatch's loss is kept in shared memory that outlives the consumer. It is filed under
+its step and its number in the step, with a tag for the code and the split that gave it. A replay
+under other code or another split finds another tag, and so no loss to compare with.
 """
 
 import math
@@ -18,14 +19,19 @@ from tenure.data.seeds import derive
 from tenure.loop.protocol import Assignment
 
 _ENTRY = struct.Struct("dQ")  # The tag comes last, so that half an entry is no entry.
-_STEPS, _CALLS = 2048, 32
+_STEPS = 2048  # A later step's losses overwrite those of this many steps before.
+_CALLS = 32  # Only a step's first losses are filed.
 _RANK_BYTES = _STEPS * _CALLS * _ENTRY.size
 # How far kernels that are not deterministic may move a loss. On a GPU their effect grows as
 # the steps are replayed, but the first step's forward pass starts from the very same weights.
-_CPU_TOLERANCE, _GPU_TOLERANCE, _GPU_LATER_TOLERANCE = 1e-6, 1e-4, 2e-2
+_CPU_TOLERANCE = 1e-6
+_GPU_TOLERANCE = 1e-4
+_GPU_LATER_TOLERANCE = 2e-2
 
 
 class Losses:
+    """Files one rank's losses, and warns once if one is not finite or differs in a replay."""
+
     def __init__(
         self, memory: Descriptor, assignment: Assignment, rank: int, warn: Callable[[str], None]
     ) -> None:
@@ -39,15 +45,17 @@ class Losses:
             assignment.generation, assignment.ranks, assignment.microbatch or 0, rank
         )
         self._first_step = assignment.position.step + 1
-        self._where = f" on rank {rank}" * (assignment.ranks > 1)
+        self._where = f" on rank {rank}" if assignment.ranks > 1 else ""
         self._warn = warn
         self._step = self._call = 0
         self._is_finite = True
         self._arriving: deque[tuple[int, int, torch.Tensor, torch.cuda.Event]] = deque()
+        """The losses on their way from a GPU: the step, the call, the copy and its event."""
 
     def note(self, step: int, loss: torch.Tensor) -> None:
-        """Never waits for a GPU: a loss from one is looked at once it has arrived."""
-        self._step, self._call = step, self._call + 1 if step == self._step else 0
+        """Takes the step's next loss. It never waits for a GPU, whose loss is filed later."""
+        self._call = self._call + 1 if step == self._step else 0
+        self._step = step
         if loss.numel() != 1 or not loss.is_floating_point():
             return
         if not loss.is_cuda:
@@ -60,6 +68,7 @@ class Losses:
             self.collect()
 
     def collect(self, wait: bool = False) -> None:
+        """Files the losses that have arrived from the GPU, or with `wait` all of them."""
         while self._arriving and (wait or self._arriving[0][3].query()):
             step, call, loss, arrived = self._arriving.popleft()
             arrived.synchronize()
@@ -75,10 +84,11 @@ class Losses:
             )
         if call >= _CALLS:
             return
-        at, tag = (step % _STEPS * _CALLS + call) * _ENTRY.size, self._tag ^ step
-        before, filed = _ENTRY.unpack_from(self._data, at)
+        at = (step % _STEPS * _CALLS + call) * _ENTRY.size
+        tag = self._tag ^ step
+        before, filed_tag = _ENTRY.unpack_from(self._data, at)
         _ENTRY.pack_into(self._data, at, value, tag)
-        if filed == tag:
+        if filed_tag == tag:
             self._compare(step, before, value, self._tolerance(step, loss.dtype, on_gpu))
 
     def _tolerance(self, step: int, dtype: torch.dtype, on_gpu: bool) -> float:

@@ -1,4 +1,8 @@
-"""Notices a `loss.backward()` of the job's own, which knows nothing of microbatches or ranks."""
+"""This module notices when a job calls `loss.backward()` itself, in place of `step.backward`.
+
+Such a call knows nothing of microbatches or ranks, and may silently give a wrong gradient. So it is
+handed to the current `Step`, which makes it if it is safe and refuses it otherwise.
+"""
 
 import contextlib
 import functools
@@ -12,14 +16,14 @@ from tenure.loop.step import Step
 
 
 @contextlib.contextmanager
-def watching_backward(step_in_hand: Callable[[], Step | None]) -> Iterator[None]:
-    """Has the step decide about each call that would train a parameter on a scalar loss."""
+def watching_backward(current_step: Callable[[], Step | None]) -> Iterator[None]:
+    """Patches `torch.autograd.backward`, so the step decides on calls that train a parameter."""
     original = torch.autograd.backward
 
     @functools.wraps(original)
     def backward(tensors: Any, grad_tensors: Any = None, *others: Any, **options: Any) -> None:
         call = functools.partial(original, tensors, grad_tensors, *others, **options)
-        step = step_in_hand()
+        step = current_step()
         # A job that passes its own gradients has done the weighing itself.
         if step is None or step._is_in_backward or grad_tensors is not None:
             return call()
@@ -39,6 +43,7 @@ def watching_backward(step_in_hand: Callable[[], Step | None]) -> Iterator[None]
 
 
 def _tensors(given: Any) -> list[torch.Tensor]:
+    """Returns the tensors in an argument that may be one, a sequence, a dict or None."""
     if torch.is_tensor(given):
         return [given]
     each = given.values() if isinstance(given, dict) else given or ()

@@ -1,4 +1,4 @@
-"""Memory for batches."""
+"""This module provides the memory that batches are copied into, and reuses it when it can."""
 
 import sys
 import threading
@@ -14,17 +14,24 @@ _POOL_COUNT = 8
 
 
 class Pool:
-    """Buffers that are reused once nothing refers to them: fresh pages cost five times as much."""
+    """Hands out buffers, and reuses each once nothing refers to it any more.
+
+    Filling fresh pages costs about five times as much as filling used ones. The job owns its
+    batches and never gives them back, so the pool goes by each buffer's reference count.
+    """
 
     def __init__(self) -> None:
         self._by_size: dict[int, list[Bytes]] = defaultdict(list)
         self._lock = threading.Lock()
+        # The count of an unused buffer depends on the interpreter, so it is measured.
         self._unused_references = self._references([np.empty(0, np.uint8)], 0)
 
     def take(self, size_bytes: int) -> Bytes:
+        """Returns an aligned buffer of this size, with arbitrary contents."""
         if size_bytes < POOLED_FROM_BYTES:
             return fresh_bytes(size_bytes)
-        step = 1 << (size_bytes.bit_length() - 3)  # Ragged sizes share buffers, wasting a quarter.
+        # Sizes are rounded up by at most a quarter, so that ragged batches can share buffers.
+        step = 1 << (size_bytes.bit_length() - 3)
         rounded = -(-size_bytes // step) * step
         with self._lock:
             buffers = self._by_size[rounded]
@@ -37,7 +44,8 @@ class Pool:
             buffer = np.empty(rounded + ALIGNMENT, np.uint8) if at is None else buffers.pop(at)
             buffers.append(buffer)
             # If the user keeps every batch, forget the oldest: it is theirs to free.
-            del buffers[: -max(_POOL_COUNT, min(_POOL_BYTES // rounded, 1024))]
+            most = max(_POOL_COUNT, min(_POOL_BYTES // rounded, 1024))
+            del buffers[:-most]
             start = -buffer.ctypes.data % ALIGNMENT
             return buffer[start : start + size_bytes]
 

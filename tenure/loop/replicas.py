@@ -1,4 +1,7 @@
-"""Whether what is kept as one for all ranks is in fact the same on all."""
+"""This module checks that state which is kept once for all ranks is in fact the same on all.
+
+Where it is not, a restart would silently give every rank the state of rank 0.
+"""
 
 from typing import Any
 
@@ -15,22 +18,29 @@ from tenure.state.objects import state_of, uncompiled
 
 
 def differing(kept: Kept, group: Group, with_buffers: bool) -> list[str]:
-    """The kept names. A collective."""
-    own = kept.per_rank | kept.may_differ
-    names = [n for n, v in kept.objects.items() if not (n in own or zero.is_zero(v))]
-    each = group.gather({name: _summary(kept.objects[name], with_buffers) for name in names})
-    return [name for name in names if any(other.get(name) != each[0].get(name) for other in each)]
+    """Returns the names of the kept objects that differ between ranks. It is a collective."""
+    meant_to_differ = kept.per_rank | kept.may_differ
+    names = [
+        name
+        for name, value in kept.objects.items()
+        if name not in meant_to_differ and not zero.is_zero(value)
+    ]
+    by_rank = group.gather({name: _digest_of(kept.objects[name], with_buffers) for name in names})
+    return [
+        name for name in names if any(each.get(name) != by_rank[0].get(name) for each in by_rank)
+    ]
 
 
-def _summary(value: Any, with_buffers: bool) -> str:
+def _digest_of(value: Any, with_buffers: bool) -> str:
     state = state_of(value)
     if isinstance(value, torch.nn.Module) and not with_buffers:
         buffers = {uncompiled(key) for key, _ in value.named_buffers(remove_duplicate=False)}
         state = {key: item for key, item in state.items() if key not in buffers}
-    return digest(map_leaves(state, _brief))
+    return digest(map_leaves(state, _shortened))
 
 
-def _brief(leaf: Any) -> Any:
+def _shortened(leaf: Any) -> Any:
+    """Returns a tensor's checksum in its place. A DTensor's data is meant to differ by rank."""
     if isinstance(leaf, DTensor):
         return None
     return frozen.checksum(leaf) if is_plain(leaf) else leaf

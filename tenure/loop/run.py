@@ -1,4 +1,4 @@
-"""What `train` is given."""
+"""This module defines `Run`, the object that a job's `train` function is called with."""
 
 import contextlib
 import functools
@@ -24,7 +24,33 @@ from tenure.loop.step import Step
 
 
 class Run:
-    """One incarnation's view of the run."""
+    """A `Run` is what `train` uses to name its state, loop over the steps and log numbers.
+
+    Tenure calls `train` from the top in every process that trains: once for each rank, and again
+    after each restart. Only what was named in `keep` or put in `state` survives a restart.
+
+    Example:
+        def train(run):
+            model = Model().to(run.device)
+            optimizer = torch.optim.AdamW(model.parameters())
+            run.keep(model=model, optimizer=optimizer)
+            net = run.parallel(model)
+            for step in run.steps():
+                for batch in step.microbatches():
+                    step.backward(loss_of(net, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+
+    Attributes:
+        device: The device that this rank trains on, and on which its batches arrive.
+        rank: This process's number among those that train together, from 0.
+        ranks: How many processes train together, over all hosts.
+        id: The run's ID, which stays the same across restarts.
+        total_steps: The number of the last step. It is None if the job counts epochs whose length
+            is not known, as with a stream or a batch sampler.
+        epoch_steps: How many steps an epoch has. It is None for an endless dataset, a stream or a
+            batch sampler.
+    """
 
     def __init__(self, loop: Loop) -> None:
         context = loop.context
@@ -33,13 +59,14 @@ class Run:
         self.rank: int = context.group.rank
         self.ranks: int = assignment.ranks
         self.id: str = assignment.run_id
+        # `Any` spares the jobs that always have a number from checking for None.
         self.total_steps: int | Any = assignment.schedule.total_steps
-        """None if the job counts epochs of unknown length. Other jobs need not check for that."""
         self.epoch_steps: int | None = assignment.schedule.epoch_steps
         self._context = context
         self._loop = loop
         self._dir = Path(assignment.directory)
         self._folder: Descriptor | None = None
+        """The open run folder, through which `dir` finds it again after a move."""
         with contextlib.suppress(OSError):
             self._folder = Descriptor(os.open(self._dir, os.O_PATH))
 
@@ -50,7 +77,7 @@ class Run:
 
     @property
     def dir(self) -> Path:
-        """The run folder, also after it has been moved."""
+        """The run folder. The path stays right if the folder is moved while the run trains."""
         if self._folder:
             now = Path(os.readlink(f"/proc/self/fd/{self._folder.fileno()}"))
             if now != self._dir and now.is_dir():
@@ -59,7 +86,11 @@ class Run:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Plain values that survive, such as the best score. Restored before `train` is called."""
+        """A dict of plain values that survive a restart, such as the best score so far.
+
+        It is restored before `train` is called, so the set-up may read it. A warm standby that
+        reads it before the loop waits there until it takes over.
+        """
         self._loop.await_takeover("at run.state")
         return self._context.kept.run_state
 
@@ -70,21 +101,42 @@ class Run:
 
     @property
     def completed_steps(self) -> int:
+        """How many steps are committed. Before the loop, that is where the run continues from."""
         self._loop.await_takeover("at run.completed_steps")
         return self._context.position.step
 
     @functools.cached_property
     def dataset(self) -> Any:
-        """The training dataset, built in this process on first use."""
+        """The training dataset, for looking at things such as its classes or its vocabulary.
+
+        It is built in this process on first use, which leaves the random generators as they were.
+        The workers have their own copies, so changing it does not change the samples.
+        """
         with preserved(global_generators()), entropy.preserved():
             return build(self._context.job, TRAINING)[0]
 
     def keep(self, **objects: Any) -> None:
-        """Names what survives. The objects are restored on entering `run.steps()`."""
+        """Names the objects whose state survives a restart.
+
+        Call it before the loop. The objects are restored in place when the loop over `steps()`
+        begins, and one with a new name starts afresh. Unless the state is sharded, all ranks get
+        rank 0's.
+
+        Args:
+            **objects: Modules, optimizers, schedulers, tensors and the like, by the names under
+                which they are saved. None is ignored. A model that is wrapped by `torch.compile`
+                or DistributedDataParallel is kept as the model inside.
+
+        Raises:
+            JobError: If the loop has begun, or an object has no state that can be saved.
+        """
         self._keep(objects, per_rank=False)
 
     def keep_per_rank(self, **objects: Any) -> None:
-        """For state that differs by rank. It starts afresh under another rank count."""
+        """Names objects as `keep` does, for state that differs from rank to rank.
+
+        Each rank gets its own state back. Under another number of ranks the objects start afresh.
+        """
         self._keep(objects, per_rank=True)
 
     def _keep(self, objects: dict[str, Any], per_rank: bool) -> None:
@@ -94,36 +146,58 @@ class Run:
             self._context.kept.add(name, value, per_rank)
 
     def parallel(self, model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
-        """The model under DistributedDataParallel; the model itself when there is one rank."""
+        """Wraps a model so that the ranks average its gradients during the backward pass.
+
+        Every rank must call it. Without it the gradients of kept models are still averaged, but
+        only after the backward pass, which is slower.
+
+        Args:
+            model: The model, already on `device`.
+            **ddp_options: Options for DistributedDataParallel, other than `static_graph`.
+
+        Returns:
+            The model under DistributedDataParallel. It is the model itself with one rank, under
+            FSDP, or if the job has `model_parallel`.
+        """
         return self._context.group.parallel(model, ddp_options)
 
     def log(self, **numbers: Any) -> None:
-        """Records numbers or scalar tensors, averaged over the step's calls and the ranks."""
+        """Records numbers in the run's metrics, under the current step or evaluation.
+
+        Each is averaged over the calls within that step and over the ranks. A tensor on a GPU is
+        read only at the step's end, so logging it does not wait for the GPU.
+
+        Args:
+            **numbers: Numbers, or tensors of one element, by name.
+
+        Raises:
+            JobError: If a value is not a single number, or a name is `step` or `phase`.
+        """
         if self._context.is_borrowing:
             return
         for name, value in numbers.items():
             if name in ("step", "phase"):
                 raise JobError(f"run.log records {name!r} itself; choose another name")
-            if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_cpu:
-                self._loop.logged[name].append(value.detach().clone())  # Read at the step's end.
-                continue
-            try:
-                if isinstance(value, str | bytes):
-                    raise TypeError
-                number = float(value.detach() if torch.is_tensor(value) else value)
-            except (TypeError, ValueError, RuntimeError):
-                kind = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
-                raise JobError(f"run.log takes single numbers, but {name} is {kind}") from None
-            self._loop.logged[name].append(number)
+            self._loop.logged[name].append(_loggable(name, value))
 
     def stop(self) -> None:
-        """Completes the run, on every rank, when this step or evaluation ends."""
+        """Completes the run early, when the current step or evaluation ends.
+
+        One rank's call is enough: the loop then ends on every rank, and the code after it runs.
+        """
         self._loop.is_stopping = True
 
     def save(self, name: str) -> Path:
-        """Writes the kept state, atomically, to `NAME.pt` in the run folder. Rank 0 does it.
+        """Writes the kept state, as it is at this moment, atomically to the run folder.
 
-        Sharded state goes to the folder `NAME.dcp`, and every rank must make the call.
+        Rank 0 writes it to the file `NAME.pt`. State that is sharded or kept per rank goes to the
+        folder `NAME.dcp` instead, and then every rank must make the call.
+
+        Args:
+            name: A name with no folder in it, such as `"best"`.
+
+        Returns:
+            The path of the file or the folder.
         """
         if not name or Path(name).name != name:
             raise JobError(f"run.save takes a name without a folder, not {name!r}")
@@ -131,13 +205,28 @@ class Run:
         return save(self._context, self._loop.step, self.dir / name.removesuffix(".pt"))
 
     def steps(self, evaluate: Evaluate | None = None) -> Iterator[Step]:
-        """Yields the steps that are left. Asking for the next one completes the last."""
+        """Restores the kept objects, and yields the steps that are left.
+
+        Asking for the next step commits the last one. The code after the loop runs only when the
+        run completes. When this process must leave early, for a pause, a stop or a replacement,
+        the loop raises a `BaseException`, so that `finally` and `with` blocks still run.
+
+        `break` completes the run if every rank does it and `train` then returns.
+
+        Args:
+            evaluate: A function that is called with an `EvaluationPhase`, between two steps,
+                whenever the job's `Evaluation` is due.
+
+        Raises:
+            JobError: If `train` loops over the steps a second time.
+        """
         loop = self._loop
         if self._context.assignment.schedule.evaluates and evaluate is None:
             self._context.warn(
                 "the job has an Evaluation, but run.steps() was given no function for it"
             )
         loop.restore(averages_gradients=True)
+        # A plain `loss.backward()` can go wrong only if a batch is split in some way.
         is_split = self.ranks > 1 or self._context.assignment.turns > 1
         with watching_backward(lambda: loop.step) if is_split else contextlib.nullcontext():
             while not loop.is_over:
@@ -148,10 +237,23 @@ class Run:
                 try:
                     if not loop.is_skipping:
                         yield step
-                except GeneratorExit:
+                except GeneratorExit:  # The job has left the loop, by `break` or by an error.
                     break
                 loop.end_step()
         loop.leave()
+
+
+def _loggable(name: str, value: Any) -> float | torch.Tensor:
+    """Returns the value as a float, or as a copy on its GPU, where reading it would be a wait."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_cpu:
+        return value.detach().clone()
+    try:
+        if isinstance(value, str | bytes):  # `float` would parse these.
+            raise TypeError
+        return float(value.detach() if torch.is_tensor(value) else value)
+    except (TypeError, ValueError, RuntimeError):
+        kind = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+        raise JobError(f"run.log takes single numbers, but {name} is {kind}") from None
 
 
 def call_train(loop: Loop) -> Sums:

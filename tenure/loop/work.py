@@ -1,4 +1,8 @@
-"""A rank's share of a step, as the microbatches that it finds in its slots."""
+"""This module turns what the ledger has granted a rank into microbatches, and names their samples.
+
+A `Grant` says which slots hold some consecutive sample IDs. A `Unit` is the part of those slots
+that makes one microbatch or one evaluation group.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,12 +22,18 @@ _MOST_NAMED = 16
 
 @attrs.frozen
 class Work:
+    """A rank's share of one step: its microbatches, which are still in their slots."""
+
     units: list[Unit]
     shape: Shape | None = None
-    """None where every step is known to be full."""
+    """What the share holds, or the whole step once the ranks have added their shapes up.
+
+    It is None where every step is known to be full.
+    """
 
 
 def group_in(grant: Grant, ring: Ring, assignment: Assignment) -> Unit:
+    """Returns the evaluation group in a grant. A stream's group lies in one slot, as a bundle."""
     is_bundle = assignment.lengths.kind_of(grant.source) is SourceKind.STREAMED
     size = ring.contents(grant.runs)[0][0] if is_bundle else grant.count
     ids = range(grant.first, grant.first + grant.count)
@@ -31,7 +41,11 @@ def group_in(grant: Grant, ring: Ring, assignment: Assignment) -> Unit:
 
 
 def share_in(grant: Grant, ring: Ring, assignment: Assignment, turns: int = 0) -> Work:
-    """A full share is split into at least so many microbatches, if it has the samples."""
+    """Splits a grant of training samples into microbatches.
+
+    A full share is split into at least `turns` of them if it has that many samples, so that ranks
+    in lockstep need not borrow batches.
+    """
 
     def microbatches(runs: Runs, keys: Sequence[int]) -> list[Unit]:
         least = min(turns, len(keys)) if len(keys) == grant.count else 0
@@ -40,25 +54,30 @@ def share_in(grant: Grant, ring: Ring, assignment: Assignment, turns: int = 0) -
     ids = range(grant.first, grant.first + grant.count)
     if assignment.schedule.is_regular:
         return Work(microbatches(grant.runs, ids))
-    if items := grant.items:
+    if items := grant.items:  # A stream's items are known by their digests, and not by their IDs.
         return Work(microbatches(grant.runs, items.digests), items.shape)
+    # Only the slots know what such a step holds: a short step leaves some of them empty.
     ring.check(TRAINING, ids, grant.runs)
     counts, ends_epoch = ring.contents(grant.runs)
     shape = Shape(sum(counts), ends_epoch)
     if all(counts) and assignment.schedule.kind is SourceKind.INDEXED:
         return Work(microbatches(grant.runs, ids), shape)
-    filled = [each for each in zip(ids, slots_in(grant.runs), counts, strict=True) if each[2]]
-    if assignment.schedule.kind is SourceKind.BATCHED:
-        return Work(
-            [Unit(TRAINING, n, size, ((at, 1),), [n], True) for n, at, size in filled], shape
-        )
-    runs, keys = runs_of(each[1] for each in filled), [each[0] for each in filled]
-    return Work(microbatches(runs, keys), shape)
+    slots = zip(ids, slots_in(grant.runs), counts, strict=True)
+    filled = [(sample_id, slot, size) for sample_id, slot, size in slots if size]
+    if assignment.schedule.kind is SourceKind.BATCHED:  # Each slot holds one whole microbatch.
+        units = [
+            Unit(TRAINING, sample_id, size, ((slot, 1),), [sample_id], is_bundle=True)
+            for sample_id, slot, size in filled
+        ]
+        return Work(units, shape)
+    runs = runs_of(slot for _, slot, _ in filled)
+    return Work(microbatches(runs, [sample_id for sample_id, _, _ in filled]), shape)
 
 
 def _microbatches(
     first: int, runs: Runs, keys: Sequence[int], size: int | None, least: int
 ) -> list[Unit]:
+    """Cuts samples into units of at most `size`, or evenly into `least` if that makes more."""
     if least < 2 and len(keys) <= (size or len(keys)):
         return [Unit(TRAINING, first, len(keys), runs, keys)] if keys else []
     if len(parts := split(range(len(keys)), size)) < least:
@@ -76,7 +95,10 @@ def _microbatches(
 
 
 def samples_in(work: Work, ring: Ring, assignment: Assignment) -> list[dict[str, int]]:
-    """Each one's `id` and `index`. A stream's item has a `lane`, and its position for an index."""
+    """Returns the `id` and the dataset `index` of each sample.
+
+    A stream's item also has a `lane`, and its `index` is its position in that lane.
+    """
     found = []
     for unit in work.units:
         for at, index in enumerate(ring.indices(unit)):
@@ -89,8 +111,15 @@ def samples_in(work: Work, ring: Ring, assignment: Assignment) -> list[dict[str,
 
 
 def name_samples(samples: list[dict[str, Any]]) -> str:
-    is_streamed = any("lane" in each for each in samples)
-    names = [f"{each.get('lane')}:" * is_streamed + str(each["index"]) for each in samples]
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    kind = "the items at lane:position" if is_streamed else "dataset indices"
-    return f"{kind} {', '.join(names[:_MOST_NAMED])}{more}" if names else "no samples"
+    """Describes the first few of the samples that `samples_in` has listed, for a message."""
+    if not samples:
+        return "no samples"
+    named = samples[:_MOST_NAMED]
+    if any("lane" in each for each in samples):
+        kind = "the items at lane:position"
+        names = [f"{each['lane']}:{each['index']}" for each in named]
+    else:
+        kind = "dataset indices"
+        names = [str(each["index"]) for each in named]
+    more = f" and {len(samples) - len(named)} more" if len(samples) > len(named) else ""
+    return f"{kind} {', '.join(names)}{more}"
