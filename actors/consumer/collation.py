@@ -1,10 +1,15 @@
-"""A rank's side of its collators: one thread for each, which waits for it and fetches the batch."""
+"""This module is a rank's side of its collators, which run `collate` ahead of the loop.
+
+The rank has one thread for each collator. The threads take microbatches from one queue. Each sends
+its microbatch to its collator, waits for the answer, and fetches the batch from shared memory.
+"""
 
 import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from tenure.actors.collator.protocol import COLLATOR, Collate, CollatorStarted
 from tenure.actors.runtime.channel import Channel
@@ -14,22 +19,35 @@ from tenure.data.slots.handle import Unit
 from tenure.job.errors import Refusal, Refused
 from tenure.loop.batches import StagedBatch, Stager
 
-_Task = tuple[Collate, Callable[[Unit], None] | None, Future[StagedBatch]]
+
+class _Submission(NamedTuple):
+    """A unit that waits for a collator. The fields are as in `Collation.submit`."""
+
+    order: Collate
+    on_read: Callable[[Unit], None] | None
+    future: Future[StagedBatch]
 
 
 class Collation:
+    """Hands units to a rank's collators, and tries each up to `tries` times."""
+
     def __init__(self, stager: Stager, tries: int) -> None:
         self._stager = stager
         self._tries = tries
-        self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
-        self._seats: dict[str, queue.SimpleQueue[CollatorStarted]] = defaultdict(queue.SimpleQueue)
+        self._submissions: queue.SimpleQueue[_Submission] = queue.SimpleQueue()
+        self._arrivals: dict[str, queue.SimpleQueue[CollatorStarted]] = defaultdict(
+            queue.SimpleQueue
+        )
+        """For each collator's name, the incarnations that its thread has yet to connect to."""
 
     @property
     def width(self) -> int:
-        return len(self._seats)
+        """How many collators the rank has."""
+        return len(self._arrivals)
 
     def on_started(self, started: CollatorStarted) -> None:
-        is_new, arrivals = started.seat not in self._seats, self._seats[started.seat]
+        """Takes on a new collator, or the replacement of one that has died."""
+        is_new, arrivals = started.seat not in self._arrivals, self._arrivals[started.seat]
         arrivals.put(started)
         if is_new:
             threading.Thread(
@@ -39,14 +57,16 @@ class Collation:
     def submit(
         self, unit: Unit, seed: int, on_read: Callable[[Unit], None] | None
     ) -> Future[StagedBatch]:
+        """Queues a unit. `on_read` is called, in another thread, once its slots are not needed."""
         future: Future[StagedBatch] = Future()
-        self._tasks.put((Collate(unit, seed), on_read, future))
+        self._submissions.put(_Submission(Collate(unit, seed), on_read, future))
         return future
 
     def _work(self, arrivals: "queue.SimpleQueue[CollatorStarted]") -> None:
-        collator = _Seat(arrivals)
+        """Serves one collator and its replacements for as long as the process lives."""
+        collator = _CollatorLink(arrivals)
         while True:
-            order, on_read, future = self._tasks.get()
+            order, on_read, future = self._submissions.get()
             if not future.set_running_or_notify_cancel():
                 continue
             for _ in range(self._tries):
@@ -62,12 +82,15 @@ class Collation:
                 future.set_result(StagedBatch(order.unit.size, error=error, is_collated=True))
 
 
-class _Seat:
+class _CollatorLink:
+    """The link to one collator, which moves on to each replacement of it."""
+
     def __init__(self, arrivals: "queue.SimpleQueue[CollatorStarted]") -> None:
         self._arrivals = arrivals
         self._await_collator()
 
     def ask(self, order: Collate) -> int | Fault:
+        """Returns the size in bytes of the collator's output, or why it failed at this order."""
         while True:
             try:
                 answer: int | Fault = self._link.ask(order, None)
@@ -76,7 +99,8 @@ class _Seat:
                 return Fault(str(error).partition("\n")[0], str(error))
             except ActorDied:
                 self._await_collator()
-                if self.started.cause:  # Or else it died while it had nothing to do.
+                # With no cause it died while it was idle, so this order is not to blame.
+                if self.started.cause:
                     return Fault(self.started.cause, self.started.detail)
 
     def _await_collator(self) -> None:

@@ -1,4 +1,8 @@
-"""What kind of failure an exception from `train` is."""
+"""This module tells what kind of failure an exception from `train` is.
+
+The supervisor decides by that `Kind` alone, so all matching on the wording of errors is done here.
+Torch and the CUDA libraries report most lacks of memory and lost connections as a `RuntimeError`.
+"""
 
 import re
 
@@ -30,6 +34,7 @@ _CONNECTION = re.compile(r"gloo.*(Connection|Socket|Broken pipe)|remote process 
 
 
 def describe(error: BaseException, phase: Phase) -> Failed:
+    """Returns the message that reports this error, which was raised in this phase."""
     fault, text = Fault.of(error), str(error)
     if isinstance(error, SystemExit):
         kind = Kind.EXIT if error.code else Kind.CLEAN_EXIT
@@ -39,8 +44,9 @@ def describe(error: BaseException, phase: Phase) -> Failed:
     if isinstance(error, Refused):
         return Failed(Fault(text, error.detail), phase, Kind.REFUSAL)
     if isinstance(error, JobError):
-        theirs = "" if phase in (Phase.RESTORE, Phase.SNAPSHOT) else fault.traceback
-        return Failed(Fault(text, theirs), phase, Kind.REFUSAL)
+        # In these phases the traceback would only show the line of the loop, which is not at fault.
+        traceback = "" if phase in (Phase.RESTORE, Phase.SNAPSHOT) else fault.traceback
+        return Failed(Fault(text, traceback), phase, Kind.REFUSAL)
     if refused := _CPU_REFUSAL.search(text):
         shortfall = int(refused[1]) - free_bytes()
         return Failed(fault, phase, Kind.MEMORY, shortfall if shortfall > 0 else None)
@@ -54,16 +60,17 @@ def describe(error: BaseException, phase: Phase) -> Failed:
 
 
 def _gpu_shortfall(text: str) -> int | None:
-    """The part of the refused allocation that did not fit, from the allocator's own message."""
+    """Returns how many bytes of the refused allocation did not fit, by the allocator's message."""
     if not (refused := _GPU_REFUSAL.search(text)):
         return None
     wanted, free = _sizes(refused)
-    if allowance := _GPU_ALLOWANCE.search(text):  # set_per_process_memory_fraction
+    if allowance := _GPU_ALLOWANCE.search(text):  # The job has set a memory fraction.
         allowed, allocated, reserved = _sizes(allowance)
         free = min(free, allowed - allocated - reserved)
     return max(round(wanted - free), 0)
 
 
 def _sizes(match: re.Match[str]) -> list[float]:
+    """Returns the sizes in bytes, from a match whose groups are numbers and units in turn."""
     parts = match.groups()
     return [float(size) * _UNITS[unit] for size, unit in zip(parts[::2], parts[1::2], strict=True)]

@@ -1,4 +1,13 @@
-"""When a rank takes a snapshot, and how it gets one off a GPU without holding up the next step."""
+"""This module decides when a rank takes a snapshot, and takes it.
+
+A snapshot is *needed* where the run could not go on without one, or would break a promise. It is
+*affordable* while snapshots take only a small fraction of the time. Each goes into the spare
+buffer, and the supervisor sends the next spare once it has adopted that snapshot.
+
+On a GPU, the parameters and the optimizer's state change only in the next update. So their copy
+runs on a side stream during the next forward and backward passes, and the optimizer waits for it.
+The snapshot is *in flight* until then, and is published only when it is known to be whole.
+"""
 
 import time
 from collections import deque
@@ -20,7 +29,8 @@ from tenure.state import snapshot
 from tenure.state.kept import Kept
 
 _BUDGET = 0.02  # The share of the time that optional snapshots may take.
-_CARRYING_BUDGET = 0.1  # Their way to other hosts holds nobody up, but shares the network.
+# The same for sending them to other hosts, which holds nobody up but does use the network.
+_SENDING_BUDGET = 0.1
 _QUICK_S = 0.05
 _GPU_BYTES_PER_S = 20e9  # About what PCIe 4 carries.
 
@@ -32,13 +42,22 @@ class _InFlight:
     message: Snapshotted
     spare: Spare
     before: Position | None
+    """The position of the snapshot before this one, to go back to if this one is torn."""
     computed: torch.cuda.Event
+    """It marks the end of the step's own work on the GPU."""
     copied: torch.cuda.Event
     sources: list[torch.Tensor]
+    """The tensors that are copied late."""
     versions: list[int]
+    """Their version counters when the copy began. A change in place raises those."""
 
 
 class Snapshotter:
+    """Takes one rank's snapshots, and gives each to `publish` once it is complete.
+
+    `check` may refuse a snapshot after it has been laid out in its buffer.
+    """
+
     def __init__(
         self,
         assignment: Assignment,
@@ -48,49 +67,64 @@ class Snapshotter:
         check: Callable[[snapshot.MappedBuffer], None] = lambda buffer: None,
     ) -> None:
         self.spare: Spare | None = None
+        """The buffer for the next snapshot. It is None until the last one is acknowledged."""
         self.last: Position | None = None
+        """The position of the newest snapshot."""
         self.asked = False
+        """A snapshot is to be taken at the next boundary, whatever it costs."""
         self._assignment = assignment
         self._kept = kept
         self._heartbeat = heartbeat
         self._publish = publish
         self._check_written = check
         self.shards = 0
+        """How many ranks write a shard of each snapshot. It is 0 if rank 0's holds for all."""
         self._buffers: dict[int, snapshot.MappedBuffer] = {}
-        self._gap = min(assignment.retained_steps, assignment.policy.snapshot_every or 1 << 62)
+        self._most_steps_between = min(
+            assignment.retained_steps, assignment.policy.snapshot_every or 1 << 62
+        )
         self._costs_s: deque[float] = deque(maxlen=3)
         self._taken_s = 0.0
         self._in_flight: _InFlight | None = None
         self._stream = torch.cuda.Stream() if assignment.cuda else None
         self._overlap = True
+        """Copies may overlap the next step. That ends for good when one has been torn."""
         self._updated = False
-        self._scored_step, self._is_candidate = assignment.position.step - 1, False
+        """An optimizer's hook has run since the last snapshot."""
+        self._scored_step = assignment.position.step - 1
+        """The last step that logged the number by which `keep_best` ranks checkpoints."""
+        self._is_candidate = False
+        """The present step may turn out to be the best."""
 
     def on_logged(self, position: Position, names: Container[str]) -> None:
-        """A step that logs `keep_best`'s number may be wanted on disk, unless every step does."""
+        """Notes whether a commit has logged the number of `keep_best`, and so needs a snapshot.
+
+        A number that is logged in every step does not force one, as that would cost too much.
+        """
         best = self._assignment.policy.keep_best
         is_scored = best is not None and best[0] in names
         self._is_candidate = is_scored and self._scored_step < position.step - 1
         self._scored_step = position.step if is_scored else self._scored_step
 
     def on_spare(self, spare: Spare) -> None:
+        """Takes the next spare buffer, and unmaps those that the supervisor has dropped."""
         self.spare = spare
         for number in self._buffers.keys() - set(spare.alive):
             self._buffers.pop(number).release()
 
     def is_awaited(self, position: Position) -> bool:
-        """Whether nothing more is loaded until a snapshot covers this position."""
+        """Returns whether nothing more is loaded until a snapshot covers this position."""
         is_at_horizon = self._assignment.schedule.horizon(position) == position.step
         return is_at_horizon or (
             self._assignment.schedule.kind is SourceKind.STREAMED and position.ends_epoch
         )
 
     def is_needed(self, position: Position) -> bool:
-        """Whether the run cannot go on, or would break a promise, without a snapshot here."""
+        """Returns whether the run would stall, or break a promise, without a snapshot here."""
         return position != self.last and (
             self.last is None
             or self.asked
-            or position.step - self.last.step >= self._gap
+            or position.step - self.last.step >= self._most_steps_between
             or position.evaluated
             or self.is_awaited(position)
             or self._is_candidate
@@ -98,26 +132,28 @@ class Snapshotter:
         )
 
     def is_affordable(self, position: Position | None = None) -> bool:
+        """Returns whether an optional snapshot would stay within the budget of time."""
         if self.spare is None or (position and position == self.last):
             return False
         # A buffer's first use costs several times its later ones, so go by the least.
         cost_s = min(self._costs_s) if len(self._costs_s) == self._costs_s.maxlen else 0.0
         since_s = time.perf_counter() - self._taken_s
-        return cost_s <= _BUDGET * since_s and self.spare.carried_s <= _CARRYING_BUDGET * since_s
+        return cost_s <= _BUDGET * since_s and self.spare.carried_s <= _SENDING_BUDGET * since_s
 
     def is_quick(self) -> bool:
-        """Whether a snapshot at the next boundary is known to take next to no time."""
+        """Returns whether a snapshot at the next boundary is known to take almost no time."""
         return self.spare is not None and max(self._costs_s, default=_QUICK_S) < _QUICK_S
 
     def take(self, position: Position, spare: Spare) -> None:
+        """Copies the kept state into the spare buffer. On a GPU, `settle` has to follow."""
         started_s = time.perf_counter()
         if spare.buffer not in self._buffers:
             self._buffers[spare.buffer] = snapshot.MappedBuffer(spare.memory)
-        self._heartbeat.begin(
-            Clock.STEP, position.step
-        )  # This runs the user's code, which may hang.
+        # Capturing runs the user's `state_dict` methods, which may hang, so it has a time limit.
+        self._heartbeat.begin(Clock.STEP, position.step)
         state = self._kept.capture()
-        if self._stream and state.frozen:  # Their checksums would wait for the GPU, with no clock.
+        if self._stream and state.frozen:
+            # The frozen weights' checksums will wait for the GPU. Wait now, under the time limit.
             torch.cuda.current_stream().synchronize()
         self._heartbeat.rest()
         buffer = self._buffers[spare.buffer]
@@ -132,7 +168,9 @@ class Snapshotter:
             self._publish(message)
         else:
             self._start_copy(self._stream, message, spare, targets, sources)
-        self.spare, self.last, self.asked = None, position, False
+        self.spare = None
+        self.last = position
+        self.asked = False
         self._taken_s = time.perf_counter()
         # What overlaps the forward pass is not free: it holds up the optimizer if it is slow.
         on_gpu_s = sum(source.nbytes for source in sources if source.is_cuda) / _GPU_BYTES_PER_S
@@ -145,14 +183,14 @@ class Snapshotter:
         if flight is None:
             return
         torch.cuda.current_stream().wait_event(flight.copied)
-        self._check(flight)
-        if self._in_flight:
+        self._drop_if_torn(flight)
+        if self._in_flight:  # From here on the sources may change, since the stream has waited.
             self._in_flight = attrs.evolve(flight, sources=[], versions=[])
 
     def settle(self, wait: bool) -> None:
         """Publishes the snapshot in flight, if its copy has ended or we are to wait for that."""
         if self._in_flight:
-            self._check(self._in_flight)
+            self._drop_if_torn(self._in_flight)
         if (flight := self._in_flight) and (wait or flight.copied.query()):
             self._await(flight)
             self._in_flight = None
@@ -165,12 +203,16 @@ class Snapshotter:
         self._heartbeat.rest()
         flight.copied.synchronize()
 
-    def _check(self, flight: _InFlight) -> None:
+    def _drop_if_torn(self, flight: _InFlight) -> None:
+        """Drops the snapshot in flight, and asks for another, if its sources have changed."""
         if [source._version for source in flight.sources] != flight.versions:
             # The step changed a parameter outside the optimizer, so the copy may be torn.
             flight.copied.synchronize()
-            self._in_flight, self._overlap = None, False
-            self.spare, self.last, self.asked = flight.spare, flight.before, True
+            self._in_flight = None
+            self._overlap = False
+            self.spare = flight.spare
+            self.last = flight.before
+            self.asked = True
 
     def _start_copy(
         self,
@@ -180,23 +222,24 @@ class Snapshotter:
         targets: list[torch.Tensor],
         sources: list[torch.Tensor],
     ) -> None:
+        """Queues the copy on the GPU: late on `stream` where that is safe, or else in order."""
         # Only what waits for an optimizer may be copied late. Buffers change in the forward pass.
         # An update that is replayed from a CUDA graph calls no hook, and so would not wait.
-        # A rank cannot drop its part alone, so one of several must never be torn.
+        # A rank cannot drop its shard alone, so one of several must never be torn.
         may_overlap = self._overlap and self._updated and self.shards < 2
         guarded = self._optimized() if may_overlap else set()
         self._updated = False
         computed = torch.cuda.current_stream().record_event()
         late = [source.is_cuda and source.data_ptr() in guarded for source in sources]
 
-        def pick(tensors: list[torch.Tensor], wanted: bool) -> list[torch.Tensor]:
-            return [t for t, is_late in zip(tensors, late, strict=True) if is_late == wanted]
+        def pick(tensors: list[torch.Tensor], is_late: bool) -> list[torch.Tensor]:
+            return [tensor for tensor, flag in zip(tensors, late, strict=True) if flag == is_late]
 
-        snapshot.copy(pick(targets, False), pick(sources, False), wait=False)
+        snapshot.copy(pick(targets, is_late=False), pick(sources, is_late=False), wait=False)
         stream.wait_stream(torch.cuda.current_stream())
-        overlapping = pick(sources, True)
+        overlapping = pick(sources, is_late=True)
         with torch.cuda.stream(stream):
-            snapshot.copy(pick(targets, True), overlapping, wait=False)
+            snapshot.copy(pick(targets, is_late=True), overlapping, wait=False)
         versions = [source._version for source in overlapping]
         copied = stream.record_event()
         self._in_flight = _InFlight(
@@ -204,6 +247,7 @@ class Snapshotter:
         )
 
     def _optimized(self) -> set[int]:
+        """Returns the addresses of the tensors that only a kept optimizer's step should change."""
         addresses: set[int] = set()
         for optimizer in self._kept.of_type(Optimizer):
             groups = (group for group in optimizer.param_groups if not group.get("capturable"))

@@ -1,4 +1,4 @@
-"""A script as a job whose `train` runs it: in a consumer, or under `--inline`."""
+"""This module presents a script as a `Job` whose `train` runs it, in a consumer or inline."""
 
 import contextlib
 from typing import NoReturn
@@ -18,6 +18,8 @@ from tenure.scripts.supervision import Supervision
 
 
 class ScriptConsumer(Consumer):
+    """A consumer that runs a script from its first line, in place of importing a job file."""
+
     def _job(self, code: Code) -> Job:
         """Forks of the probe have the data and collate it, so this job only stands in."""
         script = code.script
@@ -38,7 +40,7 @@ class ScriptConsumer(Consumer):
 
 
 class _Surveyed(BaseException):
-    pass
+    """Unwinds the script once the probe has seen its training call."""
 
 
 def inline_job(code: Code, script: Script) -> tuple[Job, JobSummary]:

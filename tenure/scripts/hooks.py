@@ -1,4 +1,7 @@
-"""Puts the adapters in place as a script imports its framework. Nothing here imports one."""
+"""This module installs the adapters, each at the moment when the script imports its framework.
+
+It imports no framework itself. It also refuses hyperparameter searches, which train many times.
+"""
 
 import datetime
 import functools

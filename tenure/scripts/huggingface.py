@@ -1,4 +1,9 @@
-"""The adapter for `transformers.Trainer`."""
+"""This module is the adapter for `transformers.Trainer`.
+
+In the probe it finds the trainer's loader and its number of steps. In a consumer it feeds the
+trainer's loop from Tenure's slots, and puts a boundary before each step's batches are fetched.
+`PRIVATE` lists the internals that it relies on, which are checked before it is used.
+"""
 
 import contextlib
 import functools
@@ -136,7 +141,7 @@ def _survey(role: Probing, trainer: Any) -> None:
 
 
 class _Drawn(list[Any]):
-    """An epoch's lists, in the place of the batch sampler that gave them."""
+    """An epoch's lists of indices, which stand in for the batch sampler that gave them."""
 
     def __init__(self, lists: Any, sampler: Any) -> None:
         super().__init__(lists)
@@ -153,18 +158,20 @@ def _reporters(trainer: Any) -> list[Any]:
 
 
 class _Restored(BaseException):
-    """The epoch's loop has counters in its own variables, so it must be entered again."""
+    """Leaves the epoch's loop after a restore, to enter it again with the restored counters."""
 
 
 class _Skipped(BaseException):
-    """The same goes for a step that has been passed over."""
+    """Leaves the epoch's loop after a skipped step, to enter it again with the new counters."""
 
 
-class _Over(BaseException):
-    pass
+class _NoMoreSteps(BaseException):
+    """Leaves the epoch's loop because the run is complete."""
 
 
 class _TrainerAdapter:
+    """Intercepts the methods of one `Trainer`, so that its loop runs under a `Supervision`."""
+
     def __init__(self, supervision: Supervision, trainer: Any) -> None:
         self._supervision, self._trainer = supervision, trainer
         self.epoch, self.is_in_epoch = 0, False
@@ -217,7 +224,7 @@ class _TrainerAdapter:
         supervision.offer_collate(call["train_dataloader"].collate_fn)
         supervision.begin_epoch()
         self._epoch_call = call
-        with contextlib.suppress(_Over):
+        with contextlib.suppress(_NoMoreSteps):
             while True:
                 self.is_in_epoch, done = True, supervision.epoch_steps * supervision.accumulation
                 try:
@@ -241,7 +248,7 @@ class _TrainerAdapter:
     def _on_restored(self) -> None:
         trainer = self._trainer
         if self._supervision.is_over:
-            raise _Over
+            raise _NoMoreSteps
         trainer.control.should_training_stop = False  # The run may have been extended.
         if not self.is_in_epoch:
             self._supervision.begin_epoch()
@@ -254,7 +261,7 @@ class _TrainerAdapter:
             if supervision.reach_boundary():
                 raise _Restored
             if supervision.is_over:
-                raise _Over
+                raise _NoMoreSteps
             supervision.begin_step()
             if supervision.is_skipping:
                 self._skip()

@@ -1,4 +1,9 @@
-"""The adapter for Lightning's `Trainer`, under either of its package names."""
+"""This module is the adapter for Lightning's `Trainer`, under either of its package names.
+
+In the probe it finds the trainer's loader and its number of steps. In a consumer it feeds the fit
+loop from Tenure's slots, and puts a boundary before each step's batches are fetched. `PRIVATE`
+lists the internals that it relies on, which are checked before it is used.
+"""
 
 import functools
 import math
@@ -197,7 +202,7 @@ def _deal(loaders: list[Any], ranks: int, epoch: int) -> list[Lists]:
 
 
 class _Unread(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """The script's loader, for whatever looks at it. Its batches come from the slots."""
+    """Stands in for the script's loader. It yields nothing, as the batches come from the slots."""
 
     def __init__(self, loader: Any, length: int | None) -> None:
         super().__init__(loader)
@@ -213,18 +218,20 @@ class _Unread(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class _TrainingOver(BaseException):
-    pass
+    """Leaves the fit loop because the run is complete."""
 
 
 class _Rehearsed(BaseException):
-    pass
+    """Ends a standby's rehearsed step after its update, before anything is logged or saved."""
 
 
 class _BetweenEpochs(BaseException):
-    """The restored run had ended with an epoch, and has been extended since."""
+    """Begins a new epoch, since the restored run had ended with one and has been extended."""
 
 
 class _LightningAdapter:
+    """Intercepts the loops of one Lightning `Trainer`, so that they run under a `Supervision`."""
+
     def __init__(self, package: str, supervision: Supervision, trainer: Any) -> None:
         self._supervision, self._trainer = supervision, trainer
         self._state = LoopState(package, trainer, supervision)

@@ -1,4 +1,4 @@
-"""Keeps Lightning's loggers and checkpoints as one uninterrupted `fit` would leave them."""
+"""This module keeps Lightning's logs and checkpoints as an uninterrupted `fit` would leave them."""
 
 import csv
 import functools

@@ -1,6 +1,7 @@
-"""What Lightning's loop holds between two batches: its counters, and the sums of `self.log`.
+"""This module saves and restores what Lightning's loop holds between two batches.
 
-Lightning's own way of resuming guesses the place from the counters, and drops the sums.
+That is its counters, and the running sums of `self.log`. Lightning's own way of resuming would not
+be exact, since it guesses the place from the counters and drops the sums.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ _SHOWN = ("_progress_bar_metrics", "_logged_metrics", "_callback_metrics", "_fir
 
 
 class LoopState:
+    """Presents the state of a Lightning fit loop as an object that `run.keep` can take."""
+
     def __init__(self, package: str, trainer: Any, supervision: Supervision) -> None:
         self.saved_paths: set[str] = set()
         self._package, self._trainer, self._supervision = package, trainer, supervision

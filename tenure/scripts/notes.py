@@ -1,6 +1,7 @@
-"""What a script's run must remember whichever step it goes back to, as files in the run folder.
+"""This module stores what a script's run must remember whichever step it goes back to.
 
-A framework's loggers write at once. So their place, and how far they have got, is no kept state.
+A framework's loggers write at once, and a restore does not take that back. So where they write, and
+how far they have got, is kept in files in the run folder and not in the snapshot.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ Value = TypeVar("Value")
 
 
 class Notes:
+    """Reads those files on any rank, and writes them on the one that `is_writer`."""
+
     def __init__(self, script: Script, is_writer: bool) -> None:
         self._folder = Path(script.directory, "script", f"{script.began_s:.3f}")
         self._is_writer = is_writer

@@ -1,4 +1,4 @@
-"""Running a script up to its training call, as a lone rank, and making a job of what it has."""
+"""This module runs a script up to its training call, and makes a `Job` of the data found there."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ _RELEASED_FROM = 1 << 16  # Elements of a parameter.
 
 @attrs.frozen(kw_only=True)
 class Training:
-    """What an adapter has found in the trainer."""
+    """What an adapter has found out about a training, at the moment when the script starts it."""
 
     loader: Any
     deal: Deal
@@ -71,6 +71,8 @@ def lists_of(loader: Any, epoch: int) -> Lists:
 
 
 class Probing(Role):
+    """The role of a process that runs the script as a lone rank, and gives its job to `done`."""
+
     def __init__(
         self, code: Code, script: Script, done: Callable[[Job, JobSummary, ScriptSurvey], NoReturn]
     ) -> None:

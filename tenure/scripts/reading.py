@@ -1,4 +1,8 @@
-"""What a file's text says before it is run. This module does not import torch."""
+"""This module reads a file's syntax tree, to learn what it can about the file without running it.
+
+It tells a script from a job file, finds its leading imports and counts its training calls. The
+command line uses it, so it does not import torch.
+"""
 
 import ast
 import itertools

@@ -1,4 +1,4 @@
-"""What a process runs the script for: to see its data, or to train."""
+"""This module has what the probe and the consumers share in the way that they run a script."""
 
 import builtins
 import contextlib
@@ -24,6 +24,12 @@ _STRAY_UPDATES = 12  # A few may be a warm-up, or a test of the model.
 
 
 class Role:
+    """A `Role` is why this process runs the script: to find its data, or to train.
+
+    It seeds the script so that its set-up goes alike in every process, and refuses what cannot be
+    supervised. The adapters find the role of their process in `Role.current`.
+    """
+
     current: ClassVar["Role | None"] = None
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A rank's side of a framework's loop: its boundaries, its batches and what it keeps.
+"""This module lets a framework's loop drive a rank's `Loop`: its boundaries, batches and state.
 
 Invariants:
 - There is one boundary: just before a step's batches are fetched. What the framework does after an
@@ -33,6 +33,8 @@ from tenure.scripts.wrapping import Call, wrap
 
 
 class Supervision(Role):
+    """The role of a consumer. An adapter calls it at each point of interest in its framework."""
+
     def __init__(self, code: Code, script: Script, survey: ScriptSurvey, run: Run) -> None:
         context = self._context = run._context
         assignment = context.assignment
@@ -199,7 +201,9 @@ class Supervision(Role):
         self._check_data()
         if step := loop.step:
             schedule, shape = context.assignment.schedule, step._work.shape
-            after = context.position.after(step.number, False, False, False, shape)
+            after = context.position.after(
+                step.number, evaluation=False, stop=False, left=False, shape=shape
+            )
             loop.is_stopping = not schedule.is_last(after)
         self.reach_boundary()
         if not loop.is_over:
@@ -254,7 +258,7 @@ class Supervision(Role):
 
 
 class _Checked(Leave):
-    """`tenure check` does not run what follows the training, which would save or publish."""
+    """Ends the script under `tenure check`, before what follows the training saves or publishes."""
 
 
 def _recomputes(model: torch.nn.Module) -> bool:

@@ -1,4 +1,8 @@
-"""A script's two templates: one with its libraries, and the probe, which has its data."""
+"""This module has a script's two templates.
+
+Consumers are forks of the `LibraryTemplate`, which has only the script's libraries. Workers are
+forks of the `Probe`, which has its data.
+"""
 
 import contextlib
 import importlib.machinery
@@ -31,7 +35,7 @@ def _is_installed(module: object) -> bool:
 
 
 class LibraryTemplate(Preloading):
-    """It runs none of the user's code, which may ask for its rank as it is imported."""
+    """Imports a script's libraries, and none of the user's code, which may ask for its rank."""
 
     accepts = LIBRARIES.accepts
 
@@ -59,7 +63,10 @@ class LibraryTemplate(Preloading):
 
 
 class Probe(Template):
-    """It serves from inside the training call, so the script's temporary files are still there."""
+    """Runs the script up to its training call, describes its job, and then forks the workers.
+
+    It serves from inside that call, so the script's temporary files are still there.
+    """
 
     accepts = PROBE.accepts
 

@@ -1,4 +1,4 @@
-"""The plain attributes that training changes in callbacks, trainers and the script's own objects.
+"""This module keeps the plain attributes that change in callbacks, trainers and script objects.
 
 Only changes are saved, each beside what the code had constructed. So new code that constructs
 another value is known to be an edit, and wins.
@@ -30,7 +30,7 @@ _ABSENT = "absent"
 
 
 class Fields:
-    """Some attributes of an object, as something that can be kept."""
+    """Presents some attributes of an object as something that `run.keep` can take."""
 
     def __init__(self, owner: object, *names: str) -> None:
         self._owner, self._names = owner, names
@@ -44,6 +44,8 @@ class Fields:
 
 
 class Variables:
+    """Watches the attributes of some objects, and has those that have changed as its state."""
+
     def __init__(self, kept: Kept, ignored: Collection[int] = ()) -> None:
         self.holders: set[int] = set(ignored)
         """By `id`."""

@@ -1,4 +1,4 @@
-"""Wrapping a framework's functions, and finding out whether it has those that we lean on."""
+"""This module wraps a framework's functions, and checks that it has those that an adapter needs."""
 
 import functools
 import importlib

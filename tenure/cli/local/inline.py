@@ -1,4 +1,8 @@
-"""`tenure start --inline`: the run's machine and the loop in one process, for a debugger."""
+"""This module implements `tenure start --inline`, which trains in the command's own process.
+
+It is for debuggers and profilers. The run folder is kept as under a supervisor, and the same
+`RunMachine` decides when to save and how the run ends. But there is one rank, and nothing restarts.
+"""
 
 import asyncio
 import bdb
@@ -63,10 +67,15 @@ from tenure.supervisor.rewinds import continued
 
 _ATTEMPT = 1
 _CONVENTIONS = "TENURE_CONVENTIONS"
+"""The environment variable in which the command passes what it has learnt to its next process."""
 
 
 def run_inline(launch: Launch) -> int:
-    """Starts the command again if the job turns out to need other conventions than it got."""
+    """Trains until the run ends, and returns the exit status.
+
+    The job may turn out to need other seeds than it was imported under. Few modules can be imported
+    twice, so the command then replaces its process, and starts again with those seeds.
+    """
     try:
         return _run_inline(launch, json.loads(os.environ.pop(_CONVENTIONS, "{}")))
     except OtherConventions as other:
@@ -79,7 +88,9 @@ def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
     with contextlib.closing(Console(inline=True)) as console:
         folder, journal = open_run(launch, console)
         record = record_for(launch, folder)
-        continuation = Continuation(launch, folder, (record or {}) | learnt if learnt else record)
+        if learnt:
+            record = (record or {}) | learnt
+        continuation = Continuation(launch, folder, record)
         journal.guard(continuation.code.args)
         local = LocalRun(continuation.code, journal.warn_once)
         outline = attrs.evolve(continuation.outline(local.declared), ranks=1, model_parallel=1)
@@ -89,7 +100,11 @@ def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
 
 
 class _InlineDriver:
-    """Carries out the machine's commands at once. This process is the run's only rank."""
+    """Stands in for the supervisor, around a loop in the same thread.
+
+    It turns the loop's reports into events for the run's machine, and carries out the machine's
+    commands at once.
+    """
 
     def __init__(
         self,
@@ -98,13 +113,19 @@ class _InlineDriver:
         continuation: Continuation,
         local: LocalRun,
     ) -> None:
-        self._folder, self._journal = folder, journal
-        self._continuation, self._local = continuation, local
-        self._snapshots, self._chronicle = local.snapshots, ProgressRecord(folder, journal)
-        self._feeding, self._recorded = Feeding(journal), -1
+        self._folder = folder
+        self._journal = journal
+        self._continuation = continuation
+        self._local = local
+        self._snapshots = local.snapshots
+        self._progress = ProgressRecord(folder, journal)
+        self._feeding = Feeding(journal)
+        self._recorded_sources = -1
+        """How many of the user's modules were imported when the code was last recorded."""
         self._checkpoints = local.checkpoints(folder, journal)
 
     def run(self, launch: Launch, plan: Plan) -> int:
+        """Continues from the newest checkpoint, if any, and trains. Returns the exit status."""
         folder, job, code = self._folder, self._local.job, self._continuation.code
         identity = self._identity = identity_of(launch, folder)
         self._checkpoints.conventions = job._conventions
@@ -116,11 +137,11 @@ class _InlineDriver:
             self._journal.console.say(found.describe_completion())
             return 0
         plan = self._plan = found.plan if found else plan
-        self._chronicle.metrics.open(found.position if found else None)
+        self._progress.metrics.open(found.position if found else None)
         self._remember()
         Provenance(folder).protect()
         self._checkpoints.set_torn_aside()
-        self._chronicle.begin(plan, code.path, JobSummary.of(job))
+        self._progress.begin(plan, code.path, JobSummary.of(job))
         if remembered := self._continuation.describe(self._local.declared):
             self._journal.say("remembered", remembered, "yellow")
         self._checkpoints.begin(plan.outline.policy)
@@ -138,11 +159,12 @@ class _InlineDriver:
         loop = self._local.loop(plan, assignment, self._checkpoints.bookmarks, self._hear)
         self._context = loop.context
         self._handle(self._train(loop))
-        self._handle(Ticked(), later_s=60)  # No peer's death is to come and explain an error.
+        # The machine may wait for another rank's death to explain an error. None can come here.
+        self._handle(Ticked(), later_s=60)
         return self._finish(launch)
 
     def _remember(self) -> None:
-        """Having one rank here is no setting for later starts to remember."""
+        """Records the run's settings as they were asked for, without the single rank used here."""
         conventions = self._checkpoints.conventions = self._local.job._conventions
         code = attrs.evolve(self._continuation.code, conventions=conventions)
         outline = self._continuation.outline(self._local.declared)
@@ -151,6 +173,7 @@ class _InlineDriver:
         self._journal.guard((), importer.sources.values())
 
     def _train(self, loop: Loop) -> AttemptEvent:
+        """Calls `train`, and returns the event that says how it ended."""
         torch.set_num_threads(Threads.per_rank(1))
         try:
             return RankReturned(_ATTEMPT, 0, call_train(loop))
@@ -161,6 +184,7 @@ class _InlineDriver:
             return Faulted(_ATTEMPT, Failure("consumer-0", cause, detail, kind, 0, failed.phase))
 
     def _hear(self, news: object) -> None:
+        """Acts on a report from the loop or from the data pipeline."""
         match news:
             case Warned(text):
                 self._journal.warn_once(text)
@@ -170,23 +194,25 @@ class _InlineDriver:
                 self._handle(PassedOver(_ATTEMPT, news))
             case Entered():
                 self._remember()
-                self._chronicle.on_entered()
+                self._progress.on_entered()
                 self._handle(RankEntered(_ATTEMPT, 0, news))
                 if self._plan.schedule.is_final(self._context.position):
                     self._at_boundary(self._context.position)
             case Agreed(position, evaluation):
                 self._note_history()
-                self._chronicle.on_agreed(news)
+                self._progress.on_agreed(news)
                 self._checkpoints.on_agreed(news)
                 self._checkpoints.bookmarks.forget_before(position.cursor)
-                self._chronicle.metrics.flush()
-                self._chronicle.show(self._plan.schedule, position.step)
+                self._progress.metrics.flush()
+                self._progress.show(self._plan.schedule, position.step)
                 self._handle(Progressed(_ATTEMPT, position, evaluation))
                 self._at_boundary(position)
 
     def _note_history(self) -> None:
-        if self._recorded != len(importer.sources):
-            self._recorded, plan = len(importer.sources), self._plan
+        """Records the job's code at the first commit, and again if it has imported more since."""
+        if self._recorded_sources != len(importer.sources):
+            self._recorded_sources = len(importer.sources)
+            plan = self._plan
             code = attrs.evolve(self._code, sources=importer.sources)
             record = record_of(code, 1, plan.outline, plan.cuda)
             Provenance(self._folder).write(self._tag, record, code, {})
@@ -196,9 +222,9 @@ class _InlineDriver:
             )
 
     def _at_boundary(self, position: Position) -> None:
-        """Nothing restarts here, so a snapshot is taken only if it is to be written."""
+        """Takes a snapshot if a checkpoint is due. With no restarts, no other would be of use."""
         schedule, step = self._plan.schedule, position.step
-        is_best = self._checkpoints.is_best(step, self._chronicle.metrics.at(step))
+        is_best = self._checkpoints.is_best(step, self._progress.metrics.at(step))
         is_due = self._plan.outline.policy._is_checkpointed(step) or schedule.is_last(position)
         is_due |= is_best
         is_late = time.monotonic() - self._began_s > self._machine.checkpoint_due_s
@@ -219,21 +245,23 @@ class _InlineDriver:
             kept.proof.check(buffer)
 
     def _handle(self, event: Event, later_s: float = 0.0) -> None:
+        """Gives the machine an event, as if `later_s` had passed, and carries out its commands."""
         for command in self._machine.handle(event, time.monotonic() - self._began_s + later_s):
             match command:
                 case Say() | Print() | Log():
-                    self._chronicle.carry_out(command)
+                    self._progress.carry_out(command)
                 case Conclude():
-                    self._chronicle.on_concluded(command.failure)
+                    self._progress.on_concluded(command.failure)
                 case Dissolve():
                     self._handle(Dissolved(_ATTEMPT))
                 case Save():
-                    logged = self._chronicle.metrics.at(self._snapshots.position.step)
+                    logged = self._progress.metrics.at(self._snapshots.position.step)
                     self._handle(asyncio.run(self._checkpoints.save(command, logged)))
 
     def _finish(self, launch: Launch) -> int:
+        """Writes the run's last status, and returns the exit status."""
         view, step = self._machine.view(), self._machine.step
-        self._chronicle.metrics.flush()
+        self._progress.metrics.flush()
         self._journal.console.end_progress()
         self._journal.record(view.state, view.summary, step=step)
         status = blank_status(self._folder, launch.code.path)

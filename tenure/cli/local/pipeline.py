@@ -1,4 +1,8 @@
-"""The slots, the ledger and one worker, all in the caller's own thread."""
+"""This module is the data pipeline of a `LocalRun`: slots, a ledger and one worker in one thread.
+
+It uses the ledger's own state machine and the workers' own code. So it gives the same samples as a
+supervised run, with the same retries and substitutes.
+"""
 
 import os
 from collections import deque
@@ -27,6 +31,12 @@ _SLOT_BYTES = 1 << 16  # Larger samples spill, which is slower and needs no sizi
 
 
 class LocalPipeline:
+    """Loads one host's samples into a ring of slots, on demand.
+
+    `report` gets the news that a supervisor would get from the ledger and the workers. `find` looks
+    up the saved iterator state from which a lane of a stream can catch up.
+    """
+
     def __init__(
         self,
         datasets: Datasets,
@@ -37,32 +47,41 @@ class LocalPipeline:
     ) -> None:
         portion = plan.portion
         rules = plan.rules(plan.local_sizing(), assignment.position)
-        memories = shared_memory("slots"), shared_memory("spill")
-        os.ftruncate(memories[0].fileno(), rules.slots * _SLOT_BYTES)
-        self.ring = Ring(RingHandle(*memories, rules.slots, _SLOT_BYTES))
-        self._assignment, self._position = assignment, assignment.position
-        self._portion, self._report = portion, report
+        memory = shared_memory("slots")
+        os.ftruncate(memory.fileno(), rules.slots * _SLOT_BYTES)
+        self.ring = Ring(RingHandle(memory, shared_memory("spill"), rules.slots, _SLOT_BYTES))
+        self._assignment = assignment
+        self._position = assignment.position
+        self._portion = portion
+        self._report = report
         self._thread_pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
         self._filler = Filler(SampleReader(datasets, Heartbeat()), self.ring, portion, report, find)
         self._errors: dict[ledger.BadSample, BaseException] = {}
+        """The exceptions themselves, so that a debugger can look at their frames."""
         self._filler.on_error = self._errors.__setitem__
         self._ledger = Ledger(rules)
         self._loads: deque[ledger.Load | ledger.Advance] = deque()
+        """What the ledger has ordered the worker to do."""
         self._answer: ledger.Grant | ledger.Stuck | None = None
         datasets.begin_at(self._position.cursor)
         self._tell(ledger.WorkerAdded(0), ledger.Parked(0, False))
-        self._rewind()
+        self._reset_frontier()
 
     def share(self, ids: range) -> Work:
-        """These IDs of the next step."""
+        """Loads these sample IDs of the next step, and returns them as microbatches."""
         epoch = self._assignment.schedule.read_epoch(self._position)
         first = self._portion.place_of(ids.start)
         grant = self.read(TRAINING, range(first, first + len(ids)), epoch)
         return share_in(attrs.evolve(grant, first=ids.start), self.ring, self._assignment)
 
     def read(self, source: str, ids: range, phase: int) -> ledger.Grant:
-        """Loads are carried out only here, so a debugger meets each sample in its own step."""
-        self._answer = self._answer if isinstance(self._answer, ledger.Stuck) else None
+        """Loads until the ledger grants these IDs, or raises the error of a sample that fails.
+
+        `phase` is a stream's epoch for training samples, and the step for an evaluation set. Loads
+        are carried out only here, so a debugger meets each sample in its own step.
+        """
+        if not isinstance(self._answer, ledger.Stuck):
+            self._answer = None
         self._tell(ledger.Read(self._ledger.attempt, 0, source, ids.start, len(ids), phase))
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # As in a worker, since it can change a sum's rounding.
@@ -75,27 +94,36 @@ class LocalPipeline:
         if isinstance(answer, ledger.Grant):
             return answer
         self._answer = None
-        self._rewind()  # `evaluate` may catch the error, and read again.
+        self._reset_frontier()  # `evaluate` may catch the error, and read again.
         error = self._errors[answer.sample]
         error.add_note(f"while loading {answer.sample.describe(self._assignment.schedule.kind)}")
         raise error
 
     def release(self, source: str, ids: range) -> None:
+        """Frees the slots of an evaluation group."""
         self._tell(ledger.Released(self._ledger.attempt, 0, source, ids.start, len(ids)))
 
     def move_to(self, position: Position) -> None:
+        """Tells the ledger of a commit. Nothing is replayed, so its slots are freed at once."""
         schedule, attempt = self._assignment.schedule, self._ledger.attempt
         if position.step > self._position.step:
             self._tell(ledger.Committed(attempt, position.step, schedule.is_last(position)))
-        self._position, horizon = position, schedule.horizon(position)
+        self._position = position
+        horizon = schedule.horizon(position)
         self._tell(ledger.Covered(attempt, position.step, horizon, position.cursor.epoch))
 
-    def _rewind(self) -> None:
+    def _reset_frontier(self) -> None:
+        """Begins a new attempt in the ledger, at the present position."""
         position, schedule = self._position, self._assignment.schedule
-        limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
-        self._tell(ledger.FrontierReset(self._ledger.attempt + 1, position.step, *limits))
+        attempt, horizon = self._ledger.attempt + 1, schedule.horizon(position)
+        self._tell(
+            ledger.FrontierReset(
+                attempt, position.step, horizon, schedule.end_step, position.cursor.epoch
+            )
+        )
 
     def _tell(self, *events: ledger.Event) -> None:
+        """Gives events to the ledger, and sorts its commands into loads, an answer and news."""
         for command in (each for event in events for each in self._ledger.handle(event)):
             if isinstance(command, ledger.Load | ledger.Advance):
                 self._loads.append(command)

@@ -1,6 +1,7 @@
-"""One past step, run again in this process. All that it writes goes to a scratch folder.
+"""This module runs one past step again in this process, for `tenure replay`.
 
-The steps before it are replayed by a supervisor in that folder, each under its own code and ranks.
+The command has prepared a scratch run folder whose newest checkpoint is of the step before. The
+step runs from there, under the code that was recorded for it, and writes only to that folder.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ import attrs
 import torch
 
 from tenure.actors.coordinator.protocol import Agreed
-from tenure.actors.runtime.errors import Fault, is_ours
+from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.actor import Threads
 from tenure.actors.template.protocol import Warned
 from tenure.cli.local.run import LocalRun
@@ -38,14 +39,15 @@ from tenure.supervisor.records.provenance import Provenance, Record
 
 
 class _Debugger(pdb.Pdb):
-    """Its first stop is the first line of the step that is the user's."""
+    """A `pdb` that passes over Tenure's and the libraries' frames until its first stop."""
 
     has_stopped = False
 
     def stop_here(self, frame: FrameType) -> bool:
         code = frame.f_code
-        is_theirs = is_users(code.co_filename) and not is_ours(code.co_filename)
-        is_wanted = self.has_stopped or is_theirs or code.co_name == "training_step"
+        is_wanted = (
+            self.has_stopped or is_users(code.co_filename) or code.co_name == "training_step"
+        )
         return is_wanted and super().stop_here(frame)
 
     def interaction(self, *arguments: Any) -> None:
@@ -54,7 +56,7 @@ class _Debugger(pdb.Pdb):
 
 
 def run_step(folder: RunFolder, scratch: RunFolder, step: int, debug: bool) -> int:
-    """From the newest checkpoint in the scratch folder. Returns the exit status."""
+    """Runs the step, and prints how its logged numbers compare. Returns the exit status."""
     history = History.read(folder)
     if (stretch := history.stretch_of(step)) is None:
         raise JobError(f"the run folder has no record of the code of step {step}")
@@ -78,6 +80,7 @@ def run_step(folder: RunFolder, scratch: RunFolder, step: int, debug: bool) -> i
 
 
 def _doubts(folder: RunFolder, step: int, stretch: Stretch, record: Record) -> list[str]:
+    """Returns the reasons why the step may come out differently than it did in the run."""
     doubts = []
     if stretch.ranks > 1:
         doubts.append(
@@ -103,6 +106,8 @@ def _prepare(
     step: int,
     debug: bool,
 ) -> Loop:
+    """Returns a loop that restores the scratch checkpoint, and leaves after one step."""
+
     def hear(news: object) -> None:
         if isinstance(news, Warned):
             journal.warn_once(news.text)
@@ -118,26 +123,32 @@ def _prepare(
     if plan.kind is SourceKind.STREAMED and stretch.nodes > 1:
         raise JobError("each host cut its own steps from the stream, which one process cannot do")
     launch = Launch(code=code, directory=scratch.path)
-    if origin := History.read(folder).origin:
-        launch = origin_launch(launch, origin) if not scratch.checkpoint_files() else launch
+    origin = History.read(folder).origin
+    if origin and not scratch.checkpoint_files():  # The step is the first after `--from`.
+        launch = origin_launch(launch, origin)
     checkpoints = local.checkpoints(scratch, journal)
     checkpoints.conventions = code.conventions
     asyncio.run(checkpoints.resume(launch, plan, {}))
     checkpoints.refuse_if_unreadable()
+    # This one rank has the whole batch. Microbatches no larger than a rank's share was keep the
+    # forward passes as they were.
     share = -(-outline.ids_per_step * declared.model_parallel // stretch.ranks)
     microbatch = None if plan.kind is SourceKind.BATCHED else stretch.microbatch or share
     plan = attrs.evolve(plan, microbatch=microbatch)
     position = local.snapshots.position
     assignment = plan.assignment(scratch.path, folder.identity()["id"], "replay", position)
-    assignment = attrs.evolve(assignment, highest_step=step)
+    assignment = attrs.evolve(assignment, highest_step=step)  # So `step.replayed` is true.
     torch.set_num_threads(Threads.per_rank(stretch.ranks))
     before_step = _Debugger().set_trace if debug else None
     return local.loop(plan, assignment, checkpoints.bookmarks, hear, before_step)
 
 
 def _compare(folder: RunFolder, step: int, logged: dict[str, float]) -> list[str]:
+    """Returns lines that set each logged number beside the one in the run's metrics."""
     rows = [row.logged for row in rows_between(folder.metrics, step, step) if row.place[1] == 1]
-    lines = [f"step {step} has run again" + ", and logged nothing" * (not logged)]
+    lines = [f"step {step} has run again"]
+    if not logged:
+        lines[0] += ", and logged nothing"
     for name, now in logged.items():
         if not rows or name not in rows[0]:
             lines.append(f"{name} {now!r}")

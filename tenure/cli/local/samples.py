@@ -1,4 +1,8 @@
-"""A step's samples, found again from the recorded code without training."""
+"""This module finds a step's samples again without training, for `tenure samples`.
+
+It imports the code that the run recorded for that step. The indices of an indexed or batched
+dataset follow from the sample IDs. A stream has to be read, from the nearest earlier checkpoint.
+"""
 
 import contextlib
 import json
@@ -32,6 +36,7 @@ from tenure.supervisor.records.provenance import Provenance
 
 
 def stretch_for(folder: RunFolder, step: int) -> Stretch:
+    """Returns the record of the code and ranks of a step, or the first if the step has none."""
     stretches = (history := History.read(folder)).stretches
     if not stretches:
         raise JobError(f"{folder.path} has no record of its code yet; let the run take a step")
@@ -39,22 +44,26 @@ def stretch_for(folder: RunFolder, step: int) -> Stretch:
 
 
 class PastStep:
+    """The samples of one step of a run, which it can list or load."""
+
     def __init__(self, folder: RunFolder, step: int, scratch: Path) -> None:
-        self._folder, self._step = folder, step
+        self._folder = folder
+        self._step = step
         stretch, provenance = stretch_for(folder, step), Provenance(folder)
         record = provenance.read(stretch.code)
+        # After a replacement of only the loop, the workers went on with older code.
         workers = provenance.read(record.data) if record.data else record
         self._local = LocalRun.recorded(folder, workers, scratch, warn=lambda text: None)
         split = {"ranks": stretch.ranks // stretch.nodes, "microbatch": stretch.microbatch}
         outline = override(self._local.declared, record.settings | split | {"slots": None})
-        outline = attrs.evolve(outline, sets=(), group_size=0)
+        outline = attrs.evolve(outline, sets=(), group_size=0)  # Nothing is evaluated here.
         lengths, hosts = self._local.datasets.lengths, range(stretch.nodes)
         self._plans = [make_plan(outline, lengths, 0, stretch.nodes, node) for node in hosts]
         if step > (last := self._plans[0].schedule.end_step):
             raise JobError(f"the run has only {last} steps")
 
     def listed(self) -> list[dict[str, int]]:
-        """Only a stream has to be read for this."""
+        """Returns each sample's `id` and `index`, and for a stream its `lane` as well."""
         plan, datasets = self._plans[0], self._local.datasets
         if plan.kind is SourceKind.STREAMED:
             given = plan.assignment(Path(), "", "", Position())
@@ -72,7 +81,7 @@ class PastStep:
         return [{"id": n, "index": substitutes.get((n, index), index)} for n, index in pairs]
 
     def batch(self) -> Any:
-        """The microbatches as the loop got them: joined into one if they fit, or else as a list."""
+        """Returns the microbatches as the loop got them: joined into one if they fit, or a list."""
         job, batches = self._local.job, []
         for pipeline, work in self._shares():
             stager = Stager(
@@ -81,26 +90,28 @@ class PastStep:
             for unit in work.units:
                 seed = derive(job._training_seed, "collate", "microbatch", unit.first, 0)
                 with as_refusal("making the batch"):
-                    is_ahead = job._collates_ahead(TRAINING)
-                    staged = (
-                        stager.collate_as_a_collator(unit, seed) if is_ahead else stager.stage(unit)
-                    )
+                    if job._collates_ahead(TRAINING):
+                        staged = stager.collate_as_a_collator(unit, seed)
+                    else:
+                        staged = stager.stage(unit)
                     batch = stager.deliver(TRAINING, staged, seed)
                 batches.append(dict(batch) if isinstance(batch, Mapping) else batch)
+        if len(batches) == 1:
+            return batches[0]
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            return (
-                tree_map(lambda *parts: torch.cat(parts), *batches) if batches[1:] else batches[0]
-            )
+            return tree_map(lambda *parts: torch.cat(parts), *batches)
         return batches
 
     def _shares(self) -> list[tuple[LocalPipeline, Work]]:
-        """Each rank's. A stream is read from the nearest checkpoint, each host's lanes apart."""
+        """Loads the step, and returns each replica's share with the pipeline that holds it.
+
+        Each host has its own pipeline, since each cut its own portion from its own lanes.
+        """
         bookmarks, schedule = Bookmarks(), self._plans[0].schedule
-        position = (
-            self._start(bookmarks)
-            if self._plans[0].kind is SourceKind.STREAMED
-            else Position(self._step - 1)
-        )
+        if self._plans[0].kind is SourceKind.STREAMED:
+            position = self._start(bookmarks)
+        else:
+            position = Position(self._step - 1)
         pipelines = []
         for plan in self._plans:
             assignment = plan.assignment(Path(), "", "", position)
@@ -111,18 +122,18 @@ class PastStep:
             with as_refusal("loading the samples"):
                 for replica in range(replicas):
                     pipeline = pipelines[replica * len(pipelines) // replicas]
-                    shares.append(
-                        (pipeline, pipeline.share(schedule.batches.share(step, replicas, replica)))
-                    )
+                    ids = schedule.batches.share(step, replicas, replica)
+                    shares.append((pipeline, pipeline.share(ids)))
             if step == self._step:
                 return shares
             shape = Shape.of([work.shape for _, work in shares if work.shape])
-            position = position.after(step, False, False, False, shape)
+            position = position.after(step, evaluation=False, stop=False, left=False, shape=shape)
             for pipeline in pipelines:
                 pipeline.move_to(position)
         raise JobError(f"the run has only {position.step} steps")
 
     def _start(self, bookmarks: Bookmarks) -> Position:
+        """Returns where to begin reading a stream, and adds that checkpoint's iterator states."""
         earlier = [path for at, path in self._folder.reachable_checkpoints() if at < self._step]
         origin = History.read(self._folder).origin
         if origin and origin.step >= self._step:
@@ -140,7 +151,7 @@ class PastStep:
 
 
 def _block_of(path: Path, source: ImportKind | None) -> dict[str, Any]:
-    """Empty if Tenure did not write the checkpoint."""
+    """Returns Tenure's own record in a checkpoint. It is empty if Tenure did not write it."""
     if is_sharded(path):
         return opening.Folder(path, source).block
     is_trusted = source is None or source.is_trusted
@@ -152,7 +163,7 @@ def _block_of(path: Path, source: ImportKind | None) -> dict[str, Any]:
 
 
 def _substitutes(folder: RunFolder) -> dict[tuple[int, int], int]:
-    """The index that took the place of a sample's own, by its ID and that index."""
+    """Returns the indices that replaced bad samples, by the sample ID and the bad index."""
     found = {}
     for each in (folder, *folder.relatives()):
         for path in sorted(each.path.glob("events.jsonl*"), reverse=True):
