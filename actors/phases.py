@@ -8,7 +8,7 @@ import enum
 
 
 class Clock(enum.IntEnum):
-    """The kinds of work that have a time limit. The runtime has the numbers below 2."""
+    """The kinds of work that have a time limit. A heartbeat at rest has the number 0."""
 
     SAMPLE = 2
     """A worker loads a sample."""

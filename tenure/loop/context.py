@@ -92,10 +92,6 @@ class RankContext:
         self.opening_s = self.attached_s - started_s
         """How long it took to open the snapshot, which counts as part of the restore."""
 
-    @property
-    def parts(self) -> int:
-        return self.shards
-
     def warn(self, text: str) -> None:
         """Warns the user, once for each text."""
         if text not in self._warned:

@@ -26,8 +26,8 @@ from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING, Position
 from tenure.loop.batches import Stager
 from tenure.loop.work import Work, samples_in
-from tenure.state import checkpoint, opening
-from tenure.state.sources import ImportKind, is_sharded, weights_in
+from tenure.state import opening
+from tenure.state.sources import ImportKind
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.plan import make_plan, override
 from tenure.supervisor.records.folder import RunFolder
@@ -138,28 +138,18 @@ class PastStep:
         origin = History.read(self._folder).origin
         if origin and origin.step >= self._step:
             raise JobError(f"the run began after step {origin.step}")
-        for path in earlier or ([Path(origin.path)] if origin and origin.step else []):
-            with as_refusal(f"reading {path}"):
-                block = _block_of(
-                    path, None if earlier or not origin else ImportKind(False, origin.is_trusted)
-                )
-            if not block and origin:
-                return Position(origin.step, cursor=Cursor(start=origin.step))
-            bookmarks.add(block.get("bookmarks", ()))
-            return attrs.evolve(Position.from_block(block), stopping=False)
-        return Position()
-
-
-def _block_of(path: Path, source: ImportKind | None) -> dict[str, Any]:
-    """Returns Tenure's own record in a checkpoint. It is empty if Tenure did not write it."""
-    if is_sharded(path):
-        return opening.Folder(path, source).block
-    is_trusted = source is None or source.is_trusted
-    contents = {} if weights_in(path) else checkpoint.load(path, is_trusted)
-    block = contents.get("tenure") if isinstance(contents, dict) else None
-    if not isinstance(block, dict):
-        return {}
-    return block if is_trusted else checkpoint.harmless_block(block)
+        if earlier:
+            path, kind = earlier[0], None
+        elif origin and origin.step:
+            path, kind = Path(origin.path), ImportKind(is_trusted=origin.is_trusted)
+        else:
+            return Position()
+        with as_refusal(f"reading {path}"):
+            block = opening.read_block(path, kind)
+        if not block and origin:  # Tenure did not write it, so the stream began anew there.
+            return Position(origin.step, cursor=Cursor(start=origin.step))
+        bookmarks.add(block.get("bookmarks", ()))
+        return attrs.evolve(Position.from_block(block), stopping=False)
 
 
 def _substitutes(folder: RunFolder) -> dict[tuple[int, int], int]:
