@@ -21,7 +21,9 @@ def arguments(kind, **options):
 
 
 def start(lab, kind, *flags, expect=0, **options):
-    flags += ("--continue",) * ("--fresh" not in flags)  # The options are the job's arguments.
+    """Runs the job to its end, and returns the output. The options are the job's arguments."""
+    if "--fresh" not in flags:
+        flags += ("--continue",)  # Otherwise a run folder refuses other arguments.
     return lab.tenure("start", JOB, *flags, *arguments(kind, **options), expect=expect).stdout
 
 
@@ -46,7 +48,7 @@ def steps(*labs):
 
 
 def epochs(trained):
-    """The numbers of each. Also checks that just its last step says that it ends it."""
+    """Returns each epoch's sample numbers, and checks that only its last step says it ends it."""
     groups = [list(group) for _, group in itertools.groupby(trained, key=lambda step: step.epoch)]
     assert [group[0].epoch for group in groups] == list(range(len(groups)))
     for group in groups:
@@ -55,6 +57,7 @@ def epochs(trained):
 
 
 def fired(lab):
+    """How often each planted fault has fired."""
     return {
         file.name.removeprefix("fired-"): len(read_lines(file)) for file in lab.path.glob("fired-*")
     }

@@ -39,6 +39,8 @@ HOST_DEATHS = 0.03  # Of the rounds. Starting one again takes seconds.
 
 
 class Soak:
+    """Strikes a live run with random faults and requests, and counts the faults that fired."""
+
     def __init__(self, hosts, start, seed, standby):
         self.is_warm = bool(standby)
         self.hosts = hosts
@@ -50,6 +52,7 @@ class Soak:
         self.unconfirmed = []
 
     def strike(self):
+        """Signals one actor on one host. It does nothing if the victim has just died."""
         lab = self.random.choice(self.hosts.labs)
         status = lab.until(lambda status: True)
         live = [each for each in status["actors"] + status["helpers"] if each["pid"]]
@@ -68,8 +71,9 @@ class Soak:
             victim.send_signal(EXCEPTION if fault == "exception" else signal.Signals[fault])
         except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             return
-        busy = self.request is not None and not self.request.done
-        moments = [status["phase"] or "between attempts", *["a request"] * busy]
+        moments = [status["phase"] or "between attempts"]
+        if self.request is not None and not self.request.done:
+            moments.append("a request")
         self.unconfirmed.append((lab, pid, role, fault, moments))
 
     def confirm(self):
@@ -82,13 +86,14 @@ class Soak:
         self.unconfirmed.clear()
 
     def kill_a_host(self):
-        """Any but host 0, without which the run ends."""
+        """Kills a host and starts it again. Host 0 is spared, since the run would end."""
         node = self.random.randrange(1, len(self.hosts.labs))
         self.hosts.kill(node)
         self.fired["host", "SIGKILL"] += 1
         self.start(node)
 
     def operate(self):
+        """Sends a request without waiting for it, so that the next faults land while it runs."""
         client = self.random.choice(self.hosts.labs).client
         self.request = self.random.choice([client.replace, client.replace, client.checkpoint])()
         time.sleep(self.random.uniform(0, 0.2))
@@ -118,11 +123,13 @@ class Soak:
 
 
 def raised(lab, pid, fault):
+    """Whether the fault is an exception, and the job has noted that this process raised it."""
     notes = lab.path / "raised"
     return fault == "exception" and notes.exists() and str(pid) in notes.read_text().split()
 
 
 def catches(pid, number):
+    """Whether the process has a handler for this signal."""
     mask = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
     return int(mask, 16) >> (number - 1) & 1
 
@@ -137,9 +144,8 @@ def soak(path, ranks, faults, seed, nodes=1, kind="plain", standby=None):
     ):
 
         def start(node):
-            hosts.start(
-                node, *["--standby", "warm"] * bool(standby), "--", 10**9, PAUSE_S, kind, job=JOB
-            )
+            flags = ["--standby", "warm"] if standby else []
+            hosts.start(node, *flags, "--", 10**9, PAUSE_S, kind, job=JOB)
 
         for node in range(nodes):
             start(node)
@@ -195,5 +201,6 @@ if __name__ == "__main__":
             )
         print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
         print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))
-        print(f"  {storm.takeovers} takeovers by standbys" * options.warm, end="\n" * options.warm)
+        if options.warm:
+            print(f"  {storm.takeovers} takeovers by standbys")
         print("  during " + ", ".join(f"{key} {n}" for key, n in storm.moments.most_common()))

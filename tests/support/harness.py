@@ -1,4 +1,7 @@
-"""Runs the real `tenure` command in real processes."""
+"""Runs the real `tenure` command in real processes, for the system tests.
+
+A test makes a `Lab`, starts a job from `jobs/` in it, and reads what the run and the job wrote.
+"""
 
 import contextlib
 import json
@@ -22,6 +25,7 @@ LIMITS = {"silence_s": 5}
 
 
 def wait_for(condition, timeout=90):
+    """Polls until the condition returns something true, and returns that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -31,6 +35,7 @@ def wait_for(condition, timeout=90):
 
 
 def gone(pid):
+    """Whether the process has ended, even if nobody has reaped it yet."""
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -38,20 +43,36 @@ def gone(pid):
 
 
 def read_lines(path):
+    """Parses the complete lines of a JSON-lines file, which may be missing or still growing."""
     text = path.read_text() if path.exists() else ""
     return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
 
 
 def same_bits(left, right):
+    """Whether two trees of tensors and plain values are exactly equal."""
+    import numpy as np
     import torch
 
     if isinstance(left, torch.Tensor):
         return left.dtype == right.dtype and torch.equal(left, right)
+    if isinstance(left, np.ndarray):
+        return left.dtype == right.dtype and np.array_equal(left, right)
     if isinstance(left, dict):
         return left.keys() == right.keys() and all(same_bits(left[k], right[k]) for k in left)
     if isinstance(left, list | tuple):
         return len(left) == len(right) and all(map(same_bits, left, right))
     return left == right
+
+
+def decoded(saved):
+    """A checkpoint's contents, with the markers in its state replaced by the values they stand for.
+
+    Two markers can be equal while their values differ, so comparing them would prove nothing.
+    """
+    from tenure.state.encoding import decode_branch
+
+    branches = [name for name in ("state", "run_state") if name in saved]
+    return saved | {name: decode_branch(saved[name], saved) for name in branches}
 
 
 class Lab:
@@ -190,9 +211,10 @@ class Lab:
         return read_lines(self.dir / "metrics.jsonl")
 
     def checkpoint(self):
+        """The contents of the newest checkpoint file."""
         import torch
 
-        return torch.load(max(self.dir.glob("checkpoints/step-*.pt")), weights_only=True)
+        return decoded(torch.load(max(self.dir.glob("checkpoints/step-*.pt")), weights_only=True))
 
     def processes(self):
         """Every live process that descends from this lab's commands."""

@@ -4,14 +4,16 @@ import torch
 from any_data_runs import arguments
 from jobs.sharded_model import Model, Samples, loss_and_weight, optimizer_arguments
 
-from harness import JOBS
+from harness import JOBS, decoded
 from tenure.state.opening import Folder
 
 JOB = JOBS / "sharded.py"
 
 
 def start(lab, kind, *flags, expect=0, **options):
-    flags += ("--continue",) * ("--fresh" not in flags)  # The options are the job's arguments.
+    """Runs the job to its end, and returns the output. The options are the job's arguments."""
+    if "--fresh" not in flags:
+        flags += ("--continue",)  # Otherwise a run folder refuses other arguments.
     return lab.tenure("start", JOB, *flags, *arguments(kind, **options), expect=expect).stdout
 
 
@@ -20,10 +22,14 @@ def newest(lab):
 
 
 def whole(path):
-    return Folder(path).whole()[0] if path.is_dir() else torch.load(path, weights_only=True)
+    """Reads a checkpoint, and puts its shards together if it is a folder."""
+    if path.is_dir():
+        return decoded(Folder(path).whole()[0])
+    return decoded(torch.load(path, weights_only=True))
 
 
 def in_order(steps, size=50):
+    """The sample numbers of each step of the unshuffled job."""
     epoch = [range(202)[at : at + size] for at in range(0, 202, size)]
     return [epoch[n % len(epoch)] for n in range(steps)]
 

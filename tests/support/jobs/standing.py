@@ -1,6 +1,6 @@
 """A loop that changes all that a rehearsal could leave behind. It waits for the test at step 7.
 
-Each word of the arguments turns on one habit. Every step is noted with its process.
+Each word of the arguments turns on one quirk. Every step is noted with its process.
 """
 
 import os

@@ -23,11 +23,10 @@ def state(lab):
 @pytest.mark.parametrize(
     "kind",
     [
-        "hugging_face",
-        *(
-            pytest.param(kind, marks=pytest.mark.slow)
-            for kind in ("split", "packed", "web_dataset")
-        ),
+        "split",
+        pytest.param("packed", marks=pytest.mark.slow),
+        pytest.param("hugging_face", marks=pytest.mark.slow),
+        pytest.param("web_dataset", marks=pytest.mark.slow),
     ],
 )
 def test_kills_and_two_stops_change_no_item_and_no_bit(kind, lab, tmp_path):

@@ -1,33 +1,32 @@
 """Short last batches and batch samplers, beside a plain loop over the same samples."""
 
-import subprocess
-import sys
+import os
+import runpy
+import types
+from unittest import mock
 
 import pytest
 import torch
-from any_data_runs import EVERY, epochs, finished, fired, start, steps
+from any_data_runs import EVERY, JOB, epochs, finished, fired, start, steps
 
 from harness import Lab, read_lines, same_bits
 
-PLAIN_LOOP = """
-import json, sys, torch
-from any_data import loss_and_weight, make_model, sample
-model, optimizer = make_model()
-for numbers in json.load(sys.stdin):
-    loss, weight = loss_and_weight(model, torch.utils.data.default_collate([*map(sample, numbers)]))
-    (loss if weight else sum(p.sum() * 0 for p in model[:].parameters())).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-torch.save(model.state_dict(), "plain.pt")
-"""
-
 
 def assert_as_a_plain_loop(lab, weighted):
-    command = [sys.executable, "-c", PLAIN_LOOP, "indexed", f"weighted={weighted}"]
-    numbers = str([step.numbers for step in steps(lab)])
-    subprocess.run(command, input=numbers, text=True, env=lab.env, cwd=lab.path, check=True)
-    plain = torch.load(lab.path / "plain.pt")
-    torch.testing.assert_close(dict(lab.checkpoint()["state"]["model"]), dict(plain))
+    """Trains the job's model in this process, on the samples that each of the run's steps had."""
+    arguments = [str(JOB), "indexed", f"weighted={weighted}"]
+    with mock.patch("sys.argv", arguments), mock.patch.dict(os.environ, LAB=str(lab.path)):
+        job = types.SimpleNamespace(**runpy.run_path(str(JOB)))
+    model, optimizer = job.make_model()
+    for step in steps(lab):
+        batch = torch.utils.data.default_collate([job.sample(number) for number in step.numbers])
+        loss, weight = job.loss_and_weight(model, batch)
+        if not weight:  # The loss is NaN, and the layers' gradients are zero.
+            loss = sum(parameter.sum() * 0 for parameter in model[:].parameters())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(dict(lab.checkpoint()["state"]["model"]), dict(model.state_dict()))
 
 
 def test_a_last_batch_with_fewer_samples_than_ranks_is_their_mean(tmp_path):

@@ -145,13 +145,13 @@ def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twic
 def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_path, lost):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
-        hosts.start_all("--host-timeout", 10)
+        hosts.start_all("--host-timeout", 5)
         run_id = advance(hosts[0], 15)["id"]
         wait_for(lambda: (hosts[1].client.status()["snapshot"] or {}).get("step"))
         hosts.kill(lost)
         shutil.rmtree(hosts[lost].dir)
         survivor = hosts[1 - lost]
-        said = "the rendezvous host 0 was lost" if lost == 0 else "did not come back within 10 s"
+        said = "the rendezvous host 0 was lost" if lost == 0 else "did not come back within 5 s"
         assert said in survivor.finish(1)
         step = survivor.checkpoint()["tenure"]["step"]
         assert step > 0

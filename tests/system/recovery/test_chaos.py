@@ -1,3 +1,5 @@
+"""Random faults at random moments leave the samples and the bits of a clean run."""
+
 import pytest
 
 from chaos import soak
@@ -7,7 +9,7 @@ from chaos import soak
     ("ranks", "nodes", "kind"),
     [
         (1, 1, "plain"),
-        (2, 1, "streamed+warm"),
+        pytest.param(2, 1, "streamed+warm", marks=pytest.mark.slow),
         pytest.param(3, 1, "streamed+sharded", marks=[pytest.mark.sharded, pytest.mark.slow]),
         pytest.param(1, 2, "plain", marks=[pytest.mark.hosts, pytest.mark.slow]),
     ],

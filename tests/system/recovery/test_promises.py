@@ -101,14 +101,14 @@ def helper_faults(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def supply_faults(tmp_path_factory):
+def pipeline_faults(tmp_path_factory):
     strikes = {
         3: ("loader", signal.SIGKILL),
         9: ("template standby loader", signal.SIGSTOP),
         16: ("ledger", signal.SIGKILL),
         23: ("ledger", signal.SIGSTOP),
     }
-    with Lab(tmp_path_factory.mktemp("supply")) as lab:
+    with Lab(tmp_path_factory.mktemp("pipeline")) as lab:
         run_with_strikes(lab, strikes)
         yield lab
 
@@ -121,7 +121,7 @@ def inline(tmp_path_factory):
         yield lab
 
 
-@pytest.fixture(params=["consumer_faults", "helper_faults", "supply_faults", "inline"])
+@pytest.fixture(params=["consumer_faults", "helper_faults", "pipeline_faults", "inline"])
 def other(request):
     return request.getfixturevalue(request.param)
 
@@ -178,11 +178,11 @@ def test_a_recovery_is_one_line_with_cause_step_seconds_and_samples(consumer_fau
     assert "Traceback" not in consumer_faults.output
 
 
-def test_the_other_actors_deaths_were_noticed(helper_faults, supply_faults):
+def test_the_other_actors_deaths_were_noticed(helper_faults, pipeline_faults):
     actors = Counter(event["actor"] for event in helper_faults.events("failure"))
     assert actors == {"coordinator": 2, "consumer-0": 3}
-    assert [event["actor"] for event in supply_faults.events("failure")] == ["ledger"] * 2
-    causes = Counter(event["cause"] for event in supply_faults.events("worker_restarted"))
+    assert [event["actor"] for event in pipeline_faults.events("failure")] == ["ledger"] * 2
+    causes = Counter(event["cause"] for event in pipeline_faults.events("worker_restarted"))
     assert causes >= Counter({"killed by SIGKILL": 2, "stopped by a signal": 2})
 
 

@@ -21,8 +21,8 @@ def standbys(lab):
     return [helper["pid"] for helper in status["helpers"] if helper["role"] == "standby"]
 
 
-def begin(lab, *habits, ranks=1):
-    lab.start(JOB, "--standby", "warm", "--ranks", ranks, "--", *habits)
+def begin(lab, *quirks, ranks=1):
+    lab.start(JOB, "--standby", "warm", "--ranks", ranks, "--", *quirks)
     wait_for((lab.path / "at-step").exists)
 
 
@@ -72,7 +72,7 @@ def test_it_rehearses_quietly_takes_over_and_is_followed_by_another(tmp_path, cl
 
 
 @pytest.mark.parametrize(
-    ("habit", "event", "words"),
+    ("quirk", "event", "words"),
     [
         ("reading", "standby", "waits at run.state"),
         ("adding", "warning", "loading the state of log"),
@@ -81,15 +81,15 @@ def test_it_rehearses_quietly_takes_over_and_is_followed_by_another(tmp_path, cl
     ],
 )
 def test_a_job_that_cannot_be_rehearsed_says_so_and_keeps_its_bits(
-    tmp_path, clean, habit, event, words
+    tmp_path, clean, quirk, event, words
 ):
     with Lab(tmp_path) as lab:
-        begin(lab, habit)
+        begin(lab, quirk)
         wait_for(lambda: any(words in each["message"] for each in lab.events(event)))
-        ready = standbys(lab) if habit != "once" else []
+        ready = standbys(lab) if quirk != "once" else []
         assert not notes(lab, "ended")
         kill_and_finish(lab)
-        assert [int(pid) for (pid,) in notes(lab, "ended")] == ready or habit == "once"
+        assert [int(pid) for (pid,) in notes(lab, "ended")] == ready or quirk == "once"
         assert_as_if_calm(lab, clean)
 
 
@@ -128,7 +128,7 @@ def test_a_replacement_warms_up_first_and_a_pause_leaves_no_standby(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("place", "habit"),
+    ("place", "quirk"),
     [
         pytest.param(("cpu", 2), "sharded", marks=pytest.mark.sharded),
         pytest.param(("cpu", 2), "reading", marks=slow),
@@ -137,12 +137,13 @@ def test_a_replacement_warms_up_first_and_a_pause_leaves_no_standby(tmp_path):
         pytest.param(("cuda", 2), "sharded", marks=pytest.mark.cuda),
     ],
 )
-def test_standbys_take_over_on_several_ranks(tmp_path, place, habit):
+def test_standbys_take_over_on_several_ranks(tmp_path, place, quirk):
     with lab_for(tmp_path / "clean", place) as clean, lab_for(tmp_path / "rough", place) as lab:
-        clean.tenure("start", JOB, "--ranks", lab.ranks, "--", "calm", habit)
-        begin(lab, habit, ranks=lab.ranks)
+        lab.env["TMPDIR"] = clean.env["TMPDIR"]  # Torch's compiler keeps its cache there.
+        clean.tenure("start", JOB, "--ranks", lab.ranks, "--", "calm", quirk)
+        begin(lab, quirk, ranks=lab.ranks)
         ready = standbys(lab)
-        assert lab.events("standby")[0]["rehearsed"] == (habit != "reading")
+        assert lab.events("standby")[0]["rehearsed"] == (quirk != "reading")
         kill_and_finish(lab)
         assert {int(pid) for (pid,) in notes(lab, "ended")} >= set(ready)
         assert_as_if_calm(lab, clean)

@@ -89,7 +89,7 @@ def test_a_slow_start_is_shown_with_its_stack_and_can_be_stopped(lab, place, wha
 @pytest.mark.slow
 def test_a_slow_load_state_dict_is_shown_with_its_stack(lab):
     lab.tenure("start", JOB, "--steps", 2)
-    lab.start(JOB, "--", "restore")
+    lab.start(JOB, "--continue", "--", "restore")
     assert "load_state_dict" in "".join(warned(lab, "setting up")["stacks"].values())
 
 
@@ -149,6 +149,7 @@ def test_the_jobs_own_files_follow_a_moved_folder(lab):
     wait_for((lab.dir / "best.pt").exists)
 
 
+@pytest.mark.cold  # The limits are read as Tenure is imported.
 @pytest.mark.parametrize("text", ["10", "{", '{"hold": 1}', '{"hold_s": "1"}', '{"hold_s": -1}'])
 def test_limits_that_make_no_sense_are_refused(lab, text):
     lab.env["TENURE_LIMITS"] = text

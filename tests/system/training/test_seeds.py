@@ -39,11 +39,9 @@ def lab(tmp_path_factory):
 )
 def test_a_sweep_over_a_seed_varies_all_that_follows_it_and_can_be_repeated(lab, place, shaped):
     first = drawn(lab, "--fresh", "--", "draws=1", f"{place}=1")
-    assert (
-        differing(first, drawn(lab, "--fresh", "--inline", "--", "draws=1", f"{place}=2")) == shaped
-    )
-    if place in ("job", "train.torch"):
-        assert first == drawn(lab, "--fresh", "--inline", "--", "draws=1", f"{place}=1")
+    second = drawn(lab, "--fresh", "--", "draws=1", f"{place}=2")
+    assert differing(first, second) == shaped
+    assert first == drawn(lab, "--fresh", "--inline", "--", "draws=1", f"{place}=1")
 
 
 def test_a_kill_a_stop_and_a_rewind_repeat_every_draw_whatever_the_seeds_come_from(tmp_path):

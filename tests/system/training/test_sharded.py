@@ -89,7 +89,7 @@ def test_a_batch_sampler_whose_lists_do_not_go_round_gives_a_plain_loops_result(
 @pytest.mark.slow
 def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_sharding(lab):
     start(lab, "plain", steps=1, extras="own")
-    assert newest(lab).suffix == ".pt" and whole(newest(lab))["tenure"]["format"] == 1
+    assert newest(lab).suffix == ".pt" and whole(newest(lab))["tenure"]["format"] == 3
     lab.start(
         JOB, "--continue", *arguments("fsdp", steps=10**6, ranks=3, extras="own+best", evaluate=2)
     )
