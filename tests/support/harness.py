@@ -61,6 +61,8 @@ def same_bits(left, right):
         return left.keys() == right.keys() and all(same_bits(left[k], right[k]) for k in left)
     if isinstance(left, list | tuple):
         return len(left) == len(right) and all(map(same_bits, left, right))
+    if type(left).__eq__ is object.__eq__ and hasattr(left, "__dict__") and not callable(left):
+        return type(left) is type(right) and same_bits(vars(left), vars(right))
     return left == right
 
 
@@ -71,8 +73,13 @@ def decoded(saved):
     """
     from tenure.state.encoding import decode_branch
 
-    branches = [name for name in ("state", "run_state") if name in saved]
-    return saved | {name: decode_branch(saved[name], saved) for name in branches}
+    contents = dict(saved)
+    for name in saved.keys() & {"state", "run_state"}:
+        try:
+            contents[name] = decode_branch(saved[name], saved)
+        except Exception:  # A class of the job's cannot be imported here, so compare its pickle.
+            contents[name] = saved[name] | {"linked": saved["linked"]}
+    return contents
 
 
 class Lab:
