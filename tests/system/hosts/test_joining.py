@@ -47,8 +47,9 @@ def test_a_job_that_one_host_cannot_import_is_refused_on_the_others(tmp_path):
         assert all("No module named 'missing'" in output for output in hosts.finish(2))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("present", "absent"), [(0, "host 1 of 2"), (1, "host 0")])
+@pytest.mark.parametrize(
+    ("present", "absent"), [(0, "host 1 of 2"), pytest.param(1, "host 0", marks=pytest.mark.slow)]
+)
 def test_a_host_that_never_arrives_gives_a_timeout(tmp_path, present, absent):
     with Hosts(tmp_path, 2, "--host-timeout", 2) as hosts:
         hosts.edit()
@@ -58,16 +59,25 @@ def test_a_host_that_never_arrives_gives_a_timeout(tmp_path, present, absent):
         assert not hosts[present].processes()
 
 
+SLOW_INTERPRETER = """
+    import sys, time, faults
+
+    if "-c" in sys.orig_argv and faults.first_time("slow"):  # It is the template's interpreter.
+        time.sleep(4)
+"""
+
+
 @pytest.mark.slow
 def test_a_hosts_own_slow_start_does_not_use_up_its_wait(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()
-        slow = "import sys, time; time.sleep(4 * ('boot(' in sys.orig_argv[-1]))"
-        hosts[1].env["PYTHONPATH"] += f":{hosts[1].write(slow, 'site/sitecustomize.py').parent}"
+        site = hosts[1].write(SLOW_INTERPRETER, "site/sitecustomize.py").parent
+        hosts[1].env["PYTHONPATH"] += f":{site}"
         hosts.start(0)
         hosts[0].until(lambda status: status.get("phase") == "waiting for hosts")
         hosts.start(1, "--host-timeout", 3)
         hosts[0].until(lambda status: status["hosts"][1]["name"])
+        assert (hosts[1].path / "fired-slow").exists()
         assert "timed out" not in hosts[1].output
 
 

@@ -84,7 +84,6 @@ def test_nothing_from_the_store_is_unpickled_and_garbage_there_does_no_harm(live
     assert len(live[0].events("failure")) == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("node", [0, 1])
 def test_a_repeated_node_rank_is_refused_and_the_run_goes_on(live, tmp_path, node):
     with Lab(tmp_path) as lab:

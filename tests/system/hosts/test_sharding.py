@@ -11,6 +11,8 @@ from sharded_runs import JOB, assert_matches, in_order, newest, plain_loop, star
 
 from harness import Lab, same_bits, wait_for
 
+pytestmark = pytest.mark.sharded
+
 
 def advance(hosts, steps=3):
     step = hosts[0].until(lambda status: status["state"] == "running")["step"]
@@ -56,7 +58,6 @@ def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_d
     assert hosts[0].metrics()[:steps] == calm.metrics()[:steps]
 
 
-@pytest.mark.slow
 def test_hosts_reshard_what_other_ranks_saved_and_a_survivor_of_two_saves_all(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         start(hosts[0], "fsdp", steps=2, ranks=3)

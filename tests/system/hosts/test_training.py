@@ -38,6 +38,7 @@ def ordeal(tmp_path_factory):
     return calm, hosts
 
 
+@pytest.mark.slow
 def test_every_host_ends_with_the_bits_of_a_run_on_one_host(ordeal):
     calm, hosts = ordeal
     for lab in hosts.labs:
@@ -46,6 +47,7 @@ def test_every_host_ends_with_the_bits_of_a_run_on_one_host(ordeal):
     assert hosts[0].metrics() == calm.metrics()
 
 
+@pytest.mark.slow
 def test_each_host_loads_its_own_share_once_with_the_workers_that_it_began_with(ordeal):
     for lab, share in zip(ordeal[1].labs, (7, 7, 6), strict=True):
         loads = notes(lab, "loads")
@@ -53,6 +55,7 @@ def test_each_host_loads_its_own_share_once_with_the_workers_that_it_began_with(
         assert len(set(loads)) <= 2
 
 
+@pytest.mark.slow
 def test_every_host_blames_the_rank_that_failed(ordeal):
     hosts = ordeal[1]
     planted = [fault for lab in hosts.labs for fault in read_lines(lab.path / "faults.jsonl")]
@@ -79,7 +82,6 @@ def test_several_ranks_on_each_host_with_uneven_shares_and_the_fewest_slots(tmp_
         assert collections.Counter(loads[0] + loads[1]) == collections.Counter(notes(one, "loads"))
 
 
-@pytest.mark.slow
 def test_any_actor_on_any_host_may_die(tmp_path):
     def break_new_ground():
         """A replay would not do: failures are in a row until the highest step is passed."""
@@ -107,7 +109,6 @@ def test_any_actor_on_any_host_may_die(tmp_path):
         assert all(same_state(lab.checkpoint(), expected) for lab in hosts.labs)
 
 
-@pytest.mark.slow
 def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twice(tmp_path):
     with Hosts(tmp_path, 3) as hosts:
         hosts.edit(BATCH=9, LENGTH=1 << 20, EVALUATE_EVERY=1 << 20)
@@ -140,8 +141,7 @@ def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twic
         assert same_state(hosts[2].checkpoint(), one.checkpoint())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_path, lost):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()

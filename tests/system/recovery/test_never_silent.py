@@ -79,7 +79,6 @@ def test_a_file_that_is_read_again_after_an_edit_is_named(tmp_path):
     assert sorted(changed) == [str(tmp_path / "rate.txt"), str(tmp_path / "scale.txt")]
 
 
-@pytest.mark.slow
 def test_the_last_finite_checkpoint_stays_also_after_another_start(tmp_path):
     mask = "model.register_buffer('mask', torch.tensor(-torch.inf))"
     spoil = "scale = float('nan') if step.number == 2 else 1"

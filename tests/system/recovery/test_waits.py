@@ -73,9 +73,12 @@ def test_a_replacement_that_hangs_gives_way_and_the_old_code_goes_on(lab):
         assert advance(lab)["generation"] == generation
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("place", "what"), [("dataset", "building the dataset"), ("setup", "setting up")]
+    ("place", "what"),
+    [
+        pytest.param("dataset", "building the dataset", marks=pytest.mark.slow),
+        ("setup", "setting up"),
+    ],
 )
 def test_a_slow_start_is_shown_with_its_stack_and_can_be_stopped(lab, place, what):
     lab.start(JOB, "--", place)

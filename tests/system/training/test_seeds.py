@@ -31,7 +31,10 @@ def lab(tmp_path_factory):
     [
         ("import.torch", {"import", "set-up", "step", "order", "samples"}),
         ("import.random", {"import", "set-up", "step", "order", "samples"}),
-        ("job", {"import", "set-up", "step", "order", "samples"}),
+        # With this seed, `--inline` has to import the job again in a new interpreter.
+        pytest.param(
+            "job", {"import", "set-up", "step", "order", "samples"}, marks=pytest.mark.slow
+        ),
         ("train.torch", {"set-up", "step", "order", "samples"}),
         ("train.numpy", {"set-up", "step", "order", "samples"}),
         ("held", {"step", "order", "samples"}),

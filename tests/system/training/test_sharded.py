@@ -86,7 +86,6 @@ def test_a_batch_sampler_whose_lists_do_not_go_round_gives_a_plain_loops_result(
     assert_matches(whole(newest(lab))["state"], *plain_loop(batches))
 
 
-@pytest.mark.slow
 def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_sharding(lab):
     start(lab, "plain", steps=1, extras="own")
     assert newest(lab).suffix == ".pt" and whole(newest(lab))["tenure"]["format"] == 3
@@ -109,7 +108,6 @@ def test_the_state_follows_the_job_through_other_ranks_and_other_kinds_of_shardi
     assert "seen was kept for each of 3 rank(s), so with 2 it starts afresh" in warnings(lab)
 
 
-@pytest.mark.slow
 def test_torch_reads_our_checkpoints_and_saves_and_we_export_them(lab):
     start(lab, "fsdp", steps=4, ranks=3, extras="save+own+dcp", checkpoint_every=2)
     dcp_to_torch_save(newest(lab), lab.path / "theirs.pt")
