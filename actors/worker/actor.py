@@ -1,4 +1,8 @@
-"""The loader worker: builds the datasets once, then loads what the ledger hands it."""
+"""The worker's process, which builds the job's datasets once and then loads for the ledger.
+
+A worker holds nothing that the run needs. Every sample can be made again from its ID, or from its
+position in a lane, so the supervisor may kill and replace a worker at any time.
+"""
 
 import os
 import sys
@@ -12,7 +16,7 @@ from tenure.actors.template.actor import import_job
 from tenure.actors.template.code import Code, importer
 from tenure.actors.template.files import Reads, open_files
 from tenure.actors.template.protocol import FilesRead, Imported, Warned
-from tenure.actors.worker.filling import Filler
+from tenure.actors.worker.filling import Filler, FirstSample
 from tenure.actors.worker.protocol import (
     WORKER,
     FindBookmark,
@@ -22,13 +26,18 @@ from tenure.actors.worker.protocol import (
     StartLoading,
 )
 from tenure.actors.worker.reading import SampleReader
-from tenure.data.datasets import EMPTY, Datasets
+from tenure.data.batched import BatchedSource
+from tenure.data.datasets import Datasets
+from tenure.data.indexed import EMPTY, IndexedSource
 from tenure.data.lane import END
+from tenure.data.lengths import Lengths
 from tenure.data.packing import Packed, fresh_bytes, read_at, unpack
 from tenure.data.slots import memory
 from tenure.data.slots.ring import Ring, columnar_layout_of, slot_bytes_for
+from tenure.data.streamed import StreamedSource
 from tenure.job.cursor import Bookmark
 from tenure.job.errors import JobError, Refusal, refusal_of
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING
 
 _THREAD_VARIABLES = (
@@ -38,7 +47,7 @@ _THREAD_VARIABLES = (
 
 
 def cap_threads() -> None:
-    """One thread per pool, in the libraries that are loaded and in those yet to be."""
+    """Limits each library's thread pool to one thread, whether it is imported yet or not."""
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
     threadpoolctl.threadpool_limits(1)
     if "cv2" in sys.modules:
@@ -46,6 +55,13 @@ def cap_threads() -> None:
 
 
 class Worker(Actor):
+    """The actor that loads samples into slots.
+
+    The supervisor first has it build the datasets (`MeasureData`), may have it load one sample to
+    size the slots by, and then gives it the slots and a pipe to the ledger (`StartLoading`). From
+    then on it answers each `Load` and `Advance` of the ledger, in the order in which they came.
+    """
+
     accepts = WORKER.accepts
 
     def __init__(self, code: Code) -> None:
@@ -55,28 +71,20 @@ class Worker(Actor):
             self._job = import_job(code)
         open_files.separate(os.O_RDWR)
         importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
-        self._refused = False
+        self._has_refused = False
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> object:
         self._mailroom.heartbeat.rest()
         match message:
-            case Load() | Advance() if not self._refused:
+            case Load() | Advance() if not self._has_refused:
                 self._on_load(message)
             case MeasureData():
-                cap_threads()
-                try:
-                    with self._reads:
-                        self._datasets = Datasets(self._job, self._warn)
-                except (Exception, SystemExit) as error:
-                    return refusal_of(error, "building the dataset")
-                self._reading = SampleReader(self._datasets, self._mailroom.heartbeat)
-                self._mailroom.parent.tell(FilesRead(self._reads.checksums))
-                return self._datasets.lengths
+                return self._build_datasets()
             case Prime():
-                return self._prime(message)
+                return self._measure_sample(message)
             case StartLoading():
-                self._on_employed(message)
+                self._start_loading(message)
         return None
 
     def on_stop(self) -> None:
@@ -86,51 +94,69 @@ class Worker(Actor):
     def _warn(self, text: str) -> None:
         self._mailroom.parent.tell(Warned(text))
 
-    def _on_employed(self, employ: StartLoading) -> None:
-        ring, parent = Ring(employ.ring), self._mailroom.parent
-        self._filler = Filler(self._reading, ring, employ.portion, parent.tell, self._find_bookmark)
-        if primed := employ.primed:
-            self._filler.primed = primed.source, primed.id, lambda: self._primed_sample(primed)
-        self._job._follow(employ.conventions)
-        self._datasets.begin_at(employ.cursor)
-        self._ledger = self._mailroom.connect("the ledger", employ.ledger, LEDGER.accepts)
+    def _build_datasets(self) -> Lengths | Refusal:
+        cap_threads()
+        try:
+            with self._reads:
+                self._datasets = Datasets(self._job, self._warn)
+        except (Exception, SystemExit) as error:
+            return refusal_of(error, "building the dataset")
+        self._reader = SampleReader(self._datasets, self._mailroom.heartbeat)
+        self._mailroom.parent.tell(FilesRead(self._reads.checksums))
+        return self._datasets.lengths
+
+    def _start_loading(self, message: StartLoading) -> None:
+        ring, parent = Ring(message.ring), self._mailroom.parent
+        self._filler = Filler(self._reader, ring, message.portion, parent.tell, self._find_bookmark)
+        if primed := message.primed:
+            self._filler.first_sample = FirstSample(
+                primed.source, primed.id, lambda: self._read_first_sample(primed)
+            )
+        self._job._follow(message.conventions)
+        self._datasets.begin_at(message.cursor)
+        self._ledger = self._mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
 
     def _find_bookmark(self, wanted: Bookmark) -> Bookmark | None:
         found: Bookmark | None = self._mailroom.parent.ask(FindBookmark(wanted), None)
         return found
 
-    def _first_sample(self, prime: Prime) -> Any:
-        datasets, reading, source = self._datasets, self._reading, prime.source
-        datasets.begin_at(prime.cursor)
-        if reading.is_bundled(source):
-            return reading.bundle(source, prime.id)
-        if source in datasets.streams:
-            reading.enter_lane(prime.id)
-            lane, item = datasets.streams[source].first_item(
-                prime.id, prime.cursor.epoch, self._warn
-            )
-            return item if item is END else reading.augmented(source, lane, item)
-        ((index, seed),) = datasets.look_up(source, prime.id, 1)
-        return END if index == EMPTY else reading.alone(source, prime.id, index, seed)
+    def _first_sample(self, request: Prime) -> Any:
+        """Returns what the slot for this request would hold, or `END` if that is nothing."""
+        self._datasets.begin_at(request.cursor)
+        reader = self._reader
+        match self._datasets.sources[request.source]:
+            case IndexedSource() as indexed:
+                ((index, seed),) = indexed.look_up(request.id, 1)
+                return END if index == EMPTY else reader.alone(indexed, request.id, index, seed)
+            case StreamedSource() as stream if request.source == TRAINING:
+                reader.enter_lane(request.id)
+                lane, item = stream.first_item(request.id, request.cursor.epoch, self._warn)
+                return item if item is END else stream.augmented(lane, item)
+            case BatchedSource() | StreamedSource() as bundled:
+                return reader.bundle(bundled, request.id)
 
-    def _prime(self, prime: Prime) -> Primed | Refusal | None:
-        """None if there is no sample to go by."""
+    def _measure_sample(self, request: Prime) -> Primed | Refusal | None:
+        """Loads one sample, and says what slot it needs. Returns None if that ID has no sample.
+
+        The sample is left in the request's memory, so that whichever worker is later told to load
+        it can take it from there.
+        """
         try:
-            sample = self._first_sample(prime)
+            sample = self._first_sample(request)
         except JobError as error:
             return Refusal(str(error))
         if sample is END:
             return None
         primed = Primed(slot_bytes_for(sample), columnar_layout_of(sample))
-        if prime.source == TRAINING and TRAINING in self._datasets.streams:
-            return primed  # Its lane keeps it.
+        if request.source == TRAINING and self._datasets.training.kind is SourceKind.STREAMED:
+            return primed  # The item stays in its lane, to be taken from there.
         self._mailroom.heartbeat.rest()
         packed = Packed(sample)
-        if packed.size_bytes < memory.free_bytes() // 4:  # Else the slots will be refused anyway.
-            packed.write_at(prime.memory, 0)
+        if packed.size_bytes < memory.free_bytes() // 4:  # For a larger one, no slots would fit.
+            packed.write_at(request.memory, 0)
         return primed
 
-    def _primed_sample(self, primed: Prime) -> Any:
+    def _read_first_sample(self, primed: Prime) -> Any:
         data = fresh_bytes(os.fstat(primed.memory.fileno()).st_size)
         return unpack(read_at(primed.memory, 0, data))
 
@@ -138,7 +164,7 @@ class Worker(Actor):
         try:
             loaded = self._filler.serve(load)
         except (Exception, SystemExit) as error:
-            self._refused = True  # The ledger would take our next answer for this load's.
+            self._has_refused = True  # The ledger would take our next answer for this load's.
             self._mailroom.parent.tell(refusal_of(error, "the sampler"))
         else:
             self._mailroom.post(self._ledger, loaded)

@@ -1,182 +1,260 @@
-"""Carrying out the ledger's loads: samples, bundles and a stream's items into their slots."""
+"""Carries out the ledger's orders, by reading from a source and writing into slots.
+
+What goes into a slot depends on the source:
+
+- An indexed source puts one sample in each slot.
+- A batched source puts one of the batch sampler's lists in each, as a bundle.
+- A streamed evaluation set puts one group in each, also as a bundle.
+- The training stream puts one item in each. Its orders are `Advance`, and all others are `Load`.
+
+A sample that raises is reported in the answer, and the ledger decides whether to try it again.
+"""
 
 import bdb
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenure.actors.ledger.protocol import UNPLACED, Advance, Advanced, BadSample, Load, Loaded
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.protocol import Warned
 from tenure.actors.worker.reading import SampleReader
-from tenure.data.datasets import EMPTY
+from tenure.data.batched import BatchedSource
+from tenure.data.indexed import EMPTY, IndexedSource
 from tenure.data.lane import END, Lane
 from tenure.data.slots.ring import Ring
+from tenure.data.streamed import StreamedSource
 from tenure.job.cursor import LANE_SPAN, Bookmark
 from tenure.job.errors import JobError
 from tenure.job.schedule import TRAINING, Portion
 
 _SAMPLE = int(Clock.SAMPLE)
-_COUNTING_S = 5.0  # For each lane's unused items. The next epoch waits meanwhile.
-_PASSED_ON = (JobError, bdb.BdbQuit)
+_COUNTING_S = 5.0  # The limit on counting a lane's unused items. The next epoch waits meanwhile.
+_NOT_THE_SAMPLES_FAULT = (JobError, bdb.BdbQuit)  # The second is the user quitting a debugger.
+
+
+class FirstSample(NamedTuple):
+    """The sample that was loaded to size the slots, and so need not be loaded again."""
+
+    source: str
+    id: int
+    read: Callable[[], Any]
 
 
 class Filler:
+    """Fills slots for one worker. It has no pipes, so `--inline` uses it in the loop's process.
+
+    `tell` takes news for the supervisor. `find` returns the nearest stored bookmark from which a
+    lane can reach the given position, if there is one.
+    """
+
     def __init__(
         self,
-        reading: SampleReader,
+        reader: SampleReader,
         ring: Ring,
         portion: Portion,
         tell: Callable[[Any], None],
         find: Callable[[Bookmark], Bookmark | None],
     ) -> None:
-        self.primed: tuple[str, int, Callable[[], Any]] | None = None
-        """The source and ID of a sample that has been loaded already, and how to get it."""
+        self.first_sample: FirstSample | None = None
         self.on_error: Callable[[BadSample, BaseException], None] = lambda sample, error: None
-        self._reading, self._datasets = reading, reading.datasets
+        """Is given each failed sample's exception, of which the answer has only the text."""
+        self._reader, self._sources = reader, reader.datasets.sources
         self._ring, self._portion = ring, portion
         self._tell, self._find = tell, find
         self._writers: dict[str, Callable[[int, int, object], None]] = {}
 
     def serve(self, order: Load | Advance) -> Loaded | Advanced:
-        """What it raises is the sampler's fault or the machine's, and no sample's."""
-        try:
-            return self._advance(order) if isinstance(order, Advance) else self._load(order)
-        finally:
-            self._reading.heartbeat.rest()
+        """Carries out an order, and returns the answer for the ledger.
 
-    def _load(self, load: Load) -> Loaded:
-        self._reading.enter_lane(None)
-        runs = [range(load.first, load.first + load.count)]
+        It raises only for what is no sample's fault, such as a bad sampler or a lack of memory.
+        """
+        source = self._sources[order.source if isinstance(order, Load) else TRAINING]
+        try:
+            match order, source:
+                case Load() as load, IndexedSource() as indexed:
+                    return self._load_indexed(load, indexed)
+                case Load() as load, (BatchedSource() | StreamedSource()) as bundled:
+                    return self._load_bundles(load, bundled)
+                case Advance() as advance, StreamedSource() as stream:
+                    return self._advance(advance, stream)
+            raise TypeError(f"{order} cannot be carried out on {source.kind.value} data")
+        finally:
+            self._reader.heartbeat.rest()
+
+    def _id_ranges(self, load: Load) -> list[range]:
+        """Returns a load's sample IDs. The ledger names training samples by their places."""
         if load.source == TRAINING:
-            runs = list(self._portion.ids(load.first, load.count))
-        ids = list(itertools.chain(*runs))
-        if self._reading.is_bundled(load.source):
-            return self._load_bundles(load, ids)
-        look_up = self._datasets.look_up
-        entries = (look_up(load.source, each.start, len(each), load.substitute) for each in runs)
+            return list(self._portion.ids(load.first, load.count))
+        return [range(load.first, load.first + load.count)]
+
+    def _first_sample_for(self, load: Load) -> FirstSample | None:
+        first = self.first_sample
+        return first if first and first.source == load.source and not load.substitute else None
+
+    def _load_indexed(self, load: Load, source: IndexedSource) -> Loaded:
+        self._reader.leave_lane()
+        ranges = self._id_ranges(load)
+        ids = list(itertools.chain(*ranges))
+        entries = (source.look_up(each.start, len(each), load.substitute) for each in ranges)
         indices, seeds = zip(*itertools.chain(*entries), strict=True)
         started_s = time.perf_counter()
-        columns: Any = range(load.slot, load.slot + load.count), ids, indices, seeds
-        self._ring.write_indices(columns[0], indices)
-        if EMPTY in indices:
-            for slot, sample_id, index, _ in zip(*columns, strict=True):
+        slots = range(load.slot, load.slot + load.count)
+        self._ring.write_indices(slots, indices)
+        columns: Any = slots, ids, indices, seeds
+        if EMPTY in indices:  # A short step's unused IDs get empty slots, and are left out below.
+            for slot, sample_id, index in zip(slots, ids, indices, strict=True):
                 if index == EMPTY:
                     self._ring.write_bundle(load.source, slot, sample_id, [])
             is_filled = [index != EMPTY for index in indices]
             columns = [list(itertools.compress(column, is_filled)) for column in columns]
-        failures = tuple(self._load_samples(load, *columns)) if columns[0] else ()
-        took_s, is_batched = (
-            time.perf_counter() - started_s,
-            self._datasets.loads_together(load.source),
-        )
-        return Loaded(load.worker, took_s, failures, indices[-1], is_batched)
+        failures = tuple(self._load_samples(load, source, *columns)) if columns[0] else ()
+        took_s = time.perf_counter() - started_s
+        return Loaded(load.worker, took_s, failures, indices[-1], source.loads_in_bulk)
 
     def _load_samples(
         self,
         load: Load,
+        source: IndexedSource,
         slots: Sequence[int],
         ids: Sequence[int],
         indices: Sequence[int],
         seeds: Sequence[int],
     ) -> Iterator[BadSample]:
-        source, primed, begin = load.source, self.primed, self._reading.heartbeat.begin
-        fetch, write = self._datasets.fetcher(source), self._writers.get(source)
-        primed_id = primed[1] if primed and primed[0] == source and not load.substitute else -1
-        batch = None if load.singly else self._reading.together(source, ids, indices, seeds)
-        seeding = batch or self._reading.seeder.each(seeds)
-        for slot, sample_id, index, seed, sample in zip(slots, ids, indices, seeds, seeding):  # noqa: B905
+        """Writes each sample into its slot, and yields those that fail.
+
+        The loop runs once per sample, so whatever it needs is looked up before it.
+        """
+        begin, fetch = self._reader.heartbeat.begin, source.fetcher()
+        write, first = self._writers.get(source.name), self._first_sample_for(load)
+        first_id = first.id if first else -1
+        loaded = None if load.singly else self._reader.in_bulk(source, ids, indices, seeds)
+        # Each turn either takes a sample that is loaded already, or seeds the generators for one.
+        turns = loaded or self._reader.seeder.each(seeds)
+        for slot, sample_id, index, seed, sample in zip(slots, ids, indices, seeds, turns):  # noqa: B905
             begin(_SAMPLE, sample_id, index)
             try:
-                if sample_id == primed_id and primed:
-                    sample = primed[2]()
-                elif not batch:
+                if sample_id == first_id and first:
+                    sample = first.read()
+                elif not loaded:
                     sample = fetch(sample_id, index, seed)
-                write = write or self._writer(source, sample)
+                write = write or self._writer(source.name, sample)
                 write(slot, sample_id, sample)
-            except _PASSED_ON:
+            except _NOT_THE_SAMPLES_FAULT:
                 raise
             except (Exception, SystemExit) as error:
-                yield self._blame(source, sample_id, index, error)
+                yield self._blame(source.name, sample_id, index, error)
 
-    def _load_bundles(self, load: Load, ids: list[int]) -> Loaded:
-        reading, source, primed = self._reading, load.source, self.primed
-        started_s, failures, substitute = time.perf_counter(), [], 0
-        bundles = self._datasets.bundles if source == TRAINING else None
+    def _load_bundles(self, load: Load, source: BatchedSource | StreamedSource) -> Loaded:
+        reader, first = self._reader, self._first_sample_for(load)
+        reader.leave_lane()
+        ids = list(itertools.chain(*self._id_ranges(load)))
+        batched = source if isinstance(source, BatchedSource) else None
+        started_s, failures = time.perf_counter(), []
         for slot, sample_id in enumerate(ids, load.slot):
             try:
-                if primed and primed[:2] == (source, sample_id) and not load.substitute:
-                    samples, ends_epoch = primed[2]()
+                if first and first.id == sample_id:
+                    samples, ends_epoch = first.read()
                 else:
-                    samples, ends_epoch = reading.bundle(source, sample_id, load.replaced)
+                    samples, ends_epoch = reader.bundle(source, sample_id, load.replaced)
             except bdb.BdbQuit:
                 raise
-            except (Exception, SystemExit) as error:  # The run may end before a bad epoch.
-                failures.append(self._blame(source, sample_id, reading.index, error))
+            except (Exception, SystemExit) as error:
+                # Even a `JobError` only fails the bundle. It may come from an epoch that is being
+                # loaded ahead, and that the run will never reach.
+                failures.append(self._blame(source.name, sample_id, reader.index, error))
             else:
-                indices = bundles.look_up(sample_id, load.replaced).indices if bundles else ()
-                self._ring.write_bundle(source, slot, sample_id, samples, ends_epoch, indices)
-        if load.replaced and not failures and self._datasets.bundles:
-            bundles = self._datasets.bundles
-            was, now = (bundles.look_up(ids[0], r).indices for r in ((), load.replaced))
-            substitute = now[was.index(load.replaced[0])] if load.replaced[0] in was else EMPTY
-            if others := sorted(set(load.replaced[1:]) & set(was)):
-                self._tell(Warned(f"dataset indices {others} failed too, and have substitutes"))
+                indices = batched.bundle(sample_id, load.replaced).indices if batched else ()
+                self._ring.write_bundle(source.name, slot, sample_id, samples, ends_epoch, indices)
+        substitute = 0
+        if batched and load.replaced and not failures:
+            substitute = self._substitute_in(batched, ids[0], load.replaced)
         return Loaded(load.worker, time.perf_counter() - started_s, tuple(failures), substitute)
 
-    def _advance(self, order: Advance) -> Advanced:
-        reading, stream = self._reading, self._datasets.streams[TRAINING]
-        before_item, digests = reading.enter_lane(order.lane), list[int]()
+    def _substitute_in(
+        self, source: BatchedSource, sample_id: int, replaced: tuple[int, ...]
+    ) -> int:
+        """Returns the index that took the place of a list's first failure, and warns of others."""
+        before = source.bundle(sample_id).indices
+        after = source.bundle(sample_id, replaced).indices
+        if others := sorted(set(replaced[1:]) & set(before)):
+            self._tell(Warned(f"dataset indices {others} failed too, and have substitutes"))
+        return after[before.index(replaced[0])] if replaced[0] in before else EMPTY
+
+    def _advance(self, order: Advance, stream: StreamedSource) -> Advanced:
+        """Brings a lane to the order's position if it stands elsewhere, and reads on from there."""
+        before_item = self._reader.enter_lane(order.lane)
         wanted = Bookmark(order.lane, order.epoch, order.position, order.digest, "")
+        digests: list[int] = []
         started_s, counted = time.perf_counter(), 0
         first = order.lane * LANE_SPAN + order.position
         self._ring.write_indices(order.slots, range(first, first + len(order.slots)))
         try:
             lane = stream.resume(wanted, before_item, self._find, self._tell)
-            started_s = time.perf_counter()
+            started_s = time.perf_counter()  # Catching up says nothing of the lane's speed.
             with lane.active():
-                self._take_items(lane, order.slots, before_item, digests)
-                while not (order.slots or lane.is_ended):
-                    before_item(lane)
-                    counted += lane.take() is not END
-                    if time.perf_counter() - started_s > _COUNTING_S:
-                        break
-            took_s, bookmark = time.perf_counter() - started_s, lane.bookmark()
-        except _PASSED_ON:
+                if order.slots:
+                    self._take_items(stream, lane, order.slots, before_item, digests)
+                else:
+                    counted = _count_rest(lane, before_item, started_s + _COUNTING_S)
+            took_s = time.perf_counter() - started_s
+            bookmark = lane.bookmark()
+        except _NOT_THE_SAMPLES_FAULT:
             raise
         except (Exception, SystemExit) as error:
             stream.drop(order.lane)
-            failure = self._blame(TRAINING, UNPLACED, reading.index, error)
+            failure = self._blame(TRAINING, UNPLACED, self._reader.index, error)
             took_s = time.perf_counter() - started_s
             return Advanced(order.worker, order.lane, took_s, tuple(digests), failure=failure)
-        found = tuple(digests), lane.is_ended, None, bookmark, counted
-        return Advanced(order.worker, order.lane, took_s, *found)
+        return Advanced(
+            order.worker,
+            order.lane,
+            took_s,
+            tuple(digests),
+            is_ended=lane.is_ended,
+            bookmark=bookmark,
+            counted=counted,
+        )
 
     def _take_items(
         self,
+        stream: StreamedSource,
         lane: Lane,
         slots: Sequence[int],
         before_item: Callable[[Lane], None],
         digests: list[int],
     ) -> None:
-        write, is_augmented = self._writers.get(TRAINING), self._datasets.job.augment is not None
+        """Fills slots until the lane ends. `digests` grows as it goes, so an error loses none."""
+        write, is_augmented = self._writers.get(TRAINING), stream.augmentation is not None
         for slot in slots:
             before_item(lane)
             if (item := lane.take()) is END:
                 return
             if is_augmented:
-                item = self._reading.augmented(TRAINING, lane, item)
+                item = stream.augmented(lane, item)
             write = write or self._writer(TRAINING, item)
-            write(slot, lane.digest, item)
+            write(slot, lane.digest, item)  # The item has no ID yet, so the digest names it.
             digests.append(lane.digest)
 
     def _writer(self, source: str, sample: object) -> Callable[[int, int, object], None]:
         return self._writers.setdefault(source, self._ring.writer(source, sample))
 
     def _blame(self, source: str, sample_id: int, index: int, error: BaseException) -> BadSample:
-        fault, lane = Fault.of(error), self._reading.lane
+        fault, lane = Fault.of(error), self._reader.lane
         sample = BadSample(source, sample_id, index, fault.summary, fault.traceback, lane)
         self.on_error(sample, error)
         return sample
+
+
+def _count_rest(lane: Lane, before_item: Callable[[Lane], None], deadline_s: float) -> int:
+    """Reads an active lane to its end or until the deadline, and returns how many items it had."""
+    count = 0
+    while not lane.is_ended:
+        before_item(lane)
+        if lane.take() is not END:
+            count += 1
+        if time.perf_counter() > deadline_s:
+            break
+    return count

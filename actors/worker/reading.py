@@ -1,4 +1,12 @@
-"""Making samples and bundles, under the clock that finds a hang."""
+"""Runs the user's dataset code, and shows in the worker's heartbeat which sample it is at.
+
+The supervisor reads the heartbeat to find a load that hangs. If the worker dies, the heartbeat is
+all that is left to name the sample, so it is written before each call of the user's code:
+
+- `item` is the sample ID, or `UNPLACED` for an item of the training stream;
+- `detail` is the dataset index, or the position in the lane;
+- `phase` is the lane's number plus one, or 0 if no lane is being read.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,73 +14,85 @@ from typing import Any
 from tenure.actors.ledger.protocol import UNPLACED
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.heartbeat import Heartbeat
-from tenure.data.datasets import EMPTY, Datasets
-from tenure.data.lane import END, Lane
+from tenure.data.batched import BatchedSource
+from tenure.data.datasets import Datasets
+from tenure.data.indexed import EMPTY
+from tenure.data.lane import Lane
 from tenure.data.sample_seeds import SampleSeeder
-from tenure.data.seeds import derive
-from tenure.job.schedule import TRAINING
+from tenure.data.source import MapSource
+from tenure.data.streamed import StreamedSource
 
 _SAMPLE, _FIRST_ITEM = int(Clock.SAMPLE), int(Clock.FIRST_ITEM)
 
 
 class SampleReader:
-    """Makes samples, and says in the heartbeat which one. Their phase is 1 more than its lane."""
+    """Reads samples from a job's sources, each under its own seed and under the heartbeat."""
 
     def __init__(self, datasets: Datasets, heartbeat: Heartbeat) -> None:
         self.datasets = datasets
         self.heartbeat = heartbeat
         self.seeder = SampleSeeder()
         self.index = EMPTY
-        """In the dataset or the lane, of the sample that is being made."""
+        """The dataset index, or the position in the lane, to blame if the present read raises."""
         self.lane: int | None = None
+        """The lane that is being read, if any."""
 
-    def alone(self, source: str, sample_id: int, index: int, seed: int) -> Any:
+    def alone(self, source: MapSource, sample_id: int, index: int, seed: int) -> Any:
+        """Loads one sample by itself."""
         self.index = index
         self.heartbeat.begin(_SAMPLE, sample_id, index)
         self.seeder.seed(seed)
-        return self.datasets.fetcher(source)(sample_id, index, seed)
+        return source.fetcher()(sample_id, index, seed)
 
-    def together(
-        self, source: str, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
+    def in_bulk(
+        self, source: MapSource, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
     ) -> list[Any] | None:
+        """Loads these samples in one call, or returns None if they must be loaded one by one."""
+
         def alone(at: int) -> Any:
             return self.alone(source, ids[at], indices[at], seeds[at])
 
         def on_wait(at: int) -> None:
             self.heartbeat.begin(_SAMPLE, ids[at], indices[at])
 
-        return self.datasets.together(source, ids, indices, alone, on_wait)
-
-    def is_bundled(self, source: str) -> bool:
-        """Whether a slot holds a whole microbatch or group of it."""
-        datasets = self.datasets
-        return bool(datasets.bundles) if source == TRAINING else source in datasets.streams
+        return source.load_in_bulk(ids, indices, alone, on_wait)
 
     def bundle(
-        self, source: str, sample_id: int, replaced: tuple[int, ...] = ()
+        self, source: BatchedSource | StreamedSource, sample_id: int, replaced: tuple[int, ...] = ()
     ) -> tuple[list[Any], bool]:
-        """Its samples, and whether it is in an epoch's last step."""
-        bundles, self.index = self.datasets.bundles, EMPTY
-        if source != TRAINING or bundles is None:
-            return self._group(source, sample_id), False
-        self.heartbeat.rest()  # The sampler may take any time.
-        bundle = bundles.look_up(sample_id, replaced)
-        ids, indices, seeds = [sample_id] * len(bundle.indices), bundle.indices, bundle.seeds
-        samples = self.together(source, ids, indices, seeds) if ids else []
+        """Loads samples that share a slot: a batch sampler's list, or a streamed set's group.
+
+        Returns the samples, and whether they are of a training epoch's last step. The dataset
+        indices in `replaced` have failed before, and get substitutes.
+        """
+        self.index = EMPTY
+        if isinstance(source, StreamedSource):
+            before_item = self.enter_lane(source.lane_of_group(sample_id), sample_id)
+            return source.read_group(sample_id, before_item), False
+        self.heartbeat.rest()  # The batch sampler may take any time.
+        bundle = source.bundle(sample_id, replaced)
+        indices, seeds = bundle.indices, bundle.seeds
+        samples = (
+            self.in_bulk(source, [sample_id] * len(indices), indices, seeds) if indices else []
+        )
         if samples is None:
-            samples, fetch = [], self.datasets.fetcher(source)
+            samples, fetch = [], source.fetcher()
             for index, seed, _ in zip(indices, seeds, self.seeder.each(seeds), strict=True):
                 self.index = index
                 self.heartbeat.begin(_SAMPLE, sample_id, index)
                 samples.append(fetch(sample_id, index, seed))
         return samples, bundle.ends_epoch
 
-    def enter_lane(self, number: int | None, sample_id: int = UNPLACED) -> Callable[[Lane], None]:
-        """Returns what to call before each of its items."""
-        self.lane, self.index, begin = number, 0, self.heartbeat.begin
-        self.heartbeat.phase = 0 if number is None else number + 1
-        if number is not None:
-            begin(_FIRST_ITEM, sample_id, 0)
+    def enter_lane(self, number: int, sample_id: int = UNPLACED) -> Callable[[Lane], None]:
+        """Notes that a lane is about to be read. Returns what to call before each of its items.
+
+        A lane's first item has a clock of its own, since opening a stream may take much longer
+        than reading on in it.
+        """
+        self.lane, self.index = number, 0
+        self.heartbeat.phase = number + 1
+        begin = self.heartbeat.begin
+        begin(_FIRST_ITEM, sample_id, 0)
 
         def before_item(lane: Lane) -> None:
             self.index = lane.position
@@ -80,27 +100,7 @@ class SampleReader:
 
         return before_item
 
-    def augmented(self, source: str, lane: Lane, item: Any) -> Any:
-        job = self.datasets.job
-        if (recipe := job._spec_of(source).augment) is None:
-            return item
-        where = source, lane.epoch, lane.number, lane.position
-        return recipe.in_worker(item, derive(self.datasets.seed, "item", *where))
-
-    def _group(self, source: str, sample_id: int) -> list[Any]:
-        """A streamed set's groups come from its lanes in turn. One past a lane's end is empty."""
-        stream, size = self.datasets.streams[source], self.datasets.job._spec_of(source).batch_size
-        turn, number = divmod(sample_id, stream.lanes)
-        before_item, group = self.enter_lane(number, sample_id), list[Any]()
-        try:
-            lane = stream.at(number, 0, turn * (size or 0), before_item)
-            with lane.active():
-                while len(group) < (size or 0):
-                    before_item(lane)
-                    if (item := lane.take()) is END:
-                        break
-                    group.append(self.augmented(source, lane, item))
-        except BaseException:
-            stream.drop(number)
-            raise
-        return group
+    def leave_lane(self) -> None:
+        """Notes that what is read next belongs to no lane."""
+        self.lane, self.index = None, 0
+        self.heartbeat.phase = 0

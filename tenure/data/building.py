@@ -48,7 +48,7 @@ def build(job: Job, source: str, seeded_as: str = TRAINING) -> tuple[Any, SeedWa
     return data, watch
 
 
-class Built:
+class BuiltDatasets:
     """All of a job's datasets, by source."""
 
     def __init__(self, job: Job) -> None:

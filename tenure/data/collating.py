@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tenure.data.generators import get_state, global_generators
+from tenure.data.seeded import OwnGenerators
 from tenure.data.seeds import seed_generators
-from tenure.data.source import OwnGenerators
 from tenure.job.declaration import Evaluation, Job
 
 

@@ -26,8 +26,8 @@ from tenure.data.generators import (
     reseed,
     set_state,
 )
+from tenure.data.seeded import EpochSetter
 from tenure.data.seeds import Words, derive, seed_generators
-from tenure.data.source import Epochs
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 
@@ -42,7 +42,7 @@ States = list[Any]
 Drawn = TypeVar("Drawn")
 
 
-class Unending(JobError):
+class EndlessEpoch(JobError):
     """The sampler has given more indices than any epoch could have."""
 
 
@@ -55,7 +55,7 @@ def longest_epoch(job: Job, size: int | None) -> float:
 
 
 def one_epoch(given: Iterable[Any], most: float, has_lists: bool = False) -> list[Any]:
-    """All that a sampler or a batch sampler gives. Raises `Unending`."""
+    """All that a sampler or a batch sampler gives. Raises `EndlessEpoch`."""
     claimed = 0
     with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
         claimed = len(given)  # type: ignore[arg-type]
@@ -66,7 +66,7 @@ def one_epoch(given: Iterable[Any], most: float, has_lists: bool = False) -> lis
         items += some
         count += sum(len(each) or 1 for each in some) if has_lists else len(some)
         if count > most and len(items) > claimed:
-            raise Unending("the sampler's first epoch ended, but a later one does not")
+            raise EndlessEpoch("the sampler's first epoch ended, but a later one does not")
     return items
 
 
@@ -78,14 +78,14 @@ def as_list(given: Any) -> list[Any]:
     return list(given)
 
 
-class Sampling(Generic[Drawn]):
+class SeededSampler(Generic[Drawn]):
     """Draws any epoch of a sampler."""
 
     def __init__(
         self,
         sampler: Callable[[int, Any], Any],
         dataset: Any,
-        epochs: Epochs,
+        epochs: EpochSetter,
         seed: int,
         read: Callable[[int, Any], Drawn],
     ) -> None:
@@ -104,7 +104,7 @@ class Sampling(Generic[Drawn]):
             self._first: States = list(map(get_state, self._generators))
         self._starts: dict[int, States] = {}
 
-    def indices(self, epoch: int) -> Drawn:
+    def draw_epoch(self, epoch: int) -> Drawn:
         known = max((at for at in self._starts if at <= epoch), default=0)
         states = self._starts.get(known, self._first)
         indices, after = self._draw(epoch, states)
@@ -151,11 +151,14 @@ class Sampling(Generic[Drawn]):
             return indices, list(map(get_state, self._generators))
 
 
-class Endless:
+class EndlessBlocks:
     """Finds any block of an endless sampler. For one that is long past, it begins again."""
 
     def __init__(
-        self, sampling: Sampling[Any], size: int, convert: Callable[[Any], Any] = lambda item: item
+        self,
+        sampling: SeededSampler[Any],
+        size: int,
+        convert: Callable[[Any], Any] = lambda item: item,
     ) -> None:
         self._begin = functools.partial(sampling.blocks, size, convert)
         self._blocks = enumerate(self._begin())
@@ -171,7 +174,7 @@ class Endless:
         return self._recent[number]
 
 
-class EqualEpochs:
+class IndexReader:
     """Reads a sampler's indices."""
 
     def __init__(self, size: int | None, most: float) -> None:

@@ -1,135 +1,138 @@
-"""One dataset, read so that a sample depends on its index, epoch and seed, and on nothing else."""
+"""The interface through which a worker reads one of a job's datasets.
 
-from collections import Counter
-from typing import Any
+    Source
+    ├─ MapSource             has indices, so any sample can be loaded at any time
+    │  ├─ IndexedSource      a sample ID stands for one index
+    │  └─ BatchedSource      a sample ID stands for one list of a batch sampler
+    └─ StreamedSource        is read in order, in lanes
 
-from torch.utils.data import ConcatDataset, Dataset
+A job has one source for its training data, whose name is `TRAINING`, and one for each evaluation
+set, under that set's name. Messages carry that name in a field called `source`.
+"""
 
-from tenure.data.generators import (
-    find_generators,
-    fingerprint,
-    global_generators,
-    preserved,
-    reseed,
-)
-from tenure.data.sample_seeds import SampleSeeder
-from tenure.data.seeds import derive, seed_generators
-from tenure.data.wrappers import member_at, unsubset, with_epochs
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from tenure.data.bulk import BulkLoader, has_getitems
+from tenure.data.seeded import EpochSetter, SeededDataset
+from tenure.job.cursor import Cursor
+from tenure.job.declaration import Job
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 
-_SEARCHED_AFTER = frozenset(
-    (1, 2, 16, 256)
-)  # Samples. A dataset may make a generator on first use.
+Fetch = Callable[[int, int, int], Any]
+"""Loads a sample, given its ID, its dataset index and its seed."""
 
 
-class OwnGenerators:
-    """The generators that a dataset holds.
+class Source(abc.ABC):
+    """One dataset of a job, together with the order in which the run reads it.
 
-    One that is never drawn from is left alone, since its state may serve as a constant. Those that
-    began in the same state are seeded alike, as an image's and its mask's transforms need.
+    The order depends on the run's seed, so `arrange` must be called before anything is read.
     """
 
-    def __init__(self, dataset: Any, origins: dict[int, tuple[Any, bytes]]) -> None:
-        self.drawn: dict[str, tuple[Any, str]] = {}
-        """Each with the name that its seed is derived from, by path."""
-        self._dataset = dataset
-        self._origins = origins
-        self._names: dict[bytes, str] = {}
-        self._found: dict[str, Any] = {}
-        self._finds: Counter[str] = Counter()
-        self._loads = 0
-        self._idle = {path: fingerprint(self._found[path]) for path in self._search()}
+    kind: ClassVar[SourceKind]
 
-    def seed(self, seed: int) -> None:
-        for generator, name in self.drawn.values():
-            reseed(generator, derive(seed, name))
+    def __init__(self, job: Job, name: str) -> None:
+        self.name = name
+        self.size: int | None = None
+        """The dataset's `len`, unless it has none or is a stream."""
+        self.epoch_length: int | None = None
+        """How many samples a training epoch has, if all have the same number."""
+        self.order = ""
+        """Text that tells this order from another. It is empty if `shuffle` alone decides."""
+        self.is_endless = False
+        """Whether its sampler or batch sampler never comes to an epoch's end."""
+        self._job = job
+        self._seed = 0
 
-    def were_seeded(self) -> bool:
-        """Whether all that the last load drew from was. If not, it will be from now on."""
-        self._loads += 1
-        if not self._idle and self._loads not in _SEARCHED_AFTER:
-            return True
-        used = [path for path, was in self._idle.items() if fingerprint(self._found[path]) != was]
-        used += self._search() if self._loads in _SEARCHED_AFTER else ()
-        for path in used:
-            self._idle.pop(path, None)
-            generator = self._found[path]
-            self.drawn[path] = generator, self._names[self._origins[id(generator)][1]]
-        return not used
+    @abc.abstractmethod
+    def arrange(self, seed: int) -> None:
+        """Makes the order that this seed gives, and forgets all that came of an earlier seed."""
 
-    def _search(self) -> list[str]:
-        """Returns the paths of the new ones. One that each load makes anew is the load's own."""
-        found = find_generators(self._dataset)
-        new = [p for p, g in found.items() if self._found.get(p) is not g and self._finds[p] < 2]
-        for path in new:
-            generator = self._found[path] = found[path]
-            self._finds[path] += 1
-            _, origin = self._origins.setdefault(id(generator), (generator, fingerprint(generator)))
-            self._names.setdefault(origin, path)
-        return new
+    def begin_at(self, cursor: Cursor) -> None:  # noqa: B027 (most sources need no notice)
+        """Gives notice that no training step before this cursor will be asked for."""
 
 
-class SampleSource:
-    def __init__(self, dataset: Any, origins: dict[int, tuple[Any, bytes]]) -> None:
-        """`origins` has each generator's first state. It is shared, as generators may be."""
-        self.dataset = dataset
-        self._origins = origins
-        self._seeder = SampleSeeder()
-        self._by_member: dict[int, OwnGenerators] = {}
-        inner = unsubset(dataset)
-        self._own = None if type(inner) is ConcatDataset else self._generators_of(inner)
-        indexed = (
-            getattr(type(inner), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
-        )
-        self._is_indexed = indexed or not hasattr(inner, "__getitems__")
+class MapSource(Source):
+    """A source over a map-style dataset. It loads by index, and a subclass picks the indices."""
 
-    def load(self, index: int, seed: int) -> Any:
-        """The global generators have been seeded from `seed`."""
-        own = self._own or self._generators_of(member_at(self.dataset, index))
-        while True:
-            if own.drawn:
-                own.seed(seed)
-            sample = self.dataset[index] if self._is_indexed else self._load_as_batch(index)
-            if own.were_seeded():
-                return sample
-            self._seeder.seed(seed)
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        seeded: SeededDataset,
+        epochs: EpochSetter,
+        warn: Callable[[str], None],
+    ) -> None:
+        """All sources share `epochs`, as two may be subsets of one dataset with `set_epoch`."""
+        super().__init__(job, name)
+        self.dataset = seeded.dataset
+        self.size = _length(self.dataset)
+        self._seeded = seeded
+        self._epochs = epochs
+        self._follows_epochs = epochs.reaches(self.dataset)
+        self._augmentation = job._spec_of(name).augment
+        self._bulk: BulkLoader | None = None
+        if (job.threads > 1 or has_getitems(self.dataset)) and self._augmentation is None:
+            self._bulk = BulkLoader(seeded, job.threads, warn)
 
-    def has_drawn(self) -> bool:
-        """Whether it has ever drawn from a generator of its own."""
-        return self._own is None or not self._own.were_seeded() or bool(self._own.drawn)
+    @abc.abstractmethod
+    def epoch_of(self, sample_id: int) -> int:
+        """Returns the epoch that a sample ID belongs to. An evaluation set has only epoch 0."""
 
-    def _load_as_batch(self, index: int) -> Any:
-        samples = self.dataset.__getitems__([index])
-        if not isinstance(samples, list) or len(samples) != 1:
-            raise JobError(
-                "a dataset with no __getitem__ needs a __getitems__ that returns a list with one "
-                "sample for each index; leave the batching to Job's collate"
-            )
-        return samples[0]
+    @abc.abstractmethod
+    def indices_of(self, ids: range) -> list[tuple[int, int]]:
+        """Returns a pair of ID and dataset index for each sample that these IDs stand for."""
 
-    def _generators_of(self, member: Any) -> OwnGenerators:
-        if id(member) not in self._by_member:
-            self._by_member[id(member)] = OwnGenerators(member, self._origins)
-        return self._by_member[id(member)]
+    def fetcher(self) -> Fetch:
+        """Returns the function that loads one sample. Its caller seeds the global generators."""
+        load, augmentation = self._seeded.load, self._augmentation
+        follows_epochs = self._follows_epochs
 
+        def fetch(sample_id: int, index: int, seed: int) -> Any:
+            if follows_epochs:
+                self._enter_epoch(self.epoch_of(sample_id))
+            if augmentation is None:
+                return load(index, seed)
+            return augmentation.in_worker(load(index, seed), seed)
 
-class Epochs:
-    """Calls `set_epoch` on the training set, when a sample of another epoch is to be loaded."""
+        return fetch
 
-    def __init__(self, dataset: Any, seed: int) -> None:
-        self.targets = {id(target): target for target in with_epochs(dataset)}
-        self.current: int | None = None
-        self._seed = seed
+    @property
+    def loads_in_bulk(self) -> bool:
+        """Whether `load_in_bulk` is still worth trying."""
+        return self._bulk is not None and self._bulk.is_trusted
 
-    def enter(self, epoch: int) -> None:
-        if epoch == self.current or not self.targets:
+    def load_in_bulk(
+        self,
+        ids: Sequence[int],
+        indices: Sequence[int],
+        alone: Callable[[int], Any],
+        on_wait: Callable[[int], None],
+    ) -> list[Any] | None:
+        """Loads these samples in one call, or returns None if they must be loaded one by one.
+
+        `alone(n)` must load the nth of them by itself, for comparison. `on_wait(n)` is called when
+        the wait for the nth begins.
+        """
+        if self._bulk is None:
+            return None
+        if self._follows_epochs and self.epoch_of(ids[0]) != self.epoch_of(ids[-1]):
+            return None
+        return self._bulk.load(indices, alone, on_wait)
+
+    def _enter_epoch(self, epoch: int) -> None:
+        if epoch == self._epochs.current:
             return
-        self.current, seed = None, derive(self._seed, "epoch", epoch)
-        own = find_generators(list(self.targets.values()))
-        with preserved((*global_generators(), *own.values())):
-            seed_generators(seed)
-            for path, generator in own.items():
-                reseed(generator, derive(seed, path))
-            for target in self.targets.values():
-                target.set_epoch(epoch)
-        self.current = epoch
+        self._epochs.enter(epoch)
+        size = _length(self.dataset)
+        if size != self.size and not (self._job.sampler or self._job.batch_sampler):
+            raise JobError(
+                f"set_epoch({epoch}) changed the dataset's length from {self.size} to {size}; "
+                "every epoch must have the same length"
+            )
+
+
+def _length(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(type(dataset), "__len__") else None

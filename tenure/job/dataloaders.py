@@ -26,7 +26,7 @@ def is_stream(data: object) -> bool:
 
 
 @attrs.frozen
-class Habits:
+class LoaderExtras:
     """What a loader does that no argument of a job says."""
 
     worker_init: Callable[[int], None] | None = None
@@ -39,21 +39,21 @@ class Habits:
 
 
 @attrs.frozen
-class Unpacked:
+class LoaderSettings:
     dataset: Any
     batch_size: int | None
     """None if it takes whole batches from its dataset or its batch sampler."""
-    sampler: "_Epochal | None"
-    batch_sampler: "_Epochal | None"
+    sampler: "_LoaderSampler | None"
+    batch_sampler: "_LoaderSampler | None"
     shuffle: bool
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
     workers: int | None
-    habits: Habits
+    extras: LoaderExtras
 
 
 @attrs.frozen(slots=False, eq=False)
-class _Epochal:
+class _LoaderSampler:
     """A torch sampler as a job's: it is told the epoch, and gives all ranks' indices."""
 
     sampler: Any
@@ -66,7 +66,7 @@ class _Epochal:
 
 
 @attrs.frozen(slots=False, eq=False)
-class _Prebatched:
+class _WholeBatchCollate:
     convert: Callable[[Any], Any]
 
     def __call__(self, samples: list[Any]) -> Any:
@@ -74,11 +74,11 @@ class _Prebatched:
         return self.convert(batch)
 
 
-def unpack_loader(loader: Any) -> Unpacked:
+def unpack_loader(loader: Any) -> LoaderSettings:
     batches, sampler, drop_last = loader.batch_sampler, loader.sampler, loader.drop_last
     batch_size, collate = loader.batch_size, loader.collate_fn
     if batches is None:
-        collate = _Prebatched(collate)
+        collate = _WholeBatchCollate(collate)
     elif _is_torchs(collate, "default_collate"):
         collate = None
     if _is_torchs(type(batches), "BatchSampler"):
@@ -86,19 +86,19 @@ def unpack_loader(loader: Any) -> Unpacked:
         batches = None
     shuffle = _is_plain_shuffle(sampler, loader.dataset)
     is_plain = shuffle or is_stream(loader.dataset) or _is_in_order(sampler, loader.dataset)
-    habits = Habits(
+    extras = LoaderExtras(
         loader.worker_init_fn, loader.num_workers, (*_unhonoured(loader),), (*_unfaithful(loader),)
     )
-    return Unpacked(
+    return LoaderSettings(
         dataset=loader.dataset,
         batch_size=batch_size,
-        sampler=None if is_plain else _Epochal(_undistributed(sampler)),
-        batch_sampler=None if batches is None else _Epochal(_undistributed(batches)),
+        sampler=None if is_plain else _LoaderSampler(_undistributed(sampler)),
+        batch_sampler=None if batches is None else _LoaderSampler(_undistributed(batches)),
         shuffle=shuffle,
         drop_last=drop_last,
         collate=collate,
         workers=loader.num_workers or None,
-        habits=habits,
+        extras=extras,
     )
 
 

@@ -11,7 +11,14 @@ from typing import Any, Literal
 import attrs
 
 from tenure.job.conventions import Conventions
-from tenure.job.dataloaders import Habits, is_a, is_indexed, is_loader, is_stream, unpack_loader
+from tenure.job.dataloaders import (
+    LoaderExtras,
+    is_a,
+    is_indexed,
+    is_loader,
+    is_stream,
+    unpack_loader,
+)
 from tenure.job.errors import JobError
 from tenure.job.plugins import Augmentation, GroupedFactory
 
@@ -169,7 +176,7 @@ class Evaluation:
     prepare: Callable[[Any], Any] | None = None
     on_cpu: Collection[str | int] = ()
     lanes: int | None = None
-    _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
+    _loader: LoaderExtras = attrs.field(default=LoaderExtras(), init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if is_loader(self.data):
@@ -195,7 +202,7 @@ class Evaluation:
                 "cannot have a sampler or batch_size=None; give it a Subset instead"
             )
         object.__setattr__(self, "data", loader.dataset)
-        object.__setattr__(self, "_habits", loader.habits)
+        object.__setattr__(self, "_loader", loader.extras)
         _default(self, batch_size=loader.batch_size, collate=loader.collate)
 
     @property
@@ -237,7 +244,7 @@ class Job:
     """How many samples each worker loads at once."""
     model_parallel: int = 1
     """How many consecutive ranks get the same samples."""
-    _habits: Habits = attrs.field(default=Habits(), init=False, repr=False)
+    _loader: LoaderExtras = attrs.field(default=LoaderExtras(), init=False, repr=False)
     _conventions: Conventions = attrs.field(default=Conventions(), init=False, repr=False)
     _own_build_seed: int = attrs.field(default=0, init=False, repr=False)
     """What a new run of this import would have, which a run that is under way may not."""
@@ -279,7 +286,7 @@ class Job:
         for name in ("shuffle", "sampler", "batch_sampler"):
             object.__setattr__(self, name, getattr(loader, name))
         object.__setattr__(self, "data", loader.dataset)
-        object.__setattr__(self, "_habits", loader.habits)
+        object.__setattr__(self, "_loader", loader.extras)
         _default(self, collate=loader.collate, workers=loader.workers, drop_last=loader.drop_last)
         _default(self, collate_in="workers")
         if loader.batch_sampler:
@@ -329,7 +336,7 @@ class Job:
         return max(self.ranks // self.model_parallel, 1)
 
     @property
-    def _places(self) -> int:
+    def _ids_per_step(self) -> int:
         """In a step."""
         return self.microbatches or self.batch_size or 0
 

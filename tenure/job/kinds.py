@@ -20,7 +20,7 @@ class SourceKind(enum.Enum):
     """A map-style dataset under a batch sampler.
 
     A sample ID stands for one of the sampler's lists, which is a whole microbatch in one slot.
-    Epochs may differ in length, so the slots of an epoch's last step say that it is the last.
+    EpochSetter may differ in length, so the slots of an epoch's last step say that it is the last.
     """
 
     STREAMED = "streamed"

@@ -54,14 +54,14 @@ class JobSummary:
     def of(cls, job: Job) -> "JobSummary":
         shared = attrs.fields_dict(cls).keys() & attrs.fields_dict(Job).keys()
         specs: list[Job | Evaluation] = [job, job.evaluation] if job.evaluation else [job]
-        notes = [note for spec in specs for note in spec._habits.unhonoured]
-        flaws = [flaw for spec in specs for flaw in spec._habits.unfaithful]
+        notes = [note for spec in specs for note in spec._loader.unhonoured]
+        flaws = [flaw for spec in specs for flaw in spec._loader.unfaithful]
         if flaws and not job._conventions.is_first_edition:  # Those runs have begun without it.
             raise JobError(f"the DataLoader cannot be used: {flaws[0]}")
         has_length = hasattr(type(job.data), "__len__") and not is_stream(job.data)
         outline = cls(
             **{name: getattr(job, name) for name in shared - {"batch_size"}},
-            batch_size=job._places,
+            batch_size=job._ids_per_step,
             has_sampler=job.sampler is not None,
             has_collators=job.collate_in == "workers" and any(spec.collate for spec in specs),
             augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),

@@ -20,6 +20,7 @@ from torch.utils.data import (
 import tenure
 from tenure.data.datasets import Datasets
 from tenure.data.lane import END
+from tenure.job.kinds import SourceKind
 from tenure.job.summary import JobSummary
 from tenure.supervisor.plan import make_plan
 
@@ -36,9 +37,9 @@ def built(make, names=("held",)):
 
 
 def items_of(datasets, source="", epoch=0):
-    if source not in datasets.streams:
-        return [datasets.by_source[source][at] for at in range(len(datasets.by_source[source]))]
-    stream, items = datasets.streams[source], []
+    stream, items = datasets.sources[source], []
+    if stream.kind is not SourceKind.STREAMED:
+        return [stream.dataset[at] for at in range(stream.size)]
     for number in range(stream.lanes):
         lane = stream.at(number, epoch, 0, lambda lane: None)
         with lane.active():
@@ -189,7 +190,9 @@ def test_an_endless_sampler_gives_its_own_indices_at_any_place(length):
     datasets = Datasets(job(DataLoader(range(20), 4, sampler=Forever(length))))
     assert datasets.lengths.epoch is None
     for first in (0, 4094, 300_000, 8):
-        assert [index for index, _ in datasets.look_up("", first, 4)] == wanted[first : first + 4]
+        assert [index for index, _ in datasets.training.look_up(first, 4)] == wanted[
+            first : first + 4
+        ]
 
 
 def test_an_endless_sampler_that_draws_is_not_disturbed_by_the_loads():
@@ -197,18 +200,18 @@ def test_an_endless_sampler_that_draws_is_not_disturbed_by_the_loads():
         return iter(lambda: random.randrange(20), None)
 
     one, other = (Datasets(job(range(20), batch_size=4, sampler=indices)) for _ in range(2))
-    list(other.look_up("", 0, 4))
+    list(other.training.look_up(0, 4))
     random.random()
-    assert list(one.look_up("", 9000, 9)) == list(other.look_up("", 9000, 9))
+    assert list(one.training.look_up(9000, 9)) == list(other.training.look_up(9000, 9))
 
 
 def test_an_endless_batch_sampler_gives_its_own_lists():
     class Lists(BatchSampler):
         pass
 
-    bundles = Datasets(job(DataLoader(range(20), batch_sampler=Lists(Forever(), 3, False)))).bundles
+    source = Datasets(job(DataLoader(range(20), batch_sampler=Lists(Forever(), 3, False)))).training
     wanted = list(itertools.islice(Lists(Forever(), 3, False), 2000))
-    assert [bundles.look_up(at).indices for at in (0, 17, 1999, 1)] == [
+    assert [source.bundle(at).indices for at in (0, 17, 1999, 1)] == [
         wanted[at] for at in (0, 17, 1999, 1)
     ]
 

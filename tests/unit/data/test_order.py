@@ -21,7 +21,7 @@ def datasets(data, batch_size=10, **options):
 
 
 def indices(found, first, count):
-    return [index for index, _ in found.look_up("", first, count)]
+    return [index for index, _ in found.training.look_up(first, count)]
 
 
 @pytest.mark.parametrize("length", [10, 23, 4096, 4097, 20_003])
@@ -44,9 +44,11 @@ def test_without_shuffle_the_order_is_the_datasets():
 
 
 def test_a_sample_does_not_depend_on_how_ids_are_asked_for():
-    together = list(datasets(range(5003)).look_up("", 4000, 1200))
+    together = list(datasets(range(5003)).training.look_up(4000, 1200))
     apart = datasets(range(5003))
-    assert [next(apart.look_up("", n, 1)) for n in reversed(range(4000, 5200))] == together[::-1]
+    assert [next(apart.training.look_up(n, 1)) for n in reversed(range(4000, 5200))] == together[
+        ::-1
+    ]
     assert len({seed for _, seed in together}) == 1200
 
 
@@ -75,7 +77,7 @@ def test_a_sampler_is_seeded_per_epoch(sampler):
 def test_a_sampler_gives_the_order_and_its_substitutes():
     found = datasets(range(100), sampler=lambda epoch, data: range(epoch, 22 + epoch, 2))
     assert indices(found, 0, 20) == [*range(0, 20, 2), *range(1, 21, 2)]
-    assert all(index % 2 for index, _ in found.look_up("", 10, 10, substitute=1))
+    assert all(index % 2 for index, _ in found.training.look_up(10, 10, substitute=1))
 
 
 @pytest.mark.parametrize(
@@ -98,5 +100,5 @@ def test_each_worker_builds_the_same_dataset():
     def build():
         return [torch.rand(()).item(), np.random.rand(), random.random()]
 
-    assert datasets(build).by_source == datasets(build).by_source
-    assert datasets(build).by_source != datasets(build, seed=1).by_source
+    assert datasets(build).training.dataset == datasets(build).training.dataset
+    assert datasets(build).training.dataset != datasets(build, seed=1).training.dataset

@@ -30,17 +30,19 @@ class Worker:
         self.datasets = Datasets(job, self.warnings.append)
 
     def one(self, sample_id, source=""):
-        index, seed = next(self.datasets.look_up(source, sample_id, 1))
+        index, seed = next(self.datasets.sources[source].look_up(sample_id, 1))
         SampleSeeder().seed(seed)
-        return self.datasets.fetcher(source)(sample_id, index, seed)
+        return self.datasets.sources[source].fetcher()(sample_id, index, seed)
 
     def load(self, ids):
-        indices = [index for index, _ in self.datasets.look_up("", ids[0], len(ids))]
-        together = self.datasets.together("", ids, indices, lambda at: self.one(ids[at]), id)
+        indices = [index for index, _ in self.datasets.training.look_up(ids[0], len(ids))]
+        together = self.datasets.training.load_in_bulk(
+            ids, indices, lambda at: self.one(ids[at]), id
+        )
         return together or [self.one(sample_id) for sample_id in ids]
 
     def epoch(self, number):
-        return [index for index, _ in self.datasets.look_up("", 4 * number, 4)]
+        return [index for index, _ in self.datasets.training.look_up(4 * number, 4)]
 
 
 class Applying:

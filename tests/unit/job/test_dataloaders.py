@@ -12,7 +12,8 @@ from torch.utils.data import (
 )
 
 import tenure
-from tenure.data.datasets import EMPTY, Datasets
+from tenure.data.datasets import Datasets
+from tenure.data.indexed import EMPTY
 from tenure.data.lane import END
 from tenure.job.summary import JobSummary
 
@@ -24,12 +25,12 @@ def job_of(data, **options):
 
 
 def indices(job, epoch=0, places=12):
-    found = Datasets(job).look_up("", epoch * places, places)
+    found = Datasets(job).training.look_up(epoch * places, places)
     return [index for index, _ in found if index != EMPTY]
 
 
 def items(job, number, epoch=0):
-    lane = Datasets(job).streams[""].at(number, epoch, 0, lambda lane: None)
+    lane = Datasets(job).training.at(number, epoch, 0, lambda lane: None)
     with lane.active():
         return list(iter(lane.take, END))
 
@@ -59,7 +60,7 @@ def test_a_loaders_own_samplers_are_used():
     weighted = WeightedRandomSampler([0] * 9 + [1], 12)
     assert indices(job_of(DataLoader(NUMBERS, 4, sampler=weighted))) == [9] * 12
     job = job_of(DataLoader(NUMBERS, batch_sampler=[[1], [2, 3], [4]]), microbatches=2)
-    bundles = [Datasets(job).bundles.look_up(n) for n in range(5)]
+    bundles = [Datasets(job).training.bundle(n) for n in range(5)]
     assert [bundle.indices for bundle in bundles] == [[1], [2, 3], [4], [], [1]]
     assert [bundle.ends_epoch for bundle in bundles] == [False, False, True, True, False]
 

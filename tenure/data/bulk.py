@@ -12,14 +12,14 @@ from typing import Any
 from tenure.data.digest import digest
 from tenure.data.entropy import entropy
 from tenure.data.generators import fingerprint, global_generators
-from tenure.data.source import SampleSource
+from tenure.data.seeded import SeededDataset
 from tenure.data.wrappers import unsubset
 
 _PROBATION = 256  # This many samples are all compared. After that, two of each batch are.
 _THREADED_PROBATION = 8  # Each takes a whole wait, and none is given its neighbours.
 
 
-def is_batched(dataset: Any) -> bool:
+def has_getitems(dataset: Any) -> bool:
     inner = unsubset(dataset)
     # A Hugging Face transform is given the batch, and may pad a sample too rarely for us to see.
     transformed = getattr(inner, "_format_type", None) == "custom"
@@ -31,8 +31,8 @@ def _randomness() -> list[object]:
     return [entropy.draws, *map(fingerprint, global_generators())]
 
 
-class Batching:
-    def __init__(self, source: SampleSource, threads: int, warn: Callable[[str], None]) -> None:
+class BulkLoader:
+    def __init__(self, source: SeededDataset, threads: int, warn: Callable[[str], None]) -> None:
         self.is_trusted = True
         self._source = source
         self._warn = warn

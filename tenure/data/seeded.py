@@ -1,0 +1,147 @@
+"""One dataset, read so that a sample depends on its index, epoch and seed, and on nothing else."""
+
+from collections import Counter
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Dataset
+
+from tenure.data.generators import (
+    find_generators,
+    fingerprint,
+    global_generators,
+    preserved,
+    reseed,
+)
+from tenure.data.sample_seeds import SampleSeeder
+from tenure.data.seeds import derive, seed_generators
+from tenure.data.wrappers import member_at, unsubset, with_epochs
+from tenure.job.errors import JobError
+
+# A dataset may make a generator on first use, so it is searched again after this many samples.
+_SEARCHED_AFTER = frozenset((1, 2, 16, 256))
+
+FirstStates = dict[int, tuple[Any, bytes]]
+"""Each generator that has been found, and the fingerprint that it had then, by its `id`."""
+
+
+class OwnGenerators:
+    """The generators that a dataset holds.
+
+    One that is never drawn from is left alone, since its state may serve as a constant. Those that
+    began in the same state are seeded alike, as an image's and its mask's transforms need.
+    """
+
+    def __init__(self, dataset: Any, first_states: FirstStates) -> None:
+        self.drawn: dict[str, tuple[Any, str]] = {}
+        """Each with the name that its seed is derived from, by path."""
+        self._dataset = dataset
+        self._first_states = first_states
+        self._names: dict[bytes, str] = {}
+        self._found: dict[str, Any] = {}
+        self._finds: Counter[str] = Counter()
+        self._loads = 0
+        self._idle = {path: fingerprint(self._found[path]) for path in self._search()}
+
+    def seed(self, seed: int) -> None:
+        for generator, name in self.drawn.values():
+            reseed(generator, derive(seed, name))
+
+    def were_seeded(self) -> bool:
+        """Whether all that the last load drew from was. If not, it will be from now on."""
+        self._loads += 1
+        if not self._idle and self._loads not in _SEARCHED_AFTER:
+            return True
+        used = [path for path, was in self._idle.items() if fingerprint(self._found[path]) != was]
+        used += self._search() if self._loads in _SEARCHED_AFTER else ()
+        for path in used:
+            self._idle.pop(path, None)
+            generator = self._found[path]
+            self.drawn[path] = generator, self._names[self._first_states[id(generator)][1]]
+        return not used
+
+    def _search(self) -> list[str]:
+        """Returns the paths of the new ones. One that each load makes anew is the load's own."""
+        found = find_generators(self._dataset)
+        new = [p for p, g in found.items() if self._found.get(p) is not g and self._finds[p] < 2]
+        for path in new:
+            generator = self._found[path] = found[path]
+            self._finds[path] += 1
+            _, origin = self._first_states.setdefault(
+                id(generator), (generator, fingerprint(generator))
+            )
+            self._names.setdefault(origin, path)
+        return new
+
+
+class SeededDataset:
+    def __init__(self, dataset: Any, first_states: FirstStates) -> None:
+        """`origins` has each generator's first state. It is shared, as generators may be."""
+        self.dataset = dataset
+        self._first_states = first_states
+        self._seeder = SampleSeeder()
+        self._by_member: dict[int, OwnGenerators] = {}
+        inner = unsubset(dataset)
+        self._own = None if type(inner) is ConcatDataset else self._generators_of(inner)
+        indexed = (
+            getattr(type(inner), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+        )
+        self._is_indexed = indexed or not hasattr(inner, "__getitems__")
+
+    def load(self, index: int, seed: int) -> Any:
+        """The global generators have been seeded from `seed`."""
+        own = self._own or self._generators_of(member_at(self.dataset, index))
+        while True:
+            if own.drawn:
+                own.seed(seed)
+            sample = self.dataset[index] if self._is_indexed else self._load_as_batch(index)
+            if own.were_seeded():
+                return sample
+            self._seeder.seed(seed)
+
+    def has_drawn(self) -> bool:
+        """Whether it has ever drawn from a generator of its own."""
+        return self._own is None or not self._own.were_seeded() or bool(self._own.drawn)
+
+    def _load_as_batch(self, index: int) -> Any:
+        samples = self.dataset.__getitems__([index])
+        if not isinstance(samples, list) or len(samples) != 1:
+            raise JobError(
+                "a dataset with no __getitem__ needs a __getitems__ that returns a list with one "
+                "sample for each index; leave the batching to Job's collate"
+            )
+        return samples[0]
+
+    def _generators_of(self, member: Any) -> OwnGenerators:
+        if id(member) not in self._by_member:
+            self._by_member[id(member)] = OwnGenerators(member, self._first_states)
+        return self._by_member[id(member)]
+
+
+class EpochSetter:
+    """Calls `set_epoch` on the training set, when a sample of another epoch is to be loaded."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.current: int | None = None
+        """The epoch that the dataset is in, or None if that is not known."""
+        self._targets = {id(target): target for target in with_epochs(dataset)}
+        self._seed = 0
+
+    def reseed(self, seed: int) -> None:
+        self._seed, self.current = seed, None
+
+    def reaches(self, dataset: Any) -> bool:
+        """Returns whether entering an epoch can change this dataset's samples."""
+        return any(id(target) in self._targets for target in with_epochs(dataset))
+
+    def enter(self, epoch: int) -> None:
+        if epoch == self.current or not self._targets:
+            return
+        self.current, seed = None, derive(self._seed, "epoch", epoch)
+        own = find_generators(list(self._targets.values()))
+        with preserved((*global_generators(), *own.values())):
+            seed_generators(seed)
+            for path, generator in own.items():
+                reseed(generator, derive(seed, path))
+            for target in self._targets.values():
+                target.set_epoch(epoch)
+        self.current = epoch
