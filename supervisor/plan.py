@@ -1,4 +1,13 @@
-"""From a job's declaration to the numbers that a run goes by, refusing those that cannot work."""
+"""Resolves a job's configuration into the numbers that a run goes by, or refuses it.
+
+The configuration is resolved in three stages, as more becomes known:
+
+1. `override` puts the command line's values into the `JobSummary` of the job file, and
+   `check_outline` refuses what cannot work whatever the data is.
+2. Once a worker has built the datasets, `make_plan` joins the summary with their `Lengths` into a
+   `Plan`. The plan gives the run's `Schedule`, the ledger's `Rules` and the ranks' `Assignment`.
+3. Once a worker has loaded a first sample, `size_slots` decides how many slots the run gets.
+"""
 
 import os
 from pathlib import Path
@@ -18,82 +27,113 @@ from tenure.job.summary import JobSummary
 from tenure.loop.protocol import Assignment
 
 MOST_WORKERS = 1024
-_AHEAD_BATCHES = 4
+_AHEAD_STEPS = 4
 _AHEAD_BYTES = 16 << 20  # Small samples are loaded further ahead, so that loads can be long.
-_MOST_AHEAD_BATCHES = 32
-_RETAINED_BATCHES = 64
+_MOST_AHEAD_STEPS = 32
+_RETAINED_STEPS = 64
 _RETAINED_BYTES = 2 << 30
+
+# The keys of `Plan.facts` that decide which sample each ID has, with their names in messages.
+_SAMPLE_FACTS = {
+    "seed": "seed",
+    "batch_size": "batch size",
+    "dataset_length": "dataset length",
+    "order": "sample order",
+    "drop_last": "drop_last setting",
+}
 
 
 @attrs.frozen
 class Plan:
+    """The resolved configuration of a run, as one of its hosts sees it."""
+
     outline: JobSummary
-    """With the command line's values in place."""
+    """The job's summary, with the command line's values in place."""
     lengths: Lengths
     schedule: Schedule
     cuda: bool
     microbatch: int | None
-    """The outline's, or less once it has been halved."""
+    """The job's microbatch size, or less once it has been halved for lack of memory."""
     nodes: int = 1
+    """How many hosts the run has."""
     node: int = 0
+    """Which of them this is."""
 
     @property
     def kind(self) -> SourceKind:
+        """The kind of the training data."""
         return self.schedule.kind
-
-    def local_sizing(self) -> "Sizing":
-        return Sizing(self.least_slots, 0, self.portion.count * (2 if self.lanes else 1))
 
     @property
     def ranks(self) -> int:
-        """On all hosts. The outline's are one host's."""
+        """How many ranks all hosts have together. The summary counts one host's."""
         return self.outline.ranks * self.nodes
 
     @property
     def replicas(self) -> int:
-        """How many shares a batch has."""
+        """How many shares a step has. The ranks of a model-parallel group get the same share."""
         return self.ranks // self.outline.model_parallel
 
     @property
     def own_ranks(self) -> range:
+        """The ranks on this host."""
         return range(self.node * self.outline.ranks, (self.node + 1) * self.outline.ranks)
 
     @property
     def portion(self) -> Portion:
+        """This host's part of every step."""
         each = self.replicas // self.nodes
         own = range(self.node * each, (self.node + 1) * each)
-        return Portion.of(self.outline.batch_size, self.replicas, own)
+        return Portion.of(self.schedule.ids_per_step, self.replicas, own)
+
+    @property
+    def largest_share(self) -> int:
+        """The most sample IDs that one rank has in a step."""
+        return len(share(self.schedule.ids_per_step, self.replicas, 0))
 
     @property
     def lanes(self) -> int:
-        """Of the training stream; 0 if it is no stream."""
+        """How many lanes the training data has. Only a stream has any."""
         return self.lengths.lanes.get(TRAINING, 0)
 
     @property
     def own_lanes(self) -> range:
+        """The lanes that this host reads."""
         return range(self.node, self.lanes, self.nodes)
 
     @property
     def reserve(self) -> int:
-        """Slots for an evaluation that comes unannounced, when training has loaded ahead."""
-        return self.outline.group_size * self.schedule.epoch_length_unknown
+        """How many slots training must leave free for an evaluation group.
+
+        Where an epoch's length is unknown, the evaluation at its end cannot be foreseen, and may
+        come when the workers have loaded far ahead.
+        """
+        return self.outline.group_size if self.schedule.epoch_length_unknown else 0
+
+    @property
+    def least_ahead(self) -> int:
+        """How many training slots this host must be able to load at once.
+
+        That is one step's, or for a stream two, since only the next step's items show whether a
+        step ends its epoch.
+        """
+        return self.portion.count * (2 if self.kind is SourceKind.STREAMED else 1)
 
     @property
     def least_slots(self) -> int:
-        """A stream looks one batch ahead, to know whether a step ends its epoch."""
-        training = self.portion.count * (2 if self.lanes else 1)
-        return max(training + self.reserve, self.outline.group_size)
+        """The fewest slots with which this host can run."""
+        return max(self.least_ahead + self.reserve, self.outline.group_size)
 
-    @property
-    def largest_share(self) -> int:
-        return len(share(self.outline.batch_size, self.replicas, 0))
+    def local_sizing(self) -> "Sizing":
+        """Returns the slots for a run in one process, which loads only what it needs next."""
+        return Sizing(slots=self.least_slots, slot_bytes=0, ahead=self.least_ahead)
 
     def facts(self) -> dict[str, Any]:
-        """What a checkpoint's block records, besides where the run stood."""
+        """Returns what a checkpoint's block records of the run, besides where it stood."""
         outline = self.outline
         return {
             "seed": outline.seed,
-            "batch_size": outline.batch_size,
+            "batch_size": self.schedule.ids_per_step,  # Under a batch sampler, it counts lists.
             "dataset_length": self.lengths.dataset,
             "order": self.lengths.order or ("shuffled" if outline.shuffle else "sequential"),
             "ranks": self.ranks,
@@ -106,27 +146,33 @@ class Plan:
         }
 
     def rules(self, sizing: "Sizing", position: Position) -> Rules:
-        """For a ledger that begins here."""
-        outline, policy = self.outline, self.outline.policy
-        outlasts_hosts = self.schedule.outlasts_hosts
-        stream = LaneRules(self.own_lanes, outline.drop_last, position.cursor, outlasts_hosts)
+        """Returns the rules for a ledger of this host that begins at this position."""
+        policy, stream = self.outline.policy, None
+        if self.kind is SourceKind.STREAMED:
+            stream = LaneRules(
+                own=self.own_lanes,
+                drop_last=self.outline.drop_last,
+                cursor=position.cursor,
+                outlasts_hosts=self.schedule.outlasts_hosts,
+            )
         return Rules(
-            self.portion.count,
-            sizing.slots,
-            sizing.ahead,
-            position.step,
-            {name: size or FAR for name, size in self.lengths.sets.items()},
+            ids_per_step=self.portion.count,
+            slots=sizing.slots,
+            ahead=sizing.ahead,
+            first_step=position.step,
+            set_sizes={name: size or FAR for name, size in self.lengths.sets.items()},
             tries=sample_tries(policy),
             substitute=policy.on_bad_sample == "substitute",
             reserve=self.reserve,
             lends=sizing.lends,
-            stream=stream if self.lanes else None,
-            set_lanes={name: lanes for name, lanes in self.lengths.lanes.items() if name},
+            stream=stream,
+            set_lanes={name: n for name, n in self.lengths.lanes.items() if name != TRAINING},
         )
 
     def assignment(
         self, directory: Path, run_id: str, generation: str, position: Position
     ) -> Assignment:
+        """Returns what the ranks are told of a run that begins at this position."""
         return Assignment(
             directory=str(directory),
             run_id=run_id,
@@ -146,63 +192,87 @@ class Plan:
         )
 
     def warnings(self) -> list[str]:
-        drawn = (self.schedule.epoch_steps or 0) * self.outline.batch_size
+        """Returns what the user should hear of as the run starts, although it can run."""
         warnings = [*self.outline.warnings, *self.lengths.warnings]
-        if self.lanes and self.outline.policy.on_bad_sample == "substitute":
-            warnings.append(
-                "on_bad_sample='substitute' does nothing for a stream, which cannot be read past "
-                "an error; pass over bad items inside the stream"
-            )
-        if self.lanes and self.outline.threads > 1:
-            warnings.append("threads does nothing for a stream, which is read in order; add lanes")
-        if self.lanes % self.nodes:
-            warnings.append(
-                f"{self.nodes} hosts cannot share {self.lanes} lanes equally, so some lanes are "
-                "read faster than others; make lanes a multiple of the hosts"
-            )
+        if self.kind is SourceKind.STREAMED:
+            warnings += self._stream_warnings()
+        drawn = (self.schedule.epoch_steps or 0) * self.schedule.ids_per_step
         return warnings + [
             f"an epoch covers only {drawn:,} of the {length:,} start times of the group {name}"
             for name, length in self.lengths.groups.items()
             if drawn < length / 2
         ]
 
+    def _stream_warnings(self) -> list[str]:
+        warnings = []
+        if self.outline.policy.on_bad_sample == "substitute":
+            warnings.append(
+                "on_bad_sample='substitute' does nothing for a stream, which cannot be read past "
+                "an error; pass over bad items inside the stream"
+            )
+        if self.outline.threads > 1:
+            warnings.append("threads does nothing for a stream, which is read in order; add lanes")
+        if self.lanes % self.nodes:
+            warnings.append(
+                f"{self.nodes} hosts cannot share {self.lanes} lanes equally, so some lanes are "
+                "read faster than others; make lanes a multiple of the hosts"
+            )
+        return warnings
+
     def describe(self) -> str:
-        outline, largest = self.outline, self.largest_share
-        if outline.script_batches and not self.lanes:
-            places = f"{outline.script_batches} of the script's batches"
-            return f"each step takes {places}, on {count(self.ranks, 'rank')}"
-        if outline.has_batch_sampler:
-            places, ranks = count(outline.batch_size, "list"), count(self.ranks, "rank")
-            return f"steps of {places} from the batch sampler, on {ranks}"
-        smallest = outline.batch_size // self.replicas
-        text = f"batches of {outline.batch_size} on {count(self.ranks, 'rank')}"
-        text += f" of {self.nodes} hosts" * (self.nodes > 1)
-        text += f", in groups of {outline.model_parallel}" * (outline.model_parallel > 1)
+        """Returns the line that tells the user, as the run starts, what a step and an epoch are."""
+        ranks = count(self.ranks, "rank")
+        match self.kind:
+            case SourceKind.STREAMED:
+                return f"{self._describe_batch()}; a stream in {count(self.lanes, 'lane')}"
+            case _ if batches := self.outline.script_batches:
+                return f"each step takes {batches} of the script's batches, on {ranks}"
+            case SourceKind.BATCHED:
+                lists = count(self.schedule.ids_per_step, "list")
+                return f"steps of {lists} from the batch sampler, on {ranks}"
+            case SourceKind.INDEXED:
+                return f"{self._describe_batch()}; {self._describe_epoch()}"
+
+    def _describe_batch(self) -> str:
+        batch_size, largest = self.schedule.ids_per_step, self.largest_share
+        text = f"batches of {batch_size} on {count(self.ranks, 'rank')}"
+        if self.nodes > 1:
+            text += f" of {self.nodes} hosts"
+        if self.outline.model_parallel > 1:
+            text += f", in groups of {self.outline.model_parallel}"
         if self.ranks > 1:
-            text += f" ({largest}{f' or {smallest}' * (smallest != largest)} samples each)"
+            smallest = batch_size // self.replicas
+            sizes = largest if smallest == largest else f"{largest} or {smallest}"
+            text += f" ({sizes} samples each)"
         if self.microbatch and self.microbatch < largest:
-            text += f", in {-(-largest // self.microbatch)} microbatches of "
-            text += f"{'up to ' * bool(largest % self.microbatch)}{self.microbatch}"
+            size = f"up to {self.microbatch}" if largest % self.microbatch else self.microbatch
+            text += f", in {-(-largest // self.microbatch)} microbatches of {size}"
         else:
             text += ", not split into microbatches"
         if groups := self.lengths.groups:
             text += "; stream groups " + ", ".join(f"{name} ({n:,})" for name, n in groups.items())
-        if self.lanes:
-            return f"{text}; a stream in {count(self.lanes, 'lane')}"
+        return text
+
+    def _describe_epoch(self) -> str:
         if self.lengths.epoch is None or self.schedule.epoch_steps is None:
-            return f"{text}; the {'sampler' if self.lengths.is_endless else 'dataset'} is endless"
-        text += f"; an epoch is {count(self.schedule.epoch_steps, 'step')}"
-        rest = self.lengths.epoch % outline.batch_size
-        if outline.drop_last:
+            return f"the {'sampler' if self.lengths.is_endless else 'dataset'} is endless"
+        text = f"an epoch is {count(self.schedule.epoch_steps, 'step')}"
+        rest = self.lengths.epoch % self.schedule.ids_per_step
+        if self.outline.drop_last:
             return f"{text} and leaves out {rest} of {self.lengths.epoch:,} samples"
         return f"{text}, and its last has {count(rest, 'sample')}" if rest else text
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun, as in "1 rank" and "1,024 ranks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def override(outline: JobSummary, values: dict[str, Any]) -> JobSummary:
+    """Returns the summary with these fields replaced. "policy" holds a dict of `Policy`'s fields.
+
+    A number of steps takes the place of the job's `epochs`.
+    """
     if values.get("steps") is not None:
         outline = attrs.evolve(outline, epochs=None)
     values = values | {"policy": attrs.evolve(outline.policy, **values.get("policy", {}))}
@@ -210,11 +280,12 @@ def override(outline: JobSummary, values: dict[str, Any]) -> JobSummary:
 
 
 def default_workers() -> int:
+    """Returns one worker for each core but one, and from 2 to 8."""
     return max(2, min(len(os.sched_getaffinity(0)) - 1, 8))
 
 
 def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
-    """What can be refused before any dataset is built."""
+    """Refuses what can be refused before any dataset is built."""
     if (outline.workers or 0) > MOST_WORKERS:
         raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
     if outline.script_batches % (outline.ranks * nodes):
@@ -230,102 +301,127 @@ def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
             f"host, not {outline.ranks}"
         )
     replicas = outline.ranks * nodes // outline.model_parallel
-    sharers = f"{replicas} {'groups of ' * (outline.model_parallel > 1)}ranks"
-    if outline.has_batch_sampler and replicas > outline.batch_size:
+    if replicas > outline.ids_per_step:
+        who = f"{replicas} groups of ranks" if outline.model_parallel > 1 else f"{replicas} ranks"
+        if outline.has_batch_sampler:
+            raise JobError(
+                f"{who} cannot share a step of microbatches={outline.microbatches}: each needs at "
+                "least one"
+            )
         raise JobError(
-            f"{sharers} cannot share a step of microbatches={outline.batch_size}: each needs at "
-            "least one"
-        )
-    if replicas > outline.batch_size:
-        raise JobError(
-            f"{sharers} cannot share a batch of {outline.batch_size}: each needs at least one "
-            "sample"
+            f"{who} cannot share a batch of {outline.batch_size}: each needs at least one sample"
         )
     if gpus and outline.ranks > gpus:
         raise JobError(f"{outline.ranks} ranks need as many GPUs, but only {gpus} can be seen")
     if outline.slots is not None and nodes == 1:
-        _check_slots(outline, outline.slots)
+        _check_largest_read(outline.slots, outline.ids_per_step, outline.group_size)
 
 
 def check_slots(plan: Plan, slots: int) -> None:
-    _check_slots(attrs.evolve(plan.outline, batch_size=plan.portion.count), slots)
+    """Refuses a number of slots with which this host could not follow the plan."""
+    _check_largest_read(slots, plan.portion.count, plan.outline.group_size)
     if slots < plan.least_slots:
-        needs = "two batches" if plan.lanes else "a step"
-        needs += " and an evaluation group" * bool(plan.reserve)
+        needs = "two batches" if plan.kind is SourceKind.STREAMED else "a step"
+        if plan.reserve:
+            needs += " and an evaluation group"
         raise JobError(
             f"too few slots: {slots} cannot hold {needs}, "
             f"which this data needs; give it at least {plan.least_slots}"
         )
 
 
-def _check_slots(outline: JobSummary, slots: int) -> None:
-    if slots < max(outline.batch_size, outline.group_size):
-        what = "a batch" if outline.batch_size >= outline.group_size else "an evaluation group"
-        raise JobError(
-            f"too few slots: {slots} cannot hold {what} of "
-            f"{max(outline.batch_size, outline.group_size)} samples"
-        )
+def _check_largest_read(slots: int, ids_per_step: int, group_size: int) -> None:
+    largest = max(ids_per_step, group_size)
+    if slots < largest:
+        what = "a batch" if ids_per_step >= group_size else "an evaluation group"
+        raise JobError(f"too few slots: {slots} cannot hold {what} of {largest} samples")
 
 
 def make_plan(
     outline: JobSummary, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0
 ) -> Plan:
+    """Returns the plan of host `node` of `nodes`, or raises `JobError` if the job cannot run."""
     check_outline(outline, gpus, nodes)
-    lanes = lengths.lanes.get(TRAINING)
-    if lanes and lanes < nodes:
+    if lengths.kind is SourceKind.STREAMED and (lanes := lengths.lanes[TRAINING]) < nodes:
         raise JobError(
             f"{nodes} hosts each need a lane of the stream, which has {lanes}; set lanes"
         )
-    is_open, epoch_steps = bool(lanes) or outline.has_batch_sampler, None
-    if lengths.epoch is not None:
-        epoch_steps = (
-            lengths.epoch + (outline.batch_size - 1) * (not outline.drop_last)
-        ) // outline.batch_size
-    if epoch_steps == 0 and outline.steps != 0:
-        if lengths.dataset == 0:
-            raise JobError("the dataset is empty")
-        what = "the sampler gives" if outline.has_sampler else "the dataset has"
-        raise JobError(
-            f"{what} {count(lengths.epoch or 0, 'sample')}, fewer than one batch of "
-            f"{outline.batch_size}"
-        )
     if outline.epochs is not None and lengths.is_endless:
         raise JobError("the sampler seems to be endless, so the job needs steps, not epochs")
-    if outline.epochs is not None and epoch_steps is None and not is_open:
-        raise JobError("a dataset with no __len__ is endless, so the job needs steps, not epochs")
-    every = outline.evaluate_every if outline.sets else None
-    schedule = Schedule(
-        ids_per_step=outline.ids_per_step,
-        total_steps=outline.steps
-        if epoch_steps is None or not outline.epochs
-        else outline.epochs * epoch_steps,
-        epoch_steps=epoch_steps,
-        evaluates=bool(outline.sets),
-        evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
-        evaluate_initially=outline.evaluate_initially,
-        drop_last=outline.drop_last or not (is_open or (lengths.epoch or 0) % outline.batch_size),
-        outlasts_hosts=bool(lanes) and outline.drop_last and nodes > 1 and outline.edition > 1,
-        kind=lengths.kind,
-        epochs=outline.epochs if is_open else None,
-        evaluate_at_epochs=is_open and every == "epoch",
+    if lengths.kind is SourceKind.INDEXED:
+        schedule = _schedule_of_equal_epochs(outline, lengths)
+    else:
+        schedule = _schedule_of_unknown_epochs(outline, lengths.kind, nodes)
+    plan = Plan(
+        outline,
+        lengths,
+        schedule,
+        cuda=gpus > 0,
+        microbatch=outline.microbatch,
+        nodes=nodes,
+        node=node,
     )
-    plan = Plan(outline, lengths, schedule, gpus > 0, outline.microbatch, nodes, node)
     if outline.slots is not None:
         check_slots(plan, outline.slots)
     return plan
 
 
+def _schedule_of_equal_epochs(outline: JobSummary, lengths: Lengths) -> Schedule:
+    """Returns the schedule for indexed data, in which epochs can be turned into steps at once."""
+    batch_size, epoch_steps, rest = outline.ids_per_step, None, 0
+    if lengths.epoch is not None:
+        epoch_steps, rest = divmod(lengths.epoch, batch_size)
+        if rest and not outline.drop_last:
+            epoch_steps += 1
+    if epoch_steps == 0 and outline.steps != 0:
+        if lengths.dataset == 0:
+            raise JobError("the dataset is empty")
+        what = "the sampler gives" if outline.has_sampler else "the dataset has"
+        raise JobError(f"{what} {count(rest, 'sample')}, fewer than one batch of {batch_size}")
+    total_steps = outline.steps
+    if outline.epochs is not None:
+        if epoch_steps is None:
+            raise JobError(
+                "a dataset with no __len__ is endless, so the job needs steps, not epochs"
+            )
+        total_steps = outline.epochs * epoch_steps
+    every = outline.evaluate_every if outline.sets else None
+    return Schedule(
+        kind=SourceKind.INDEXED,
+        ids_per_step=batch_size,
+        total_steps=total_steps,
+        epoch_steps=epoch_steps,
+        drop_last=outline.drop_last or not rest,
+        evaluates=bool(outline.sets),
+        evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
+        evaluate_initially=outline.evaluate_initially,
+    )
+
+
+def _schedule_of_unknown_epochs(outline: JobSummary, kind: SourceKind, nodes: int) -> Schedule:
+    """Returns the schedule for a stream or a batch sampler, which counts epochs as they end."""
+    every = outline.evaluate_every if outline.sets else None
+    is_shared_stream = kind is SourceKind.STREAMED and nodes > 1
+    return Schedule(
+        kind=kind,
+        ids_per_step=outline.ids_per_step,
+        total_steps=outline.steps,
+        epochs=outline.epochs,
+        drop_last=outline.drop_last,
+        outlasts_hosts=is_shared_stream and outline.drop_last and outline.edition > 1,
+        evaluates=bool(outline.sets),
+        evaluate_every=None if isinstance(every, str) else every,
+        evaluate_at_epochs=every == "epoch",
+        evaluate_initially=outline.evaluate_initially,
+    )
+
+
 def sample_difference(was: dict[str, Any], now: dict[str, Any]) -> str:
-    """The first of these facts that would give a sample ID another sample, if any."""
-    names = {
-        "seed": "seed",
-        "batch_size": "batch size",
-        "dataset_length": "dataset length",
-        "order": "sample order",
-        "drop_last": "drop_last setting",
-    }
-    was = {"drop_last": True} | was  # A file of format 1 has none.
-    for key, name in names.items():
+    """Compares two sets of `Plan.facts`, for a difference that would change the run's samples.
+
+    Returns the first one as text, or "" if there is none. A key that either lacks is not compared.
+    """
+    for key, name in _SAMPLE_FACTS.items():
         if key in was and key in now and was[key] != now[key]:
             return f"the {name} was {was[key]} and is now {now[key]}"
     return ""
@@ -333,34 +429,55 @@ def sample_difference(was: dict[str, Any], now: dict[str, Any]) -> str:
 
 @attrs.frozen
 class Sizing:
+    """How many slots a host has, and how they are divided.
+
+    Those that are neither loaded ahead nor in reserve retain samples that have been trained on, so
+    that a restart can replay them.
+    """
+
     slots: int
     slot_bytes: int
     ahead: int
-    """How many samples are kept loaded beyond the frontier."""
+    """How many slots are kept loaded beyond the frontier."""
     reserve: int = 0
+    """How many are left free for an evaluation group. See `Plan.reserve`."""
     lends: bool = False
-    """A batch may be a view of its slots, which then stay taken for one step more."""
+    """Whether a batch may be a view of its slots, which then stay taken for one step more."""
 
     def lending(self, plan: Plan) -> "Sizing":
-        """If there are slots to spare for that. A stream's samples do not lie side by side."""
-        spare = self.slots - self.ahead - plan.outline.group_size - 3 * plan.portion.count
-        return attrs.evolve(self, lends=spare >= 0 and not (plan.cuda or plan.lanes))
+        """Returns this sizing with `lends` set, if there are slots to spare for that.
 
-    def retained_steps(self, batch_size: int) -> int:
-        return max((self.slots - self.reserve - self.ahead) // batch_size - self.lends, 1)
+        A batch for a GPU is copied anyway, and a stream's samples do not lie side by side.
+        """
+        spare = self.slots - self.ahead - plan.outline.group_size - 3 * plan.portion.count
+        can_be_view = not plan.cuda and plan.kind is not SourceKind.STREAMED
+        return attrs.evolve(self, lends=can_be_view and spare >= 0)
+
+    def retained_steps(self, ids_per_step: int) -> int:
+        """Returns how many steps the slots can retain, and so the most between two snapshots."""
+        steps = (self.slots - self.reserve - self.ahead) // ids_per_step
+        return max(steps - 1 if self.lends else steps, 1)
 
 
 def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:
-    """Enough slots to load ahead, and more for replay. Those are touched only when needed."""
-    outline, batch, least = plan.outline, plan.portion.count, plan.least_slots
-    wanted = min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_BATCHES * batch)
-    in_hand = 2 * workers * max(outline.threads, 2)
-    ahead = max(_AHEAD_BATCHES * batch, wanted, in_hand, 4 * len(plan.own_lanes))
+    """Decides how many slots of this size a host gets, or refuses if memory is short.
+
+    Unless the job says otherwise, there are enough to load ahead and more for replay, within a
+    quarter of the free memory. Those for replay are touched only when they are needed.
+    """
+    outline, per_step, least = plan.outline, plan.portion.count, plan.least_slots
+    ahead = max(
+        _AHEAD_STEPS * per_step,
+        min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_STEPS * per_step),
+        2 * workers * max(outline.threads, 2),  # Every worker is to have two loads in hand.
+        4 * len(plan.own_lanes),
+    )
     slots = outline.slots
     if slots is None:
-        retained = max(min(_RETAINED_BATCHES * batch, _RETAINED_BYTES // slot_bytes), batch)
-        slots = max(ahead + retained + plan.reserve, 2 * outline.ranks * outline.group_size)
-        slots = max(min(slots, memory.free_bytes() // 4 // slot_bytes) // batch * batch, least)
+        retained = max(min(_RETAINED_STEPS * per_step, _RETAINED_BYTES // slot_bytes), per_step)
+        wanted = max(ahead + retained + plan.reserve, 2 * outline.ranks * outline.group_size)
+        affordable = memory.free_bytes() // 4 // slot_bytes
+        slots = max(min(wanted, affordable) // per_step * per_step, least)
     memory.require(
         slots * slot_bytes,
         f"{slots:,} slots of {memory.format_bytes(slot_bytes)}",
@@ -368,5 +485,5 @@ def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:
     )
     # Half of a short ring goes to retention, but never at the cost of the next batch.
     usable = slots - plan.reserve
-    ahead = min(ahead, max(usable // 2, min(usable, 2 * batch)))
+    ahead = min(ahead, max(usable // 2, min(usable, 2 * per_step)))
     return Sizing(slots, slot_bytes, ahead, plan.reserve)

@@ -1,4 +1,4 @@
-"""Calling the functions that build a job's datasets, each under the seed that its author meant.
+"""Calls the functions that build a job's datasets, each under the seed that its author meant.
 
 A function may draw random numbers for two reasons, which need opposite things:
 - To *choose* samples, as `random_split` does. All sets must then get the same draws, or the
@@ -30,12 +30,15 @@ _COMPARED_SAMPLES = 6
 
 
 def declared(job: Job, source: str) -> Any:
-    """What the job names as this source: a dataset, or a function that builds one."""
+    """Returns what the job names as this source: a dataset, or a function that builds one."""
     return job.evaluation.sets[source] if source and job.evaluation else job.data
 
 
 def build(job: Job, source: str, seeded_as: str = TRAINING) -> tuple[Any, SeedWatch]:
-    """Builds one source under the seed of the source `seeded_as`."""
+    """Builds one source under the seed of the source `seeded_as`.
+
+    Returns the dataset, and what its function did with the global generators.
+    """
     data = declared(job, source)
     if not is_factory(data):
         return data, SeedWatch()
@@ -44,12 +47,12 @@ def build(job: Job, source: str, seeded_as: str = TRAINING) -> tuple[Any, SeedWa
         data = data()
     if isinstance(data, GroupedFactory):
         raise JobError("give tenure.Streams as the data itself, not a function that returns it")
-    check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data, True)
+    check_dataset(f"the evaluation set {source!r}" if source else "Job's data", data, is_built=True)
     return data, watch
 
 
 class BuiltDatasets:
-    """All of a job's datasets, by source."""
+    """Builds a job's training set and evaluation sets, and holds them by name in `datasets`."""
 
     def __init__(self, job: Job) -> None:
         self.datasets: dict[str, Any] = {}
@@ -60,23 +63,23 @@ class BuiltDatasets:
             self._add(source)
 
     def again(self, source: str) -> Any:
-        """Another copy, for a lane of a stream."""
+        """Builds another copy under the same seed, for a lane of a stream."""
         return build(self._job, source, self._seeded_as[source])[0]
 
     def seeds(self) -> str:
-        """A digest of the seeds that the job has set for its training data; empty if none."""
+        """Returns a digest of the seeds that the job has set for its training data, or "" if none."""
         held = find_generators((self.datasets[TRAINING], self._job.collate)).values()
         seeded = [fingerprint(each) for each in held if not is_unseeded(each)]
         given = self._watches[TRAINING].seeds
         return digest((seeded, given)) if seeded or given else ""
 
     def _add(self, source: str) -> None:
+        """Builds a source under the shared seed, or under its own if it would repeat another."""
         shares_seed = not self._job._conventions.is_first_edition
         seeded_as = TRAINING if shares_seed else source
         dataset, watch = self._build(source, seeded_as)
         if shares_seed and watch.has_drawn:
-            others = (name for name, each in self._watches.items() if each.has_drawn)
-            for other in others:
+            for other in [name for name, each in self._watches.items() if each.has_drawn]:
                 if repeated := self._repeated(other, source, dataset, seeded_as):
                     own, _ = self._build(source, source)
                     # A field that is equal under any seed, such as an index, shows nothing.
@@ -87,19 +90,21 @@ class BuiltDatasets:
         self._seeded_as[source] = seeded_as
 
     def _build(self, source: str, seeded_as: str) -> tuple[Any, SeedWatch]:
-        """A function that makes a stream may ask for its worker info at once."""
+        """Builds as worker 0 if lanes are set, since the function may ask for its worker info."""
         if (lanes := self._job._spec_of(source).lanes) is None:
             return build(self._job, source, seeded_as)
         with as_worker(0, lanes, self._job._build_seed, None):
             return build(self._job, source, seeded_as)
 
     def _repeated(self, other: str, source: str, dataset: Any, seeded_as: str) -> set[int]:
-        """The fields in which the first samples of the dataset are those of the other source.
+        """Returns the fields in which the dataset's first samples are those of the other source.
 
-        Only a field that differs from sample to sample counts, so that labels do not by chance.
+        Only a field that differs from sample to sample counts, so that labels do not match by
+        chance.
         """
         theirs = self._first_samples(other, self.datasets[other], self._seeded_as[other])
         ours = self._first_samples(source, dataset, seeded_as)
+        # The fields that have been equal in every pair so far, each with the values that it had.
         seen: dict[int, set[str]] | None = None
         for left, right in zip(theirs, ours, strict=False):
             if seen is None:
@@ -107,14 +112,19 @@ class BuiltDatasets:
             seen = {
                 at: values | {left[at]}
                 for at, values in seen.items()
-                if at < min(len(left), len(right)) and left[at] == right[at] not in values
+                if at < min(len(left), len(right))
+                and left[at] == right[at]
+                and left[at] not in values
             }
             if not seen:
                 break
         return set(seen or ())
 
     def _first_samples(self, source: str, dataset: Any, seeded_as: str) -> Iterator[list[str]]:
-        """Each as a digest of each of its fields. The dataset's generators stay as they were."""
+        """Yields the digests of each of the first samples: one of the whole, and one per field.
+
+        The dataset's own generators are left as they were.
+        """
         if is_stream(dataset):  # Reading may use it up.
             samples: Iterator[Any] = itertools.chain(self._build(source, seeded_as)[0])
         else:

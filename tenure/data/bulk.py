@@ -1,8 +1,9 @@
-"""Loading many samples in one go, for as long as that gives what loading them one by one does.
+"""Loads many samples in one call, for as long as that gives what loading them one by one does.
 
-That is a dataset's `__getitems__`, or its `__getitem__` on several threads. Which samples are
-loaded together depends on timing, and each sample has its own seed. So a batched call that draws
-from a generator, or whose samples depend on their neighbours, must not be used.
+The call is a dataset's `__getitems__`, or its `__getitem__` on several threads. Which samples are
+loaded together depends on timing, and each sample has its own seed. So a call that draws from a
+generator, or whose samples depend on their neighbours, would make the run unrepeatable. That cannot
+be known in advance, so every call is checked against some samples that are loaded alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,11 +16,12 @@ from tenure.data.generators import fingerprint, global_generators
 from tenure.data.seeded import SeededDataset
 from tenure.data.wrappers import unsubset
 
-_PROBATION = 256  # This many samples are all compared. After that, two of each batch are.
-_THREADED_PROBATION = 8  # Each takes a whole wait, and none is given its neighbours.
+_CHECKED_SAMPLES = 256  # The first so many are all compared. After that, two of each call are.
+_CHECKED_THREADED_SAMPLES = 8  # Each takes a whole wait, and a thread sees no other sample.
 
 
 def has_getitems(dataset: Any) -> bool:
+    """Returns whether the dataset has a `__getitems__` that is worth trying."""
     inner = unsubset(dataset)
     # A Hugging Face transform is given the batch, and may pad a sample too rarely for us to see.
     transformed = getattr(inner, "_format_type", None) == "custom"
@@ -27,45 +29,52 @@ def has_getitems(dataset: Any) -> bool:
 
 
 def _randomness() -> list[object]:
-    """It changes with any draw from a global generator, and when one is made without a seed."""
+    """Returns a value that changes when a global generator is drawn from, or one is made unseeded."""
     return [entropy.draws, *map(fingerprint, global_generators())]
 
 
 class BulkLoader:
-    def __init__(self, source: SeededDataset, threads: int, warn: Callable[[str], None]) -> None:
+    """Loads one dataset's samples in bulk, and stops doing so when the checks fail."""
+
+    def __init__(self, seeded: SeededDataset, threads: int, warn: Callable[[str], None]) -> None:
         self.is_trusted = True
-        self._source = source
+        """False, for good, once loading in bulk has been seen to differ."""
+        self._seeded = seeded
         self._warn = warn
         self._pool = ThreadPoolExecutor(threads, "load") if threads > 1 else None
-        self._probation = _THREADED_PROBATION if self._pool else _PROBATION
-        self._agreed = self._batches = 0
+        self._to_check = _CHECKED_THREADED_SAMPLES if self._pool else _CHECKED_SAMPLES
+        self._agreed = self._calls = 0
 
     def load(
         self, indices: Sequence[int], alone: Callable[[int], Any], on_wait: Callable[[int], None]
     ) -> list[Any] | None:
-        """None if they must be loaded one by one.
+        """Returns the samples at these indices, or None if they must be loaded one by one.
 
-        `alone(n)` so loads the nth of them, and `on_wait(n)` hears that the nth is waited for.
+        `alone(n)` must load the nth of them by itself. `on_wait(n)` is called when the wait for the
+        nth begins.
         """
         if not self.is_trusted or len(indices) < 2:
             return None
-        self._batches += 1
-        proven, turn = self._agreed >= self._probation, self._batches % len(indices)
+        self._calls += 1
+        is_proven = self._agreed >= self._to_check
+        turn = self._calls % len(indices)
         compared = {turn, len(indices) - 1 - turn}
-        if not proven:
-            compared.update(range(min(len(indices), self._probation)))
+        if not is_proven:
+            compared.update(range(min(len(indices), self._to_check)))
         try:
             expected = {at: digest(alone(at)) for at in compared}
         except Exception:  # Loading them one by one will name the sample.
             return None
         before = _randomness()
         try:
-            samples = self._together(indices, on_wait)
+            samples = self._load_all(indices, on_wait)
         except Exception:
-            self.is_trusted = proven or self._pool is not None
+            # A `__getitems__` that has never worked is given up. Otherwise a sample is to blame.
+            self.is_trusted = is_proven or self._pool is not None
             return None
-        if self._source.has_drawn() or before != _randomness():
-            self.is_trusted = proven and not self._pool
+        if self._seeded.has_drawn() or before != _randomness():
+            # In a proven `__getitems__` draws are rare, so only this call's result is dropped.
+            self.is_trusted = is_proven and not self._pool
             if self._pool:
                 self._warn(
                     "the dataset draws random numbers, so its samples cannot be loaded on several "
@@ -76,21 +85,24 @@ class BulkLoader:
         if is_list and all(digest(samples[at]) == wanted for at, wanted in expected.items()):
             self._agreed += len(expected)
             return samples
+        self._distrust(is_proven)
+        return None
+
+    def _distrust(self, is_proven: bool) -> None:
         self.is_trusted = False
         if self._pool:
             self._warn(
                 "the dataset gives other samples on several threads than on one, so earlier "
                 "samples may have been wrong; they are loaded one by one from now on"
             )
-        elif proven:
+        elif is_proven:
             self._warn(
                 "the dataset's __getitems__ has stopped agreeing with its __getitem__, so earlier "
                 "samples may have depended on those loaded with them; it is not used any more"
             )
-        return None
 
-    def _together(self, indices: Sequence[int], on_wait: Callable[[int], None]) -> list[Any]:
-        dataset = self._source.dataset
+    def _load_all(self, indices: Sequence[int], on_wait: Callable[[int], None]) -> list[Any]:
+        dataset = self._seeded.dataset
         if self._pool is None:
             on_wait(0)
             return dataset.__getitems__(list(indices))  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""A job's `collate`, called so that the batch depends on the samples and one seed alone."""
+"""Calls a job's `collate` so that the batch depends only on the samples and on one seed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,18 +12,25 @@ from tenure.job.declaration import Evaluation, Job
 
 
 class Collated(NamedTuple):
+    """A batch as `collate` has returned it, with what the rank needs to finish preparing it."""
+
     batch: Any
     descriptors: torch.Tensor | None
-    """Of the augmentation that is deferred to the device."""
+    """One row per sample, which describes the augmentation that is deferred to the device."""
     states: list[Any] | None = None
-    """Of the global generators afterwards, if `prepare` is to go on drawing from them."""
+    """The global generators' states afterwards, if `prepare` is to go on drawing from them."""
 
 
 def is_deferred(spec: Job | Evaluation) -> bool:
+    """Returns whether part of the augmentation is left for the device.
+
+    Each slot then holds a pair: the sample, and a tensor that describes that part.
+    """
     return spec.augment is not None and spec.augment.deferred_field is not None
 
 
 def collated(spec: Job | Evaluation, samples: list[Any]) -> Collated:
+    """Calls `collate`, which never sees the descriptors of a deferred augmentation."""
     collate: Any = spec.collate
     if not is_deferred(spec):
         return Collated(collate(samples), None)
@@ -32,13 +39,18 @@ def collated(spec: Job | Evaluation, samples: list[Any]) -> Collated:
 
 
 class Collating:
-    """For collators. Any of them may get any batch, so `collate`'s own generators are seeded."""
+    """Runs `collate` as a collator does.
+
+    Any collator may get any batch, so the generators that `collate` holds are seeded for each
+    batch, just as a dataset's are for each sample.
+    """
 
     def __init__(self, spec: Job | Evaluation) -> None:
         self._spec = spec
         self._own = OwnGenerators(spec.collate, {})
 
     def run(self, read: Callable[[], list[Any]], seed: int) -> Collated:
+        """Collates the samples that `read` returns. It repeats that if it finds a new generator."""
         while True:
             samples = read()  # Afresh, since `collate` may change them.
             seed_generators(seed)

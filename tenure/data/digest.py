@@ -1,4 +1,8 @@
-"""A digest that depends on a value alone. A pickle's depends on what is shared within it too."""
+"""Hashes that depend on a value alone, so that they are equal in every process.
+
+A hash of a pickle would not do, since a pickle also depends on which objects within it are shared.
+Seeds and checkpoints are made from these hashes, so their results must never change.
+"""
 
 import hashlib
 import marshal
@@ -14,10 +18,11 @@ from tenure.data.packing import Bytes, bytes_of
 
 _DEEPEST = 32
 _ATOMS = frozenset((int, float, bool, str, type(None)))
-_WHEREABOUTS = ("__url__", "__local_path__")  # WebDataset's. A moved shard has the same items.
+_LOCATION_KEYS = ("__url__", "__local_path__")  # WebDataset's: a moved shard has the same items.
 
 
 def digest(value: Any) -> str:
+    """Returns a hash of any value, as hexadecimal text. It looks into containers and objects."""
     total = hashlib.blake2b(digest_size=16)
     for piece in _pieces(value, ()):
         total.update(piece)
@@ -25,13 +30,14 @@ def digest(value: Any) -> str:
 
 
 def checksum(item: Any) -> int:
-    """Quick enough for every item of a stream. Checkpoints hold these, so it must not change."""
+    """Returns a 64-bit hash that is quick enough to take of every item of a stream."""
     total = xxhash.xxh3_64()
     _add(total.update, item)
     return total.intdigest()
 
 
 def _add(update: Callable[[Any], None], value: Any) -> None:
+    """Feeds a value to a checksum: directly for the common types, and by its `digest` otherwise."""
     kind = type(value)
     if kind is torch.Tensor:
         try:
@@ -46,7 +52,7 @@ def _add(update: Callable[[Any], None], value: Any) -> None:
         update(marshal.dumps(value, 2))  # Later versions record what is shared.
     elif kind is dict:
         for key, part in value.items():
-            if key not in _WHEREABOUTS:
+            if key not in _LOCATION_KEYS:
                 _add(update, key)
                 _add(update, part)
     elif kind is tuple or kind is list:
@@ -57,13 +63,14 @@ def _add(update: Callable[[Any], None], value: Any) -> None:
 
 
 def contents(leaf: torch.Tensor | np.ndarray[Any, Any]) -> Bytes:
-    """Its items' bytes, in order."""
+    """Returns the bytes of a tensor's or an array's elements, in row-major order."""
     if isinstance(leaf, torch.Tensor):
         return bytes_of(leaf)
     return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
 
 
 def _pieces(value: Any, above: tuple[int, ...]) -> Iterator[bytes | memoryview]:
+    """Yields the bytes to hash. `above` has the IDs of the enclosing values, to end cycles."""
     yield type(value).__name__.encode()
     if isinstance(value, int):
         yield hex(value).encode()  # Python refuses to write a very long one in decimal.
@@ -92,6 +99,7 @@ def _tensor_pieces(tensor: torch.Tensor) -> Iterator[bytes | memoryview]:
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """Yields what a container or an object is made of, in an order that no process changes."""
     if isinstance(value, Mapping):
         yield from sorted(value.items(), key=lambda item: digest(item[0]))
     elif isinstance(value, set | frozenset):

@@ -25,7 +25,7 @@ from tenure.job.origin import is_users
 
 
 class SeedWatch:
-    """What a stretch of the job's code has done with the global generators."""
+    """Records what a stretch of the job's code has done with the global generators."""
 
     def __init__(self) -> None:
         self.seeds: dict[str, str] = {}
@@ -35,19 +35,25 @@ class SeedWatch:
 
 
 class _Entropy:
-    """Stands in for the system's entropy."""
+    """Stands in for the system's entropy. The process has one, `entropy`."""
 
     def __init__(self) -> None:
         self.place: object = None
         """Where the run stands. Each seeding sets a new object, which starts the count again."""
         self.draws = 0
+        """How many seeds have been handed out."""
         self.watch: SeedWatch | None = None
         self.unseeded_entropies: set[int] = set()
         self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        # The place at which seeds were last handed out, and how many to each package.
         self._counted: tuple[object, Counter[str]] = None, Counter()
 
     def draw(self) -> int | None:
-        """A seed for the generator that our caller's caller is making; None leaves it alone."""
+        """Returns a seed for a generator that is being made, or None to leave that to the system.
+
+        It must be called directly from one of the replacements in `install`, since it looks up the
+        stack from there to see which package is asking.
+        """
         frame = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__") in ("random", __name__):
             frame = frame.f_back
@@ -65,12 +71,13 @@ class _Entropy:
         return int(digest((self.place, seeds, package, counts[package])), 16)
 
     def note_seed(self, library: str, seed: object) -> None:
+        """Records that the job has seeded a library's global generator, if that is being watched."""
         if self.watch:
             self.watch.seeds[library] = digest(int(seed) if isinstance(seed, np.integer) else seed)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        """For work in between, which is not to change the seeds that follow."""
+        """Keeps the code within from changing the seeds that are handed out after it."""
         place, counted = self.place, self._counted
         try:
             yield
@@ -85,7 +92,7 @@ seed_numpy, seed_python = np.random.seed, random.seed
 
 @functools.cache
 def install() -> None:
-    """Takes over this process's ways of asking for a seed, for good."""
+    """Replaces the ways in which NumPy, `random` and torch ask the system for a seed, for good."""
     numpy: Any = np.random.bit_generator
     system_bits, seed_instance, seed_torch = numpy.randbits, random.Random.seed, torch.seed
 
@@ -126,19 +133,22 @@ def install() -> None:
 
 @contextlib.contextmanager
 def watching(device: torch.Generator | None = None) -> Iterator[SeedWatch]:
-    """For code that runs just after the generators were seeded. The result is there at its end."""
+    """Watches code that runs just after the generators were seeded.
+
+    The `SeedWatch` is complete only once the block has ended.
+    """
     install()
     watch, outer, draws = SeedWatch(), entropy.watch, entropy.draws
     generators = dict(zip(("torch", "numpy", "random"), global_generators(), strict=True))
     states = {name: fingerprint(each) for name, each in generators.items()}
     # Torch's generators remember their seed, so its functions need no wrapping.
-    torchs = {"torch": torch.default_generator} | ({"device": device} if device else {})
-    first_seeds = {name: each.initial_seed() for name, each in torchs.items()}
+    torch_generators = {"torch": torch.default_generator} | ({"device": device} if device else {})
+    first_seeds = {name: each.initial_seed() for name, each in torch_generators.items()}
     entropy.watch = watch
     try:
         yield watch
     finally:
-        for name, generator in torchs.items():
+        for name, generator in torch_generators.items():
             if generator.initial_seed() != first_seeds[name]:
                 entropy.note_seed(name, generator.initial_seed())
         if watch.seeds.get("device") == watch.seeds.get("torch"):  # As on a machine with no GPU.
@@ -151,7 +161,7 @@ def watching(device: torch.Generator | None = None) -> Iterator[SeedWatch]:
 
 
 def is_unseeded(generator: Any) -> bool:
-    """Whether it was made without a seed, during the import or a dataset's construction."""
+    """Returns whether a generator was made without a seed by code that was being watched."""
     if isinstance(generator, random.Random):
         return generator in entropy.unseeded
     bits = getattr(getattr(bit_generator_of(generator), "seed_seq", None), "entropy", None)
@@ -159,7 +169,10 @@ def is_unseeded(generator: Any) -> bool:
 
 
 def inherit_unseeded(original: object, made: object) -> None:
-    """For a deep copy. NumPy's generators bring the sign along by themselves."""
+    """Marks the generators of a deep copy as unseeded where the original's are.
+
+    Only those of `random` need that. NumPy's are known by their entropy, which is copied with them.
+    """
     pairs = zip(find_generators(original).values(), find_generators(made).values(), strict=False)
     for old, new in pairs:
         if isinstance(old, random.Random) and old in entropy.unseeded:

@@ -1,4 +1,4 @@
-"""Reading and replacing one top-level field of a sample or a batch, by key or by position."""
+"""Reads and replaces one top-level field of a sample or a batch, by key or by position."""
 
 import copy
 from collections.abc import MutableMapping
@@ -8,6 +8,7 @@ from tenure.job.errors import JobError
 
 
 def field(tree: Any, key: str | int) -> Any:
+    """Returns the field, or raises a `JobError` that says which fields there are."""
     try:
         return tree[key]
     except (LookupError, TypeError):
@@ -16,7 +17,7 @@ def field(tree: Any, key: str | int) -> Any:
 
 
 def with_field(tree: Any, key: Any, value: Any) -> Any:
-    """A shallow copy with one field changed, since a dataset may hand out the same sample again."""
+    """Returns a shallow copy with one field changed, since a dataset may reuse the original."""
     if isinstance(tree, tuple):
         items = with_field(list(tree), key, value)
         return tree._make(items) if hasattr(tree, "_make") else tuple(items)

@@ -1,4 +1,9 @@
-"""The random generators that an object holds, however deep: finding, reading and seeding them."""
+"""Finds the random generators that an object holds, however deep, and reads and sets their state.
+
+The functions here treat the generators of torch, NumPy and `random` alike. Seeds are derived from
+the paths that `find_generators` returns, so stored runs keep their bits only while those paths stay
+as they are.
+"""
 
 import contextlib
 import functools
@@ -17,8 +22,11 @@ from tenure.data.trees import slots_of
 from tenure.job.origin import is_users
 
 GENERATORS = (
-    *(torch.Generator, random.Random),
-    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator),
+    torch.Generator,
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
 )
 _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
 _DEEPEST = 100
@@ -49,12 +57,13 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def fingerprint(generator: Any) -> bytes:
-    """Equal for two generators that will draw alike."""
+    """Returns bytes that are equal for two generators that will draw alike."""
     state = get_state(generator)
     return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Seeds a generator in place, so that whatever refers to it sees the new state."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
@@ -71,7 +80,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 @contextlib.contextmanager
 def preserved(generators: Iterable[Any]) -> Iterator[None]:
-    """Puts their states back afterwards."""
+    """Puts the generators' states back when the block ends."""
     states = [(generator, get_state(generator)) for generator in generators]
     try:
         yield
@@ -81,17 +90,20 @@ def preserved(generators: Iterable[Any]) -> Iterator[None]:
 
 
 def bit_generator_of(generator: Any) -> Any:
+    """Returns the `BitGenerator` behind one of NumPy's generators."""
     return getattr(generator, "_bit_generator", generator)
 
 
 def global_generators() -> tuple[Any, ...]:
+    """Returns the generators behind the module-level functions of torch, NumPy and `random`."""
     return torch.default_generator, np.random.mtrand._rand, random.random.__self__  # type: ignore[attr-defined]
 
 
 def find_generators(root: object) -> dict[str, Any]:
-    """By a path that is the same in every process. The global generators are left out.
+    """Returns the generators within `root`, each by a path that is the same in every process.
 
     It follows attributes, containers and closures, and the globals that the user's own code names.
+    The global generators are left out.
     """
     found: dict[str, Any] = {}
     seen: dict[int, object] = {id(each): each for each in global_generators()}
@@ -115,6 +127,7 @@ def find_generators(root: object) -> dict[str, Any]:
 
 
 def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+    """Yields the name and the value of all that a value refers to, without running its code."""
     kind = type(value)
     if kind is types.FunctionType:
         yield from _function_parts(value)
@@ -141,6 +154,7 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
 
 
 def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
+    """Yields all members of the user's own classes, and only the generators of a library's."""
     for base in kind.__mro__:
         is_own = is_users(getattr(sys.modules.get(base.__module__), "__file__", None))
         for name, member in list(vars(base).items()):
@@ -149,6 +163,7 @@ def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yields a function's closure and defaults, and if it is the user's, the globals it names."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is empty.
@@ -165,6 +180,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
+    """Yields the global and attribute names that some code uses, nested functions included."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

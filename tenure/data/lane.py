@@ -1,7 +1,8 @@
-"""A lane: a virtual `DataLoader` worker, with its own copy of a stream, worker info and generators.
+"""A lane is a virtual `DataLoader` worker: its own copy of a stream, worker info and generators.
 
 Invariant: a lane's items depend on the job's seed, the epoch, the lane's number and the count of
-lanes. They do not depend on which process reads it, or on which other lanes that process reads.
+lanes. They do not depend on which process reads it, or on which other lanes that process reads. So
+the number of worker processes can change without changing the run's samples.
 """
 
 import base64
@@ -25,11 +26,15 @@ from tenure.data.wrappers import with_epochs
 from tenure.job.cursor import Bookmark, extend_digest
 
 END: Any = object()
-_BOOKMARK_S = 0.02  # Of reading. A resume reads about this much again.
-_BOOKMARK_BUDGET = 0.02
+"""Stands in for an item when a lane has no more."""
+
+_BOOKMARK_S = 0.02  # The least time of reading between two bookmarks, and so what a resume repeats.
+_BOOKMARK_BUDGET = 0.02  # Bookmarks may take this share of the time of reading.
 
 
 class _WorkerInfo(worker.WorkerInfo):
+    """What `get_worker_info()` returns in a lane. It notices whether the stream splits itself."""
+
     asked_which = False
     """Whether anything in this process has read a worker's `id`."""
 
@@ -40,7 +45,11 @@ class _WorkerInfo(worker.WorkerInfo):
 
 @contextlib.contextmanager
 def as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator[None]:
-    """Shows the dataset which worker it is in, in a world of one rank. With a count of 0, none."""
+    """Shows the code within that it runs in `DataLoader` worker `number` of `count`.
+
+    With a count of 0, it runs in no worker. Where the environment names a rank and a world size,
+    they are set to a world of one, so that a stream does not also split itself by rank.
+    """
     world = {
         "RANK": 0,
         "LOCAL_RANK": 0,
@@ -62,24 +71,36 @@ def as_worker(number: int, count: int, seed: int, dataset: Any) -> Iterator[None
 
 @attrs.frozen
 class LaneRecipe:
-    """How to make any lane of one stream."""
+    """Holds all that is needed to make any lane of one stream."""
 
     make: Callable[[], Any]
+    """Returns a new copy of the stream."""
     factory: Any
     """The user's function behind `make`, if there is one."""
     workers: int
-    """How many the stream is shown: its lanes, or 0 for a `DataLoader` that has no workers."""
+    """How many workers the stream is shown: its lanes, or 0 for a `DataLoader` that has none."""
     seed: int
     worker_init: Callable[[int], None] | None
     first_states: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
-    """Of the generators that all copies share, such as a module's."""
+    """The generators that all copies may share, such as a module's, with their first states."""
 
 
 class Lane:
+    """One lane of a stream in one epoch, as far as it has been read.
+
+    Several lanes may take turns in one process. Each keeps its own states of the generators, the
+    global ones included, and swaps them in while it is `active`.
+    """
+
     def __init__(self, recipe: LaneRecipe, number: int, epoch: int) -> None:
         self.number, self.epoch = number, epoch
-        self.position = self.digest = 0
-        self.is_ended = self.is_flowing = False
+        self.position = 0
+        """How many items have been taken in this epoch."""
+        self.digest = 0
+        """A hash of those items, by which another process can check that it got the same."""
+        self.is_ended = False
+        self.is_flowing = False
+        """Whether this copy has given an item, so that the stream is known to be open."""
         self._recipe = recipe
         self._seed = derive(recipe.seed, epoch, number)
         self._peeked: list[Any] = []
@@ -90,13 +111,15 @@ class Lane:
         seed_generators(self._seed)
         self._states = self._first_states = list(map(get_state, self._generators))
         make_repeatable(self._dataset, self._seed, epoch)
-        self.flaw = "its state leaves out its shuffle buffer" * forgets_its_buffer(self._dataset)
-        """Why it gives no bookmarks, although it has a state."""
+        self.flaw = ""
+        """Why the lane gives no bookmarks although the stream has a state, if that is so."""
+        if forgets_its_buffer(self._dataset):
+            self.flaw = "its state leaves out its shuffle buffer"
         self._items: Iterator[Any] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """The lane may be read only within this."""
+        """Swaps in the lane's generator states and worker info. It may be read only within this."""
         started_s = time.perf_counter()
         self._set_states(self._states)
         try:
@@ -107,7 +130,7 @@ class Lane:
             self._read_s += time.perf_counter() - started_s
 
     def take(self) -> Any:
-        """The next item, or `END`."""
+        """Returns the next item, or `END`."""
         if self._peeked:
             item = self._peeked.pop()
         else:
@@ -121,21 +144,26 @@ class Lane:
         return item
 
     def peek(self) -> tuple[Any, bool]:
-        """The first item, which stays to be taken. Also whether it asked which worker it is."""
+        """Returns the first item, which stays to be taken, and whether the stream splits itself.
+
+        A stream is taken to split itself if anything has asked for a worker's `id`.
+        """
         entropy.place = self._seed, self.position
         self._peeked = self._peeked or [next(self._reader(), END)]
         return self._peeked[0], _WorkerInfo.asked_which
 
     def restore(self, bookmark: Bookmark) -> None:
-        state = pickle.loads(zlib.decompress(base64.b64decode(bookmark.state)))
+        """Takes a new, active lane to the position of a bookmark."""
+        pickled = zlib.decompress(base64.b64decode(bookmark.state))
+        dataset_state, iterator_state, generator_states = pickle.loads(pickled)
         entropy.place = self._seed, 0
-        self._begin(*state[:2])
-        for at, generator_state in state[2].items():
+        self._begin(dataset_state, iterator_state)
+        for at, generator_state in generator_states.items():
             set_state(self._generators[at], generator_state)
         self.position, self.digest = bookmark.position, bookmark.digest
 
     def bookmark(self) -> Bookmark | None:
-        """One now and then, if the stream has a state. The lane must not be active."""
+        """Returns a bookmark if one is due and the stream has a state. The lane must not be active."""
         if self._read_s < self._bookmark_s or self.is_ended or self._peeked or self.flaw:
             return None
         holders: Any = [
@@ -144,6 +172,7 @@ class Lane:
         if holders[0] is None and holders[1] is None:
             return None
         started_s = time.perf_counter()
+        # Only the generators that have been drawn from are stored, since their states are large.
         pairs = enumerate(zip(self._states, self._first_states, strict=True))
         drawn = {at: now for at, (now, first) in pairs if checksum(now) != checksum(first)}
         try:
@@ -161,6 +190,7 @@ class Lane:
         return self._begin() if self._items is None else self._items
 
     def _begin(self, state: Any = None, iterator_state: Any = None) -> Iterator[Any]:
+        """Starts iterating as a `DataLoader` worker would, from the given states if there are any."""
         if self._recipe.worker_init and self._recipe.workers:
             self._recipe.worker_init(self.number)
         for target in with_epochs(self._dataset):
@@ -174,9 +204,10 @@ class Lane:
         return cast(Iterator[Any], items)
 
     def _own_generators(self) -> list[Any]:
-        """Each begins as it would in a fresh fork, and so alike in all lanes.
+        """Finds the generators of this copy, and puts each in its first state for the epoch.
 
-        A loader with no workers forks nothing, so under that they draw anew in each epoch.
+        That is the state in which a fresh fork would have it, and so the same in all lanes. But a
+        loader with no workers forks nothing, so under one the generators draw anew in each epoch.
         """
         found = find_generators((self._recipe.factory, self._dataset))
         for path, generator in found.items():

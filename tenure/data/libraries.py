@@ -16,7 +16,7 @@ from tenure.job.dataloaders import is_a
 
 
 def splits_into(dataset: Any) -> int | None:
-    """How many lanes the dataset says that it can feed."""
+    """Returns how many lanes the dataset says that it can feed, or None if it does not say."""
     if stages := list(_stages(dataset)):
         is_split = any(getattr(stage, "__name__", "") == "split_by_worker" for stage in stages)
         is_resampled = is_a(stages[0], "ResampledShards")
@@ -44,24 +44,24 @@ def make_repeatable(dataset: Any, seed: int, epoch: int) -> None:
 
 
 def forgets_its_buffer(dataset: Any) -> bool:
-    """Whether its state is known to be incomplete, in a way that a few items might not show."""
+    """Returns whether its state is known to be incomplete, in a way that may be slow to show."""
     return any(is_a(link, "BufferShuffledExamplesIterable") for link in _links(dataset))
 
 
 def counts_its_items(dataset: Any) -> bool:
-    """Whether it skips or takes a number of items, as a split into training and held-out does."""
+    """Returns whether it skips or takes a number of items, as a held-out split does."""
     kinds = "SkipExamplesIterable", "TakeExamplesIterable"
     is_sliced = any(getattr(stage, "f", None) is itertools.islice for stage in _stages(dataset))
     return is_sliced or any(is_a(link, kind) for link in _links(dataset) for kind in kinds)
 
 
 def has_own_workers(dataset: Any) -> bool:
-    """Whether it is a `WebLoader`, whose processes nobody could seed or bring back."""
+    """Returns whether it is a `WebLoader` with workers, which could not be seeded or resumed."""
     return any(is_a(stage, "DataLoader") and stage.num_workers for stage in _stages(dataset))
 
 
 def _links(dataset: Any) -> Iterator[Any]:
-    """The operations that a Hugging Face stream is made of."""
+    """Yields the operations that a Hugging Face stream is made of."""
     pending: list[Any] = [getattr(dataset, "_ex_iterable", None)]
     while pending:
         yield (link := pending.pop())
@@ -70,6 +70,7 @@ def _links(dataset: Any) -> Iterator[Any]:
 
 
 def _stages(dataset: Any) -> Iterator[Any]:
+    """Yields the stages of a WebDataset pipeline. Any other dataset has none."""
     for stage in dataset.pipeline if is_a(dataset, "DataPipeline") else ():
         if is_a(stage, "DataPipeline"):
             yield from _stages(stage)

@@ -1,4 +1,9 @@
-"""A shuffle that is computed and never stored, so a billion indices cost no more than ten."""
+"""A shuffle that is computed and never stored, so a billion indices cost no more than ten.
+
+Any worker can thus find the index at any point of any epoch. Short datasets are shuffled by sorting
+random keys, and long ones by a Feistel network. Stored runs keep their order only while both stay
+as they are.
+"""
 
 import functools
 
@@ -11,7 +16,7 @@ _ROUNDS = 6
 
 
 def permute(places: Words, length: int, key: int) -> Words:
-    """Where the permutation `key` of `range(length)` sends each of `places`."""
+    """Returns where the permutation of `range(length)` that `key` picks sends each of `places`."""
     if length <= _SORTED_UP_TO:
         return _by_sorting(length, key)[places]
     bits = (length - 1).bit_length()
@@ -30,6 +35,7 @@ def _by_sorting(length: int, key: int) -> Words:
 
 
 def _feistel(words: Words, bits: int, keys: list[int]) -> Words:
+    """Permutes the numbers of `bits` bits. Each round mixes one half into the other, and swaps."""
     low_bits, high_bits = bits // 2, bits - bits // 2
     for key in keys:
         low, high = words & np.uint64((1 << low_bits) - 1), words >> np.uint64(low_bits)

@@ -1,4 +1,4 @@
-"""Any picklable tree as plain bytes, with its tensors' and arrays' data kept out of the pickle.
+"""Turns any picklable tree into plain bytes, with the data of its tensors outside the pickle.
 
 A tensor that went through `multiprocessing`'s pickler would become a handle that dies with its
 sender. Here it becomes its bytes, which are copied once and can be read in place.
@@ -24,11 +24,12 @@ _COUNT = struct.Struct("<q")
 
 
 def aligned(size_bytes: int) -> int:
+    """Rounds a size or an offset up to the next multiple of `ALIGNMENT`."""
     return -(-size_bytes // ALIGNMENT) * ALIGNMENT
 
 
 def is_plain(value: object) -> bool:
-    """Whether it is a tensor that its dtype, shape and bytes describe in full."""
+    """Returns whether the value is a tensor that its dtype, shape and bytes describe in full."""
     return (
         type(value) is torch.Tensor
         and value.layout is torch.strided
@@ -37,6 +38,7 @@ def is_plain(value: object) -> bool:
 
 
 def bytes_of(tensor: torch.Tensor) -> Bytes:
+    """Returns a tensor's bytes in row-major order, without a copy where that is possible."""
     try:
         return np.frombuffer(tensor.numpy(), np.uint8)  # A fifth of the time of the general way.
     except (TypeError, ValueError, RuntimeError):
@@ -46,7 +48,7 @@ def bytes_of(tensor: torch.Tensor) -> Bytes:
 
 
 def tensor_over(data: Any, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor that shares `data`'s memory and keeps it alive."""
+    """Returns a tensor that shares `data`'s memory and keeps it alive."""
     if not len(data):
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(data, dtype=dtype)
@@ -58,7 +60,12 @@ def _rebuild(data: Any, dtype: torch.dtype, shape: tuple[int, ...], cuda: bool) 
     return tensor.cuda() if cuda else tensor
 
 
-class _Pickler(pickle.Pickler):
+class _OutOfBandPickler(pickle.Pickler):
+    """Hands the data of tensors and arrays to the `buffer_callback`, in place of pickling it.
+
+    NumPy does that by itself, but a buffer that has gaps or is read-only needs a copy first.
+    """
+
     def reducer_override(self, value: Any) -> Any:
         if is_plain(value):
             data = pickle.PickleBuffer(bytes_of(value).data)
@@ -69,9 +76,10 @@ class _Pickler(pickle.Pickler):
 
 
 def _flatten(tree: Any) -> tuple[bytes, list[memoryview]] | None:
-    """The usual sample, a dict or tuple of arrays and plain values, with no class to pickle.
+    """Splits the usual sample into a small pickle and its arrays' buffers, or returns None.
 
-    That takes a third of the time both ways. None for any other tree.
+    The usual sample is a dict, tuple or list of arrays and plain values. It has no class to pickle,
+    so packing and unpacking it this way take a third of the time.
     """
     kind = type(tree)
     if kind not in (dict, tuple, list):
@@ -97,6 +105,7 @@ def _flatten(tree: Any) -> tuple[bytes, list[memoryview]] | None:
 
 
 def _unflatten(data: Bytes, end: int) -> Any:
+    """Rebuilds what `_flatten` has split. Its pickle ends at `end`, and the buffers follow."""
     tree, is_tuple, arrays = pickle.loads(data.data[8:end])
     for key, is_tensor, dtype, shape in arrays:
         start = -(-end // ALIGNMENT) * ALIGNMENT
@@ -106,9 +115,13 @@ def _unflatten(data: Bytes, end: int) -> Any:
 
 
 class Packed:
-    """A count, each part's size, then the parts on aligned offsets: the pickle and its buffers.
+    """A tree that is ready to be written, as pieces that still refer to the tree's own memory.
 
-    A flattened tree begins with the end of its pickle instead, as a negative number.
+    The bytes have one of two forms, which the sign of their first 8-byte word tells apart:
+    - In general that word counts the parts. Each part's size follows, and then the parts themselves
+      on aligned offsets: the pickle first, and then its buffers.
+    - For a flattened tree that word is minus the offset at which its pickle ends. The pickle
+      follows at once, and then the buffers on aligned offsets.
     """
 
     def __init__(self, tree: object) -> None:
@@ -123,7 +136,7 @@ class Packed:
             return
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
-        _Pickler(file, 5, buffer_callback=buffers.append).dump(tree)
+        _OutOfBandPickler(file, 5, buffer_callback=buffers.append).dump(tree)
         parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
         table = struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts))
         self.pieces = [(0, memoryview(table))]
@@ -133,10 +146,12 @@ class Packed:
             self.size_bytes = aligned(self.size_bytes) + len(part)
 
     def write(self, target: memoryview) -> None:
+        """Copies the bytes into memory that has room for `size_bytes`."""
         for offset, piece in self.pieces:
             target[offset : offset + len(piece)] = piece
 
     def write_at(self, file: Descriptor, start: int) -> None:
+        """Writes the bytes into a file, from the offset `start`."""
         for offset, piece in self.pieces:
             done = 0
             while done < len(piece):
@@ -149,6 +164,7 @@ class Packed:
 
 
 def read_at(file: Descriptor, start: int, target: Bytes) -> Bytes:
+    """Fills `target` from a file, and returns the part of it that was read."""
     done = 0
     while done < len(target):
         if not (count := os.preadv(file.fileno(), [target[done:].data], start + done)):
@@ -158,7 +174,7 @@ def read_at(file: Descriptor, start: int, target: Bytes) -> Bytes:
 
 
 def unpack(data: Bytes) -> Any:
-    """The tree, whose tensors and arrays share `data`'s memory."""
+    """Returns the tree that was packed. Its tensors and arrays share `data`'s memory."""
     (count,) = _COUNT.unpack_from(data.data)
     if count < 0:
         return _unflatten(data, -count)
@@ -171,10 +187,12 @@ def unpack(data: Bytes) -> Any:
 
 
 def fresh_bytes(size_bytes: int) -> Bytes:
+    """Returns uninitialised memory that is aligned as torch aligns a tensor's."""
     return torch.empty(size_bytes, dtype=torch.uint8, device="cpu").numpy()
 
 
 def unpack_copy(data: bytes) -> Any:
+    """Returns the tree that was packed, in writable and aligned memory of its own."""
     own = fresh_bytes(len(data))
     own[:] = np.frombuffer(data, np.uint8)
     return unpack(own)

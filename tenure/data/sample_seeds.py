@@ -30,6 +30,11 @@ def _memory(address: int, size_bytes: int) -> memoryview:
 
 
 class SampleSeeder:
+    """Seeds the three global generators for each sample.
+
+    With `in_place=False` it always uses the public setters, which tests compare the fast way with.
+    """
+
     def __init__(self, in_place: bool = True) -> None:
         self._python: Any = random.random.__self__  # type: ignore[attr-defined]
         self._numpy: Any = get_bit_generator()
@@ -40,6 +45,7 @@ class SampleSeeder:
         seed_torch = torch.default_generator.manual_seed
         for start in range(0, len(seeds), _BLOCK):
             block = seeds[start : start + _BLOCK]
+            # Each row has 624 words of 32 bits for `random`, and then 624 for NumPy.
             words = (np.array(block, np.uint64)[:, None] | np.uint64(1)) * _MULTIPLIERS
             words ^= words >> np.uint64(32)
             if self._views is None or get_bit_generator() is not self._numpy:
@@ -49,25 +55,32 @@ class SampleSeeder:
                     entropy.place = (seed,)
                     yield
                 continue
-            python_place, python_key, numpy_key, numpy_place = self._views
+            python_position, python_key, numpy_key, numpy_position = self._views
             data, at = words.data.cast("B"), 0
             for seed in block:
                 seed_torch(seed)
-                if numpy_place[0]:  # It has been drawn from, and may hold a spare normal variate.
+                if numpy_position[
+                    0
+                ]:  # It has been drawn from, and may hold a spare normal variate.
                     seed_numpy(0)
                 self._python.gauss_next = None
                 python_key[:] = data[at : at + _BYTES]
                 numpy_key[:] = data[at + _BYTES : at + 2 * _BYTES]
-                python_place[0] = numpy_place[0] = 0
+                python_position[0] = numpy_position[0] = 0
                 at += 2 * _BYTES
                 entropy.place = (seed,)
                 yield
 
     def seed(self, seed: int) -> None:
+        """Seeds the three global generators for a single sample."""
         next(self.each([seed]))
 
     def _find_states(self) -> tuple[memoryview, memoryview, memoryview, memoryview] | None:
-        """Each generator's words and its place in them, if a known state is found there."""
+        """Returns views of `random`'s position and words, and of NumPy's words and position.
+
+        It sets a known state through the public setters, and returns None unless that state then
+        shows in the memory where it is expected.
+        """
         head = object.__basicsize__
         fits = type(self._python).__basicsize__ >= head + 4 + _BYTES
         if not fits or type(self._numpy) is not np.random.MT19937:
@@ -75,15 +88,16 @@ class SampleSeeder:
         python = _memory(id(self._python) + head, 4 + _BYTES)
         numpy = _memory(self._numpy.ctypes.state_address, _BYTES + 4)
         known = _MULTIPLIERS.view(np.uint32)
-        _set_states(known, place=7)
+        _set_states(known, position=7)
         if bytes(python) + bytes(numpy) != np.r_[7, known, 7].astype(np.uint32).tobytes():
             return None
         return python[:4].cast("i"), python[4:], numpy[:_BYTES], numpy[_BYTES:].cast("i")
 
 
-def _set_states(words: Any, place: int = 0) -> None:
-    random.setstate((3, (*words[:_WORDS].tolist(), place), None))
+def _set_states(words: Any, position: int = 0) -> None:
+    """Gives `random` and NumPy their words through the public setters."""
+    random.setstate((3, (*words[:_WORDS].tolist(), position), None))
     if type(get_bit_generator()) is np.random.MT19937:
-        np.random.set_state(("MT19937", words[_WORDS:], place, 0, 0.0))
+        np.random.set_state(("MT19937", words[_WORDS:], position, 0, 0.0))
     else:
         seed_numpy(words[_WORDS : _WORDS + 2])

@@ -1,10 +1,11 @@
-"""A job's sampler, whose indices for an epoch are the same in every worker and after any restart.
+"""Runs a job's sampler so that an epoch's indices are the same in every worker and after a restart.
 
 A sampler may hold generators of its own. Each epoch then finds them as the epochs before it would
 have left them, which is what one uninterrupted `DataLoader` gives. To get there after a restart,
 the earlier epochs are drawn again.
 
-A sampler that never ends is read a block at a time instead, as one epoch.
+A sampler that never ends is read a block at a time instead, as one epoch. All of this holds for
+batch samplers too.
 """
 
 import contextlib
@@ -31,8 +32,8 @@ from tenure.data.seeds import Words, derive, seed_generators
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 
-_REMEMBERED = 4
-_RECENT_BLOCKS = 64
+_REMEMBERED = 4  # The generators' states are kept for the starts of this many epochs.
+_RECENT_BLOCKS = 64  # An endless sampler's blocks are kept this long.
 _READ_AT_ONCE = 256
 _MOST_BELIEVED = 1 << 27  # An endless sampler may give a huge number as its length.
 
@@ -43,11 +44,18 @@ Drawn = TypeVar("Drawn")
 
 
 class EndlessEpoch(JobError):
-    """The sampler has given more indices than any epoch could have."""
+    """Is raised when a sampler has given more indices than any epoch could have.
+
+    In the first epoch the source catches it, and treats the sampler as endless. Only in a later one
+    does the user see it.
+    """
 
 
 def longest_epoch(job: Job, size: int | None) -> float:
-    """How many indices a sampler may give, beyond its own `len`, before it counts as endless."""
+    """Returns how many indices a sampler may give, beyond its `len`, before it counts as endless.
+
+    A job that asks for `epochs` expects them to end, so its sampler is read much further.
+    """
     if job._conventions.is_first_edition:
         return math.inf
     floor, passes = (1 << 16, 4) if job.epochs is None else (1 << 21, 64)
@@ -55,14 +63,14 @@ def longest_epoch(job: Job, size: int | None) -> float:
 
 
 def one_epoch(given: Iterable[Any], most: float, has_lists: bool = False) -> list[Any]:
-    """All that a sampler or a batch sampler gives. Raises `EndlessEpoch`."""
+    """Reads all that a sampler or a batch sampler gives, or raises `EndlessEpoch` past `most`."""
     claimed = 0
     with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
         claimed = len(given)  # type: ignore[arg-type]
     claimed = claimed if claimed <= _MOST_BELIEVED else 0
-    source = map(as_list, given) if has_lists else iter(given)
+    remaining = map(as_list, given) if has_lists else iter(given)
     items, count = list[Any](), 0
-    while some := list(itertools.islice(source, _READ_AT_ONCE)):
+    while some := list(itertools.islice(remaining, _READ_AT_ONCE)):
         items += some
         count += sum(len(each) or 1 for each in some) if has_lists else len(some)
         if count > most and len(items) > claimed:
@@ -71,7 +79,7 @@ def one_epoch(given: Iterable[Any], most: float, has_lists: bool = False) -> lis
 
 
 def as_list(given: Any) -> list[Any]:
-    """At once, since a batch sampler may yield the same list again with other contents."""
+    """Copies one list of a batch sampler, which may yield that list again with other contents."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(given, Iterable):
         raise JobError(f"the batch sampler must return lists of indices, not {given!r}")
@@ -79,7 +87,7 @@ def as_list(given: Any) -> list[Any]:
 
 
 class SeededSampler(Generic[Drawn]):
-    """Draws any epoch of a sampler."""
+    """Draws any epoch of a sampler or a batch sampler, in any order, with the same result."""
 
     def __init__(
         self,
@@ -102,11 +110,13 @@ class SeededSampler(Generic[Drawn]):
                 if is_unseeded(generator):
                     reseed(generator, derive(seed, "sampler", path))
             self._first: States = list(map(get_state, self._generators))
-        self._starts: dict[int, States] = {}
+        self._starts: dict[int, States] = {}  # The states in which an epoch begins, by epoch.
 
     def draw_epoch(self, epoch: int) -> Drawn:
+        """Returns what `read` makes of the sampler's output for this epoch."""
         known = max((at for at in self._starts if at <= epoch), default=0)
         states = self._starts.get(known, self._first)
+        # The epochs in between are drawn only if this one turns out to depend on them.
         indices, after = self._draw(epoch, states)
         if known < epoch and digest(after) != digest(states) and self._draws_on(epoch, after):
             for earlier in range(known, epoch):
@@ -120,7 +130,10 @@ class SeededSampler(Generic[Drawn]):
         return indices
 
     def blocks(self, size: int, convert: Callable[[Any], Any]) -> Iterator[list[Any]]:
-        """What an endless sampler gives, so many at a time. Samples are loaded in between."""
+        """Yields what an endless sampler gives, `size` entries at a time.
+
+        Samples are loaded between two blocks, so the generators' states are set aside meanwhile.
+        """
         self._epochs.enter(0)
         passes = (self._sampler(number, self._dataset) for number in itertools.count())
         items = map(convert, itertools.chain.from_iterable(passes))
@@ -137,10 +150,15 @@ class SeededSampler(Generic[Drawn]):
             yield block
 
     def _draws_on(self, epoch: int, after: States) -> bool:
-        """False for a sampler that seeds its generators, and so ends alike from any state."""
+        """Returns whether an epoch depends on the states in which it finds the generators.
+
+        It does not if the sampler seeds them itself, which shows in that it ends alike from any
+        state.
+        """
         return digest(self._draw(epoch, after)[1]) != digest(after)
 
     def _draw(self, epoch: int, states: States) -> tuple[Drawn, States]:
+        """Draws an epoch from these generator states. Returns it, and the states that it leaves."""
         self._epochs.enter(epoch)
         self._epochs.current = None  # The sampler may set another.
         with preserved(self._generators):
@@ -175,7 +193,7 @@ class EndlessBlocks:
 
 
 class IndexReader:
-    """Reads a sampler's indices."""
+    """Reads and checks a sampler's indices, epoch by epoch. All epochs must be equally long."""
 
     def __init__(self, size: int | None, most: float) -> None:
         self._size, self._most = size, most
@@ -200,6 +218,7 @@ class IndexReader:
 
 
 def checked_indices(name: str, given: Any, size: int | None) -> Words:
+    """Returns indices as an array, or refuses them. `name` says who gave them, for the error."""
     indices = np.asarray(given)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise JobError(f"the {name} must return whole numbers, not {indices[:3].tolist()}")

@@ -1,4 +1,10 @@
-"""One dataset, read so that a sample depends on its index, epoch and seed, and on nothing else."""
+"""Reads a map-style dataset so that a sample depends only on its index, its epoch and its seed.
+
+The worker seeds the global generators before each sample. But a dataset may also hold generators of
+its own, such as a transform's `np.random.default_rng()`, whose state would depend on which samples
+that worker happened to load before. This module finds those, and seeds them for each sample too. It
+also calls `set_epoch` under a seed.
+"""
 
 from collections import Counter
 from typing import Any
@@ -25,34 +31,41 @@ FirstStates = dict[int, tuple[Any, bytes]]
 
 
 class OwnGenerators:
-    """The generators that a dataset holds.
+    """The generators that a dataset, or a collate function, holds.
 
-    One that is never drawn from is left alone, since its state may serve as a constant. Those that
-    began in the same state are seeded alike, as an image's and its mask's transforms need.
+    A generator is seeded only once a load has been seen to draw from it. One that is never drawn
+    from is left alone, since its state may serve as a constant. Generators that began in the same
+    state are seeded alike, as the transforms of an image and of its mask need.
     """
 
     def __init__(self, dataset: Any, first_states: FirstStates) -> None:
         self.drawn: dict[str, tuple[Any, str]] = {}
-        """Each with the name that its seed is derived from, by path."""
+        """Those that loads draw from, by path. Each has the name that its seed derives from."""
         self._dataset = dataset
         self._first_states = first_states
-        self._names: dict[bytes, str] = {}
+        self._names: dict[bytes, str] = {}  # The first path found with each first state.
         self._found: dict[str, Any] = {}
         self._finds: Counter[str] = Counter()
         self._loads = 0
+        # The fingerprints of those that no load has drawn from so far.
         self._idle = {path: fingerprint(self._found[path]) for path in self._search()}
 
     def seed(self, seed: int) -> None:
+        """Seeds every generator that is known to be drawn from."""
         for generator, name in self.drawn.values():
             reseed(generator, derive(seed, name))
 
     def were_seeded(self) -> bool:
-        """Whether all that the last load drew from was. If not, it will be from now on."""
+        """Returns whether the last load drew only from generators that had been seeded.
+
+        If it did not, the others are seeded from now on, and the caller must do that load again.
+        """
         self._loads += 1
         if not self._idle and self._loads not in _SEARCHED_AFTER:
             return True
         used = [path for path, was in self._idle.items() if fingerprint(self._found[path]) != was]
-        used += self._search() if self._loads in _SEARCHED_AFTER else ()
+        if self._loads in _SEARCHED_AFTER:
+            used += self._search()
         for path in used:
             self._idle.pop(path, None)
             generator = self._found[path]
@@ -60,7 +73,11 @@ class OwnGenerators:
         return not used
 
     def _search(self) -> list[str]:
-        """Returns the paths of the new ones. One that each load makes anew is the load's own."""
+        """Looks for generators, and returns the paths of the new ones.
+
+        A path counts as new at most twice. If each load puts another generator there, that
+        generator belongs to the load, and needs no seeding.
+        """
         found = find_generators(self._dataset)
         new = [p for p, g in found.items() if self._found.get(p) is not g and self._finds[p] < 2]
         for path in new:
@@ -74,21 +91,25 @@ class OwnGenerators:
 
 
 class SeededDataset:
+    """A map-style dataset whose own generators are seeded for each sample."""
+
     def __init__(self, dataset: Any, first_states: FirstStates) -> None:
-        """`origins` has each generator's first state. It is shared, as generators may be."""
+        """`first_states` is shared by all of a job's datasets, since they may share generators."""
         self.dataset = dataset
         self._first_states = first_states
         self._seeder = SampleSeeder()
         self._by_member: dict[int, OwnGenerators] = {}
         inner = unsubset(dataset)
+        # A sample of a `ConcatDataset` needs only the generators of the member that makes it.
         self._own = None if type(inner) is ConcatDataset else self._generators_of(inner)
-        indexed = (
-            getattr(type(inner), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
-        )
-        self._is_indexed = indexed or not hasattr(inner, "__getitems__")
+        getitem = getattr(type(inner), "__getitem__", Dataset.__getitem__)
+        self._is_indexed = getitem is not Dataset.__getitem__ or not hasattr(inner, "__getitems__")
 
     def load(self, index: int, seed: int) -> Any:
-        """The global generators have been seeded from `seed`."""
+        """Returns a sample. The caller has seeded the global generators from `seed`.
+
+        A load that turns out to draw from a generator that was not seeded is done again.
+        """
         own = self._own or self._generators_of(member_at(self.dataset, index))
         while True:
             if own.drawn:
@@ -99,7 +120,7 @@ class SeededDataset:
             self._seeder.seed(seed)
 
     def has_drawn(self) -> bool:
-        """Whether it has ever drawn from a generator of its own."""
+        """Returns whether the dataset has drawn from a generator of its own, or may have."""
         return self._own is None or not self._own.were_seeded() or bool(self._own.drawn)
 
     def _load_as_batch(self, index: int) -> Any:
@@ -118,7 +139,11 @@ class SeededDataset:
 
 
 class EpochSetter:
-    """Calls `set_epoch` on the training set, when a sample of another epoch is to be loaded."""
+    """Calls `set_epoch` on the training set, before a sample of another epoch is loaded.
+
+    Each worker does that at its own time. So the call runs under a seed of the epoch, and the
+    generators are put back afterwards.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.current: int | None = None

@@ -1,6 +1,7 @@
-"""Seeds that depend on nothing but the job's seed and what they are for.
+"""Derives seeds that depend on nothing but the job's seed and what they are for.
 
-Stored runs continue bit for bit only while these functions stay as they are.
+Stored runs continue bit for bit only while these functions stay as they are. The same goes for the
+labels that callers pass to `derive`, such as "sample" and "bundle".
 """
 
 import hashlib
@@ -16,17 +17,17 @@ Words = npt.NDArray[np.uint64]
 
 
 def derive(*parts: int | str) -> int:
-    """A 64-bit seed, unrelated to that of any other `parts`."""
+    """Returns a 64-bit seed that is unrelated to that of any other `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
 def mixed_with(seed: int, *others: object) -> int:
-    """The seed, shaped by those that the job has set. It stays as it is if the job set none."""
+    """Returns a seed mixed with those that the job has set, or unchanged if it has set none."""
     return derive(seed, digest(others)) if any(others) else seed
 
 
 def scramble(words: Words, key: int) -> Words:
-    """The SplitMix64 generator's outputs at these positions of the stream `key`."""
+    """Returns the SplitMix64 generator's outputs at these positions of the sequence `key`."""
     words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -1,4 +1,4 @@
-"""Walking the containers that batches and state are made of."""
+"""Walks the nested containers that batches and kept state are made of."""
 
 import copy
 import dataclasses
@@ -43,11 +43,13 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _changed(items: dict[Any, Any], change: Callable[[Any], Any]) -> dict[Any, Any]:
+    """Maps each item, and returns only those that have become another object."""
     mapped = {key: map_leaves(value, change) for key, value in items.items()}
     return {key: value for key, value in mapped.items() if value is not items[key]}
 
 
 def _construct(kind: Any, contents: Any) -> Any:
+    """Makes a container of this type, or returns the plain contents if its constructor differs."""
     try:
         return kind(contents)
     except TypeError:
@@ -55,5 +57,6 @@ def _construct(kind: Any, contents: Any) -> Any:
 
 
 def slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    """Returns the descriptors of the `__slots__` of a class and of its bases."""
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]

@@ -1,4 +1,4 @@
-"""Seeing through torch's `Subset` and `ConcatDataset`, and finding splits that overlap."""
+"""Looks through torch's `Subset` and `ConcatDataset`, and finds splits that overlap."""
 
 import bisect
 import os
@@ -14,14 +14,17 @@ _COMPARED_ROWS = 16
 
 
 def members(dataset: Any) -> list[Any]:
-    """The datasets that it wraps."""
+    """Returns the datasets that a `Subset` or a `ConcatDataset` wraps. Any other has none."""
     if isinstance(dataset, Subset):
         return [dataset.dataset]
     return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
 
 
 def member_at(dataset: Any, index: int) -> Any:
-    """The innermost dataset that makes this sample. A subclass of a wrapper may do anything."""
+    """Returns the innermost dataset that makes the sample at this index.
+
+    It stops at a subclass of either wrapper, which may map its indices in any way.
+    """
     while type(dataset) in (Subset, ConcatDataset):
         if type(dataset) is Subset:
             dataset, index = dataset.dataset, int(dataset.indices[index])
@@ -33,13 +36,14 @@ def member_at(dataset: Any, index: int) -> Any:
 
 
 def unsubset(dataset: Any) -> Any:
+    """Returns the dataset within any number of plain `Subset`s."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
 
 
 def with_epochs(dataset: Any) -> Iterator[Any]:
-    """The outermost datasets in it that have `set_epoch`."""
+    """Yields the outermost datasets within this one that have `set_epoch`."""
     if callable(getattr(dataset, "set_epoch", None)):
         yield dataset
     else:
@@ -48,7 +52,7 @@ def with_epochs(dataset: Any) -> Iterator[Any]:
 
 
 def overlap(trained: Any, held: Any) -> int:
-    """How many samples of `held` are in `trained`, if the two are subsets of equal parents."""
+    """Returns how many samples of `held` are in `trained`, if both are subsets of equal parents."""
     if not (isinstance(trained, Subset) and isinstance(held, Subset)):
         return 0
     (one, ours), (other, theirs) = _resolved(trained), _resolved(held)
@@ -58,7 +62,7 @@ def overlap(trained: Any, held: Any) -> int:
 
 
 def _resolved(subset: Any) -> tuple[Any, Any]:
-    """Its parent, and its indices in that."""
+    """Returns the dataset within nested subsets, and the outermost subset's indices in it."""
     indices = np.asarray(subset.indices, np.int64)
     while isinstance(subset := subset.dataset, Subset):
         indices = np.asarray(subset.indices, np.int64)[indices]
@@ -66,7 +70,11 @@ def _resolved(subset: Any) -> tuple[Any, Any]:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    """Goes by what they hold for each sample, or else by their paths. Transforms may differ."""
+    """Guesses whether two datasets have the same samples, without loading any.
+
+    It compares the tables that they hold with a row for each sample, or else their paths. Their
+    transforms may differ.
+    """
     if type(one) is not type(other) or not isinstance(one, Sized) or len(one) != len(other):
         return False
     tables = [list(_tables(parent, len(one), 3)) for parent in (one, other)]
@@ -78,7 +86,7 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 
 def _tables(value: Any, length: int, depth: int) -> Iterator[str]:
-    """A digest of some rows of each table in it that has this length."""
+    """Yields a digest of some rows of each table of this length within the value."""
     is_table = isinstance(value, list | tuple | range) or bool(getattr(value, "shape", ()))
     if is_table and len(value) == length and not hasattr(value, "__getitems__"):
         rows = getattr(value, "iloc", value)

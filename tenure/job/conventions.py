@@ -18,21 +18,28 @@ OTHER_SEEDS = (
 
 @attrs.frozen(kw_only=True)
 class Conventions:
-    """The seeds become known one after another, since each may depend on the code run before it."""
+    """The seeds of a run, and its edition.
+
+    The seeds become known one after another, since each depends on the seeds that the job's own
+    code has set before it: first as the job file is imported, and then in the first set-up.
+    """
 
     edition: int = 2
-    """Runs that recorded none have edition 1, and so do scripts, whose framework seeds them.
+    """Which rules pick the run's samples. A new run has edition 2.
 
-    In edition 1 only `Job(seed=)` shapes the run, each dataset is built under a seed of its own,
-    `drop_last` defaults to True, a stream's shards decide its lanes, and under `drop_last` the
-    first host that runs out of a stream ends the epoch.
+    Runs that recorded no edition have 1, and so do scripts, whose framework seeds them. In edition
+    1 only `Job(seed=)` shapes the run, each dataset is built under a seed of its own, `drop_last`
+    defaults to True, a stream's shards decide its lanes, and under `drop_last` the first host that
+    runs out of a stream ends the epoch.
     """
     import_seed: int = 0
-    """What the job file is imported under: `Job(seed=)`, if the import draws random numbers."""
+    """The seed under which the job file is imported: `Job(seed=)`, if the import draws any numbers.
+    """
     build_seed: int | None = None
-    """For building the datasets and for the set-up. It adds the seeds that the import has set."""
+    """The seed for building the datasets and for the set-up. It adds those that the import set."""
     training_seed: int | None = None
-    """For the samples and the steps. It adds the seeds of the datasets and of rank 0's set-up."""
+    """The seed for the samples and the steps. It adds the datasets' and those of rank 0's set-up.
+    """
 
     @property
     def is_first_edition(self) -> bool:
@@ -45,8 +52,9 @@ class Conventions:
 
     @classmethod
     def recorded_in(cls, record: dict[str, Any]) -> "Conventions":
-        """Takes the contents of `run.json`, or a checkpoint's block."""
+        """Reads the conventions from the contents of `run.json`, or from a checkpoint's block."""
         return cattrs.structure(record.get("conventions", {"edition": 1}), cls)
 
     def to_record(self) -> dict[str, Any]:
+        """Returns the key under which `run.json` and checkpoints record the conventions."""
         return {"conventions": attrs.asdict(self)}

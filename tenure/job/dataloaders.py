@@ -1,4 +1,8 @@
-"""Reads a torch `DataLoader` as the arguments of a job. It does not import torch."""
+"""Reads a torch `DataLoader` as the arguments of a job, and tells datasets from streams.
+
+Tenure never iterates a loader. Its own workers load the dataset, as the loader's settings say. This
+module does not import torch, so it knows torch's classes by their names.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -8,6 +12,7 @@ import attrs
 
 
 def is_a(value: object, name: str) -> bool:
+    """Returns whether the value's class, or one of its bases, has this name."""
     return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
@@ -16,33 +21,40 @@ def is_loader(data: object) -> bool:
 
 
 def is_indexed(data: object) -> bool:
+    """Returns whether `data` can be asked for a sample by its index."""
     return hasattr(type(data), "__getitem__") or hasattr(type(data), "__getitems__")
 
 
 def is_stream(data: object) -> bool:
-    """Torch's and Hugging Face's `IterableDataset` both have a `__getitem__` too."""
+    """Returns whether `data` can only be read in order.
+
+    The `IterableDataset` classes of torch and of Hugging Face are streams, although both have a
+    `__getitem__`.
+    """
     is_iterable = hasattr(type(data), "__iter__") and not isinstance(data, set | frozenset)
     return is_a(data, "IterableDataset") or (is_iterable and not is_indexed(data))
 
 
 @attrs.frozen
 class LoaderExtras:
-    """What a loader does that no argument of a job says."""
+    """What a `DataLoader` says that no argument of a job does. Data without a loader has none."""
 
     worker_init: Callable[[int], None] | None = None
     workers: int | None = None
-    """Its `num_workers`. None if the data came in no loader."""
+    """The loader's `num_workers`, or None if the data came in no loader."""
     unhonoured: tuple[str, ...] = ()
-    """Settings that have no effect here, which does not change what is trained on."""
+    """A warning for each setting that has no effect here, but does not change the samples."""
     unfaithful: tuple[str, ...] = ()
-    """Why the loop would not get the data that this loader gives, each with its cure."""
+    """Each reason why the loop would not get the data that the loader gives, with its cure."""
 
 
 @attrs.frozen
 class LoaderSettings:
+    """A `DataLoader`'s settings, under the names that `Job` has for them."""
+
     dataset: Any
     batch_size: int | None
-    """None if it takes whole batches from its dataset or its batch sampler."""
+    """None if the loader takes whole batches from its dataset or from its batch sampler."""
     sampler: "_LoaderSampler | None"
     batch_sampler: "_LoaderSampler | None"
     shuffle: bool
@@ -54,7 +66,10 @@ class LoaderSettings:
 
 @attrs.frozen(slots=False, eq=False)
 class _LoaderSampler:
-    """A torch sampler as a job's: it is told the epoch, and gives all ranks' indices."""
+    """Makes a torch sampler into a job's, which is called with the epoch and returns indices.
+
+    Seeds are derived from the path to a generator within it, so its field must keep its name.
+    """
 
     sampler: Any
 
@@ -67,6 +82,8 @@ class _LoaderSampler:
 
 @attrs.frozen(slots=False, eq=False)
 class _WholeBatchCollate:
+    """The collate function for a loader with `batch_size=None`, whose every sample is a batch."""
+
     convert: Callable[[Any], Any]
 
     def __call__(self, samples: list[Any]) -> Any:
@@ -75,6 +92,10 @@ class _WholeBatchCollate:
 
 
 def unpack_loader(loader: Any) -> LoaderSettings:
+    """Returns a loader's settings.
+
+    Torch's plain samplers become `shuffle` and `batch_size`. Any other sampler is kept, and run.
+    """
     batches, sampler, drop_last = loader.batch_sampler, loader.sampler, loader.drop_last
     batch_size, collate = loader.batch_size, loader.collate_fn
     if batches is None:
@@ -87,7 +108,10 @@ def unpack_loader(loader: Any) -> LoaderSettings:
     shuffle = _is_plain_shuffle(sampler, loader.dataset)
     is_plain = shuffle or is_stream(loader.dataset) or _is_in_order(sampler, loader.dataset)
     extras = LoaderExtras(
-        loader.worker_init_fn, loader.num_workers, (*_unhonoured(loader),), (*_unfaithful(loader),)
+        worker_init=loader.worker_init_fn,
+        workers=loader.num_workers,
+        unhonoured=tuple(_ignored_settings(loader)),
+        unfaithful=tuple(_flaws(loader)),
     )
     return LoaderSettings(
         dataset=loader.dataset,
@@ -103,6 +127,7 @@ def unpack_loader(loader: Any) -> LoaderSettings:
 
 
 def _is_torchs(thing: Any, name: str) -> bool:
+    """Returns whether a class or a function is torch's own of that name, and not an override."""
     module = getattr(thing, "__module__", None) or ""
     return getattr(thing, "__name__", "") == name and module.startswith(("torch.", "torchdata."))
 
@@ -118,11 +143,12 @@ def _is_plain_shuffle(sampler: Any, dataset: Any) -> bool:
 
 
 def _spans(sampler: Any, dataset: Any) -> bool:
+    """Returns whether a sampler covers exactly this dataset."""
     return sampler.data_source is dataset and len(sampler) == len(dataset)
 
 
 def _undistributed(sampler: Any) -> Any:
-    """A copy that serves a world of one rank, since Tenure deals the samples out."""
+    """Returns a sampler for a world of one rank, since Tenure deals the samples out itself."""
     if is_a(inner := getattr(sampler, "sampler", None), "DistributedSampler"):
         sampler = copy.copy(sampler)
         sampler.sampler = _undistributed(inner)
@@ -133,7 +159,7 @@ def _undistributed(sampler: Any) -> Any:
     return sampler
 
 
-def _unhonoured(loader: Any) -> Iterator[str]:
+def _ignored_settings(loader: Any) -> Iterator[str]:
     if loader.timeout:
         yield "timeout is not used; Policy(sample_timeout=...) limits each sample"
     if loader.prefetch_factor not in (None, 2):
@@ -146,7 +172,7 @@ def _unhonoured(loader: Any) -> Iterator[str]:
         yield "persistent_workers is not used; each epoch reads a fresh copy, after set_epoch"
 
 
-def _unfaithful(loader: Any) -> Iterator[str]:
+def _flaws(loader: Any) -> Iterator[str]:
     for name in ("__iter__", "_get_iterator"):
         if hasattr(loader, name) and not _is_torchs(getattr(type(loader), name), name):
             yield (
@@ -161,3 +187,6 @@ def _unfaithful(loader: Any) -> Iterator[str]:
                 f"its {type(each).__name__} gives only one rank's part of the data; make it with "
                 "num_replicas=1, since Tenure deals the samples out to the ranks"
             )
+
+
+Habits = LoaderExtras

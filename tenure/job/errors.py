@@ -1,4 +1,4 @@
-"""Why a job cannot be run: as an exception, and as a message."""
+"""Why a job cannot be run, as an exception and as a message; and the kinds of failure."""
 
 import enum
 
@@ -13,14 +13,19 @@ class JobError(ValueError):
 
 @attrs.frozen
 class Refusal:
-    """What was asked cannot be done, and trying again would not help."""
+    """An actor's answer that what was asked cannot be done, and that trying again would not help.
+
+    It is the form in which a `JobError`, or an error in the job's own code, passes between
+    processes.
+    """
 
     reason: str
     detail: str = ""
+    """The user's traceback, if there is one."""
 
 
 class Refused(JobError):
-    """A `JobError` that another process met, with the user's traceback if there is one."""
+    """A `Refusal` raised as an exception, in the process that has received it."""
 
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.reason)
@@ -28,10 +33,12 @@ class Refused(JobError):
 
 
 def refusal_from(error: JobError) -> Refusal:
+    """Returns the message for a `JobError`, with the traceback that it may have come with."""
     return Refusal(str(error), error.detail if isinstance(error, Refused) else "")
 
 
 def refusal_of(error: BaseException, doing: str) -> Refusal:
+    """Returns the message for any error of the job's code. `doing` is as in "the sampler"."""
     if isinstance(error, JobError):
         return Refusal(str(error))
     if isinstance(error, SystemExit):
@@ -41,7 +48,11 @@ def refusal_of(error: BaseException, doing: str) -> Refusal:
 
 
 class Kind(enum.StrEnum):
-    """Of a failure. The values stand in `events.jsonl`."""
+    """What kind of failure has ended an attempt.
+
+    The supervisor decides by this, and never by a message's wording. The values are written to
+    `events.jsonl`.
+    """
 
     ERROR = "error"
     REFUSAL = "refusal"

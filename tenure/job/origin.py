@@ -1,4 +1,4 @@
-"""Which files are the user's own, and which belong to Python, a library or Tenure."""
+"""Tells the user's own files from those of Python, of an installed library and of Tenure."""
 
 import os
 import site
@@ -8,7 +8,9 @@ from tenure.actors.runtime.errors import is_ours
 
 _ROOTS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 INSTALLED = tuple(os.path.join(root, "") for root in _ROOTS)
+"""The folders of the standard library and of installed packages, each ending in a slash."""
 
 
 def is_users(path: str | None) -> bool:
+    """Returns whether a file is the user's own. A name such as "<string>" is nobody's."""
     return bool(path and not path.startswith((*INSTALLED, "<")) and not is_ours(path))

@@ -1,4 +1,4 @@
-"""What the data path asks of an augmentation and of named streams, which it does not import."""
+"""The interfaces through which `tenure.extras` plugs into the data path, which never imports it."""
 
 import abc
 from collections.abc import Callable
@@ -13,25 +13,29 @@ class Augmentation(abc.ABC):
     @property
     @abc.abstractmethod
     def deferred_field(self) -> str | int | None:
-        """The field that is changed on the device, if any is."""
+        """The field that is changed on the device, or None if the worker does everything."""
 
     @abc.abstractmethod
     def in_worker(self, sample: Any, seed: int) -> Any:
-        """The sample; or, if part is deferred, the sample and a tensor that describes that part."""
+        """Returns the changed sample; if part is deferred, with a tensor that describes it."""
 
     @abc.abstractmethod
-    def on_device(self, batch: Any, descriptors: Any) -> Any: ...
+    def on_device(self, batch: Any, descriptors: Any) -> Any:
+        """Returns the batch with the deferred part applied, given its samples' descriptors."""
 
 
 class Grouped(abc.ABC):
-    """A dataset of several groups, each of which it puts in an order of its own."""
+    """A dataset of several groups, each of which it puts in an order of its own.
+
+    `tenure.Streams` builds one. For training, a worker calls `draw` in place of `__getitem__`.
+    """
 
     groups: dict[tuple[str, ...], int]
-    """Each group's length."""
+    """The length of each group, by the names of its members."""
 
     @abc.abstractmethod
     def draw(self, index: int, epoch: int | None, seed: int | None) -> Any:
-        """The training sample at this place in the epoch. With no seed, nothing is shuffled."""
+        """Returns the training sample at this index of an epoch. With no seed, none is shuffled."""
 
 
 class GroupedFactory(abc.ABC):
@@ -42,7 +46,7 @@ class GroupedFactory(abc.ABC):
 
 
 class Stackable(abc.ABC):
-    """A sample that knows how to make a batch of its kind."""
+    """A sample whose class makes the batch, when the job has no `collate` of its own."""
 
     @classmethod
     @abc.abstractmethod

@@ -1,1 +1,6 @@
-"""Shared memory: the ring of slots, and how samples lie in it."""
+"""The shared memory in which samples travel from the workers to the consumers.
+
+`ring` reads and writes the slots, and `layout` places a sample's fields in one. `loans` lets a
+batch be a view of its slots. `handle` and `memory` do not import torch, so the supervisor and the
+ledger can use them.
+"""

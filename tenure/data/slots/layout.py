@@ -1,7 +1,7 @@
-"""Samples of one fixed shape, written field by field with no pickling.
+"""Writes samples of one fixed shape field by field, with no pickling.
 
 A layout is a tree of tuples, lists and dicts whose leaves are tensors, arrays and numbers, each at
-a fixed offset. The fields of many samples can then be gathered with one strided copy.
+a fixed offset. One field of many samples can then be gathered with one strided copy.
 """
 
 import ctypes
@@ -24,6 +24,8 @@ _MOST_FIELDS = 256
 
 @attrs.frozen
 class Field:
+    """A leaf of a layout: a tensor, an array or a number, at a fixed offset within the sample."""
+
     kind: type
     """`torch.Tensor`, `numpy.ndarray`, a NumPy scalar type, `bool`, `int` or `float`."""
     dtype: torch.dtype
@@ -36,6 +38,7 @@ class Field:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, data: Bytes) -> Any:
+        """Returns the value in these bytes, as its own type. A tensor or an array shares them."""
         if self.kind is torch.Tensor:
             return tensor_over(data, self.dtype, self.shape)
         if self.kind in _NUMBERS:
@@ -46,6 +49,8 @@ class Field:
 
 @attrs.frozen
 class Branch:
+    """A tuple, list or dict of a layout. Only a dict has `keys`."""
+
     kind: type
     keys: tuple[Any, ...]
     children: tuple["Branch | Field", ...]
@@ -53,16 +58,22 @@ class Branch:
 
 Node = Branch | Field
 Writer = Callable[[Any, int], bool]
-"""Writes a value into a slot. False if it does not fit the layout."""
+"""Writes a value into a slot, or returns False if the value does not fit the layout."""
 Cells = Callable[[Field], Bytes]
-"""Where a field lies: its bytes, with a row for each slot."""
+"""Returns where a field lies: its bytes, with a row for each slot."""
 
 
 class _Irregular(Exception):
-    pass
+    """Is raised for a sample that no layout can describe."""
 
 
 class Layout:
+    """The shape of a sample: its tree of fields, and the bytes that they take.
+
+    `blob` is the layout's pickle, which is written behind a sample so that any reader can rebuild
+    it. `digest` names the layout in a slot's header, and is never 0.
+    """
+
     def __init__(self, root: Node, size_bytes: int) -> None:
         self.root = root
         self.size_bytes = size_bytes
@@ -72,6 +83,7 @@ class Layout:
 
     @classmethod
     def of(cls, sample: object) -> "Layout | None":
+        """Returns a sample's layout, or None if the sample has to be pickled."""
         fields: list[Field] = []
         try:
             root = _describe(sample, fields)
@@ -80,14 +92,19 @@ class Layout:
         return cls(root, fields[-1].offset + fields[-1].size_bytes) if fields else None
 
     def build(self, leaf: Callable[[Field], Any], *, batched: bool = False) -> Any:
-        """The tree with `leaf(field)` at its leaves. In a batch tuples are lists, as in torch's."""
+        """Returns the tree with `leaf(field)` at its leaves.
+
+        In a batch, tuples become lists, as they do in torch's `default_collate`.
+        """
         return _build(self.root, leaf, batched)
 
     def writer(self, cells: Cells) -> Writer:
+        """Returns a function that writes a sample. It runs once per sample, so it is built ahead."""
         return _writer(self.root, cells)
 
 
 def _describe(value: Any, fields: list[Field]) -> Node:
+    """Returns the node for a value, and appends its leaves to `fields`."""
     kind = type(value)
     if kind is dict and all(type(key) in (str, int) for key in value):
         return Branch(kind, tuple(value), tuple(_describe(v, fields) for v in value.values()))

@@ -1,7 +1,8 @@
-"""Batches that are private views of their slots, which spares a copy and leaves them the user's.
+"""Lends a batch as a private view of its slots, which spares a copy.
 
-A write to a private mapping goes to a page of the process's own, so it never reaches the slot. A
-page that was not written follows the slot, so it must be dealt with before the slot is used again.
+The user may change such a batch, since a write to a private mapping goes to a page of the process's
+own and never reaches the slot. But a page that was not written follows the slot, so a batch that
+the user keeps must get its own pages before the slot is used again.
 
 Invariant: once `settle` has returned for a loan, nothing that the user holds depends on its slots.
 """
@@ -24,7 +25,9 @@ _LENT_FROM_BYTES = 1 << 20
 _MOST_MAPPINGS = 4096
 _POPULATE_WRITE = 23  # madvise, from Linux 5.14.
 _IS_MAPPED, _IS_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)  # In /proc/self/pagemap.
-_STRIKE, _MOST_STRIKES = 8, 20  # A loan that goes well takes one off.
+# A step whose loans were kept or written adds a penalty, and any other takes one point off. Past
+# the limit, lending costs more than it saves, and stops for good.
+_PENALTY, _MOST_PENALTY = 8, 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -34,7 +37,10 @@ _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class _Mapping:
-    """Unlike Python's `mmap`, it holds no descriptor. It is unmapped with its last view."""
+    """A copy-on-write mapping of part of a file, which is unmapped when its last view is gone.
+
+    It calls libc directly, since each of Python's `mmap` objects would hold a file descriptor.
+    """
 
     def __init__(self, memory: Descriptor, offset: int, size_bytes: int) -> None:
         self._skip = offset % mmap.PAGESIZE
@@ -54,16 +60,18 @@ class _Mapping:
         return self._bytes[self._skip :]
 
     def is_in_use(self) -> bool:
+        """Returns whether any view of it is still alive."""
         return sys.getrefcount(self._bytes) > self._unused_references
 
     def is_written(self) -> bool:
+        """Returns whether any page has been copied by a write, and so no longer follows the file."""
         count, first = -(-self._size // mmap.PAGESIZE), self._address // mmap.PAGESIZE
         with open("/proc/self/pagemap", "rb", buffering=0) as file:
             pages = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64)
         return len(pages) < count or bool(np.any(pages[pages & _IS_SHARED == 0] & _IS_MAPPED))
 
     def detach(self) -> None:
-        """Gives it pages of its own, with the same contents."""
+        """Gives the mapping pages of its own, with the same contents."""
         if _libc.madvise(self._address, self._size, _POPULATE_WRITE):
             raise MemoryError(
                 f"a kept batch could not be copied: {os.strerror(ctypes.get_errno())}"
@@ -72,7 +80,7 @@ class _Mapping:
 
 @functools.cache
 def can_lend() -> bool:
-    """Kernels that are old, or that only emulate Linux, may not do all that is needed."""
+    """Tries all that lending needs, since an old or emulated kernel may not support it."""
     os.ftruncate((memory := shared_memory("probe")).fileno(), 2 * mmap.PAGESIZE)
     try:
         mapping = _Mapping(memory, 0, 2 * mmap.PAGESIZE)
@@ -86,26 +94,38 @@ def can_lend() -> bool:
         os.pwrite(memory.fileno(), b"\3", 0)
     except (OSError, MemoryError):
         return False
+    # The view followed the file until it was detached, and a write to it showed and stayed private.
     return [*seen, view[0]] == [0, 0, 1, False, True, 0, 1]
 
 
 class Loans:
+    """Keeps track of the views that one rank has lent to the user's loop."""
+
     def __init__(self, memory: Descriptor) -> None:
         self._memory = memory
         self._idle: dict[tuple[int, int], _Mapping] = {}
-        """They stay mapped, since faulting their pages in would cost more than a copy."""
+        """Mappings to use again, by offset and size. Faulting pages in costs more than a copy."""
         self._lent: list[tuple[int, tuple[int, int], _Mapping]] = []
-        self._strikes = 0
+        self._penalty = 0
         self._lock = threading.RLock()
-        is_alive = weakref.WeakMethod(self._before_fork)
-        os.register_at_fork(before=lambda: (is_alive() or int)())
+        weak = weakref.WeakMethod(self._before_fork)  # The hook can never be removed.
+
+        def before_fork() -> None:
+            if method := weak():
+                method()
+
+        os.register_at_fork(before=before_fork)
 
     @property
     def is_lending(self) -> bool:
-        return self._strikes <= _MOST_STRIKES
+        return self._penalty <= _MOST_PENALTY
 
     def lend(self, sample_id: int, offset: int, size_bytes: int) -> Bytes | None:
-        """None if a copy is better. A loop that keeps or changes its batches soon gets copies."""
+        """Returns a view of these bytes, or None if a copy is better.
+
+        `sample_id` says which `settle` ends the loan. A loop that keeps or changes its batches soon
+        gets only copies.
+        """
         if size_bytes < _LENT_FROM_BYTES or offset % ALIGNMENT or not self.is_lending:
             return None
         with self._lock:
@@ -118,7 +138,7 @@ class Loans:
             return mapping.view()
 
     def settle(self, end: int) -> None:
-        """For the loans of the samples before this ID."""
+        """Ends the loans of the samples before this ID, so that their slots can be used again."""
         with self._lock:
             due = [loan for loan in self._lent if loan[0] < end]
             self._lent = [loan for loan in self._lent if loan[0] >= end]
@@ -126,13 +146,14 @@ class Loans:
                 return
             are_clean = [self._take_back(key, mapping) for _, key, mapping in due]
             if self.is_lending:
-                self._strikes = (
-                    max(self._strikes - 1, 0) if all(are_clean) else self._strikes + _STRIKE
+                self._penalty = (
+                    max(self._penalty - 1, 0) if all(are_clean) else self._penalty + _PENALTY
                 )
             if not self.is_lending or len(self._idle) > _MOST_MAPPINGS:
                 self._idle.clear()
 
     def _take_back(self, key: tuple[int, int], mapping: _Mapping) -> bool:
+        """Ends one loan. Returns whether the user had neither kept nor written it."""
         if mapping.is_in_use():
             mapping.detach()
         elif not mapping.is_written():
@@ -141,7 +162,7 @@ class Loans:
         return False
 
     def _before_fork(self) -> None:
-        """A child may hold a batch for any time, and nobody would settle it there."""
+        """Detaches every loan, since a child may hold a batch for any time and settles nothing."""
         with self._lock:
             for _, _, mapping in self._lent:
                 mapping.detach()

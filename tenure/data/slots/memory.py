@@ -1,4 +1,8 @@
-"""How much memory is left, and shared memory that is known to exist before it is touched."""
+"""Measures free memory, and allocates shared memory so that a shortage is a clear error.
+
+Shared memory gets its pages only when they are first touched. A shortage at that moment would kill
+the process, with nothing to say why.
+"""
 
 import ctypes
 import mmap
@@ -12,7 +16,8 @@ from tenure.actors.runtime.descriptors import Descriptor
 from tenure.job.errors import JobError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_CHECKED_BYTES = 1 << 24
+_CHECKED_BYTES = 1 << 24  # A smaller growth is not worth reading the free memory for.
+# For cgroups v2 and v1: the file of the limit, the file of the usage, and the keys of cached files.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
     "memory": (
@@ -24,6 +29,7 @@ _CGROUP_FILES = {
 
 
 def format_bytes(size: float) -> str:
+    """Returns a size as text, such as "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -39,14 +45,17 @@ def keep_freed_pages() -> None:
 
 
 def free_bytes() -> int:
-    """What the machine can still give, or less if a cgroup of ours has less."""
+    """Returns what the machine can still give, or less if a cgroup of this process has less."""
     return min([psutil.virtual_memory().available, *cgroup_room()])
 
 
 def cgroup_room(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """The room under each limit from our cgroup up. Cached files count as room."""
+    """Yields the free bytes under each limit from this process's cgroup up to the root.
+
+    Cached files count as free, since the kernel drops them when it has to.
+    """
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
@@ -63,11 +72,13 @@ def cgroup_room(
 
 
 def require(size_bytes: int, purpose: str, advice: str = "") -> None:
+    """Raises a `JobError` unless this much memory is free. It reserves nothing."""
     free = free_bytes()
     if size_bytes > free:
+        advice = f"; {advice}" if advice else ""
         raise JobError(
             f"not enough shared memory for {purpose}: {format_bytes(size_bytes)} needed, "
-            f"{format_bytes(free)} free{advice and '; '}{advice}"
+            f"{format_bytes(free)} free{advice}"
         )
 
 

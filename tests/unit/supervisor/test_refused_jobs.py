@@ -32,7 +32,7 @@ def test_a_size_must_be_a_positive_whole_number(name, value):
 
 
 def test_a_numpy_integer_is_a_whole_number():
-    assert type(plan(batch_size=np.int64(4)).schedule.batch_size) is int
+    assert type(plan(batch_size=np.int64(4)).schedule.ids_per_step) is int
 
 
 @pytest.mark.parametrize(
