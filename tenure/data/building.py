@@ -67,7 +67,7 @@ class BuiltDatasets:
         return build(self._job, source, self._seeded_as[source])[0]
 
     def seeds(self) -> str:
-        """Returns a digest of the seeds that the job has set for its training data, or "" if none."""
+        """Returns a digest of the seeds that the job set for its training data. It may be empty."""
         held = find_generators((self.datasets[TRAINING], self._job.collate)).values()
         seeded = [fingerprint(each) for each in held if not is_unseeded(each)]
         given = self._watches[TRAINING].seeds

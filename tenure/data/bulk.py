@@ -29,7 +29,7 @@ def has_getitems(dataset: Any) -> bool:
 
 
 def _randomness() -> list[object]:
-    """Returns a value that changes when a global generator is drawn from, or one is made unseeded."""
+    """Returns a value that changes when a global generator draws, or one is made unseeded."""
     return [entropy.draws, *map(fingerprint, global_generators())]
 
 

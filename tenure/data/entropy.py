@@ -71,7 +71,7 @@ class _Entropy:
         return int(digest((self.place, seeds, package, counts[package])), 16)
 
     def note_seed(self, library: str, seed: object) -> None:
-        """Records that the job has seeded a library's global generator, if that is being watched."""
+        """Records that the job has seeded a library's global generator, if it is being watched."""
         if self.watch:
             self.watch.seeds[library] = digest(int(seed) if isinstance(seed, np.integer) else seed)
 

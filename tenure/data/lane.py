@@ -163,7 +163,7 @@ class Lane:
         self.position, self.digest = bookmark.position, bookmark.digest
 
     def bookmark(self) -> Bookmark | None:
-        """Returns a bookmark if one is due and the stream has a state. The lane must not be active."""
+        """Returns a bookmark if one is due and the stream has a state. Not for an active lane."""
         if self._read_s < self._bookmark_s or self.is_ended or self._peeked or self.flaw:
             return None
         holders: Any = [
@@ -190,7 +190,7 @@ class Lane:
         return self._begin() if self._items is None else self._items
 
     def _begin(self, state: Any = None, iterator_state: Any = None) -> Iterator[Any]:
-        """Starts iterating as a `DataLoader` worker would, from the given states if there are any."""
+        """Starts iterating as a `DataLoader` worker would, from these states if there are any."""
         if self._recipe.worker_init and self._recipe.workers:
             self._recipe.worker_init(self.number)
         for target in with_epochs(self._dataset):

@@ -401,7 +401,7 @@ class Job:
         return self._habits
 
     def _take_loader(self) -> None:
-        """Replaces a `DataLoader` by its dataset and samplers, and takes its settings as defaults."""
+        """Replaces a `DataLoader` by its dataset, and takes its samplers and its settings."""
         if self.sampler or self.batch_sampler:
             raise JobError("a DataLoader has its own sampler, so leave out Job's")
         loader = unpack_loader(self.data)

@@ -64,8 +64,12 @@ class Position:
 
     def to_block(self) -> dict[str, Any]:
         """Returns the keys under which a checkpoint records this position."""
-        block = {"step": self.step, "evaluated": self.evaluated, "stopping": self.stopping}
-        return block if self.cursor == Cursor() else {**block, "cursor": self.cursor.to_plain()}
+        return {
+            "step": self.step,
+            "evaluated": self.evaluated,
+            "stopping": self.stopping,
+            "cursor": self.cursor.to_plain(),
+        }
 
     @classmethod
     def from_block(cls, block: dict[str, Any]) -> "Position":

@@ -68,8 +68,7 @@ class Skips:
 
     def to_block(self) -> dict[str, Any]:
         """Returns the key under which a checkpoint records the skips."""
-        skips = {"asked": list(map(list, self.asked)), "bad": list(self.bad)}
-        return {"skips": skips} if self.asked or self.bad else {}
+        return {"skips": {"asked": list(map(list, self.asked)), "bad": list(self.bad)}}
 
     @classmethod
     def from_block(cls, block: dict[str, Any]) -> "Skips":

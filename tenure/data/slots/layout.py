@@ -99,7 +99,7 @@ class Layout:
         return _build(self.root, leaf, batched)
 
     def writer(self, cells: Cells) -> Writer:
-        """Returns a function that writes a sample. It runs once per sample, so it is built ahead."""
+        """Returns a function that writes a sample. It is built ahead, to be quick."""
         return _writer(self.root, cells)
 
 

@@ -64,7 +64,7 @@ class _Mapping:
         return sys.getrefcount(self._bytes) > self._unused_references
 
     def is_written(self) -> bool:
-        """Returns whether any page has been copied by a write, and so no longer follows the file."""
+        """Returns whether any page has been written, and so no longer follows the file."""
         count, first = -(-self._size // mmap.PAGESIZE), self._address // mmap.PAGESIZE
         with open("/proc/self/pagemap", "rb", buffering=0) as file:
             pages = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64)

@@ -122,7 +122,7 @@ class Ring:
         )
 
     def writer(self, source: str, first_sample: object) -> Callable[[int, int, object], None]:
-        """Returns `write(slot, id, sample)`, which is quickest for samples shaped like the first."""
+        """Returns `write(slot, id, sample)`, which is quickest for samples like the first."""
         tag, view, slot_bytes = zlib.crc32(source.encode()), self._view, self._slot_bytes
         words, pack_into = self._words, _HEADER.pack_into
         layout = Layout.of(first_sample)
@@ -253,7 +253,7 @@ class Ring:
         return found
 
     def _laid_out(self, layout: Layout, slot: int, own: Bytes | None) -> Any:
-        """Rebuilds a slot's sample from its fields: copied into `own`, or as views if that is None."""
+        """Rebuilds a slot's sample from its fields: copied into `own`, or else as views."""
 
         def read(field: Field) -> Any:
             data = self.cells(layout, field)[slot]
