@@ -1,6 +1,8 @@
-"""Host 0's supervisor. It tells the run's machine what happens, and has the nodes do as that says.
+"""Connects the run's machine to the world, on host 0.
 
-It decides nothing itself. With one host, the list of nodes has one entry.
+News from the nodes, requests from clients and the passing of time all become events here. They go
+to the machine one at a time, and its commands go on to the executor. The driver decides nothing
+itself. A run on one host is the same code with no other hosts in its list.
 """
 
 import asyncio
@@ -38,9 +40,11 @@ from tenure.supervisor.policy.events import (
     ReplaceRequest,
     ShardsTaken,
     SnapshotTaken,
+    StandbyEvent,
+    StandbysLost,
+    StandbysReady,
     StopAsked,
     Ticked,
-    Version,
 )
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest, parse_request
@@ -51,7 +55,10 @@ from tenure.supervisor.rewinds import continued
 
 
 class Driver:
+    """The supervisor of host 0. Every other host has a `Follower`, with the same methods."""
+
     is_orphan = False
+    """Only a follower can be left without host 0."""
 
     def __init__(self, context: Context, launch: Launch) -> None:
         self._context = context
@@ -63,9 +70,12 @@ class Driver:
         self._executor = Executor(node, self._membership, replication, self._handle)
         self._machine: RunMachine | None = None
         self._never_began: RunView | None = None
+        """How the run has ended, if it did so before there was a machine."""
         self._events: deque[Event] = deque()
         self._requests: dict[int, tuple[asyncio.Future[Any], Reporter]] = {}
+        """For each open request, the future of its answer and the way to inform its client."""
         self._relayed: dict[str, tuple[RemoteNode, asyncio.Future[bool]]] = {}
+        """For each request from another host, that host and the future of its client leaving."""
         self._numbers = itertools.count(1)
         self._clock = AwakeClock()
 
@@ -75,10 +85,15 @@ class Driver:
         return self._never_began or RunView(awaited=self._admission.describe())
 
     def shared_status(self) -> dict[str, Any]:
+        """Returns the keys of the status that concern all hosts."""
         return {"hosts": list_hosts(self.node, (host.brief for host in self._membership.hosts))}
 
     async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
-        """Raises `JobError` for bad input. The run may have ended without beginning."""
+        """Imports the job, gathers the hosts, loads the newest checkpoint and makes the machine.
+
+        `fetch` brings a newer checkpoint from the mirror. Bad input raises `JobError`. If a host
+        stays away, or the run is complete already, the run ends without a machine.
+        """
         node, launch = self.node, self.node.launch
         await self._membership.open(self._publish)
         await fetch()
@@ -95,8 +110,8 @@ class Driver:
             self._never_began = RunView(RunState.COMPLETED, summary=found.describe_completion())
             return
         await self._admission.begin(found.position if found else None)
-        self._executor.past.history = history = continued(history, node.launch, found)
-        version = Version(node.codebook.adopted.tag, 1, found.plan if found else node.plan)
+        self._executor.rewinds.history = history = continued(history, node.launch, found)
+        first = attrs.evolve(node.generations.adopted, plan=found.plan if found else node.plan)
         options = Options(
             hold=launch.hold,
             spare_retries=len(launch.kill_after),
@@ -105,10 +120,11 @@ class Driver:
             rewind=rewind,
             only_rewinds=launch.rewind is not None,
         )
-        self._machine, self._clock = RunMachine(version, found, options), AwakeClock()
+        self._machine, self._clock = RunMachine(first, found, options), AwakeClock()
         self._on_hosts(None)
 
     async def run(self) -> None:
+        """Returns when the run has ended, or raises if that was because of wrong input."""
         await self._context.until(lambda: self.view().has_ended)
         if self._machine and self._machine.refusal:
             raise Refused(self._machine.refusal)
@@ -124,10 +140,14 @@ class Driver:
     async def operate(
         self, request: dict[str, Any], report: Reporter, left: "asyncio.Future[bool]"
     ) -> dict[str, Any]:
+        """Passes a client's request to the machine, and returns the answer or raises `Refused`.
+
+        `report` shows the client some progress. `left` is resolved if the client disconnects.
+        """
         event = parse_request(next(self._numbers), request)
         if isinstance(event, ReplaceAsked):  # Each host finds the file from its own job's folder.
-            wish = attrs.evolve(event.wish, job=portable(event.wish.job, self.node.launch))
-            event = attrs.evolve(event, wish=wish)
+            job = portable(event.asked.job, self.node.launch)
+            event = attrs.evolve(event, asked=attrs.evolve(event.asked, job=job))
         await self._context.until(lambda: self._machine)
         self._requests[event.request] = (answer := asyncio.Future[Any]()), report
         self._handle(event)
@@ -137,6 +157,7 @@ class Driver:
         return dict(result)
 
     async def take_leave(self, error: BaseException | None) -> None:
+        """Tells the other hosts how the run has ended."""
         view = self.view()
         if error is not None:
             order = End(RunState.FAILED, f"host 0: {error}", refused=isinstance(error, JobError))
@@ -147,7 +168,11 @@ class Driver:
         await self._membership.dismiss(order)
 
     def _handle(self, event: Event) -> None:
-        """An event that a command leads to at once waits until the other commands are done."""
+        """Hands an event to the machine, and carries out the commands that follow.
+
+        A command may lead to a new event at once, which calls this method again. That event is
+        queued until the remaining commands are done, so that commands never overtake each other.
+        """
         if (machine := self._machine) is None:
             return
         self._events.append(event)
@@ -184,14 +209,14 @@ class Driver:
             case _:
                 self._executor.carry_out(command)
 
-    def _on_news(self, news: AttemptEvent) -> None:
+    def _on_news(self, news: AttemptEvent | StandbyEvent) -> None:
         if isinstance(news, ShardsTaken):
-            return self._executor.on_parts(news)
+            return self._executor.on_shards_taken(news)
         self._handle(news)
         if isinstance(news, SnapshotTaken):
             self._executor.acknowledge(news)
         elif isinstance(news, Progressed):
-            self._executor.past.on_progress()
+            self._executor.rewinds.on_progress()
 
     def _on_hosts(self, lost: HostLost | None) -> None:
         membership = self._membership
@@ -206,18 +231,21 @@ class Driver:
         self._handle(HostsChanged(tuple(membership.missing), joining, failure))
 
     def _is_durable(self, snapshot: Snapshot) -> bool:
+        """Whether the other hosts may write this snapshot as a checkpoint."""
         node = self.node
         return snapshot is node.snapshots.durable and not node.checkpoints.source_of(snapshot)
 
     def _publish(self) -> None:
+        """Sends the run's state to the other hosts, for their own status."""
         if self._membership.hosts:
             costs = self.node.costs
             totals = costs.report(costs.ended, self.node.rank_group).totals.to_json()
             self._membership.tell(Bulletin(self.view(), self.shared_status()["hosts"], totals))
 
     async def _on_letter(self, host: RemoteNode, letter: Any, report: Reporter) -> object:
+        """Handles a message from another host, and returns the answer to it."""
         match letter:
-            case AttemptEvent():
+            case AttemptEvent() | StandbysReady() | StandbysLost():
                 self._on_news(letter)
             case Left(key, was_waiting) if key in self._relayed:
                 if not (left := self._relayed[key][1]).done():

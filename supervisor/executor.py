@@ -1,4 +1,8 @@
-"""Carries out the machine's commands on the list of nodes, and reports what comes of them."""
+"""Carries out the machine's commands on every host, and turns the answers into events.
+
+The executor decides nothing about the run's course. Each method does one command, however many
+hosts and messages that takes, and reports what has come of it.
+"""
 
 import asyncio
 import uuid
@@ -8,250 +12,228 @@ from typing import Any
 import attrs
 
 from tenure.job.errors import JobError, Refusal, refusal_from
+from tenure.loop.protocol import AttemptSpec
 from tenure.supervisor.hosts.membership import Membership
 from tenure.supervisor.hosts.replication import Replication, ShardsLost
 from tenure.supervisor.hosts.sharding import Sharding
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import difference
-from tenure.supervisor.node.protocol import Convene, Node, Pin, Prepare, Prepared, Stage
+from tenure.supervisor.node.protocol import Node, Pin, Prepare, Prepared, Stage, StartRanks
 from tenure.supervisor.node.rank_group import RankGroup
 from tenure.supervisor.node.snapshots import Snapshot
-from tenure.supervisor.policy.commands import (
-    BeginAttempt,
-    Command,
-    Conclude,
-    Dissolve,
-    EndRewind,
-    GoBack,
-    GoOn,
-    Import,
-    Keep,
-    Look,
-    Replicate,
-    Save,
-    StandBy,
-)
-from tenure.supervisor.policy.events import (
-    Dissolved,
-    Event,
-    Faulted,
-    RewindRefused,
-    Saved,
-    SaveFailed,
-    ShardsTaken,
-    Sighted,
-    SnapshotTaken,
-    Staged,
-    StagingFailed,
-    Version,
-    Warming,
-)
+from tenure.supervisor.policy import commands, events
+from tenure.supervisor.policy.events import Saved, SaveFailed
 from tenure.supervisor.policy.failure import Failure
-from tenure.supervisor.rewinds import RewindExecutor, Unfinished
-from tenure.supervisor.standbys import Standbys
+from tenure.supervisor.rewinds import RewindExecutor, RewindUnfinished
 
 
 class Executor:
+    """Acts for the run's machine on host 0. `home` is that host's own node."""
+
     def __init__(
         self,
         home: LocalNode,
         membership: Membership,
         replication: Replication,
-        report: Callable[[Event], None],
+        report: Callable[[events.Event], None],
     ) -> None:
+        self.rewinds = RewindExecutor(home, lambda: self._nodes)
         self._home = home
         self._membership = membership
         self._replication = replication
         self._report = report
-        self._start = home.context.spawner.background
-        self._forming: asyncio.Task[None] | None = None
+        self._in_background = home.context.spawner.background
         self._sharding = Sharding(home, membership, replication)
-        self._settling: asyncio.Task[None] | None = None
-        """What may yet change the snapshot that the attempt ends with."""
-        self._has_fallen_back = False
-        self._standbys = Standbys(home.context, lambda: self._nodes)
-        self.past = RewindExecutor(home, lambda: self._nodes)
+        self._starting: asyncio.Task[None] | None = None
+        self._committing_shards: asyncio.Task[None] | None = None
 
     @property
     def _nodes(self) -> list[Node]:
         return [self._home, *self._membership.admitted]
 
-    def carry_out(self, command: Command) -> None:
+    def carry_out(self, command: commands.Command) -> None:
+        """Begins the work, and returns at once.
+
+        Where the order of commands matters, the nodes are asked here and only the wait for their
+        answers goes to the background.
+        """
         match command:
-            case BeginAttempt():
-                self.past.note_skips(command.skips)
-                self._forming = self._start(self._form(command))
-            case GoBack():
-                self._start(self._go_back(command))
-            case EndRewind():
-                self.past.note(rewind=None)
-            case StandBy(version):
-                self._standbys.stand_by(version)
-            case Look():
-                self._start(self._look(command.attempt, self._ask_all(command)))
-            case Dissolve():
-                if self._forming:
-                    self._forming.cancel()
-                self._start(self._dissolve(command.attempt, self._ask_all(command)))
-            case Import():
-                order = Stage(uuid.uuid4().hex, command.number, command.wish)
-                self._start(self._import(command, order, self._ask_all(order)))
-            case Save():
-                self._start(self._report_later(self._begin_save(command)))
-            case Replicate():
-                self._start(self._replication.level_if_possible())
-            case Keep() | Conclude() | GoOn():
-                for node in self._nodes:
-                    node.tell(command)
-                if isinstance(command, Conclude):
-                    self.past.note()
+            case commands.BeginAttempt(spec):
+                self.rewinds.note_skips(spec.skips)
+                self._starting = self._in_background(self._start_attempt(spec))
+            case commands.Look(attempt):
+                self._report_later(self._join_stacks(attempt, self._ask_all(command)))
+            case commands.Dissolve(attempt):
+                if self._starting:
+                    self._starting.cancel()
+                self._in_background(self._await_ranks_end(attempt, self._ask_all(command)))
+            case commands.Conclude():
+                self._tell_all(command)
+                self.rewinds.write_history()
+            case commands.Import():
+                order = Stage(uuid.uuid4().hex, command.number, command.asked)
+                self._report_later(self._import(command.request, order, self._ask_all(order)))
+            case commands.Save():
+                self._report_later(self._begin_save(command))
+            case commands.Replicate():
+                self._in_background(self._replication.level_if_possible())
+            case commands.FallBack():
+                self._report_later(self._fall_back())
+            case commands.GoBack():
+                self._report_later(self._go_back(command))
+            case commands.EndRewind():
+                self.rewinds.note_arrival()
+            case commands.Keep() | commands.GoOn():
+                self._tell_all(command)
+            case commands.WarmStandbys() | commands.DismissStandbys():
+                self._tell_all(command)
             case _:
                 self._home.tell(command)
 
-    def acknowledge(self, taken: SnapshotTaken) -> None:
-        """The slots that a snapshot covers are freed only once every host has it."""
+    def acknowledge(self, taken: events.SnapshotTaken) -> None:
+        """Frees the slots that a snapshot covers, as soon as every host has that snapshot."""
         if rank_group := self._home.rank_group:
-            self._start(self._acknowledge(rank_group, taken))
+            self._in_background(self._acknowledge(rank_group, taken))
 
-    def on_parts(self, taken: ShardsTaken) -> None:
+    def on_shards_taken(self, taken: events.ShardsTaken) -> None:
+        """Makes a sharded snapshot the current one, once every host has reported its shards."""
         if self._sharding.is_last(taken):
-            self._settling = self._start(self._commit(taken))
+            self._committing_shards = self._in_background(self._commit_shards(taken))
 
-    async def _commit(self, taken: ShardsTaken) -> None:
-        try:
-            await self._sharding.commit(taken)
-        except JobError as error:
-            self._report(Faulted(taken.attempt, Failure.of(error)))
-
-    async def _fall_back(self, attempt: int, lost: ShardsLost) -> None:
-        self._has_fallen_back = True
-        try:
-            self._report(await self._sharding.fall_back(attempt, lost))
-        except JobError as error:
-            self._report(Faulted(attempt, Failure.of(error)))
-
-    async def _go_back(self, order: GoBack) -> None:
-        try:
-            if self._home.step:
-                answer = await self._begin_save(Save(awaited=True))
-                if isinstance(answer, SaveFailed):
-                    raise JobError(f"the present state would be lost: {answer.reason}")
-            went = await self.past.go(order)
-            if not went.segments and self._home.checkpoints.take_over_source():
-                await self._begin_save(Save(awaited=True))
-        except JobError as error:
-            return self._report(RewindRefused(refusal_from(error), isinstance(error, Unfinished)))
-        self._has_fallen_back = True
-        self._report(went)
-
-    async def _report_later(self, event: Awaitable[Event]) -> None:
-        self._report(await event)
-
-    def _begin_save(self, order: Save) -> Awaitable[Saved | SaveFailed]:
-        """It is of the snapshot that is durable now, whenever it is awaited."""
-        if (durable := self._home.snapshots.durable) and durable.count:
-            self._membership.tell(Pin(order.number, durable.key))
-            return self._save_parts(order, durable, self._home.ask(order))
-        return self._save(order, durable.position.step if durable else 0, self._home.ask(order))
-
-    async def _acknowledge(self, rank_group: RankGroup, taken: SnapshotTaken) -> None:
-        try:
-            await self._replication.level()
-        except JobError as error:
-            self._report(Faulted(taken.attempt, Failure.of(error)))
-        else:
-            rank_group.acknowledge(taken.position, self._replication.took_s)
+    def _tell_all(self, order: object) -> None:
+        for node in self._nodes:
+            node.tell(order)
 
     def _ask_all(self, order: object) -> "asyncio.Future[list[Any]]":
-        """Each node's answer or error, host 0's first."""
+        """Returns a future of each node's answer or error, host 0's first."""
         return asyncio.gather(*(node.ask(order) for node in self._nodes), return_exceptions=True)
 
-    async def _form(self, begin: BeginAttempt) -> None:
+    def _report_later(self, event: Awaitable[events.Event]) -> None:
+        async def report() -> None:
+            self._report(await event)
+
+        self._in_background(report())
+
+    # Attempts
+
+    async def _start_attempt(self, spec: AttemptSpec) -> None:
+        """Gives every host the snapshot and ready slots, and then starts the ranks together."""
         try:
-            # A delivery must not be cut short, even if this attempt is.
-            leveling = asyncio.gather(self._replication.level(), return_exceptions=True)
-            _results(await asyncio.shield(leveling))
-            restore = self._home.snapshots.current is not None
-            version, renew = begin.version, self._has_fallen_back
-            order = Prepare(version.tag, version.plan.microbatch, restore, renew)
-            prepared: list[Prepared] = _results(await self._ask_all(order))
-            self._has_fallen_back = False
-        except ShardsLost as lost:
-            self._settling = self._start(self._fall_back(begin.attempt, lost))
-            return None
+            # A copy between hosts must not be cut short, even if this attempt is.
+            copying = asyncio.gather(self._replication.level(), return_exceptions=True)
+            _results(await asyncio.shield(copying))
+            prepared: list[Prepared] = _results(await self._ask_all(Prepare(spec)))
+        except ShardsLost as error:
+            self._report(events.SnapshotLost(spec.number, str(error)))
         except JobError as error:
-            return self._report(Faulted(begin.attempt, Failure.of(error)))
-        retained_steps = min(each.retained_steps for each in prepared)
-        about = begin.attempt, begin.highest_step, begin.halt_on_entry, retained_steps
-        convene = Convene(*about, self._standbys.take(begin.version), begin.skips, begin.until)
-        for node in self._nodes:
-            node.tell(convene)
+            self._report(events.Faulted(spec.number, Failure.of(error)))
+        else:
+            self._tell_all(StartRanks(spec, min(each.retained_steps for each in prepared)))
 
-    async def _look(self, attempt: int, asked: Awaitable[list[Any]]) -> None:
-        answers = [answer for answer in await asked if isinstance(answer, Sighted)]
-        self._report(Sighted(attempt, [each for answer in answers for each in answer.sightings]))
+    async def _join_stacks(self, attempt: int, asked: Awaitable[list[Any]]) -> events.Sighted:
+        answers = [answer for answer in await asked if isinstance(answer, events.Sighted)]
+        return events.Sighted(attempt, [each for answer in answers for each in answer.sightings])
 
-    async def _dissolve(self, attempt: int, asked: Awaitable[list[Any]]) -> None:
-        own, *_ = await asked
-        if self._settling:
-            await asyncio.wait([self._settling])
-        self._report(Dissolved(attempt))
+    async def _await_ranks_end(self, attempt: int, asked: Awaitable[list[Any]]) -> None:
+        own, *_ = await asked  # Another host that fails to answer is reported as lost.
+        if self._committing_shards:  # The attempt may yet end with a newer snapshot.
+            await asyncio.wait([self._committing_shards])
+        self._report(events.Dissolved(attempt))
         _results([own])
 
-    async def _import(self, command: Import, order: Stage, asked: Awaitable[list[Any]]) -> None:
-        """Every host imports the new code from its own disk. None of it crosses the network."""
+    # Code
+
+    async def _import(
+        self, request: int, order: Stage, asked: Awaitable[list[Any]]
+    ) -> events.Staged | events.StagingFailed:
+        """Checks that the hosts have imported the same code. None of it crosses the network."""
         try:
             ours, *others = _results(await asked)
             for host, theirs in zip(self._membership.everyone(), others, strict=False):
                 if reason := difference(ours, theirs, host.node):
                     cure = "each reads the job from its own disk"
                     raise JobError(f"the hosts disagree: {reason}; {cure}")
-            candidate = self._home.codebook[order.tag]
+            return events.Staged(request, self._home.generations[order.generation])
         except JobError as error:
-            return self._report(StagingFailed(command.request, refusal_from(error)))
-        except Exception as error:
-            refusal = Refusal(f"the request failed: {error!r}")
-            return self._report(StagingFailed(command.request, refusal))
-        version = Version(order.tag, order.number, candidate.deployment.plan)
-        if (
-            rank_group := self._home.rank_group
-        ) and rank_group.position.step > rank_group.assignment.position.step:
-            if version.plan.outline.policy.standby == "warm":
-                self._report(Warming(command.request))
-            await self._standbys.warm_up(version)
-        self._report(Staged(command.request, version, candidate.changes, command.wish.data))
+            return events.StagingFailed(request, refusal_from(error))
+        except Exception as error:  # Whatever is wrong with new code must not end the run.
+            return events.StagingFailed(request, Refusal(f"the request failed: {error!r}"))
 
-    async def _save(
-        self, order: Save, step: int, own: Awaitable[Saved | SaveFailed]
-    ) -> Saved | SaveFailed:
-        elsewhere = None if order.to else self._start(self._save_elsewhere(order, step))
-        answer = await own
-        if elsewhere and order.awaited and await elsewhere and isinstance(answer, SaveFailed):
-            answer = attrs.evolve(answer, is_final=True)
-        return answer
+    # Snapshots
 
-    async def _save_parts(
-        self, order: Save, snapshot: Snapshot, own: Awaitable[Saved | SaveFailed]
-    ) -> Saved | SaveFailed:
-        answer = await own
-        self._membership.tell(Pin(order.number))
+    async def _acknowledge(self, rank_group: RankGroup, taken: events.SnapshotTaken) -> None:
         try:
-            self._replication.sources(snapshot)
-        except ShardsLost:  # No later try could do better.
-            answer = (
-                attrs.evolve(answer, is_final=True) if isinstance(answer, SaveFailed) else answer
-            )
+            await self._replication.level()
+        except JobError as error:
+            self._report(events.Faulted(taken.attempt, Failure.of(error)))
+        else:
+            rank_group.acknowledge(taken.position, self._replication.took_s)
+
+    async def _commit_shards(self, taken: events.ShardsTaken) -> None:
+        try:
+            await self._sharding.commit(taken)
+        except JobError as error:
+            self._report(events.Faulted(taken.attempt, Failure.of(error)))
+
+    async def _fall_back(self) -> events.FellBack | events.FallBackFailed:
+        try:
+            return await self._sharding.fall_back()
+        except JobError as error:
+            return events.FallBackFailed(Failure.of(error))
+
+    async def _go_back(self, order: commands.GoBack) -> events.WentBack | events.RewindRefused:
+        try:
+            return await self.rewinds.go_back(order)
+        except JobError as error:
+            is_fatal = isinstance(error, RewindUnfinished)
+            return events.RewindRefused(refusal_from(error), is_fatal)
+
+    # Checkpoints
+
+    def _begin_save(self, order: commands.Save) -> Awaitable[Saved | SaveFailed]:
+        """Starts saving the snapshot that is durable now, however late the result is awaited."""
+        durable = self._home.snapshots.durable
+        if durable and durable.count:
+            self._membership.tell(Pin(order.number, durable.key))
+            return self._save_shards(order, durable, self._home.ask(order))
+        step = durable.position.step if durable else 0
+        return self._save_whole(order, step, self._home.ask(order))
+
+    async def _save_whole(
+        self, order: commands.Save, step: int, own: Awaitable[Saved | SaveFailed]
+    ) -> Saved | SaveFailed:
+        """Every host has a snapshot that is not sharded, so each writes it to its own disk."""
+        if order.to:
+            return await own
+        elsewhere = self._in_background(self._save_on_other_hosts(order, step))
+        answer = await own
+        if order.awaited and await elsewhere and isinstance(answer, SaveFailed):
+            return attrs.evolve(answer, is_saved_elsewhere=True)
         return answer
 
-    async def _save_elsewhere(self, order: Save, step: int) -> bool:
+    async def _save_on_other_hosts(self, order: commands.Save, step: int) -> bool:
+        """Returns whether any of them has written this step, or a later one."""
         await self._replication.level_if_possible()
         asks = (host.ask(order) for host in self._membership.admitted)
         answers = await asyncio.gather(*asks, return_exceptions=True)
         return any(isinstance(answer, Saved) and answer.step >= step for answer in answers)
 
+    async def _save_shards(
+        self, order: commands.Save, snapshot: Snapshot, own: Awaitable[Saved | SaveFailed]
+    ) -> Saved | SaveFailed:
+        """Host 0 has the hosts write one checkpoint together, and then lets go of their pins."""
+        answer = await own
+        self._membership.tell(Pin(order.number))
+        if isinstance(answer, SaveFailed):
+            try:
+                self._replication.sources(snapshot)
+            except ShardsLost:
+                return attrs.evolve(answer, has_lost_shards=True)
+        return answer
+
 
 def _results(answers: Sequence[Any]) -> list[Any]:
-    """Raises the first error among them."""
+    """Returns the answers, or raises the first that is an error."""
     for answer in answers:
         if isinstance(answer, BaseException):
             raise answer

@@ -24,7 +24,7 @@ from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
 from tenure.job.schedule import FAR, TRAINING, Portion, Position, Schedule, share
 from tenure.job.summary import JobSummary
-from tenure.loop.protocol import Assignment
+from tenure.loop.protocol import Assignment, AttemptSpec
 
 MOST_WORKERS = 1024
 _AHEAD_STEPS = 4
@@ -169,26 +169,20 @@ class Plan:
             set_lanes={name: n for name, n in self.lengths.lanes.items() if name != TRAINING},
         )
 
-    def assignment(
-        self, directory: Path, run_id: str, generation: str, position: Position
-    ) -> Assignment:
-        """Returns what the ranks are told of a run that begins at this position."""
+    def assignment(self, directory: Path, run_id: str, attempt: AttemptSpec) -> Assignment:
+        """Returns what this host's ranks must know to run the attempt under this plan."""
         return Assignment(
+            attempt=attempt,
             directory=str(directory),
             run_id=run_id,
-            generation=generation,
             schedule=self.schedule,
             lengths=self.lengths,
             policy=self.outline.policy,
             ranks=self.ranks,
             own_ranks=self.own_ranks,
-            microbatch=self.microbatch,
-            cuda=self.cuda,
-            position=position,
-            highest_step=position.step,
-            retained_steps=1,
-            facts=self.facts(),
             model_parallel=self.outline.model_parallel,
+            cuda=self.cuda,
+            facts=self.facts(),
         )
 
     def warnings(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the supervisor and a consumer say to each other."""
+"""The messages between the supervisor and a consumer, the actor that runs `train` for one rank."""
 
 import enum
 
@@ -21,33 +21,50 @@ from tenure.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipp
 
 @attrs.frozen
 class RankSpec:
+    """Makes a process the consumer of one rank, and hands it that rank's memory and pipes."""
+
     code: Code
     assignment: Assignment
-    attempt: int
     rank: int
     ring: RingHandle
     ledger: Descriptor
     coordinator: Descriptor
     rendezvous: Descriptor | Meeting | None
+    """Where the process group forms: in shared memory, at the hosts' store, or not at all."""
     snapshot: dict[int, Descriptor]
-    """Those of its parts that this host has, by rank."""
+    """The shards of the snapshot that this host has, by rank. It is empty at a run's beginning."""
     parts: int
+    """How many shards the snapshot has on all hosts, or 0 if it is not sharded."""
     losses: Descriptor
+    """The memory in which recent losses outlive a consumer, so that a replay can be compared."""
     rows: dict[RowKey, bytes]
-    halt_on_entry: bool
+    """The rank's evaluation rows that an earlier attempt has finished."""
+
+    # These forward to the attempt until their users have been changed.
+
+    @property
+    def attempt(self) -> int:
+        return self.assignment.attempt.number
+
+    @property
+    def halt_on_entry(self) -> bool:
+        return self.assignment.attempt.halts_on_entry
 
 
 class Depth(enum.IntEnum):
     """How far a standby goes before it waits."""
 
     GROUP = 1
+    """It makes its CUDA context and forms the process group."""
     SET_UP = 2
+    """It also runs `train` up to the loop."""
     REHEARSAL = 3
+    """It also takes one step on a warm-up batch, so that compiling and tuning are done."""
 
 
 @attrs.frozen
 class WarmupBatch:
-    """A copy of a rank's share of one step, for a standby to rehearse on."""
+    """A consumer sends this copy of its first step's samples, for a standby to warm up on."""
 
     ring: RingHandle
     units: list[Unit]
@@ -71,19 +88,19 @@ class Waiting:
     """A standby has gone as far as it can."""
 
     where: str
-    """Empty if it has rehearsed."""
+    """The place in the user's code at which it had to stop, or empty if it has warmed up."""
 
 
 @attrs.frozen
 class Used:
-    """The modules that a consumer has had to import on the way through its first step."""
+    """A consumer names the modules that its first step imported, for the template to preload."""
 
     modules: tuple[str, ...]
 
 
 @attrs.frozen
 class Spare:
-    """The buffer for the next snapshot. It also says that the last one was acknowledged."""
+    """Gives a consumer the buffer for its next snapshot, and so acknowledges the last one."""
 
     buffer: int
     memory: Descriptor
@@ -95,12 +112,12 @@ class Spare:
 
 @attrs.frozen
 class TakeSnapshot:
-    pass
+    """Asks rank 0 for a snapshot at the next boundary."""
 
 
 @attrs.frozen
 class StartProfile:
-    """Has the next steps recorded. `Profiled` follows."""
+    """Asks a consumer to profile its next steps. `Profiled` follows."""
 
     steps: int
     folder: str
@@ -108,6 +125,8 @@ class StartProfile:
 
 @attrs.frozen
 class Profiled:
+    """A consumer has written a trace to `path`, or says in `error` why it could not."""
+
     first_step: int
     last_step: int
     path: str = ""
@@ -117,6 +136,8 @@ class Profiled:
 
 @attrs.frozen
 class GpuMemory:
+    """What torch's allocator reports of a consumer's GPU."""
+
     uuid: str
     total_bytes: int
     allocated_bytes: int
@@ -126,7 +147,7 @@ class GpuMemory:
 
 @attrs.frozen
 class Metered:
-    """What an incarnation has spent so far."""
+    """A consumer reports what it has spent so far, for the status and the cost reports."""
 
     steps: int = 0
     seconds: dict[str, float] = attrs.Factory(dict)
@@ -137,6 +158,8 @@ class Metered:
 
 @attrs.frozen
 class Failed:
+    """The user's `train` has raised. This is the consumer's last message."""
+
     fault: Fault
     phase: Phase
     kind: Kind = Kind.ERROR
@@ -147,11 +170,13 @@ class Failed:
 
 @attrs.frozen
 class Halted:
-    pass
+    """The consumer has left its loop at a boundary, as it was asked to."""
 
 
 @attrs.frozen
 class Returned:
+    """The user's `train` has returned, having logged these numbers after its loop."""
+
     logged: Sums
 
 
@@ -159,8 +184,20 @@ CONSUMER = ActorType(
     "tenure.actors.consumer.actor:Consumer",
     (RankSpec, Spare, TakeSnapshot, StartProfile, CollatorStarted),
     (
-        *(Imported, FilesRead, Used, WarmupBatch, Waiting, Skipped, Profiled),
-        *(Entered, RowFinished, Metered, Warned, Failed, Halted, Returned),
+        Imported,
+        FilesRead,
+        Used,
+        WarmupBatch,
+        Waiting,
+        Skipped,
+        Profiled,
+        Entered,
+        RowFinished,
+        Metered,
+        Warned,
+        Failed,
+        Halted,
+        Returned,
     ),
 )
 SCRIPT_CONSUMER = attrs.evolve(CONSUMER, factory="tenure.scripts.consumer:ScriptConsumer")

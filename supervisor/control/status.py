@@ -58,7 +58,7 @@ class Status:
         )
         self._measure([seat.occupant for seat in seats if seat.occupant])
         helpers = context.templates.helpers()
-        helpers += [("standby", child) for child in node.reserve.children()]
+        helpers += [("standby", child) for child in node.standbys.children()]
         helpers += [
             (s.role, s.occupant)
             for s in context.seats.values()
@@ -78,7 +78,7 @@ class Status:
             "troubles": list(context.journal.troubles),
             "nodes": node.launch.cluster.nodes,
             "node": node.launch.cluster.node,
-            "standby": node.reserve.describe(),
+            "standby": node.standbys.describe(),
             "waits": context.waits.overdue(),
         }
         if node.has_begun:
@@ -107,7 +107,7 @@ class Status:
             self._node.rank_group,
             self._node.chronicle.throughput,
         )
-        generation = node.codebook.adopted.deployment.generation
+        generation = node.generations.adopted
         plan, step, snapshot = node.plan, node.step, node.snapshots.current
         running = view.state is RunState.RUNNING
         speed = throughput.steps_per_s(time.monotonic()) if running else 0.0
@@ -119,12 +119,12 @@ class Status:
                 "evaluation" if plan.schedule.evaluation_due(rank_group.position) else "training"
             )
             phase = "finishing" if plan.schedule.is_final(rank_group.position) else phase
-            phase = "replaying" if rank_group.assignment.until else phase
+            phase = "replaying" if rank_group.spec.until else phase
         return {
             "id": node.identity["id"],
-            "job": generation.code.path,
-            "args": masked(generation.code.args),
-            "code": node.codebook.adopted.tag,
+            "job": generation.job.code.path,
+            "args": masked(generation.job.code.args),
+            "code": generation.id,
             "step": step,
             "total_steps": plan.schedule.total_steps,
             "epoch": plan.schedule.epoch(node.position),
@@ -254,5 +254,5 @@ class Status:
                 self._usage[pid] = process.cpu_percent(), process.memory_info().rss
         members = self._node.rank_group.members if self._node.rank_group else []
         self._gpu_entries = self._gpus.read(
-            {m.seat.name: (m.child.pid, m.metered.gpu) for m in members if m.metered.gpu}
+            {m.record.name: (m.child.pid, m.metered.gpu) for m in members if m.metered.gpu}
         )

@@ -189,20 +189,20 @@ class Admission:
 
     def _stage(self) -> Stage:
         """Has a host import the code that the run has now, which may have been replaced."""
-        adopted, launch = self._home.codebook.adopted, self._home.launch
-        generation, outline, wish = adopted.deployment.generation, self._home.plan.outline, None
-        if generation.number > 1:
-            code = generation.code
+        adopted, launch = self._home.generations.adopted, self._home.launch
+        outline, asked = adopted.plan.outline, None
+        if adopted.number > 1:
+            code = adopted.job.code
             args = None if code.args == launch.code.args else list(code.args)
             job = portable(f"{code.path}:{code.name}", launch)
             policy = [f"{name}={value!r}" for name, value in attrs.asdict(outline.policy).items()]
-            wish = ReplaceRequest(job, args, outline.microbatch, outline.ranks, True, policy)
-        return Stage(adopted.tag, generation.number, wish)
+            asked = ReplaceRequest(job, args, outline.microbatch, outline.ranks, True, policy)
+        return Stage(adopted.id, adopted.number, asked)
 
     def _beginning(self, start: Position | None, at_start: bool) -> Begin:
         home = self._home
         bookmarks = home.checkpoints.bookmarks.leading_to(start.cursor) if start else ()
-        return Begin(home.codebook.adopted.tag, start, home.identity, at_start, tuple(bookmarks))
+        return Begin(home.generations.adopted.id, start, home.identity, at_start, tuple(bookmarks))
 
     def _compare(self, ours: Profile, theirs: Profile, node: int) -> None:
         if reason := difference(ours, theirs, node):
@@ -233,11 +233,11 @@ class Admission:
         home, journal = self._home, self._context.journal
         try:
             await host.ask(Align(home.identity))
-            theirs, deployment = await host.ask(self._stage()), home.codebook.adopted.deployment
-            self._compare(profile(deployment), theirs, host.node)
+            theirs, adopted = await host.ask(self._stage()), home.generations.adopted
+            self._compare(profile(adopted), theirs, host.node)
             if theirs.record.get("id", home.identity["id"]) != home.identity["id"]:
                 raise JobError(f"host {host.node} has another run's checkpoints; give it --fresh")
-            if edited(code_of(deployment.data_generation), theirs.code):
+            if edited(code_of(adopted.data_job), theirs.code):
                 journal.warn(
                     f"the workers of host {host.node} run the present code, and the others' an "
                     "earlier one; if that changes the samples, run `tenure replace --data`"

@@ -1,4 +1,8 @@
-"""The supervisor of any host but 0: a `LocalNode` that takes its orders through the store."""
+"""The supervisor of any host but 0, which passes the leader's orders on to its own node.
+
+A follower has no machine of its own. It acts by itself in one case only: when the leader is lost or
+has ended, it ends its consumers and makes sure that the state which it holds reaches a disk.
+"""
 
 import asyncio
 import uuid
@@ -28,7 +32,7 @@ from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import portable
-from tenure.supervisor.node.protocol import Convene, Holding, Inventory
+from tenure.supervisor.node.protocol import Holding, Inventory, StartRanks
 from tenure.supervisor.policy.commands import (
     Conclude,
     Dissolve,
@@ -38,8 +42,16 @@ from tenure.supervisor.policy.commands import (
     RunState,
     Save,
     Say,
+    WarmStandbys,
 )
-from tenure.supervisor.policy.events import AttemptEvent, Faulted, Progressed, SaveFailed, Starved
+from tenure.supervisor.policy.events import (
+    AttemptEvent,
+    Faulted,
+    Progressed,
+    SaveFailed,
+    StandbyEvent,
+    Starved,
+)
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest
 from tenure.supervisor.policy.saving import Saving, saved_result
@@ -50,6 +62,8 @@ _TICK_S = 0.2
 
 
 class Follower:
+    """Has the same methods as host 0's `Driver`, so the control socket serves both alike."""
+
     def __init__(self, context: Context, launch: Launch) -> None:
         self._contact = Contact(context, launch.cluster, self._on_letter, self._on_broken)
         self.node = LocalNode(context, launch, self._contact, self._report)
@@ -58,13 +72,15 @@ class Follower:
         self._dock = Dock(context, launch.cluster, self.node.snapshots)
         self._bulletin = Bulletin(RunView(), [])
         self._ending: End | None = None
+        """How the run has ended, once that is known. This host may still have to save."""
         self._closing: Saving | None = None
+        """The policy of the last checkpoint, while this host writes that by itself."""
         self._ended: RunView | None = None
         self._answering_end: asyncio.Task[Any] | None = None
         self._abandoning: asyncio.Task[Any] | None = None
         self._is_stopping = self._has_left = False
         self.is_orphan = False
-        """Host 0 is lost, and this is the host that is to say so."""
+        """Whether host 0 is lost and this is host 1, which then notifies the user in its place."""
         self._saving = asyncio.Lock()
 
     def view(self) -> RunView:
@@ -79,13 +95,14 @@ class Follower:
         )
 
     def shared_status(self) -> dict[str, Any]:
+        """Returns the keys of the status that concern all hosts, as the leader last sent them."""
         is_in_touch = self._contact.is_made or self._ending
         others = (each for each in self._bulletin.hosts if each.node or is_in_touch)
         totals = self._bulletin.totals if not self._ended else None
         return {"hosts": list_hosts(self.node, others)} | ({"totals": totals} if totals else {})
 
     async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
-        """Host 0 fetches for all."""
+        """Imports the job, and waits for the leader. Only the leader fetches from the mirror."""
         context = self._context
         context.spawner.background(self._keep_contact())
         loading = asyncio.ensure_future(self.node.load())
@@ -107,6 +124,7 @@ class Follower:
             self._ended = RunView(self._ending.state, summary=self._ending.reason)
 
     async def run(self) -> None:
+        """Waits for the run's end, and then saves the state unless the leader has done so."""
         context, node, contact = self._context, self.node, self._contact
         await context.until(lambda: self._ending or (self._is_stopping and not contact.is_made))
         ending = self._ending = self._ending or End(RunState.STOPPED)
@@ -122,7 +140,7 @@ class Follower:
             raise JobError(ending.reason)
 
     def on_tick(self) -> None:
-        """Host 0 keeps the run's time."""
+        """Does nothing, since host 0 keeps the run's time."""
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -133,7 +151,7 @@ class Follower:
     async def operate(
         self, request: dict[str, Any], report: Reporter, left: "asyncio.Future[bool]"
     ) -> dict[str, Any]:
-        """Whatever concerns the whole run goes to host 0."""
+        """Relays a client's request to the leader, unless it asks for a file on this host."""
         if isinstance(to := request.get("to"), str):
             return await self._save_to(to)
         if isinstance(job := request.get("job"), str):
@@ -149,6 +167,7 @@ class Follower:
         return result
 
     async def take_leave(self, error: BaseException | None) -> None:
+        """Answers the leader's `End` if that has come, and closes the connection."""
         self._has_left = True
         self._context.notify()
         if self._answering_end:
@@ -156,11 +175,11 @@ class Follower:
         await self._contact.close("" if self._ending else str(error or "it was stopped"))
 
     async def _save_last(self, ending: End) -> Saving:
-        """If host 0 has not saved the state, ours may be the only copy."""
+        """Writes the last checkpoint where needed. If host 0 has not, ours may be the only copy."""
         out, clock, durable = Outbox(), AwakeClock(), self.node.snapshots.durable
         saving = self._closing = Saving(out, 0.0 if ending.saved else LIMITS.hold_s)
         is_needed = not (ending.saved and self._shares_disk())
-        if durable and durable.count:  # Only with two hosts does each have all the parts.
+        if durable and durable.count:  # Only with two hosts does each have all the shards.
             is_needed = not ending.saved and len(durable.parts) == durable.count
         position = durable.position if durable and is_needed else None
         saving.close(position, completed=ending.state is RunState.COMPLETED)
@@ -188,14 +207,14 @@ class Follower:
         self._ending = self._ending or ending
         self._context.notify()
 
-    def _report(self, news: AttemptEvent) -> None:
+    def _report(self, news: AttemptEvent | StandbyEvent) -> None:
         if isinstance(news, Faulted | Starved):
             news = type(news)(news.attempt, self._named(news.failure))
         if not isinstance(news, Progressed):  # Host 0's own coordinator has told it.
             self._contact.rpc.tell(news, LEADER)
 
     def _named(self, failure: Failure) -> Failure:
-        """A rank's number names its host too. No other actor's name does."""
+        """Adds this host's number to a failure, unless the number of a rank tells it already."""
         if failure.kind in (Kind.DATA, Kind.UNREAPED):
             return attrs.evolve(failure, cause=f"host {self._cluster.node}: {failure.cause}")
         if failure.rank is None:
@@ -203,14 +222,13 @@ class Follower:
         return failure
 
     def _on_broken(self, lost: HostLost) -> None:
+        """Ends all that depends on other hosts, because the contact with the leader is broken."""
         self._dock.dismiss()
-        self.node.reserve.dismiss()
-        if (rank_group := self.node.rank_group) and not (
-            self._abandoning and not self._abandoning.done()
-        ):
-            self._abandoning = self._context.spawner.background(
-                self._abandon(rank_group.number, lost)
-            )
+        self.node.standbys.dismiss()
+        is_abandoning = self._abandoning is not None and not self._abandoning.done()
+        if (rank_group := self.node.rank_group) and not is_abandoning:
+            abandoning = self._abandon(rank_group.number, lost)
+            self._abandoning = self._context.spawner.background(abandoning)
 
     async def _abandon(self, attempt: int, lost: HostLost) -> None:
         await self.node.ask(Dissolve(attempt, returned=False))
@@ -222,6 +240,7 @@ class Follower:
         return above.recorded().get("leader") == self._contact.leader
 
     async def _on_letter(self, letter: Any, report: Reporter) -> object:
+        """Handles a message from the leader, and returns the answer to it."""
         context, node = self._context, self.node
         match letter:
             case Bulletin(view):
@@ -252,8 +271,8 @@ class Follower:
                     durable = node.snapshots.durable
                     if durable and durable.position.step and not self._shares_disk():
                         return await node.ask(letter)
-            case Convene() if not self._contact.is_made:
-                pass
+            case StartRanks() | WarmStandbys() if not self._contact.is_made:
+                pass  # Nobody would be there to end these processes.
             case _:
                 await context.until(lambda: node.is_loaded)
                 return await node.ask(letter)

@@ -1,5 +1,6 @@
-"""What the supervisors of a run say to each other. Each travels as JSON.
+"""The messages between the supervisors of a run's hosts. Each travels as JSON.
 
+Besides those here, the leader sends orders for a node, and followers send events for the machine.
 Messages between two hosts arrive in order or not at all, and then the sender's host counts as lost.
 One that is asked is answered with `Done` unless it says otherwise, or with a `Refusal`.
 """
@@ -16,8 +17,6 @@ from tenure.supervisor.node.protocol import (
     Adopt,
     Align,
     Begin,
-    Convene,
-    Dismiss,
     Holding,
     Inventory,
     LoadShards,
@@ -29,13 +28,12 @@ from tenure.supervisor.node.protocol import (
     Recalled,
     SetAside,
     Stage,
-    StandbyNews,
+    StartRanks,
     StoreShards,
-    Warm,
-    Watch,
 )
 from tenure.supervisor.policy.commands import (
     Conclude,
+    DismissStandbys,
     Dissolve,
     GoOn,
     Keep,
@@ -43,6 +41,7 @@ from tenure.supervisor.policy.commands import (
     RunState,
     Save,
     Say,
+    WarmStandbys,
 )
 from tenure.supervisor.policy.events import (
     Faulted,
@@ -55,6 +54,8 @@ from tenure.supervisor.policy.events import (
     SaveFailed,
     ShardsTaken,
     Sighted,
+    StandbysLost,
+    StandbysReady,
     Starved,
 )
 from tenure.supervisor.policy.view import RunView
@@ -62,12 +63,12 @@ from tenure.supervisor.policy.view import RunView
 
 @attrs.frozen
 class Done:
-    pass
+    """The answer to an order that has no result."""
 
 
 @attrs.frozen
 class Progress:
-    """Of an ask that is still being answered."""
+    """Tells how far the work has got, on a question that is still being answered."""
 
     text: str
 
@@ -84,11 +85,13 @@ class Hello:
     nodes: int
     name: str
     supervisor: str
-    """Differs between any two starts."""
+    """A random name that differs between any two starts."""
 
 
 @attrs.frozen
 class Welcome:
+    """The leader accepts a follower's `Hello`, and names its own start."""
+
     supervisor: str
 
 
@@ -99,12 +102,12 @@ class Stranger:
 
 @attrs.frozen
 class Ping:
-    pass
+    """The leader asks whether a follower is still there."""
 
 
 @attrs.frozen
 class Brief:
-    """One host, as `status` shows it. A follower sends its own every second."""
+    """Describes one host as `status` shows it. A follower sends its own every second."""
 
     node: int
     state: str = "missing"
@@ -121,7 +124,7 @@ class Brief:
 
 @attrs.frozen
 class Bulletin:
-    """The leader sends this every second, and when the run's state changes."""
+    """The leader sends the run's state to the followers every second, and when it changes."""
 
     view: RunView
     hosts: list[Brief]
@@ -130,17 +133,21 @@ class Bulletin:
 
 @attrs.frozen
 class Farewell:
+    """A follower says that it is leaving, so that the leader need not wait to find that out."""
+
     reason: str
 
 
 @attrs.frozen
 class End:
+    """The leader tells a follower that the run has ended, or that it may not join."""
+
     state: RunState
     reason: str = ""
     refused: bool = False
-    """The input was wrong."""
+    """Whether the input was wrong."""
     saved: bool = False
-    """Host 0 has written the last checkpoint."""
+    """Whether host 0 has written the last checkpoint."""
 
 
 # Requests
@@ -148,7 +155,7 @@ class End:
 
 @attrs.frozen
 class Relayed:
-    """A request to a follower's control socket, for its `Outcome`."""
+    """A follower passes on a request to its control socket. The leader answers with `Outcome`."""
 
     request: dict[str, Any]
     key: str = ""
@@ -164,6 +171,8 @@ class Left:
 
 @attrs.frozen
 class Outcome:
+    """The answer to a relayed request, or the reason why it was not understood."""
+
     result: dict[str, Any]
     bad_request: str = ""
 
@@ -181,17 +190,17 @@ class Deliver:
     position: Position
     facts: dict[str, Any]
     durable: bool
-    """No rollback can undo it, so it may be written as a checkpoint."""
+    """Whether no rollback can undo it, so that it may be written as a checkpoint."""
 
 
 @attrs.frozen
 class Swap:
-    """Asks each host to take part in copying parts of a sharded snapshot between hosts."""
+    """Asks each host to take part in copying a snapshot's shards between hosts."""
 
     group: int
     key: str
     moves: list[tuple[int, int, int]]
-    """Each as (its rank, the host that has it, the host that is to get it)."""
+    """Each copy is (the shard's rank, the host that has it, the host that is to get it)."""
     size_bytes: int
     """About how much any one host has to move."""
     position: Position
@@ -200,12 +209,15 @@ class Swap:
 
 
 CODEC = Codec(
-    *(Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End),
-    *(Relayed, Left, Outcome, Deliver, Swap),
-    *(Adopt, Inventory, Holding, Pin, StoreShards, LoadShards, Torn, ShardsTaken),
-    *(Align, Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, Convene, SetAside),
-    *(Warm, Watch, Dismiss, StandbyNews),
-    *(GoOn, Keep, Look, Dissolve, Conclude, Save, Say),
-    *(RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Lingered),
-    *(Sighted, Saved, SaveFailed),
-)
+    # The messages of this module.
+    Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End,
+    Relayed, Left, Outcome, Deliver, Swap,
+    # Orders for a node, and their answers.
+    Align, Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, StartRanks, SetAside,
+    Adopt, Inventory, Holding, Pin, StoreShards, LoadShards, Torn,
+    # The machine's commands that go to every node.
+    Look, Dissolve, Conclude, WarmStandbys, DismissStandbys, Keep, Save, GoOn, Say,
+    # Events for the machine.
+    RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Sighted, Lingered,
+    ShardsTaken, StandbysReady, StandbysLost, Saved, SaveFailed,
+)  # fmt: skip

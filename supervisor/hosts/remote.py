@@ -1,4 +1,4 @@
-"""Another host's node, as host 0 reaches it through the store."""
+"""Lets host 0 give orders to another host's node as it does to its own, through the store."""
 
 import asyncio
 from typing import Any
@@ -10,7 +10,7 @@ from tenure.supervisor.policy.failure import HostLost
 
 
 class RemoteNode:
-    """One follower, from its `Hello` until it is lost."""
+    """Stands for one follower, from its `Hello` until it is lost, and notes what it holds."""
 
     def __init__(self, rpc: Rpc, inbox: str, hello: Hello) -> None:
         self.inbox = inbox
@@ -18,11 +18,11 @@ class RemoteNode:
         self.node = hello.node
         self.brief = Brief(hello.node, "joining", hello.name)
         self.admitted = False
-        """It has been found to agree, and has its slots."""
+        """Whether it has been found to agree with host 0, and has its slots."""
         self.snapshot: tuple[float, bool] | None = None
-        """When the one that it holds was taken, and whether that is durable."""
+        """When the snapshot that it holds was taken, and whether that snapshot is durable."""
         self.parts: dict[str, set[int]] = {}
-        """The ranks whose parts it holds of sharded snapshots, by their key."""
+        """For the key of each sharded snapshot, the ranks whose shards it holds."""
         self.silent_s = 0.0
         self.lost: HostLost | None = None
         self._rpc = rpc
@@ -32,10 +32,11 @@ class RemoteNode:
             self._rpc.tell(order, self.inbox)
 
     def ask(self, order: object) -> "asyncio.Future[Any]":
-        """The answer may be a `HostLost`, or a `Refused` in the host's name."""
+        """Returns a future that may raise `HostLost`, or a `Refused` that names the host."""
         return asyncio.ensure_future(self._answer(self.lost or self._rpc.ask(self.inbox, order)))
 
     def lose(self, cause: str) -> HostLost:
+        """Gives the host up, and fails every question that it has not answered."""
         self.lost = HostLost(self.node, cause, max(self.silent_s - 1, 0.0))  # It beats each second.
         self._rpc.abandon(self.inbox, self.lost)
         return self.lost

@@ -1,4 +1,9 @@
-"""Host 0's work on sharded snapshots: making one count, and sharing out a checkpoint's parts."""
+"""Host 0's work on sharded snapshots, which no single host holds whole.
+
+Such a snapshot is *pending* until every host has reported its ranks' shards and has copied them to
+its partner. Only then do all hosts adopt it. Writing or reading its checkpoint is likewise shared
+out among the hosts. Host 0 alone knows which host holds which shards.
+"""
 
 import asyncio
 from collections import Counter
@@ -8,7 +13,7 @@ import attrs
 from tenure.actors.checkpoint_io.protocol import Torn
 from tenure.job.errors import JobError
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.replication import Replication, ShardsLost
+from tenure.supervisor.hosts.replication import Replication
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.protocol import Adopt, LoadShards, Node, StoreShards
 from tenure.supervisor.policy.events import FellBack, ShardsTaken
@@ -16,6 +21,8 @@ from tenure.supervisor.policy.partners import owner
 
 
 class Sharding:
+    """Has the hosts adopt, write and read a sharded snapshot together."""
+
     def __init__(self, home: LocalNode, membership: Membership, replication: Replication) -> None:
         self._home = home
         self._membership = membership
@@ -24,7 +31,7 @@ class Sharding:
         home.checkpoints.everywhere = self._everywhere
 
     def is_last(self, taken: ShardsTaken) -> bool:
-        """Whether every host has now said so."""
+        """Counts one host's report, and returns whether every host has now made one."""
         self._taken[taken.key] += 1
         if self._taken[taken.key] < self._membership.nodes:
             return False
@@ -32,32 +39,28 @@ class Sharding:
         return True
 
     async def commit(self, taken: ShardsTaken) -> None:
-        """Until each part is on two hosts, the snapshot before is the one to go back to."""
+        """Copies each shard to a second host, and then makes the pending snapshot current."""
         if snapshot := self._home.snapshots.find(taken.key):
             await self._replication.spread(snapshot)
             self._adopt(Adopt(taken.key, taken.attempt, self._replication.took_s))
 
-    async def fall_back(self, attempt: int, lost: ShardsLost) -> FellBack:
-        home, step = self._home, self._home.snapshots.position.step
+    async def fall_back(self) -> FellBack:
+        """Makes the newest whole checkpoint the current snapshot, on every host."""
+        home = self._home
         launch = attrs.evolve(home.launch, fresh=False)
         found = await home.checkpoints.resume(launch, home.plan, home.identity)
         if found is None:
             home.checkpoints.refuse_if_unreadable()
             home.snapshots.clear()
         home.checkpoints.set_torn_aside()
-        where = (
-            f"step {found.position.step} of {found.path}"
-            if found
-            else "the start, as there is no checkpoint"
-        )
-        message = f"{lost}; falling back from step {step} to {where}"
-        return FellBack(attempt, found.position if found else None, message)
+        return FellBack(found.position, str(found.path)) if found else FellBack(None)
 
     def _adopt(self, order: Adopt) -> None:
         self._membership.tell(order)
         self._home.tell(order)  # Last, since it may lead to orders that need the snapshot.
 
     async def _everywhere(self, order: StoreShards | LoadShards) -> Torn | None:
+        """Has each host write or read its part of a checkpoint. Returns any damage found."""
         snapshots = self._home.snapshots
         nodes: dict[int, Node] = {0: self._home, **{h.node: h for h in self._membership.hosts}}
         if isinstance(order, LoadShards):

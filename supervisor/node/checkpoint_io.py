@@ -6,11 +6,11 @@ from tenure.actors.checkpoint_io.protocol import CHECKPOINT_IO, Open, OpenShards
 from tenure.actors.runtime.errors import ActorError
 from tenure.job.errors import JobError, Refusal
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.node.retrying import Interrupted, retrying
+from tenure.supervisor.policy.generation import ImportedJob
 
 
-async def archive(context: Context, generation: Generation, message: Task) -> Any:
+async def archive(context: Context, generation: ImportedJob, message: Task) -> Any:
     """The checkpoint I/O process's answer, or a `Refusal` if one after another dies."""
     doing = f"{'reading' if isinstance(message, Open | OpenShards) else 'writing'} a checkpoint"
 

@@ -13,7 +13,7 @@ from tenure.actors.runtime.restart import backoff_s
 from tenure.data.slots.handle import RingHandle
 from tenure.job.errors import JobError
 from tenure.supervisor.node.context import ActorRecord, Context
-from tenure.supervisor.node.generations import Generation
+from tenure.supervisor.policy.generation import ImportedJob
 from tenure.supervisor.policy.timeouts import Timeouts
 
 _MOST_FOR_A_RANK = 8
@@ -34,12 +34,12 @@ class Collators:
     def __init__(self, context: Context, timeouts: Timeouts) -> None:
         self._context = context
         self._timeouts = timeouts
-        self._generation: Generation | None = None
+        self._generation: ImportedJob | None = None
         self._customers: Customers | None = None
         self._keepers: list[tuple[ActorRecord, asyncio.Task[None]]] = []
 
     def serve(
-        self, generation: Generation | None, customers: Customers | None, workers: int
+        self, generation: ImportedJob | None, customers: Customers | None, workers: int
     ) -> None:
         """With no generation there are none. With no customers they wait."""
         if generation is not self._generation:
@@ -65,7 +65,7 @@ class Collators:
             if seat.occupant:
                 seat.occupant.kill()
 
-    async def _keep(self, seat: ActorRecord, number: int, generation: Generation) -> None:
+    async def _keep(self, seat: ActorRecord, number: int, generation: ImportedJob) -> None:
         context, ended, failures = self._context, None, 0
         while True:
             await asyncio.sleep(backoff_s(failures, 0.1))

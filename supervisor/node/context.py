@@ -8,7 +8,7 @@ import attrs
 from tenure.actors.runtime.child import ActorType, Child, Exit
 from tenure.actors.runtime.port import Handler
 from tenure.actors.runtime.spawner import Spawner
-from tenure.supervisor.node.generations import Templates
+from tenure.supervisor.node.templates import Templates
 from tenure.supervisor.node.waits import Waits
 from tenure.supervisor.records.feeding import Feeding
 from tenure.supervisor.records.folder import RunFolder

@@ -1,4 +1,4 @@
-"""Writes each consumer incarnation's report, and keeps the run's totals."""
+"""Writes a cost report for each life of a consumer to `reports.jsonl`, and keeps the totals."""
 
 import contextlib
 import copy
@@ -23,6 +23,8 @@ _NO_FAULT = (Kind.REQUESTED, Kind.CLEAN_EXIT)
 
 
 class Costs:
+    """Turns each ended attempt into reports, and answers `tenure report` for a live run."""
+
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self._folder = folder
         self._journal = journal
@@ -35,23 +37,24 @@ class Costs:
         """How many incarnations have ended since the supervisor started."""
 
     def close(self, rank_group: RankGroup, conclusion: Conclude) -> None:
+        """Writes a report for each of this host's ranks in an attempt that has ended."""
         if (ending := conclusion.failure) and ending.kind not in _NO_FAULT:
-            elsewhere = (
-                ending.rank is not None and ending.rank not in rank_group.assignment.own_ranks
-            )
-            self._totals.failures += elsewhere or ending.kind is Kind.HOST
+            # A failure of one of our own ranks is counted with that rank's report.
+            is_foreign_rank = ending.rank not in (None, *rank_group.assignment.own_ranks)
+            if is_foreign_rank or ending.kind is Kind.HOST:
+                self._totals.failures += 1
         for member in rank_group.members:
             cost = _cost(rank_group, member)
             if ending is None:
                 cost.outcome = "completed" if conclusion.returned else "halted"
             else:
                 _blame(cost, member, ending)
-                self._journal.note(member.seat.name, f"{cost.cause}\n{cost.detail or ''}")
+                self._journal.note(member.record.name, f"{cost.cause}\n{cost.detail or ''}")
                 cost.cause, cost.detail = self._journal.masker.mask((cost.cause, cost.detail))
-            if member.seat.last_exit:
+            if member.record.last_exit:
                 cause, detail = cost.cause or cost.outcome or "", cost.detail or ""
-                member.seat.last_exit = attrs.evolve(
-                    member.seat.last_exit, cause=cause, detail=detail
+                member.record.last_exit = attrs.evolve(
+                    member.record.last_exit, cause=cause, detail=detail
                 )
             self._totals.add(cost)
             self._recent.append(cost)
@@ -59,7 +62,7 @@ class Costs:
             append(self._folder.reports, json.dumps(cost.to_json()).encode() + b"\n")
 
     def report(self, since: int, live: RankGroup | None) -> Report:
-        """The incarnations that ended after the first `since`, the live ones, and the totals."""
+        """Returns the lives that ended after the first `since`, running ones, and the totals."""
         ended = list(self._recent)[max(len(self._recent) - (self.ended - since), 0) :]
         report = Report(incarnations=ended, totals=copy.copy(self._totals))
         if live:
@@ -70,12 +73,13 @@ class Costs:
 
 
 def _cost(rank_group: RankGroup, member: Member) -> Incarnation:
+    """Returns what a consumer has spent so far, with no outcome yet."""
     child, gpu = member.child, member.metered.gpu
-    steps = rank_group.position.step - rank_group.assignment.position.step
+    steps = rank_group.position.step - rank_group.spec.start.step
     cost = Incarnation(
-        actor=member.seat.name,
+        actor=member.record.name,
         rank=member.rank,
-        incarnation=member.seat.incarnations,
+        incarnation=member.record.incarnations,
         generation=rank_group.generation.number,
         pid=child.pid,
         outcome="running",
@@ -89,7 +93,7 @@ def _cost(rank_group: RankGroup, member: Member) -> Incarnation:
         recovery_parts=rank_group.recovery_parts,
         samples_reused=rank_group.reused if rank_group.number > 1 and rank_group.entered else None,
         steps_replayed=max(
-            min(rank_group.assignment.highest_step - rank_group.assignment.position.step, steps), 0
+            min(rank_group.spec.highest_step - rank_group.spec.start.step, steps), 0
         ),
         losses_compared=member.metered.losses_compared,
         losses_differing=member.metered.losses_differing,
@@ -101,6 +105,7 @@ def _cost(rank_group: RankGroup, member: Member) -> Incarnation:
 
 
 def _blame(cost: Incarnation, member: Member, failure: Failure) -> None:
+    """Fills in the outcome: whether this rank has failed, or was ended for another's failure."""
     if failure.rank is None:
         cost.outcome, cost.cause = "ended", str(failure)
     elif failure.rank != cost.rank:

@@ -1,4 +1,4 @@
-"""One consumer of an attempt, as its own host's supervisor knows it."""
+"""What a host's supervisor knows of one consumer, and how it watches and ends that consumer."""
 
 import asyncio
 import time
@@ -12,25 +12,47 @@ from tenure.job.errors import Kind
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node import dying
 from tenure.supervisor.node.context import ActorRecord
-from tenure.supervisor.policy.failure import Sighting
+from tenure.supervisor.policy.failure import Failure, Sighting
 
-_POLL_S, _LARGE_BYTES = 0.02, 512 << 20
+_LARGE_BYTES = 512 << 20  # From this size on, freeing a dead process's memory takes a while.
+_POLL_S = 0.02
 _HALT_GRACE_S = 5.0
 _EXIT_GRACE_S = 60.0  # For the user's exit handlers, which may be uploading a run's records.
 
 
 @attrs.define
 class Member:
+    """One rank of a `RankGroup`."""
+
     rank: int
-    seat: ActorRecord
+    record: ActorRecord
     child: Child
     began_s: float = attrs.Factory(time.monotonic)
     metered: Metered = attrs.Factory(Metered)
     outcome: Failed | Halted | Returned | None = None
+    """Its last message, once it has sent that."""
     died_s: float | None = None
+    """When it was first seen to be dying, which may be well before the kernel reports its end."""
 
-    async def attend(self, is_urgent: Callable[[], bool]) -> None:
-        """Notes when it dies. If that is urgent, it counts as gone while its memory is freed."""
+    def failure_of(self, failed: Failed) -> Failure:
+        return Failure(
+            actor=self.record.name,
+            cause=failed.fault.summary,
+            detail=failed.fault.traceback,
+            kind=failed.kind,
+            rank=self.rank,
+            phase=failed.phase,
+            shortfall_bytes=failed.shortfall_bytes,
+            on_gpu=failed.on_gpu,
+            is_bad_loss=failed.is_bad_loss,
+        )
+
+    async def watch_for_death(self, is_urgent: Callable[[], bool]) -> None:
+        """Notes when the process begins to die.
+
+        The kernel reports a death only after it has freed the memory, which takes long for a large
+        process. If `is_urgent` says that this would hold a takeover up, it counts as dead at once.
+        """
         child, most_bytes = self.child, 0
         while child.alive and child.pid:
             if (size_bytes := dying.resident_bytes(child.pid)) is None:
@@ -40,15 +62,15 @@ class Member:
             most_bytes = max(most_bytes, size_bytes or 0)
             await asyncio.sleep(_POLL_S if most_bytes > _LARGE_BYTES else 1.0)
 
-    async def sight(self) -> Sighting:
-        """Where it is while the ranks hang. A stopped one goes on, to write its stack."""
+    async def stack(self) -> Sighting:
+        """Returns where it is while the ranks hang. A stopped one is woken to write its stack."""
         child = self.child
         child.on_hang = lambda *_: None
         stopped, phase = child.stopped, child.reading().phase
         return Sighting(self.rank, stopped, phase, await child.stack())
 
     async def stop(self, all_returned: bool) -> None:
-        """It may still be alive afterwards, if it is stuck in the kernel."""
+        """Ends it, with time to finish if it left of itself. One stuck in the kernel lives on."""
         outcome, grace_s = self.outcome, 0.0
         if all_returned or (isinstance(outcome, Failed) and outcome.kind is Kind.CLEAN_EXIT):
             grace_s = _EXIT_GRACE_S

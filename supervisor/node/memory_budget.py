@@ -1,4 +1,8 @@
-"""Whether a host has the memory for standbys, going by what its consumers have needed."""
+"""Works out whether a host has the memory for standbys, from what its consumers have needed.
+
+A warm standby holds a second copy of the model. It must never take memory that the training may
+want, so it is started only with a margin to spare, and is ended when half of that margin is gone.
+"""
 
 import contextlib
 from pathlib import Path
@@ -9,11 +13,13 @@ from tenure.supervisor.node.gpus import Gpus
 from tenure.supervisor.node.member import Member
 
 _CONTEXT_BYTES = 1 << 30  # A CUDA context with its libraries and NCCL's buffers.
-_MARGIN = 0.25  # Of the consumers' peak, which a later batch or an evaluation may exceed.
+_MARGIN = 0.25  # A later batch or an evaluation may exceed the consumers' peak by this share.
 _LEAST_BYTES = 128 << 20
 
 
 class MemoryBudget:
+    """Compares the free memory with the peak that these consumers had when it was made."""
+
     def __init__(self, members: list[Member], snapshot_bytes: int) -> None:
         self._members = members
         self._peak_bytes = sum(_peak_bytes(m.child.pid) for m in members)
@@ -22,11 +28,11 @@ class MemoryBudget:
         self._snapshot_bytes = snapshot_bytes
 
     def lack(self, depth: Depth) -> str:
-        """Why standbys of this depth cannot be started; empty if they can."""
+        """Returns why standbys of this depth cannot be started, or an empty string if they can."""
         needed = self._peak_bytes + self._snapshot_bytes if depth > Depth.GROUP else 0
         if (needed := needed + self._reserve_bytes) > (free := free_bytes()):
             return _short(needed, free, "memory")
-        gpus = {m.seat.name: (m.child.pid, m.metered.gpu) for m in self._members if m.metered.gpu}
+        gpus = {m.record.name: (m.child.pid, m.metered.gpu) for m in self._members if m.metered.gpu}
         found = {each["uuid"]: each for each in Gpus().read(gpus)} if gpus else {}
         for _, own in gpus.values():
             entry = found.get(own.uuid, {})
@@ -39,7 +45,7 @@ class MemoryBudget:
         return ""
 
     def shortage(self) -> str:
-        """Why standbys that are there must go; empty if they may stay."""
+        """Returns why the standbys must go, or an empty string if they may stay."""
         needed = self._reserve_bytes // 2
         return _short(needed, free, "memory") if needed > (free := free_bytes()) else ""
 
@@ -49,7 +55,7 @@ def _short(needed: int, free: int, kind: str) -> str:
 
 
 def _peak_bytes(pid: int | None) -> int:
-    """Less the slots, the snapshots and the libraries, which a second process would share."""
+    """Returns a process's peak memory, less the slots and libraries that a second would share."""
     with contextlib.suppress(OSError, KeyError):
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
         sizes = {name: rest.split() for name, _, rest in (line.partition(":") for line in lines)}

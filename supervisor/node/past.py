@@ -1,72 +1,93 @@
-"""A host's record of the code that it runs, and bringing recorded code back for a replay."""
+"""Records the code that a host runs, and imports recorded code again for a rewind's replay."""
 
 import attrs
 
 from tenure.actors.template.script import Libraries
 from tenure.job.errors import JobError
+from tenure.job.kinds import SourceKind
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.generations import Generation
-from tenure.supervisor.node.staging import Candidate, Deployment, lengths_of
+from tenure.supervisor.node.staging import measure_data
 from tenure.supervisor.plan import make_plan, override, sample_difference
+from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import Stretch
 from tenure.supervisor.records.provenance import Provenance, Record, record_of
 
 
 class Recorder:
+    """Keeps the run folder's copy of the adopted code, and of the workers' code, up to date."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._provenance = Provenance(folder)
-        self._records: dict[Generation, tuple[str, Record]] = {}
-        self._sizes: dict[Generation, tuple[int, int]] = {}
+        self._records: dict[ImportedJob, tuple[str, Record]] = {}
+        """For each import that still runs, the ID of its generation and its record."""
+        self._written: dict[ImportedJob, tuple[int, int]] = {}
+        """How many modules and files each of them had when its record was last written."""
 
-    def note(self, adopted: Candidate) -> None:
-        """To be called often, since running code may import and read more."""
-        generation, plan, data = attrs.astuple(adopted.deployment, recurse=False)
-        if generation not in self._records:
-            self._records = {key: value for key, value in self._records.items() if key is data}
-            older = self._records[data][0] if data in self._records else ""
-            record = record_of(generation.code, generation.number, plan.outline, plan.cuda, older)
-            self._records[generation] = adopted.tag, record
-            self._sizes.clear()
-        for each, (tag, record) in self._records.items():
-            if self._sizes.get(each) != (sizes := (len(each.code.sources), len(each.files))):
-                self._sizes[each] = sizes
-                self._provenance.write(tag, record, each.code, each.files)
+    def note(self, adopted: Generation) -> None:
+        """Writes what is new. It is called often, since running code may import and read more."""
+        if adopted.job not in self._records:
+            self._begin_record(adopted)
+        for job, (generation_id, record) in self._records.items():
+            counts = len(job.code.sources), len(job.files)
+            if self._written.get(job) != counts:
+                self._written[job] = counts
+                self._provenance.write(generation_id, record, job.code, job.files)
+
+    def _begin_record(self, adopted: Generation) -> None:
+        older = self._records.get(adopted.data_job)  # It is there if the workers run older code.
+        data_id = older[0] if older else ""
+        plan = adopted.plan
+        record = record_of(adopted.job.code, adopted.number, plan.outline, plan.cuda, data_id)
+        self._records = {adopted.data_job: older} if older else {}
+        self._records[adopted.job] = adopted.id, record
+        self._written.clear()
 
 
-async def revive(context: Context, now: Deployment, tag: str, stretch: Stretch) -> Candidate:
-    """Raises `JobError` if its steps cannot be run as they were."""
-    provenance, nodes = Provenance(context.folder), now.plan.nodes
+async def import_recorded(
+    context: Context, adopted: Generation, generation_id: str, stretch: Stretch
+) -> Generation:
+    """Returns a generation that takes these past steps as they were taken, or raises `JobError`."""
+    provenance, present = Provenance(context.folder), adopted.plan
     record = provenance.read(stretch.code)
-    if stretch.ranks % nodes or (now.plan.lanes and stretch.nodes != nodes):
-        raise JobError(f"they ran on {stretch.nodes} hosts, and the run now has {nodes}")
-    generation = await _load(context, now, provenance, record)
-    older = provenance.read(record.data) if record.data else None
-    data = await _load(context, now, provenance, older) if older else generation
-    settings = {"ranks": stretch.ranks // nodes, "workers": now.plan.outline.workers}
-    outline = override(generation.description.outline, record.settings | settings)
-    lengths = await lengths_of(context, data)
+    # A stream's lanes are dealt out to the hosts, so another number of hosts splits it otherwise.
+    is_resplit = present.kind is SourceKind.STREAMED and stretch.nodes != present.nodes
+    if stretch.ranks % present.nodes or is_resplit:
+        raise JobError(f"they ran on {stretch.nodes} hosts, and the run now has {present.nodes}")
+    job = data_job = await _import(context, adopted.job, provenance, record)
+    if record.data:
+        data_job = await _import(context, adopted.job, provenance, provenance.read(record.data))
+    settings = {"ranks": stretch.ranks // present.nodes, "workers": present.outline.workers}
+    outline = override(job.description.outline, record.settings | settings)
+    lengths = await measure_data(context, data_job)
     lengths = attrs.evolve(lengths, sets={name: lengths.sets[name] for name in outline.sets})
-    plan = make_plan(outline, lengths, generation.description.gpus, nodes, now.plan.node)
-    if difference := sample_difference(now.plan.facts(), plan.facts()):
+    plan = make_plan(outline, lengths, job.description.gpus, present.nodes, present.node)
+    if difference := sample_difference(present.facts(), plan.facts()):
         raise JobError(difference)
     if plan.cuda != (record.device == "cuda"):
         raise JobError(f"they ran on {'a GPU' if record.device == 'cuda' else 'the CPU'}")
     if changed := record.changed_packages():
         context.journal.warn_once(f"the replay may not be exact: {', '.join(changed[:8])}")
-    plan = attrs.evolve(plan, microbatch=stretch.microbatch)
-    return Candidate(tag, Deployment(generation, plan, data), is_past=True)
+    return Generation(
+        id=generation_id,
+        number=record.generation,
+        plan=attrs.evolve(plan, microbatch=stretch.microbatch),
+        job=job,
+        data_job=data_job,
+        is_recorded=True,
+    )
 
 
-async def _load(
-    context: Context, now: Deployment, provenance: Provenance, record: Record
-) -> Generation:
-    script = now.generation.code.script
+async def _import(
+    context: Context, present: ImportedJob, provenance: Provenance, record: Record
+) -> ImportedJob:
+    """Imports recorded source, and checks that the files which it read are still the same."""
+    script = present.code.script
     script = script and attrs.evolve(script, libraries=Libraries(), is_new=False)
-    code = attrs.evolve(provenance.code(record, now.generation.code.args), script=script)
-    code = attrs.evolve(code, aliases=(*code.aliases, *now.generation.code.aliases))
-    generation = await context.templates.load(code, record.generation)
+    code = provenance.code(record, present.code.args)
+    code = attrs.evolve(code, script=script, aliases=(*code.aliases, *present.code.aliases))
+    job = await context.templates.load(code, record.generation)
     for path, checksum in record.files.items():
-        if generation.files.setdefault(path, checksum) != checksum:
+        if job.files.setdefault(path, checksum) != checksum:
             raise JobError(f"their code read {path}, which has changed since")
-    return generation
+    return job

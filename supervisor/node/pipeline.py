@@ -41,9 +41,9 @@ from tenure.job.errors import JobError, Kind, Refusal, Refused
 from tenure.job.schedule import TRAINING, Position
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.node.context import ActorRecord, Context
-from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.plan import Plan, Sizing, size_slots
 from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.generation import ImportedJob
 from tenure.supervisor.policy.timeouts import Timeouts
 from tenure.supervisor.records.feeding import News
 
@@ -66,7 +66,7 @@ class DataPipeline:
     def __init__(
         self,
         context: Context,
-        generation: Generation,
+        generation: ImportedJob,
         workers: int,
         timeouts: Timeouts,
         bookmarks: Bookmarks,

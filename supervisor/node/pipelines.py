@@ -7,18 +7,17 @@ from tenure.job.summary import JobSummary
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.node.collators import Collators
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.node.pipeline import DataPipeline
-from tenure.supervisor.node.staging import Deployment
 from tenure.supervisor.node.usage import Usage
 from tenure.supervisor.plan import Plan, default_workers
 from tenure.supervisor.policy.autoscaling import Autoscaler
+from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.policy.timeouts import Timeouts
 
 
 class DataPipelines:
     def __init__(
-        self, context: Context, generation: Generation, outline: JobSummary, bookmarks: Bookmarks
+        self, context: Context, generation: ImportedJob, outline: JobSummary, bookmarks: Bookmarks
     ) -> None:
         self.timeouts = Timeouts(outline.policy)
         workers = outline.workers or default_workers()
@@ -57,13 +56,13 @@ class DataPipelines:
         else:
             self.current.resize(workers)
 
-    async def open(self, deployment: Deployment, position: Position, renew: bool) -> Child:
-        """The ledger, of a supply that suits the deployment."""
-        plan, supply = deployment.plan, self.current
+    async def open(self, generation: Generation, position: Position, renew: bool) -> Child:
+        """The ledger, of a supply that suits the generation."""
+        plan, supply = generation.plan, self.current
         self.timeouts.policy = plan.outline.policy
         self._follow(plan.outline)
-        if supply.generation is not deployment.data_generation or supply.portion != plan.portion:
-            await self._swap(deployment, position)
+        if supply.generation is not generation.data_job or supply.portion != plan.portion:
+            await self._swap(generation, position)
         return await self.current.open(plan, position, renew)
 
     def on_kept(self, outline: JobSummary, is_adopted: bool) -> None:
@@ -84,12 +83,12 @@ class DataPipelines:
                 None if outline.workers else Autoscaler(),
             )
 
-    async def _swap(self, deployment: Deployment, position: Position) -> None:
+    async def _swap(self, generation: Generation, position: Position) -> None:
         old, self._is_swapping = self.current, True
         # One worker is needed to size the slots, even if it is parked afterwards.
         new = DataPipeline(
             self._context,
-            deployment.data_generation,
+            generation.data_job,
             max(old.workers, 1),
             self.timeouts,
             self._bookmarks,
@@ -97,7 +96,7 @@ class DataPipelines:
         try:
             await old.close()
             await new.begin()
-            await new.size(deployment.plan, position)
+            await new.size(generation.plan, position)
             self.current = new
         finally:
             if self.current is old:

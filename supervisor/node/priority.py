@@ -1,4 +1,4 @@
-"""Has a standby give way to the training, by means that can be taken back.
+"""Makes a standby give way to the training, by means that can be undone when it takes over.
 
 Without privileges a process that has been made nice stays so. Then only its session's share is
 lowered, which counts where the kernel groups by session, and it runs as a batch task.
@@ -15,12 +15,14 @@ from pathlib import Path
 import psutil
 
 _NICENESS = 10  # About a tenth of a core that is contested. Any less, and it would never be ready.
-_FIRST_TO_KILL = 1000
+_FIRST_TO_KILL = 1000  # The highest `oom_score_adj`.
 _AGAIN_S = 0.11
 _owed: dict[int, int] = {}
+"""For each process, the niceness that has yet to be written for its session."""
 
 
 def lower(pid: int) -> None:
+    """Makes the process the last to get a core, and the first to be killed for memory."""
     _schedule(pid, os.SCHED_BATCH, _NICENESS)
     _write(pid, "oom_score_adj", _FIRST_TO_KILL)
 
@@ -32,6 +34,8 @@ def restore(pid: int) -> None:
 
 @functools.cache
 def can_renice() -> bool:
+    """Whether we may lower a niceness again. It is tried on a thread that is then thrown away."""
+
     def try_once() -> None:
         thread, base = threading.get_native_id(), os.getpriority(os.PRIO_PROCESS, 0)
         os.setpriority(os.PRIO_PROCESS, thread, base + 1)
@@ -56,7 +60,7 @@ def _schedule(pid: int, policy: int, niceness: int) -> None:
 
 
 def _write_session(pid: int, niceness: int | None = None) -> None:
-    """Without privileges the kernel takes ten of these a second."""
+    """Sets the session's niceness. The kernel takes only ten a second, so this may try later."""
     if niceness is not None:
         _owed[pid] = niceness
     try:

@@ -1,4 +1,7 @@
-"""What a host tells the others of itself, and how two hosts may differ."""
+"""Describes a host's job for the leader, and finds where the jobs of two hosts differ.
+
+Each host imports the job from its own disk, so nothing but this comparison keeps them in step.
+"""
 
 import hashlib
 import importlib.metadata
@@ -8,27 +11,28 @@ from pathlib import Path
 import attrs
 
 from tenure.supervisor.launch import Launch
-from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.node.protocol import Digests, Profile
-from tenure.supervisor.node.staging import Deployment
 from tenure.supervisor.policy.events import ReplaceRequest
+from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.masking import masked
 from tenure.supervisor.records.settings import migrated
 
 
 def version() -> str:
+    """Returns the installed version of Tenure, which must be the same on all hosts."""
     try:
         return importlib.metadata.version("tenure")
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
 
 
-def profile(deployment: Deployment) -> Profile:
-    plan, generation = deployment.plan, deployment.generation
+def profile(generation: Generation) -> Profile:
+    """Returns the settings, the code and the arguments that the hosts compare."""
+    plan, job = generation.plan, generation.job
     facts = {
         "seed": plan.outline.seed,
-        "batch size": plan.outline.batch_size,
+        "batch size": plan.outline.ids_per_step,
         "dataset length": plan.lengths.dataset,
         "sample order": plan.facts()["order"],
         "drop_last setting": plan.outline.drop_last,
@@ -44,27 +48,29 @@ def profile(deployment: Deployment) -> Profile:
         "microbatch": plan.outline.microbatch,
         "device": "CUDA" if plan.cuda else "the CPU",
     }
-    return Profile(facts, code_of(generation), masked(generation.code.args))
+    return Profile(facts, code_of(job), masked(job.code.args))
 
 
-def code_of(generation: Generation) -> Digests:
+def code_of(job: ImportedJob) -> Digests:
+    """Returns digests of the source, in which line ends and the job's folder play no part."""
     return {
-        "" if module == generation.description.module else module: (
+        "" if module == job.description.module else module: (
             Path(source.path).name,
             hashlib.sha256(source.text.replace(b"\r\n", b"\n")).hexdigest(),
         )
-        for module, source in generation.code.sources.items()
+        for module, source in job.code.sources.items()
     }
 
 
 def edited(ours: Digests, theirs: Digests) -> list[str]:
-    """The files that differ. A module that only one side has imported so far is not compared."""
+    """Returns the files that differ, among the modules that both sides have imported so far."""
     return [
         name for key, (name, digest) in ours.items() if key in theirs and theirs[key][1] != digest
     ]
 
 
 def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
+    """Adds what this host could continue the run from."""
     if fresh or not (files := folder.reachable_checkpoints()):
         return attrs.evolve(found, fresh=fresh)
     step, path = files[0]
@@ -72,7 +78,7 @@ def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
 
 
 def difference(ours: Profile, theirs: Profile, node: int) -> str:
-    """Empty if they agree."""
+    """Returns in words how another host's job differs from ours, or an empty string."""
     parts = [
         f"the {name} is {theirs.facts.get(name)} on host {node} and {value} on host 0"
         for name, value in ours.facts.items()
@@ -84,10 +90,11 @@ def difference(ours: Profile, theirs: Profile, node: int) -> str:
 
 
 def portable(job: str | None, launch: Launch) -> str | None:
-    """A job file's path from the folder of the one that was started, which hosts may not share."""
+    """Makes a path relative to the started job's folder, which may differ between hosts."""
     return job and os.path.relpath(job, os.path.dirname(launch.code.path))
 
 
-def localised(wish: ReplaceRequest, launch: Launch) -> ReplaceRequest:
+def localised(asked: ReplaceRequest, launch: Launch) -> ReplaceRequest:
+    """Turns a request's `portable` path into this host's own."""
     folder = os.path.dirname(launch.code.path)
-    return attrs.evolve(wish, job=wish.job and os.path.join(folder, wish.job))
+    return attrs.evolve(asked, job=asked.job and os.path.join(folder, asked.job))

@@ -1,7 +1,10 @@
-"""The one interface of a host's node, near or far, and the orders that only nodes know of.
+"""The interface of a host's node, and the orders that host 0 gives through it.
 
-A node also takes the policy's `Keep`, `Look`, `Dissolve`, `Conclude`, `GoOn`, `Save` and `Say`.
-It answers an order with nothing unless the order says otherwise, or raises `JobError`.
+A *node* is the part of a supervisor that owns one host's processes and memory. Host 0 reaches its
+own `LocalNode` directly and the others through a `RemoteNode`, and cannot tell the difference.
+
+Besides the orders here, a node takes several of the machine's commands as they are, such as `Keep`
+and `Save`. It answers an order with None unless the order says otherwise, or raises `JobError`.
 """
 
 import asyncio
@@ -12,9 +15,9 @@ import attrs
 from tenure.actors.hosts.protocol import Meeting
 from tenure.actors.runtime.descriptors import Descriptor, shared_memory
 from tenure.job.cursor import Bookmark
-from tenure.job.errors import Kind
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips
+from tenure.loop.protocol import AttemptSpec
 from tenure.state.sources import ImportKind
 from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.records.history import Stretch
@@ -24,19 +27,30 @@ Digests = dict[str, tuple[str, str]]
 
 
 class Node(Protocol):
+    """One host, as host 0 gives orders to it."""
+
     def tell(self, order: object) -> None: ...
 
     def ask(self, order: object) -> "asyncio.Future[Any]":
-        """Orders take effect in the order of these calls, whenever they are awaited."""
+        """Gives an order. Orders take effect in the order of these calls, whenever awaited."""
 
 
 class Network(Protocol):
     """How an attempt's processes reach the other hosts. Both methods give None on a lone host."""
 
     def attach(self, attempt: int) -> Descriptor | None:
-        """A pipe for the attempt's coordinator, which leads to the other hosts' coordinators."""
+        """Returns a pipe that leads from the attempt's coordinator to those of the other hosts."""
 
-    def meeting(self, name: str) -> Meeting | None: ...
+    def meeting(self, name: str) -> Meeting | None:
+        """Returns a place in the hosts' store at which a process group can form."""
+
+
+def rendezvous_for(network: Network, name: str, ranks: int) -> Descriptor | Meeting | None:
+    """Returns where these ranks form their group: in the store, in shared memory, or nowhere."""
+    return network.meeting(name) or (shared_memory("rendezvous") if ranks > 1 else None)
+
+
+# Joining a run. A host gets these in the order in which they stand here.
 
 
 @attrs.frozen
@@ -48,51 +62,89 @@ class Align:
 
 @attrs.frozen
 class Stage:
-    """Asks for the `Profile` of the code that is to go by this tag."""
+    """Has a host import a generation, and answer with its `Profile`.
 
-    tag: str
-    number: int
-    wish: ReplaceRequest | None
-    """None for the code that the host was started with."""
+    With neither `asked` nor `past`, the generation is the code that the host was started with.
+    """
+
+    generation: str
+    """The ID that it is to go by."""
+    number: int = 0
+    asked: ReplaceRequest | None = None
+    """The replacement to import from the host's disk."""
     past: Stretch | None = None
-    """The steps whose recorded code is wanted instead."""
+    """The past steps whose recorded code is to be imported."""
 
 
 @attrs.frozen
 class Profile:
-    """What the hosts must agree on."""
+    """A host describes its job, so that the leader can check that all hosts agree."""
 
     facts: dict[str, Any]
+    """The settings that must be equal, under the names that an error message gives them."""
     code: Digests
     args: list[str]
     fresh: bool = False
     newest_step: int | None = None
-    """Of the checkpoints on its disk."""
+    """The step of the newest checkpoint on its disk."""
     record: dict[str, Any] = attrs.Factory(dict)
     """The `run.json` that lies with that checkpoint."""
 
 
 @attrs.frozen
 class Recall:
-    """Asks a host to read its newest whole checkpoint into memory, for `Recalled`."""
+    """Has a host read its newest whole checkpoint into memory, and answer with `Recalled`."""
 
 
 @attrs.frozen
 class Recalled:
+    """A host names the checkpoint that it has read. The path is empty if it has none."""
+
     path: str = ""
     block: dict[str, Any] = attrs.Factory(dict)
+    """Tenure's own entry in that checkpoint."""
     size_bytes: int = 0
     is_folder: bool = False
-    """Then it has not been read, since every host must read its own parts."""
+    """Whether it is sharded. It has then not been read, since each host reads its own shards."""
 
 
 @attrs.frozen
 class Begin:
-    tag: str
+    """Has a host adopt a generation, make its slots, and open its records at this position."""
+
+    generation: str
     start: Position | None
     identity: dict[str, Any]
+    """The run's `run.json`."""
     at_start: bool
+    """Whether the whole run begins, rather than this host coming back to it."""
     bookmarks: tuple[Bookmark, ...] = ()
+
+
+# Attempts
+
+
+@attrs.frozen
+class Prepare:
+    """Has a host get its code and its slots ready for an attempt, and answer with `Prepared`."""
+
+    spec: AttemptSpec
+
+
+@attrs.frozen
+class Prepared:
+    """A host is ready for `StartRanks`, and its slots can hold this many steps for a replay."""
+
+    retained_steps: int
+
+
+@attrs.frozen
+class StartRanks:
+    """Has a prepared host start its consumers."""
+
+    spec: AttemptSpec
+    retained_steps: int
+    """The fewest steps that any host's slots can hold. All ranks must snapshot by that number."""
 
 
 @attrs.frozen
@@ -103,99 +155,35 @@ class SetAside:
     skips: Skips
 
 
-@attrs.frozen
-class Prepare:
-    """Asks a host to get its slots ready for the next attempt, for `Prepared`."""
-
-    tag: str
-    microbatch: int | None
-    restore: bool
-    renew: bool = False
-    """The run has gone back further than the slots reach."""
-
-
-@attrs.frozen
-class Prepared:
-    retained_steps: int
-
-
-@attrs.frozen
-class Convene:
-    attempt: int
-    highest_step: int
-    halt_on_entry: bool
-    retained_steps: int
-    """The fewest that any host's slots can hold."""
-    standbys: str = ""
-    """The key of those that are to become the consumers."""
-    skips: Skips = attrs.Factory(Skips)
-    until: Position | None = None
-
-
-def rendezvous_for(network: Network, name: str, ranks: int) -> Descriptor | Meeting | None:
-    return network.meeting(name) or (shared_memory("rendezvous") if ranks > 1 else None)
-
-
-# Standbys
-
-
-@attrs.frozen
-class Warm:
-    """Asks a host for standbys in the place of any that it has, and for their `StandbyNews`."""
-
-    key: str
-    tag: str
-    microbatch: int | None
-    depth: int
-
-
-@attrs.frozen
-class Watch:
-    """Asks for the `StandbyNews` of their end."""
-
-    key: str
-
-
-@attrs.frozen
-class Dismiss:
-    key: str
-
-
-@attrs.frozen
-class StandbyNews:
-    text: str
-    """Where they wait, which is empty after a rehearsal; or why they are lost."""
-    loss: Kind | None = None
-    detail: str = ""
-
-
 # Sharded snapshots
 
 
 @attrs.frozen
 class Adopt:
-    """Every host has its parts of this snapshot, so it becomes the current one."""
+    """Makes the pending snapshot with this key the current one, since every shard is safe."""
 
     key: str
     attempt: int | None = None
-    """If that has just taken it."""
+    """The attempt that has just taken it. It is None for one that was read from a checkpoint."""
     carried_s: float = 0.0
+    """How long the shards took to reach the partners."""
 
 
 @attrs.frozen
 class Inventory:
-    """Asks a host for `Holding`. One that had only lost touch still has its parts."""
+    """Asks a host for its `Holding`. One that had only lost touch still has its shards."""
 
 
 @attrs.frozen
 class Holding:
+    """A host lists the ranks whose shards it has, by the key of their snapshot."""
+
     parts: dict[str, list[int]]
-    """Their ranks, by the snapshot's key."""
 
 
 @attrs.frozen
 class Pin:
-    """Keeps a snapshot until the same order comes with no key."""
+    """Keeps a snapshot in memory for a save, until the same number comes with no key."""
 
     number: int
     key: str = ""
@@ -203,7 +191,7 @@ class Pin:
 
 @attrs.frozen
 class StoreShards:
-    """Asks a host to write these ranks' parts into a checkpoint's draft."""
+    """Has a host write these ranks' shards into the draft of a checkpoint."""
 
     key: str
     draft: str
@@ -212,7 +200,7 @@ class StoreShards:
 
 @attrs.frozen
 class LoadShards:
-    """Asks a host to read these ranks' parts of a checkpoint folder. It may answer `Torn`."""
+    """Has a host read these ranks' shards from a checkpoint folder. It may answer `Torn`."""
 
     key: str
     path: str

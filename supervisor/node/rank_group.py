@@ -1,4 +1,9 @@
-"""One attempt's consumers on this host: starting them, passing on their news, and ending them."""
+"""Runs one attempt's consumers on this host: starts them, reports their news, and ends them.
+
+A rank group decides nothing. It reports each failure with its true kind, and goes on until the
+run's machine has it dissolved. Each attempt gets new pipes to the ledger and the coordinator, so a
+late message from a dead consumer cannot reach the next attempt.
+"""
 
 import asyncio
 import contextlib
@@ -42,14 +47,14 @@ from tenure.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipp
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node.collators import Collators, Customers
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.generations import Generation
 from tenure.supervisor.node.member import Member
 from tenure.supervisor.node.nccl_files import NcclFiles
 from tenure.supervisor.node.pipeline import DataPipeline
-from tenure.supervisor.node.protocol import Convene, Network, rendezvous_for
+from tenure.supervisor.node.protocol import Network, rendezvous_for
 from tenure.supervisor.node.retrying import Interrupted
 from tenure.supervisor.node.snapshots import Snapshots
 from tenure.supervisor.node.standby_pool import StandbyPool
+from tenure.supervisor.node.templates import consumer_type
 from tenure.supervisor.policy.events import (
     AttemptEvent,
     Faulted,
@@ -63,79 +68,185 @@ from tenure.supervisor.policy.events import (
     Starved,
 )
 from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.generation import Generation
 from tenure.supervisor.policy.timeouts import Timeouts
 
 
-@attrs.frozen
-class Provisions:
-    """What a host has ready for an attempt."""
+@attrs.frozen(kw_only=True)
+class HostResources:
+    """The things of a host that outlive an attempt, and that a rank group works with."""
 
-    generation: Generation
-    assignment: Assignment
-    supply: DataPipeline
-    collators: Collators
+    pipeline: DataPipeline
     ledger: Child
+    collators: Collators
     snapshots: Snapshots
+    standbys: StandbyPool
     timeouts: Timeouts
     losses: Descriptor
     rows: dict[RowKey, bytes]
     """The finished rows of the evaluations that no snapshot has passed."""
-    reserve: StandbyPool
-    on_warmup_batch: Callable[[int, WarmupBatch], None]
 
 
 class RankGroup:
+    """This host's consumers in one attempt, with their ends of the ledger and the coordinator."""
+
     def __init__(
         self,
         context: Context,
-        order: Convene,
-        provisions: Provisions,
+        generation: Generation,
+        assignment: Assignment,
+        host: HostResources,
         report: Callable[[AttemptEvent | Agreed | Snapshotted], None],
     ) -> None:
-        self.number = order.attempt
-        self.assignment = provisions.assignment
-        self.generation = provisions.generation
-        self.position = self.assignment.position
+        self.generation = generation
+        self.assignment = assignment
+        self.spec = assignment.attempt
+        self.number = self.spec.number
+        self.position = self.spec.start
+        """How far the ranks have committed."""
         self.members: list[Member] = []
-        self.reused = self.parts = 0
+        self.reused = 0
+        """How many samples were in the slots when the attempt began."""
+        self.parts = 0
+        """How many ranks write a shard of each snapshot, or 0 if rank 0 writes it whole."""
         self.recovery_s: float | None = None
         self.recovery_parts: dict[str, float] | None = None
-        self._standbys = provisions.reserve.take(order.standbys)
         self._context = context
-        self._order = order
-        self._provisions = provisions
+        self._host = host
         self._report = report
+        self._standbys = host.standbys.take(self.spec.standbys)
         self._entered: set[int] = set()
         self._nccl_files = NcclFiles(context.templates.sweep_later)
-        self._owed: dict[int, float] = {}
-        """The ranks that wait for a spare, each with how long its last snapshot took to carry."""
+        self._owed_spares: dict[int, float] = {}
+        """The ranks that wait for a spare, each with how long its last snapshot took to copy."""
         self._is_over = self._is_starved = False
         self._setting_up = contextlib.ExitStack()
         self._profile: asyncio.Future[Profiled] | None = None
-        seat = context.seat("coordinator")
-        self.coordinator = seat.occupant or context.start_own(
-            seat, COORDINATOR, self._on_coordinator
+        record = context.seat("coordinator")
+        self.coordinator = record.occupant or context.start_own(
+            record, COORDINATOR, self._on_coordinator
         )
 
     @property
     def entered(self) -> bool:
+        """Whether all of this host's ranks are in the loop."""
         return len(self._entered) == len(self.assignment.own_ranks)
 
-    def form(self, network: Network) -> None:
-        assignment, context = self.assignment, self._context
+    # Starting
+
+    def start(self, network: Network) -> None:
+        context = self._context
         self.coordinator.on_message = self._on_coordinator
-        for helper in (self.coordinator, self._provisions.ledger):
+        for helper in (self.coordinator, self._host.ledger):
             helper.exited.add_done_callback(self._on_helper_exit)
-        self._provisions.supply.on_trouble = self._on_trouble
-        ends = self._connect(network)
+        self._host.pipeline.on_trouble = self._on_data_trouble
+        pipes = self._connect(network)
         # Steps that are replayed under another split end in other weights, so later rows go too.
         self._keep_rows(lambda step: (step, False) == self.position.order)
-        rendezvous = rendezvous_for(network, f"attempt-{self.number}", assignment.ranks)
+        rendezvous = rendezvous_for(network, f"attempt-{self.number}", self.assignment.ranks)
         watch = context.waits.watching("setting up", lambda: [m.child for m in self.members])
         self._setting_up.enter_context(watch)
         context.spawner.background(self._count_reused())
-        self._forming = context.spawner.background(self._appoint_all(rendezvous, ends))
-        self._on_trouble()
+        self._starting = context.spawner.background(self._start_ranks(rendezvous, pipes))
+        self._on_data_trouble()
+
+    def _connect(self, network: Network) -> dict[int, tuple[Descriptor, Descriptor]]:
+        """Gives the ledger and the coordinator new pipes, and returns each rank's ends of those."""
+        assignment, position, schedule = self.assignment, self.position, self.assignment.schedule
+        commits = pipe()
+        reads = {rank: pipe() for rank in assignment.own_ranks}
+        votes = {rank: pipe() for rank in assignment.own_ranks}
+        horizon, epoch = schedule.horizon(position), position.cursor.epoch
+        reset = FrontierReset(self.number, position.step, horizon, schedule.end_step, epoch)
+        readers = {rank: ends[0] for rank, ends in reads.items()}
+        self._host.ledger.tell(ResetFrontier(reset, commits[0], readers))
+        # The coordinator may hold back this many commits from the ledger without starving a rank.
+        every = assignment.policy.snapshot_every or math.inf
+        slack = int(min(assignment.ahead_steps, assignment.retained_steps, every))
+        voters = tuple(ends[0] for ends in votes.values())
+        form = Form(self.number, position, commits[1], voters, slack, assignment.ranks, schedule)
+        is_follower = 0 not in assignment.own_ranks
+        self.coordinator.tell(
+            attrs.evolve(form, store_relay=network.attach(self.number), relays=is_follower)
+        )
+        return {rank: (reads[rank][1], votes[rank][1]) for rank in assignment.own_ranks}
+
+    async def _start_ranks(
+        self,
+        rendezvous: Descriptor | Meeting | None,
+        pipes: dict[int, tuple[Descriptor, Descriptor]],
+    ) -> None:
+        host, own_ranks = self._host, self.assignment.own_ranks
+        # The standbys of all hosts are one process group, which a new fork could not join.
+        if self.spec.standbys and self._standbys.keys() != set(own_ranks):
+            return self._fail(Failure("standby", "it had just been lost", kind=Kind.DEATH))
+        snapshot = host.snapshots.current
+        for rank in own_ranks:
+            ledger, coordinator = pipes.pop(rank)
+            spec = RankSpec(
+                code=self.generation.job.code,
+                assignment=self.assignment,
+                rank=rank,
+                ring=host.pipeline.ring,
+                ledger=ledger,
+                coordinator=coordinator,
+                rendezvous=rendezvous,
+                snapshot=snapshot.memories if snapshot else {},
+                parts=snapshot.count if snapshot else 0,
+                losses=host.losses,
+                rows=self._rows_of(rank),
+            )
+            try:
+                await self._start_rank(spec)
+            except JobError as error:
+                # Processes that kept dying may live next time. An import that raised will not.
+                kind = Kind.DEATH if isinstance(error, Interrupted) else Kind.DATA
+                return self._fail(attrs.evolve(Failure.of(error), kind=kind))
+        self._owed_spares = dict.fromkeys(own_ranks, 0.0)  # Any rank may turn out to need one.
+        self.offer_spares()
+        customers = Customers(
+            [member.child for member in self.members],
+            host.pipeline.ring,
+            self.assignment.threads_shared_by,
+            lambda error: self._fail(Failure.of(error)),
+        )
+        self._connect_collators(customers)
+
+    async def _start_rank(self, spec: RankSpec) -> None:
+        rank, record = spec.rank, self._context.seat("consumer", spec.rank)
+
+        def on_message(message: object) -> None:
+            self._on_consumer(member, message)
+
+        if standby := self._standbys.get(rank):
+            child = standby.take_over(spec, on_message)
+        else:
+            job = self.generation.job
+            child = await self._context.templates.fork(
+                job, record.name, consumer_type(job), on_message, spec, echo=rank == 0
+            )
+        member = Member(rank, record, record.fill(child))
+        self.members.append(member)
+        self._context.spawner.background(member.watch_for_death(self._can_take_over_early))
+        child.patience = self._host.timeouts
+        child.on_hang = lambda _, hang: self._on_overdue(member, hang)
+        child.exited.add_done_callback(lambda done: self._on_exit(member, done.result()))
+
+    def _can_take_over_early(self) -> bool:
+        """Whether standbys may take over while the kernel still frees a dead rank's memory."""
+        # A GPU may go on writing to a snapshot's buffer until the process is quite gone.
+        return not self.assignment.cuda and self._host.standbys.describe() == "ready"
+
+    def _connect_collators(self, customers: Customers | None) -> None:
+        job = self.generation.job
+        wanted = job if job.description.outline.has_collators else None
+        self._host.collators.serve(wanted, customers, self._host.pipeline.workers)
+
+    async def _count_reused(self) -> None:
+        if view := await self._host.pipeline.view():
+            self.reused = sum(view.counts[state] for state in ("ready", "leased", "retained"))
+
+    # Snapshots and evaluation rows
 
     def acknowledge(self, position: Position, carried_s: float) -> None:
         """Frees the slots that the newest snapshot covers, and lets another be taken."""
@@ -147,20 +258,45 @@ class RankGroup:
             self.owe_spares(carried_s)
 
     def owe_spares(self, carried_s: float) -> None:
-        self._owed = dict.fromkeys(self.assignment.own_ranks if self.parts else [0], carried_s)
+        """Gives each rank that writes snapshots a buffer for the next, as soon as one is free."""
+        writers = self.assignment.own_ranks if self.parts else [0]
+        self._owed_spares = dict.fromkeys(writers, carried_s)
         self.offer_spares()
 
     def offer_spares(self) -> None:
-        snapshots = self._provisions.snapshots
-        for member in () if self._is_over else self.members:
-            if member.rank in self._owed and (spare := snapshots.offer(member.rank)):
-                member.child.tell(attrs.evolve(spare, carried_s=self._owed.pop(member.rank)))
+        if self._is_over:
+            return
+        owed = self._owed_spares
+        for member in self.members:
+            if member.rank in owed and (spare := self._host.snapshots.offer(member.rank)):
+                member.child.tell(attrs.evolve(spare, carried_s=owed.pop(member.rank)))
 
     def ask_for_snapshot(self) -> None:
         if self.parts > 1:  # They must all take it at the same boundary.
             self.coordinator.tell(SnapshotAsked(self.number))
         elif self.members:
             self.members[0].child.tell(TakeSnapshot())
+
+    def forget_rows(self, covered: Position) -> None:
+        """Drops the rows of the evaluations that a snapshot has passed."""
+        self._keep_rows(lambda step: (step, False) >= covered.order)
+
+    def _keep_rows(self, is_wanted: Callable[[int], bool]) -> None:
+        rows = self._host.rows
+        for key in [key for key in rows if not is_wanted(key.step)]:
+            del rows[key]
+
+    def _rows_of(self, rank: int) -> dict[RowKey, bytes]:
+        """Returns the finished rows among the evaluation groups that fall to this rank."""
+        ranks, lanes = self.assignment.ranks, self.assignment.lengths.lanes
+        # The groups are dealt out in turn: to a stream's lanes if it has any, and so to the ranks.
+        return {
+            key: row
+            for key, row in self._host.rows.items()
+            if key.group % lanes.get(key.source, ranks) % ranks == rank
+        }
+
+    # Looking at the ranks
 
     def profile(self, order: StartProfile) -> "asyncio.Future[Profiled]":
         if self._profile and not self._profile.done():
@@ -171,173 +307,85 @@ class RankGroup:
         self.members[0].child.tell(order)
         return self._profile
 
-    def forget_rows(self, covered: Position) -> None:
-        self._keep_rows(lambda step: (step, False) >= covered.order)
-
     def note_nccl_files(self, every_s: float = 0.0) -> None:
         children = (member.child for member in self.members)
         self._nccl_files.note(
             (child.pid for child in children if child.pid and child.alive), every_s
         )
 
-    async def sight(self, clock: int) -> Sighted:
-        is_frozen = any(member.child.stopped for member in self.members)
-        self._provisions.timeouts.on_hang(0 if is_frozen else clock)
-        return Sighted(self.number, await asyncio.gather(*(m.sight() for m in self.members)))
+    async def collect_stacks(self, clock: int) -> Sighted:
+        """Finds where each rank is, after the limit of this clock has run out on one of them."""
+        # A rank that a signal has stopped is no sign that the limit was too short.
+        if not any(member.child.stopped for member in self.members):
+            self._host.timeouts.on_hang(clock)
+        stacks = await asyncio.gather(*(member.stack() for member in self.members))
+        return Sighted(self.number, stacks)
+
+    # Ending
 
     async def dissolve(self, returned: bool) -> None:
-        """Returns once no consumer runs any more, and all that they said has been reported."""
+        """Ends the consumers, and returns once all that they said has been reported."""
         self._is_over = True
-        self._forming.cancel()
+        self._starting.cancel()
         for standby in self._standbys.values():
             if all(member.child is not standby.child for member in self.members):
                 standby.child.kill()
-        self._call_collators(None)
+        self._connect_collators(None)
         self._setting_up.close()
-        for helper in (self.coordinator, self._provisions.ledger):
+        for helper in (self.coordinator, self._host.ledger):
             helper.exited.remove_done_callback(self._on_helper_exit)
         self.note_nccl_files()
         await asyncio.gather(*(member.stop(returned) for member in reversed(self.members)))
-        with contextlib.suppress(ActorDied):
+        with contextlib.suppress(ActorDied):  # It first reads the votes that are left in its pipes.
             await self.coordinator.ask(Disband())
-        if stuck := [member for member in self.members if member.child.alive]:
-            self._report(Lingered(self.number))
-            await asyncio.wait([member.child.exited for member in stuck], timeout=LIMITS.reaping_s)
-        for member in (member for member in stuck if member.child.alive):
-            cause = (
-                f"rank {member.rank} (PID {member.child.pid}) was killed and does not end, as when "
-                "its GPU has fallen off the bus; this machine needs looking at"
-            )
-            self._fail(Failure(member.seat.name, cause, kind=Kind.UNREAPED, rank=member.rank))
+        await self._await_stuck_ranks()
         self._nccl_files.remove()
         self._on_profiled(Profiled(0, 0, error="the consumer ended before those steps did"))
 
-    def _connect(self, network: Network) -> dict[int, tuple[Descriptor, Descriptor]]:
-        """Gives the ledger and the coordinator their new pipes. Returns each rank's two ends."""
-        assignment, position, schedule = self.assignment, self.position, self.assignment.schedule
-        commits = pipe()
-        reads = {rank: pipe() for rank in assignment.own_ranks}
-        votes = {rank: pipe() for rank in assignment.own_ranks}
-        limits = schedule.horizon(position), schedule.end_step, position.cursor.epoch
-        readers = {rank: ends[0] for rank, ends in reads.items()}
-        rewind = ResetFrontier(
-            FrontierReset(self.number, position.step, *limits), commits[0], readers
-        )
-        self._provisions.ledger.tell(rewind)
-        every = assignment.policy.snapshot_every or math.inf
-        slack = int(min(assignment.ahead_steps, assignment.retained_steps, every))
-        ranks = tuple(ends[0] for ends in votes.values())
-        form = Form(self.number, position, commits[1], ranks, slack, assignment.ranks, schedule)
-        relays = 0 not in assignment.own_ranks
-        self.coordinator.tell(
-            attrs.evolve(form, store_relay=network.attach(self.number), relays=relays)
-        )
-        return {rank: (reads[rank][1], votes[rank][1]) for rank in assignment.own_ranks}
+    async def _await_stuck_ranks(self) -> None:
+        """Gives killed processes that hang in the kernel more time, and reports those that stay."""
+        if stuck := [member for member in self.members if member.child.alive]:
+            self._report(Lingered(self.number))
+            await asyncio.wait([member.child.exited for member in stuck], timeout=LIMITS.reaping_s)
+        for member in stuck:
+            if member.child.alive:
+                cause = (
+                    f"rank {member.rank} (PID {member.child.pid}) was killed and does not end, as "
+                    "when its GPU has fallen off the bus; this machine needs looking at"
+                )
+                self._fail(Failure(member.record.name, cause, kind=Kind.UNREAPED, rank=member.rank))
 
-    async def _appoint_all(
-        self,
-        rendezvous: Descriptor | Meeting | None,
-        ends: dict[int, tuple[Descriptor, Descriptor]],
-    ) -> None:
-        provisions, ranks = self._provisions, self.assignment.ranks
-        if self._order.standbys and self._standbys.keys() != set(self.assignment.own_ranks):
-            return self._fail(Failure("standby", "it had just been lost", kind=Kind.REQUESTED))
-        current, lanes = provisions.snapshots.current, self.assignment.lengths.lanes
-        for rank in self.assignment.own_ranks:
-            rows = {
-                key: row
-                for key, row in provisions.rows.items()
-                if key.group % lanes.get(key.source, ranks) % ranks == rank
-            }
-            ledger, coordinator = ends.pop(rank)
-            rank_spec = RankSpec(
-                code=self.generation.code,
-                assignment=self.assignment,
-                attempt=self.number,
-                rank=rank,
-                ring=provisions.supply.ring,
-                ledger=ledger,
-                coordinator=coordinator,
-                rendezvous=rendezvous,
-                snapshot=current.memories if current else {},
-                parts=current.count if current else 0,
-                losses=provisions.losses,
-                rows=rows,
-                halt_on_entry=self._order.halt_on_entry,
-            )
-            try:
-                await self._appoint(rank_spec)
-            except JobError as error:
-                return self._fail(attrs.evolve(Failure.of(error), kind=_kind_of(error)))
-        self._owed = dict.fromkeys(self.assignment.own_ranks, 0.0)  # Any may turn out to need one.
-        self.offer_spares()
-        customers = Customers(
-            [member.child for member in self.members],
-            provisions.supply.ring,
-            self.assignment.threads_shared_by,
-            lambda error: self._fail(Failure.of(error)),
-        )
-        self._call_collators(customers)
-
-    def _call_collators(self, customers: Customers | None) -> None:
-        generation, provisions = self.generation, self._provisions
-        wanted = generation if generation.description.outline.has_collators else None
-        provisions.collators.serve(wanted, customers, provisions.supply.workers)
-
-    async def _appoint(self, rank_spec: RankSpec) -> None:
-        rank, seat = rank_spec.rank, self._context.seat("consumer", rank_spec.rank)
-
-        def on_message(message: object) -> None:
-            self._on_consumer(member, message)
-
-        if standby := self._standbys.get(rank):
-            child = standby.appoint(rank_spec, on_message)
-        else:
-            generation, fork = self.generation, self._context.templates.fork
-            child = await fork(
-                generation, seat.name, generation.consumer, on_message, rank_spec, echo=rank == 0
-            )
-        member = Member(rank, seat, seat.fill(child))
-        self.members.append(member)
-        # A GPU may go on writing to a snapshot's buffer until the process is quite gone.
-        reserve, is_cpu = self._provisions.reserve, not self.assignment.cuda
-        self._context.spawner.background(
-            member.attend(lambda: is_cpu and reserve.describe() == "ready")
-        )
-        child.patience = self._provisions.timeouts
-        child.on_hang = lambda _, hang: self._on_overdue(member, hang)
-        child.exited.add_done_callback(lambda done: self._on_exit(member, done.result()))
-
-    async def _count_reused(self) -> None:
-        if view := await self._provisions.supply.view():
-            self.reused = sum(view.counts[state] for state in ("ready", "leased", "retained"))
+    # News
 
     def _on_coordinator(self, message: Any) -> None:
         if isinstance(message, Snapshotted):
             self.parts = message.parts
         elif isinstance(message, Agreed):
             self.position = message.position
-            if not message.evaluation and self.position.step == self.assignment.position.step + 1:
+            if not message.evaluation and self.position.step == self.spec.start.step + 1:
                 self.note_nccl_files()
-                self._stand_by()
+                self._fork_ahead()
         self._report(message)
 
-    def _stand_by(self) -> None:
-        for member in self.members if self.assignment.policy.standby is None else ():
-            self._context.templates.stand_by(self.generation, member.seat.name, member.rank == 0)
+    def _fork_ahead(self) -> None:
+        """Gets plain forks ready for the next restart, which is what the default policy wants."""
+        if self.assignment.policy.standby is None:
+            for member in self.members:
+                name, echo = member.record.name, member.rank == 0
+                self._context.templates.fork_ahead(self.generation.job, name, echo)
 
     async def _preload(self, modules: tuple[str, ...]) -> None:
-        if await self._context.templates.preload(self.generation, modules):
-            self._stand_by()
+        if await self._context.templates.preload(self.generation.job, modules):
+            self._fork_ahead()
 
     def _on_consumer(self, member: Member, message: object) -> None:
         match message:
             case Metered():
                 member.metered = message
             case RowFinished(key, row):
-                self._provisions.rows[key] = row
+                self._host.rows[key] = row
             case WarmupBatch():
-                self._provisions.on_warmup_batch(member.rank, message)
+                self._host.standbys.keep_warmup_batch(self.generation, member.rank, message)
             case Skipped():
                 self._report(PassedOver(self.number, message))
             case Profiled():
@@ -347,21 +395,13 @@ class RankGroup:
             case Warned(text):
                 self._context.journal.warn_once(text)
             case Entered():
-                self._entered.add(member.rank)
-                self.parts = message.parts
-                self.note_nccl_files()
-                if self.entered:
-                    self._setting_up.close()
-                self._report(RankEntered(self.number, member.rank, message, self.reused))
-            case Failed(_, Phase.AFTER_THE_LOOP, Kind.CLEAN_EXIT):
-                self._on_consumer(member, Returned({}))  # Its peers may have the model to save.
-            case Failed(fault, phase, kind, shortfall_bytes, on_gpu, is_bad_loss):
-                member.outcome, name = message, member.seat.name
-                if kind is Kind.MEMORY and self._provisions.reserve.make_room():
-                    kind = Kind.REQUESTED  # Halving the microbatch would change the bits.
-                failure = Failure(name, fault.summary, fault.traceback, kind, member.rank, phase)
-                failure = attrs.evolve(failure, shortfall_bytes=shortfall_bytes, on_gpu=on_gpu)
-                self._fail(attrs.evolve(failure, is_bad_loss=is_bad_loss))
+                self._on_entered(member, message)
+            case Failed(phase=Phase.AFTER_THE_LOOP, kind=Kind.CLEAN_EXIT):
+                # A `sys.exit(0)` after the loop is a return. Its peers may have the model to save.
+                self._on_consumer(member, Returned({}))
+            case Failed():
+                member.outcome = message
+                self._fail(member.failure_of(message))
             case Halted():
                 member.outcome = message
                 self._report(RankHalted(self.number, member.rank))
@@ -369,18 +409,28 @@ class RankGroup:
                 member.outcome = message
                 self._report(RankReturned(self.number, member.rank, logged))
 
+    def _on_entered(self, member: Member, entered: Entered) -> None:
+        self._entered.add(member.rank)
+        self.parts = entered.parts
+        self.note_nccl_files()
+        if self.entered:
+            self._setting_up.close()
+        self._report(RankEntered(self.number, member.rank, entered, self.reused))
+
     def _on_profiled(self, result: Profiled) -> None:
         if self._profile and not self._profile.done():
             self._profile.set_result(result)
 
     def _on_exit(self, member: Member, exit: Exit) -> None:
-        if member.outcome is None and exit.kind is not Ending.STOPPED and not self._is_over:
-            failure = _death(member.seat.name, exit)
-            if member.died_s:
-                failure = attrs.evolve(failure, unnoticed_s=time.monotonic() - member.died_s)
-            if self._standbys and member.rank not in self._entered:  # It may have been dying.
-                failure = attrs.evolve(failure, kind=Kind.REQUESTED)
-            self._fail(attrs.evolve(failure, rank=member.rank, phase=Phase(exit.reading.phase)))
+        if member.outcome or exit.kind is Ending.STOPPED or self._is_over:
+            return  # It has said why it ends, or we have ended it ourselves.
+        failure = attrs.evolve(
+            _death(member.record.name, exit),
+            rank=member.rank,
+            phase=Phase(exit.reading.phase),
+            unnoticed_s=time.monotonic() - member.died_s if member.died_s else 0.0,
+        )
+        self._fail(failure)
 
     def _on_helper_exit(self, exited: "asyncio.Future[Exit]") -> None:
         if not self._is_over:
@@ -388,19 +438,19 @@ class RankGroup:
             self._fail(_death(actor, exited.result()))
 
     def _on_overdue(self, member: Member, hang: Exit) -> None:
+        """Leaves a hanging rank alive, so that the stacks can show which rank is to blame."""
+        child = member.child
         if member.outcome or self._is_over:
-            member.child.kill()
-        else:
-            clock = 0 if member.child.stopped else member.child.reading().clock
-            self._report(
-                Overdue(self.number, member.rank, hang.cause, clock, member.child.overdue_s)
-            )
+            return child.kill()
+        clock = 0 if child.stopped else child.reading().clock
+        self._report(Overdue(self.number, member.rank, hang.cause, clock, child.overdue_s))
 
-    def _on_trouble(self) -> None:
-        supply = self._provisions.supply
-        failure, stuck = supply.trouble, supply.stuck
+    def _on_data_trouble(self) -> None:
+        """Reports, once, that the workers cannot deliver some sample."""
+        pipeline = self._host.pipeline
+        failure, stuck = pipeline.trouble, pipeline.stuck
         if stuck and stuck.attempt == self.number:
-            sample, name = stuck.sample, stuck.sample.describe(self.assignment.has_bundles)
+            sample, name = stuck.sample, stuck.sample.describe(self.assignment.schedule.kind)
             cause = f"{name} failed {stuck.tries} times: {sample.cause}"
             failure = Failure("loader", cause, sample.detail, Kind.DATA)
         if failure and not self._is_starved:
@@ -410,17 +460,8 @@ class RankGroup:
     def _fail(self, failure: Failure) -> None:
         self._report(Faulted(self.number, failure))
 
-    def _keep_rows(self, is_wanted: Callable[[int], bool]) -> None:
-        rows = self._provisions.rows
-        for key in [key for key in rows if not is_wanted(key.step)]:
-            del rows[key]
-
-
-def _kind_of(error: JobError) -> Kind:
-    """Processes that kept dying may live the next time. An import that raised will not pass."""
-    return Kind.DEATH if isinstance(error, Interrupted) else Kind.DATA
-
 
 def _death(actor: str, exit: Exit) -> Failure:
+    """Returns the failure for a process that has died, or that `tenure restart` has killed."""
     kind = Kind.REQUESTED if exit.kind is Ending.RESTARTED else Kind.DEATH
     return Failure(actor, exit.cause, exit.detail, kind)

@@ -1,201 +1,195 @@
-"""A host's standbys that run ahead: one for each rank, which live and go together."""
+"""Runs one host's warm standbys: one for each of its ranks, which live and go together.
 
-import asyncio
+The run's machine decides when there are standbys, in `policy/standbys.py`. This module starts them
+if there is memory for them, watches them, and reports when they are ready or lost.
+"""
+
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 
-from tenure.actors.consumer.protocol import (
-    Depth,
-    Failed,
-    RankSpec,
-    StandbySpec,
-    Waiting,
-    WarmupBatch,
-)
+from tenure.actors.consumer.protocol import Failed, RankSpec, StandbySpec, Waiting, WarmupBatch
 from tenure.actors.runtime.child import Child, Sink
 from tenure.actors.runtime.port import Handler
 from tenure.job.errors import JobError, Kind
 from tenure.job.schedule import Position
+from tenure.loop.protocol import AttemptSpec
 from tenure.supervisor.node import priority
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.memory_budget import MemoryBudget
-from tenure.supervisor.node.protocol import Network, StandbyNews, Warm, rendezvous_for
-from tenure.supervisor.node.staging import Candidate
+from tenure.supervisor.node.protocol import Network, rendezvous_for
+from tenure.supervisor.node.templates import consumer_type
+from tenure.supervisor.policy.commands import WarmStandbys
+from tenure.supervisor.policy.events import StandbyEvent, StandbyLoss, StandbysLost, StandbysReady
+from tenure.supervisor.policy.generation import Generation
 
-_DISMISSED = StandbyNews("it is not needed", Kind.REQUESTED)
+# A lost connection means that a peer has died. Any other exception comes from the user's code.
+_LOSS_BY_KIND = {Kind.MEMORY: StandbyLoss.NO_MEMORY, Kind.CONNECTION: StandbyLoss.DIED}
 
 
 class Standby:
-    """Until it is appointed, its output is dropped."""
+    """One standby's process. Until it takes over, it has low priority and its output is dropped."""
 
     child: Child
 
     def __init__(self, on_message: Handler) -> None:
         self.on_message = on_message
-        self.is_waiting = self._is_appointed = False
+        self.is_waiting = False
+        self._has_taken_over = False
 
-    def gate(self, sink: Sink) -> Sink:
-        return lambda data: sink(data) if self._is_appointed else None
+    def muted(self, sink: Sink) -> Sink:
+        """Returns a sink that passes output on only after the takeover."""
+        return lambda data: sink(data) if self._has_taken_over else None
 
-    def appoint(self, rank_spec: RankSpec, on_message: Handler) -> Child:
-        self.on_message, self._is_appointed = on_message, True
-        self.child.tell(rank_spec)
+    def take_over(self, spec: RankSpec, on_message: Handler) -> Child:
+        """Makes it the consumer of its rank."""
+        self.on_message, self._has_taken_over = on_message, True
+        self.child.tell(spec)
         if pid := self.child.pid:
             priority.restore(pid)
         return self.child
 
 
 @attrs.define(eq=False)
-class Standbys:
-    order: Warm
-    room: MemoryBudget | None = None
-    members: dict[int, Standby] = attrs.Factory(dict)
-    ready: "asyncio.Future[StandbyNews]" = attrs.Factory(asyncio.Future)
-    gone: "asyncio.Future[StandbyNews]" = attrs.Factory(asyncio.Future)
+class _HostStandbys:
+    """This host's part of the standbys that one order has started."""
 
-    def settle(self, news: StandbyNews) -> None:
-        for future in (self.ready, self.gone):
-            if not future.done():
-                future.set_result(news)
+    order: WarmStandbys
+    generation: Generation
+    budget: MemoryBudget
+    by_rank: dict[int, Standby] = attrs.Factory(dict)
+    is_ready: bool = False
 
 
 class StandbyPool:
-    def __init__(self, context: Context, network: Network) -> None:
-        self._context, self._network = context, network
-        self._present: Standbys | None = None
+    """Holds at most one order's standbys, and the batches that later ones will warm up on."""
+
+    def __init__(
+        self, context: Context, network: Network, report: Callable[[StandbyEvent], None]
+    ) -> None:
+        self._context = context
+        self._network = network
+        self._report = report
+        self._present: _HostStandbys | None = None
         self._warmup_batches: dict[int, tuple[object, WarmupBatch]] = {}
-        self._crowded_at: object = ()
-        """The microbatch at which the training has run out of memory beside standbys."""
+        """For each rank, what its batch was shaped by, and the batch."""
 
     def children(self) -> list[Child]:
-        members = self._present.members.values() if self._present else ()
-        return [each.child for each in members if each.child.alive]
+        standbys = self._present.by_rank.values() if self._present else ()
+        return [each.child for each in standbys if each.child.alive]
 
     def describe(self) -> str | None:
+        """Returns the value of `standby` in the status."""
         if self._present is None:
             return None
-        return "ready" if self._present.ready.done() else "warming"
+        return "ready" if self._present.is_ready else "warming"
 
-    def keep_warmup_batch(self, code: Candidate, rank: int, warmup_batch: WarmupBatch) -> None:
-        self._warmup_batches[rank] = _feeding_of(code), warmup_batch
+    def keep_warmup_batch(self, generation: Generation, rank: int, batch: WarmupBatch) -> None:
+        self._warmup_batches[rank] = _batch_shape(generation), batch
 
     def warm(
-        self, order: Warm, code: Candidate, run_id: str, room: MemoryBudget
-    ) -> "asyncio.Future[StandbyNews]":
+        self, order: WarmStandbys, generation: Generation, run_id: str, budget: MemoryBudget
+    ) -> None:
+        """Starts standbys in the place of any that are there, if they fit in the memory."""
         self.dismiss()
-        standbys = self._present = Standbys(order, room)
-        lack = room.lack(Depth(order.depth))
-        if self._crowded_at == order.microbatch:
-            lack = "the training has run out of memory beside one"
-        if lack:
-            self._lose(standbys, StandbyNews(lack, Kind.MEMORY))
+        generation = generation.with_microbatch(order.microbatch)
+        standbys = self._present = _HostStandbys(order, generation, budget)
+        if lack := budget.lack(order.depth):
+            self._lose(standbys, StandbyLoss.NO_MEMORY, lack)
         else:
-            self._context.spawner.background(self._start(standbys, code, run_id))
-        return asyncio.shield(standbys.ready)
-
-    async def watch(self, key: str) -> StandbyNews:
-        present = self._present
-        return (
-            await asyncio.shield(present.gone)
-            if present and present.order.key == key
-            else _DISMISSED
-        )
+            self._context.spawner.background(self._start(standbys, run_id))
 
     def take(self, key: str) -> dict[int, Standby]:
-        """Empty if they have gone."""
+        """Hands over the standbys with this key, by rank. There are none if they have gone."""
         present = self._present
         if present is None or present.order.key != key:
             return {}
-        if any(each.child.stopped for each in present.members.values()):
-            self._lose(present, StandbyNews("stopped by a signal", Kind.DEATH))
+        if any(each.child.stopped for each in present.by_rank.values()):
+            self.dismiss()
             return {}
         self._present = None
-        present.settle(_DISMISSED)
-        return present.members
+        return present.by_rank
 
-    def dismiss(self, unless: Callable[[Warm], bool] = lambda order: False) -> None:
-        if self._present and not unless(self._present.order):
-            self._lose(self._present, _DISMISSED)
-
-    def make_room(self) -> bool:
-        """The training has run out of memory. Returns whether standbys may have caused that."""
-        if present := self._present:
-            self._crowded_at = present.order.microbatch
-            self._lose(present, StandbyNews("the training needs the memory", Kind.MEMORY))
-        return present is not None
+    def dismiss(self, key: str | None = None) -> None:
+        """Kills the standbys with this key, or whichever are there."""
+        present = self._present
+        if present and key in (None, present.order.key):
+            self._present = None
+            for each in present.by_rank.values():
+                each.child.kill()
 
     def on_tick(self) -> None:
-        if (present := self._present) and present.room and (reason := present.room.shortage()):
-            self._lose(present, StandbyNews(reason, Kind.MEMORY))
+        """Gives the memory back before a shortage can reach the training."""
+        if (present := self._present) and (reason := present.budget.shortage()):
+            self._lose(present, StandbyLoss.NO_MEMORY, reason)
 
-    async def _start(self, standbys: Standbys, code: Candidate, run_id: str) -> None:
-        order, context, generation = standbys.order, self._context, code.deployment.generation
-        plan = attrs.evolve(code.deployment.plan, microbatch=order.microbatch)
-        assignment = plan.assignment(context.folder.path, run_id, code.tag, Position())
-        assignment = attrs.evolve(assignment, highest_step=1)
+    async def _start(self, standbys: _HostStandbys, run_id: str) -> None:
+        order, generation, plan = standbys.order, standbys.generation, standbys.generation.plan
+        # The warm-up poses as a replay of step 1, so that `step.replayed` keeps it from the user's
+        # own side effects.
+        warm_up = AttemptSpec(
+            generation=generation.id, microbatch=order.microbatch, start=Position(), highest_step=1
+        )
+        assignment = plan.assignment(self._context.folder.path, run_id, warm_up)
         rendezvous = rendezvous_for(self._network, f"standby-{order.key}", plan.ranks)
         for rank in plan.own_ranks:
-            feeding, warmup_batch = self._warmup_batches.get(rank, (None, None))
-            warmup_batch = warmup_batch if feeding == _feeding_of(code) else None
-            standby_spec = StandbySpec(
-                generation.code, assignment, rank, rendezvous, Depth(order.depth), warmup_batch
+            if standbys is not self._present:
+                return
+            shape, batch = self._warmup_batches.get(rank, (None, None))
+            batch = batch if shape == _batch_shape(generation) else None
+            spec = StandbySpec(
+                generation.job.code, assignment, rank, rendezvous, order.depth, batch
             )
             try:
-                await self._fork(standbys, code, standby_spec)
+                await self._fork(standbys, spec)
             except JobError as error:
-                self._lose(standbys, StandbyNews(str(error), Kind.DEATH))
-            if standbys.gone.done():
-                return
+                self._lose(standbys, StandbyLoss.DIED, str(error))
 
-    async def _fork(self, standbys: Standbys, code: Candidate, standby_spec: StandbySpec) -> None:
+    async def _fork(self, standbys: _HostStandbys, spec: StandbySpec) -> None:
         def on_message(message: object) -> None:
             if isinstance(message, Failed):
-                kind = Kind.MEMORY if message.kind is Kind.MEMORY else Kind.ERROR
-                kind = Kind.DEATH if message.kind is Kind.CONNECTION else kind
-                self._lose(
-                    standbys, StandbyNews(message.fault.summary, kind, message.fault.traceback)
-                )
+                loss = _LOSS_BY_KIND.get(message.kind, StandbyLoss.RAISED)
+                self._lose(standbys, loss, message.fault.summary, message.fault.traceback)
             elif isinstance(message, Waiting):
-                self._on_waiting(standbys, standby, message, len(standby_spec.assignment.own_ranks))
+                standby.is_waiting = True
+                self._on_waiting(standbys, message.where)
 
-        context, generation = self._context, code.deployment.generation
-        standby, name = Standby(on_message), f"consumer-{standby_spec.rank}"
-        sinks = tuple(map(standby.gate, context.journal.sinks(name, standby_spec.rank == 0)))
-        child = standby.child = await context.templates.fork(
-            generation,
+        job, name, standby = standbys.generation.job, f"consumer-{spec.rank}", Standby(on_message)
+        sinks = self._context.journal.sinks(name, spec.rank == 0)
+        child = standby.child = await self._context.templates.fork(
+            job,
             name,
-            generation.consumer,
-            lambda m: standby.on_message(m),
-            standby_spec,
-            sinks=sinks,
+            consumer_type(job),
+            lambda message: standby.on_message(message),  # The handler changes at the takeover.
+            spec,
+            sinks=tuple(map(standby.muted, sinks)),
         )
-        if standbys.gone.done():
+        if standbys is not self._present:
             return child.kill()
-        standbys.members[standby_spec.rank] = standby
+        standbys.by_rank[spec.rank] = standby
         if child.pid:
             priority.lower(child.pid)
         child.exited.add_done_callback(
-            lambda done: self._lose(standbys, StandbyNews(done.result().cause, Kind.DEATH))
+            lambda done: self._lose(standbys, StandbyLoss.DIED, done.result().cause)
         )
 
-    def _on_waiting(self, standbys: Standbys, standby: Standby, news: Waiting, count: int) -> None:
-        """Once one rank waits early none can rehearse, and its peers may be waiting for it."""
-        standby.is_waiting = True
-        waiting = sum(each.is_waiting for each in standbys.members.values())
-        if (news.where or waiting == count) and not standbys.ready.done():
-            standbys.ready.set_result(StandbyNews(news.where))
+    def _on_waiting(self, standbys: _HostStandbys, where: str) -> None:
+        """Reports them ready once all wait, or one has stopped early and may block the rest."""
+        waiting = sum(each.is_waiting for each in standbys.by_rank.values())
+        is_ready = bool(where) or waiting == len(standbys.generation.plan.own_ranks)
+        if is_ready and standbys is self._present and not standbys.is_ready:
+            standbys.is_ready = True
+            self._report(StandbysReady(standbys.order.key, where))
 
-    def _lose(self, standbys: Standbys, news: StandbyNews) -> None:
-        if standbys is self._present:
-            self._present = None
-            standbys.settle(news)
-            for each in standbys.members.values():
-                each.child.kill()
+    def _lose(
+        self, standbys: _HostStandbys, loss: StandbyLoss, cause: str, detail: str = ""
+    ) -> None:
+        if standbys is self._present:  # Otherwise they were dismissed, or are consumers by now.
+            self.dismiss()
+            self._report(StandbysLost(standbys.order.key, loss, cause, detail))
 
 
-def _feeding_of(code: Candidate) -> Any:
-    """A warm-up batch suits the code for which this is the same."""
-    plan = code.deployment.plan
-    return code.deployment.data_generation, plan.ranks, plan.replicas, plan.microbatch
+def _batch_shape(generation: Generation) -> object:
+    """Returns all that shapes a rank's batch. A warm-up batch suits code for which it is equal."""
+    plan = generation.plan
+    return generation.data_job, plan.ranks, plan.replicas, plan.microbatch

@@ -1,4 +1,8 @@
-"""The wait for hosts that were lost."""
+"""Decides how long a run waits for lost hosts, and when it takes them in again.
+
+The other hosts keep their samples and the snapshot in memory meanwhile. A host that is started
+again gets the snapshot from them, so the run loses no more than it does to any other failure.
+"""
 
 from tenure.job.errors import Kind
 from tenure.supervisor.policy.commands import Admit, Outbox
@@ -8,6 +12,8 @@ from tenure.supervisor.policy.view import awaiting, name_hosts
 
 
 class Absence:
+    """Knows which hosts are missing, and until when they may come back."""
+
     def __init__(self, out: Outbox, wait_s: float) -> None:
         self._out = out
         self._wait_s = wait_s
@@ -17,6 +23,7 @@ class Absence:
 
     @property
     def is_whole(self) -> bool:
+        """Whether every host is there and has been admitted."""
         return not (self._hosts.absent or self._hosts.joining)
 
     def describe(self) -> str:
@@ -30,7 +37,10 @@ class Absence:
             self._deadline_s = None
 
     def wait(self, step: int) -> Failure | None:
-        """Between attempts. Returns the failure once the wait has run out."""
+        """Admits the hosts that are back, and returns a failure once the wait has run out.
+
+        It is called only between attempts, and the time counts from the first call.
+        """
         absent, wait_s = self._hosts.absent, self._wait_s
         if self._deadline_s is None:
             self._deadline_s = self._out.now_s + wait_s

@@ -1,4 +1,7 @@
-"""One life of the consumers as a group: when it ends, and whose fault that was.
+"""Decides when an attempt ends, and whose fault that was.
+
+An attempt is one life of the consumers as a group. It ends when `train` returns on every rank, when
+the ranks have halted as asked, or when anything fails.
 
 Invariants:
 - A group is never rescued. When one member fails, all are ended.
@@ -16,8 +19,7 @@ from tenure.actors.consumer.protocol import Halted, Returned
 from tenure.actors.coordinator.protocol import Sums, add_up
 from tenure.actors.phases import Phase
 from tenure.job.errors import Kind
-from tenure.job.schedule import Position
-from tenure.loop.protocol import Entered
+from tenure.loop.protocol import AttemptSpec, Entered
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.commands import AskHalt, Conclude, Dissolve, Look, Outbox
 from tenure.supervisor.policy.events import (
@@ -40,55 +42,86 @@ _BLAME_S = 0.5  # How long a connection error waits for the death that would exp
 _LEAVING_S = 1.0  # How long the other ranks have to halt, once the snapshot is there.
 
 
-class _Stage(enum.Enum):
+class _AttemptStage(enum.Enum):
+    """How far an attempt is on its way to its end. It may skip stages, but never goes back."""
+
     RUNNING = enum.auto()
     BLAMING = enum.auto()
+    """A rank has lost a connection, and we wait briefly to learn which peer has died."""
     SAVING = enum.auto()
+    """A rank has halted, and the snapshot of that boundary is being written."""
     LEAVING = enum.auto()
-    DISSOLVING = enum.auto()
+    """The snapshot is there, and the remaining ranks have a moment to halt too."""
+    ENDING = enum.auto()
+    """The consumers are being killed, and their last messages are being read."""
     OVER = enum.auto()
 
 
 class AttemptMachine:
-    def __init__(self, number: int, plan: Plan, start: Position, out: Outbox) -> None:
-        self.number = number
-        self.start = self.position = start
+    """Follows the news of one attempt's ranks until it can name the attempt's `outcome`."""
+
+    def __init__(self, spec: AttemptSpec, plan: Plan, out: Outbox) -> None:
+        self.spec = spec
+        self.plan = plan
+        self.position = spec.start
         self.entered: Entered | None = None
-        """Rank 0's, with all ranks' logged numbers, once every rank is in the loop."""
+        """Rank 0's report with all ranks' logged numbers, once every rank is in the loop."""
         self.reused = 0
-        self.is_halting = False
-        self.left_s = math.inf
+        """How many samples host 0 had in memory when the attempt began."""
+        self.was_crowded = False
+        """Whether a rank has run out of memory while standbys held some."""
+        self.stopped_training_s = math.inf
         """When the training stopped: at the fault, or at the boundary where it was to halt."""
         self.outcome: Failure | Halted | Returned | None = None
-        self.plan = plan
-        self._ranks, self._schedule = plan.ranks, plan.schedule
         self._out = out
-        self._stage = _Stage.RUNNING
+        self._stage = _AttemptStage.RUNNING
         self._deadline_s = math.inf
-        self._snapshot = start
+        self._snapshot = spec.start
+        self._is_halting = False
         self._entries: dict[int, Entered] = {}
         self._halted: set[int] = set()
         self._returned: dict[int, Sums] = {}
-        self._all_returned = False
+        self._had_all_returned = False
+        """Whether every rank had returned when the consumers were told to end."""
         self._failures: list[Failure] = []
-        self._starved: Failure | None = None
-        self._suspect: Overdue | None = None
+        self._data_failure: Failure | None = None
+        self._first_overdue: Overdue | None = None
+
+    @property
+    def number(self) -> int:
+        return self.spec.number
 
     @property
     def is_training(self) -> bool:
-        return self.entered is not None and self._stage is _Stage.RUNNING and not self.is_halting
+        is_running = self._stage is _AttemptStage.RUNNING and not self._is_halting
+        return self.entered is not None and is_running
 
     @property
-    def is_at_no_step(self) -> bool:
-        """Whether an evaluation or the end comes next."""
-        return self._schedule.evaluation_due(self.position) or self._schedule.is_last(self.position)
+    def has_stepped(self) -> bool:
+        """Whether it has committed a step."""
+        return self.position.step > self.spec.start.step
+
+    @property
+    def has_no_step_next(self) -> bool:
+        """Whether an evaluation or the end of the run comes next."""
+        schedule = self.plan.schedule
+        return schedule.evaluation_due(self.position) or schedule.is_last(self.position)
+
+    def is_standbys_fault(self, failure: Failure) -> bool:
+        """Whether this failure might not have happened in a run without standbys."""
+        if failure.kind is Kind.MEMORY:
+            return self.was_crowded
+        # A standby may have been dying already when it was told to take over.
+        has_entered = self.entered is not None or failure.rank in self._entries
+        return failure.kind is Kind.DEATH and bool(self.spec.standbys) and not has_entered
 
     def handle(self, event: AttemptEvent | Ticked) -> None:
         match event:
             case Progressed(_, position):
                 self.position = position
-                if self.is_halting and self._stage is _Stage.RUNNING and not self._suspect:
-                    self.left_s = self._out.now_s
+                is_running = self._stage is _AttemptStage.RUNNING and not self._first_overdue
+                if self._is_halting and is_running:
+                    self.stopped_training_s = self._out.now_s
             case SnapshotTaken(_, position):
                 self._snapshot = position
             case RankEntered():
@@ -99,125 +132,144 @@ class AttemptMachine:
                 self._returned[rank] = logged
             case Faulted(_, failure):
                 self._failures.append(failure)
-                self._note_left(failure.unnoticed_s)
+                self._note_stop(ago_s=failure.unnoticed_s)
             case Starved(_, failure):
-                self._starved = self._starved or failure
-            case Overdue() if self._suspect is None and self._is_open():
-                self._suspect = event
-                self._note_left(event.for_s)
+                self._data_failure = self._data_failure or failure
+            case Overdue() if self._first_overdue is None and self._has_consumers():
+                self._first_overdue = event
+                self._note_stop(ago_s=event.for_s)
                 self._out.append(Look(self.number, event.clock))
-            case Sighted(_, sightings) if self._suspect and self._is_open():
-                self._on_sighted(self._suspect, sightings)
-            case Dissolved() if self._stage is _Stage.DISSOLVING:
+            case Sighted(_, sightings) if self._first_overdue and self._has_consumers():
+                self._on_stacks(self._first_overdue, sightings)
+            case Dissolved() if self._stage is _AttemptStage.ENDING:
                 self._conclude()
         self._advance()
 
     def halt(self) -> None:
-        """Ends the attempt at the next boundary. Before the loop there is nothing to wait for."""
-        if not self.is_halting:
-            self.is_halting = True
+        """Ends the attempt at the next boundary, or at once if the loop has not begun."""
+        if not self._is_halting:
+            self._is_halting = True
             if self.entered:
                 self._out.append(AskHalt(self.number))
             self._advance()
 
     def abort(self) -> None:
-        """Ends the attempt at once. What it did is not wanted."""
-        self.is_halting = True
-        if self._is_open():
-            self._dissolve()
+        """Ends the attempt at once, because what it does is not wanted."""
+        self._is_halting = True
+        if self._has_consumers():
+            self._end_consumers()
 
-    def _is_open(self) -> bool:
-        return self._stage not in (_Stage.DISSOLVING, _Stage.OVER)
+    def _has_consumers(self) -> bool:
+        return self._stage not in (_AttemptStage.ENDING, _AttemptStage.OVER)
 
     def _on_entered(self, event: RankEntered) -> None:
         self._entries[event.rank] = event.entered
         if event.rank == 0:
             self.reused = event.reused
-        if len(self._entries) == self._ranks:
+        if len(self._entries) == self.plan.ranks:
             logged = _total({rank: entry.logged for rank, entry in self._entries.items()})
             self.entered = attrs.evolve(self._entries[0], logged=logged)
 
-    def _on_sighted(self, suspect: Overdue, sightings: list[Sighting]) -> None:
-        if any(each.rank == suspect.rank for each in sightings):  # Or else its host has been lost.
-            self._failures.append(blame_hang(suspect.rank, suspect.cause, suspect.clock, sightings))
+    def _on_stacks(self, overdue: Overdue, stacks: list[Sighting]) -> None:
+        # If the overdue rank is missing, its host has been lost, and that is the failure.
+        if any(each.rank == overdue.rank for each in stacks):
+            self._failures.append(blame_hang(overdue.rank, overdue.cause, overdue.clock, stacks))
 
     def _advance(self) -> None:
-        now_s = self._out.now_s
-        if self._stage is _Stage.RUNNING:
-            if self._starved and self.entered:
-                self.halt()
-            self._decide()
-        if self._stage is _Stage.SAVING and (self._failures or self._is_saved()):
-            self._wait(_Stage.LEAVING, _LEAVING_S)
-        if self._stage is _Stage.BLAMING:
+        """Goes through as many stages as the news so far allows."""
+        if self._stage is _AttemptStage.RUNNING and self._data_failure and self.entered:
+            self.halt()  # The steps before the bad sample are worth a snapshot.
+        if self._stage is _AttemptStage.RUNNING:
+            self._end_if_due()
+        if self._stage is _AttemptStage.SAVING and (self._failures or self._is_saved()):
+            self._wait(_AttemptStage.LEAVING, _LEAVING_S)
+        if self._stage is _AttemptStage.BLAMING:
             is_done = bool(self._causes() or self._halted)
-        elif self._stage is _Stage.LEAVING:
-            is_done = bool(self._failures) or len({*self._halted, *self._returned}) == self._ranks
+        elif self._stage is _AttemptStage.LEAVING:
+            is_done = bool(self._failures) or len(self._ranks_out_of_loop()) == self.plan.ranks
         else:
             return
-        if is_done or now_s >= self._deadline_s:
-            self._dissolve()
+        if is_done or self._out.now_s >= self._deadline_s:
+            self._end_consumers()
 
-    def _decide(self) -> None:
-        if self._stage is not _Stage.RUNNING:
-            return
-        if len(self._returned) == self._ranks or self._causes():
-            self._dissolve()
+    def _end_if_due(self) -> None:
+        if len(self._returned) == self.plan.ranks or self._causes():
+            self._end_consumers()
         elif self._failures:
-            self._wait(_Stage.BLAMING, _BLAME_S)
-        elif self._halted and self.entered:  # Or else slower ranks are still restoring.
-            self._stage = _Stage.SAVING
-            self._note_left()
-        elif self.is_halting and not self.entered:
-            self._dissolve()
+            self._wait(_AttemptStage.BLAMING, _BLAME_S)
+        elif self._halted and self.entered:  # Otherwise slower ranks are still restoring.
+            self._stage = _AttemptStage.SAVING
+            self._note_stop()
+        elif self._is_halting and not self.entered:
+            self._end_consumers()
 
     def _is_saved(self) -> bool:
-        """A snapshot may take any time. Within an evaluation it is there already."""
-        evaluating = self._schedule.evaluation_due(self.position)
-        is_there = evaluating and self.entered is not None and self._snapshot == self.position
-        writers = range(max(self.entered.parts if self.entered else 0, 1))
-        return is_there or {*self._halted, *self._returned}.issuperset(writers)
+        """Whether the snapshot of the halt is written. That may take any time, so has no limit."""
+        if self.entered is None:
+            return False
+        # A halt within an evaluation needs none, since one was taken before the evaluation.
+        if self.plan.schedule.evaluation_due(self.position) and self._snapshot == self.position:
+            return True
+        writers = range(max(self.entered.parts, 1))
+        return self._ranks_out_of_loop().issuperset(writers)
 
-    def _wait(self, stage: _Stage, seconds: float) -> None:
+    def _ranks_out_of_loop(self) -> set[int]:
+        return {*self._halted, *self._returned}
+
+    def _wait(self, stage: _AttemptStage, seconds: float) -> None:
         self._stage, self._deadline_s = stage, self._out.now_s + seconds
 
-    def _note_left(self, ago_s: float = 0.0) -> None:
-        self.left_s = min(self.left_s, self._out.now_s - ago_s)
+    def _note_stop(self, ago_s: float = 0.0) -> None:
+        self.stopped_training_s = min(self.stopped_training_s, self._out.now_s - ago_s)
 
-    def _dissolve(self) -> None:
-        self._note_left()
-        self._stage, self._all_returned = _Stage.DISSOLVING, len(self._returned) == self._ranks
-        self._out.append(Dissolve(self.number, self._all_returned))
+    def _end_consumers(self) -> None:
+        self._note_stop()
+        self._stage = _AttemptStage.ENDING
+        self._had_all_returned = len(self._returned) == self.plan.ranks
+        self._out.append(Dissolve(self.number, self._had_all_returned))
 
     def _causes(self) -> list[Failure]:
+        """Returns the failures that are not merely the echo of another."""
         return [failure for failure in self._failures if failure.kind is not Kind.CONNECTION]
 
     def _conclude(self) -> None:
         failure = self._blame()
         if failure:
-            evaluating, phase = self._schedule.evaluation_due(self.position), failure.phase
-            within = phase is not None and Phase.LOADING <= phase <= Phase.UPDATE and not evaluating
-            failure = attrs.evolve(failure, step=self.position.step + within, in_step=within)
-        returned = self._all_returned and not failure
+            phase = failure.phase
+            in_step = phase is not None and Phase.LOADING <= phase <= Phase.UPDATE
+            in_step &= not self.plan.schedule.evaluation_due(self.position)
+            step = self.position.step + 1 if in_step else self.position.step
+            failure = attrs.evolve(failure, step=step, in_step=in_step)
+        returned = self._had_all_returned and not failure
         self.outcome = failure or (Returned(_total(self._returned)) if returned else Halted())
-        self._stage = _Stage.OVER
+        self._stage = _AttemptStage.OVER
         self._out.append(Conclude(self.number, failure, returned))
 
     def _blame(self) -> Failure | None:
-        failures = self._causes() or ([] if self._halted and self.entered else self._failures)
+        """Returns the failure that has ended the attempt, if it was ended by one."""
+        failures = self._causes()
+        # A rank that halts leaves its process group, which its peers may see as a lost connection.
+        if not failures and not (self._halted and self.entered):
+            failures = self._failures
         first = min(failures, key=_precedence, default=None)
-        if not self._all_returned or (first and first.kind is Kind.UNREAPED):
-            return first or (self._starved if self.entered else None)
-        if self._schedule.is_final(self._snapshot):
+        if not self._had_all_returned or (first and first.kind is Kind.UNREAPED):
+            return first or (self._data_failure if self.entered else None)
+        # The work is done, so later failures do not count, provided that its result was kept.
+        if self.plan.schedule.is_final(self._snapshot):
             return None
         return Failure("coordinator", "it died before the last step was committed", kind=Kind.DEATH)
 
 
 def _precedence(failure: Failure) -> tuple[bool, bool, bool]:
-    """Whatever else seemed to fail was waiting for a lost host, a ledger or a coordinator."""
+    """Sorts the likeliest cause first. Among equals, the one that was heard first wins.
+
+    A process that cannot be killed ends the run, so it outranks all else. After that, whatever
+    seemed to fail was probably waiting for a lost host, a dead ledger or a dead coordinator.
+    """
     is_helper = failure.rank is None and failure.kind in (Kind.DEATH, Kind.REQUESTED)
     return failure.kind is not Kind.UNREAPED, failure.kind is not Kind.HOST, not is_helper
 
 
 def _total(by_rank: dict[int, Sums]) -> Sums:
+    """Adds up the ranks' logged numbers in the order of the ranks, so that the bits are fixed."""
     return add_up(by_rank[rank] for rank in sorted(by_rank))

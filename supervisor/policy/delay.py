@@ -1,4 +1,7 @@
-"""The time for which a run made no new step, after a fault or for a replacement, by part."""
+"""Accounts for the time in which a run made no new step, after a fault or for a replacement.
+
+The time is split into parts, so that a slow recovery can come with the advice that would help.
+"""
 
 from typing import Any
 
@@ -19,8 +22,10 @@ _ADVICE = {
 
 
 class Delay:
+    """A stopwatch that books the time since its last reading to one of the `PARTS`."""
+
     def __init__(self, since_s: float, now_s: float) -> None:
-        """Made when the old consumers are gone."""
+        """The training stopped at `since_s`, and the old consumers were gone at `now_s`."""
         self.parts = dict.fromkeys(PARTS, 0.0) | {"detection": now_s - since_s}
         self.is_over = self.has_entered = False
         self._at_s = now_s
@@ -31,6 +36,7 @@ class Delay:
         return sum(self.parts.values())
 
     def on_entered(self, entered: Entered, now_s: float) -> None:
+        """Books what the rank has timed itself, and the rest to starting its process."""
         self.has_entered = True
         self._spend("process", now_s)
         for name, seconds in entered.seconds.items():
@@ -51,7 +57,7 @@ class Delay:
         return {"parts": {name: round(seconds, 4) for name, seconds in self.parts.items()}}
 
     def describe(self, has_advice: bool = True) -> str:
-        """Its time. For one that is long, also where that went and what would shorten it."""
+        """Returns the time as text. A long one also says where it went, and what would help."""
         text, largest = f"{self.seconds:.2f} s", max(self.parts, key=lambda name: self.parts[name])
         if self.seconds < _WORTH_ADVICE_S:
             return text

@@ -1,4 +1,10 @@
-"""What a run's machine is told. News of an attempt names it, so that late news changes nothing."""
+"""The events that the run's machine is told of.
+
+An event states a fact and leaves the decision to the machine. News of an attempt names the attempt,
+and news of standbys names their key, so that the machine can ignore news that comes too late.
+"""
+
+import enum
 
 import attrs
 
@@ -7,63 +13,59 @@ from tenure.job.errors import Refusal
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips, Span
 from tenure.loop.protocol import Entered, Skipped
-from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.failure import Failure, Sighting
+from tenure.supervisor.policy.generation import Generation
 
 
 @attrs.frozen
 class ReplaceRequest:
-    """What `tenure replace` was asked for."""
+    """The options of one `tenure replace`. None leaves a value as it is."""
 
     job: str | None = None
     args: list[str] | None = None
     microbatch: int | None = None
     ranks: int | None = None
     data: bool = False
+    """Whether the workers are to run the new code too."""
     policy: list[str] = attrs.Factory(list)
 
 
 @attrs.frozen
-class Version:
-    """One generation of the code, with the plan that it runs under."""
-
-    tag: str
-    """What every host knows it by."""
-    number: int
-    plan: Plan
-
-
-@attrs.frozen
 class Rewind:
-    """What `tenure rewind` was asked for."""
+    """The options of one `tenure rewind`. `history.json` stores them under these names."""
 
     step: int
     skips: tuple[Span, ...] = ()
     forgets_skips: bool = False
-    """Those after the step, which earlier rewinds asked for."""
+    """Whether to drop the skips after `step` that earlier rewinds have asked for."""
 
     def applied_to(self, skips: Skips) -> Skips:
+        """Returns the run's skips as they will be after this rewind."""
         return skips.back_to(self.step, self.forgets_skips).with_asked(self.skips)
 
 
 @attrs.frozen
 class Segment:
-    """A part of a replay, under the code and the split that its steps first had."""
+    """Consecutive steps of a replay that first ran under the same code and the same split."""
 
-    version: Version
+    generation: Generation
     until: Position
 
 
-# Of an attempt
+# News of an attempt
 
 
 @attrs.frozen(slots=False)
 class AttemptEvent:
+    """The base of all news of an attempt."""
+
     attempt: int
 
 
 @attrs.frozen
 class RankEntered(AttemptEvent):
+    """A rank has finished its set-up and its restore, and is in the training loop."""
+
     rank: int
     entered: Entered
     reused: int = 0
@@ -72,17 +74,23 @@ class RankEntered(AttemptEvent):
 
 @attrs.frozen
 class RankHalted(AttemptEvent):
+    """A rank has left its loop at a boundary, as it was asked to."""
+
     rank: int
 
 
 @attrs.frozen
 class RankReturned(AttemptEvent):
+    """The user's `train` has returned on a rank."""
+
     rank: int
     logged: Sums
 
 
 @attrs.frozen
 class Faulted(AttemptEvent):
+    """A rank, or something that the ranks depend on, has failed."""
+
     failure: Failure
 
 
@@ -101,10 +109,13 @@ class Overdue(AttemptEvent):
     cause: str
     clock: int
     for_s: float = 0.0
+    """How long the rank has been standing still."""
 
 
 @attrs.frozen
 class Sighted(AttemptEvent):
+    """The ranks' stacks have been collected. Those of a lost host are missing."""
+
     sightings: list[Sighting]
 
 
@@ -118,29 +129,35 @@ class Progressed(AttemptEvent):
 
 @attrs.frozen(slots=False)
 class SnapshotTaken(AttemptEvent):
+    """A new snapshot is whole, and a restart would now begin from it."""
+
     position: Position
     is_best: bool = False
-    """`keep_best` would keep it."""
+    """Whether `Policy.keep_best` would keep a checkpoint of it."""
 
 
 @attrs.frozen
 class PassedOver(AttemptEvent):
+    """The loop has skipped a step."""
+
     skipped: Skipped
 
 
 @attrs.frozen
 class ShardsTaken(AttemptEvent):
-    """One host's ranks have written theirs. The machine hears `SnapshotTaken` once all have."""
+    """One host's ranks have written their shards of a snapshot.
+
+    The executor collects these, and the machine hears `SnapshotTaken` once every shard is safe.
+    """
 
     key: str
 
 
 @attrs.frozen
-class FellBack(AttemptEvent):
-    """The snapshot is lost, and this older one has taken its place."""
+class SnapshotLost(AttemptEvent):
+    """The attempt cannot start, because both hosts that held some shard have been lost."""
 
-    position: Position | None
-    message: str
+    cause: str
 
 
 @attrs.frozen
@@ -153,13 +170,50 @@ class Dissolved(AttemptEvent):
     """No consumer runs any more, and all that they said has been heard."""
 
 
-# Requests
+# News of standbys
+
+
+class StandbyLoss(enum.Enum):
+    """Why a host no longer has its standbys."""
+
+    DIED = "died"
+    """One was killed, or lost its connection to another."""
+    RAISED = "raised"
+    """The user's code raised in one."""
+    NO_MEMORY = "no memory"
+    TOO_LATE = "too late"
+    """The consumers or the code that they were ordered for had gone when the order came."""
+
+
+@attrs.frozen
+class StandbysReady:
+    """One host's standbys have gone as far as they can."""
+
+    key: str
+    where: str = ""
+    """The place in the user's code at which they had to stop, or empty if they have warmed up."""
+
+
+@attrs.frozen
+class StandbysLost:
+    """One host's standbys are gone, or could not be started."""
+
+    key: str
+    loss: StandbyLoss
+    cause: str
+    detail: str = ""
+
+
+StandbyEvent = StandbysReady | StandbysLost
+
+
+# Requests. Each has a number, by which the machine informs and answers its client.
 
 
 @attrs.frozen
 class ReplaceAsked:
     request: int
-    wish: ReplaceRequest
+    asked: ReplaceRequest
 
 
 @attrs.frozen
@@ -181,63 +235,81 @@ class CheckpointAsked:
 @attrs.frozen
 class RewindAsked:
     request: int
-    """0 for one that the run was started with."""
+    """It is 0 for a rewind that the run was started with, which has no client."""
     rewind: Rewind
 
 
 @attrs.frozen
 class StopAsked:
-    pass
+    """A signal or `tenure stop` has come. It needs no answer."""
 
 
 @attrs.frozen
 class ClientLeft:
+    """The client of a request has disconnected."""
+
     request: int
     was_waiting: bool
+    """Whether it was interrupted while it waited, rather than never meaning to wait."""
 
 
-# Of what was ordered, and of the world
+# The outcomes of commands
 
 
 @attrs.frozen
 class Staged:
-    """Every host has imported a request's new code."""
+    """Every host has imported a replacement's code, and they agree on it."""
 
     request: int
-    version: Version
-    changes: tuple[str, ...] = ()
-    new_workers: bool = False
-
-
-@attrs.frozen
-class Warming:
-    """A request's new code is imported, and its standbys have begun."""
-
-    request: int
+    generation: Generation
 
 
 @attrs.frozen
 class StagingFailed:
+    """A replacement's code could not be imported, or does not fit the run."""
+
     request: int
     refusal: Refusal
 
 
 @attrs.frozen
 class WentBack:
-    """What came after the rewind's step is set aside, and this is the current snapshot."""
+    """All that came after a rewind's step is set aside, and an earlier snapshot is current."""
 
     position: Position | None
+    """The position of that snapshot, or None if the run is back at its beginning."""
     segments: tuple[Segment, ...]
+    """The replay that leads from there to the rewind's step."""
     skips: Skips
     aside: str = ""
+    """The folder that now holds the later checkpoints, if there were any."""
     went_on: bool = False
-    """The run had trained beyond that step, so an early stop there has been overruled."""
+    """Whether the run had trained beyond the step, which overrules an early stop there."""
+    is_imported: bool = False
+    """Whether the step's state is the `--from` file, of which the run folder has no copy."""
 
 
 @attrs.frozen
 class RewindRefused:
+    """The run could not go back."""
+
     refusal: Refusal
     is_fatal: bool = False
+    """Whether it has lost its present state on the way, so that it cannot go on."""
+
+
+@attrs.frozen
+class FellBack:
+    """A checkpoint has taken the place of the snapshot that was lost."""
+
+    position: Position | None
+    """It is None if there was no checkpoint, so that the run is back at its beginning."""
+    path: str = ""
+
+
+@attrs.frozen
+class FallBackFailed:
+    failure: Failure
 
 
 @attrs.frozen
@@ -251,35 +323,46 @@ class Saved:
 class SaveFailed:
     number: int
     reason: str
-    is_final: bool = False
-    """Trying again is pointless: another host has written it, or some of it is lost."""
+    is_saved_elsewhere: bool = False
+    """Whether another host has written the same checkpoint to its own disk."""
+    has_lost_shards: bool = False
+
+
+# The world
 
 
 @attrs.frozen
 class HostsChanged:
+    """A host has been lost, has come back, or has been admitted again."""
+
     absent: tuple[int, ...] = ()
     joining: tuple[int, ...] = ()
+    """The hosts that are back and have yet to be admitted."""
     lost: Failure | None = None
-    """If a host that had been admitted has just gone."""
+    """The failure, if a host that had been admitted has just gone."""
 
 
 @attrs.frozen
 class Ticked:
+    """Some time has passed."""
+
     idle_workers: bool = False
-    """Some host has no worker that loads."""
+    """Whether some host has no worker that loads."""
 
 
 RequestEvent = ReplaceAsked | PauseAsked | ResumeAsked | CheckpointAsked | RewindAsked
 Event = (
     AttemptEvent
+    | StandbyEvent
     | RequestEvent
     | StopAsked
     | ClientLeft
     | Staged
-    | Warming
     | StagingFailed
     | WentBack
     | RewindRefused
+    | FellBack
+    | FallBackFailed
     | Saved
     | SaveFailed
     | HostsChanged

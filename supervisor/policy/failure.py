@@ -1,4 +1,4 @@
-"""What a failure is, and whose fault it was."""
+"""Describes a failure, and works out which rank is to blame when the ranks hang."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parall
 
 
 class HostLost(JobError):
+    """Raised by whatever was waiting for another host when that host was given up."""
+
     def __init__(self, node: int, cause: str, silent_s: float = 0.0) -> None:
         super().__init__(f"host {node} was lost: {cause}")
         self.node = node
@@ -24,6 +26,8 @@ class HostLost(JobError):
 
 @attrs.frozen
 class Failure:
+    """What has ended an attempt. Its fields are the keys of a `failure` in `events.jsonl`."""
+
     actor: str
     cause: str
     detail: str = ""
@@ -33,16 +37,19 @@ class Failure:
     phase: Phase | None = None
     step: int = 0
     in_step: bool = False
-    """In that step, and not after it."""
+    """Whether it came during `step`, rather than after that step's commit."""
     shortfall_bytes: int | None = None
+    """How much memory was lacking, if the error says so."""
     on_gpu: bool = False
     stacks: dict[int, str] = attrs.Factory(dict)
+    """Every rank's stack, after a hang."""
     unnoticed_s: float = 0.0
+    """How long before its report it happened."""
     is_bad_loss: bool = False
 
     @classmethod
     def of(cls, error: JobError) -> "Failure":
-        """Of an error that kept the consumers from starting."""
+        """Returns the failure for an error that has kept the consumers from starting."""
         if isinstance(error, HostLost):
             return cls(
                 f"host {error.node}", error.cause, kind=Kind.HOST, unnoticed_s=error.silent_s
@@ -68,14 +75,17 @@ class Failure:
 
 @attrs.frozen
 class Sighting:
+    """Where one rank was when some rank ran out of time."""
+
     rank: int
     stopped: bool
+    """Whether a signal had stopped its process."""
     phase: int
     stack: str
 
 
 def blame_hang(suspect: int, cause: str, clock: int, sightings: Sequence[Sighting]) -> Failure:
-    """The failure behind the suspect's running out of time on this clock."""
+    """Returns the failure of the rank that hangs, given the rank that first ran out of time."""
     blamed = next(each for each in sightings if each.rank == suspect)
     stopped = [each.stopped for each in sightings]
     # Evaluation groups do not wait for each other, so there the clock names the right rank.
@@ -96,9 +106,14 @@ def blame_hang(suspect: int, cause: str, clock: int, sightings: Sequence[Sightin
 
 
 def hung_rank(stopped: Sequence[bool], phases: Sequence[int], stacks: Sequence[str]) -> int:
-    """Which rank the others are waiting for: all of them run out of time together."""
+    """Returns the rank that the others are waiting for, since all run out of time together.
+
+    A stopped process is the culprit. Failing that, it is a rank that is neither waiting for a
+    commit nor inside a collective, and of those the one that has got least far in its step.
+    """
 
     def innocence(rank: int) -> tuple[bool, bool, bool, int]:
+        # A stack lists the main thread last, with its innermost frame first.
         *others, main = stacks[rank].split("\n\n")
         frames = main.splitlines()[1:]
         waits = bool(frames and _IN_A_COLLECTIVE.search(frames[0]))

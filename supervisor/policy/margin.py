@@ -1,16 +1,16 @@
-"""How long before its time limit a run must stop, so that its last checkpoint is safe."""
+"""Decides how long before its time limit a run must stop to get its last checkpoint written."""
 
 import attrs
 
-LEAVING_S = 3.0
-_GUESSED_BYTES_PER_S = 50e6
-_GUESSED_SHARE = 0.1
-_CAUTIOUS_SHARE = 0.5
+LEAVING_S = 3.0  # The time that ending the processes takes, beyond the step and the checkpoint.
+_GUESSED_BYTES_PER_S = 50e6  # The speed of a slow disk, which holds until a write has been timed.
+_GUESSED_SHARE = 0.1  # That guess may cost at most this share of the allotted time.
+_CAUTIOUS_SHARE = 0.5  # The margin may cost at most this share, unless more is plainly needed.
 
 
 @attrs.frozen(kw_only=True)
 class Times:
-    """What things take. 0 stands for what has not been timed."""
+    """How long a step, a checkpoint and its copy to the mirror take. 0 means not yet timed."""
 
     step_s: float = 0.0
     write_s: float = 0.0
@@ -23,8 +23,9 @@ def is_guess_capped(allotted_s: float, size_bytes: int) -> bool:
 
 
 def margin_s(allotted_s: float, size_bytes: int, latest: Times, longest: Times) -> float:
-    """`latest` is of this start alone, while `longest` takes in what earlier starts remembered.
+    """Returns how many seconds before the limit the run must begin to stop.
 
+    `latest` was measured in this start alone, while `longest` includes earlier starts.
     The cautious margin allows for a slow step, a write that is under way and the last write. It is
     capped, or one bad figure would stop every start at once. What this start has measured is not.
     """

@@ -1,4 +1,8 @@
-"""Tells the user of failures: once, with their outcome, and with how long the run stood still."""
+"""Tells the user of each failure once, together with its outcome.
+
+A failure is not printed when it happens. Most are over in a fraction of a second, and one line that
+gives the cause and the time that was lost says more than two would.
+"""
 
 from tenure.actors.phases import Phase
 from tenure.job.errors import Kind
@@ -10,7 +14,7 @@ from tenure.supervisor.policy.failure import Failure
 
 
 class Outage:
-    """The time from a failure to the end of the first new step."""
+    """Follows the time from a failure to the end of the first new step, and then reports it."""
 
     def __init__(self, out: Outbox) -> None:
         self._out = out
@@ -19,6 +23,7 @@ class Outage:
         self._start = self._reused = 0
 
     def on_retry(self, failure: Failure, since_s: float) -> None:
+        """Notes a failure that will be retried. The training has stood still since `since_s`."""
         if failure.phase == Phase.AFTER_THE_LOOP:  # The rerun may well pass, with no steps to take.
             self._out.append(Print(details=(failure.detail,)))
         if self._failure:
@@ -45,17 +50,21 @@ class Outage:
         self._delay.on_step(self._out.now_s)
 
     def end(self, at_s: float, is_cut_short: bool = False) -> None:
-        """The run is past the failure; or it is in the loop again, but that attempt has ended."""
+        """Reports the recovery, if a failure is waiting for one and the loop has been entered.
+
+        It is cut short if the new attempt ends before it has made a new step.
+        """
         failure, delay = self._failure, self._delay
         if failure is None or not delay.has_entered:
             return
         self._failure = None
         delay.end(at_s)
         took = delay.describe(has_advice=failure.kind is not Kind.HOST and not is_cut_short)
+        but = ", but made no new step" if is_cut_short else ""
         self._out.say(
             "recovered",
             f"{failure}; continued from step {self._start} in {took}, "
-            f"{count(self._reused, 'sample')} reused{', but made no new step' * is_cut_short}",
+            f"{count(self._reused, 'sample')} reused{but}",
             "yellow",
             cause=failure.cause,
             step=self._start,
@@ -65,12 +74,13 @@ class Outage:
         )
 
     def abandon(self) -> None:
-        """A pause or a stop has come before the recovery."""
+        """Prints the failure by itself, because a pause or a stop has come before the recovery."""
         failure, self._failure = self._failure, None
         if failure:
             self._out.append(Print(str(failure)))
 
     def on_lasting(self, streak: list[Failure]) -> None:
+        """Prints the failures that have made the run give up, with their tracebacks."""
         self._failure = None
         times = f" ({len(streak)} failures in a row)" if len(streak) > 1 else ""
         details = tuple(each.detail for each in streak)

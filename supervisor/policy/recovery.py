@@ -1,4 +1,4 @@
-"""What to do about a failure: try again, halve the microbatch, or give up."""
+"""Decides what to do about a failure: try again, halve the microbatch, or give up."""
 
 import attrs
 
@@ -6,25 +6,37 @@ from tenure.actors.runtime.restart import backoff_s
 from tenure.job.errors import Kind
 from tenure.supervisor.policy.failure import Failure
 
+_FIRST_BACKOFF_S = 0.05
+# Trying again would only repeat a failure of these kinds.
 _FINAL = (Kind.REFUSAL, Kind.EXIT, Kind.CLEAN_EXIT, Kind.DATA, Kind.UNREAPED)
 
 
 @attrs.frozen
 class Retry:
+    """Start a new attempt, after this pause."""
+
     delay_s: float = 0.0
 
 
 @attrs.frozen
 class Shrink:
+    """Start a new attempt with this smaller microbatch."""
+
     microbatch: int
 
 
 @attrs.frozen
 class StopRetrying:
-    pass
+    """Fail or hold the run."""
 
 
 class RecoveryPolicy:
+    """Counts the failures that come with no progress between them.
+
+    Only a step that was never committed before resets the count. Otherwise a job that always fails
+    in the same step would be retried for ever, since each attempt replays the steps before it.
+    """
+
     def __init__(self, highest_step: int) -> None:
         self.highest_step = highest_step
         self.streak: list[Failure] = []
@@ -38,6 +50,11 @@ class RecoveryPolicy:
     def on_failure(
         self, failure: Failure, retries: int, microbatch: int | None, share: int
     ) -> Retry | Shrink | StopRetrying:
+        """Judges a failure. `microbatch` is None if the step may not be split further.
+
+        `share` is the most samples that one rank has in a step.
+        """
+        # Neither a restart that the user asked for nor a lost host says anything about the job.
         if failure.kind in (Kind.REQUESTED, Kind.HOST):
             return Retry()
         splittable = failure.kind is Kind.MEMORY and failure.in_step and microbatch is not None
@@ -51,4 +68,4 @@ class RecoveryPolicy:
         final = splittable or is_repeated or failure.kind in _FINAL
         if final or len(self.streak) > retries:
             return StopRetrying()
-        return Retry(backoff_s(len(self.streak), 0.05))
+        return Retry(backoff_s(len(self.streak), _FIRST_BACKOFF_S))

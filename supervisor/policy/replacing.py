@@ -1,4 +1,8 @@
-"""Replacements, one at a time: imported, then on trial, then adopted or rolled back.
+"""Takes replacements through their stages, one at a time.
+
+New code is imported while the old code still trains. If standbys are wanted, its own warm up next.
+Then the old consumers leave at a boundary, and the new code is on trial until it commits a step. At
+that moment it is adopted. If it fails first, it is rolled back.
 
 Invariants:
 - Until new code is adopted nothing that it does is final. One `Keep` then settles all of it.
@@ -6,6 +10,7 @@ Invariants:
   has left. One that is quick is never disturbed, so requests that arrive together all succeed.
 """
 
+import enum
 import math
 from collections import deque
 from typing import Any
@@ -24,178 +29,244 @@ from tenure.supervisor.policy.events import (
     ReplaceRequest,
     Staged,
     StagingFailed,
-    Version,
-    Warming,
 )
+from tenure.supervisor.policy.generation import Generation
 
-_IDLE_S = 1.0
+_IDLE_WORKERS_HINT_S = 1.0
+
+
+class ReplacementStage(enum.Enum):
+    """How far a replacement has got. The stages follow each other in this order."""
+
+    IMPORTING = enum.auto()
+    WARMING = enum.auto()
+    """Its standbys warm up. Where there are none, this stage takes no time."""
+    READY = enum.auto()
+    """It waits for the old consumers to leave."""
+    ON_TRIAL = enum.auto()
 
 
 @attrs.define
 class Replacement:
+    """One `tenure replace`, from its arrival to its answer."""
+
     request: int
-    wish: ReplaceRequest
+    asked: ReplaceRequest
+    stage: ReplacementStage = ReplacementStage.IMPORTING
+    generation: Generation | None = None
+    """Its code, once that has been imported."""
     since_s: float = 0.0
-    """When its import began, or its trial."""
-    patience_s: float = math.inf
-    """For how long after that it is still wanted."""
-    staged: Staged | None = None
-    trial: Version | None = None
-    """Its version, from when the old consumers have left."""
+    """When its import began, or when its trial began once it is on trial."""
+    wanted_for_s: float = math.inf
+    """For how long after `since_s` it is still wanted. This is finite once its client has left."""
     abandoned: Refusal | None = None
+    """Why it has been given up, if it has."""
     changes: list[str] = attrs.Factory(list)
     pause: Delay = attrs.Factory(lambda: Delay(0.0, 0.0))
+    """The time for which its takeover has stopped the training."""
     was_told_of_workers: bool = False
 
 
 class Replacing:
-    def __init__(self, out: Outbox, adopted: Version) -> None:
+    """Knows which generation is adopted, and which replacement is under way or waiting."""
+
+    def __init__(self, out: Outbox, adopted: Generation) -> None:
         self.adopted = adopted
         self.current: Replacement | None = None
-        self.refusals: list[Answer] = []
-        """Of those rolled back. Their clients hear once the old code is in its loop again."""
         self._out = out
         self._queue: deque[Replacement] = deque()
+        self._rollback_answers: list[Answer] = []
+
+    @property
+    def stage(self) -> ReplacementStage | None:
+        return self.current.stage if self.current else None
 
     @property
     def trial(self) -> Replacement | None:
-        return self.current if self.current and self.current.trial else None
+        """The current replacement, if it is on trial."""
+        return self.current if self.stage is ReplacementStage.ON_TRIAL else None
 
     @property
     def is_ready(self) -> bool:
         """Whether new code waits for the old consumers to leave."""
-        return bool(self.current and self.current.staged and not self.current.trial)
+        return self.stage is ReplacementStage.READY
 
     @property
-    def version(self) -> Version:
-        """What the next attempt runs."""
-        return (self.current and self.current.trial) or self.adopted
+    def next_generation(self) -> Generation:
+        """The generation that the next attempt runs."""
+        return (self.trial and self.trial.generation) or self.adopted
 
-    def ask(self, asked: ReplaceAsked) -> None:
+    def knows(self, generation: Generation) -> bool:
+        """Whether this generation is the adopted one, or may yet be."""
+        incoming = self.current and self.current.generation
+        return generation.id in (self.adopted.id, incoming and incoming.id)
+
+    # Before the trial
+
+    def ask(self, event: ReplaceAsked) -> None:
         if self.current:
-            self._out.append(Inform(asked.request, "waiting for an earlier request"))
-        self._queue.append(Replacement(asked.request, asked.wish))
+            self._out.append(Inform(event.request, "waiting for an earlier request"))
+        self._queue.append(Replacement(event.request, event.asked))
 
-    def on_left(self, event: ClientLeft) -> None:
+    def on_client_left(self, event: ClientLeft) -> None:
         for each in filter(None, (self.current, *self._queue)):
             if each.request == event.request:
-                each.patience_s = 0.0 if event.was_waiting else LIMITS.unattended_s
-
-    def on_staged(self, event: Staged | StagingFailed, step: int) -> None:
-        current = self.current
-        if current is None or current.request != event.request or current.staged:
-            return
-        if isinstance(event, StagingFailed):
-            self.drop(event.refusal)
-        elif (total := event.version.plan.schedule.end_step) < step:
-            self.drop(Refusal(f"the new job has {total} steps, and the run is at {step}"))
-        else:
-            current.staged, current.changes = event, list(event.changes)
-            self._out.append(Inform(current.request, "waiting for a boundary between steps"))
+                each.wanted_for_s = 0.0 if event.was_waiting else LIMITS.unattended_s
 
     def advance(self, is_pause_waiting: bool) -> None:
-        """Gives up on the present one if it is in the way, and begins the next."""
+        """Gives up on the current replacement if it is in the way, and begins the next one."""
         current = self.current
-        if current and not current.abandoned and (why := self._unwanted(current, is_pause_waiting)):
-            doing = "committed a step" if current.trial else "taken over"
-            waited_s = self._out.now_s - current.since_s
-            reason = f"the new code had not {doing} after {waited_s:.0f} s, and {why}"
-            current.abandoned = Refusal(reason)
-            if not current.trial:
-                self._out.say("abandoned", reason, "yellow")
-                self.drop(current.abandoned)
+        if current and (why := self._why_unwanted(current, is_pause_waiting)):
+            self._abandon(current, why)
         while self.current is None and self._queue:
             following = self._queue.popleft()
-            if not following.patience_s:
+            if not following.wanted_for_s:
                 self._out.refuse(following.request, "its client has left")
                 continue
             self.current, following.since_s = following, self._out.now_s
             self._out.append(Inform(following.request, "importing the new code"))
-            self._out.append(Import(following.request, self.adopted.number + 1, following.wish))
+            self._out.append(Import(following.request, self.adopted.number + 1, following.asked))
+
+    def on_staged(self, event: Staged | StagingFailed) -> Generation | None:
+        """Returns the new generation, unless its import has failed or is no longer wanted."""
+        current = self.current
+        if current is None or current.request != event.request or current.generation:
+            return None
+        if isinstance(event, StagingFailed):
+            self.drop(event.refusal)
+            return None
+        current.stage, current.generation = ReplacementStage.WARMING, event.generation
+        current.changes = list(event.generation.changes)
+        return event.generation
+
+    def on_warmed_up(self, step: int) -> None:
+        """Makes the new code ready, unless the run has meanwhile trained past that code's end."""
+        current = self.current
+        if current is None or current.generation is None:
+            return
+        if (total := current.generation.plan.schedule.end_step) < step:
+            self.drop(Refusal(f"the new job has {total} steps, and the run is at {step}"))
+        else:
+            current.stage = ReplacementStage.READY
+            self._out.append(Inform(current.request, "waiting for a boundary between steps"))
+
+    # The trial
 
     def begin_trial(self, halted_s: float) -> None:
-        if (current := self.current) and current.staged:
-            current.trial, current.pause = current.staged.version, Delay(halted_s, self._out.now_s)
-            current.since_s = self._out.now_s
+        """Puts the ready code on trial. The training has stood still since `halted_s`."""
+        if current := self.current:
+            current.stage, current.since_s = ReplacementStage.ON_TRIAL, self._out.now_s
+            current.pause = Delay(halted_s, self._out.now_s)
             self._out.append(Inform(current.request, "trying the new code"))
 
-    def on_warming(self, event: Warming) -> None:
-        if self.current and self.current.request == event.request:
-            self._out.append(Inform(event.request, "warming the new code up, while the old trains"))
-
-    def on_entered(self, entered: Entered, is_at_no_step: bool) -> None:
+    def on_entered(self, entered: Entered, has_no_step_next: bool) -> None:
+        """Notes what the restore into the code on trial has changed."""
         if trial := self.trial:
-            done = entered.restoration
+            restoration = entered.restoration
             trial.pause.on_entered(entered, self._out.now_s)
-            if is_at_no_step:
+            if has_no_step_next:
                 trial.pause.end(self._out.now_s)
-            trial.changes += done.changes
-            trial.changes += [f"{name} starts fresh" for name in done.missing]
-            trial.changes += [f"{name} is dropped" for name in done.unused]
+            trial.changes += restoration.changes
+            trial.changes += [f"{name} starts fresh" for name in restoration.missing]
+            trial.changes += [f"{name} is dropped" for name in restoration.unused]
 
     def on_idle_workers(self) -> None:
+        """Tells the client, once, why a trial that has no samples does not end."""
         trial = self.trial
-        if trial and not trial.was_told_of_workers and self._out.now_s - trial.since_s > _IDLE_S:
+        if trial is None or trial.was_told_of_workers:
+            return
+        if self._out.now_s - trial.since_s > _IDLE_WORKERS_HINT_S:
             trial.was_told_of_workers = True
             text = "the new code cannot commit while no worker is loading; try `tenure workers 2`"
             self._out.append(Inform(trial.request, text))
 
-    def halve(self, microbatch: int) -> None:
-        plan = attrs.evolve(self.version.plan, microbatch=microbatch)
-        halved = attrs.evolve(self.version, plan=plan)
+    def set_microbatch(self, microbatch: int) -> None:
+        """Gives the code that has just run out of memory a smaller microbatch."""
+        smaller = self.next_generation.with_microbatch(microbatch)
         if trial := self.trial:
-            trial.trial = halved
+            trial.generation = smaller
             trial.changes.append(f"microbatch halved to {microbatch} for want of memory")
         else:
-            self.adopted = halved
+            self.adopted = smaller
 
-    def adopt(self, step: int, held: int) -> bool:
-        """The code on trial takes over after `step`, when the slots had `held` samples in them."""
+    # The outcome
+
+    def adopt(self, step: int, samples_held: int) -> bool:
+        """Adopts the code on trial, which took over after `step`. Returns whether there was any."""
         trial = self.trial
-        if trial is None or trial.staged is None or trial.abandoned:
+        if trial is None or trial.abandoned:
             return False
-        self.adopted, self.current = self.version, None
+        self.adopted, self.current = self.next_generation, None
         number, changes = self.adopted.number, list(dict.fromkeys(trial.changes))
-        reused = 0 if trial.staged.new_workers else held
-        result: dict[str, Any] = {"generation": number, "step": step, "changes": changes}
-        (pause := trial.pause).end(self._out.now_s)
-        result |= {"pause_s": round(pause.seconds, 4), "samples_reused": reused, **pause.fields()}
+        reused = 0 if trial.asked.data else samples_held
+        trial.pause.end(self._out.now_s)
+        result: dict[str, Any] = {
+            "generation": number,
+            "step": step,
+            "changes": changes,
+            "pause_s": round(trial.pause.seconds, 4),
+            "samples_reused": reused,
+            **trial.pause.fields(),
+        }
         message = (
-            f"generation {number} took over after step {step}: paused {pause.describe()}, "
+            f"generation {number} took over after step {step}: paused {trial.pause.describe()}, "
             f"{count(reused, 'sample')} reused; {'; '.join(changes) or 'nothing changed'}"
         )
-        self._out.append(Keep(self.adopted.tag))
+        self._out.append(Keep(self.adopted.id))
         self._out.say("replaced", message, "green", **result)
         self._out.append(Answer(trial.request, {"message": message, **result}))
         return True
 
     def drop(self, refusal: Refusal) -> None:
-        """The present one will not take over. If it was on trial, its attempt has ended."""
+        """Refuses the current replacement. If it was on trial, its attempt must have ended."""
         current, self.current = self.current, None
         if current is None:
             return
         refusal = current.abandoned or refusal
-        self._out.append(Keep(self.adopted.tag))
-        if current.trial:
+        self._out.append(Keep(self.adopted.id))
+        if current.stage is ReplacementStage.ON_TRIAL:
             message = f"back to generation {self.adopted.number}: {refusal.reason}"
             self._out.say("rolled_back", message, "yellow", detail=refusal.detail)
-            self.refusals.append(Answer(current.request, refusal))
+            self._rollback_answers.append(Answer(current.request, refusal))
         else:
             self._out.append(Answer(current.request, refusal))
 
+    def answer_rollbacks(self) -> None:
+        """Replies to the requests that were rolled back.
+
+        The replies wait until the old code trains again, so that a client which gets one can rely
+        on the run being as it was.
+        """
+        self._out.extend(self._rollback_answers)
+        self._rollback_answers.clear()
+
     def close(self, reason: str) -> None:
+        """Refuses every replacement, because the run is ending."""
         self.drop(Refusal(reason))
         while self._queue:
             self._out.refuse(self._queue.popleft().request, reason)
 
-    def _unwanted(self, current: Replacement, is_pause_waiting: bool) -> str:
-        if current.staged and not current.trial and current.patience_s:
+    def _why_unwanted(self, current: Replacement, is_pause_waiting: bool) -> str:
+        """Returns why this replacement should be given up, or an empty string."""
+        if current.abandoned:
+            return ""
+        if self.is_ready and current.wanted_for_s:
             return ""  # It is the old code that is slow to leave.
         waited_s = self._out.now_s - current.since_s
-        if waited_s >= current.patience_s:
+        if waited_s >= current.wanted_for_s:
             return "its client has left"
         if waited_s < LIMITS.contested_s:
             return ""
-        if any(each.patience_s for each in self._queue):
+        if any(each.wanted_for_s for each in self._queue):
             return "a newer replacement has come"
-        return "the run is to pause" if is_pause_waiting and current.trial else ""
+        return "the run is to pause" if is_pause_waiting and self.trial else ""
+
+    def _abandon(self, current: Replacement, why: str) -> None:
+        """Code on trial is only marked, since it can be dropped once its consumers have gone."""
+        doing = "committed a step" if self.trial else "taken over"
+        waited_s = self._out.now_s - current.since_s
+        reason = f"the new code had not {doing} after {waited_s:.0f} s, and {why}"
+        current.abandoned = Refusal(reason)
+        if not self.trial:
+            self._out.say("abandoned", reason, "yellow")
+            self.drop(current.abandoned)

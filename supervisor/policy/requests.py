@@ -1,4 +1,4 @@
-"""From a request as a client sends it, to the event that the run's machine takes."""
+"""Turns a request, as a client sends it in JSON, into an event for the run's machine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +20,7 @@ from tenure.supervisor.policy.events import (
 )
 
 OPERATIONS = ("replace", "pause", "resume", "checkpoint", "rewind")
+"""The requests that concern the whole run, and so go to the machine."""
 
 
 class BadRequest(ValueError):
@@ -27,13 +28,14 @@ class BadRequest(ValueError):
 
 
 def parse_rewind(step: int, skips: Sequence[str]) -> Rewind:
-    """A skip of a step that has been taken takes the run back to before that one."""
+    """Reads a rewind's options. Skipping a step before `step` goes back to before that one."""
     spans = tuple(parse_span(str(text)) for text in skips if text != "none")
     step = min([whole("the step", step, 0), *(first - 1 for first, _ in spans)])
     return Rewind(step, spans, "none" in skips)
 
 
 def parse_request(number: int, request: dict[str, Any]) -> RequestEvent:
+    """Returns the event for a request, or raises `BadRequest`."""
     match request:
         case {"request": "replace"}:
             try:

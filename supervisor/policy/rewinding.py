@@ -1,4 +1,9 @@
-"""A rewind: the consumers leave, the run goes back to a checkpoint, and replays from there.
+"""Follows a rewind from its request to its answer.
+
+The consumers leave, the present state is saved, and the hosts load the last checkpoint before the
+step that was asked for. The steps from there on are then replayed in segments, each under the code
+that its steps first had. The run's machine moves through the modes for this; this module remembers
+the requests and the segments.
 
 Invariants:
 - Until `WentBack` nothing has changed, so a rewind that is refused costs only a restart.
@@ -8,6 +13,8 @@ Invariants:
 
 from collections import deque
 
+import attrs
+
 from tenure.job.errors import Refusal
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips, name_spans
@@ -15,99 +22,115 @@ from tenure.supervisor.policy.commands import Answer, GoBack, Inform, Outbox
 from tenure.supervisor.policy.events import RewindAsked, Segment, WentBack
 
 
-class Rewinding:
-    def __init__(self, out: Outbox) -> None:
-        self.waiting: RewindAsked | None = None
-        """Until the consumers have left."""
-        self.ordered: RewindAsked | None = None
-        self.replaying: RewindAsked | None = None
-        self._out = out
-        self._segments: deque[Segment] = deque()
-        self._request: int | None = None
-        self._went: WentBack | None = None
+@attrs.define
+class Replay:
+    """What is left to do of a rewind whose checkpoint has been loaded."""
 
-    @property
-    def is_active(self) -> bool:
-        return bool(self.waiting or self.ordered or self.replaying)
+    step: int
+    """The step at whose end the replay arrives."""
+    went: WentBack
+    segments: deque[Segment]
+    request: int
+    """The request that waits for the arrival, or 0 if none does."""
+
+    def has_passed(self, position: Position) -> bool:
+        """Whether the run once trained on from here, as it does when an early stop is extended."""
+        return self.went.went_on or position.step < self.step
+
+    def segment_from(self, position: Position) -> Segment | None:
+        """Drops the segments that are done, and returns the next one if there is any."""
+        while self.segments:
+            segment = self.segments[0]
+            if not segment.generation.plan.schedule.has_reached(position, segment.until):
+                return segment
+            self.segments.popleft()
+        return None
+
+
+class Rewinding:
+    """Holds the rewind that has been asked for, and the replay that is under way.
+
+    Both can exist at once, since a second rewind may cut the first one's replay short.
+    """
+
+    def __init__(self, out: Outbox, asked: RewindAsked | None) -> None:
+        self.asked = asked
+        """The rewind whose checkpoint has yet to be loaded."""
+        self.replay: Replay | None = None
+        self._out = out
 
     @property
     def target(self) -> int | None:
         """The step that has been asked for, until the replay has arrived there."""
-        asked = self.waiting or self.ordered or self.replaying
-        return asked.rewind.step if asked else None
+        if self.asked:
+            return self.asked.rewind.step
+        return self.replay.step if self.replay else None
 
-    def has_passed(self, position: Position) -> bool:
-        """Whether the run once trained on from here, as it does when an early stop is extended."""
-        went_on = self._went is not None and self._went.went_on
-        return went_on or position.step < (self.replaying.rewind.step if self.replaying else 0)
-
-    def ask(self, asked: RewindAsked, reached: int) -> None:
-        reached = max(reached, self.replaying.rewind.step if self.replaying else 0)
-        if self.waiting or self.ordered:
-            self._out.refuse(asked.request, "another rewind has just begun")
-        elif asked.request and asked.rewind.step > reached:
-            self._out.refuse(asked.request, f"the run has only reached step {reached}")
+    def ask(self, event: RewindAsked, reached: int) -> None:
+        reached = max(reached, self.replay.step if self.replay else 0)
+        if self.asked:
+            self._out.refuse(event.request, "another rewind has just begun")
+        elif event.rewind.step > reached:
+            self._out.refuse(event.request, f"the run has only reached step {reached}")
         else:
-            self.waiting = asked
-            self._inform(asked, "waiting for a boundary between steps")
+            self.asked = event
+            self.inform("waiting for a boundary between steps")
 
-    def order(self, skips: Skips) -> None:
-        if asked := self.waiting:
-            self.waiting, self.ordered = None, asked
-            self._inform(asked, "saving the present state, and loading the earlier one")
-            self._out.append(GoBack(asked.rewind, asked.rewind.applied_to(skips)))
+    def inform(self, text: str) -> None:
+        """Tells the client of the rewind that has been asked for how far it has got."""
+        if self.asked and self.asked.request:
+            self._out.append(Inform(self.asked.request, text))
 
-    def on_refused(self, refusal: Refusal) -> bool:
-        """Returns whether a client has been told."""
-        asked, self.ordered = self.ordered, None
-        if asked and asked.request:
-            self._out.append(Answer(asked.request, refusal))
-        return bool(asked and asked.request)
+    def go_back(self, skips: Skips) -> None:
+        if self.asked:
+            self._out.append(GoBack(self.asked.rewind, self.asked.rewind.applied_to(skips)))
 
-    def on_went_back(self, went: WentBack) -> None:
-        self.fail("a newer rewind has come")
-        asked = self.replaying = self.ordered
-        self.ordered, self._went, self._segments = None, went, deque(went.segments)
-        self._request = asked.request if asked else None
-        if asked and went.segments:
-            first = went.position.step if went.position else 0
-            self._inform(asked, f"replaying from step {first} to step {asked.rewind.step}")
+    def refuse(self, refusal: Refusal) -> bool:
+        """Drops the rewind that has been asked for. Returns whether it had a client to tell."""
+        asked, self.asked = self.asked, None
+        if asked is None or not asked.request:
+            return False
+        self._out.append(Answer(asked.request, refusal))
+        return True
 
-    def segment_from(self, position: Position) -> Segment | None:
-        """None if the replay has arrived."""
-        segments = self._segments
-        while segments and segments[0].version.plan.schedule.has_reached(
-            position, segments[0].until
-        ):
-            segments.popleft()
-        return segments[0] if segments else None
+    def on_went_back(self, went: WentBack) -> Replay:
+        """Turns the rewind that has been asked for into the replay."""
+        if (asked := self.asked) is None:
+            raise RuntimeError("the run has gone back, though no rewind was asked for")
+        self.refuse_replay("a newer rewind has come")
+        if went.segments:
+            self.inform(f"replaying from step {_first_step(went)} to step {asked.rewind.step}")
+        self.asked = None
+        self.replay = Replay(asked.rewind.step, went, deque(went.segments), asked.request)
+        return self.replay
 
-    def arrive(self, step: int) -> None:
-        went, self.replaying = self._went, None
-        if went is None:
-            return
-        first, ahead = went.position.step if went.position else 0, went.skips.after(step)
-        message = f"back at the end of step {step}" + f", by replay from {first}" * (first < step)
-        message += f"; {name_spans(ahead)} will be skipped" * bool(ahead)
-        message += f"; the later checkpoints are in {went.aside}" * bool(went.aside)
-        result = {"step": step, "replayed": step - first, "skips": list(map(list, ahead))}
+    def arrive(self, replay: Replay, step: int) -> None:
+        """Ends the replay, and tells the user and the client where the run now stands."""
+        self.replay = None
+        first, skips = _first_step(replay.went), replay.went.skips.after(step)
+        message = f"back at the end of step {step}"
+        if first < step:
+            message += f", by replay from {first}"
+        if skips:
+            message += f"; {name_spans(skips)} will be skipped"
+        if replay.went.aside:
+            message += f"; the later checkpoints are in {replay.went.aside}"
+        result = {"step": step, "replayed": step - first, "skips": list(map(list, skips))}
         self._out.say("rewound", message, "green", **result)
-        if request := self._request:
-            self._request = None
-            self._out.append(Answer(request, {"message": message, **result}))
+        if replay.request:
+            self._out.append(Answer(replay.request, {"message": message, **result}))
 
-    def fail(self, reason: str) -> None:
-        """Answers the client of a replay that will not arrive soon."""
-        if request := self._request:
-            self._request = None
-            self._out.refuse(request, reason)
+    def refuse_replay(self, reason: str) -> None:
+        """Answers the client of a replay that will not arrive soon. The replay itself remains."""
+        if self.replay and self.replay.request:
+            self._out.refuse(self.replay.request, reason)
+            self.replay.request = 0
 
     def close(self) -> None:
-        self.fail("the run has ended in the replay, which its next start takes up")
-        if self.waiting and self.waiting.request:
-            self._out.refuse(self.waiting.request, "the run has ended; give the command again")
-        self.waiting = None
+        """Answers every client, because the run is ending."""
+        self.refuse_replay("the run has ended in the replay, which its next start takes up")
+        self.refuse(Refusal("the run has ended; give the command again"))
 
-    def _inform(self, asked: RewindAsked, text: str) -> None:
-        if asked.request:
-            self._out.append(Inform(asked.request, text))
+
+def _first_step(went: WentBack) -> int:
+    return went.position.step if went.position else 0

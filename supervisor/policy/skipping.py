@@ -1,4 +1,8 @@
-"""Which steps are passed over, and telling the user of each one once."""
+"""Decides which steps are skipped, and tells the user of each of them once.
+
+A step is skipped because a rewind asked for that, or because its loss broke the job's limit under
+`on_bad_loss="skip"`.
+"""
 
 from tenure.job.declaration import Policy
 from tenure.job.skips import Skips
@@ -8,16 +12,20 @@ from tenure.supervisor.policy.failure import Failure
 
 
 class Skipping:
+    """Holds the run's skips, which go to the consumers with each attempt."""
+
     def __init__(self, out: Outbox, skips: Skips, step: int) -> None:
         self.skips = skips
         self._out = out
         self._told = step
+        """Skips up to this step are not reported, since a restart passes over them again."""
 
     def go_back(self, step: int, skips: Skips | None = None) -> None:
+        """Takes on a rewind's skips, or else forgets the bad losses that came after `step`."""
         self.skips, self._told = skips or self.skips.back_to(step), step
 
     def on_failure(self, failure: Failure, policy: Policy) -> bool:
-        """Returns whether its step is to be skipped."""
+        """Marks the failed step to be skipped if the policy wants that, and returns whether."""
         is_wanted = failure.is_bad_loss and failure.in_step and policy.on_bad_loss == "skip"
         if not is_wanted or self.skips.bad_in_a_row(failure.step) >= policy.retries:
             return False

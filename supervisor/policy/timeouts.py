@@ -1,4 +1,9 @@
-"""How long a step, an evaluation group, a load or the ranks' first meeting may take."""
+"""Decides how long a step, an evaluation group, a load or the ranks' first meeting may take.
+
+An actor writes in its heartbeat which `Clock` applies to what it is doing, and is taken to hang
+once that clock's limit has passed. Killing a slow but healthy step costs more than noticing a hang
+late, so the limits that we derive ourselves are generous.
+"""
 
 import math
 
@@ -9,6 +14,7 @@ from tenure.supervisor.limits import LIMITS
 _DERIVED_LEAST_S = 60.0
 _DERIVED_FACTOR = 20
 _COMPILE_S = 1800.0
+# The first of each may compile or fill a buffer, so it has a clock of its own and more time.
 _FIRST = {
     Clock.FIRST_STEP: Clock.STEP,
     Clock.FIRST_GROUP: Clock.GROUP,
@@ -18,7 +24,7 @@ _MEETING_STEPS = 60  # Under a `step_timeout`, the ranks have this many of them 
 
 
 class Timeouts:
-    """The policy's time limits, or generous ones derived from the times seen."""
+    """Gives the policy's time limits, or else limits that are derived from the times seen."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -46,6 +52,6 @@ class Timeouts:
             self._least_s[later] = max(2 * took_s, self._least_s.get(later, _DERIVED_LEAST_S))
 
     def on_hang(self, clock: int) -> None:
-        """A derived limit may have been wrong, so the next attempt gets longer."""
+        """Triples a derived limit that has run out, in case it was the limit that was wrong."""
         if clock in (Clock.SAMPLE, Clock.STEP, Clock.GROUP, Clock.COLLATE):
             self._least_s[clock] = 3 * self.limit_s(clock)

@@ -1,4 +1,4 @@
-"""Where a run stands, for whatever shows that or waits for it."""
+"""A frozen summary of where a run stands, for the status and for the other hosts."""
 
 from collections.abc import Iterable
 
@@ -9,15 +9,17 @@ from tenure.supervisor.policy.commands import ENDED, RunState
 
 @attrs.frozen
 class RunView:
+    """All that code outside the run's machine may know of the machine's state."""
+
     state: RunState = RunState.STARTING
     failure: str | None = None
     """Why the run is held or has failed."""
     awaited: str = ""
     """Which hosts it is waiting for, and for how much longer."""
     summary: str = ""
-    """Once it has ended."""
+    """The line that says how the run has ended. It is empty until then."""
     unsaved: bool = False
-    """It has ended, or is about to, without the checkpoint that it should leave."""
+    """Whether it has ended, or is about to, without the checkpoint that it should leave."""
 
     @property
     def has_ended(self) -> bool:
@@ -26,7 +28,8 @@ class RunView:
 
 def name_hosts(nodes: Iterable[int]) -> str:
     numbers = list(map(str, nodes))
-    return f"host{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+    noun = "hosts" if len(numbers) > 1 else "host"
+    return f"{noun} {', '.join(numbers)}"
 
 
 def awaiting(nodes: Iterable[int], left_s: float) -> str:

@@ -1,4 +1,8 @@
-"""`provenance/history.json`: which code and split each step had, and what rewinds have asked."""
+"""Reads and writes `provenance/history.json`, and plans the route of a rewind from it.
+
+The file says which code and which split each step had, and what rewinds have asked for. The names
+of the fields of these classes are its keys, so they must not change.
+"""
 
 import contextlib
 import itertools
@@ -10,18 +14,19 @@ import cattrs
 from tenure.job.errors import JobError
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips
+from tenure.state import migrations
 from tenure.supervisor.policy.events import Rewind
 from tenure.supervisor.records.folder import RunFolder, read_json, replace_json
 
 
 @attrs.frozen
 class Stretch:
-    """The steps after this position, up to the next stretch's."""
+    """Consecutive steps with the same code and split, from this position to the next stretch."""
 
     step: int
     evaluated: bool
     code: str
-    """The tag of its record."""
+    """The ID of their generation, under which its source is recorded."""
     microbatch: int | None
     ranks: int
     nodes: int
@@ -30,18 +35,22 @@ class Stretch:
     def start(self) -> Position:
         return Position(self.step, self.evaluated)
 
+    def runs_like(self, other: "Stretch") -> bool:
+        return attrs.evolve(other, step=self.step, evaluated=self.evaluated) == self
+
 
 @attrs.frozen
 class Origin:
-    """The `--from` file that the run began with."""
+    """The `--from` file that the run began with, and the options that it was read with."""
 
     path: str
     step: int
     given_step: int | None
     advance_scheduler: bool
     time_ns: int
-    is_trusted: bool = True
-    """A record without this is of a file whose pickles have been run already."""
+    """When the file was last changed, by which a later rewind knows that it is the same."""
+    is_trusted: bool
+    """Whether its pickles may be run."""
 
     def is_there(self) -> bool:
         return Path(self.path).exists() and Path(self.path).stat().st_mtime_ns == self.time_ns
@@ -49,43 +58,49 @@ class Origin:
 
 @attrs.frozen
 class Route:
-    """How to reach the end of a step."""
+    """The way to the end of some step: a checkpoint, and the steps to replay from there."""
 
     checkpoint: Path | None
-    """None for the run's own beginning."""
+    """It is None if the route starts at the run's own beginning."""
     first_step: int
     segments: list[tuple[Stretch, Position]]
+    """Each stretch to replay, with the position at which it ends."""
 
 
 @attrs.define
 class History:
+    """The contents of `history.json`."""
+
     stretches: list[Stretch] = attrs.Factory(list)
     reached: int = 0
+    """The highest step that the run has committed since its last rewind."""
     origin: Origin | None = None
     skips: Skips | None = None
-    """They overrule a checkpoint's, which may be from before the rewind that asked for them."""
+    """The run's skips. They overrule a checkpoint's, which may be older than their rewind."""
     rewind: Rewind | None = None
-    """One whose replay has not arrived."""
+    """A rewind whose replay has not arrived yet, and which the next start must finish."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> "History":
         path = folder.provenance / "history.json"
         try:
-            return cattrs.structure(read_json(path), cls) if path.exists() else cls()
+            if not path.exists():
+                return cls()
+            return cattrs.structure(migrations.upgrade_history(read_json(path)), cls)
         except (cattrs.BaseValidationError, TypeError):
             raise JobError(
                 f"{path} is damaged; without it the run goes on, but cannot replay its past steps"
             ) from None
 
     def write(self, folder: RunFolder) -> None:
-        """Raises `OSError`."""
+        """Replaces the file in one move, or raises `OSError`."""
         folder.provenance.mkdir(exist_ok=True)
         replace_json(folder.provenance / "history.json", cattrs.unstructure(self))
 
     def note(self, folder: RunFolder, stretch: Stretch) -> None:
-        """Whatever came after its start has been done again."""
+        """Adds a stretch, in the place of whatever the run had done after that stretch's start."""
         kept = [each for each in self.stretches if each.start.order < stretch.start.order]
-        if not kept or attrs.astuple(kept[-1])[2:] != attrs.astuple(stretch)[2:]:
+        if not kept or not kept[-1].runs_like(stretch):
             kept.append(stretch)
         if kept != self.stretches:
             self.stretches, self.reached = kept, stretch.step
@@ -96,10 +111,11 @@ class History:
         return next((each for each in reversed(self.stretches) if each.step < step), None)
 
     def route(self, folder: RunFolder, step: int) -> Route:
-        """Raises `JobError`, with the earliest step that can be reached."""
+        """Returns the shortest route to a step, or raises `JobError` and names one that exists."""
         bases: dict[int, Path | None] = dict(reversed(folder.reachable_checkpoints()))
         if self.origin.is_there() if self.origin else "source" not in folder.recorded():
             bases.setdefault(self.origin.step if self.origin else 0, None)
+        # Steps can be replayed only from where the record of their code begins.
         known = self.stretches[0].step if self.stretches else None
         usable = [at for at in bases if at == step or (known is not None and known <= at < step)]
         if not usable:

@@ -269,7 +269,7 @@ def settle_hashes() -> None:
     A command that runs the job's code in its own process calls this first. The order of a set of
     strings depends on that seed, which Python reads only as it starts.
     """
-    from tenure.supervisor.node.generations import actor_environment
+    from tenure.supervisor.node.templates import actor_environment
 
     environment = actor_environment()
     if environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED"):

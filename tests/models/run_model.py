@@ -23,14 +23,25 @@ from tenure.supervisor.plan import make_plan
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
 from tenure.supervisor.policy.failure import Failure, HostLost, Sighting
+from tenure.supervisor.policy.generation import Generation
+from tenure.supervisor.policy.modes import Mode
 from tenure.supervisor.policy.run import Options, RunMachine
 
 ENTERED = Entered("cpu", Restoration(), {})
 HOST_WAIT_S = 100.0
 PID = 4242
 _LANDMARKS = (
-    *(c.BeginAttempt, c.Dissolve, c.Save, c.Say),
-    *(e.RankEntered, e.RankHalted, e.SnapshotTaken, e.Progressed),
+    c.BeginAttempt,
+    c.Dissolve,
+    c.Save,
+    c.Say,
+    c.WarmStandbys,
+    c.FallBack,
+    c.GoBack,
+    e.RankEntered,
+    e.RankHalted,
+    e.SnapshotTaken,
+    e.Progressed,
 )
 
 
@@ -54,6 +65,10 @@ def plan_for(ranks=2, steps=30, evaluate_every=None, **policy):
     return make_plan(outline, Lengths(800, 800, "", {}), gpus=0)
 
 
+def generation(name, number, plan):
+    return Generation(id=name, number=number, plan=plan, job=None, data_job=None)
+
+
 def unreaped(rank):
     cause = f"rank {rank} (PID {PID}) was killed and does not end"
     return Failure(f"consumer-{rank}", cause, kind=Kind.UNREAPED, rank=rank)
@@ -63,18 +78,17 @@ def unreaped(rank):
 class Snapshot:
     position: Position
     authors: frozenset[str]
-    """The tags of all the code that has had a hand in it."""
+    """The IDs of all the code that has had a hand in it."""
 
 
 class RankGroup:
     """One attempt's consumers. News keeps its order only if it has the same sender."""
 
-    def __init__(self, order, start, hangs=False):
-        self.attempt, self.tag = order.attempt, order.version.tag
-        self.schedule = order.version.plan.schedule
-        self.ranks = range(order.version.plan.ranks)
-        self.position, self.snapshot, self.until = start or Position(), start, order.until
-        self.is_halting = order.halt_on_entry
+    def __init__(self, spec, plan, hangs=False):
+        start = spec.start if spec.has_snapshot else None
+        self.attempt, self.schedule, self.ranks = spec.number, plan.schedule, range(plan.ranks)
+        self.position, self.snapshot, self.until = spec.start, start, spec.until
+        self.is_halting = spec.halts_on_entry
         self.is_snapshot_wanted = start is None
         self.is_dissolved = False
         self.setting_up, self.looping = set(self.ranks), set()
@@ -151,13 +165,15 @@ class RankGroup:
 
 
 class World:
+    """Host 0, the other hosts and the disk. It checks the machine's promises as it goes."""
+
     def __init__(self, plan=None, hold=False):
         self.plan = plan or plan_for()
         options = Options(hold=hold, host_wait_s=HOST_WAIT_S)
-        self.machine = RunMachine(e.Version("first", 1, self.plan), None, options)
+        self.machine = RunMachine(generation("first", 1, self.plan), None, options)
         self.now_s = 0.0
         self.commands, self.heard = [], []
-        self.errands = []
+        self.pending = []
         """What has been ordered and is still to be done. A `Save` is paired with its snapshot."""
         self.requests, self.answers = {}, {}
         self.hanging = {}
@@ -165,8 +181,16 @@ class World:
         self.was_stopped = self.is_disk_full = self.has_unreapable_rank = False
         self.hosts = e.HostsChanged()
         self.attempt = self.rank_group = None
+        self.standbys = None
+        """The order for the standbys that exist."""
+        self.ready_keys, self.crowded_attempts = set(), set()
+        self.lost = set()
+        """The snapshots of which some shard is on no host."""
+        self.needs_earlier_samples = False
+        self.imported = None
+        """The snapshot that came from a `--from` file, if a test wants one."""
         self.kept = ["first"]
-        """The tags of the code that has been the run's, oldest first."""
+        """The IDs of the code that has been the run's, oldest first."""
         self.running = "first"
         self.current = self.durable = None
         self.on_disk = set()
@@ -191,8 +215,8 @@ class World:
     # What a test can have happen
 
     def moves(self, saves=True):
-        errands = [errand for errand in self.errands if saves or not isinstance(errand, tuple)]
-        moves = [partial(self._run_errand, errand) for errand in errands]
+        pending = [task for task in self.pending if saves or not isinstance(task, tuple)]
+        moves = [partial(self._run_task, task) for task in pending]
         if rank_group := self.rank_group:
             moves += [partial(self._hear, news) for news in rank_group.news.values() if news]
             moves += rank_group.moves()
@@ -248,6 +272,17 @@ class World:
             lost = None if self.hosts.joining else Failure.of(HostLost(1, "it fell silent"))
             self._change_hosts(e.HostsChanged(absent=(1,), lost=lost))
 
+    def lose_shards(self):
+        """A host that is away turns out to have been the last to hold some shard."""
+        if self.hosts.absent and self.attempt is None and self.current:
+            self.lost.add(self.current)
+
+    def lose_standbys(self, loss):
+        if order := self.standbys:
+            self.standbys = None
+            self.pending = [task for task in self.pending if task != order]
+            self.tell(e.StandbysLost(order.key, loss, "planted"))
+
     def return_host(self):
         if self.hosts.absent:
             self._change_hosts(e.HostsChanged(joining=(1,)))
@@ -260,6 +295,7 @@ class World:
         for command in commands:
             self._carry_out(command)
         self._check_snapshots()
+        self._check_the_mode()
         if self.has_ended and not had_ended:
             self._check_the_end()
         return commands
@@ -268,36 +304,54 @@ class World:
 
     def _carry_out(self, command):
         match command:
-            case c.BeginAttempt():
+            case c.BeginAttempt(spec):
                 assert self.attempt is None, "two attempts run at once"
                 assert not (self.hosts.absent or self.hosts.joining), "a host is missing"
-                tag = command.version.tag
-                assert tag == self.kept[-1] or tag in map(_tag, self.unanswered)
-                self.attempt = command
-                self.errands.append(command)
+                assert self._is_live(spec.generation)
+                assert spec.start == (self.current.position if self.current else Position())
+                assert spec.has_snapshot == (self.current is not None)
+                assert spec.reloads_samples or not self.needs_earlier_samples
+                if spec.standbys:
+                    self._take_standbys(spec)
+                self.attempt = spec
+                self.pending.append(command)
+            case c.WarmStandbys():
+                assert self.standbys is None, "two sets of standbys exist at once"
+                assert self._is_live(command.generation)
+                self.standbys = command
+                self.pending.append(command)
+            case c.DismissStandbys(key) if self.standbys and self.standbys.key == key:
+                self.standbys = None  # Its news may still be on the way.
+            case c.Say("halved"):
+                last = self.ordered(c.Conclude)[-1].attempt
+                assert last not in self.crowded_attempts, "standbys have changed the bits"
             case c.Dissolve():
-                assert command.attempt == self.attempt.attempt
+                assert command.attempt == self.attempt.number
                 if self.rank_group is None:
-                    self.errands.remove(self.attempt)
-                    self.rank_group = RankGroup(self.attempt, None)
+                    self.pending = [x for x in self.pending if not isinstance(x, c.BeginAttempt)]
+                    self.rank_group = RankGroup(self.attempt, self.plan)
                 assert not self.rank_group.is_dissolved
                 self.rank_group.is_dissolved = True
             case c.Conclude():
-                assert command.attempt == self.attempt.attempt and self.rank_group is None
+                assert command.attempt == self.attempt.number and self.rank_group is None
                 self.attempt = None
-            case c.Keep(tag):
-                self._keep(tag)
+            case c.Keep(generation_id):
+                self._keep(generation_id)
             case c.Save():
                 assert self.durable, "there is nothing to save"
-                self.errands.append((command, self.durable))
+                self.pending.append((command, self.durable))
             case c.Import(request) if self.hanging.get(request) == "import":
                 pass
             case c.Import() | c.AskHalt() | c.AskSnapshot() | c.Look() | c.Admit():
-                self.errands.append(command)
+                self.pending.append(command)
             case c.GoBack():
                 assert self.attempt is None, "the run goes back while consumers run"
                 assert self.machine.rewind_target == command.rewind.step, "its base may be pruned"
-                self.errands.append(command)
+                assert not self.machine.step or self.durable in self.on_disk, "the present is lost"
+                self.pending.append(command)
+            case c.FallBack():
+                assert self.attempt is None and self.current in self.lost
+                self.pending.append(command)
             case c.Inform(request):
                 assert request in self.unanswered
             case c.Answer(request, result):
@@ -305,18 +359,26 @@ class World:
                 self.answers[request] = result
                 self._check_answer(self.requests[request], result)
 
-    def _run_errand(self, errand):
-        self.errands.remove(errand)
+    def _run_task(self, task):
+        self.pending.remove(task)
         rank_group = (
             self.rank_group
-            if self.rank_group and self.rank_group.attempt == getattr(errand, "attempt", 0)
+            if self.rank_group and self.rank_group.attempt == getattr(task, "attempt", 0)
             else None
         )
-        match errand:
-            case c.BeginAttempt(_, version):
-                self.running = version.tag
-                hangs = any(_tag(request) == version.tag for request in self.hanging)
-                self.rank_group = RankGroup(errand, self.current and self.current.position, hangs)
+        match task:
+            case c.BeginAttempt(spec) if self.current in self.lost:
+                self.tell(e.SnapshotLost(spec.number, "hosts 1 and 2 were both lost"))
+            case c.BeginAttempt(spec):
+                self.running, self.needs_earlier_samples = spec.generation, False
+                hangs = any(_id_of(request) == spec.generation for request in self.hanging)
+                self.rank_group = RankGroup(spec, self.plan, hangs)
+            case c.WarmStandbys(key):
+                self.ready_keys.add(key)
+                self.tell(e.StandbysReady(key))
+            case c.FallBack():
+                base = self._load_checkpoint(self.on_disk)
+                self.tell(e.FellBack(base and base.position, "checkpoint.pt"))
             case c.AskHalt() if rank_group:
                 rank_group.is_halting = True
             case c.AskSnapshot() if rank_group:
@@ -324,13 +386,15 @@ class World:
             case c.Look(attempt):
                 self.tell(rank_group.sight() if rank_group else e.Sighted(attempt, []))
             case c.Import(request, number):
-                self.tell(e.Staged(request, e.Version(_tag(request), number, self.plan)))
+                self.tell(e.Staged(request, generation(_id_of(request), number, self.plan)))
             case c.GoBack() if self.is_disk_full:
-                self.tell(e.RewindRefused(Refusal("the present state would be lost")))
+                self.tell(e.RewindRefused(Refusal("history.json could not be written")))
             case c.GoBack():
-                self._go_back(errand)
+                self._go_back(task)
             case c.Admit() if self.hosts.joining:
                 self._change_hosts(e.HostsChanged())
+            case (c.Save(number), snapshot) if snapshot in self.lost - self.on_disk:
+                self.tell(e.SaveFailed(number, "shards are lost", has_lost_shards=True))
             case (c.Save(number, _, None), _) if self.is_disk_full:
                 self.tell(e.SaveFailed(number, "no space left"))
             case (c.Save(number, _, to), snapshot):
@@ -340,19 +404,31 @@ class World:
 
     def _go_back(self, order):
         step = order.rewind.step
-        self.on_disk |= {self.durable} - {None}
-        earlier = [each for each in self.on_disk if each.position.step <= step]
-        base = max(earlier, key=lambda each: each.position.order, default=None)
+        self.on_disk = {each for each in self.on_disk if each.position.step <= step}
+        base = self._load_checkpoint(self.on_disk)
+        segment = e.Segment(generation(self.kept[-1], 1, self.plan), Position(step, evaluated=True))
+        is_imported = base is not None and base == self.imported and base.position.step == step
+        segments = () if is_imported else (segment,)
+        self.tell(
+            e.WentBack(base and base.position, segments, order.skips, is_imported=is_imported)
+        )
+
+    def _load_checkpoint(self, candidates):
+        base = max(candidates, key=lambda each: each.position.order, default=None)
         self.current = self.durable = base
+        self.lost.discard(base)
+        self.needs_earlier_samples = True
         self._least_steps = dict.fromkeys(self._least_steps, 0)
-        segment = e.Segment(e.Version(self.kept[-1], 1, self.plan), Position(step, evaluated=True))
-        self.tell(e.WentBack(base and base.position, (segment,), order.skips))
+        return base
 
     def _hear(self, news):
         event = news.popleft()
+        if isinstance(event, e.Faulted) and event.failure.kind is Kind.MEMORY and self.standbys:
+            self.crowded_attempts.add(event.attempt)
         if isinstance(event, e.SnapshotTaken):
             authors = self.current.authors if self.current else frozenset()
             self.current = Snapshot(event.position, authors | {self.running})
+            self.lost.discard(self.current)
             if self.running == self.kept[-1]:
                 self.durable = self.current
         self.tell(event)
@@ -364,14 +440,24 @@ class World:
             self.tell(e.Faulted(attempt, unreaped(0)))
         self.tell(e.Dissolved(attempt))
 
-    def _keep(self, tag):
-        if tag != self.kept[-1]:
-            assert tag == self.running and tag not in self.kept
-            self.kept.append(tag)
+    def _keep(self, generation_id):
+        if generation_id != self.kept[-1]:
+            assert generation_id == self.running and generation_id not in self.kept
+            self.kept.append(generation_id)
             self.durable = self.current
-        elif tag != self.running:
+        elif generation_id != self.running:
             assert self.attempt is None, "code was rolled back while it ran"
-            self.current, self.running = self.durable, tag
+            self.current, self.running = self.durable, generation_id
+
+    def _take_standbys(self, spec):
+        order, self.standbys = self.standbys, None
+        assert order and order.key == spec.standbys, "the standbys have gone"
+        assert order.key in self.ready_keys, "the standbys are still warming up"
+        assert (order.generation, order.microbatch) == (spec.generation, spec.microbatch)
+
+    def _is_live(self, generation_id):
+        """Whether this code is the run's, or may yet be."""
+        return generation_id in (self.kept[-1], *map(_id_of, self.unanswered))
 
     def _change_hosts(self, event):
         self.hosts = event
@@ -385,11 +471,22 @@ class World:
         if self.durable:
             assert self.durable.authors <= set(self.kept), "rolled-back code has left a trace"
 
+    def _check_the_mode(self):
+        mode = self.machine.mode
+        has_consumers = mode in (Mode.TRAINING, Mode.ON_TRIAL, Mode.REPLAYING)
+        assert has_consumers == (self.attempt is not None)
+        if has_consumers:
+            assert (mode is Mode.ON_TRIAL) == (self.attempt.generation not in self.kept)
+            assert (mode is Mode.REPLAYING) == (self.attempt.until is not None)
+        if self.standbys:
+            assert mode in (Mode.TRAINING, Mode.ON_TRIAL, Mode.BETWEEN_ATTEMPTS), mode
+            assert self._is_live(self.standbys.generation), "dropped code still has standbys"
+
     def _check_answer(self, asked, result):
         is_refused = isinstance(result, Refusal)
         match asked:
             case e.ReplaceAsked(request):
-                assert (_tag(request) in self.kept) != is_refused
+                assert (_id_of(request) in self.kept) != is_refused
                 if is_refused and "was stopped" in result.reason:
                     assert self.was_stopped, "the reason for a refusal is untrue"
             case e.CheckpointAsked(request) if not is_refused:
@@ -411,5 +508,5 @@ class World:
             assert self.durable in self.on_disk, "an acknowledged snapshot was lost"
 
 
-def _tag(request):
+def _id_of(request):
     return f"request-{request}"

@@ -10,6 +10,7 @@ from run_model import RankGroup, plan_for, unreaped
 from tenure.actors.consumer.protocol import Halted, Returned
 from tenure.job.errors import Kind
 from tenure.job.schedule import Position
+from tenure.loop.protocol import AttemptSpec
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
 from tenure.supervisor.policy.attempt import AttemptMachine
@@ -29,11 +30,16 @@ class Attempt(RuleBasedStateMachine):
     )
     def start(self, ranks, evaluate_every, halt_on_entry, seed):
         plan = plan_for(ranks, 8, evaluate_every)
-        self.rank_group = RankGroup(
-            c.BeginAttempt(1, e.Version("first", 1, plan), 0, halt_on_entry), Position()
+        spec = AttemptSpec(
+            generation="first",
+            microbatch=8,
+            start=Position(),
+            has_snapshot=True,
+            halts_on_entry=halt_on_entry,
         )
+        self.rank_group = RankGroup(spec, plan)
         self.out = c.Outbox()
-        self.machine = AttemptMachine(1, plan, Position(), self.out)
+        self.machine = AttemptMachine(spec, plan, self.out)
         self.commands, self.faults = [], []
         self.was_cut_short = False
         self._proceed(seed)
@@ -136,5 +142,5 @@ class Attempt(RuleBasedStateMachine):
             assert outcome.kind is not Kind.CONNECTION, "a bystander was blamed"
 
 
-TestAAttemptEndsOnceAndBlamesTheCause = Attempt.TestCase
-TestAAttemptEndsOnceAndBlamesTheCause.settings = settings(stateful_step_count=5)
+TestAnAttemptEndsOnceAndBlamesTheCause = Attempt.TestCase
+TestAnAttemptEndsOnceAndBlamesTheCause.settings = settings(stateful_step_count=5)

@@ -1,4 +1,4 @@
-"""Requests, faults, lost hosts and late news, in any order."""
+"""The run's machine under requests, faults, standbys, lost hosts and late news, in any order."""
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -7,6 +7,7 @@ from run_model import World, plan_for
 from tenure.job.errors import Kind, Refusal
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
+from tenure.supervisor.policy.failure import Failure
 
 SEEDS = st.integers(0, 2**16)  # Of the moves that the world makes after a disturbance.
 RANKS = st.integers(0, 1)
@@ -25,9 +26,12 @@ class Run(RuleBasedStateMachine):
         hold=st.booleans(),
         first_step=st.integers(0, 2),
         is_disk_full=st.booleans(),
+        standby=st.sampled_from([None, "warm", "warm"]),
     )
-    def start(self, ranks, steps, evaluate_every, hold, first_step, is_disk_full):
-        plan = plan_for(ranks, steps, evaluate_every, retries=2, checkpoint_every=2)
+    def start(self, ranks, steps, evaluate_every, hold, first_step, is_disk_full, standby):
+        plan = plan_for(
+            ranks, steps, evaluate_every, retries=2, checkpoint_every=2, standby=standby
+        )
         self.world = world = World(plan, hold)
         world.is_disk_full = is_disk_full
         world.wait(0)
@@ -88,21 +92,45 @@ class Run(RuleBasedStateMachine):
         self.world.proceed(seed)
 
     @rule(seed=SEEDS, elsewhere=st.booleans())
-    def fail_an_errand(self, elsewhere, seed):
+    def fail_a_command(self, elsewhere, seed):
         world = self.world
-        match world.errands:
+        match world.pending:
             case [*_, c.Import(request)]:
-                world.errands.pop()
+                world.pending.pop()
                 world.tell(e.StagingFailed(request, Refusal("SyntaxError")))
             case [*_, (c.Save(number, _, to, awaited), _)]:
-                world.errands.pop()
+                world.pending.pop()
                 world.tell(e.SaveFailed(number, "I/O error", elsewhere and awaited and not to))
+            case [*_, c.FallBack()]:
+                world.pending.pop()
+                world.tell(e.FallBackFailed(Failure("job", "it cannot be read", kind=Kind.DATA)))
         world.proceed(seed)
 
     @rule(seed=SEEDS)
     def lose_or_regain_a_host(self, seed):
         world = self.world
         (world.return_host if world.hosts.absent else world.lose_host)()
+        world.proceed(seed)
+
+    @rule(seed=SEEDS, returns=st.booleans())
+    def lose_a_host_with_its_partner(self, returns, seed):
+        world = self.world
+        world.lose_host()
+        world.run(until=lambda: world.attempt is None)
+        world.lose_shards()
+        if returns:
+            world.return_host()
+        world.proceed(seed)
+
+    @rule(seed=SEEDS, loss=st.sampled_from(e.StandbyLoss))
+    def lose_the_standbys(self, loss, seed):
+        self.world.lose_standbys(loss)
+        self.world.proceed(seed)
+
+    @rule(seed=SEEDS)
+    def call_a_checkpoint_imported(self, seed):
+        world = self.world
+        world.imported = max(world.on_disk, key=lambda each: each.position.order, default=None)
         world.proceed(seed)
 
     @rule(seed=SEEDS)
@@ -124,10 +152,10 @@ class Run(RuleBasedStateMachine):
         self.world.proceed(seed)
 
     @rule(which=st.integers(0, 255))
-    def hear_from_a_attempt_that_is_over(self, which):
+    def hear_from_an_attempt_that_is_over(self, which):
         world = self.world
         world.wait(0)
-        now = world.attempt and world.attempt.attempt
+        now = world.attempt and world.attempt.number
         if old := [x for x in world.heard if isinstance(x, e.AttemptEvent) and x.attempt != now]:
             before = world.machine.view(), world.machine.step
             assert world.tell(old[which % len(old)]) == []
@@ -136,8 +164,8 @@ class Run(RuleBasedStateMachine):
     def teardown(self):
         if not (world := self.world):
             return
-        while world.errands:  # The newest first, so that slow saves of earlier steps come last.
-            world.moves()[len(world.errands) - 1]()
+        while world.pending:  # The newest first, so that slow saves of earlier steps come last.
+            world.moves()[len(world.pending) - 1]()
         world.is_disk_full = world.has_unreapable_rank = False
         world.return_host()
         for request in world.hanging:

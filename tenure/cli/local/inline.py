@@ -23,7 +23,7 @@ from tenure.actors.phases import Phase
 from tenure.actors.runtime.startup import flush_output
 from tenure.actors.template.actor import Threads
 from tenure.actors.template.code import importer
-from tenure.actors.template.protocol import Warned
+from tenure.actors.template.protocol import Description, Warned
 from tenure.cli.local.run import LocalRun
 from tenure.job.errors import JobError, Refused
 from tenure.job.schedule import Position
@@ -38,7 +38,16 @@ from tenure.supervisor.launch import Launch, identity_of, start_afresh
 from tenure.supervisor.main import open_run
 from tenure.supervisor.node.snapshots import Snapshot
 from tenure.supervisor.plan import Plan, make_plan
-from tenure.supervisor.policy.commands import Conclude, Dissolve, Log, Print, RunState, Save, Say
+from tenure.supervisor.policy.commands import (
+    BeginAttempt,
+    Conclude,
+    Dissolve,
+    Log,
+    Print,
+    RunState,
+    Save,
+    Say,
+)
 from tenure.supervisor.policy.events import (
     AttemptEvent,
     Dissolved,
@@ -50,9 +59,9 @@ from tenure.supervisor.policy.events import (
     RankReturned,
     SnapshotTaken,
     Ticked,
-    Version,
 )
 from tenure.supervisor.policy.failure import Failure
+from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.policy.resumption import OtherConventions
 from tenure.supervisor.policy.run import Options, RunMachine
 from tenure.supervisor.records.console import Console
@@ -149,12 +158,15 @@ class _InlineDriver:
         skips = self._checkpoints.skips = self._history.skips or Skips()
         self._tag, self._code = uuid.uuid4().hex, code
         options = Options(restarts=False, skips=skips)
-        self._machine = RunMachine(Version(self._tag, 1, plan), found, options)
+        description = Description(
+            self._local.declared, module="", sources={}, files={}, spoiled="", gpus=0
+        )
+        imported = ImportedJob(code, description)
+        first = Generation(id=self._tag, number=1, plan=plan, job=imported, data_job=imported)
+        self._machine = RunMachine(first, found, options)
         self._began_s = time.monotonic()
         self._handle(Ticked())
-        position = self._snapshots.position
-        assignment = plan.assignment(folder.path, identity["id"], self._tag, position)
-        assignment = attrs.evolve(assignment, skips=skips)
+        assignment = plan.assignment(folder.path, identity["id"], self._spec)
         self._feeding.kind = plan.kind
         loop = self._local.loop(plan, assignment, self._checkpoints.bookmarks, self._hear)
         self._context = loop.context
@@ -248,6 +260,8 @@ class _InlineDriver:
         """Gives the machine an event, as if `later_s` had passed, and carries out its commands."""
         for command in self._machine.handle(event, time.monotonic() - self._began_s + later_s):
             match command:
+                case BeginAttempt(spec):
+                    self._spec = spec
                 case Say() | Print() | Log():
                     self._progress.carry_out(command)
                 case Conclude():

@@ -27,6 +27,7 @@ from tenure.job.origin import is_users
 from tenure.job.skips import Skips
 from tenure.loop.interfaces import Leave
 from tenure.loop.loop import Loop
+from tenure.loop.protocol import AttemptSpec
 from tenure.loop.run import call_train
 from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.plan import make_plan, override
@@ -136,8 +137,11 @@ def _prepare(
     microbatch = None if plan.kind is SourceKind.BATCHED else stretch.microbatch or share
     plan = attrs.evolve(plan, microbatch=microbatch)
     position = local.snapshots.position
-    assignment = plan.assignment(scratch.path, folder.identity()["id"], "replay", position)
-    assignment = attrs.evolve(assignment, highest_step=step)  # So `step.replayed` is true.
+    # With this highest step, `step.replayed` is true.
+    spec = AttemptSpec(
+        generation="replay", microbatch=microbatch, start=position, highest_step=step
+    )
+    assignment = plan.assignment(scratch.path, folder.identity()["id"], spec)
     torch.set_num_threads(Threads.per_rank(stretch.ranks))
     before_step = _Debugger().set_trace if debug else None
     return local.loop(plan, assignment, checkpoints.bookmarks, hear, before_step)

@@ -25,11 +25,12 @@ from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING, Position
 from tenure.loop.batches import Stager
+from tenure.loop.protocol import Assignment, AttemptSpec
 from tenure.loop.work import Work, samples_in
 from tenure.state import opening
 from tenure.state.sources import ImportKind
 from tenure.supervisor.node.bookmarks import Bookmarks
-from tenure.supervisor.plan import make_plan, override
+from tenure.supervisor.plan import Plan, make_plan, override
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History, Stretch
 from tenure.supervisor.records.provenance import Provenance
@@ -66,7 +67,7 @@ class PastStep:
         """Returns each sample's `id` and `index`, and for a stream its `lane` as well."""
         plan, datasets = self._plans[0], self._local.datasets
         if plan.kind is SourceKind.STREAMED:
-            given = plan.assignment(Path(), "", "", Position())
+            given = _assignment(plan, Position())
             shares = self._shares()
             return [
                 each for pipeline, work in shares for each in samples_in(work, pipeline.ring, given)
@@ -114,7 +115,7 @@ class PastStep:
             position = Position(self._step - 1)
         pipelines = []
         for plan in self._plans:
-            assignment = plan.assignment(Path(), "", "", position)
+            assignment = _assignment(plan, position)
             pipelines.append(self._local.pipeline(plan, assignment, bookmarks, lambda news: None))
         replicas = self._plans[0].replicas
         while not (position.step and schedule.is_last(position)):
@@ -162,3 +163,9 @@ def _substitutes(folder: RunFolder) -> dict[tuple[int, int], int]:
                     if b'"substituted"' in line and (event := json.loads(line))["set"] is None:
                         found[event["id"], event["index"]] = event["substitute"]
     return found
+
+
+def _assignment(plan: Plan, start: Position) -> Assignment:
+    """Returns an assignment that serves only to load samples, and so names no run."""
+    spec = AttemptSpec(generation="", microbatch=plan.microbatch, start=start)
+    return plan.assignment(Path(), "", spec)

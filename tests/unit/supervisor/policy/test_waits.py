@@ -165,10 +165,10 @@ def test_a_slow_copy_of_an_earlier_step_does_not_end_the_hold():
     world = training()
     request = world.ask(e.CheckpointAsked, "other.pt")
     world.run(until=lambda: world.ordered(c.Save))
-    slow_copy = world.errands.pop()
+    slow_copy = world.pending.pop()
     world.is_disk_full = True
     world.run()
-    world.errands.append(slow_copy)
+    world.pending.append(slow_copy)
     assert answer(world, request)["step"] == 2
     assert world.state is c.RunState.HELD
 

@@ -1,0 +1,380 @@
+"""Owns the templates: processes that have done the slow imports, so that actors can fork from them.
+
+One *base* template has imported torch and Tenure. Each import of the job is a fork of that, and is
+in turn the template of the job's workers and consumers. A fork takes milliseconds where the imports
+take seconds, which is what makes a restart quick.
+
+A template is only a cache. One that dies is made again from the recorded source when it is next
+needed. Where an import has made forking unsafe, as by starting a thread or CUDA, the job has no
+template, and each actor forks from the base and imports the recorded source itself.
+"""
+
+import asyncio
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from tenure.actors.checkpoint_io.protocol import CHECKPOINT_IO
+from tenure.actors.collator.protocol import COLLATOR
+from tenure.actors.consumer.protocol import CONSUMER, SCRIPT_CONSUMER
+from tenure.actors.runtime.child import ActorType, Child, Ending, Sink
+from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.errors import ActorDied
+from tenure.actors.runtime.port import Handler
+from tenure.actors.runtime.spawner import Spawner
+from tenure.actors.template.code import Code
+from tenure.actors.template.protocol import (
+    BASE,
+    LIBRARIES,
+    PROBE,
+    TEMPLATE,
+    Describe,
+    Description,
+    FilesRead,
+    Fitness,
+    Imported,
+    Preload,
+)
+from tenure.actors.template.script import Libraries
+from tenure.actors.worker.protocol import WORKER
+from tenure.job.conventions import Conventions
+from tenure.job.errors import Refusal, Refused
+from tenure.supervisor.node import sweeper
+from tenure.supervisor.node.retrying import Interrupted, retrying
+from tenure.supervisor.node.waits import Waits
+from tenure.supervisor.policy.generation import ImportedJob
+from tenure.supervisor.records.journal import Journal
+
+_DYING_S = 2.0
+_WORTH_PRELOADING = 20  # Fewer modules than this are quicker to import again than to preload.
+_STREAMING = "glibc.cpu.x86_non_temporal_threshold"
+
+
+@attrs.define
+class _JobTemplates:
+    """The processes that hold one import of the job."""
+
+    main: Child | None
+    """The template with the job. For a script it waits in the training call, so it has the data."""
+    libraries: Child | None = None
+    """A script's consumers run it from its first line, so they fork from this template instead."""
+    forks: dict[str, Child] = attrs.Factory(dict)
+    """Forks that were made ahead of need, by the name of the consumer that each will become."""
+    preloaded: tuple[str, ...] = ()
+    """The modules that the first consumer had to import, and that the template now has too."""
+    reviving: asyncio.Lock = attrs.Factory(asyncio.Lock)
+
+    def parent_of(self, actor_type: ActorType) -> Child | None:
+        return self.libraries if actor_type is SCRIPT_CONSUMER else self.main
+
+
+def consumer_type(job: ImportedJob) -> ActorType:
+    return SCRIPT_CONSUMER if job.code.script else CONSUMER
+
+
+def actor_environment() -> dict[str, str]:
+    """Returns the environment of the base template, which every actor inherits."""
+    hash_seed = os.environ.get("PYTHONHASHSEED", "")
+    # OpenMP's threads spin while they wait. When a worker has taken a core from one of them, the
+    # default spin makes a CPU step ten times slower.
+    spin = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "5000"}
+    # A large sample is copied for another core to read. Streaming it past this core's cache, as
+    # glibc does only for far larger copies, is nearly twice as fast.
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if _STREAMING not in tunables:
+        tunables = f"{tunables}:{_STREAMING}=0x80000".lstrip(":")
+    return {
+        **spin,
+        **os.environ,
+        "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else "0",
+        "GLIBC_TUNABLES": tunables,
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+
+
+async def _await_death(template: Child) -> bool:
+    """Returns whether a template whose fork failed is dead. Its pipes close before it is reaped."""
+    await asyncio.wait([template.exited], timeout=_DYING_S)
+    return not template.alive
+
+
+@contextlib.contextmanager
+def _killed_on_error(child: Child) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:  # Such as a cancellation.
+        child.kill()
+        raise
+
+
+class Templates:
+    """Imports the job, and starts every actor that needs torch or the user's code."""
+
+    def __init__(self, spawner: Spawner, journal: Journal, waits: Waits) -> None:
+        self.conventions = Conventions()
+        """The run's seeds and rules, which all its code is imported under."""
+        self._waits = waits
+        self._spawner = spawner
+        self._journal = journal
+        self._base: Child | None = None
+        self._templates: dict[ImportedJob, _JobTemplates] = {}
+        self._mark = uuid.uuid4().hex
+        self._sweeper = Descriptor(sweeper.start(self._mark))
+
+    def sweep_later(self, paths: set[str]) -> None:
+        """Has the sweeper remove these files, and no earlier ones, if the supervisor is killed."""
+        with contextlib.suppress(OSError):
+            os.write(self._sweeper.fileno(), f"{' '.join(paths)}\n".encode())
+
+    def helpers(self) -> list[tuple[str, Child]]:
+        """Returns the role and the process of each template and spare fork that is alive."""
+        found = [("template", self._base)]
+        for templates in self._templates.values():
+            found += (("template", each) for each in (templates.main, templates.libraries))
+            found += (("standby", child) for child in templates.forks.values())
+        return [(role, child) for role, child in found if child and child.alive]
+
+    # Importing
+
+    async def load(self, code: Code, number: int) -> ImportedJob:
+        """Imports the job for the generation with this number. Bad code raises `JobError`.
+
+        Modules that `code` has no source for are read from the disk, and recorded.
+        """
+        code = attrs.evolve(code, conventions=self.conventions)
+        self._journal.guard(code.args)
+        if code.script:
+            templates, found = await self._load_script(code, number)
+        else:
+            template, found = await self._import(code, f"template-{number}", echo=True)
+            templates = _JobTemplates(template)
+        code = attrs.evolve(
+            code,
+            sources=found.sources,
+            aliases=tuple({*code.aliases, found.module}),
+            script=found.script,
+            conventions=self.conventions,  # More of them may have become known meanwhile.
+        )
+        self._journal.guard((), found.sources.values())
+        if found.spoiled and templates.main:
+            self._journal.warn_once(
+                f"importing the job spoils forking ({found.spoiled}), so each process will "
+                "import it anew and restarts will be slower; move that work into a function"
+            )
+            templates.main.kill()
+            templates.main = None
+        job = ImportedJob(code, found, dict(found.files))
+        self._templates[job] = templates
+        return job
+
+    def follow(self, conventions: Conventions) -> None:
+        """Gives these conventions to every actor that starts from now on."""
+        self.conventions = conventions
+        for job in self._templates:
+            job.code = attrs.evolve(job.code, conventions=conventions)
+
+    def retire(self, *, keep: set[ImportedJob]) -> None:
+        """Kills the templates and the spare forks of every other import."""
+        for job in self._templates.keys() - keep:
+            templates = self._templates.pop(job)
+            for child in (templates.main, templates.libraries, *templates.forks.values()):
+                if child:
+                    child.kill()
+
+    async def _load_script(self, code: Code, number: int) -> tuple[_JobTemplates, Description]:
+        """Runs a script up to its training call, and then preloads the libraries that it used."""
+        libraries, fitness = await self._import_libraries(code, f"libraries-{number}")
+        with _killed_on_error(libraries):
+            parent = None if fitness.spoiled else libraries
+            probe, found = await self._import(code, f"template-{number}", echo=True, parent=parent)
+            with _killed_on_error(probe), contextlib.suppress(ActorDied):
+                if found.script and not fitness.spoiled:
+                    fitness = await libraries.ask(Preload(found.script.libraries))
+        if fitness.spoiled:
+            self._journal.warn_once(
+                f"importing the script's libraries spoils forking ({fitness.spoiled}), so each "
+                "restart will import them anew"
+            )
+            libraries.kill()
+        templates = _JobTemplates(probe, None if fitness.spoiled else libraries)
+        return templates, attrs.evolve(found, gpus=fitness.gpus)
+
+    # Forking
+
+    async def fork(
+        self,
+        job: ImportedJob | None,
+        name: str,
+        actor_type: ActorType,
+        on_message: Handler,
+        *args: object,
+        echo: bool = False,
+        sinks: tuple[Sink, ...] = (),
+    ) -> Child:
+        """Starts an actor, and returns once it runs or has died of its own code.
+
+        A template or a spare fork that dies on the way is no failure of the actor's, so we try
+        again. With no job, the actor has torch and none of the user's code. Its output goes to
+        `sinks` if those are given, or else to its log, and with `echo` to the console too.
+        """
+        early: list[object] = []
+
+        def receive(message: object) -> object:
+            if isinstance(message, Imported) and job:
+                job.code.sources.setdefault(message.source.module, message.source)
+                self._journal.guard((), [message.source])
+            elif isinstance(message, FilesRead) and job:
+                self._compare_files(job, message.checksums)
+            else:
+                return on_message(message)
+            return None
+
+        def deliver_early_messages() -> None:
+            child.on_message = receive
+            for message in early:
+                receive(message)
+
+        async def try_once() -> Child:
+            child = None if sinks else self._take_spare_fork(job, name)
+            child = child or self._spawner.spawn(
+                name,
+                template=await self._living_template(job, actor_type),
+                sinks=sinks or self._journal.sinks(name, echo),
+            )
+            child.begin(actor_type, early.append, *args)
+            with _killed_on_error(child):
+                if await asyncio.shield(child.started):
+                    return child
+                if (exit := await child.wait()).kind is Ending.RAISED:
+                    return child
+            template = self._template_for(job, actor_type) or self._base
+            if child.pid is None and template:
+                await _await_death(template)
+            raise Interrupted(Refusal(f"{name} could not be started: {exit.cause}", exit.detail))
+
+        child = await retrying(try_once)
+        # The caller must have taken note of the child before its handler gets a message.
+        asyncio.get_running_loop().call_soon(deliver_early_messages)
+        return child
+
+    def fork_ahead(self, job: ImportedJob, name: str, echo: bool) -> None:
+        """Forks a spare process for the consumer with this name, so that a restart need not."""
+        template = self._template_for(job, consumer_type(job))
+        if template and template.alive and name not in (forks := self._templates[job].forks):
+            sinks = self._journal.sinks(name, echo)
+            forks[name] = self._spawner.spawn(name, template=template, sinks=sinks)
+
+    def preloaded(self, job: ImportedJob) -> tuple[str, ...]:
+        return self._templates[job].preloaded if job in self._templates else ()
+
+    async def preload(self, job: ImportedJob, modules: tuple[str, ...]) -> bool:
+        """Has the template import what a consumer's first step did, unless it has done so before.
+
+        It returns whether that has outdated the spare forks, which it has then killed.
+        """
+        template = self._template_for(job, consumer_type(job))
+        if template is None or self.preloaded(job) or len(modules) < _WORTH_PRELOADING:
+            return False
+        templates = self._templates[job]
+        templates.preloaded = modules
+        with contextlib.suppress(ActorDied):
+            fitness: Fitness = await template.ask(Preload(Libraries(modules), are_late=True))
+            if fitness.spoiled or fitness.has_drawn:
+                template.kill()  # It is made again without those modules.
+                return False
+            while templates.forks:
+                templates.forks.popitem()[1].kill()
+        return True
+
+    def _take_spare_fork(self, job: ImportedJob | None, name: str) -> Child | None:
+        fork = self._templates[job].forks.pop(name, None) if job in self._templates else None
+        if fork and fork.stopped:
+            fork.kill()
+            return None
+        return fork
+
+    def _compare_files(self, job: ImportedJob, checksums: dict[str, str]) -> None:
+        for path, checksum in checksums.items():
+            if job.files.setdefault(path, checksum) != checksum:
+                self._journal.warn_once(
+                    f"{path} has changed since the job first read it, and a restarted process has "
+                    "read it again, so the run may not be exact from here. Edits that are meant to "
+                    "take effect belong with `tenure replace`"
+                )
+
+    def _template_for(self, job: ImportedJob | None, actor_type: ActorType) -> Child | None:
+        """Returns the job's own template for such an actor, alive or dead, if it has one."""
+        return self._templates[job].parent_of(actor_type) if job in self._templates else None
+
+    async def _living_template(self, job: ImportedJob | None, actor_type: ActorType) -> Child:
+        """Returns the process to fork such an actor from, after making it again if it has died."""
+        if job is None or (templates := self._templates.get(job)) is None:
+            return self._base_template()
+        async with templates.reviving:
+            template = self._template_for(job, actor_type)
+            if template is None:
+                return self._base_template()  # Its fork will import the recorded code itself.
+            if template.alive:
+                return template
+            if template is templates.libraries:
+                templates.libraries, _ = await self._import_libraries(job.code, template.name)
+                return templates.libraries
+            templates.main, found = await self._import(job.code, template.name, echo=False)
+            self._compare_files(job, found.files)
+            return templates.main
+
+    def _base_template(self) -> Child:
+        if self._base is None or not self._base.alive:
+            sinks = self._journal.sinks("template")
+            environment = actor_environment() | {sweeper.MARK: self._mark}
+            self._base = self._spawner.spawn("template", environment=environment, sinks=sinks)
+            self._base.begin(
+                BASE, lambda message: None, (CHECKPOINT_IO, COLLATOR, CONSUMER, WORKER)
+            )
+        return self._base
+
+    async def _import_libraries(self, code: Code, name: str) -> tuple[Child, Fitness]:
+        question = Preload(code.script.libraries if code.script else Libraries())
+        return await self._start(LIBRARIES, code, name, question, echo=True)
+
+    async def _import(
+        self, code: Code, name: str, echo: bool, parent: Child | None = None
+    ) -> tuple[Child, Description]:
+        actor_type = PROBE if code.script else TEMPLATE
+        return await self._start(actor_type, code, name, Describe(), echo, parent)
+
+    async def _start(
+        self,
+        actor_type: ActorType,
+        code: Code,
+        name: str,
+        question: object,
+        echo: bool,
+        parent: Child | None = None,
+    ) -> tuple[Child, Any]:
+        """Starts a template, and returns it together with its answer to the question."""
+
+        async def try_once() -> tuple[Child, Any]:
+            base = parent if parent and parent.alive else self._base_template()
+            sinks = self._journal.sinks("template", echo)
+            template = self._spawner.spawn(name, template=base, sinks=sinks)
+            template.begin(actor_type, lambda message: None, code)
+            watch = self._waits.watching(
+                "importing the job", lambda: [template if template.pid else base]
+            )
+            with watch, _killed_on_error(template), contextlib.suppress(ActorDied):
+                return template, await template.ask(question)
+            exit = await template.wait()
+            if template.pid is None and await _await_death(base):
+                exit = await base.wait()
+            raise Interrupted(Refusal(f"importing {code.path} failed: {exit.cause}", exit.detail))
+
+        template, answer = await retrying(try_once)
+        if isinstance(answer, Refusal):
+            await template.stop(1)
+            raise Refused(answer)
+        return template, answer

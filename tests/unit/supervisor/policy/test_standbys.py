@@ -1,0 +1,105 @@
+"""Standbys make restarts quick, and whatever happens to them costs only speed."""
+
+import attrs
+from run_model import World, plan_for
+
+from tenure.actors.consumer.protocol import Depth
+from tenure.job.errors import Kind
+from tenure.supervisor.policy import commands as c
+from tenure.supervisor.policy import events as e
+from tenure.supervisor.policy.standbys import MOST_DEATHS
+
+
+def with_standbys(plan=None):
+    """A run whose first standbys are ready."""
+    world = World(plan or plan_for(standby="warm", retries=0))
+    world.wait(0)
+    world.run(until=lambda: world.ready_keys)
+    return world
+
+
+def next_attempt(world):
+    number = world.attempt.number
+    world.run(until=lambda: world.attempt and world.attempt.number > number)
+    return world.attempt
+
+
+def depths(world):
+    return [order.depth for order in world.ordered(c.WarmStandbys)]
+
+
+def test_they_start_after_the_first_step_and_take_over_after_a_failure():
+    world = with_standbys(plan_for(standby="warm"))
+    assert world.machine.step == 1 and depths(world) == [Depth.REHEARSAL]
+    key = world.standbys.key
+    world.rank_group.fail(0, Kind.DEATH)
+    assert next_attempt(world).standbys == key
+
+
+def test_by_default_only_a_run_on_gpus_has_any():
+    on_cpus = World(plan_for())
+    on_cpus.wait(0)
+    on_cpus.run()
+    assert depths(on_cpus) == []
+    assert depths(with_standbys(attrs.evolve(plan_for(), cuda=True))) == [Depth.GROUP]
+
+
+def test_they_are_ready_only_when_every_host_says_so():
+    world = with_standbys(attrs.evolve(plan_for(standby="warm"), nodes=2))
+    assert not world.ordered(c.Note)
+    (note,) = world.tell(e.StandbysReady(world.standbys.key))
+    assert note.event == "standby" and note.fields["rehearsed"]
+
+
+def test_those_that_die_are_replaced_a_few_times_in_each_attempt():
+    world = with_standbys(plan_for(standby="warm"))
+    for _ in range(MOST_DEATHS):
+        world.lose_standbys(e.StandbyLoss.DIED)
+    assert world.standbys is None and len(depths(world)) == MOST_DEATHS
+    world.rank_group.fail(0, Kind.DEATH)
+    assert not next_attempt(world).standbys
+    world.run(until=lambda: world.standbys)
+    assert len(depths(world)) == MOST_DEATHS + 1
+
+
+def test_code_that_raises_in_one_is_taken_less_far_from_then_on():
+    world = with_standbys(plan_for(standby="warm"))
+    world.lose_standbys(e.StandbyLoss.RAISED)
+    assert "the next will not rehearse" in world.ordered(c.Warn)[0].message
+    world.rank_group.fail(0, Kind.DEATH)
+    next_attempt(world)
+    world.run()
+    assert depths(world) == [Depth.REHEARSAL, Depth.SET_UP, Depth.SET_UP]
+
+
+def test_running_out_of_memory_beside_them_ends_them_and_changes_nothing_else():
+    world = with_standbys()
+    world.rank_group.fail(0, Kind.MEMORY)
+    assert next_attempt(world).microbatch == 8
+    world.run()
+    assert world.state is c.RunState.COMPLETED and len(depths(world)) == 1
+    assert world.ordered(c.Conclude)[0].failure.kind is Kind.MEMORY
+
+
+def test_one_that_dies_as_it_takes_over_uses_up_no_retry():
+    world = with_standbys(plan_for(standby="warm", retries=1))
+    world.rank_group.fail(0, Kind.DEATH)
+    assert next_attempt(world).standbys
+    world.run(until=lambda: world.rank_group)
+    world.rank_group.fail(1, Kind.DEATH)
+    assert not next_attempt(world).standbys
+    world.run()
+    assert world.state is c.RunState.COMPLETED
+
+
+def test_the_old_code_trains_on_while_a_replacement_warms_up():
+    world = with_standbys()
+    request = world.replace()
+    world.run(until=lambda: world.standbys.generation != "first")
+    warming = world.pending.pop()
+    world.run(until=lambda: world.machine.step == 5)
+    assert not world.ordered(c.AskHalt)
+    world.pending.append(warming)
+    assert next_attempt(world).standbys == warming.key
+    world.run(until=lambda: request in world.answers)
+    assert world.answers[request]["generation"] == 2
