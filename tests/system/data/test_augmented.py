@@ -52,7 +52,7 @@ def test_queued_batches_are_the_direct_ones_through_evaluations_and_a_kill(tmp_p
         batch, source = torch.load(file, "cpu"), "evaluation" * file.name.startswith("evaluation")
         assert batch.keys() == {"volume", "valid", "index"} | ({"peak"} if not source else set())
         for at, index in enumerate(batch["index"].tolist()):
-            sample, (_, seed) = Volumes()[index], next(datasets.look_up(source, index, 1))
+            sample, (_, seed) = Volumes()[index], next(datasets.sources[source].look_up(index, 1))
             plain = source and "collate" not in args
             expected = sample["volume"] if plain else direct(recipe, sample, seed, device)
             torch.testing.assert_close(batch["volume"][at], expected, **exactly)

@@ -38,8 +38,8 @@ def declare(*objectives, domain=None, **data):
 def epochs(streams, count=2, seed=0):
     """The start index that each stream has in each sample, by epoch."""
     datasets = Datasets(tenure.Job(train=print, data=streams, batch_size=1, epochs=9, seed=seed))
-    length, fetch = datasets.lengths.epoch, datasets.fetcher("")
-    entries = enumerate(datasets.look_up("", 0, count * length))
+    length, fetch = datasets.lengths.epoch, datasets.sources[""].fetcher()
+    entries = enumerate(datasets.sources[""].look_up(0, count * length))
     samples = [fetch(sample_id, *entry) for sample_id, entry in entries]
     starts = {name: [int(s[name]["t"][0, 0]) for s in samples] for name in streams.streams}
     return {name: np.reshape(values, (count, length)).tolist() for name, values in starts.items()}
