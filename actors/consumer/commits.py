@@ -78,7 +78,7 @@ class CoordinatorChannel:
         self._mailroom = mailroom
         self._feed = feed
         self._set_up = set_up
-        self._attempt = spec.attempt
+        self._attempt = spec.assignment.attempt.number
         self._rank = spec.rank
         self._is_lone = context.group.ranks == 1
         self._coordinator = mailroom.connect(
@@ -93,7 +93,7 @@ class CoordinatorChannel:
             context.check_written,
         )
         self._profiling = Profiling(context.assignment.cuda, self.report)
-        self._is_halting = spec.halt_on_entry
+        self._is_halting = spec.assignment.attempt.halts_on_entry
         self._writes_snapshots = spec.rank == 0
         self._ready_step = 0
         """The last step for which this rank has had its samples."""
@@ -284,7 +284,7 @@ class CoordinatorChannel:
             if snapshotter.is_needed(position) or is_wanted:
                 self._snapshot(wait=snapshotter.is_awaited(position))
         self.meter.send_if_due()
-        schedule, until = context.assignment.schedule, context.assignment.until
+        schedule, until = context.assignment.schedule, context.assignment.attempt.until
         # A rewind's replay halts at an early stop too. The run may have been extended from there.
         is_replay_over = until is not None and (
             schedule.has_reached(position, until)

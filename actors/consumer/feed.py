@@ -50,7 +50,7 @@ class Feed:
         collate_seed: Callable[..., int],
     ) -> None:
         assignment = self._assignment = rank_spec.assignment
-        self._attempt = rank_spec.attempt
+        self._attempt = rank_spec.assignment.attempt.number
         self._rank = rank_spec.rank
         self._batches = assignment.schedule.batches
         self._replica = rank_spec.rank // assignment.model_parallel
@@ -66,11 +66,11 @@ class Feed:
         self._threaded_from_bytes = 0 if assignment.cuda else _THREADED_FROM_BYTES
         self._slot_bytes = rank_spec.ring.slot_bytes
         self._thread = ThreadPoolExecutor(1, "preparation")
-        self._asked_step = assignment.position.step
+        self._asked_step = assignment.attempt.start.step
         """The last step whose samples have been asked for."""
         self._withdrawn = False
         """The run is stopping early, and the rank has given up its reads of later steps."""
-        self._epoch = assignment.schedule.read_epoch(assignment.position)
+        self._epoch = assignment.schedule.read_epoch(assignment.attempt.start)
         self._shares: dict[int, Work] = {}
         """The granted shares of steps, by their first sample ID."""
         self._granted_groups: dict[Key, Unit] = {}

@@ -91,7 +91,7 @@ class Snapshotter:
         """Copies may overlap the next step. That ends for good when one has been torn."""
         self._updated = False
         """An optimizer's hook has run since the last snapshot."""
-        self._scored_step = assignment.position.step - 1
+        self._scored_step = assignment.attempt.start.step - 1
         """The last step that logged the number by which `keep_best` ranks checkpoints."""
         self._is_candidate = False
         """The present step may turn out to be the best."""

@@ -51,7 +51,7 @@ class RankContext:
         self.heartbeat = heartbeat
         self.seeding = Seeding(job, group)
         self.kept = Kept(
-            assignment.generation,
+            assignment.attempt.generation,
             group.device,
             saved=None,
             warn=self.warn,
@@ -81,7 +81,7 @@ class RankContext:
         self.seconds.clear()
         self._warned.clear()
         self.assignment = assignment
-        self.position = assignment.position
+        self.position = assignment.attempt.start
         """The last commit. Only the commit channel moves it."""
         self.losses = Losses(losses, assignment, self.group.rank, self.warn)
         self.stager = Stager(self.job, ring, self.group.device, self.heartbeat, self.seconds)

@@ -30,7 +30,7 @@ from tenure.actors.coordinator.protocol import Sums
 from tenure.actors.phases import Clock, Phase
 from tenure.actors.runtime.errors import is_ours
 from tenure.actors.template.protocol import Warned
-from tenure.data.iterables import twins_refusal
+from tenure.data.streamed import twins_refusal
 from tenure.job.conventions import OTHER_SEEDS
 from tenure.job.cursor import Shape
 from tenure.job.errors import JobError
@@ -110,7 +110,7 @@ class Loop:
     @property
     def is_skipping(self) -> bool:
         """Whether the step that has begun is one that the user has asked to pass over."""
-        skips = self.context.assignment.skips
+        skips = self.context.assignment.attempt.skips
         return not self.is_rehearsing and self.context.position.step + 1 in skips
 
     def await_takeover(self, where: str) -> None:

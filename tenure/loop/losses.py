@@ -42,9 +42,12 @@ class Losses:
         offset = assignment.own_ranks.index(rank) * _RANK_BYTES
         self._data = mmap.mmap(memory.fileno(), _RANK_BYTES, offset=offset)
         self._tag = derive(
-            assignment.generation, assignment.ranks, assignment.microbatch or 0, rank
+            assignment.attempt.generation,
+            assignment.ranks,
+            assignment.attempt.microbatch or 0,
+            rank,
         )
-        self._first_step = assignment.position.step + 1
+        self._first_step = assignment.attempt.start.step + 1
         self._where = f" on rank {rank}" if assignment.ranks > 1 else ""
         self._warn = warn
         self._step = self._call = 0

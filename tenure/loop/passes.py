@@ -55,7 +55,7 @@ class Pass:
         self._batch_size = shape.samples if shape else context.assignment.schedule.ids_per_step
         self._context = context
         self._work = work
-        self._is_first_step = context.position.step == context.assignment.position.step
+        self._is_first_step = context.position.step == context.assignment.attempt.start.step
         self._size = 0
         """How many samples of its own the rank has in the current microbatch."""
         self._is_last = False

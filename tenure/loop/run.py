@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -69,11 +68,6 @@ class Run:
         """The open run folder, through which `dir` finds it again after a move."""
         with contextlib.suppress(OSError):
             self._folder = Descriptor(os.open(self._dir, os.O_PATH))
-
-    @property
-    def _backend(self) -> Any:
-        snapshotter = getattr(self._loop.channel, "snapshotter", None)
-        return types.SimpleNamespace(_snapshotter=snapshotter, stager=self._context.stager)
 
     @property
     def dir(self) -> Path:
@@ -178,7 +172,8 @@ class Run:
         for name, value in numbers.items():
             if name in ("step", "phase"):
                 raise JobError(f"run.log records {name!r} itself; choose another name")
-            self._loop.logged[name].append(_loggable(name, value))
+            number = _loggable(name, value)  # A refused value must leave no empty entry behind.
+            self._loop.logged[name].append(number)
 
     def stop(self) -> None:
         """Completes the run early, when the current step or evaluation ends.

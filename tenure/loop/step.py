@@ -37,7 +37,7 @@ class Step:
         self.ends_epoch = bool(schedule.epoch_steps and number % schedule.epoch_steps == 0)
         if schedule.epoch_length_unknown and work.shape:
             self.epoch, self.ends_epoch = context.position.cursor.epoch, work.shape.ends_epoch
-        self.replayed = number <= assignment.highest_step
+        self.replayed = number <= assignment.attempt.highest_step
         self._work = work
         self._context = context
         self._batches = batches

@@ -49,7 +49,7 @@ def share_in(grant: Grant, ring: Ring, assignment: Assignment, turns: int = 0) -
 
     def microbatches(runs: Runs, keys: Sequence[int]) -> list[Unit]:
         least = min(turns, len(keys)) if len(keys) == grant.count else 0
-        return _microbatches(grant.first, runs, keys, assignment.microbatch, least)
+        return _microbatches(grant.first, runs, keys, assignment.attempt.microbatch, least)
 
     ids = range(grant.first, grant.first + grant.count)
     if assignment.schedule.is_regular:

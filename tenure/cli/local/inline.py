@@ -62,7 +62,7 @@ from tenure.supervisor.policy.events import (
 )
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.generation import Generation, ImportedJob
-from tenure.supervisor.policy.resumption import OtherConventions
+from tenure.supervisor.policy.resumption import OtherConventions, Resumption
 from tenure.supervisor.policy.run import Options, RunMachine
 from tenure.supervisor.records.console import Console
 from tenure.supervisor.records.feeding import Feeding, News
@@ -135,7 +135,7 @@ class _InlineDriver:
 
     def run(self, launch: Launch, plan: Plan) -> int:
         """Continues from the newest checkpoint, if any, and trains. Returns the exit status."""
-        folder, job, code = self._folder, self._local.job, self._continuation.code
+        folder, job = self._folder, self._local.job
         identity = self._identity = identity_of(launch, folder)
         self._checkpoints.conventions = job._conventions
         found = asyncio.run(self._checkpoints.resume(launch, plan, identity))
@@ -146,6 +146,20 @@ class _InlineDriver:
             self._journal.console.say(found.describe_completion())
             return 0
         plan = self._plan = found.plan if found else plan
+        self._begin_records(launch, found)
+        self._start_machine(found)
+        assignment = plan.assignment(folder.path, identity["id"], self._spec)
+        self._feeding.kind = plan.kind
+        loop = self._local.loop(plan, assignment, self._checkpoints.bookmarks, self._hear)
+        self._context = loop.context
+        self._handle(self._train(loop))
+        # The machine may wait for another rank's death to explain an error. None can come here.
+        self._handle(Ticked(), later_s=60)
+        return self._finish(launch)
+
+    def _begin_records(self, launch: Launch, found: Resumption | None) -> None:
+        """Prepares the run folder for training from the checkpoint that was found, if any."""
+        folder, plan, job, code = self._folder, self._plan, self._local.job, self._local.code
         self._progress.metrics.open(found.position if found else None)
         self._remember()
         Provenance(folder).protect()
@@ -155,25 +169,23 @@ class _InlineDriver:
             self._journal.say("remembered", remembered, "yellow")
         self._checkpoints.begin(plan.outline.policy)
         self._history = continued(History.read(folder), launch, found)
-        skips = self._checkpoints.skips = self._history.skips or Skips()
-        self._tag, self._code = uuid.uuid4().hex, code
-        options = Options(restarts=False, skips=skips)
+        self._checkpoints.skips = self._history.skips or Skips()
+
+    def _start_machine(self, found: Resumption | None) -> None:
+        """Makes the run's machine, whose first tick begins the only attempt."""
+        plan, code = self._plan, self._local.code
+        self._generation_id = uuid.uuid4().hex
+        options = Options(restarts=False, skips=self._checkpoints.skips)
         description = Description(
             self._local.declared, module="", sources={}, files={}, spoiled="", gpus=0
         )
         imported = ImportedJob(code, description)
-        first = Generation(id=self._tag, number=1, plan=plan, job=imported, data_job=imported)
+        first = Generation(
+            id=self._generation_id, number=1, plan=plan, job=imported, data_job=imported
+        )
         self._machine = RunMachine(first, found, options)
         self._began_s = time.monotonic()
         self._handle(Ticked())
-        assignment = plan.assignment(folder.path, identity["id"], self._spec)
-        self._feeding.kind = plan.kind
-        loop = self._local.loop(plan, assignment, self._checkpoints.bookmarks, self._hear)
-        self._context = loop.context
-        self._handle(self._train(loop))
-        # The machine may wait for another rank's death to explain an error. None can come here.
-        self._handle(Ticked(), later_s=60)
-        return self._finish(launch)
 
     def _remember(self) -> None:
         """Records the run's settings as they were asked for, without the single rank used here."""
@@ -225,12 +237,12 @@ class _InlineDriver:
         if self._recorded_sources != len(importer.sources):
             self._recorded_sources = len(importer.sources)
             plan = self._plan
-            code = attrs.evolve(self._code, sources=importer.sources)
+            code = attrs.evolve(self._local.code, sources=importer.sources)
             record = record_of(code, 1, plan.outline, plan.cuda)
-            Provenance(self._folder).write(self._tag, record, code, {})
-            start = self._context.assignment.position
+            Provenance(self._folder).write(self._generation_id, record, code, {})
+            start = self._context.assignment.attempt.start
             self._history.note(
-                self._folder, Stretch(*start.order, self._tag, plan.microbatch, 1, 1)
+                self._folder, Stretch(*start.order, self._generation_id, plan.microbatch, 1, 1)
             )
 
     def _at_boundary(self, position: Position) -> None:

@@ -46,12 +46,12 @@ class LocalPipeline:
         find: Callable[[Bookmark], Bookmark | None],
     ) -> None:
         portion = plan.portion
-        rules = plan.rules(plan.local_sizing(), assignment.position)
+        rules = plan.rules(plan.local_sizing(), assignment.attempt.start)
         memory = shared_memory("slots")
         os.ftruncate(memory.fileno(), rules.slots * _SLOT_BYTES)
         self.ring = Ring(RingHandle(memory, shared_memory("spill"), rules.slots, _SLOT_BYTES))
         self._assignment = assignment
-        self._position = assignment.position
+        self._position = assignment.attempt.start
         self._portion = portion
         self._report = report
         self._thread_pools = threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_map
 from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.cli.local.pipeline import LocalPipeline
 from tenure.cli.local.run import LocalRun, as_refusal
-from tenure.data.datasets import EMPTY
 from tenure.data.seeds import derive
+from tenure.data.source import MapSource
 from tenure.job.cursor import Cursor, Shape
 from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
@@ -65,19 +65,14 @@ class PastStep:
 
     def listed(self) -> list[dict[str, int]]:
         """Returns each sample's `id` and `index`, and for a stream its `lane` as well."""
-        plan, datasets = self._plans[0], self._local.datasets
-        if plan.kind is SourceKind.STREAMED:
+        plan, source = self._plans[0], self._local.datasets.training
+        if not isinstance(source, MapSource):
             given = _assignment(plan, Position())
             shares = self._shares()
             return [
                 each for pipeline, work in shares for each in samples_in(work, pipeline.ring, given)
             ]
-        ids = plan.schedule.batches.ids(self._step)
-        if bundles := datasets.bundles:
-            pairs = [(n, index) for n in ids for index in bundles.look_up(n).indices]
-        else:
-            found = datasets.look_up(TRAINING, ids.start, len(ids))
-            pairs = [(n, index) for n, (index, _) in zip(ids, found, strict=True) if index != EMPTY]
+        pairs = source.indices_of(plan.schedule.batches.ids(self._step))
         substitutes = _substitutes(self._folder)
         return [{"id": n, "index": substitutes.get((n, index), index)} for n, index in pairs]
 

@@ -1,3 +1,5 @@
+"""Which of a script's variables are saved, and how they come back after a restart."""
+
 import torch
 
 from tenure.scripts.variables import Variables

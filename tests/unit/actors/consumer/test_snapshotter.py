@@ -73,7 +73,10 @@ class Loop:
         self.published = []
         self.spare = Spare(0, shared_memory("snapshot"), (0,))
         assignment = SimpleNamespace(
-            position=Position(), retained_steps=1, policy=tenure.Policy(), cuda=True
+            attempt=SimpleNamespace(start=Position()),
+            retained_steps=1,
+            policy=tenure.Policy(),
+            cuda=True,
         )
         self.snapshotter = Snapshotter(assignment, kept, Heartbeat(), self.published.append)
 
