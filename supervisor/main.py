@@ -1,4 +1,9 @@
-"""The supervisor's process: its signals, its clock, and how it starts and ends."""
+"""This module is the supervisor's process: its start, its signals and its end.
+
+Every host of a run has one supervisor. On host 0 a `Driver` steers the run, and on any other host a
+`Follower` takes its orders. Around either, this module runs what each host needs for itself: the
+control socket, the sidecars, the time limit, and a regular tick.
+"""
 
 import asyncio
 import contextlib
@@ -29,13 +34,15 @@ from tenure.supervisor.records.folder import RunFolder, write_json
 from tenure.supervisor.records.journal import Journal
 from tenure.supervisor.records.last_status import STATUS_FILE_S
 
-# Nobody reads a detached run's output once it has begun; the logs have it.
+# A detached run's output goes to a temporary file, which nobody reads once the run has begun.
 _DETACHED_BYTES = 1 << 20
 _TICK_S = 0.2
-_REMAKE_S = 2.0  # Whoever is deleting the run folder should have finished by then.
+# A deleted run folder is made again after this long, when whoever deletes it should have finished.
+_REMAKE_S = 2.0
 
 
 def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
+    """Locks the run folder and opens its journal. Raises `JobError` if a run is live there."""
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     lock = folder.claim()
     journal = Journal(folder, console, held=launch.fresh)
@@ -50,45 +57,59 @@ def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
 
 def supervise(launch: Launch, detached: bool = False) -> int:
     """Runs the job to its end, and returns the exit status. Raises `JobError` for bad input."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # Each actor takes several descriptors, so the usual soft limit would cap the workers.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
     console = Console(most_bytes=_DETACHED_BYTES if detached else None)
     with contextlib.closing(console):
         folder, journal = open_run(launch, console)
         with folder.registered():
-            return asyncio.run(_Supervisor(launch, folder, journal).run())
+            return asyncio.run(_SupervisorProcess(launch, folder, journal).run())
 
 
-class _Supervisor:
+class _SupervisorProcess:
+    """A `_SupervisorProcess` takes one host through one start of a run, up to its exit status.
+
+    However the run ends, by its last step, a request, a signal or an error of our own, it ends by
+    the same path: the hosts part, the end is recorded, the actors are closed, and the sidecars
+    finish.
+    """
+
     def __init__(self, launch: Launch, folder: RunFolder, journal: Journal) -> None:
         self._launch = launch
         self._folder = folder
         self._journal = journal
-        self._signalled = self._is_stopping = False
+        self._was_signalled = False
+        self._is_stopping = False
         self._bug: BaseException | None = None
-        self._cut_short: RunView | None = None
+        self._own_ending: RunView | None = None
+        """How the run ended, if it was cut short before the driver or follower could say."""
 
     async def run(self) -> int:
+        """Returns the exit status, which is 1 if the run failed or could not save its state."""
         context = self._context = Context(self._folder, self._journal)
         launch = self._launch
         course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
-        self._course, self._status = course, Status(course, self._view)
-        self._staff, self._parted = Sidecars(course.node), asyncio.Event()
-        self._deadline = Deadline(course.node, self._staff.mirror_s, self._checkpoint)
+        self._course = course
+        self._status = Status(course, self._view)
+        self._sidecars = Sidecars(course.node)
+        self._sidecars_finished = asyncio.Event()
+        self._deadline = Deadline(course.node, self._sidecars.mirror_s, self._checkpoint)
         control = Control(
-            course.node, Requests(course, self._status, self._stop, self._parted.wait)
+            course.node, Requests(course, self._status, self._stop, self._sidecars_finished.wait)
         )
         self._folder.on_moved = lambda is_new: self._on_moved(control, is_new)
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._on_bug)
         for number in GROUP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_nohup:
                 loop.add_signal_handler(number, self._on_signal, number)
         try:
             async with control.listening():
                 ticking = context.spawner.background(self._tick())
-                timing = context.spawner.background(self._mind_the_time())
+                timing = context.spawner.background(self._stop_at_deadline())
                 try:
                     await self._train()
                 finally:
@@ -102,7 +123,7 @@ class _Supervisor:
         return int(view.state is RunState.FAILED or view.unsaved or self._bug is not None)
 
     def _view(self) -> RunView:
-        return self._cut_short or self._course.view()
+        return self._own_ending or self._course.view()
 
     def _stop(self) -> None:
         self._is_stopping = True
@@ -112,45 +133,54 @@ class _Supervisor:
     async def _checkpoint(self) -> None:
         await self._course.operate({"request": "checkpoint"}, lambda text: None, asyncio.Future())
 
-    async def _mind_the_time(self) -> None:
+    async def _stop_at_deadline(self) -> None:
+        """Stops the run early enough to save it within `--time-limit`, or within Slurm's limit."""
         reason = await self._deadline.arrive()
         if not self._is_stopping:
             self._journal.say("out_of_time", f"{reason}: saving a checkpoint and stopping")
             self._stop()
 
     async def _prepare(self) -> None:
-        await self._course.prepare(self._staff.fetch)
+        await self._course.prepare(self._sidecars.fetch)
         if self._course.node.has_begun or self._view().state is RunState.COMPLETED:
-            self._staff.start()
+            self._sidecars.start()
 
     async def _train(self) -> None:
+        """Prepares the run and trains until it ends. A stop cancels a preparation
+        that is under way.
+        """
         course, context = self._course, self._context
         preparing = asyncio.create_task(self._prepare())
         preparing.add_done_callback(context.notify)
         await context.until(lambda: preparing.done() or self._is_stopping)
         if not preparing.done():
             preparing.cancel()
-            self._cut_short = RunView(RunState.STOPPED, summary="stopped before the run began")
+            self._own_ending = RunView(RunState.STOPPED, summary="stopped before the run began")
             return
         preparing.result()
-        if self._is_stopping:  # It may have come just before there was a run to take it.
+        if self._is_stopping:  # The stop may have come just before there was a run to take it.
             course.stop()
         context.notify()
         if not self._view().has_ended:
-            if course.node.has_begun:  # However soon we are killed, the folder says who was here.
+            if course.node.has_begun:
+                # However soon this process is killed, the folder then shows that it was here.
                 write_json(self._folder.status, self._status.now())
             await course.run()
 
     async def _finish(self) -> None:
+        """Records and announces how the run ended, closes the actors, and lets the
+        sidecars finish.
+        """
         node, console = self._course.node, self._journal.console
         if not self._view().has_ended:
-            self._cut_short = RunView(RunState.FAILED)
+            self._own_ending = RunView(RunState.FAILED)
         view, error = self._view(), sys.exception()
-        # Host 0 tells of the run's end, unless there is no run yet, or host 0 is what was lost.
+        # The leader's journal sends the run's last event to `--notify`. That cannot happen if the
+        # run never began, or if the leader is what was lost, so then the event is sent from here.
         is_untold = not node.has_begun if self._launch.cluster.node == 0 else self._course.is_orphan
         if view.state is RunState.FAILED and is_untold:
             cause = {"cause": view.failure or view.summary or str(error)}
-            self._staff.notify(
+            self._sidecars.notify(
                 {"time": time.time(), "event": "failed", "message": cause["cause"], **cause}
             )
         if node.has_begun and self._folder.follow():
@@ -163,15 +193,19 @@ class _Supervisor:
         if view.summary and not isinstance(error, JobError):
             console.say(view.summary, error=view.state is RunState.FAILED or view.unsaved)
         await node.close()
-        self._deadline.remember()  # In time for the mirror's last round.
-        await self._staff.finish()
+        self._deadline.remember()  # This write is in time for the mirror's last round.
+        await self._sidecars.finish()
         self._deadline.remember()
-        self._parted.set()
+        self._sidecars_finished.set()
         self._context.notify()
 
     async def _tick(self) -> None:
+        """Checks the time limits, shows the progress and rewrites `status.json`,
+        again and again.
+        """
         node, clock = self._course.node, AwakeClock()
-        written, then_s = ("", 0.0), 0.0
+        written_state, written_s = "", 0.0
+        then_s = 0.0
         while True:
             now_s = clock.now_s()
             self._context.waits.on_tick(now_s - then_s)
@@ -180,9 +214,10 @@ class _Supervisor:
                 self._folder.follow(patience_s=_REMAKE_S)
                 node.on_tick()
                 self._course.on_tick()
-                self._show_progress(view := self._view())
-                if written[0] != view.state or now_s - written[1] > STATUS_FILE_S:
-                    written = view.state, now_s
+                view = self._view()
+                self._show_progress(view)
+                if view.state != written_state or now_s - written_s > STATUS_FILE_S:
+                    written_state, written_s = view.state, now_s
                     self._context.spawner.background(self._write_status())
             await asyncio.sleep(_TICK_S)
 
@@ -200,18 +235,24 @@ class _Supervisor:
             evaluating = node.rank_group and node.plan.schedule.evaluation_due(
                 node.rank_group.position
             )
-            note = "evaluating" * bool(evaluating) if view.state is RunState.RUNNING else view.state
+            note = str(view.state)
+            if view.state is RunState.RUNNING:
+                note = "evaluating" if evaluating else ""
             node.chronicle.show(node.plan.schedule, node.step, note)
 
     def _on_moved(self, control: Control, is_new: bool) -> None:
+        """Warns that the run folder has moved. One that was made anew also needs a new socket."""
         if is_new:
             self._context.spawner.background(control.listen())
         news = "was deleted, and has been made again" if is_new else "has been moved; it is now"
         self._journal.warn(f"the run folder {news} at {self._folder.path}")
 
     def _on_signal(self, number: int) -> None:
-        if not self._signalled:
-            self._signalled = True
+        """Stops in good order at the first signal. After that, only Ctrl-C does
+        anything: it exits.
+        """
+        if not self._was_signalled:
+            self._was_signalled = True
             name = signal.Signals(number).name
             hint = "; Ctrl-C again exits at once" if number == signal.SIGINT else ""
             self._journal.say("signal", f"{name}: saving a checkpoint and stopping{hint}")
@@ -220,14 +261,18 @@ class _Supervisor:
             self._journal.console.end_progress()
             self._journal.say("failed", "interrupted; the last checkpoint stands")
             self._journal.console.close()
-            os._exit(1)  # The lifeline takes every actor with us.
+            os._exit(1)  # The kernel kills every actor when its pipe to us closes.
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, details: dict[str, Any]) -> None:
-        """An error of our own, outside the main course: save the user's work, and say so."""
+        """Handles an exception in a background task: says so, saves the user's work, and stops.
+
+        Errors of a single connection are ignored, since they concern only that client.
+        """
         error = details.get("exception")
         if error is None or "socket" in details or "transport" in details:
             return
-        is_first, self._bug = self._bug is None, error
+        is_first = self._bug is None
+        self._bug = error
         if isinstance(error, JobError | OSError):
             self._journal.warn(f"stopping: {error}")
         else:

@@ -1,4 +1,8 @@
-"""The run as one JSON object. Its size does not grow with the slots or the steps."""
+"""This module describes a live run as one JSON object, which `tenure status --json` prints.
+
+The dashboard polls it every second, and `status.json` holds a copy. So its size does not grow with
+the slots or the steps. Its keys are public, and documented in docs/commands.md.
+"""
 
 import contextlib
 import os
@@ -25,15 +29,21 @@ from tenure.supervisor.records.last_status import blank_status
 from tenure.supervisor.records.masking import masked
 
 ROLES = ("ledger", "loader", "collator", "coordinator", "consumer")
+"""The status lists actors of these roles, in this order. Any other process is among `helpers`."""
 _USAGE_S = 2.0
 
 
 class Status:
+    """`Status` gathers the status from this host's node, its ledger and the operating system.
+
+    `view` returns the run's state as its policy sees it.
+    """
+
     def __init__(self, course: Course, view: Callable[[], RunView]) -> None:
         self.view = view
         self._course = course
         self._node = course.node
-        self._view: View | None = None
+        self._ledger_view: View | None = None
         self._gpus = Gpus()
         self._gpu_entries: list[dict[str, Any]] = []
         self._processes: dict[int, psutil.Process] = {}
@@ -42,21 +52,18 @@ class Status:
         self._began_s = time.time()
 
     async def fresh(self) -> dict[str, Any]:
+        """Asks the ledger about the slots, and then returns the status."""
         if self._node.has_begun:
-            self._view = await self._node.supplies.current.view() or self._view
+            self._ledger_view = await self._node.supplies.current.view() or self._ledger_view
         return self.now()
 
     def now(self) -> dict[str, Any]:
+        """Returns the status without waiting, with the slots as the ledger last described them."""
         node, context, view = self._node, self._node.context, self.view()
-        seats = sorted(
-            (
-                seat
-                for seat in context.seats.values()
-                if seat.role in ROLES and self._is_in_use(seat)
-            ),
-            key=lambda seat: ROLES.index(seat.role),
-        )
-        self._measure([seat.occupant for seat in seats if seat.occupant])
+        records = context.seats.values()
+        actors = [each for each in records if each.role in ROLES and self._is_in_use(each)]
+        actors.sort(key=lambda actor: ROLES.index(actor.role))
+        self._measure([actor.occupant for actor in actors if actor.occupant])
         helpers = context.templates.helpers()
         helpers += [("standby", child) for child in node.standbys.children()]
         helpers += [
@@ -72,7 +79,7 @@ class Status:
             "time": time.time(),
             "started": self._began_s,
             "gpus": self._gpu_entries,
-            "actors": [self._actor(seat) for seat in seats],
+            "actors": [self._actor(actor) for actor in actors],
             "helpers": [{"name": c.name, "role": role, "pid": c.pid} for role, c in helpers],
             "events": list(context.journal.recent),
             "troubles": list(context.journal.troubles),
@@ -92,6 +99,7 @@ class Status:
         return status
 
     def history(self) -> dict[str, Any]:
+        """Returns the curves. They are larger than the status, so they are asked for separately."""
         chronicle = self._node.chronicle
         curves = chronicle.metrics.curves if self._node.has_begun else {}
         return {
@@ -102,6 +110,7 @@ class Status:
         }
 
     def _progress(self, view: RunView) -> dict[str, Any]:
+        """Returns the keys that only a run that has begun has."""
         node, rank_group, throughput = (
             self._node,
             self._node.rank_group,
@@ -152,6 +161,7 @@ class Status:
         }
 
     def _lanes(self) -> list[dict[str, Any]]:
+        """Describes each lane of a stream. For any other kind of data the list is empty."""
         node, replaying = self._node, self._node.context.feeding.replaying
         marks = node.position.cursor.lanes or map(LaneMark, range(node.plan.lanes))
         return [
@@ -170,7 +180,7 @@ class Status:
             done, total = self._node.context.feeding.replay_progress()
             return f"replaying the stream, {done:,} of {total:,} items: {replays[0].reason}"
         throughput, now_s = self._node.chronicle.throughput, time.monotonic()
-        first, counts = rank_group.members[0], self._view.counts if self._view else {}
+        first, counts = rank_group.members[0], self._ledger_view.counts if self._ledger_view else {}
         busy_cores = sum(cpu for cpu, _ in self._usage.values()) / 100
         signs = Signs(
             shares=throughput.shares,
@@ -188,7 +198,8 @@ class Status:
         return bottleneck(signs)
 
     def _slots(self) -> dict[str, Any]:
-        view, node = self._view, self._node
+        """Returns the keys that come from the ledger: the slots, the leases and the evaluation."""
+        view, node = self._ledger_view, self._node
         if view is None:
             return {}
         slots = {
@@ -211,36 +222,43 @@ class Status:
             },
         }
 
-    def _is_in_use(self, seat: ActorRecord) -> bool:
-        """Fewer ranks, or code with no collators, leave seats behind."""
-        if seat.role == "collator":
-            return seat.occupant is not None
-        if seat.role != "consumer" or seat.occupant:
+    def _is_in_use(self, actor: ActorRecord) -> bool:
+        """Whether to list an actor. A replacement with fewer ranks or no collators
+        leaves some over.
+        """
+        if actor.role == "collator":
+            return actor.occupant is not None
+        if actor.role != "consumer" or actor.occupant:
             return True
-        return int(seat.name.rpartition("-")[2]) in self._node.plan.own_ranks
+        return int(actor.name.rpartition("-")[2]) in self._node.plan.own_ranks
 
-    def _actor(self, seat: ActorRecord) -> dict[str, Any]:
-        child = None if self.view().has_ended else seat.occupant
+    def _actor(self, actor: ActorRecord) -> dict[str, Any]:
+        child = None if self.view().has_ended else actor.occupant
         if child is None:
             state = "exited"
         elif child.pid is None or not child.started.done():
             state = "starting"
         else:
-            state = "stopped" if child.stopped else "parked" if seat.parked else "running"
+            state = "stopped" if child.stopped else "parked" if actor.parked else "running"
         mask = self._node.context.journal.masker.mask
         cpu, memory = self._usage.get(child.pid if child else None, (None, None))
         return {
-            "name": seat.name,
-            "role": seat.role,
+            "name": actor.name,
+            "role": actor.role,
             "pid": child.pid if child else None,
             "state": state,
-            "restarts": seat.restarts,
+            "restarts": actor.restarts,
             "cpu_percent": cpu,
             "memory_bytes": memory,
-            "last_exit": mask(seat.last_exit.cause)[:200] if seat.last_exit else None,
+            "last_exit": mask(actor.last_exit.cause)[:200] if actor.last_exit else None,
         }
 
     def _measure(self, children: list[Child]) -> None:
+        """Updates the actors' CPU and memory and the GPUs' figures, at most every two seconds.
+
+        A new actor is measured at once. The `psutil.Process` objects are kept, since each reports
+        the CPU use since it was last asked.
+        """
         pids = [child.pid for child in children if child.pid]
         due = time.monotonic() - self._measured_s > _USAGE_S
         if not due and all(pid in self._usage for pid in pids):
