@@ -111,24 +111,17 @@ class Status:
 
     def _progress(self, view: RunView) -> dict[str, Any]:
         """Returns the keys that only a run that has begun has."""
-        node, rank_group, throughput = (
-            self._node,
-            self._node.rank_group,
-            self._node.chronicle.throughput,
-        )
+        node = self._node
+        rank_group = node.rank_group
+        throughput = node.chronicle.throughput
         generation = node.generations.adopted
         plan, step, snapshot = node.plan, node.step, node.snapshots.current
         running = view.state is RunState.RUNNING
         speed = throughput.steps_per_s(time.monotonic()) if running else 0.0
-        phase, total = None, plan.schedule.total_steps
-        if rank_group and not rank_group.entered:
-            phase = "restarting" if running else "setting up"
-        elif rank_group:
-            phase = (
-                "evaluation" if plan.schedule.evaluation_due(rank_group.position) else "training"
-            )
-            phase = "finishing" if plan.schedule.is_final(rank_group.position) else phase
-            phase = "replaying" if rank_group.spec.until else phase
+        total = plan.schedule.total_steps
+        verdict = ""
+        if running and rank_group and rank_group.entered:
+            verdict = self._bottleneck(rank_group)
         return {
             "id": node.identity["id"],
             "job": generation.job.code.path,
@@ -140,7 +133,7 @@ class Status:
             "epochs": plan.outline.epochs,
             "lanes": self._lanes(),
             "epoch_steps": plan.schedule.epoch_steps,
-            "phase": phase,
+            "phase": self._phase(rank_group, running) if rank_group else None,
             "frontier": plan.schedule.batches.end(step),
             "batch_size": plan.outline.ids_per_step,
             "generation": generation.number,
@@ -149,9 +142,7 @@ class Status:
             "workers": node.supplies.current.workers,
             "samples_per_s": round(speed * throughput.step_samples, 1),
             "left_s": round(max(total - step, 0) / speed, 1) if speed and total else None,
-            "bottleneck": self._bottleneck(rank_group)
-            if running and rank_group and rank_group.entered
-            else "",
+            "bottleneck": verdict,
             "time_shares": throughput.shares,
             "logged": node.chronicle.metrics.latest,
             "snapshot": snapshot and {"step": snapshot.position.step, "time": snapshot.taken_s},
@@ -159,6 +150,16 @@ class Status:
             "failure": node.context.journal.masker.mask(view.failure),
             "totals": node.costs.report(node.costs.ended, rank_group).totals.to_json(),
         }
+
+    def _phase(self, rank_group: RankGroup, is_running: bool) -> str:
+        schedule = self._node.plan.schedule
+        if not rank_group.entered:
+            return "restarting" if is_running else "setting up"
+        if rank_group.spec.until:  # Only an attempt that replays for a rewind has a set end.
+            return "replaying"
+        if schedule.is_final(rank_group.position):
+            return "finishing"
+        return "evaluation" if schedule.evaluation_due(rank_group.position) else "training"
 
     def _lanes(self) -> list[dict[str, Any]]:
         """Describes each lane of a stream. For any other kind of data the list is empty."""

@@ -112,13 +112,13 @@ def _git_commit(job: str) -> str | None:
     return None
 
 
-def record_of(code: Code, number: int, outline: JobSummary, cuda: bool, data: str = "") -> Record:
+def record_of(code: Code, number: int, summary: JobSummary, cuda: bool, data: str = "") -> Record:
     """Returns the record of generation `number`, as it runs on this machine.
 
     Its `sources` and `files` are empty. `Provenance.write` adds those as they become known.
     """
     policy = {
-        k: list(v) if isinstance(v, tuple) else v for k, v in attrs.asdict(outline.policy).items()
+        k: list(v) if isinstance(v, tuple) else v for k, v in attrs.asdict(summary.policy).items()
     }
     return Record(
         generation=number,
@@ -128,7 +128,7 @@ def record_of(code: Code, number: int, outline: JobSummary, cuda: bool, data: st
         aliases=tuple(sorted(code.aliases)),
         sources={},
         files={},
-        settings={name: getattr(outline, name) for name in _SETTINGS} | {"policy": policy},
+        settings={name: getattr(summary, name) for name in _SETTINGS} | {"policy": policy},
         data=data,
         is_script=code.script is not None,
         device="cuda" if cuda else "cpu",
