@@ -1,1 +1,1 @@
-"""The mirror, which copies checkpoints to remote storage and fetches them back."""
+"""This package is the mirror's sidecar, which copies checkpoints to remote storage and back."""

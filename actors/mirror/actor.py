@@ -1,10 +1,14 @@
-"""The mirror's process: it copies checkpoints out of the run folder, and back into it.
+"""This module is the mirror's process, which copies checkpoints out of a run folder and back.
+
+A mirror is the place that `--mirror` names, such as a bucket. It lets a run continue on another
+machine. Its *manifest* lists its checkpoints and names its *writer*, the one start of the run that
+may change it.
 
 Invariants:
-- The manifest is read again before every change, and only the start that it names changes anything.
-- A start takes the mirror over once, and only if it looked at it before it began, or nobody else
-  has written to it. So the newest start wins, and a stale machine stops.
-- What another machine has written, and this run folder has not gone on from, is set aside.
+- The manifest is read again before every change, and only its writer changes anything.
+- A start takes the mirror over once, and only if it looked at the mirror before it began or nobody
+  else has written to it. So the newest start wins, and a stale machine stops.
+- What another machine has written is set aside, unless this run folder has continued from it.
 - A checkpoint is removed only after all that is to take its place has arrived.
 """
 
@@ -22,6 +26,8 @@ from tenure.supervisor.records.folder import RunFolder
 
 
 class Mirror(Actor):
+    """Answers the supervisor's requests: to look for a newer checkpoint, to fetch, or to copy."""
+
     accepts = MIRROR.accepts
 
     def __init__(self, path: str, url: str, is_fresh: bool, writer: str) -> None:

@@ -1,4 +1,8 @@
-"""While the run goes on: keeps the mirror up to date with the run folder, and mends it."""
+"""This module keeps the mirror up to date with the run folder while the run goes on.
+
+It works in rounds of at most one checkpoint each, newest first. It also checks the mirror now and
+then, and copies again whatever has been removed or damaged there.
+"""
 
 import contextlib
 import json
@@ -30,6 +34,12 @@ _TAKEN_OVER = (
 
 
 class Copier:
+    """Copies a run folder to its mirror, and prunes the mirror by the run's retention rules.
+
+    In its methods, `record` is the folder's `run.json`, and `own` has the stamps of the folder's
+    checkpoints by step. With `is_fresh`, another run on the mirror is set aside, not refused.
+    """
+
     def __init__(self, link: MirrorLink, is_fresh: bool) -> None:
         self._link, self._folder, self._is_fresh = link, link.folder, is_fresh
         self._mirrored: object = None
@@ -37,9 +47,10 @@ class Copier:
         self._verified_s = 0.0
 
     def catch_up(self, is_last: bool) -> bool:
-        """Copies one checkpoint. Returns whether there is more to do."""
+        """Does one round if it is due, and returns whether there is more to do."""
         folder = self._folder
-        record = folder.recorded()  # First, so that no checkpoint is of steps that were taken back.
+        # The record is read first, so that no checkpoint below is from before one of its rewinds.
+        record = folder.recorded()
         try:
             own = {at: stamps_of(folder.path, path) for at, path in folder.checkpoint_files()}
             own = {step: stamps for step, stamps in own.items() if stamps}
@@ -51,10 +62,16 @@ class Copier:
             if not str(error.filename).startswith(f"{folder.path}/"):
                 raise
             return True  # It has just been pruned.
-        self._mirrored, self._verified_s = None if has_more else (record, own), time.monotonic()
+        self._mirrored = None if has_more else (record, own)
+        self._verified_s = time.monotonic()
         return has_more
 
     def _update(self, record: dict[str, Any], own: dict[int, Stamps], is_news: bool) -> bool:
+        """Does one round, and returns whether it copied a checkpoint.
+
+        Files go up first, then the manifest, and only then is anything deleted. So the manifest
+        never lists what is not there. `is_news` says that this is more than a routine check.
+        """
         manifest, rewinds = self._link.read(), record.get("rewinds", [])
         before, listed = json.dumps(cattrs.unstructure(manifest)), set(manifest.checkpoints)
         if manifest.writer != self._link.writer:
@@ -80,18 +97,26 @@ class Copier:
                 del manifest.checkpoints[step]
         if json.dumps(cattrs.unstructure(manifest)) != before:
             self._write(manifest)
-            found = {
-                step_of(name.split("/")[1]) for name in listing if name.startswith("checkpoints/")
-            }
-            strays = {step for step in found if step is not None} - listed  # A killed writer's.
-            strays &= set(retention.removable(good | strays))
-            self._link.remote.remove_leftovers(
-                manifest, (listed | strays) - manifest.checkpoints.keys()
-            )
+            self._remove_unlisted(manifest, listing, listed, good, retention)
         return bool(new)
 
+    def _remove_unlisted(
+        self,
+        manifest: Manifest,
+        listing: dict[str, Stored],
+        listed_before: set[int],
+        good: set[int],
+        retention: Retention,
+    ) -> None:
+        """Deletes what the new manifest has dropped, and what a killed writer never listed."""
+        names = (name.split("/")[1] for name in listing if name.startswith("checkpoints/"))
+        strays = {step for step in map(step_of, names) if step is not None} - listed_before
+        strays &= set(retention.removable(good | strays))
+        dropped = (listed_before | strays) - manifest.checkpoints.keys()
+        self._link.remote.remove_leftovers(manifest, dropped)
+
     def _retention(self) -> Retention:
-        """While the run folder has none that can be read, everything stays."""
+        """Returns the run's rules. While they cannot be read, every checkpoint stays."""
         with contextlib.suppress(JobError):
             if self._folder.retention.exists():
                 return read_retention(self._folder)
@@ -100,7 +125,7 @@ class Copier:
     def _take_over(
         self, manifest: Manifest, record: dict[str, Any], own: dict[int, Stamps]
     ) -> Manifest:
-        """Raises `JobError` if the mirror is somebody else's by now."""
+        """Makes this start the mirror's writer. Raises `JobError` if it is somebody else's."""
         known, was = self._link.known, manifest.writer
         if manifest.id not in ("", record["id"]):
             if self._link.written or known.writer == self._link.writer:
@@ -111,17 +136,8 @@ class Copier:
                 self._link.remote.copy(name, f"earlier-{manifest.id}")
             self._set_aside(manifest, list(manifest.checkpoints), f"earlier-{manifest.id}")
             manifest = Manifest()
-        elif (
-            manifest.id
-            and known.looked != self._link.writer
-            and not (self._link.written and not was)
-        ):
-            theirs = manifest.rewinds, max(manifest.checkpoints, default=0)
-            if was != known.writer or theirs > (
-                len(record.get("rewinds", ())),
-                max(own, default=0),
-            ):
-                raise JobError(_TAKEN_OVER)
+        elif manifest.id and self._is_stale(manifest, record, own):
+            raise JobError(_TAKEN_OVER)
         self._set_aside(manifest, known.torn, "unreadable")
         if was:  # A manifest that names no writer cannot tell whose its checkpoints are.
             ours = known.checkpoints or {}
@@ -135,8 +151,22 @@ class Copier:
         self._write(manifest, was)  # Before any checkpoint, which would pass for somebody else's.
         return manifest
 
+    def _is_stale(self, manifest: Manifest, record: dict[str, Any], own: dict[int, Stamps]) -> bool:
+        """Says whether another start of this run has used the mirror unknown to this one."""
+        link = self._link
+        if link.known.looked == link.writer:
+            return False  # This start saw what the mirror held before it began.
+        if link.written and not manifest.writer:
+            return False  # This start wrote the manifest, which has been lost since.
+        theirs = manifest.rewinds, max(manifest.checkpoints, default=0)
+        ours = len(record.get("rewinds", ())), max(own, default=0)
+        return manifest.writer != link.known.writer or theirs > ours
+
     def _write(self, manifest: Manifest, expected: str | None = None) -> None:
-        """A copy may have taken hours, in which another machine may have come."""
+        """Writes the manifest, unless its writer is neither this start nor the `expected` one.
+
+        A copy may have taken hours, during which another machine may have taken the mirror over.
+        """
         now = self._link.remote.read()
         if now and now.writer not in (self._link.writer, expected):
             raise JobError(_TAKEN_OVER)
@@ -154,18 +184,21 @@ class Copier:
     def _is_new(
         self, manifest: Manifest, step: int, own: dict[int, Stamps], good: set[int]
     ) -> bool:
-        """A good copy gives way only to a checkpoint that was written again, and is whole."""
+        """Says whether a checkpoint must be copied.
+
+        A good copy gives way only to a checkpoint that has been written again and is whole.
+        """
         if step not in good:
             return True
         stamps, path = own[step], self._folder.path / next(iter(own[step]))
         if stamps == manifest.checkpoints[step]:
             return False
-        is_folder = len(stamps) > 1  # Each writing gives its files other names.
-        return (
-            stamps.keys() != manifest.checkpoints[step].keys() if is_folder else not is_torn(path)
-        )
+        if len(stamps) > 1:  # Each writing of a folder gives its files other names.
+            return stamps.keys() != manifest.checkpoints[step].keys()
+        return not is_torn(path)
 
     def _put_checkpoint(self, manifest: Manifest, step: int, stamps: Stamps) -> list[str]:
+        """Uploads a checkpoint, lists it in the manifest, and returns the names of its files."""
         path = self._link.inside(*PurePath(next(iter(stamps))).parts[:2])
         with holding_if_folder(path):
             for name in in_copying_order(stamps):
@@ -177,7 +210,10 @@ class Copier:
     def _put_files(
         self, manifest: Manifest, listing: dict[str, Stored], is_news: bool
     ) -> list[str]:
-        """Without news, only damage is mended, since the metrics change all the time."""
+        """Uploads the run's records, and returns the names of those that it has uploaded.
+
+        A routine check only mends damage, since the metrics change all the time.
+        """
         folder, copied = self._folder, []
         stamps = stamps_of(folder.path, *(folder.path / name for name in BESIDE_CHECKPOINTS))
         for name, stamp in stamps.items():
@@ -193,14 +229,18 @@ class Copier:
         return copied
 
     def _set_aside(self, manifest: Manifest, steps: list[int], folder: str) -> None:
-        """Copies these checkpoints. They go from their place after the next manifest."""
+        """Copies checkpoints to another folder of the mirror, and drops them from the manifest."""
         for step in steps:
             for name in manifest.checkpoints.pop(step, ()):
                 self._link.remote.copy(name, folder)
 
 
 def _is_intact(manifest: Manifest, step: int, listing: dict[str, Stored], is_at_hand: bool) -> bool:
-    """One that has only been touched is copied again if it can be, and otherwise believed."""
+    """Says whether the mirror's copy of a checkpoint can be counted on.
+
+    A copy that somebody has touched without changing its size is doubtful. It counts only if the
+    run folder no longer has the original (`is_at_hand`) to copy again.
+    """
     stamps = manifest.checkpoints[step]
     if not is_whole(stamps, listing):
         return False

@@ -1,8 +1,9 @@
-"""At a start: takes up what the mirror holds, if that is later than the run folder."""
+"""This module lets a start continue from the mirror, if that is ahead of the run folder."""
 
 import contextlib
 import os
 from pathlib import PurePath
+from typing import Any
 
 from tenure.actors.mirror.link import MirrorLink, is_torn
 from tenure.actors.mirror.remote import Manifest, is_whole, stamps_of
@@ -16,11 +17,13 @@ from tenure.supervisor.records.retention import write_retention
 
 
 class Fetcher:
+    """Compares the mirror with the run folder, and copies a checkpoint back from it."""
+
     def __init__(self, link: MirrorLink) -> None:
         self._link, self._folder = link, link.folder
 
     def look(self, look: FindNewer) -> int | None:
-        """The step to fetch, if there is one. Raises `JobError` if the mirror is of no use."""
+        """Returns the step to fetch, if any. Raises `JobError` if the mirror cannot be used."""
         manifest, record = self._link.read(), self._folder.recorded()
         steps = [step for step, _ in self._folder.reachable_checkpoints()]
         if steps and manifest.id not in ("", record.get("id", manifest.id)):
@@ -38,14 +41,19 @@ class Fetcher:
             )
         self._link.remember(looked=self._link.writer, torn=list(look.torn_there))
         own = max(set(steps) - set(look.torn_here), default=-1)
+        # After a rewind the run is at an earlier step, so the count of rewinds comes first.
         is_later = (manifest.rewinds, wanted or 0) > (len(record.get("rewinds", ())), own)
-        has_one = wanted is not None or not (steps or manifest.checkpoints)
-        return (wanted or 0) if manifest.id and is_later and has_one else None
+        # With no checkpoint on either side, the run's records are still worth fetching.
+        is_of_use = wanted is not None or not (steps or manifest.checkpoints)
+        if manifest.id and is_later and is_of_use:
+            return wanted or 0
+        return None
 
     def fetch(self, step: int) -> bool:
-        """False if that checkpoint is damaged. The run folder is then as it was.
+        """Fetches a checkpoint and the run's records. Returns False if the checkpoint is torn.
 
-        The checkpoint is put in place last, so that a start after a crash in between looks again.
+        The run folder is then left as it was. The checkpoint is put in place last, so that a start
+        after a crash in between fetches again.
         """
         folder, manifest = self._folder, self._link.read()
         stamps = manifest.checkpoints.get(step, {})
@@ -67,18 +75,18 @@ class Fetcher:
         return True
 
     def _set_own_aside(self, manifest: Manifest) -> None:
-        """This folder's checkpoints that are not of the history which it is about to take up."""
+        """Moves away this folder's checkpoints that are not of the history that the mirror has."""
         folder = self._folder
         if manifest.rewinds > len(folder.recorded().get("rewinds", ())):  # It has missed one.
             folder.set_aside_after(-1, manifest.rewinds)
-        for step, path in (
-            folder.checkpoint_files() if manifest.writer != self._link.known.writer else ()
-        ):
+        if manifest.writer == self._link.known.writer:
+            return
+        for step, path in folder.checkpoint_files():
             if stamps_of(folder.path, path) != manifest.checkpoints.get(step):
                 folder.move_into(folder.path / f"superseded-{self._link.writer}", path)
 
     def _fetch_files(self, manifest: Manifest) -> None:
-        """One that is missing or damaged is no reason to do without the checkpoint."""
+        """Fetches the run's records. A missing or damaged one does not cost the checkpoint."""
         folder, fetched = self._folder, set()
         for name, stamp in manifest.files.items():
             draft = draft_of(path := self._link.inside(name))
@@ -88,9 +96,9 @@ class Fetcher:
                     fetched.add(draft.replace(path))
             draft.unlink(missing_ok=True)
         if manifest.record or folder.record not in fetched:
-            least = {"id": manifest.id} | (
-                {"rewinds": [0] * manifest.rewinds} if manifest.rewinds else {}
-            )
+            least: dict[str, Any] = {"id": manifest.id}
+            if manifest.rewinds:  # Their steps are not known, only how many there were.
+                least["rewinds"] = [0] * manifest.rewinds
             folder.write_record(manifest.record or least)
         if folder.retention not in fetched:
             write_retention(folder, Retention(promised=tuple(manifest.checkpoints)))

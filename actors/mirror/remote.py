@@ -1,8 +1,9 @@
-"""A mirror's files, through fsspec.
+"""This module reads and writes the files of a mirror, through fsspec.
 
-`mirror.json` lists the checkpoints that are whole. It is written after their files and before any
-is removed. An object appears all at once, and any other file is moved into place, so a reader never
-meets half of anything.
+A mirror has the layout of a run folder, and a *manifest*, `mirror.json`, that lists the checkpoints
+which are whole. The manifest is written after their files and before any file is removed. An object
+in a bucket appears all at once, and any other file is moved into place, so a reader never meets
+half of anything.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from tenure.state.drafts import DRAFT_SUFFIX
 from tenure.state.store import step_of
 
 Stamps = dict[str, tuple[int, int]]
-"""Each file's size and time, by its path in the run folder."""
+"""The size and the modification time of some files, by their paths in the run folder."""
 
 BESIDE_CHECKPOINTS = (
     "metrics.jsonl",
@@ -34,64 +35,72 @@ BESIDE_CHECKPOINTS = (
     "script",
     "run.json",
 )
-"""What a start needs beside a checkpoint."""
+"""The files and folders that a start needs besides a checkpoint."""
 
 _MANIFEST = "mirror.json"
 
 
 @attrs.define
 class Manifest:
-    """What `mirror.json` holds."""
+    """The contents of `mirror.json`."""
 
     id: str = ""
+    """The ID of the mirrored run. It is empty for a mirror that has not been used."""
     rewinds: int = 0
+    """How many of the run's rewinds the mirror has followed."""
     checkpoints: dict[int, Stamps] = attrs.Factory(dict)
     files: Stamps = attrs.Factory(dict)
-    """Those beside the checkpoints."""
+    """The mirrored files of `BESIDE_CHECKPOINTS`."""
     writer: str = ""
-    """Which start of the run the mirror belongs to. No other may change it."""
+    """The start of the run that the mirror belongs to. No other may change it."""
     seals: dict[str, str] = attrs.Factory(dict)
     """Each file's `Stored.seal` just after it was copied."""
     record: dict[str, Any] = attrs.Factory(dict)
-    """The run's `run.json` once more, since no checkpoint is of use without it."""
+    """A second copy of `run.json`, since no checkpoint is of use without it."""
 
 
 class Stored(NamedTuple):
-    """A file, as the mirror lists it."""
+    """A file as the mirror lists it."""
 
     size_bytes: int
     seal: str
-    """Its ETag or its time, which changes if anybody writes to it."""
+    """The file's ETag or its time, which changes whenever anybody writes to it."""
 
 
 def stamps_of(folder: Path, *paths: Path) -> Stamps:
+    """Returns the stamps of all files at or under these paths of a run folder, but for drafts."""
     files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
     found = ((file, file.stat()) for file in files if not file.name.endswith(DRAFT_SUFFIX))
     return {str(file.relative_to(folder)): (s.st_size, s.st_mtime_ns) for file, s in found}
 
 
 def is_whole(stamps: Stamps, listing: dict[str, Stored]) -> bool:
+    """Says whether the mirror has each of these files, at its right size."""
     return all(name in listing and listing[name].size_bytes == s[0] for name, s in stamps.items())
 
 
 class Remote:
-    """One mirror. Names are paths in the run folder."""
+    """The storage behind one `--mirror` URL. Files are named by their paths in the run folder."""
 
     def __init__(self, url: str, folder: Path) -> None:
         self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False)
         self._root, self._folder = root.rstrip("/"), folder
-        # Such are the drivers of S3, GCS and Azure. Their `makedirs` would create a bucket.
+        # The drivers of S3, GCS and Azure are asynchronous. Their `makedirs` would create a bucket.
         self._is_object_store = bool(self._fs.async_impl) and "ssh" not in self._fs.protocol
 
     def read(self) -> Manifest | None:
-        """None if there is no manifest that can be read."""
+        """Returns the manifest, or None if there is none that can be read."""
         found = self._json(_MANIFEST) or {}
         with contextlib.suppress(cattrs.BaseValidationError):
             return cattrs.structure(found, Manifest) if found.get("id") else None
         return None
 
     def survey(self) -> Manifest:
-        """What the files show of a place with no manifest. Raises `JobError` for no mirror."""
+        """Makes up a manifest from the files that are there.
+
+        Raises `JobError` if they are not a mirror's, since Tenure would go on to delete some of
+        them.
+        """
         self._check_bucket()
         listing, record = self.listing(), self._json("run.json") or {}
         checkpoints: dict[int, Stamps] = defaultdict(dict)
@@ -99,8 +108,10 @@ class Remote:
         for name, (size_bytes, _) in listing.items():
             top, _, rest = name.partition("/")
             step = step_of(rest.partition("/")[0]) if top == "checkpoints" else None
-            if step is not None or top != "checkpoints":
-                (files if step is None else checkpoints[step])[name] = size_bytes, 0
+            if step is not None:
+                checkpoints[step][name] = size_bytes, 0
+            elif top != "checkpoints":
+                files[name] = size_bytes, 0
         is_run_folder = any(self._fs.exists(self._at(name)) for name in ("lock", "events.jsonl"))
         if is_run_folder or (checkpoints and "id" not in record):
             raise JobError("--mirror names a run folder, or other checkpoints; name a new place")
@@ -109,7 +120,7 @@ class Remote:
         return Manifest(record["id"], len(record.get("rewinds", ())), dict(checkpoints), files)
 
     def listing(self) -> dict[str, Stored]:
-        """The files that a manifest may name."""
+        """Lists the mirror's files that a manifest may name."""
         found = {}
         for name in ("checkpoints", *BESIDE_CHECKPOINTS):
             for path, info in self._fs.find(self._at(name), detail=True).items():
@@ -124,6 +135,7 @@ class Remote:
             self._fs.pipe_file(target, json.dumps(cattrs.unstructure(manifest)).encode())
 
     def put(self, name: str) -> None:
+        """Uploads a file of the run folder."""
         with self._placing(name) as target:
             self._fs.put_file(str(self._folder / name), target)
             if isinstance(self._fs, LocalFileSystem):
@@ -131,11 +143,13 @@ class Remote:
                     shutil.copymode(self._folder / name, target)
 
     def get(self, name: str, stamp: tuple[int, int], to: Path) -> None:
+        """Downloads a file, and gives it the modification time that its stamp has."""
         to.parent.mkdir(parents=True, exist_ok=True)
         self._fs.get_file(self._at(name), str(to))
         os.utime(to, ns=(stamp[1], stamp[1]))  # So that it is not sent back.
 
     def copy(self, name: str, folder: str) -> None:
+        """Copies a file, if it exists, into another folder of the mirror."""
         if self._fs.exists(self._at(name)):
             with self._placing(f"{folder}/{name}") as target:
                 self._fs.cp_file(self._at(name), target)
@@ -149,7 +163,8 @@ class Remote:
         wanted = {self._at(name) for stamps in manifest.checkpoints.values() for name in stamps}
         folders = {os.path.dirname(path) for path in wanted}
         ours, top = dropped | manifest.checkpoints.keys(), self._at("checkpoints/")
-        for path, info in sorted(self._fs.find(top, withdirs=True, detail=True).items())[::-1]:
+        found = self._fs.find(top, withdirs=True, detail=True)
+        for path, info in sorted(found.items(), reverse=True):  # Files come before their folder.
             is_ours = step_of(path.removeprefix(top).partition("/")[0]) in ours
             if (is_ours or path.endswith(DRAFT_SUFFIX)) and path.rstrip(
                 "/"
@@ -184,7 +199,10 @@ class Remote:
 
     @contextlib.contextmanager
     def _placing(self, name: str) -> Iterator[str]:
-        """Yields where to write. On an object store a move would be a second, serial copy."""
+        """Yields where to write a file, and then moves it into place.
+
+        An object store is written directly, since a move there would be a second, serial copy.
+        """
         if self._is_object_store:
             yield self._at(name)
             return

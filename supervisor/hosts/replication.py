@@ -1,12 +1,18 @@
-"""Getting a snapshot into the memory of other hosts.
+"""This module copies snapshots into the memory of other hosts, so that one may be lost.
 
-Rank 0's goes to every host. Of a sharded one, each host's parts go to the next host. The slots that
-a snapshot covers are freed only when that is done.
+A snapshot that is not sharded is rank 0's, and goes to every host. Of a sharded one, each host's
+shards go to its partner, the next host. The slots that a snapshot covers are freed only once that
+is done.
+
+Host 0's `Replication` decides what is to move, and sends the same order to every host. Each host
+carries out its share through a snapshot sender, a process that joins those of the other hosts in a
+group. The senders stay for the next delivery, until the hosts change or one fails.
 """
 
 import asyncio
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -30,22 +36,26 @@ _SLOWEST_RATE = 5 << 20  # Bytes a second.
 
 
 class ShardsLost(JobError):
-    """A host and its partner have both been lost."""
+    """Raised when a host and its partner are both lost, so that no copy of some shard is left."""
 
 
 class Dock:
-    """One host's part in a delivery."""
+    """One host's end of each delivery. It runs that host's snapshot sender."""
 
     def __init__(self, context: Context, cluster: Cluster, snapshots: Snapshots) -> None:
         self._context = context
         self._cluster = cluster
         self._snapshots = snapshots
-        self._snapshot_sender: Child | None = None
+        self._sender: Child | None = None
         self._meeting: Meeting | None = None
         self._turn = asyncio.Lock()
 
     async def handle(self, order: Deliver | Swap, meeting: Meeting, own: Snapshot | None) -> None:
-        """Sends our own snapshot, or receives one that becomes the current. Raises `JobError`."""
+        """Does this host's share of a delivery, or raises `JobError`.
+
+        For a `Deliver`, the host sends `own`, or without one receives a snapshot that becomes the
+        current one. `meeting` is where the snapshot senders find each other.
+        """
         if meeting != self._meeting:
             self.dismiss()
             self._meeting = meeting
@@ -54,7 +64,7 @@ class Dock:
             async with self._turn:
                 if isinstance(order, Swap):
                     return await self._swap(order, meeting)
-                buffer = own.parts[0] if own else snapshots.take_spare()
+                buffer = own.shards[0] if own else snapshots.take_spare()
                 await self._carry(meeting, Carry(order.source, buffer.memory, order.size_bytes))
                 if own is None:
                     snapshots.adopt(
@@ -62,70 +72,81 @@ class Dock:
                     )
 
     async def _swap(self, order: Swap, meeting: Meeting) -> None:
+        """Sends and receives the shards that the order moves from and to this host."""
         snapshots, node = self._snapshots, self._cluster.node
         if (snapshot := snapshots.find(order.key)) is None:
             snapshot = Snapshot({}, order.position, order.facts, order.count, order.key)
             snapshots.pending = snapshot
-        sent = [
-            (r, to, snapshot.parts[r].memory) for r, source, to in order.moves if source == node
+        outgoing = [
+            (rank, to, snapshot.shards[rank].memory)
+            for rank, source, to in order.moves
+            if source == node
         ]
         sources = {rank: source for rank, source, to in order.moves if to == node}
-        parts = {rank: snapshots.take_spare(rank) for rank in sources}
+        buffers = {rank: snapshots.take_spare(rank) for rank in sources}
+        incoming = [(rank, sources[rank], buffer.memory) for rank, buffer in buffers.items()]
         with snapshots.pinned(snapshot):
-            await self._carry(
-                meeting, Trade(sent, [(r, sources[r], parts[r].memory) for r in parts])
-            )
-        snapshot.parts.update(parts)
+            await self._carry(meeting, Trade(outgoing, incoming))
+        snapshot.shards.update(buffers)
 
     def dismiss(self) -> None:
         """Ends the snapshot sender, and with it any delivery that is under way."""
-        snapshot_sender, self._snapshot_sender, self._meeting = self._snapshot_sender, None, None
-        if snapshot_sender:
-            snapshot_sender.kill()
+        sender = self._sender
+        self._sender = self._meeting = None
+        if sender:
+            sender.kill()
 
     async def _carry(self, meeting: Meeting, carry: Carry | Trade) -> None:
-        """Returns or raises only when the snapshot sender has stopped writing."""
-        context, place = self._context, (meeting, self._cluster.node, self._cluster.nodes)
-        snapshot_sender = self._snapshot_sender if meeting == self._meeting else None
-        if snapshot_sender is None:
-            snapshot_sender = await context.templates.fork(
-                None, "snapshot_sender", SNAPSHOT_SENDER, lambda _: None, *place
+        """Has the sender do a transfer, and ends only once that has stopped writing to buffers."""
+        context, cluster = self._context, self._cluster
+        sender = self._sender if meeting == self._meeting else None
+        if sender is None:
+            sender = await context.templates.fork(
+                None,
+                "snapshot_sender",
+                SNAPSHOT_SENDER,
+                lambda _: None,
+                meeting,
+                cluster.node,
+                cluster.nodes,
             )
-            context.seat("snapshot_sender").fill(snapshot_sender)
+            context.seat("snapshot_sender").fill(sender)
             if meeting == self._meeting:
-                self._snapshot_sender = snapshot_sender
-            else:
-                snapshot_sender.kill()
+                self._sender = sender
+            else:  # The delivery was called off during the fork.
+                sender.kill()
         try:
-            refusal = await snapshot_sender.ask(carry)
+            refusal = await sender.ask(carry)
         except ActorError as error:
-            await snapshot_sender.stop(0)
+            await sender.stop(0)
             refusal = Refusal(str(error).partition("\n")[0])
         if refusal:
             raise Refused(refusal)
 
 
 class Replication:
-    """Host 0's deliveries, one at a time."""
+    """Directs the deliveries from host 0, one at a time, and tracks what each host holds."""
 
     def __init__(
         self,
-        dock: Dock,
+        endpoint: Dock,
         membership: Membership,
         snapshots: Snapshots,
         is_durable: Callable[[Snapshot], bool],
     ) -> None:
         self.took_s = 0.0
-        self._dock = dock
+        """How long the last delivery took, of those whose senders had already met."""
+        self._endpoint = endpoint
         self._membership = membership
         self._snapshots = snapshots
         self._is_durable = is_durable
         self._groups = itertools.count()
         self._group: tuple[int, list[RemoteNode]] | None = None
+        """The number of the senders' present group, and the hosts that it was formed of."""
         self._turn = asyncio.Lock()
 
     async def level(self) -> None:
-        """Gives every host the current snapshot. Raises `HostLost`, or another `JobError`."""
+        """Gives every host what it lacks of the current snapshot, or raises `JobError`."""
         async with self._turn:
             hosts = self._membership.everyone()
             if (snapshot := self._snapshots.current) is None:
@@ -139,7 +160,7 @@ class Replication:
                     await self._send(hosts, snapshot)
 
     async def spread(self, snapshot: Snapshot) -> None:
-        """For a sharded one, of which each host has just got its own parts."""
+        """Copies a new sharded snapshot's shards from their own hosts to the partners."""
         async with self._turn:
             hosts, started_s, formed = self._membership.everyone(), time.monotonic(), self._group
             self.note_own_parts(snapshot)
@@ -148,6 +169,7 @@ class Replication:
                 self.took_s = time.monotonic() - started_s
 
     def note_own_parts(self, snapshot: Snapshot) -> None:
+        """Records that each host has its own ranks' shards, and forgets outdated snapshots."""
         nodes, count = self._membership.nodes, snapshot.count
         for host in self._membership.hosts:
             host.parts = {
@@ -157,7 +179,7 @@ class Replication:
             host.parts[snapshot.key] = set(own)
 
     def sources(self, snapshot: Snapshot) -> dict[int, int]:
-        """Which host to take each part from. Raises `ShardsLost`."""
+        """Returns which host to take each rank's shard from. Raises `ShardsLost`."""
         found = partners.sources(self._holdings(snapshot), snapshot.count, self._membership.nodes)
         if lost := [rank for rank, host in found.items() if host is None]:
             hosts = sorted(partners.keepers(lost[0], snapshot.count, self._membership.nodes))
@@ -168,16 +190,21 @@ class Replication:
 
     def _holdings(self, snapshot: Snapshot) -> partners.Holdings:
         others = {host.node: host.parts.get(snapshot.key, ()) for host in self._membership.hosts}
-        return {0: snapshot.parts, **others}
+        return {0: snapshot.shards, **others}
 
     async def _spread(self, hosts: list[RemoteNode], snapshot: Snapshot) -> None:
-        self.sources(snapshot)
+        self.sources(snapshot)  # This raises if some shard is on no host.
         nodes, count, key = self._membership.nodes, snapshot.count, snapshot.key
         moves = partners.moves(self._holdings(snapshot), count, nodes)
         if not moves and all(key in host.parts for host in hosts):
             return
-        about = key, moves, 2 * snapshot.size_bytes * -(-count // nodes), snapshot.position
-        await self._deliver(hosts, lambda n: Swap(n, *about, snapshot.facts, count), snapshot)
+        # A host may have to send all its shards and to receive as many.
+        size_bytes = 2 * snapshot.size_bytes * math.ceil(count / nodes)
+
+        def make_order(group: int) -> Swap:
+            return Swap(group, key, moves, size_bytes, snapshot.position, snapshot.facts, count)
+
+        await self._deliver(hosts, make_order, snapshot)
         for host in hosts:
             held = host.parts.setdefault(key, set())
             held.update(rank for rank, _, to in moves if to == host.node)
@@ -197,17 +224,24 @@ class Replication:
                 host.snapshot = self._key(current) if current else None
 
     def _key(self, snapshot: Snapshot) -> tuple[float, bool]:
+        """Identifies what a host holds. A snapshot that becomes durable must be sent again."""
         return snapshot.taken_s, self._is_durable(snapshot)
 
     async def _send(self, hosts: list[RemoteNode], snapshot: Snapshot) -> None:
         key, started_s, formed = self._key(snapshot), time.monotonic(), self._group
-        cargo = snapshot.size_bytes, snapshot.position, snapshot.facts, key[1]
+        _, is_durable = key
+
+        def make_order(group: int) -> Deliver:
+            return Deliver(
+                group, 0, snapshot.size_bytes, snapshot.position, snapshot.facts, is_durable
+            )
+
         for host in hosts:
             host.snapshot = None
-        await self._deliver(hosts, lambda group: Deliver(group, 0, *cargo), snapshot)
+        await self._deliver(hosts, make_order, snapshot)
         for host in hosts:
             host.snapshot = key
-        if formed is self._group:
+        if formed is self._group:  # Forming a group is slow, and is no part of the usual cost.
             self.took_s = time.monotonic() - started_s
 
     async def _deliver(
@@ -216,18 +250,23 @@ class Replication:
         make_order: Callable[[int], Deliver | Swap],
         sent: Snapshot | None,
     ) -> None:
+        """Has all hosts carry out an order, which `make_order` makes from the group's number.
+
+        If any fails, the group is dissolved, and a refusal is tried again with a new one.
+        """
+
         async def try_once() -> None:
             if self._group is None or self._group[1] != hosts:
                 self._group = next(self._groups), hosts
             order = make_order(self._group[0])
             meeting = self._membership.meet(f"snapshot senders-{order.group}")
-            own = asyncio.ensure_future(self._dock.handle(order, meeting, sent))
+            own = asyncio.ensure_future(self._endpoint.handle(order, meeting, sent))
             asks = [host.ask(order) for host in hosts]
             limit_s = _PATIENCE_S + order.size_bytes // _SLOWEST_RATE
             if (error := await _first_error([own, *asks], limit_s)) is None:
                 return
             self._group = None
-            self._dock.dismiss()
+            self._endpoint.dismiss()
             for ask in asks:
                 ask.cancel()
             await asyncio.gather(own, *asks, return_exceptions=True)
@@ -239,10 +278,11 @@ class Replication:
         await retrying(try_once)
 
 
-async def _first_error(parts: list[asyncio.Future[Any]], limit_s: int) -> BaseException | None:
+async def _first_error(futures: list[asyncio.Future[Any]], limit_s: int) -> BaseException | None:
+    """Waits until all are done or one fails, and returns the error, if any."""
     for _ in range(limit_s):  # Second by second, so that time spent suspended does not count.
-        done, pending = await asyncio.wait(parts, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
-        error = next(filter(None, (part.exception() for part in done)), None)
+        done, pending = await asyncio.wait(futures, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
+        error = next(filter(None, (each.exception() for each in done)), None)
         if error or not pending:
             return error
     return TimeoutError(f"it took over {limit_s} s; each host must reach every other, on any port")

@@ -1,4 +1,4 @@
-"""Hands one checkpoint to a `CheckpointIO` actor, a fork that lives only as long as that takes."""
+"""This module runs one task in a checkpoint I/O actor, which lives only as long as that takes."""
 
 from typing import Any
 
@@ -10,13 +10,16 @@ from tenure.supervisor.node.retrying import Interrupted, retrying
 from tenure.supervisor.policy.generation import ImportedJob
 
 
-async def archive(context: Context, generation: ImportedJob, message: Task) -> Any:
-    """The checkpoint I/O process's answer, or a `Refusal` if one after another dies."""
+async def archive(context: Context, job: ImportedJob, message: Task) -> Any:
+    """Forks the actor from the template that has imported this job, and returns its answer.
+
+    An actor that dies is replaced. If that keeps happening, the answer is a `Refusal`.
+    """
     doing = f"{'reading' if isinstance(message, Open | OpenShards) else 'writing'} a checkpoint"
 
     async def try_once() -> Any:
         child = await context.templates.fork(
-            generation, "checkpoint_io", CHECKPOINT_IO, lambda message: None, generation.code
+            job, "checkpoint_io", CHECKPOINT_IO, lambda message: None, job.code
         )
         context.seat("checkpoint_io").fill(child)
         try:

@@ -1,4 +1,9 @@
-"""Which checkpoint a run continues from, and writing and pruning new ones."""
+"""This module finds the checkpoint that a run continues from, and writes and prunes new ones.
+
+Checkpoints are always read into a snapshot and written from one, by a checkpoint I/O actor. The
+supervisor itself sees only a checkpoint's *block*, the plain facts about the run. A checkpoint that
+is damaged is called *torn*. The run skips it, and later sets it aside.
+"""
 
 import asyncio
 import contextlib
@@ -44,44 +49,56 @@ from tenure.supervisor.records.retention import read_retention, update_retention
 
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
-CheckpointIO = Callable[[Task], Awaitable[Any]]
+RunTask = Callable[[Task], Awaitable[Any]]
+"""Runs a task of the checkpoint I/O actor's, and returns its answer."""
 
 
 class Checkpoints:
+    """One host's checkpoints, for as long as its supervisor lives."""
+
     def __init__(
-        self, folder: RunFolder, journal: Journal, snapshots: Snapshots, checkpoint_io: CheckpointIO
+        self, folder: RunFolder, journal: Journal, snapshots: Snapshots, checkpoint_io: RunTask
     ) -> None:
         self.last: dict[str, Any] | None = None
-        """The step, path and time of the newest."""
+        """The `step`, `path` and `time` of the newest checkpoint, for the status."""
         self.bookmarks = Bookmarks()
-        self.retention, self.skips = Retention(), Skips()
+        self.retention = Retention()
+        self.skips = Skips()
         self.conventions = Conventions()
-        """The run's, which each checkpoint records."""
+        """The run's seeds and edition, which each checkpoint records."""
         self.rewind_to: int | None = None
+        """The step that a rewind is going to. The checkpoint that leads there is not pruned."""
         self.write_s: deque[float] = deque(maxlen=3)
-        """What the latest writes have taken."""
+        """How long each of the latest writes took."""
         self.fetch_instead: Callable[[list[int]], Awaitable[int | None]] | None = None
-        """Takes the steps that are torn, and gives a step that it has fetched from a mirror."""
+        """Given the torn steps, fetches another checkpoint from a mirror and returns its step."""
         self.everywhere: Callable[[StoreShards | LoadShards], Awaitable[Torn | None]] = self._alone
-        """Has the hosts share the work on a checkpoint folder. Raises `JobError`."""
+        """Has all hosts do their share of the work on a checkpoint folder. Raises `JobError`."""
         self._folder = folder
         self._journal = journal
         self._snapshots = snapshots
         self._checkpoint_io = checkpoint_io
         self._written: tuple[object, bool] | None = None
+        """The `taken_s` of the snapshot that is on disk, and whether it was saved as completed."""
         self._imported: tuple[object, Path] | None = None
+        """The `taken_s` of the snapshot that was read from the `--from` file, and that file."""
         self._torn: list[Path] = []
         self._last_finite: int | None = None
         """The step of the newest checkpoint whose weights are finite, which is never pruned."""
-        self._scored_step, self._is_rare = 0, False
-        self._is_spoilt = False
-        self._turn = asyncio.Lock()
+        self._scored_step = 0
+        """The last step that logged the number which `keep_best` goes by."""
+        self._is_score_rare = False
+        """That number came from an evaluation, or the step before did not log it."""
+        self._has_warned_of_weights = False
+        self._writing = asyncio.Lock()
 
     def begin(self, policy: Policy) -> None:
+        """Reads the folder's record of what is kept, and applies the start's policy to it."""
         self.retention = read_retention(self._folder)
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
+        """Applies the `keep_` rules of a policy that has just come into force."""
         self._retain(self.retention.following(policy))
 
     def _retain(self, retention: Retention) -> None:
@@ -90,19 +107,27 @@ class Checkpoints:
         update_retention(self._folder, retention)
 
     def on_agreed(self, agreed: Agreed) -> None:
+        """Takes note of what the ranks have agreed on at the end of a step or an evaluation."""
         self.bookmarks.add(agreed.bookmarks)
         best, step = self.retention.keep_best, agreed.position.step
         if best and best[0] in agreed.logged:
-            self._is_rare = agreed.evaluation or self._scored_step != step - 1
+            self._is_score_rare = agreed.evaluation or self._scored_step != step - 1
             self._scored_step = step
 
     def is_best(self, step: int, logged: dict[str, float]) -> bool:
-        """Whether `keep_best` calls for one. A number that every step logs calls for none."""
-        return self._is_rare and step == self._scored_step and self.retention.is_best(step, logged)
+        """Says whether `keep_best` calls for a checkpoint of this step.
+
+        A number that every step logs never does, since early on that would mean one at each step.
+        """
+        return (
+            self._is_score_rare
+            and step == self._scored_step
+            and self.retention.is_best(step, logged)
+        )
 
     async def go_back(self, step: int, rewind: int) -> None:
-        """Sets the later ones aside, once no write is under way."""
-        async with self._turn:
+        """Sets the checkpoints after this step aside for a rewind, once no write is under way."""
+        async with self._writing:
             for folder in (self._folder, *self._folder.relatives()):
                 folder.set_aside_after(step, rewind)
             self._written = None
@@ -111,25 +136,31 @@ class Checkpoints:
                 self.last = None
 
     def source_of(self, snapshot: Snapshot) -> Path | None:
-        """The `--from` file, if that is all it is. A copy of a wrong file would tie the run."""
+        """Returns the `--from` file if the snapshot is nothing but that file's contents.
+
+        Such a snapshot is not saved. If the user named the wrong file, a checkpoint of it would
+        keep the next start from naming another.
+        """
         taken_s, path = self._imported or (None, None)
         return path if taken_s == snapshot.taken_s else None
 
     def take_over_source(self) -> bool:
-        """Has the next save copy the `--from` file after all, if the run is back at that."""
+        """Lets the next save copy the `--from` file after all. Returns whether the run is there."""
         durable = self._snapshots.durable
         is_source = durable is not None and self.source_of(durable) is not None
         self._imported = None
         return is_source
 
     def go_on(self) -> None:
+        """Withdraws the request to stop that the current snapshot records."""
         if snapshot := self._snapshots.current:
-            snapshot.position, self._written = attrs.evolve(snapshot.position, stopping=False), None
+            snapshot.position = attrs.evolve(snapshot.position, stopping=False)
+            self._written = None
 
     async def resume_origin(
         self, launch: Launch, plan: Plan, identity: dict[str, Any]
     ) -> Resumption | None:
-        """For a run with no checkpoint. If it began with `--from`, it does so again."""
+        """Reads the `--from` file again, for a run that began with one and has no checkpoint."""
         self.refuse_if_unreadable()
         if (origin := History.read(self._folder).origin) is None:
             return None
@@ -145,48 +176,55 @@ class Checkpoints:
     ) -> Resumption | None:
         """Makes the newest whole checkpoint the current snapshot, or else the `--from` file.
 
-        Raises `OtherConventions` if the job has to be loaded again for it.
+        Returns None if there is nothing to continue from. `only` limits the search to those paths.
+        `identity` is the contents of `run.json`, and gets the name of a `--from` file that is used.
+        Raises `OtherConventions` if the job must first be imported again under other seeds.
         """
         if launch.fresh:
             self._folder.disown_relatives()
-        paths = [path for _, path in self._folder.reachable_checkpoints()] if only is None else only
-        from_source = launch.source is not None and not paths
+        paths = self._reachable() if only is None else list(only)
+        if launch.source and not paths:
+            # The record lets the same command, run again, continue instead of starting over.
+            identity["source"] = str(launch.source)
+            return await self._import(launch.source, launch, plan)
         self._torn = [path for path in self._torn if path not in paths]
         if paths:
             check_source(launch.source, identity, str(self._folder.path))
-        if from_source:  # So that the same command, run again, continues and does not start over.
-            identity["source"] = str(launch.source)
-        paths = [launch.source] if from_source and launch.source else list(paths)
         while paths:
-            path, step = paths.pop(0), launch.source_step if from_source else None
-            block = await self._open(path, plan, launch if from_source else None)
-            if isinstance(block, Refusal):
-                raise JobError(f"cannot continue from {path}: {block.reason}")
-            if isinstance(block, Torn):
-                if from_source:
-                    raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
-                self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
-                self._torn.append(path)
-                if only is None and await self._has_fetched_instead():
-                    found_now = self._folder.reachable_checkpoints()
-                    paths = [each for _, each in found_now if each not in self._torn]
-                continue
-            found, snapshot = judge(path, block, plan, step), self._snapshots.current
-            self.bookmarks.add(block.get("bookmarks", ()))
-            if from_source:
-                self._imported = snapshot and snapshot.taken_s, path
-            else:
-                self._written = snapshot and snapshot.taken_s, found.completed
-                self._last_finite = block["last_finite"]
-                self.last = {
-                    "step": found.position.step,
-                    "path": str(path),
-                    "time": path.stat().st_mtime,
-                }
-            return attrs.evolve(found, completed=found.completed and not from_source)
+            path = paths.pop(0)
+            block = await self._open(path, plan, importing=None)
+            if not isinstance(block, Torn):
+                return self._continue_from(path, block, plan)
+            self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
+            self._torn.append(path)
+            if only is None and await self._has_fetched_instead():
+                paths = [each for each in self._reachable() if each not in self._torn]
         return None
 
+    def _reachable(self) -> list[Path]:
+        return [path for _, path in self._folder.reachable_checkpoints()]
+
+    async def _import(self, path: Path, launch: Launch, plan: Plan) -> Resumption:
+        """Makes the `--from` file the current snapshot."""
+        block = await self._open(path, plan, importing=launch)
+        if isinstance(block, Torn):
+            raise JobError(f"{path} is not a whole PyTorch checkpoint: {block.reason}")
+        found, snapshot = judge(path, block, plan, launch.source_step), self._snapshots.current
+        self.bookmarks.add(block.get("bookmarks", ()))
+        self._imported = snapshot and snapshot.taken_s, path
+        return attrs.evolve(found, completed=False)
+
+    def _continue_from(self, path: Path, block: dict[str, Any], plan: Plan) -> Resumption:
+        """Takes note of the run's own checkpoint that has just become the current snapshot."""
+        found, snapshot = judge(path, block, plan, source_step=None), self._snapshots.current
+        self.bookmarks.add(block["bookmarks"])
+        self._written = snapshot and snapshot.taken_s, found.completed
+        self._last_finite = block["last_finite"]
+        self.last = {"step": found.position.step, "path": str(path), "time": path.stat().st_mtime}
+        return found
+
     async def _has_fetched_instead(self) -> bool:
+        """Asks the mirror, if any, for a checkpoint in the place of the torn ones."""
         torn = {path: store.step_of(path.name) or 0 for path in self._torn}
         step = await self.fetch_instead(list(torn.values())) if self.fetch_instead else None
         replaced = [
@@ -197,31 +235,40 @@ class Checkpoints:
 
     async def _open(
         self, path: Path, plan: Plan, importing: Launch | None
-    ) -> dict[str, Any] | Torn | Refusal:
-        """Makes it the current snapshot, if it returns its block. `importing` is for --from."""
-        buffer, step = self._snapshots.take_spare(), importing.source_step if importing else None
-        source = (
-            ImportKind(importing.advance_scheduler, importing.trusts_source) if importing else None
-        )
-        block = await self._checkpoint_io(Open(str(path), buffer.memory, source))
-        if not isinstance(block, dict):
-            return block  # type: ignore[no-any-return]
+    ) -> dict[str, Any] | Torn:
+        """Makes a checkpoint the current snapshot and returns its block, unless it is torn.
+
+        `importing` is the start's command if the checkpoint is its `--from` file.
+        """
+        source, source_step = None, None
+        if importing:
+            source = ImportKind(importing.advance_scheduler, importing.trusts_source)
+            source_step = importing.source_step
+        buffer = self._snapshots.take_spare()
+        task = Open(str(path), buffer.memory, source)
+        block: dict[str, Any] | Torn | Refusal = await self._checkpoint_io(task)
+        if isinstance(block, Refusal):
+            raise JobError(f"cannot continue from {path}: {block.reason}")
+        if isinstance(block, Torn):
+            return block
         if not (importing or block):
             raise JobError(f"Tenure did not write {path}; move it elsewhere, and use --from")
         check_conventions(block, self.conventions, is_source=importing is not None)
-        found = judge(path, block, plan, step)
+        found = judge(path, block, plan, source_step)
+        position, facts = found.position, found.plan.facts()
         if not store.is_sharded(path):
-            self._snapshots.adopt(Snapshot({0: buffer}, found.position, found.plan.facts()))
+            self._snapshots.adopt(Snapshot({0: buffer}, position, facts))
             return block
-        count, about = block.get("parts", plan.ranks), (found.position, found.plan.facts(), source)
-        order = LoadShards(uuid.uuid4().hex, str(path), [*range(count)], count, *about)
+        count = block["parts"] if block else plan.ranks
+        key, ranks = uuid.uuid4().hex, list(range(count))
+        order = LoadShards(key, str(path), ranks, count, position, facts, source)
         try:
             return await self.everywhere(order) or block
         except Refused as error:
-            return Refusal(str(error))
+            raise JobError(f"cannot continue from {path}: {error}") from None
 
     async def serve(self, order: StoreShards | LoadShards) -> Torn | None:
-        """This host's share of the work on a folder. What it reads is pending."""
+        """Does this host's share of the work on a folder. What it reads is the pending snapshot."""
         if isinstance(order, StoreShards):
             snapshot = self._snapshots.find(order.key)
             held = snapshot.memories if snapshot else {}
@@ -231,8 +278,8 @@ class Checkpoints:
                 WriteShards({r: held[r] for r in order.ranks}, order.draft)
             )
         else:
-            parts = {rank: self._snapshots.take_spare(rank) for rank in order.ranks}
-            snapshot = Snapshot(parts, order.position, order.facts, order.count, order.key)
+            shards = {rank: self._snapshots.take_spare(rank) for rank in order.ranks}
+            snapshot = Snapshot(shards, order.position, order.facts, order.count, order.key)
             task = OpenShards(order.path, snapshot.memories, order.count, order.source)
             answer = await self._checkpoint_io(task)
             self._snapshots.pending = None if answer else snapshot
@@ -241,20 +288,21 @@ class Checkpoints:
         return answer  # type: ignore[no-any-return]
 
     async def _alone(self, order: StoreShards | LoadShards) -> Torn | None:
+        """Stands in for `everywhere` in a run that has only this host."""
         torn = await self.serve(order)
         if isinstance(order, LoadShards) and self._snapshots.pending:
             self._snapshots.adopt(self._snapshots.pending)
         return torn
 
     def refuse_if_unreadable(self) -> None:
-        """For a run that has found nothing to continue from."""
+        """Keeps a run whose checkpoints are all torn from silently starting again at step 0."""
         if self._torn:
             raise JobError(
                 f"no checkpoint in {self._torn[0].parent} can be read; {UNREADABLE_CURE}"
             )
 
     def set_torn_aside(self) -> None:
-        """Someone may be able to mend them, so they must be neither overwritten nor pruned."""
+        """Moves torn checkpoints where nothing overwrites or prunes them, as they may be mended."""
         for path in self._torn:
             aside = self._folder.move_into(RunFolder(path.parent.parent).unreadable, path)
             if aside.exists():
@@ -293,6 +341,7 @@ class Checkpoints:
     async def _write(
         self, snapshot: Snapshot, block: dict[str, Any], path: Path
     ) -> Written | Refusal:
+        """Writes a snapshot to this path, as a file or, if it is sharded, as a folder."""
         block = snapshot.facts | snapshot.position.to_block() | block
         if snapshot.count:
             return await self._write_folder(snapshot, block | {"parts": snapshot.count}, path)
@@ -319,7 +368,11 @@ class Checkpoints:
         return answer
 
     async def _copy(self, snapshot: Snapshot, order: Save, block: dict[str, Any]) -> Path | Refusal:
-        """It takes no turn, since the run folder's disk may hang."""
+        """Saves to a path of the user's.
+
+        This does not wait for other writes, since it may be the way out when the run folder's disk
+        hangs.
+        """
         path = Path(order.to or "")
         if isinstance(answer := await self._write(snapshot, block, path), Refusal):
             return Refusal(f"could not write {path}: {answer.reason}")
@@ -329,12 +382,14 @@ class Checkpoints:
     async def _save(
         self, snapshot: Snapshot, block: dict[str, Any], logged: dict[str, float]
     ) -> Path | Refusal:
+        """Saves into the run folder, unless the snapshot is there already, and then prunes."""
         step, completed = snapshot.position.step, block["completed"]
-        async with self._turn:
+        async with self._writing:
             if source := self.source_of(snapshot):
                 return source
             is_there = self._folder.follow()
             path = self._folder.store.path_for_step(step, sharded=bool(snapshot.count))
+            # A checkpoint that says that the run is completed is not overwritten to say less.
             written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
             answer: Written | Refusal = Refusal("the run folder is gone, and cannot be made again")
             if is_there:
@@ -357,6 +412,7 @@ class Checkpoints:
         return path
 
     def _prune(self, step: int, logged: dict[str, float]) -> None:
+        """Records the new checkpoint, and deletes the earlier ones that have no reason to stay."""
         on_disk = self._folder.checkpoint_files()
         steps = {at for at, _ in on_disk if at <= step}
         retention = attrs.evolve(self.retention, last_finite=self._last_finite)
@@ -371,17 +427,20 @@ class Checkpoints:
             self._retain(retention.after_pruning(at for at, _ in self._folder.checkpoint_files()))
 
     def _note_finite(self, step: int, not_finite: list[str]) -> None:
+        """Tracks the last finite checkpoint, and warns once when the weights stop being finite."""
         if not not_finite:
-            self._last_finite, self._is_spoilt = step, False
-        elif not self._is_spoilt:
-            self._is_spoilt, last = True, self._last_finite
-            more = f" and {len(not_finite) - 1} more" * (len(not_finite) > 1)
-            kept = "no checkpoint has finite ones"
-            if last is not None:
-                file = dict(self._folder.checkpoint_files()).get(
-                    last, self._folder.store.path_for_step(last)
-                )
-                kept = f"the last finite ones stay in {file}"
-            self._journal.warn(
-                f"the weights are not finite at step {step} ({not_finite[0]}{more}); {kept}"
-            )
+            self._last_finite = step
+            self._has_warned_of_weights = False
+            return
+        if self._has_warned_of_weights:
+            return
+        self._has_warned_of_weights = True
+        names = not_finite[0]
+        if len(not_finite) > 1:
+            names += f" and {len(not_finite) - 1} more"
+        kept = "no checkpoint has finite ones"
+        if (last := self._last_finite) is not None:
+            on_disk = dict(self._folder.checkpoint_files())
+            path = on_disk.get(last, self._folder.store.path_for_step(last))
+            kept = f"the last finite ones stay in {path}"
+        self._journal.warn(f"the weights are not finite at step {step} ({names}); {kept}")

@@ -1,4 +1,9 @@
-"""Whether a checkpoint can be continued from, and how exactly."""
+"""This module decides whether a run can continue from a checkpoint, and how exactly.
+
+It goes by the checkpoint's *block*, the plain facts that were saved with the state. A difference
+that would give the steps other samples is refused. One that may only change the bits is a *doubt*,
+which the user is told of. The block is empty for a `--from` file that Tenure did not write.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -16,14 +21,15 @@ from tenure.supervisor.policy.commands import Say
 
 @attrs.frozen
 class Resumption:
-    """The checkpoint that this start of the run came from."""
+    """The checkpoint that this start of the run continues from, and what follows from it."""
 
     path: Path
     block: dict[str, Any]
     position: Position
     completed: bool
+    """The run had already reached its end, so there is nothing to train."""
     plan: Plan
-    """With the microbatch as the earlier start had halved it."""
+    """The start's plan, with the microbatch that the checkpoint's run had settled on."""
     doubts: tuple[str, ...]
     """Why the continuation may not be bit for bit."""
 
@@ -34,14 +40,14 @@ class Resumption:
         )
 
     def announce(self, done: Restoration, training_seed: int | None = None) -> Say:
+        """Returns the event that tells the user what was restored, and whether that is exact."""
         doubts = [*self.doubts, *(f"{name} is missing" for name in done.missing)]
         doubts += [f"{name} is not kept any more" for name in done.unused if self.block]
         doubts += done.changes
-        if self.block and Conventions.recorded_in(self.block).training_seed not in (
-            None,
-            training_seed,
-        ):
-            doubts.append("the job sets other seeds than the run that wrote it")
+        if self.block:
+            saved_seed = Conventions.recorded_in(self.block).training_seed
+            if saved_seed is not None and saved_seed != training_seed:
+                doubts.append("the job sets other seeds than the run that wrote it")
         quality = f"not exact: {'; '.join(doubts)}" if doubts else "exact"
         restored = ", ".join(done.restored) or "nothing"
         step, path = self.position.step, str(self.path)
@@ -51,7 +57,7 @@ class Resumption:
 
 
 class OtherConventions(JobError):
-    """The job must be loaded again under these, to go on from a checkpoint."""
+    """Raised when the job must be imported again, under the seeds that a checkpoint records."""
 
     def __init__(self, conventions: Conventions) -> None:
         super().__init__("the checkpoint was written under other seeds than `run.json` names")
@@ -59,7 +65,11 @@ class OtherConventions(JobError):
 
 
 def check_conventions(block: dict[str, Any], loaded: Conventions, is_source: bool) -> None:
-    """A run's own checkpoint has the last word. `--from` begins a new run, with its own seeds."""
+    """Raises `OtherConventions` unless the job was loaded as this checkpoint needs.
+
+    A run's own checkpoint decides all its conventions. A `--from` file (`is_source`) begins a new
+    run, which takes only the file's edition and settles its own seeds.
+    """
     written = Conventions.recorded_in(block) if block else loaded
     if is_source and written.edition != loaded.edition:
         raise OtherConventions(Conventions(edition=written.edition))
@@ -68,7 +78,7 @@ def check_conventions(block: dict[str, Any], loaded: Conventions, is_source: boo
 
 
 def check_source(source: Path | None, identity: dict[str, Any], owner: str) -> None:
-    """A run with checkpoints takes only the `--from` that it began with."""
+    """Refuses `--from` for a run that has checkpoints, unless it is the file that it began with."""
     if source and identity.get("source") != str(source):
         raise JobError(
             f"{owner} has checkpoints of its own; add --fresh to set them aside, "
@@ -77,19 +87,20 @@ def check_source(source: Path | None, identity: dict[str, Any], owner: str) -> N
 
 
 def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None) -> Resumption:
+    """Returns how the run would continue from a checkpoint, or raises `JobError` if it cannot.
+
+    `source_step` is the value of `--from-step`.
+    """
     if not block:
-        doubts = [] if source_step is not None else ["no --from-step, so it counts as step 0"]
-        position = Position(source_step or 0)
-        if plan.schedule.epoch_length_unknown and position.step:
-            doubts.append("the file does not say where the data stood, so it starts at epoch 0")
-            position = attrs.evolve(position, cursor=Cursor(start=position.step))
-        return Resumption(path, block, position, False, plan, tuple(doubts))
+        return _judge_foreign(path, plan, source_step)
     if source_step not in (None, block["step"]):
         raise JobError(f"{path} is from step {block['step']}, so leave out --from-step")
-    now, doubts = plan.facts(), []
+    now = plan.facts()
+    doubts = []
     if difference := sample_difference(block, now):
         raise JobError(f"cannot continue from {path}: {difference}; use --fresh to start again")
     if block["asked_microbatch"] == now["asked_microbatch"]:
+        # The earlier start may have halved it for lack of memory, and would have to again.
         plan = attrs.evolve(plan, microbatch=block["microbatch"])
     split = block["ranks"], block["microbatch"], block["model_parallel"]
     if split != (plan.ranks, plan.microbatch, plan.outline.model_parallel):
@@ -97,9 +108,22 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
     if not block["at_boundary"]:
         doubts.append("it was saved within a step or an evaluation")
     position = Position.from_block(block)
+    # A run that had reached its end goes on if it has been given more steps or epochs.
     going_on = attrs.evolve(position, stopping=False)
     is_changed = any(block.get(key) != now[key] for key in ("total_steps", "epochs"))
     extended = is_changed and not plan.schedule.is_last(going_on)
     position = going_on if extended else position
     completed = block["completed"] and not extended
     return Resumption(path, block, position, completed, plan, tuple(doubts))
+
+
+def _judge_foreign(path: Path, plan: Plan, source_step: int | None) -> Resumption:
+    """Judges a `--from` file that other code has written, and which so says nothing of its run."""
+    doubts = []
+    if source_step is None:
+        doubts.append("no --from-step, so it counts as step 0")
+    position = Position(source_step or 0)
+    if plan.schedule.epoch_length_unknown and position.step:
+        doubts.append("the file does not say where the data stood, so it starts at epoch 0")
+        position = attrs.evolve(position, cursor=Cursor(start=position.step))
+    return Resumption(path, {}, position, completed=False, plan=plan, doubts=tuple(doubts))

@@ -1,9 +1,10 @@
-"""Which checkpoints stay, and why. Every deletion, on a disk or on a mirror, is decided here.
+"""This module decides which checkpoints stay and why, both on a disk and on a mirror.
 
 Invariants:
-- What `keep_every` has kept, it has kept for good. A later policy only applies to later steps.
-- So has `keep_best`, once its rule is changed, since nothing can be compared with those any more.
-- The checkpoint that leads to a rewind's step stays until the rewind has arrived.
+- What `keep_every` has kept stays for good. A later policy applies only to later steps.
+- What `keep_best` has kept stays for good once that rule is changed, since nothing can be compared
+  with those checkpoints any more.
+- The checkpoint that leads to a rewind's step stays until the rewind has arrived there.
 - Only a checkpoint that the run has written itself, and has a record of, is ever removed.
 """
 
@@ -16,7 +17,7 @@ from tenure.job.declaration import Policy
 
 @attrs.frozen(kw_only=True)
 class Retention:
-    """The rules in force, and what it takes to apply them. `retention.json` holds it."""
+    """The rules in force, and the records needed to apply them. `retention.json` stores it."""
 
     keep_last: int = Policy().keep_last
     keep_every: int | None = None
@@ -24,39 +25,46 @@ class Retention:
     last_finite: int | None = None
     """The step of the newest checkpoint whose weights are finite."""
     logged: dict[int, dict[str, float]] = attrs.Factory(dict)
-    """What each checkpoint's own step has logged."""
+    """The numbers that were logged at each checkpoint's step, for every one that the run wrote."""
     promised: tuple[int, ...] = ()
-    """The steps that earlier rules have kept, and those of checkpoints that somebody put there."""
+    """The steps that stay for good: an earlier rule kept them, or somebody else put them there."""
     since: int = 0
-    """There is no record of why the checkpoints before this step were kept."""
+    """All checkpoints before this step stay, as there is no record of why they were kept."""
 
     def reasons(self, steps: Iterable[int], rewind_to: int | None = None) -> dict[int, list[str]]:
-        """Why each of the checkpoints in one place stays, newest first."""
+        """Lists why each checkpoint of one disk or mirror stays, by step and newest first.
+
+        `rewind_to` is the step that a rewind is on its way to, if any.
+        """
         newest_first = sorted(set(steps), reverse=True)
-        base = [step for step in newest_first if rewind_to is not None and step <= rewind_to][:1]
+        before_rewind = [n for n in newest_first if rewind_to is not None and n <= rewind_to]
         kept_as = {
             "last": set(newest_first[: self.keep_last]),
             "every": {n for n in newest_first if self.keep_every and n % self.keep_every == 0},
             "best": set(self._best({step: self.logged.get(step, {}) for step in newest_first})),
             "finite": {step for step in newest_first[1:] if step == self.last_finite},
             "promised": {*self.promised, *(step for step in newest_first if step < self.since)},
-            "needed": set(base),
+            "needed": set(before_rewind[:1]),
         }
         return {
             step: [why for why, kept in kept_as.items() if step in kept] for step in newest_first
         }
 
     def removable(self, steps: Iterable[int], rewind_to: int | None = None) -> list[int]:
-        """Those of the checkpoints in one place that may be deleted."""
+        """Returns the steps of one disk or mirror that have no reason to stay."""
         return [step for step, reasons in self.reasons(steps, rewind_to).items() if not reasons]
 
     def is_best(self, step: int, logged: dict[str, float]) -> bool:
+        """Says whether `keep_best` would keep a checkpoint of a step that logged these numbers."""
         return step in self._best(self.logged | {step: logged})
 
     def following(self, policy: Policy) -> "Retention":
-        """Under the policy of a start or of a replacement."""
-        ended = {"every"} if policy.keep_every != self.keep_every else set()
-        ended |= {"best"} if policy.keep_best != self.keep_best else set()
+        """Returns the retention under a new policy, with what its ended rules kept promised."""
+        ended = set()
+        if policy.keep_every != self.keep_every:
+            ended.add("every")
+        if policy.keep_best != self.keep_best:
+            ended.add("best")
         kept = {step for step, why in self.reasons(self.logged).items() if ended.intersection(why)}
         return attrs.evolve(
             self,
@@ -69,15 +77,16 @@ class Retention:
     def after_saving(
         self, step: int, logged: dict[str, float], on_disk: Iterable[int]
     ) -> "Retention":
-        """The run has written this step, beside the checkpoints that were on its disk."""
+        """Records a new checkpoint. Any other on the disk that has no record becomes promised."""
         known = self.logged | {step: logged or self.logged.get(step, {})}
         promised = tuple(sorted((set(on_disk) - known.keys()).union(self.promised)))
         return attrs.evolve(self, logged=dict(sorted(known.items())), promised=promised)
 
     def after_pruning(self, on_disk: Iterable[int]) -> "Retention":
-        """Forgets what is gone, so that no later rule takes it for the best.
+        """Forgets the checkpoints that are gone, so that no later rule takes one for the best.
 
-        A mirror may have those that this disk lacks, so they count as long as they have a reason.
+        A mirror may have some that this disk lacks, so those count as long as they have a reason to
+        stay.
         """
         gone = set(self.removable(self.logged)).difference(on_disk)
         return attrs.evolve(
@@ -85,7 +94,7 @@ class Retention:
         )
 
     def back_to(self, step: int) -> "Retention":
-        """A rewind has set the later checkpoints aside."""
+        """Forgets the checkpoints after this step, which a rewind has set aside."""
         return attrs.evolve(
             self,
             logged={at: each for at, each in self.logged.items() if at <= step},
@@ -94,7 +103,7 @@ class Retention:
         )
 
     def _best(self, logged: dict[int, dict[str, float]]) -> list[int]:
-        """Of equals, the earlier ones."""
+        """Returns the steps that `keep_best` keeps. Of equal ones it takes the earlier."""
         if self.keep_best is None:
             return []
         name, way, count = self.keep_best

@@ -1,4 +1,9 @@
-"""The run folder: its lock and its files, and how commands find one."""
+"""This module has `RunFolder`, which knows where everything lies in a run's folder.
+
+The supervisor claims the folder with a lock, and holds it open so that it can follow a move.
+Commands use the same class to read the run's files and to reach its control socket. The module also
+has the helpers that read and atomically replace the small JSON files in the folder.
+"""
 
 import contextlib
 import hashlib
@@ -21,6 +26,8 @@ from tenure.supervisor.records.lock import Lock
 
 DEFAULT_PARENT = Path("runs")
 TRACKED = "tracked.json"
+"""The file that marks a tracker's folder as written by Tenure."""
+# What belongs to a run, and is set aside by `--fresh`. Anything else in the folder is the job's.
 _OWN = (
     "run.json",
     "status.json",
@@ -40,7 +47,7 @@ _HOST_FOLDER = re.compile(r"node-\d+")
 
 
 class _Inside:
-    """A path in a run folder, wherever that is now."""
+    """An attribute of `RunFolder` that gives a path within it, and so follows a move."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -50,6 +57,12 @@ class _Inside:
 
 
 class RunFolder:
+    """One host's folder of a run.
+
+    Hosts that share a disk have folders called `node-N` inside host 0's. With `one_of_several`, a
+    folder with such a name is taken for one of those.
+    """
+
     logs = _Inside("logs")
     checkpoints = _Inside("checkpoints")
     unreadable = _Inside("unreadable")
@@ -70,7 +83,7 @@ class RunFolder:
         self.path = path.resolve()
         self._is_nested = one_of_several and bool(_HOST_FOLDER.fullmatch(self.path.name))
         self.on_moved: Callable[[bool], None] = lambda is_new: None
-        """Takes whether the folder had to be made anew."""
+        """Is called when `follow` has found the folder elsewhere (False) or made it anew (True)."""
         self._handle: Descriptor | None = None
         self._identity: dict[str, Any] = {}
         self._link: Path | None = None
@@ -78,7 +91,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """For what a run cannot begin without."""
+        """Turns an `OSError` into a `JobError`, around writes that a run cannot do without."""
         try:
             yield
         except OSError as error:
@@ -99,15 +112,20 @@ class RunFolder:
         return self._lock
 
     def is_ours(self) -> bool:
-        """Whether `path` still leads to the folder that we claimed."""
+        """Says whether `path` still leads to the folder that this process has claimed."""
         return self._leads_here(self.path)
 
     def follow(self, patience_s: float = 0.0) -> bool:
-        """Finds the claimed folder if it has moved, or makes it again. False if it cannot."""
+        """Makes `path` lead to the claimed folder again, and returns whether it does.
+
+        A folder that was moved is found through its open descriptor. One that was deleted is made
+        again, once it has been missing for `patience_s`.
+        """
         if self._handle is None or self.is_ours():
             return True
         moved = Path(os.readlink(f"/proc/self/fd/{self._handle.fileno()}"))
-        if is_new := not self._leads_here(moved):
+        is_new = not self._leads_here(moved)
+        if is_new:
             self._missed_s = self._missed_s or time.monotonic()
             if time.monotonic() - self._missed_s < patience_s or not self._remake():
                 return False
@@ -135,7 +153,7 @@ class RunFolder:
         return self.is_ours()
 
     def await_release(self, timeout_s: float = 10.0) -> None:
-        """Returns when the supervisor has exited, so that a `start` will not be refused."""
+        """Waits until the supervisor has exited, so that a new start will not be refused."""
         deadline_s = time.monotonic() + timeout_s
         while time.monotonic() < deadline_s:
             try:
@@ -148,11 +166,12 @@ class RunFolder:
             return
 
     def set_aside(self) -> Path | None:
-        """Moves the last run's files into a folder of their own, and returns that."""
+        """Moves the last run's files, if any, into a new `earlier-N` folder, and returns that."""
         if not self.record.exists() and not self.checkpoint_files():
             return None
         files = [file for pattern in (*_OWN, *_OWN_FOLDERS) for file in self.path.glob(pattern)]
-        files += [self.tensorboard] * (self.tensorboard / TRACKED).exists()  # Or it is the job's.
+        if (self.tensorboard / TRACKED).exists():  # Otherwise the job has written it by itself.
+            files.append(self.tensorboard)
         number = 1
         while (aside := self.path / f"earlier-{number}").exists():
             number += 1
@@ -168,20 +187,21 @@ class RunFolder:
             self.move_into(self.rewound(rewind), path)
 
     def move_into(self, folder: Path, path: Path) -> Path:
-        """Sets a checkpoint aside, and never over one that is there already."""
+        """Moves a checkpoint into a folder without overwriting any, and returns its new path."""
         target = folder / path.name
         if os.path.lexists(target):
             target = folder / f"{uuid.uuid4().hex[:8]}-{path.name}"
-        with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host's doing.
+        with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host moved it.
             folder.mkdir(exist_ok=True)
             path.rename(target)
         return target
 
     def rewound(self, rewind: int) -> Path:
+        """Returns the folder for the checkpoints that the rewind with this number sets aside."""
         return self.path / f"rewound-{rewind}"
 
     def identity(self) -> dict[str, Any]:
-        """What `run.json` holds, or a new run's."""
+        """Returns the contents of `run.json`, with a new `id` if it has none."""
         return {"id": uuid.uuid4().hex[:12], **self.recorded()}
 
     def write_record(self, identity: dict[str, Any]) -> None:
@@ -190,6 +210,7 @@ class RunFolder:
             replace_json(self.record, identity)
 
     def recorded(self) -> dict[str, Any]:
+        """Returns the contents of `run.json` as stored, or an empty dict if it cannot be read."""
         return read_json(self.record) or {}
 
     @property
@@ -201,38 +222,42 @@ class RunFolder:
         return self.store.path_for_step(step)
 
     def checkpoint_files(self) -> list[tuple[int, Path]]:
-        """(step, path), newest first."""
+        """Lists the step and the path of each checkpoint, file or folder, newest first."""
         return self.store.by_step()
 
     def rewound_files(self) -> list[tuple[int, Path]]:
-        """The same, of the checkpoints that rewinds have set aside."""
+        """Lists the checkpoints that rewinds have set aside, in the same way."""
         return newest_first(self.path.glob("rewound-*/step-*"))
 
     def host_folders(self) -> list["RunFolder"]:
-        """Those that other hosts of this run have made inside it."""
+        """Returns the folders that other hosts of this run have made inside this one."""
         paths = sorted(self.path.glob("node-*/"))
         return [RunFolder(path) for path in paths if _HOST_FOLDER.fullmatch(path.name)]
 
     def relatives(self) -> list["RunFolder"]:
-        """The run's other folders on this disk. A host may get another node rank at each start."""
+        """Returns the run's other folders on this disk.
+
+        A host may get another node rank at each start, so its last checkpoint may be in any of
+        them.
+        """
         top = RunFolder(self.path.parent) if self._is_nested else self
         others = (folder for folder in top.host_folders() if "leader" in folder.recorded())
         return [folder for folder in (top, *others) if folder.path != self.path]
 
     def reachable_checkpoints(self) -> list[tuple[int, Path]]:
-        """Our own and our relatives', newest first, and ours first among those of one step."""
+        """Lists this folder's checkpoints and its relatives', newest first and then ours first."""
         files = [file for each in (self, *self.relatives()) for file in each.checkpoint_files()]
         return sorted(files, key=lambda file: -file[0])
 
     def disown_relatives(self) -> None:
-        """Sets their checkpoints aside, so that a fresh run never continues from them."""
+        """Sets the relatives' checkpoints aside, so that a fresh run never continues from them."""
         for folder in self.relatives():
             with contextlib.suppress(FileNotFoundError):  # Its own host may be doing the same.
                 folder.checkpoints.rename(folder.path / f"earlier-{uuid.uuid4().hex[:8]}")
 
     @contextlib.contextmanager
     def socket_address(self) -> Iterator[str]:
-        """A short name for the control socket. A real path may be too long for a socket address."""
+        """Yields a short name for the control socket, whose path may be too long for an address."""
         folder = Descriptor(os.open(self.path, os.O_PATH | os.O_DIRECTORY))
         try:
             yield f"/proc/self/fd/{folder.fileno()}/control.sock"
@@ -240,9 +265,10 @@ class RunFolder:
             folder.close()
 
     def dial(self) -> socket.socket | None:
-        """A connection to the run's supervisor, or None if it has none.
+        """Connects to the run's supervisor, or returns None if there is none.
 
-        Raises `TimeoutError` if it takes none, as when it is suspended and its backlog is full.
+        Raises `TimeoutError` if it does not accept, as when it is suspended and its backlog is
+        full.
         """
         connection = socket.socket(socket.AF_UNIX)
         # With `settimeout`, a Unix socket would not wait for room in the backlog at all.
@@ -270,7 +296,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def registered(self) -> Iterator[None]:
-        """Lets commands find the run from any directory."""
+        """Links to the folder from the user's registry, so that commands find it from anywhere."""
         self._register()
         try:
             yield
@@ -290,6 +316,7 @@ class RunFolder:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
+    """Returns the JSON object in a file, or None if it is missing, damaged or no object."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -298,7 +325,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, value: object) -> None:
-    """Atomic. With a full disk the old contents stay, which is no reason to end a run."""
+    """Replaces a file if it can. On a full disk the old contents stay, and the run goes on."""
     with contextlib.suppress(OSError):
         replace_json(path, value)
 
@@ -308,7 +335,7 @@ def replace_json(path: Path, value: object, mode: int = 0o666) -> None:
 
 
 def replace_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Atomic. The file has its mode before it has any contents."""
+    """Replaces a file atomically. It has its mode before it has contents, which may be secret."""
     partial = path.with_name(f".{path.name}.partial")
     with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(data)
@@ -316,6 +343,7 @@ def replace_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def registry_folder() -> Path | None:
+    """Returns the user's folder of links to live runs, or None if it cannot be used safely."""
     folder = Path(tempfile.gettempdir()) / f"tenure-{os.getuid()}"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What keeps two supervisors out of one run folder. It ends with its process, however that ends."""
+"""This module has the lock that keeps two supervisors out of one run folder."""
 
 import errno
 import fcntl
@@ -13,7 +13,10 @@ _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Lock:
-    """Raises `BlockingIOError` if another process has it."""
+    """An exclusive lock on a file, which the kernel releases however its process ends.
+
+    Making one raises `BlockingIOError` if another process holds it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file = Descriptor(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
@@ -27,7 +30,7 @@ class Lock:
 
     @property
     def is_local(self) -> bool:
-        """The file system has no locks, as Lustre may not, so other machines cannot see it."""
+        """Whether only this machine sees the lock, since the file system (Lustre, say) has none."""
         return self._name is not None
 
     def release(self) -> None:
@@ -35,12 +38,13 @@ class Lock:
             held.close()
 
     def sign(self) -> None:
+        """Writes this process's ID into the file."""
         os.ftruncate(self._file.fileno(), 0)
         os.write(self._file.fileno(), b"%d\n" % os.getpid())
 
 
 def _claim_name(path: Path) -> Descriptor:
-    """A socket's name outside any file system, which one process of a machine can have."""
+    """Stands in for a file lock by binding an abstract socket, whose name only one process gets."""
     with socket.socket(socket.AF_UNIX) as holder:
         try:
             holder.bind(f"\0tenure-{hashlib.sha256(bytes(path)).hexdigest()}")

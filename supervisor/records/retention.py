@@ -1,4 +1,4 @@
-"""`retention.json`, and the hold that a command puts on a checkpoint while it reads it."""
+"""This module reads and writes `retention.json`, the record of which checkpoints a run keeps."""
 
 import contextlib
 import json
@@ -15,9 +15,13 @@ _STRICT = cattrs.Converter(forbid_extra_keys=True)  # A misspelt rule must not c
 
 
 def read_retention(folder: RunFolder) -> Retention:
-    """Raises `JobError` if it is damaged. If there is none, all that exists so far stays."""
+    """Returns the folder's record, or raises `JobError` if that is damaged.
+
+    Without a record nobody knows why the present checkpoints were kept, so they all stay.
+    """
     try:
         found = _STRICT.structure(json.loads(folder.retention.read_bytes()), Retention)
+        # Making a policy checks the rules' values.
         Policy(keep_last=found.keep_last, keep_every=found.keep_every, keep_best=found.keep_best)  # type: ignore[arg-type]
     except FileNotFoundError:
         return Retention(since=max((step + 1 for step, _ in folder.checkpoint_files()), default=0))

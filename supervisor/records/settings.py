@@ -1,12 +1,14 @@
-"""What a run remembers of the commands that it was given, under `settings` in `run.json`.
+"""This module keeps what a run remembers of its commands, under `settings` in `run.json`.
 
 A scheduler starts a run again with its first command, whatever `tenure replace` has changed since.
-So that command stands for the run as it is now. A setting that was changed holds until a flag or an
-edit of the job file names a new value.
+That command must therefore stand for the run as it is now. A setting that was changed stays in
+force until a flag or an edit of the job file names a new value for it.
 """
 
 import contextlib
+import difflib
 import json
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,39 +26,40 @@ from tenure.supervisor.records.masking import masked
 from tenure.supervisor.records.provenance import Provenance
 
 Values = dict[str, Any]
-"""`ranks`, `microbatch` and the fields of the policy, by name."""
+"""The settings that a run can change: `ranks`, `microbatch` and the policy's fields, by name."""
 
 _SPLIT = ("ranks", "microbatch")
 
 
 def values_in(overrides: dict[str, Any]) -> Values:
-    """Takes the flags of a start. The values are as JSON has them, so that they can be compared."""
+    """Returns the values that a start's flags set, in JSON's types so that they compare."""
     found = {name: overrides[name] for name in _SPLIT if name in overrides}
     values: Values = json.loads(json.dumps(found | overrides.get("policy", {})))
     return values
 
 
 def values_of(outline: JobSummary) -> Values:
+    """Returns all the values that a job has."""
     split = {name: getattr(outline, name) for name in _SPLIT}
     return values_in(split | {"policy": attrs.asdict(outline.policy)})
 
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """It holds no secret, since the arguments are masked."""
+    """The `settings` entry of `run.json`. Secrets in the arguments are masked."""
 
     arguments: list[list[str]] = attrs.Factory(list)
-    """All that the run has had, the present ones last. Empty if it has recorded none."""
+    """Every list of arguments that the run has had, with the present one last."""
     started: str = ""
     """The job that the last start named, as `FILE:NAME` without its folder."""
     replacement: str = ""
-    """The job that has taken its place, if any, by its path from that file's folder."""
+    """The job that has replaced that one, if any, by its path from that file's folder."""
     flags: Values = attrs.Factory(dict)
-    """What the last start's command line set."""
+    """The values that the last start's command line set."""
     declared: Values = attrs.Factory(dict)
-    """What the job file said."""
+    """The values that the job file set."""
     changed: Values = attrs.Factory(dict)
-    """What is in force although that command would not give it; and which checkpoints are kept."""
+    """The values that are in force although the last command would not give them."""
 
     @classmethod
     def recorded_in(cls, record: dict[str, Any]) -> "Settings":
@@ -66,45 +69,81 @@ class Settings:
         return {"settings": attrs.asdict(self)}
 
     def has_had(self, args: Sequence[str]) -> bool:
+        """Says whether these arguments are this run's. Any are, if it has recorded none."""
         return not self.arguments or masked(args) in self.arguments
 
     def still_changed(self, flags: Values, declared: Values, insists: bool) -> Values:
-        """What a start takes over. One that `insists` has its way with every flag that it gives."""
+        """Returns the changes that a start with these flags and this job file takes over.
+
+        A flag that only repeats the last command does not undo a change, unless the user `insists`
+        with `--continue`.
+        """
 
         def is_named_anew(name: str) -> bool:
-            is_repeated = name in self.flags and self.flags[name] == flags.get(name)
-            is_edited = self.declared.get(name, declared[name]) != declared[name]
-            return (insists or not is_repeated) if name in flags else is_edited
+            if name in flags:
+                is_repeated = name in self.flags and self.flags[name] == flags[name]
+                return insists or not is_repeated
+            return bool(self.declared.get(name, declared[name]) != declared[name])
 
         return {name: value for name, value in self.changed.items() if not is_named_anew(name)}
 
     def following(self, args: Sequence[str], declared: Values, now: Values) -> "Settings":
-        """After a start or a replacement that has left these in force."""
-        # Leaving a flag out by mistake must not cost the checkpoints that it has kept.
+        """Returns the settings after a start or a replacement that has left `now` in force."""
+        # A `keep_` flag counts as a change, so that it stays in force when a later start leaves it
+        # out. Otherwise that slip would delete the checkpoints that the flag has kept.
         flags = {name: value for name, value in self.flags.items() if not name.startswith("keep_")}
-        changed = {name: value for name, value in now.items() if value != (declared | flags)[name]}
-        changed |= {n: now[n] for n in self.flags.keys() - flags if now[n] != self.flags[n]}
+        from_command = declared | flags
+        changed = {name: value for name, value in now.items() if value != from_command[name]}
+        for name in self.flags.keys() - flags.keys():
+            if now[name] != self.flags[name]:
+                changed[name] = now[name]
         earlier = [each for each in self.arguments if each != masked(args)]
         arguments = [*earlier, masked(args)]
         return attrs.evolve(self, arguments=arguments, declared=declared, changed=changed)
 
 
+def quoted(args: Sequence[str]) -> str:
+    """Shows arguments in a message."""
+    return f"`{shlex.join(args)}`" if args else "none"
+
+
+def difference(was: list[str], now: list[str]) -> str:
+    """Describes where two lists of arguments differ, with the option that each value belongs to."""
+    phrases = []
+    matcher = difflib.SequenceMatcher(None, was, now, autojunk=False)
+    for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if kind == "equal":
+            continue
+        old, new = was[old_start:old_end], now[new_start:new_end]
+        follows_option = old_start > 0 and was[old_start - 1].startswith("-")
+        if follows_option and not "".join(old + new).startswith("--"):
+            option = was[old_start - 1]
+            old, new = [option, *old], [option, *new]
+        phrases.append(f"{quoted(old)} there and {quoted(new)} here")
+    return ", ".join(phrases)
+
+
 def with_values(overrides: dict[str, Any], values: Values) -> dict[str, Any]:
+    """Returns a start's flags with these values set on top of them."""
     policy = {name: value for name, value in values.items() if name in attrs.fields_dict(Policy)}
     split = {name: value for name, value in values.items() if name in _SPLIT}
     return overrides | split | {"policy": overrides.get("policy", {}) | policy}
 
 
 def stored_record(folder: RunFolder) -> dict[str, Any] | None:
-    """The `run.json` of the run that a start in this folder would continue, if any."""
-    for _, path in folder.reachable_checkpoints():
-        return migrated(RunFolder(path.parent.parent))
+    """Returns the `run.json` of the run that a start in this folder would continue, if any.
+
+    That is the one beside the newest checkpoint, which may be in another host's folder.
+    """
+    if checkpoints := folder.reachable_checkpoints():
+        _, newest = checkpoints[0]
+        return migrated(RunFolder(newest.parent.parent))
     is_rewound = "rewinds" in folder.recorded() or History.read(folder).rewind
     return migrated(folder) if is_rewound else None
 
 
 def migrated(folder: RunFolder) -> dict[str, Any]:
-    """Its `run.json`. If that has no `settings`, they are worked out from the provenance."""
+    """Returns the folder's `run.json` in the current form. Raises `JobError` if it is damaged."""
     record = migrations.upgrade_record(folder.recorded())
     try:
         conventions, settings = Conventions.recorded_in(record), Settings.recorded_in(record)

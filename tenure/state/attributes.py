@@ -1,4 +1,4 @@
-"""The plain attributes of a module that the loop has changed, such as a dropout rate or a cache.
+"""This module records the plain attributes of a module that the loop changes, such as a cache.
 
 A change is recorded beside what the code had constructed. So new code that constructs another value
 is known to be an edit, and wins. Attributes may depend on each other, as a cached table and its
@@ -31,7 +31,7 @@ _ABSENT = "absent"
 
 
 class _Same:
-    """Equal for the very same object in the same state."""
+    """A mark that equals another only if both are of the very same object in the same state."""
 
     def __init__(self, value: object, state: object = None) -> None:
         self.value, self.state = value, state
@@ -115,7 +115,7 @@ def _code_checksum(kind: type) -> int:
 
 
 class Attributes:
-    """One module's attributes, as the code constructed them."""
+    """Remembers one module's attributes as the code constructed them, and finds what changes."""
 
     def __init__(self, label: str, module: torch.nn.Module, registered: set[int]) -> None:
         self._label = label

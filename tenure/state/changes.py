@@ -1,8 +1,9 @@
-"""What the loop changes in a kept object, and its state dict leaves out.
+"""This module records what the loop changes in a kept object and its state dict leaves out.
 
-For a module: modes, `requires_grad`, buffers that were replaced or resized, and plain
-attributes. For an optimizer: which parameters it has. For both, and for a tensor: pending
-gradients. All but those are recorded only where they differ from the object as it entered the loop.
+For a module that is its modes, `requires_grad`, buffers that were replaced or resized, and plain
+attributes. For an optimizer it is which parameters it has. For both, and for a tensor, it is
+pending gradients. All but the gradients are recorded only where they differ from the object as it
+entered the loop.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,8 @@ Find = Callable[[Address], Any]
 
 
 class ChangeContext(Protocol):
+    """What recording a change needs from `Kept`."""
+
     addresses: dict[int, Address]
     """Of the kept objects and their parts, by `id`."""
 
@@ -29,7 +32,10 @@ class ChangeContext(Protocol):
 
 
 class Changes:
-    """Of a tensor, or of an object whose changes are its own business."""
+    """Records and restores a kept tensor's `requires_grad` and gradient.
+
+    It is also the base of the other recorders, and stands for objects that have nothing to record.
+    """
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
@@ -79,6 +85,8 @@ class Changes:
 
 
 class ModuleChanges(Changes):
+    """Records and restores a kept module's modes, buffers, attributes and gradients."""
+
     def __init__(self, name: str, root: torch.nn.Module) -> None:
         self._modules = dict(modules_of(root))
         super().__init__(name, root)
@@ -190,6 +198,8 @@ def _own_device(kind: str) -> torch.device:
 
 
 class OptimizerChanges(Changes):
+    """Records and restores which parameters are in each of a kept optimizer's groups."""
+
     def __init__(self, name: str, optimizer: Optimizer, kept: set[int]) -> None:
         self._kept = kept
         super().__init__(name, optimizer)

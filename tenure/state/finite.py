@@ -1,4 +1,8 @@
-"""Whether the kept weights are still finite."""
+"""This module finds kept weights that have become NaN or infinite.
+
+Each checkpoint is checked as it is written, so that the last one with finite weights is never
+pruned.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,10 +14,11 @@ from tenure.state.objects import state_of, uncompiled
 from tenure.state.shards import local
 
 Watched = dict[str, list[str]]
-"""Each kept module and tensor, with the keys that were never finite, as a mask's are not."""
+"""For each kept module and tensor, the keys that were not finite to begin with, as in a mask."""
 
 
 def watch(objects: Mapping[str, Any], before: Watched) -> Watched:
+    """Decides what to check in these objects, unless that was decided `before`."""
     watched = {}
     for name, value in objects.items():
         if name in before:
@@ -30,7 +35,7 @@ def watch(objects: Mapping[str, Any], before: Watched) -> Watched:
 
 
 def newly_not_finite(states: Mapping[str, Any], watched: Watched) -> list[str]:
-    """The names of the tensors that have stopped being finite."""
+    """Returns the names of the tensors that have stopped being finite."""
     return [
         f"{name}.{key}".rstrip(".")
         for name, excused in watched.items()
@@ -40,11 +45,14 @@ def newly_not_finite(states: Mapping[str, Any], watched: Watched) -> list[str]:
 
 
 def _not_finite(state: Any) -> Iterator[str]:
+    """Yields the keys of a state dict's non-finite tensors. A lone tensor has the empty key."""
     for key, tensor in state.items() if isinstance(state, Mapping) else [("", state)]:
-        if not (is_plain(tensor := local(tensor)) and tensor.numel()):
+        tensor = local(tensor)
+        if not (is_plain(tensor) and tensor.numel()):
             continue
         real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        # The extremes need no second tensor of its size. Torch has none for 8-bit floats.
+        # Checking the extremes needs no second tensor of this size. Torch cannot find them for
+        # 8-bit floats, which go unchecked.
         if (
             real.is_floating_point()
             and real.itemsize > 1

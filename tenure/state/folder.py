@@ -48,7 +48,7 @@ _VALUES = (int, float, str, bool, type(None))
 class _Item(NamedTuple):
     """A tensor, a piece of one, or a plain value, as it was found in one rank's shard."""
 
-    path: shards.Path
+    path: shards.KeyPath
     value: Any
     key: str | None
     """What its data is written under. None for a replica that another rank writes."""
@@ -57,7 +57,7 @@ class _Item(NamedTuple):
 class _IndexEntry(NamedTuple):
     """What torch's index is to say of a piece of a tensor, or of a plain value."""
 
-    path: shards.Path
+    path: shards.KeyPath
     written: WriteResult
     shape: tuple[int, ...] = ()
     """The shape of the whole tensor."""
@@ -153,7 +153,7 @@ def _write_shard(draft: Path, rank: int, reader: Reader, stored: dict[str, Write
     (draft / f"{rank}.manifest").write_bytes(pickle.dumps(manifest))
 
 
-def _items_of(rank: int, reader: Reader, paths: dict[int, shards.Path]) -> list[_Item]:
+def _items_of(rank: int, reader: Reader, paths: dict[int, shards.KeyPath]) -> list[_Item]:
     """Finds what belongs in torch's files. `paths` has the path of each tensor piece, by `id`."""
     entries = reader.entries()
     per_rank = entries["origin"].get("per_rank", ())
@@ -184,7 +184,7 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _VALUES
 
 
-def _index_entry(path: shards.Path, value: Any, written: WriteResult) -> _IndexEntry | None:
+def _index_entry(path: shards.KeyPath, value: Any, written: WriteResult) -> _IndexEntry | None:
     """Returns None for a piece that torch's tools must not see: an unsummed or an empty one."""
     data = shards.local(value)
     if not torch.is_tensor(data):
@@ -233,7 +233,7 @@ def _markers(
     return markers
 
 
-def _fqn(path: shards.Path) -> str:
+def _fqn(path: shards.KeyPath) -> str:
     """Returns the *fully qualified name* under which torch's index lists a path."""
     return ".".join(map(str, path))
 

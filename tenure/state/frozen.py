@@ -1,6 +1,6 @@
-"""Frozen weights, which a snapshot need not copy again and a checkpoint may leave out.
+"""This module tracks frozen weights, which snapshots and checkpoints may be able to skip.
 
-Nothing is taken on trust, since a write through `.data` leaves no trace but the contents.
+It always goes by a digest of their contents, since a write through `.data` leaves no other trace.
 """
 
 import ctypes

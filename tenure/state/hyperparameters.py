@@ -1,4 +1,4 @@
-"""Lets edited optimizer and scheduler settings win over the restored ones.
+"""This module lets edited optimizer and scheduler settings win over the restored ones.
 
 Restoring a state dict puts back its hyperparameters too. So a snapshot also records them as the
 code constructed them, and whichever the new code constructs differently is taken from the new code.

@@ -1,8 +1,8 @@
-"""Finding the kept objects' state in a checkpoint that somebody else's code has written.
+"""This module finds the kept objects' state in a `--from` file that other code has written.
 
 People save a bare state dict, or a dict with keys such as `state_dict`, `model_state_dict` and
-`optimizer_states`. An entry with a kept object's own name is taken as it is. Any other is matched
-by what it holds, and only where that leaves no doubt.
+`optimizer_states`. An entry that has a kept object's own name is taken to be that object's. Any
+other is matched by what it holds, and only where that leaves no doubt.
 """
 
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,8 @@ def match_states(states: dict[str, Any], objects: Mapping[str, Any]) -> None:
         bare = dict(states)
         states.clear()
         states["state_dict"] = bare
-    entries, found = dict(_entries(states)), dict[str, Any]()
+    entries = dict(_entries(states))
+    found: dict[str, Any] = {}
     taken = {name for name in objects if states.get(name) is not None}
     used = set(taken)
     for name, value in objects.items():
@@ -50,7 +51,7 @@ def match_states(states: dict[str, Any], objects: Mapping[str, Any]) -> None:
             continue
         # Several modules may start from the same weights, as an average of the model does.
         is_module = isinstance(value, torch.nn.Module)
-        free = (key for key in entries if key not in (() if is_module else used))
+        free = (key for key in entries if is_module or key not in used)
         fitting = {key: each for key in free if (each := _fitted(value, entries[key])) is not None}
         if key := _choose(name, [k for k in fitting if k not in taken] or list(fitting)):
             found[name] = fitting[key]
@@ -64,7 +65,12 @@ def match_states(states: dict[str, Any], objects: Mapping[str, Any]) -> None:
 def check_model_is_there(
     objects: Mapping[str, Any], states: Mapping[str, Any], done: Restoration
 ) -> None:
-    """A run must not go on with untrained weights while its user believes that they were loaded."""
+    """Raises `JobError` if a module that should have got weights from the file has got none.
+
+    A run must not go on with untrained weights while its user believes that they were loaded. A
+    module may be missing only if another was loaded, the file has no weights left over, and no
+    restored optimizer trains it.
+    """
     modules = {
         name: set(map(id, value.parameters()))
         for name, value in objects.items()
@@ -92,7 +98,7 @@ def check_model_is_there(
 
 
 def _entries(states: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """Lightning has a list of optimizers, and one of schedulers."""
+    """Yields the mappings that could be an object's state, also from lists such as Lightning's."""
     for key, value in states.items():
         if isinstance(value, Mapping):
             yield str(key), value
@@ -101,6 +107,7 @@ def _entries(states: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[Any, Any]
 
 
 def _is_weights(value: Any) -> bool:
+    """Says whether a value looks like a module's state dict."""
     if not (isinstance(value, Mapping) and value and all(type(key) is str for key in value)):
         return False
     tensors = (item for key, item in value.items() if not key.endswith("_extra_state"))
@@ -108,7 +115,7 @@ def _is_weights(value: Any) -> bool:
 
 
 def _fitted(value: Any, state: Any) -> Any:
-    """The entry as this object would load it; None if it is not the state of such an object."""
+    """Returns the entry as this object would load it, or None if it is not such an object's."""
     if isinstance(value, torch.nn.Module):
         return _fitted_weights(value, state) if _is_weights(state) else None
     if isinstance(value, Optimizer):
@@ -123,9 +130,13 @@ def _fitted(value: Any, state: Any) -> Any:
 
 
 def _fitted_weights(module: torch.nn.Module, saved: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A wrapper, such as DDP or a LightningModule, may have put its own name before every key."""
+    """Returns the weights under the module's own keys, or None unless they fit in just one way.
+
+    A wrapper, such as DDP or a LightningModule, may have put its own name before every key.
+    """
     live = {uncompiled(key): item for key, item in module.state_dict(keep_vars=True).items()}
     saved = {uncompiled(key): item for key, item in saved.items()}
+    # Whatever comes before one of the module's first keys may be the prefix.
     ends = (key.removesuffix(own) for key in saved for own in list(live)[:2] if key.endswith(own))
     fitting = []
     for prefix in sorted({end for end in ends if end[-1:] in ("", ".")}, key=len):
@@ -138,6 +149,10 @@ def _fitted_weights(module: torch.nn.Module, saved: Mapping[str, Any]) -> dict[s
 
 
 def _choose(name: str, keys: list[str]) -> str | None:
+    """Picks the kept object's entry among those that fit it, or raises `JobError` if in doubt.
+
+    It prefers a key that contains the kept name, then a usual name, then the first of a list.
+    """
     named = [key for key in keys if name.lower() in key.lower()]
     usual = [key for key in keys if key in _USUAL_NAMES]
     listed = keys[:1] if len({key.partition("[")[0] for key in keys}) == 1 else []

@@ -1,4 +1,9 @@
-"""The kinds of object that can be kept: reading each one's state, and loading it."""
+"""This module knows the kinds of object that `run.keep` takes, and gets and loads their state.
+
+They are modules, optimizers, tensors, random generators, and anything else that has `state_dict`
+and `load_state_dict`. A module's state is saved without the prefixes of `torch.compile` and
+DistributedDataParallel, so that a job can add or drop those wrappers and still continue.
+"""
 
 import copy
 from collections import OrderedDict
@@ -14,6 +19,7 @@ from tenure.data.generators import GENERATORS, get_state, set_state
 from tenure.job.errors import JobError
 from tenure.state import zero
 
+# The kinds of sharding that cannot be kept, by class name, each with what to use instead.
 _REFUSED = {
     "FullyShardedDataParallel": "use fully_shard, from torch.distributed.fsdp",
     "ShardedTensor": "use DTensors, as fully_shard makes them",
@@ -25,7 +31,7 @@ _REFUSED = {
 
 
 def unwrap(value: Any) -> Any:
-    """The module inside `torch.compile` and DistributedDataParallel."""
+    """Returns the module inside the wrappers of `torch.compile` and DistributedDataParallel."""
     while isinstance(value, torch.nn.Module):
         if isinstance(value, DistributedDataParallel):
             value = value.module
@@ -37,18 +43,19 @@ def unwrap(value: Any) -> Any:
 
 
 def uncompiled(key: str) -> str:
+    """Returns the key that an entry of a state dict would have without `torch.compile`."""
     return key.replace("_orig_mod.", "")
 
 
 def modules_of(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
-    """Each module but the wrappers, with the prefix that its keys have in the saved state."""
+    """Yields each submodule but the wrappers, with the prefix of its keys in the saved state."""
     for path, module in root.named_modules():
         if unwrap(module) is module:
             yield uncompiled(f"{path}.") if path else "", module
 
 
 def persistent_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The module's own. Any other buffer is a cache, whose shape may differ between ranks."""
+    """Yields the module's own saved buffers. Any other is a cache, which may differ by rank."""
     for name, buffer in module._buffers.items():
         kept = name not in module._non_persistent_buffers_set
         if kept and buffer is not None and not torch.nn.parameter.is_lazy(buffer):
@@ -65,6 +72,7 @@ def has_state(value: object) -> bool:
 
 
 def check_keepable(name: str, value: Any) -> None:
+    """Raises `JobError`, with what to do instead, if `run.keep` cannot keep this value."""
     methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     if not (methods or isinstance(value, (torch.Tensor, *GENERATORS))):
         raise JobError(
@@ -72,19 +80,20 @@ def check_keepable(name: str, value: Any) -> None:
             "state_dict and load_state_dict, tensors and random generators. Put plain values "
             "in run.state"
         )
-    for part in {type(part): part for part in _parts_of(value)}.values():
+    for part in _one_part_of_each_type(value):
         refuse_unknown_sharding(name, part)
     if zero.is_zero(value) and value._overlap_with_ddp:
         raise JobError(f"run.keep cannot keep {name}, which has overlap_with_ddp; leave that out")
 
 
-def _parts_of(value: Any) -> list[Any]:
+def _one_part_of_each_type(value: Any) -> list[Any]:
+    """Samples the value and what it is made of, for checks that go only by type."""
     parts = [value, getattr(value, "optimizer", None)]
     if isinstance(value, torch.nn.Module):
         parts += [*value.modules(), *value.parameters(), *value.buffers()]
     elif isinstance(value, Optimizer):
         parts += parameters_of(value)
-    return parts
+    return list({type(part): part for part in parts}.values())
 
 
 def refuse_unknown_sharding(owner: str, value: object) -> None:
@@ -96,7 +105,8 @@ def refuse_unknown_sharding(owner: str, value: object) -> None:
 
 
 def is_sharded(value: Any) -> bool:
-    parts = {type(part): part for part in _parts_of(value)}.values()
+    """Says whether a kept object's state is spread over the ranks, so that each must save."""
+    parts = _one_part_of_each_type(value)
     return any(isinstance(part, DTensor) or zero.is_zero(part) or is_fsdp(part) for part in parts)
 
 
@@ -105,6 +115,7 @@ def is_fsdp(value: object) -> bool:
 
 
 def state_of(value: Any) -> Any:
+    """Returns a kept object's state. Its tensors are the live ones, not copies."""
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, GENERATORS):
@@ -112,11 +123,12 @@ def state_of(value: Any) -> Any:
     state = zero.state_of(value) if zero.is_zero(value) else value.state_dict()
     if isinstance(value, torch.nn.Module) and any("_orig_mod." in key for key in state):
         return OrderedDict((uncompiled(key), item) for key, item in state.items())
+    # An object that is its own state would be saved as a mere reference to itself.
     return copy.copy(state) if state is value else state
 
 
 def load(name: str, value: Any, state: Any, check_shapes: bool) -> None:
-    """The value may hold on to any part of the state."""
+    """Loads a state into a kept object, which may hold on to any part of that state."""
     match value:
         case torch.Tensor():
             _check_shape(name, state, value)
@@ -124,8 +136,8 @@ def load(name: str, value: Any, state: Any, check_shapes: bool) -> None:
         case torch.nn.Module():
             fresh = value.state_dict()
             fitted = fit_keys(state, fresh)
-            for key, item in fitted.items() if check_shapes else ():
-                if not key.endswith("_extra_state"):
+            for key, item in fitted.items():
+                if check_shapes and not key.endswith("_extra_state"):
                     _check_shape(f"{name}.{key}", item, fresh.get(key))
             value.load_state_dict(fitted)
         case Optimizer() if zero.is_zero(value):
@@ -139,7 +151,7 @@ def load(name: str, value: Any, state: Any, check_shapes: bool) -> None:
 
 
 def fit_keys(saved: Any, fresh: Any) -> Any:
-    """A module's saved state under the keys that it has now, compiled or not."""
+    """Returns a module's saved state under the keys of its `fresh` one, wrapped or not."""
     names = {uncompiled(key): key for key in fresh}
     fitted: Any = OrderedDict()
     fitted._metadata = getattr(fresh, "_metadata", None)
@@ -150,7 +162,7 @@ def fit_keys(saved: Any, fresh: Any) -> Any:
 
 
 def is_like(live: object, saved: Any) -> bool:
-    """Whether `live` is a tensor that can be filled with `saved`."""
+    """Says whether `live` is a tensor of the dtype and shape that `saved` has."""
     if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
         return False
     return bool(live.dtype == getattr(saved, "dtype", None) and live.shape == saved.shape)
@@ -167,7 +179,10 @@ def _check_shape(name: str, saved: object, now: object) -> None:
 
 
 def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
-    """Keeps the groups and tensors that exist, since the loop or a CUDA graph may hold them."""
+    """Loads an optimizer's state into the groups and tensors that it already has.
+
+    Torch's own loading replaces them, but the loop or a CUDA graph may still hold the old ones.
+    """
     groups, states = list(optimizer.param_groups), dict(optimizer.state)
     optimizer.load_state_dict(state)
     filled: set[int] = set()
@@ -187,7 +202,11 @@ def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
 
 
 def _refill(held: dict[str, Any], loaded: dict[str, Any], filled: set[int]) -> dict[str, Any]:
-    """`held`, with the contents of `loaded`. No tensor is filled with two values."""
+    """Gives `held` the contents of `loaded`, copying into its tensors where they fit.
+
+    `filled` has the tensors that were copied into already. One that several groups share is not
+    overwritten with a second value.
+    """
     if held is loaded:
         return held
     for key, value in loaded.items():

@@ -1,4 +1,9 @@
-"""A snapshot's parts, as a rank reaches them. Each of several hosts holds only some."""
+"""This module gives a restoring rank access to the shards of a snapshot.
+
+A sharded snapshot has one shard from each rank that wrote it. With the same ranks and layout, each
+rank needs only its own. Otherwise it needs them all, and on several hosts most are in another
+host's memory, so the ranks pass them to each other.
+"""
 
 import mmap
 import os
@@ -12,47 +17,64 @@ from tenure.data.slots import memory
 
 
 class Peers(Protocol):
+    """The ranks that restore together. Every one of them must make the same calls."""
+
     rank: int
     ranks: int
 
-    def gather(self, value: Any) -> list[Any]: ...
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value, in the order of the ranks."""
 
-    def share(self, data: torch.Tensor, source: int) -> None: ...
+    def share(self, data: torch.Tensor, source: int) -> None:
+        """Fills `data` on every rank with what the rank `source` has in it."""
 
 
 class Alone:
+    """The `Peers` of a rank that has no others."""
+
     rank, ranks = 0, 1
 
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
     def share(self, data: torch.Tensor, source: int) -> None:
-        """There is nobody to share it with."""
+        """Does nothing, since the only rank has the data already."""
 
 
 class Shards:
+    """A snapshot's shards, as one rank reaches them."""
+
     def __init__(self, held: dict[int, Descriptor], count: int, peers: Peers) -> None:
-        """A `count` of 0 stands for one part that holds for all ranks, and that every host has."""
-        self.count, self._is_everywhere = max(count, 1), not count
+        """`held` has this host's buffers by rank, and `count` is the number on all hosts.
+
+        A `count` of 0 means that the snapshot is not sharded: every host has rank 0's, which holds
+        for all ranks.
+        """
+        self.count = max(count, 1)
+        self._is_everywhere = count == 0
         self.peers = peers
         self._held = held
 
     @property
     def are_ours(self) -> bool:
-        """Whether each rank has one that it wrote itself."""
+        """Whether there are as many shards as ranks, so that each rank has one of its own."""
         return self.count == self.peers.ranks
 
     def base(self) -> Descriptor | None:
-        """The rank's own, or else rank 0's. Only that last is a collective."""
+        """Returns the shard that a restore starts from: this rank's own, or else rank 0's.
+
+        In that second case all ranks must call this together.
+        """
         if self._is_everywhere:
             return self._held.get(0)
         return self._held[self.peers.rank] if self.are_ours else self._fetch(0)
 
     def __iter__(self) -> Iterator[Descriptor]:
-        """A collective. One that had to be fetched is dropped before the next is."""
+        """Yields every shard, fetching one at a time. All ranks must iterate together."""
         return map(self._fetch, range(self.count))
 
     def _fetch(self, number: int) -> Descriptor:
+        """Returns a shard. If any rank lacks it, the first that has it sends it to all."""
         own = self._held.get(number)
         sizes = self.peers.gather(os.fstat(own.fileno()).st_size if own else 0)
         if own and all(sizes):
@@ -61,6 +83,7 @@ class Shards:
         if own and source == self.peers.rank:
             data = mmap.mmap(own.fileno(), 0, access=mmap.ACCESS_COPY)
         else:
-            data = memory.map_snapshot(own := shared_memory("part"), sizes[source])
+            own = shared_memory("shard")
+            data = memory.map_snapshot(own, sizes[source])
         self.peers.share(torch.frombuffer(data, dtype=torch.uint8), source)
         return own

@@ -1,4 +1,8 @@
-"""Finding out at once that some state pickles and yet could not be read back."""
+"""This module finds out early whether the state in a snapshot could be read back.
+
+Some values pickle without complaint and fail only when they are unpickled. Unchecked, that would
+come to light at the first restart, when every snapshot and checkpoint is useless already.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +27,7 @@ class Proof:
         self._kinds: dict[Any, bool] = {}
 
     def is_due(self, buffer: MappedBuffer) -> bool:
+        """Says whether the buffer names anything new, apart from libraries known to unpickle."""
         new = buffer.named - self._proven
         self._proven |= {each for each in new if each.__module__.partition(".")[0] in _TRUSTED}
         return not new <= self._proven
@@ -47,6 +52,7 @@ class Proof:
         self._proven.update(new)
 
     def can_hold(self, state: SnapshotState) -> bool:
+        """Says whether this state survives a snapshot, by trying it in a buffer of its own."""
         buffer = MappedBuffer(shared_memory("trial"))
         try:
             buffer.write(state)
@@ -59,7 +65,7 @@ class Proof:
         return True
 
     def can_hold_kind(self, value: Any, addresses: Mapping[int, Address]) -> bool:
-        """Goes by the first object of each class, and by each function itself."""
+        """Does the same for one value, but tries only the first of each class and each function."""
         if is_leaf(value) or id(value) in addresses:
             return True
         kind = type(value), getattr(value, "__qualname__", None) if callable(value) else None

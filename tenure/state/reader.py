@@ -1,4 +1,9 @@
-"""Reading state back from a snapshot buffer."""
+"""This module reads state back from a snapshot's buffer, which `snapshot` has written.
+
+The buffer stores the data of tensors and arrays, the *leaves*, in regions. Each region gets one
+*home*, the storage that all its leaves are made views of, so leaves that shared memory do so again.
+The home is the buffer itself, a copy of the region, or a live tensor that has been filled with it.
+"""
 
 import mmap
 import pickle
@@ -18,8 +23,8 @@ from tenure.state.snapshot import (
     READ_ONLY,
     in_form,
     saved_leaf,
+    saved_piece,
     saved_reference,
-    saved_shard,
     unexpanded,
 )
 
@@ -27,8 +32,8 @@ from tenure.state.snapshot import (
 class Reader(pickle.Unpickler):
     """Reads a snapshot's entries, each when it is first asked for.
 
-    With a `device`, the leaves own their memory. Without one they are views of the buffer, which is
-    good only until that is written again.
+    With a `device`, the leaves are copies, and those that were on a GPU go to that device. Without
+    one they are views of the buffer, which are valid only until that is written again.
     """
 
     def __init__(self, descriptor: Descriptor, device: torch.device | None = None) -> None:
@@ -37,19 +42,21 @@ class Reader(pickle.Unpickler):
         self.layout: Arrangement = pickle.load(self._data)
         super().__init__(self._data)
         self.leaves: dict[int, tuple[Leaf, Place]] = {}
-        """Those read so far, by `id`."""
+        """The leaves that have been read so far and their places in the buffer, by `id`."""
         self.references: list[tuple[Any, Address]] = []
-        """What has been read in the place of kept objects that were not at hand."""
+        """The stand-ins that were read for kept objects which were not at hand, with addresses."""
         self.pieces: list[TensorPiece] = []
-        """Those read so far. Their data is always a view of the buffer."""
+        """The DTensor pieces that have been read so far. Their data is a view of the buffer."""
         self.numbers: dict[int, int] = {}
-        """Of the leaves and the shards, by `id`."""
+        """The number that each leaf and piece has in the snapshot, by `id`."""
         self.made: dict[int, torch.Tensor] = {}
-        """What to read in the place of some leaves and shards, by number."""
+        """The tensors to return in the place of some leaves and pieces, by number."""
         self.resolve: Callable[[Address], Any] = lambda address: None
+        """Returns the live object at an address, or None. A restore sets this."""
         self._device = device
         self._homes: dict[int, tuple[torch.UntypedStorage, int]] = {}
-        self._arrays = {place.space for place in self.layout.places if place.is_array}
+        """The storage of each region that has a home, and the byte at which it begins there."""
+        self._regions_with_arrays = {place.space for place in self.layout.places if place.is_array}
         self._unread = list(self.load())
         self._entries: dict[str, Any] = {}
 
@@ -65,22 +72,25 @@ class Reader(pickle.Unpickler):
         return place.space in self._homes
 
     def fill(self, live: torch.Tensor, place: Place) -> None:
-        """Fills `live` with the leaf at `place`. If that is a whole region, it is its home."""
+        """Copies the leaf at `place` into a live tensor, and if possible makes that its home.
+
+        Then reading the region needs no new memory, and saved views of the leaf are views of the
+        live tensor.
+        """
         saved: Any = place.over(self.storage(place.space))
         unexpanded(live.detach()).copy_(unexpanded(saved))
-        whole = place.size_bytes and place.fills(self.layout.regions[place.space].used)
-        if (
-            whole
-            and live.stride() == place.strides
-            and (live.is_cpu or place.space not in self._arrays)
-        ):
+        is_whole_region = place.size_bytes and place.fills(self.layout.regions[place.space].used)
+        # An array cannot be a view of a GPU's memory.
+        suits_all_leaves = live.is_cpu or place.space not in self._regions_with_arrays
+        if is_whole_region and live.stride() == place.strides and suits_all_leaves:
             offset = int(live.storage_offset()) * live.itemsize - place.start
             self._homes[place.space] = live.untyped_storage(), offset
 
-    def moved(self) -> dict[int, Leaf]:
-        """Has the leaves that were read before their region got a new home follow it.
+    def repoint_leaves(self) -> dict[int, Leaf]:
+        """Repoints the leaves already read to the storage that now backs their regions.
 
-        A tensor does so in place. Returns the arrays that are to replace others, by their `id`.
+        A tensor is changed in place. An array cannot be, so this returns a new one for each, by the
+        old one's `id`.
         """
         arrays: dict[int, Leaf] = {}
         for leaf, place in self.leaves.values():
@@ -92,7 +102,7 @@ class Reader(pickle.Unpickler):
         return arrays
 
     def storage(self, number: int) -> torch.UntypedStorage:
-        """A region, as it lies in the buffer."""
+        """Returns a region as it lies in the buffer."""
         offset, size_bytes, *_ = self.layout.regions[number]
         if not size_bytes:
             return torch.UntypedStorage(0, device="cpu")
@@ -100,31 +110,31 @@ class Reader(pickle.Unpickler):
         return data.untyped_storage()
 
     def close(self) -> None:
-        """Lets go of all that it has read, without waiting for the garbage collector."""
+        """Lets go of all that was read, without waiting for the garbage collector."""
         for held in (self.memo, self.leaves, self.references, self._homes, self._entries):
             held.clear()
         self.pieces, self.made = [], {}
 
     def find_class(self, module: str, name: str) -> Any:
+        """Replaces the placeholders that `Pickled` has written with this reader's own methods."""
         found = super().find_class(module, name)
-        if found is saved_shard:
-            return self._shard
-        return (
-            self._leaf
-            if found is saved_leaf
-            else self._reference
-            if found is saved_reference
-            else found
-        )
+        if found is saved_piece:
+            return self._piece
+        if found is saved_leaf:
+            return self._leaf
+        if found is saved_reference:
+            return self._reference
+        return found
 
-    def _shard(self, number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
+    def _piece(self, number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
         if number in self.made:
             return self.made[number]
         place = self.layout.places[number]
         data: Any = place.over(self.storage(place.space))
-        self.pieces.append(shard := TensorPiece(data, Cut(*cut), form, address))
-        self.numbers[id(shard)] = number
-        return shard
+        piece = TensorPiece(data, Cut(*cut), form, address)
+        self.pieces.append(piece)
+        self.numbers[id(piece)] = number
+        return piece
 
     def _leaf(self, number: int, form: int, address: Address | None) -> Leaf:
         if number in self.made:
@@ -138,7 +148,8 @@ class Reader(pickle.Unpickler):
             leaf.flags.writeable = not form & READ_ONLY
         else:
             leaf = in_form(leaf, form)
-        self.leaves[id(leaf)], self.numbers[id(leaf)] = (leaf, place), number
+        self.leaves[id(leaf)] = leaf, place
+        self.numbers[id(leaf)] = number
         if address:
             self.references.append((leaf, address))
         return leaf
@@ -146,10 +157,12 @@ class Reader(pickle.Unpickler):
     def _reference(self, address: Address) -> Any:
         if (live := self.resolve(address)) is not None:
             return live
-        self.references.append((Reference(address), address))
-        return self.references[-1][0]
+        reference = Reference(address)
+        self.references.append((reference, address))
+        return reference
 
     def home(self, number: int) -> tuple[torch.UntypedStorage, int]:
+        """Returns a region's home and its offset in that storage, making one if there is none."""
         if number not in self._homes:
             storage = self.storage(number)
             if self._device is not None:

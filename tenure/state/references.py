@@ -1,7 +1,9 @@
-"""References from saved state to kept objects, and putting the live objects in their place.
+"""This module lets saved state refer to kept objects, and puts the live ones in their place.
 
-An address names what was at some place in a kept object when the loop was entered, such as
-`("model", "parameter", "head.weight")`. In the next incarnation it names the counterpart.
+`run.state` or a scheduler may hold the model, one of its layers or a parameter. Saving a copy would
+leave the restored state pointing at an object that nobody trains. So a snapshot stores an *address*
+instead, such as `("model", "parameter", "head.weight")`. It names what was at that place in a kept
+object when the loop was entered, and in the next process it names the counterpart.
 """
 
 import contextlib
@@ -19,11 +21,12 @@ from tenure.job.errors import JobError
 Address = tuple[str | int, ...]
 
 _ATOMS = frozenset((str, bytes, int, float, bool, complex, type(None)))
+# `replace` never looks inside these.
 _SEALED = (torch.Tensor, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 class Reference:
-    """Stands for a kept object, or for a part of one, until that is kept again."""
+    """Stands for a kept object, or a part of one, until `run.keep` is given that again."""
 
     __slots__ = ("address",)
 
@@ -41,9 +44,10 @@ class Reference:
 
 
 def replace(tree: Any, change: Callable[[Any], Any], spared: Iterable[object] = ()) -> Any:
-    """Puts `change(value)` in the place of every value in the tree, in place where it can.
+    """Puts `change(value)` in the place of every value in a tree, and returns the tree.
 
-    It does not look inside what has been put in, nor inside the `spared` objects.
+    Containers and objects are changed in place, and only tuples and frozen sets are rebuilt. It
+    does not look inside what `change` has put in, nor inside the `spared` objects.
     """
     seen = {id(value): value for value in spared}
 
@@ -62,12 +66,13 @@ def replace(tree: Any, change: Callable[[Any], Any], spared: Iterable[object] = 
         return value
 
     def visit_all(values: Iterable[Any]) -> list[Any] | None:
-        """None if nothing has changed."""
+        """Returns the values after their visits, or None if all are the same objects as before."""
         before = list(values)
         after = list(map(visit, before))
         return after if any(a is not b for a, b in zip(after, before, strict=True)) else None
 
     def mend(value: Any) -> None:
+        """Visits a mutable value's items and attributes, and stores those that have changed."""
         if isinstance(value, dict):
             if (items := visit_all(value.items())) is not None:
                 value.clear()
@@ -75,7 +80,10 @@ def replace(tree: Any, change: Callable[[Any], Any], spared: Iterable[object] = 
                     value[key] = item
         elif isinstance(value, list | deque | set) and (items := visit_all(value)) is not None:
             value.clear()
-            value.update(items) if isinstance(value, set) else value.extend(items)
+            if isinstance(value, set):
+                value.update(items)
+            else:
+                value.extend(items)
         elif isinstance(value, np.ndarray) and value.dtype == object:
             for at, item in enumerate(visit_all(value.flat) or ()):
                 value.flat[at] = item

@@ -1,8 +1,9 @@
-"""Which tensors and arrays share memory, and where each lies in a snapshot's buffer.
+"""This module works out which tensors and arrays share memory, and lays them out in a buffer.
 
-A region is a stretch of memory that is stored once. Leaves whose memory overlaps lie in one region,
-as they did before, so ties and views come back as ties and views. Any other leaf has a region of
-its own, without the gaps that it may have as a slice of something larger.
+A *leaf* is a tensor or a NumPy array whose data can be copied as plain bytes. A *region* is a
+stretch of memory that a snapshot stores once. Leaves whose memory overlaps are put in one region,
+at the same distances from each other, so that ties and views come back as ties and views. Any other
+leaf gets a region of its own, without the gaps that it may have as a slice of something larger.
 """
 
 import math
@@ -15,7 +16,8 @@ import torch
 from tenure.data.packing import ALIGNMENT, aligned, is_plain
 
 Leaf = torch.Tensor | np.ndarray[Any, Any]
-_WIDEST_BYTES = 16  # Of any dtype. A shared region keeps its leaves' alignment up to this.
+# No dtype is wider than this. A shared region keeps its leaves' alignment up to this size.
+_WIDEST_BYTES = 16
 
 
 def is_leaf(value: object) -> bool:
@@ -25,17 +27,19 @@ def is_leaf(value: object) -> bool:
 
 
 class Place(NamedTuple):
-    """A strided stretch of memory. Strides count items for a tensor, and bytes for an array."""
+    """Where a leaf's items lie in memory. Strides count items for a tensor, bytes for an array."""
 
     space: int
-    """In a buffer, the region. In a process, the device."""
+    """The number of a region in a buffer, or of a device in a process, where the CPU is -1."""
     start: int
+    """The byte at which the first item lies: an offset in the region, or an address."""
     dtype: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
     @classmethod
     def of(cls, leaf: Leaf) -> "Place":
+        """Returns where a leaf lies in this process."""
         if isinstance(leaf, np.ndarray):
             return cls(-1, leaf.ctypes.data, leaf.dtype, leaf.shape, leaf.strides)
         # A lazily conjugated or negated view has other values than the memory under it.
@@ -51,7 +55,7 @@ class Place(NamedTuple):
         return int(math.prod(self.shape) * self.dtype.itemsize)
 
     def extent(self) -> range:
-        """From its lowest byte to its highest."""
+        """Returns the range from its lowest byte to its highest."""
         if 0 in self.shape:
             return range(self.start, self.start)
         unit = 1 if self.is_array else self.dtype.itemsize
@@ -60,10 +64,11 @@ class Place(NamedTuple):
         return range(low, low + sum(map(abs, reaches)) + self.dtype.itemsize)
 
     def fills(self, extent: range) -> bool:
+        """Says whether its items cover exactly this range of bytes."""
         return self.size_bytes == len(extent) and self.extent() == extent
 
     def over(self, storage: torch.UntypedStorage, offset: int = 0) -> Leaf:
-        """The leaf at this place, if its region begins `offset` bytes into the storage."""
+        """Makes the leaf at this place, as a view of a storage that has its region at `offset`."""
         start = offset + self.start
         if self.is_array:
             data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
@@ -72,6 +77,7 @@ class Place(NamedTuple):
         return tensor.set_(storage, start // self.dtype.itemsize, self.shape, self.strides)
 
     def without_gaps(self) -> "Place":
+        """Returns the place with strides that leave no unused bytes between the items."""
         if self.size_bytes and len(self.extent()) <= self.size_bytes:
             return self
         if self.is_array:
@@ -82,32 +88,40 @@ class Place(NamedTuple):
 
 
 class Region(NamedTuple):
+    """A stretch of a snapshot's buffer that holds one leaf, or several that overlap."""
+
     offset: int
-    """In the buffer."""
+    """Where it begins in the buffer."""
     size_bytes: int
     used: range
-    """The part of it that its leaves reach."""
+    """The bytes of it that its leaves reach. The rest is padding for alignment."""
     on_gpu: bool
 
 
 class Arrangement(NamedTuple):
+    """The layout of a snapshot's buffer."""
+
     regions: list[Region]
     places: list[Place]
-    """By leaf."""
+    """Where each leaf lies in its region, by the leaf's number."""
     copied: list[int]
-    """The leaves that must be copied to fill the regions."""
+    """The numbers of the leaves that must be copied to fill all regions."""
     end: int
+    """The offset after the last region."""
 
 
 def arrange(found: Sequence[Place], on_gpu: Sequence[bool]) -> Arrangement:
-    """The layout for leaves that are `found` at these places in this process."""
+    """Lays out a buffer for the leaves that are `found` at these places in this process."""
+    # Tied leaves have the same place, and the first of them stands for all.
     first = {place: number for number, place in reversed(list(enumerate(found)))}
     moved: dict[Place, Place] = {}
     regions: list[Region] = []
-    copied, end = [], ALIGNMENT
-    for group in sorted(
-        _overlapping(list(first)), key=lambda group: min(map(first.__getitem__, group))
-    ):
+    copied: list[int] = []
+    end = ALIGNMENT  # The buffer begins with the offset of its description.
+    groups = list(_overlapping(list(first)))
+    # The regions follow the order of the leaves, so the layout does not depend on addresses.
+    groups.sort(key=lambda group: min(first[place] for place in group))
+    for group in groups:
         stored = group if len(group) > 1 else [group[0].without_gaps()]
         extents = [place.extent() for place in stored]
         low, high = min(e.start for e in extents), max(e.stop for e in extents)
@@ -115,9 +129,10 @@ def arrange(found: Sequence[Place], on_gpu: Sequence[bool]) -> Arrangement:
         base = low // unit * unit
         for place, new in zip(group, stored, strict=True):
             moved[place] = new._replace(space=len(regions), start=new.start - base)
+        # If one leaf covers the whole region, copying it copies the others too.
         covering = [place for place in group if place.fills(range(low, high))]
         copied += [first[place] for place in covering[:1] or group if place.size_bytes]
-        size_bytes = -((base - high) // unit) * unit
+        size_bytes = (high - base + unit - 1) // unit * unit
         gpu = any(on_gpu[first[place]] for place in group)
         regions.append(Region(end, size_bytes, range(low - base, high - base), gpu))
         end = aligned(end + size_bytes)
@@ -125,6 +140,7 @@ def arrange(found: Sequence[Place], on_gpu: Sequence[bool]) -> Arrangement:
 
 
 def _overlapping(places: list[Place]) -> Iterator[list[Place]]:
+    """Groups the places whose extents overlap, directly or through others."""
     extents = {place: place.extent() for place in places}
     yield from ([place] for place in places if not extents[place])
     group: list[Place] = []

@@ -1,4 +1,4 @@
-"""Taking back a step that was only rehearsed, so that an ordinary restore can follow."""
+"""This module takes back the step that a standby rehearses, so that a restore can follow."""
 
 from typing import Any
 
@@ -15,16 +15,19 @@ from tenure.state.snapshot import MappedBuffer
 
 
 class Rehearsal:
-    """Make it just before the step. With `parts`, all ranks must make it and undo it together."""
+    """Saves the kept state just before a rehearsed step, and puts it back in `undo`.
 
-    def __init__(self, kept: Kept, peers: Peers, parts: int) -> None:
+    If the state is sharded, all ranks must make it and undo it together.
+    """
+
+    def __init__(self, kept: Kept, peers: Peers, shards: int) -> None:
         self._kept = kept
         before, buffer = kept.twin(None), MappedBuffer(shared_memory("rehearsal"))
         before.restore()
         self._revert = before.remember()
         buffer.write(before.capture())
         buffer.release()
-        self._saved = Shards({peers.rank if parts else 0: buffer.descriptor}, parts, peers)
+        self._saved = Shards({peers.rank if shards else 0: buffer.descriptor}, shards, peers)
         self._digests = self._digests_now()
 
     def undo(self) -> None:

@@ -1,7 +1,10 @@
-"""Giving saved tensors the layout that the kept objects have now.
+"""This module gives saved tensors the layout across ranks that the kept objects have now.
 
-Under the same layout a rank needs only its own part. Under any other, the ranks go through all the
-parts together, and each copies what falls in its own pieces. Whole tensors count as one piece.
+It first pairs each saved piece of a DTensor with the live tensor whose layout it is to have, and
+fills what it can from the shard that this rank starts from. Under an unchanged layout that is
+everything. Otherwise the ranks go through all the shards together, and each copies what falls
+within its own pieces. A whole tensor counts as a single piece, so a run can also begin or cease to
+be sharded.
 """
 
 import functools
@@ -21,7 +24,7 @@ from tenure.state.parts import Shards
 from tenure.state.reader import Reader
 from tenure.state.references import Address
 from tenure.state.shards import (
-    Path,
+    KeyPath,
     TensorPiece,
     copy_overlap,
     cut_of,
@@ -34,17 +37,19 @@ from tenure.state.snapshot import in_form
 
 
 class Resharding:
+    """One rank's resharding during one restore. `run` leaves its results in `made` and `states`."""
+
     def __init__(
         self,
         objects: Mapping[str, Any],
         preview: Reader,
-        paths: dict[int, Path],
+        paths: dict[int, KeyPath],
         resolve: Callable[[Address], Any],
         device: torch.device,
     ) -> None:
-        """`paths` are those of the preview's shards, before any were dropped or moved."""
+        """`preview` has read the shard as views, and `paths` has its pieces' paths by `id`."""
         self.made: dict[int, torch.Tensor] = {}
-        """What is to be read in the place of a leaf, by its number."""
+        """The tensors that are to be read in the place of saved ones, by their number."""
         self.states: dict[str, dict[Any, Any]] = {}
         """The optimizer state that other ranks had under ZeRO, by kept name and parameter."""
         self._objects = objects
@@ -53,36 +58,42 @@ class Resharding:
         self._paths = paths
         self._resolve = resolve
         self._device = device
-        self._models: dict[int, tuple[torch.Tensor, bool]] = {}
-        """By a saved value's `id`: a live tensor of its layout, and whether to fill that one."""
-        self._saved: dict[int, Any] = {id(shard): shard for shard in preview.pieces}
+        self._layouts: dict[int, tuple[torch.Tensor, bool]] = {}
+        """By a saved value's `id`: a live tensor of its new layout, and whether to fill that."""
+        self._saved: dict[int, Any] = {id(piece): piece for piece in preview.pieces}
+        """The saved pieces, and the whole tensors that are to become DTensors, by `id`."""
         self._were_whole: set[int] = set()
+        """The `id` of each live DTensor that was saved as a whole tensor."""
 
-    def run(self, parts: Shards, same_code: bool) -> None:
+    def run(self, shards: Shards, same_code: bool) -> None:
         states = self._entries["state"]
         kept = {n: v for n, v in self._objects.items() if n in states}
+        # Optimizers come last, since their state follows their parameters.
         for name in sorted(kept, key=lambda name: isinstance(kept[name], Optimizer)):
             self._pair(name, kept[name], states[name])
         lacking: dict[Any, TensorPiece] = {}
         for key, saved in self._saved.items():
             path = self._paths.get(key, ())
-            if key in self._models or path[0] not in ("state", "changes") or self._is_kept(path):
+            if key in self._layouts or path[0] not in ("state", "changes") or self._is_kept(path):
                 source = saved if type(saved) is TensorPiece else TensorPiece(saved, cut_of(saved))
-                if target := self._make(key, source, path, parts.are_ours):
+                if target := self._make(key, source, path, shards.are_ours):
                     lacking[path] = target
         wanted = zero.lacking(kept, self._entries["origin"])
         is_needed = bool(lacking or wanted)
-        if not same_code and parts.count > 1:
-            is_needed = any(parts.peers.gather(is_needed))
+        if not same_code and shards.count > 1:
+            # Collecting is a collective, so if one rank needs it, all must take part.
+            is_needed = any(shards.peers.gather(is_needed))
         if is_needed:
-            self._collect(parts, lacking, wanted)
+            self._collect(shards, lacking, wanted)
 
-    def _is_kept(self, path: Path) -> bool:
+    def _is_kept(self, path: KeyPath) -> bool:
+        """Says whether the saved value at this path belongs to an object that is restored."""
         is_imported = self._entries["origin"].get("imported")  # Its names may lie one level down.
         name = path[1] if path[1] in self._objects or not is_imported else path[:3][-1]
         return name in self._objects and name in self._entries["state"]
 
     def _pair(self, name: str, value: Any, saved: Any) -> None:
+        """Pairs the tensors in one kept object's saved state with their live counterparts."""
         if isinstance(value, torch.Tensor):
             self._note(value, saved, in_place=True)
         elif not isinstance(saved, Mapping):
@@ -107,48 +118,56 @@ class Resharding:
                 self._note(by_path.get(path), item, in_place=False)
 
     def _may_matter(self, module: torch.nn.Module) -> bool:
+        """Says whether there is any sharding, saved or live. If not, pairing would waste time."""
         tensors = *module.parameters(), *module.buffers()
         return bool(self._preview.pieces) or any(isinstance(each, DTensor) for each in tensors)
 
     def _note(self, live: Any, saved: Any, in_place: bool) -> None:
+        """Records a pair, if either side is sharded and their whole shapes agree."""
         is_whole = id(saved) in self._preview.leaves and torch.is_tensor(saved)
         if not (isinstance(live, DTensor) if is_whole else type(saved) is TensorPiece):
             return
         shape = saved.shape if is_whole else saved.cut.shape
         if torch.is_tensor(live) and not torch.nn.parameter.is_lazy(live) and live.shape == shape:
             self._saved[id(saved)] = saved
-            self._models[id(saved)] = live, in_place and live.dtype == local(saved).dtype
+            self._layouts[id(saved)] = live, in_place and live.dtype == local(saved).dtype
             self._were_whole.update([id(live)] if is_whole else [])
 
     def _make(self, key: int, source: TensorPiece, path: Any, is_ours: bool) -> TensorPiece | None:
-        """Returns our piece of the new tensor, if other parts are needed to fill it."""
+        """Makes the tensor that replaces a saved one, and copies into it what `source` has of it.
+
+        Returns this rank's piece of that tensor if other shards are needed to fill it.
+        """
         live = self._resolve(source.address) if source.address else None
         whole = torch.empty(source.cut.shape, dtype=source.data.dtype, device="meta")
-        model, in_place = self._models.get(key, (None, False))
+        layout, in_place = self._layouts.get(key, (None, False))
         if live is not None and is_like(live, whole):
             tensor = live
-        elif model is None or source.cut.is_partial:
+        elif layout is None or source.cut.is_partial:
             tensor = in_form(self._on_mesh(source, path, is_ours), source.form)
         elif in_place:
-            tensor = model.detach()
+            tensor = layout.detach()
         else:
-            tensor = in_form(torch.empty_like(model.detach(), dtype=whole.dtype), source.form)
+            tensor = in_form(torch.empty_like(layout.detach(), dtype=whole.dtype), source.form)
         self.made[self._preview.numbers[key]] = tensor
         target = TensorPiece(local(tensor), cut_of(tensor))
         return target if copy_overlap(target, source) < target.data.numel() else None
 
     def _on_mesh(self, source: TensorPiece, path: Any, is_ours: bool) -> torch.Tensor:
-        """For a piece that no live tensor answers to. It goes where others from its mesh went."""
+        """Makes an empty tensor for a piece that has no live counterpart, as in `run.state`.
+
+        It is laid out as the other pieces from its device mesh are now.
+        """
         cut, dtype = source.cut, source.data.dtype
-        kin = [live for live, saved in self._kin() if saved.cut.mesh == cut.mesh]
-        twins = [live for live, saved in self._kin() if saved.cut[:4] == cut[:4]]
-        if twins and not cut.is_partial:
-            return torch.empty_like(twins[0].detach(), dtype=dtype)
-        is_unsharded = not any(isinstance(live, DTensor) for live in kin)
-        if not cut.is_partial and (not cut.mesh or (kin and is_unsharded)):
+        same_mesh = [live for live, saved in self._paired_pieces() if saved.cut.mesh == cut.mesh]
+        same_cut = [live for live, saved in self._paired_pieces() if saved.cut[:4] == cut[:4]]
+        if same_cut and not cut.is_partial:
+            return torch.empty_like(same_cut[0].detach(), dtype=dtype)
+        is_unsharded = not any(isinstance(live, DTensor) for live in same_mesh)
+        if not cut.is_partial and (not cut.mesh or (same_mesh and is_unsharded)):
             return torch.empty(cut.shape, dtype=dtype, device=self._device if cut.mesh else "cpu")
         placements = placements_of(cut)
-        for mesh in (live.device_mesh for live in kin if isinstance(live, DTensor)):
+        for mesh in (live.device_mesh for live in same_mesh if isinstance(live, DTensor)):
             is_same = is_ours and str(mesh.mesh.tolist()) == cut.mesh
             if placements and mesh.ndim == len(placements) and (is_same or not cut.is_partial):
                 make = torch.distributed.tensor.empty
@@ -158,24 +177,25 @@ class Resharding:
             f"{cut.mesh}, and no kept tensor shows how it is to be laid out now"
         )
 
-    def _kin(self) -> Iterator[tuple[torch.Tensor, TensorPiece]]:
-        for key, (live, _) in self._models.items():
+    def _paired_pieces(self) -> Iterator[tuple[torch.Tensor, TensorPiece]]:
+        for key, (live, _) in self._layouts.items():
             if type(saved := self._saved[key]) is TensorPiece:
                 yield live, saved
 
     def _collect(
-        self, parts: Shards, lacking: dict[Any, TensorPiece], wanted: dict[str, set[int]]
+        self, shards: Shards, lacking: dict[Any, TensorPiece], wanted: dict[str, set[int]]
     ) -> None:
+        """Goes through all shards, and copies the pieces and ZeRO states that this rank lacks."""
         filled: dict[Any, dict[tuple[int, ...], int]] = {path: {} for path in lacking}
-        for memory in parts:
+        for memory in shards:
             reader = Reader(memory)
             entries = reader.entries()
             paths = paths_of(entries, reader.pieces)
-            for shard in reader.pieces:
-                target = lacking.get(path := paths[id(shard)])
-                is_piece = target and target.cut.shape == shard.cut.shape and shard.data.numel()
-                if target and is_piece and shard.cut.offsets not in filled[path]:
-                    filled[path][shard.cut.offsets] = copy_overlap(target, shard)
+            for piece in reader.pieces:
+                target = lacking.get(path := paths[id(piece)])
+                is_piece = target and target.cut.shape == piece.cut.shape and piece.data.numel()
+                if target and is_piece and piece.cut.offsets not in filled[path]:
+                    filled[path][piece.cut.offsets] = copy_overlap(target, piece)
             for name, numbers in wanted.items():
                 parameters = parameters_of(self._objects[name])
                 for number, state in entries["state"][name]["state"].items():
@@ -190,6 +210,7 @@ class Resharding:
 
 
 def _own_copy(parameter: torch.Tensor, leaf: Any) -> Any:
+    """Copies a leaf of optimizer state out of its shard, laid out as its parameter is."""
     if not (isinstance(parameter, DTensor) and getattr(leaf, "shape", None) == parameter.shape):
         return leaf.clone() if torch.is_tensor(leaf) else leaf
     own = torch.empty_like(parameter.detach(), dtype=leaf.dtype)

@@ -1,14 +1,17 @@
-"""What a restore did, for the supervisor to tell."""
+"""This module has the record of what a restore did. It does not import torch."""
 
 import attrs
 
 
 @attrs.frozen
 class Restoration:
+    """What a consumer has restored. The supervisor tells the user, and says if it is exact."""
+
     changes: list[str] = attrs.Factory(list)
-    """The edited settings that won over the restored ones."""
+    """The settings that were edited in the code and have won over the saved ones, in words."""
     restored: list[str] = attrs.Factory(list)
+    """The kept names that got their saved state."""
     missing: list[str] = attrs.Factory(list)
-    """Kept, but not in the saved state."""
+    """The names that are kept, but are not in the saved state."""
     unused: list[str] = attrs.Factory(list)
-    """In the saved state, but not kept."""
+    """The names that are in the saved state, but are not kept."""

@@ -1,4 +1,11 @@
-"""Putting a snapshot back into the objects that the code has constructed."""
+"""This module loads saved state into the objects that the job's code has constructed.
+
+`fill_in_place` first copies the saved tensors into the live ones. `Restoring` then has each object
+load its state, and lets the settings that the user has edited since win over the saved ones.
+
+Two readers of the same snapshot take part. The *preview* has read everything as views of the
+buffer, which costs no memory. The other one makes the values that the objects will keep.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,15 +29,14 @@ from tenure.state.snapshot import Pickled, SnapshotState
 def fill_in_place(
     objects: Mapping[str, Any], preview: Reader, reader: Reader, spare: Mapping[Optimizer, Any]
 ) -> None:
-    """Has `reader` read each tensor that exists already into the memory that it has.
+    """Copies saved tensors into their live counterparts, and has `reader` use that memory.
 
-    So nothing is copied twice, and a saved view of a kept tensor is a view of the live one.
+    So no tensor is allocated a second time, and a saved view of a kept tensor becomes a view of the
+    live one.
     """
     homes: set[Place] = set()
-    for live, saved in (
-        *_counterparts(objects, preview, reader),
-        *_spares(objects, preview, spare),
-    ):
+    pairs = [*_counterparts(objects, preview, reader), *_spares(objects, preview, spare)]
+    for live, saved in pairs:
         if is_leaf(live) and id(saved) in preview.leaves and Place.of(live) not in homes:
             homes.add(Place.of(live))
             reader.fill(live, preview.leaves[id(saved)][1])
@@ -39,7 +45,7 @@ def fill_in_place(
 def _counterparts(
     objects: Mapping[str, Any], preview: Reader, reader: Reader
 ) -> Iterator[tuple[Any, Any]]:
-    """Pairs of a live tensor and what was saved of it."""
+    """Yields each live tensor that can be filled, with what was saved of it."""
     for name, value in objects.items():
         saved = preview["state"].get(name)
         pairs: list[tuple[Any, Any]]
@@ -51,7 +57,8 @@ def _counterparts(
             fresh = value.state_dict()
             pairs = [(fresh.get(key), item) for key, item in fit_keys(saved, fresh).items()]
         else:
-            # Its loading may do anything to its tensors. But run.state must keep its views of them.
+            # An unknown object's loading may do anything with its tensors, so they are left to it.
+            # The exception is those that `run.state` has views of, which must stay views.
             shared = [key for key, item in saved.items() if _is_read(item, preview, reader)]
             fresh = state_of(value) if shared else {}
             pairs = [(fresh.get(key), saved[key]) for key in shared]
@@ -64,7 +71,10 @@ def _counterparts(
 def _spares(
     objects: Mapping[str, Any], preview: Reader, spare: Mapping[Optimizer, Any]
 ) -> Iterator[tuple[Any, Any]]:
-    """Gives an optimizer back the tensors that it had in a rehearsal. Fresh pages are slow."""
+    """Gives each optimizer back the tensors that it had in a standby's rehearsal, to be filled.
+
+    A new optimizer has no state yet, and memory that has never been touched is slow to write.
+    """
     for name, value in objects.items():
         saved = preview["state"].get(name) if isinstance(value, Optimizer) else None
         if not isinstance(saved, Mapping) or "param_groups" not in saved or value not in spare:
@@ -79,11 +89,15 @@ def _spares(
 
 
 def _is_read(item: Any, preview: Reader, reader: Reader) -> bool:
+    """Says whether `reader` has already read a leaf from the same region as this saved item."""
     return id(item) in preview.leaves and reader.has_read(preview.leaves[id(item)][1])
 
 
 class Restoring:
-    """One restore. Make it before anything is filled, while the objects are as constructed."""
+    """One restore. Make it before anything is filled, while the objects are as constructed.
+
+    `constructed` has the settings of the optimizers and schedulers as the present code made them.
+    """
 
     def __init__(
         self,
@@ -98,9 +112,11 @@ class Restoring:
         self._device = device
         self._done = Restoration()
         self._edited: set[int] = set()
+        """The `id` of each object in which an edited setting has won."""
         self._fresh = {} if same_code else {name: _settings(objects[name]) for name in constructed}
 
     def run(self, saved: dict[str, Any], changes: Mapping[str, Changes]) -> Restoration:
+        """Loads a snapshot's entries, then the changes that no state dict holds, and reports."""
         done, states, origin = self._done, saved["state"], saved["origin"]
         for name in self._objects:
             if name not in states or (origin.get("imported") and states[name] is None):
@@ -119,6 +135,7 @@ class Restoring:
         return done
 
     def _load(self, name: str, state: Any, before: Any, origin: dict[str, Any]) -> None:
+        """Loads one object. `before` has its settings as the code that saved it had made them."""
         value = self._objects[name]
         if before is not None and name in self._fresh:
             now = self._constructed[name]
@@ -135,7 +152,10 @@ class Restoring:
             raise JobError(f"the saved state does not fit the kept {name}: {error}") from None
 
     def _placed_like(self, value: Any, state: Any) -> Any:
-        """For a file that does not say where its tensors were. Torch's objects move their own."""
+        """Moves state from a file that names no devices to the GPU, if the object's is all there.
+
+        Tensors, modules and optimizers need no help, since torch moves their state as it loads it.
+        """
         if isinstance(value, torch.Tensor | torch.nn.Module | Optimizer):
             return state
         leaves = Pickled(SnapshotState({"state": state_of(value)})).leaves
@@ -144,6 +164,10 @@ class Restoring:
         return map_leaves(state, lambda x: x.to(self._device) if torch.is_tensor(x) else x)
 
     def _align_schedulers(self, advance: bool) -> None:
+        """Puts each optimizer on the curve that the new code gives its restored scheduler.
+
+        With `advance`, each scheduler also takes the step that the `--from` file was saved before.
+        """
         schedulers = {k: v for k, v in self._objects.items() if isinstance(v, LRScheduler)}
         optimizers = [scheduler.optimizer for scheduler in schedulers.values()]
         for name, scheduler in schedulers.items():
@@ -158,7 +182,7 @@ class Restoring:
 
 
 def _settings(value: Any) -> Any:
-    """Its state dict's settings, with copies of the tensors that are about to be filled."""
+    """Returns an object's settings, with copies of the tensors that are about to be overwritten."""
     state = state_of(value)
     state = {"param_groups": state["param_groups"]} if isinstance(value, Optimizer) else state
     return map_leaves(state, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf)

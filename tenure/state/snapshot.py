@@ -1,8 +1,15 @@
-"""State in a snapshot buffer.
+"""This module writes state into a snapshot's buffer of shared memory. `reader` reads it back.
 
-The buffer holds the offset of a description, the regions of tensor and array data, and then that
-description: the layout, and each entry of the state as a pickle that refers to the regions. So a
-snapshot carries its own layout, and a buffer can grow.
+A snapshot may be taken at every step, so the bulk of the state must not go through `pickle`. The
+data of tensors and arrays, which are called *leaves*, is copied straight into the buffer. Only the
+structure around them is pickled. The buffer holds, in this order:
+
+1. The offset of the description.
+2. The regions that hold the leaves' data (see `regions`).
+3. The description: the layout of the regions, the names of the entries, and a pickle of each entry,
+   in which a leaf is only a number.
+
+So a snapshot carries its own layout, and a buffer can grow when the state does.
 """
 
 import contextlib
@@ -31,26 +38,33 @@ from tenure.state.regions import Leaf, Place, arrange, is_leaf
 from tenure.state.shards import TensorPiece, cut_of, local
 
 OFFSET = struct.Struct("<q")
+
+# A leaf's *form* is a sum of these flags, which say what its data alone does not.
 _PARAMETER, _TRAINED, READ_ONLY = 1, 2, 4
 
 
 @attrs.frozen
 class SnapshotState:
+    """What a snapshot is to hold."""
+
     entries: dict[str, Any]
-    """They can be read back one at a time, in this order."""
+    """The state, in named entries that can be read back one at a time, in this order."""
     addresses: Mapping[int, Address] = attrs.Factory(dict)
-    """Of the kept objects and their parts, by `id`."""
+    """The address of each kept object and each part of one, by `id` (see `references`)."""
     on_gpu: Collection[Place] = ()
-    """Where those tensors are that belong on a GPU, when none is on one."""
+    """The tensors that belong on a GPU, for state that has been read from a file onto the CPU."""
     frozen: Collection[Place] = ()
-    """Where those are that have probably not changed since the last snapshot."""
+    """The tensors that have probably not changed, and are checked before they are copied again."""
+
+
+# A snapshot's pickles call these three functions, and `Reader` puts its own methods in their place.
 
 
 def saved_leaf(number: int, form: int, address: Address | None) -> Leaf:
     raise NotImplementedError("this name stands for a tensor or an array; `Reader` resolves it")
 
 
-def saved_shard(number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
+def saved_piece(number: int, cut: tuple[Any, ...], form: int, address: Address | None) -> Any:
     raise NotImplementedError("this name stands for a DTensor's piece; `Reader` resolves it")
 
 
@@ -59,7 +73,7 @@ def saved_reference(address: Address) -> Any:
 
 
 class Pickled(pickle.Pickler):
-    """All of some state but the data of its leaves."""
+    """Pickles some state without the data of its leaves, which it collects in `leaves`."""
 
     def __init__(self, state: SnapshotState) -> None:
         self._file = io.BytesIO()
@@ -68,6 +82,7 @@ class Pickled(pickle.Pickler):
         self.named: set[Any] = set()
         """The classes and functions that reading it will import."""
         self.has_shards = False
+        """Whether the state has a piece of a DTensor."""
         self._addresses = state.addresses
         try:
             for entry in (tuple(state.entries), *state.entries.values()):
@@ -80,6 +95,7 @@ class Pickled(pickle.Pickler):
         self.clear_memo()
 
     def reducer_override(self, value: Any) -> Any:
+        """Puts a placeholder in the pickle for each leaf, piece and kept object."""
         address = self._addresses.get(id(value))
         if is_leaf(value):
             self.leaves.append(value if type(value) is np.ndarray else value.detach())
@@ -91,7 +107,7 @@ class Pickled(pickle.Pickler):
                 raise JobError(f"a DTensor of {type(value.data).__name__}s cannot be kept")
             self.leaves.append(value.data)
             self.has_shards = True
-            return saved_shard, (len(self.leaves) - 1, tuple(value.cut), value.form, value.address)
+            return saved_piece, (len(self.leaves) - 1, tuple(value.cut), value.form, value.address)
         if isinstance(value, type | types.FunctionType):
             self.named.add(value)
         elif isinstance(value, torch.Tensor):
@@ -105,6 +121,7 @@ class Pickled(pickle.Pickler):
         return NotImplemented
 
     def checksum(self) -> int:
+        """Returns a checksum of the whole state, with the leaves' data."""
         total = zlib.crc32(self.pickled)
         for leaf in self.leaves:
             total = zlib.crc32(contents(leaf).data, total)
@@ -114,47 +131,60 @@ class Pickled(pickle.Pickler):
 def _form(leaf: Leaf) -> int:
     if isinstance(leaf, np.ndarray):
         return 0 if leaf.flags.writeable else READ_ONLY
-    trained = leaf.requires_grad and leaf.is_leaf
-    return _PARAMETER * isinstance(leaf, torch.nn.Parameter) | _TRAINED * trained
+    form = _PARAMETER if isinstance(leaf, torch.nn.Parameter) else 0
+    if leaf.requires_grad and leaf.is_leaf:
+        form |= _TRAINED
+    return form
 
 
 def in_form(tensor: torch.Tensor, form: int) -> torch.Tensor:
+    """Makes a plain tensor a parameter, or has it require a gradient, as its saved form says."""
     if form & _PARAMETER:
         return torch.nn.Parameter(tensor, bool(form & _TRAINED))
     return tensor.requires_grad_() if form & _TRAINED else tensor
 
 
 class MappedBuffer:
-    """A snapshot buffer, mapped for writing."""
+    """A snapshot's buffer, mapped for writing. Its layout is reused while the state allows."""
 
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor = descriptor
         self.named: set[Any] = set()
         """The classes and functions that reading the snapshot will import."""
         self.has_shards = False
+        """Whether the snapshot has a piece of a DTensor."""
         self._data: mmap.mmap | None = None
         self._checksums: dict[int, str | None] = {}
-        """Of the frozen leaves that it holds. None for one that has been seen to change."""
+        """The checksum of each frozen leaf in the buffer, or None if it has been seen to change."""
         self._found: list[Place] | None = None
+        """Where the leaves lay in this process when the layout was made."""
         self._layout = arrange([], [])
         self._pickled_layout = pickle.dumps(self._layout)
         self._views: list[Leaf] | None = None
         self._locked = 0
+        """The address of the buffer while its pages are locked for the GPU, or else 0."""
         self._lockable = True
 
     def lay_out(self, state: SnapshotState) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Writes all but the tensors' data. Returns their places in the buffer, and the tensors."""
+        """Writes everything but the tensors' data, which the caller can copy in the background.
+
+        Returns the views of the buffer to copy into, and the tensors to copy from.
+        """
         described = Pickled(state)
-        self.named, leaves = described.named, described.leaves
+        leaves = described.leaves
+        self.named = described.named
         self.has_shards = described.has_shards
         found = list(map(Place.of, leaves))
-        if found != self._found:
+        if found != self._found:  # Most steps leave every tensor where it was.
             on_gpu = [getattr(leaf, "is_cuda", False) for leaf in leaves]
             if state.on_gpu:
                 on_gpu = [place in state.on_gpu for place in found]
-            self._found, layout = found, arrange(found, on_gpu)
+            self._found = found
+            layout = arrange(found, on_gpu)
             if layout != self._layout:
-                self._layout, self._pickled_layout, self._views = layout, pickle.dumps(layout), None
+                self._layout = layout
+                self._pickled_layout = pickle.dumps(layout)
+                self._views = None
                 self._checksums.clear()
         views = self._describe(self._pickled_layout + described.pickled)
         targets, sources = [], []
@@ -162,9 +192,9 @@ class MappedBuffer:
             source: Any = leaves[number]
             if isinstance(view, np.ndarray):
                 np.copyto(view, source)
-            elif not self._holds(
-                number, source if state.frozen and found[number] in state.frozen else None
-            ):
+                continue
+            is_frozen = state.frozen and found[number] in state.frozen
+            if not self._holds(number, source if is_frozen else None):
                 targets.append(view)
                 sources.append(source if view.shape == source.shape else unexpanded(source))
         return targets, sources
@@ -173,12 +203,17 @@ class MappedBuffer:
         copy(*self.lay_out(state))
 
     def release(self) -> None:
+        """Unlocks the buffer's pages, if they were locked for the GPU."""
         if self._locked:
             torch.cuda.cudart().cudaHostUnregister(self._locked)
             self._locked = 0
 
     def _holds(self, number: int, frozen: torch.Tensor | None) -> bool:
-        """Whether this leaf is there already. If not, it must be copied now."""
+        """Says whether the buffer has this leaf's data already. If not, the caller must copy it.
+
+        `frozen` is the leaf, if it is frozen. One that has changed nonetheless is not checked
+        again, since that would cost a checksum on top of every copy.
+        """
         was = self._checksums.pop(number, "")
         if frozen is None:
             return False
@@ -192,6 +227,7 @@ class MappedBuffer:
         size_bytes = layout.end + len(description)
         if self._data is None or len(self._data) < size_bytes:
             self.release()
+            # The description changes a little from step to step, so it gets room to grow.
             self._data = memory.map_snapshot(self.descriptor, size_bytes + len(description))
             self._views = None
         if self._views is None:
@@ -220,13 +256,14 @@ class MappedBuffer:
 
 
 def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """Each item once. Torch will not write to a tensor that repeats them."""
+    """Returns a view that has each item once, since torch will not write to an expanded tensor."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
 def copy(targets: list[torch.Tensor], sources: list[torch.Tensor], wait: bool = True) -> None:
+    """Copies each source into its target. Without `wait`, a GPU's copies are only queued."""
     if targets:
         with torch.no_grad():
             torch._foreach_copy_(targets, sources, non_blocking=not wait)

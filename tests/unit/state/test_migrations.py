@@ -79,10 +79,11 @@ def test_a_saved_iterator_state_is_rewritten_with_the_current_names(tmp_path):
     assert opening.read_block(path, ImportKind())["bookmarks"] == []
 
 
-def test_every_name_that_the_first_release_exported_is_found():
-    for name, module in json.loads((FIXTURES / "released-modules.json").read_text()).items():
-        unpickler = migrations.MigratingUnpickler(io.BytesIO(f"c{module}\n{name}\n.".encode()))
-        assert unpickler.load() is getattr(tenure, name)
+def test_every_name_that_a_release_exported_is_found():
+    for module, names in migrations._FORMER_HOMES.items():
+        for name in names:
+            pickled = io.BytesIO(f"c{module}\n{name}\n.".encode())
+            assert migrations.MigratingUnpickler(pickled).load() is getattr(tenure, name)
 
 
 @pytest.mark.parametrize("fixture", ["version-1.pt", "version-3"])

@@ -1,6 +1,6 @@
 """The message about a run that has other arguments."""
 
-from tenure.supervisor.continuation import difference
+from tenure.supervisor.records.settings import difference
 
 
 def test_a_difference_shows_only_what_differs_with_its_option():

@@ -26,8 +26,8 @@ def test_no_buffer_is_written_while_any_snapshot_that_is_needed_has_it(moves):
         if move == "write":
             for spare in filter(None, map(snapshots.offer, (0, 1))):
                 contents[spare.buffer] = step
-                if parts := snapshots.collect(spare.buffer, Position(step), (0, 1)):
-                    snapshots.pending = Snapshot(parts, Position(step), {}, 2, str(step))
+                if shards := snapshots.collect(spare.buffer, Position(step), (0, 1)):
+                    snapshots.pending = Snapshot(shards, Position(step), {}, 2, str(step))
         elif move in ("adopt", "try") and snapshots.pending:
             snapshots.adopt(snapshots.pending, is_durable=move == "adopt")
         elif move.startswith("pin"):
@@ -39,4 +39,6 @@ def test_no_buffer_is_written_while_any_snapshot_that_is_needed_has_it(moves):
             getattr(snapshots, move.replace("attempt", "begin_attempt"))()
         needed = snapshots.pending, snapshots.current, snapshots.durable, *(p[1] for p in pins)
         for snapshot in filter(None, needed):
-            assert {contents[b.number] for b in snapshot.parts.values()} == {snapshot.position.step}
+            assert {contents[b.number] for b in snapshot.shards.values()} == {
+                snapshot.position.step
+            }
