@@ -7,7 +7,6 @@ import cattrs
 
 from tenure.job.declaration import Policy
 from tenure.job.errors import JobError
-from tenure.state import store
 from tenure.supervisor.policy.retention import Retention
 from tenure.supervisor.records.folder import RunFolder, write_json
 
@@ -45,6 +44,3 @@ def update_retention(folder: RunFolder, retention: Retention) -> None:
         if folder.retention.read_text() == json.dumps(cattrs.unstructure(retention)):
             return
     write_retention(folder, retention)
-
-
-holding = store.holding

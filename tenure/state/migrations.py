@@ -61,7 +61,9 @@ _FORMER_HOMES = {
 # as `module:name`, first as it was stored and then as it is.
 _MOVED_PRIVATE_CLASSES = {
     "tenure.actors.conventions:Conventions": "tenure.job.conventions:Conventions",
-    "tenure.actors.loaders:Habits": "tenure.job.dataloaders:Habits",
+    "tenure.actors.loaders:Habits": "tenure.job.dataloaders:LoaderExtras",
+    "tenure.actors.loaders:_Epochal": "tenure.job.dataloaders:_LoaderSampler",
+    "tenure.actors.loaders:_Prebatched": "tenure.job.dataloaders:_WholeBatchCollate",
 }
 
 

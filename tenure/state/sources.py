@@ -21,11 +21,6 @@ class ImportKind:
     """The user gave `--trust`, so the checkpoint's pickles may run any code."""
 
 
-def is_sharded(path: Path) -> bool:
-    """Whether it is taken for a `torch.distributed.checkpoint` folder, whole or torn."""
-    return path.is_dir() and ((path / ".metadata").exists() or not weights_in(path))
-
-
 def weights_in(path: Path) -> list[Path]:
     """Returns the safetensors files at this path, or an empty list if there are none.
 

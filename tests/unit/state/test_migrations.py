@@ -79,11 +79,18 @@ def test_a_saved_iterator_state_is_rewritten_with_the_current_names(tmp_path):
     assert opening.read_block(path, ImportKind())["bookmarks"] == []
 
 
-def test_every_name_that_a_release_exported_is_found():
-    for module, names in migrations._FORMER_HOMES.items():
-        for name in names:
-            pickled = io.BytesIO(f"c{module}\n{name}\n.".encode())
-            assert migrations.MigratingUnpickler(pickled).load() is getattr(tenure, name)
+def test_every_name_that_the_first_release_exported_is_found():
+    for name, module in json.loads((FIXTURES / "released-modules.json").read_text()).items():
+        pickled = io.BytesIO(f"c{module}\n{name}\n.".encode())
+        assert migrations.MigratingUnpickler(pickled).load() is getattr(tenure, name)
+
+
+def test_every_private_class_that_has_moved_is_found():
+    for stored, present in migrations._MOVED_PRIVATE_CLASSES.items():
+        module, name = stored.split(":")
+        pickled = io.BytesIO(f"c{module}\n{name}\n.".encode())
+        found = migrations.MigratingUnpickler(pickled).load()
+        assert f"{found.__module__}:{found.__name__}" == present
 
 
 @pytest.mark.parametrize("fixture", ["version-1.pt", "version-3"])
