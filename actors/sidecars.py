@@ -4,8 +4,6 @@ import attrs
 
 from tenure.actors.runtime.child import ActorType
 
-TRACKERS = ("tensorboard", "wandb", "mlflow")
-
 
 @attrs.frozen
 class CatchUp:
@@ -34,20 +32,4 @@ class Fetch:
     step: int
 
 
-@attrs.frozen
-class Execute:
-    """Asks for a command's `Executed`."""
-
-    command: tuple[str, ...]
-    input: bytes = b""
-
-
-@attrs.frozen
-class Executed:
-    status: int
-    output: str
-
-
-TRACKER = ActorType("tenure.actors.trackers.actor:Tracker", (CatchUp,))
 MIRROR = ActorType("tenure.actors.mirror.actor:Mirror", (CatchUp, FindNewer, Fetch))
-SHELL = ActorType("tenure.supervisor.node.shell:Shell", (Execute,))

@@ -1,4 +1,4 @@
-"""Pickled objects and descriptors over one end of a pipe.
+"""This module sends pickled objects and file descriptors over one end of a pipe.
 
 Nothing here blocks unless it says so: what the pipe cannot take yet waits in an outbox, and half a
 message waits in an inbox. A peer that dies in mid-message loses that message and no other.
@@ -11,7 +11,7 @@ import socket
 import struct
 from collections import deque
 
-from tenure.actors.runtime.descriptors import Descriptor, parcel
+from tenure.actors.runtime.descriptors import Descriptor, in_transit
 
 _HEADER = struct.Struct("<QH")  # The pickle's size in bytes, and how many descriptors go with it.
 _MOST_DESCRIPTORS = 253  # The kernel's limit for one message.
@@ -24,12 +24,18 @@ _RECEIVE = _RECEIVE_OR_WAIT | int(socket.MSG_DONTWAIT)
 
 
 class Channel:
+    """A `Channel` owns one end of a pipe, and frames each object as a header and a pickle.
+
+    The pipe is a Unix socket, so each `Descriptor` inside an object can travel beside the pickle.
+    """
+
     def __init__(self, end: Descriptor) -> None:
         self._socket = socket.socket(fileno=end.detach())
         self._socket.setblocking(True)
         self._outbox: deque[tuple[bytes | memoryview, list[Descriptor]]] = deque()
         self._inbox = bytearray()
         self._arrived: deque[Descriptor] = deque()
+        """The descriptors that have been received, for messages that are not yet unpickled."""
         self.ended = False
         """The peer has closed its end, and all that it sent has been received."""
         self.broken = False
@@ -40,7 +46,7 @@ class Channel:
 
     @property
     def backlog(self) -> int:
-        """How many writes wait in the outbox."""
+        """The number of writes that wait in the outbox."""
         return len(self._outbox)
 
     def send(self, item: object) -> bool:
@@ -51,15 +57,15 @@ class Channel:
     def queue(self, item: object) -> None:
         """Adds `item` to the outbox. Small messages that wait together go in one write."""
         descriptors: list[Descriptor] = []
-        parcel.outgoing = descriptors
+        in_transit.outgoing = descriptors
         try:
             body = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
         finally:
-            parcel.outgoing = None
+            in_transit.outgoing = None
         if len(descriptors) > _MOST_DESCRIPTORS:
             raise ValueError(f"a message can carry at most {_MOST_DESCRIPTORS} descriptors")
         data = _HEADER.pack(len(body), len(descriptors)) + body
-        if (
+        if (  # Descriptors go with a write's first byte, so a message with any starts a new write.
             self._outbox
             and not descriptors
             and len(data) + len(self._outbox[-1][0]) < _JOINED_BYTES
@@ -86,7 +92,7 @@ class Channel:
                 break
             if sent == len(data):
                 self._outbox.popleft()
-            else:
+            else:  # The descriptors have gone with the first piece.
                 self._outbox[0] = (memoryview(data)[sent:], [])
         self._outbox.clear()
         return True
@@ -96,13 +102,16 @@ class Channel:
         return self._parse() if self._read(_RECEIVE_OR_WAIT if block else _RECEIVE) else []
 
     def receive_all(self) -> list[object]:
-        """Every whole message that is in the pipe, such as a dead peer's last words."""
+        """Returns every whole message that is in the pipe, such as a dead peer's last ones."""
         while self._read(_RECEIVE):
             pass
         return self._parse()
 
     def wait(self, timeout_s: float | None) -> bool:
-        """Blocks until there is something to read, or room for the outbox; False on a timeout."""
+        """Blocks until there is something to read, or the outbox can be sent.
+
+        Returns False if the timeout comes first.
+        """
         poller = select.poll()
         poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
         return bool(poller.poll(None if timeout_s is None else max(timeout_s, 0) * 1000))
@@ -114,6 +123,7 @@ class Channel:
         self._socket.close()
 
     def _read(self, flags: int) -> bool:
+        """Reads once into the inbox, and returns whether anything came."""
         if self.ended:
             return False
         try:
@@ -129,6 +139,7 @@ class Channel:
         return bool(data)
 
     def _parse(self) -> list[object]:
+        """Takes the whole messages out of the inbox, and unpickles them."""
         items: list[object] = []
         inbox = self._inbox
         while len(inbox) >= _HEADER.size:
@@ -139,6 +150,6 @@ class Channel:
             body = inbox[_HEADER.size : end]
             del inbox[:end]
             if descriptors:
-                parcel.incoming = self._arrived
+                in_transit.incoming = self._arrived
             items.append(pickle.loads(body))
         return items

@@ -1,4 +1,4 @@
-"""A supervisor's view of one incarnation of an actor."""
+"""This module has the `Child`, which is a supervisor's handle on one incarnation of an actor."""
 
 import asyncio
 import contextlib
@@ -15,13 +15,13 @@ from tenure.actors.runtime.actor import Introduce, Quit
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import Descriptor, pipe
 from tenure.actors.runtime.errors import Fault
-from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Beat, Monitor
+from tenure.actors.runtime.heartbeat import STACK_SIGNAL, Beat, HeartbeatReader
 from tenure.actors.runtime.link import Accepts, check_message
 from tenure.actors.runtime.port import Handler, Port
 from tenure.actors.runtime.startup import BecomeActor, Crashed, Forked, ProcessSetup, Started
 
 Sink = Callable[[bytes], None]
-"""Takes an actor's output as it comes, and then one empty piece."""
+"""Takes an actor's output piece by piece as it comes, and an empty piece at its end."""
 
 STOPPED_GRACE_S = 2.0  # A batch scheduler that suspends a job does not stop everyone at once.
 _FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
@@ -30,38 +30,50 @@ _REAPING_S = 30.0
 
 @attrs.frozen
 class ActorType:
-    """An actor's class by name, and the messages that go each way."""
+    """An `ActorType` describes an actor to a supervisor, which then need not import its code."""
 
     factory: str
+    """The actor's class, as `module:name`."""
     accepts: Accepts
+    """The messages that the actor may be sent."""
     reports: Accepts = ()
+    """The messages that it may send to its supervisor."""
 
 
 class Ending(enum.Enum):
-    """How a process ended."""
+    """An `Ending` says in which way a process ended."""
 
     STOPPED = enum.auto()
     """The supervisor ended it, and not for a fault."""
     RESTARTED = enum.auto()
     """The supervisor ended it, because the user asked for a new one."""
     RAISED = enum.auto()
+    """An exception ended the actor, which reported it."""
     EXITED = enum.auto()
+    """It exited without having been asked to, and reported no exception."""
     CRASHED = enum.auto()
-    """By a signal that its own code caused."""
+    """It died of a signal that its own code caused, such as SIGSEGV."""
     KILLED = enum.auto()
+    """It died of a signal from outside, as when the kernel runs out of memory."""
     HUNG = enum.auto()
+    """The supervisor killed it, because a task had taken too long."""
     FROZEN = enum.auto()
     """It was stopped by a signal, and stayed so."""
     UNBORN = enum.auto()
+    """It never reported a process ID, as when its template died before the fork."""
 
 
 @attrs.frozen
 class Exit:
+    """An `Exit` is all that is known of how a process ended."""
+
     kind: Ending
     cause: str
+    """A phrase for the user, such as "killed by SIGKILL"."""
     detail: str = ""
     """Its traceback or its stack."""
     reading: Beat = attrs.Factory(Beat)
+    """What its heartbeat said last."""
     peak_memory_bytes: int | None = None
 
 
@@ -70,15 +82,24 @@ FROZEN = Exit(Ending.FROZEN, "stopped by a signal")
 
 
 class HangLimits(Protocol):
+    """`HangLimits` says when an actor counts as hung, for each clock of its heartbeat."""
+
     def limit_s(self, clock: int) -> float:
-        """How long a task on this clock may take."""
+        """Returns how long a task on this clock may take."""
 
     def observe(self, clock: int, took_s: float) -> None:
         """Learns that a task took this long and ended well."""
 
 
 class Child:
-    def __init__(self, name: str, on_born: Callable[["Child"], None]) -> None:
+    """A `Child` talks to one actor's process, times its tasks, and says how it ended.
+
+    The `Spawner` makes it before the process exists, so `pid` is None until the process reports
+    `Forked`. Messages may be sent from the start, and wait in the pipe. `begin` says which actor
+    the process is to be, which may come long after the fork.
+    """
+
+    def __init__(self, name: str, on_forked: Callable[["Child"], None]) -> None:
         loop = asyncio.get_running_loop()
         self.name = name
         self.pid: int | None = None
@@ -87,30 +108,39 @@ class Child:
         self.exited: asyncio.Future[Exit] = loop.create_future()
         """Set when the process is dead and all that it sent has been handled. Never cancel it."""
         self.patience: HangLimits | None = None
+        """How long its tasks may take. With None they may take any time."""
         self.on_hang: Callable[[Child, Exit], object] | None = None
+        """Decides what follows a hang. With None, the spawner kills the process."""
         self.stopped = False
-        self._on_born = on_born
+        """It has been stopped by a signal, such as SIGSTOP, and not continued."""
+        self._on_forked = on_forked
         self.on_message: Handler = lambda message: None
         self._accepts: Accepts = ()
-        self._monitor = Monitor()
+        self._heartbeat = HeartbeatReader()
         self._outputs: dict[Descriptor, Sink] = {}
         self._fault: Fault | None = None
-        self._verdict: Exit | None = None
+        self._intended_exit: Exit | None = None
+        """Why we asked it to exit or killed it. A death of another cause overrules this."""
         self._killed = False
-        self._task = Beat()
-        self._busy_s = self._stopped_s = 0.0
+        self._last_beat = Beat()
+        self._busy_s = 0.0
+        self._stopped_s = 0.0
         self._hung = False
-        self._dumping = asyncio.Lock()
+        self._stack_lock = asyncio.Lock()
 
-    def conceive(self, lifeline: Descriptor, sinks: tuple[Sink, ...]) -> ProcessSetup:
-        """Makes the pipes. With one sink, it takes both standard output and standard error."""
+    def make_pipes(self, lifeline: Descriptor, sinks: tuple[Sink, ...]) -> ProcessSetup:
+        """Makes the pipes, and returns the ends that the new process is to have.
+
+        Two sinks take standard output and standard error. A single one takes both.
+        """
         near, far = pipe()
         self._port = Port(self.name, Channel(near), self._receive, self._on_end)
         writers = [self._capture(sink) for sink in sinks]
         output = (writers[0], writers[-1]) if writers else None
-        return ProcessSetup(self.name, far, self._monitor.memory, lifeline, output)
+        return ProcessSetup(self.name, far, self._heartbeat.memory, lifeline, output)
 
     def begin(self, actor_type: ActorType, on_message: Handler, *args: object) -> None:
+        """Tells the process which actor to be, and passes `args` to that actor's `__init__`."""
         self._accepts = (*actor_type.accepts, Introduce)
         self.on_message = on_message
         self._port.send(BecomeActor(actor_type.factory, args, actor_type.reports))
@@ -121,28 +151,32 @@ class Child:
 
     @property
     def overdue_s(self) -> float:
-        """For how long it has been at its present task, or stopped."""
+        """The seconds for which it has been at its present task, or stopped by a signal."""
         return max(self._busy_s, self._stopped_s)
 
     def tell(self, message: object) -> None:
+        """Sends a message without blocking. It is dropped if the actor is dead."""
         check_message(self.name, self._accepts, message)
         self._port.send(message)
 
     async def ask(self, message: object, timeout_s: float | None = None) -> Any:
+        """Returns the actor's answer. Raises `AskTimeout`, `RemoteError` or `ActorDied`."""
         check_message(self.name, self._accepts, message)
         return await self._port.ask(message, timeout_s)
 
     def reading(self) -> Beat:
-        return self._monitor.read() if self.alive else self.exited.result().reading
+        """Returns what its heartbeat says, or said last."""
+        return self._heartbeat.read() if self.alive else self.exited.result().reading
 
     async def wait(self) -> Exit:
+        """Waits for the process to end. Unlike awaiting `exited`, this is safe to cancel."""
         return await asyncio.shield(self.exited)
 
-    def kill(self, verdict: Exit | None = None) -> None:
-        """Kills its whole process group. With no verdict, that counts as an orderly stop."""
+    def kill(self, reason: Exit | None = None) -> None:
+        """Kills its whole process group. With no reason, that counts as an orderly stop."""
         if self.alive and not self._killed:
             self._killed = True
-            self._verdict = verdict or self._verdict
+            self._intended_exit = reason or self._intended_exit
             self._kill_group()
 
     async def stop(self, grace_s: float, reaping_s: float = _REAPING_S) -> None:
@@ -150,7 +184,7 @@ class Child:
 
         One that is stuck in the kernel may still be `alive` afterwards. It runs no more code.
         """
-        self._verdict = self._verdict or _STOPPED
+        self._intended_exit = self._intended_exit or _STOPPED
         if grace_s and not self.stopped:
             self._port.send(Quit())
             await asyncio.wait([self.exited], timeout=grace_s)
@@ -159,26 +193,30 @@ class Child:
             await asyncio.wait([self.exited], timeout=reaping_s)
 
     async def stack(self) -> str:
-        """Every thread's Python stack, even if the process is stopped or holds the GIL."""
-        async with self._dumping:
+        """Returns every thread's Python stack, even if the GIL is held.
+
+        A process that is stopped by a signal is continued, so that it can answer.
+        """
+        async with self._stack_lock:
             if self.pid is None or not self.alive:
                 return ""
-            self._monitor.clear_stack()
+            self._heartbeat.clear_stack()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, STACK_SIGNAL)
                 if self.stopped:
                     os.kill(self.pid, signal.SIGCONT)
+            # Nothing marks the end of the dump, so we read until it has stopped growing.
             seen, deadline_s = "", time.monotonic() + 1
             while time.monotonic() < deadline_s:
                 await asyncio.sleep(0.02)
-                now = self._monitor.stack() if self.alive else seen
+                now = self._heartbeat.stack() if self.alive else seen
                 if not self.alive or (now and now == seen):
                     break
                 seen = now
             return seen
 
     def watch(self, elapsed_s: float) -> Exit | None:
-        """Advances its clocks. Returns, once, how it is hung if it is."""
+        """Adds to its present task's time. If it is hung, returns the `Exit` for that, once."""
         if self._hung or self._killed:
             return None
         self._stopped_s = self._stopped_s + elapsed_s if self.stopped else 0.0
@@ -187,8 +225,8 @@ class Child:
             return FROZEN
         if self.patience is None:
             return None
-        before, now = self._task, self._monitor.read()
-        self._task = now
+        before, now = self._last_beat, self._heartbeat.read()
+        self._last_beat = now
         if not now.clock or (now.serial, now.clock) != (before.serial, before.clock):
             if before.clock:
                 self.patience.observe(before.clock, self._busy_s)
@@ -199,15 +237,20 @@ class Child:
         self._hung = self._busy_s > limit_s
         if not self._hung:
             return None
-        return FROZEN if self.stopped else Exit(Ending.HUNG, f"hung for more than {limit_s:g} s")
+        if self.stopped:
+            return FROZEN
+        return Exit(Ending.HUNG, f"hung for more than {limit_s:g} s")
 
-    async def put_down(self, hang: Exit) -> None:
+    async def kill_as_hung(self, hang: Exit) -> None:
         """Records the stack of a hung actor, and kills it."""
         reading = self.reading()
         self.kill(attrs.evolve(hang, detail=await self.stack(), reading=reading))
 
     def bury(self, status: int | None, peak_memory_bytes: int | None = None) -> None:
-        """Takes note of the process's end; `status` is None if it never came to be."""
+        """Reads all that the dead process has left, and sets `exited`.
+
+        `status` is its wait status, or None if the process never came to be.
+        """
         if not self.alive:
             return
         self._kill_group()
@@ -216,30 +259,32 @@ class Child:
             while self._read_output(reader):
                 pass
             self._close_output(reader)
-        exit = self._judge(status)
-        reading = exit.reading if exit.reading.serial else self._monitor.read()
-        self._monitor.memory.close()
+        exit = self._explain_exit(status)
+        # For a hang, we keep the heartbeat from the moment at which it was noticed.
+        reading = exit.reading if exit.reading.serial else self._heartbeat.read()
+        self._heartbeat.memory.close()
         if not self.started.done():
             self.started.set_result(False)
         self.exited.set_result(
             attrs.evolve(exit, reading=reading, peak_memory_bytes=peak_memory_bytes)
         )
 
-    def _judge(self, status: int | None) -> Exit:
+    def _explain_exit(self, status: int | None) -> Exit:
+        """Works out how the process ended, from its report, its status and what we did to it."""
         if self._fault:
             return Exit(Ending.RAISED, self._fault.summary, self._fault.traceback)
         if status is None:
             return Exit(Ending.STOPPED if self._killed else Ending.UNBORN, "lost before it started")
         code = os.waitstatus_to_exitcode(status)
-        if code == 0 and self._verdict:
-            return self._verdict
+        if code == 0 and self._intended_exit:
+            return self._intended_exit
         if code == -signal.SIGKILL and self._killed:
-            return self._verdict or _STOPPED
+            return self._intended_exit or _STOPPED
         if code >= 0:
             return Exit(Ending.EXITED, f"exited with status {code}")
         name = signal.Signals(-code).name if -code < signal.SIGRTMIN else f"signal {-code}"
         if -code in _FATAL:
-            return Exit(Ending.CRASHED, f"killed by {name}", self._monitor.stack())
+            return Exit(Ending.CRASHED, f"killed by {name}", self._heartbeat.stack())
         return Exit(Ending.KILLED, f"killed by {name}")
 
     def _kill_group(self) -> None:
@@ -248,12 +293,13 @@ class Child:
                 os.killpg(self.pid, signal.SIGKILL)
 
     def _receive(self, message: object) -> object:
+        """Handles the messages about the process's own life, and passes the others on."""
         match message:
             case Forked(pid):
                 self.pid = pid
                 if self._killed:
                     self._kill_group()
-                self._on_born(self)
+                self._on_forked(self)
             case Started():
                 if not self.started.done():
                     self.started.set_result(True)
@@ -264,10 +310,12 @@ class Child:
         return None
 
     def _on_end(self) -> None:
+        """Handles the pipe's end. A process whose ID is known ends only when it is reaped."""
         if self.pid is None:
             self.bury(None)
 
     def _capture(self, sink: Sink) -> Descriptor:
+        """Returns the writing end of a pipe whose data goes to the sink."""
         reader, writer = map(Descriptor, os.pipe())
         os.set_blocking(reader.fileno(), False)
         self._outputs[reader] = sink

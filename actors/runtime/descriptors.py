@@ -1,4 +1,4 @@
-"""File descriptors that can travel inside a message."""
+"""This module has file descriptors that can travel in a message, and makes pipes and memory."""
 
 import ctypes
 import multiprocessing
@@ -12,20 +12,26 @@ _libc = ctypes.CDLL(None)
 _MFD_CLOEXEC = 1
 
 
-class _Parcel(threading.local):
-    """The descriptors of the message that this thread is pickling or unpickling."""
+class _InTransit(threading.local):
+    """This holds the descriptors of the message that the thread is pickling or unpickling."""
 
     outgoing: list["Descriptor"] | None = None
     incoming: deque["Descriptor"] | None = None
 
 
-parcel = _Parcel()
+in_transit = _InTransit()
 
 
 class Descriptor:
-    """Owns an open file descriptor, and closes it when nothing refers to it any more.
+    """A `Descriptor` owns an open file descriptor, and can carry it inside a message.
 
-    In a message it arrives as the receiver's own descriptor for the same open file.
+    Put it anywhere in a message or an answer. The receiver gets a `Descriptor` of its own for the
+    same open file, with which it shares the offset, and yours stays open. Each is closed by
+    `close`, or when nothing refers to it any more. Pickling one outside a message raises
+    `TypeError`.
+
+    Args:
+        fd: The descriptor to take over. To go on using it yourself, call `duplicate` instead.
     """
 
     def __init__(self, fd: int) -> None:
@@ -33,20 +39,22 @@ class Descriptor:
 
     @classmethod
     def duplicate(cls, fd: int) -> "Descriptor":
-        """A descriptor for the file behind `fd`, which the caller still owns."""
+        """Returns a new `Descriptor` for the file behind `fd`, which the caller still owns."""
         return cls(os.dup(fd))
 
     def fileno(self) -> int:
+        """Returns the number, which this object still owns. Raises `ValueError` once closed."""
         if self._fd < 0:
             raise ValueError("this descriptor is closed")
         return self._fd
 
     def detach(self) -> int:
-        """Hands the number over to the caller, who must close it."""
+        """Returns the number and gives up owning it, so the caller must close it."""
         fd, self._fd = self.fileno(), -1
         return fd
 
     def close(self, _close: Callable[[int], None] = os.close) -> None:
+        """Closes the descriptor. A second call does nothing."""
         # `os` may already be gone when the interpreter finalises us, hence the default argument.
         if self._fd >= 0:
             _close(self.detach())
@@ -54,27 +62,31 @@ class Descriptor:
     __del__ = close
 
     def __reduce__(self) -> tuple[Callable[[], "Descriptor"], tuple[()]]:
-        if parcel.outgoing is None:
+        # The pickle holds only a placeholder. `Channel` sends the descriptors beside it, in order.
+        if in_transit.outgoing is None:
             raise TypeError("a Descriptor can be pickled only as part of a message")
-        parcel.outgoing.append(Descriptor.duplicate(self.fileno()))
-        return _arrive, ()
+        in_transit.outgoing.append(Descriptor.duplicate(self.fileno()))
+        return _take_received, ()
 
 
-def _arrive() -> Descriptor:
-    if not parcel.incoming:
+def _take_received() -> Descriptor:
+    if not in_transit.incoming:
         raise OSError("a descriptor was lost on its way: too many open files (see ulimit -n)")
-    return parcel.incoming.popleft()
+    return in_transit.incoming.popleft()
 
 
 def pipe() -> tuple[Descriptor, Descriptor]:
-    """The two ends of a duplex `multiprocessing` pipe."""
+    """Returns the two ends of a new pipe, which works in both directions."""
     near, far = multiprocessing.Pipe()
     with near, far:
         return Descriptor.duplicate(near.fileno()), Descriptor.duplicate(far.fileno())
 
 
 def shared_memory(label: str) -> Descriptor:
-    """Empty memory with no name, which goes away with its last descriptor or mapping."""
+    """Returns empty memory with no name, which goes away with its last descriptor or mapping.
+
+    The label only helps to recognise it in `/proc`.
+    """
     # Conda's Pythons are built without `os.memfd_create`.
     if (fd := _libc.memfd_create(f"tenure-{label}".encode(), _MFD_CLOEXEC)) >= 0:
         return Descriptor(fd)
@@ -83,6 +95,7 @@ def shared_memory(label: str) -> Descriptor:
 
 
 def open_descriptors() -> frozenset[int]:
-    """Every descriptor that this process has open."""
+    """Returns every descriptor that this process has open."""
     listed = os.listdir("/proc/self/fd")
+    # The listing includes the descriptor through which it was read, which is closed by now.
     return frozenset(int(fd) for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}"))

@@ -1,26 +1,28 @@
-"""What can go wrong between actors, and exceptions in a form that crosses a pipe."""
+"""This module has the errors between actors, and a form of exception that can cross a pipe."""
 
 import os
 import traceback
 
 import attrs
 
-_HERE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _MACHINERY = ("actors", "supervisor", "cli", "scripts", "job", "data", "state", "loop", "extras")
-_OURS = tuple(os.path.join(_HERE, folder, "") for folder in _MACHINERY)
+_OURS = tuple(os.path.join(_PACKAGE, folder, "") for folder in _MACHINERY)
 
 
 def is_ours(filename: str) -> bool:
-    """Whether a frame in this file is machinery that a user need not see."""
+    """Returns whether a frame in this file is Tenure's machinery, which a user need not see."""
     return filename.startswith(_OURS) or filename.startswith("<frozen importlib")
 
 
 @attrs.frozen
 class Fault:
-    """An exception as text: its last line, and its traceback without Tenure's own frames."""
+    """A `Fault` is an exception as text, since the exception itself may not survive pickling."""
 
     summary: str
+    """The exception's class, and the first line of its message."""
     traceback: str = ""
+    """The whole traceback, less Tenure's own frames."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
@@ -32,17 +34,18 @@ class Fault:
 
 
 def _hide_ours(described: traceback.TracebackException) -> None:
-    theirs = [frame for frame in described.stack if not is_ours(frame.filename)]
+    """Removes Tenure's frames from a traceback, and from those chained to it."""
+    users_frames = [frame for frame in described.stack if not is_ours(frame.filename)]
     # With none of the user's frames, ours are the only clue, unless the error has its own place.
-    if theirs or getattr(described, "lineno", None):
-        described.stack = traceback.StackSummary.from_list(theirs)
+    if users_frames or getattr(described, "lineno", None):
+        described.stack = traceback.StackSummary.from_list(users_frames)
     for linked in (described.__cause__, described.__context__):
         if linked is not None:
             _hide_ours(linked)
 
 
 class ActorError(Exception):
-    """The base of the actor runtime's errors."""
+    """This is the base class of the errors that telling or asking an actor can raise."""
 
 
 class UndeclaredMessage(ActorError, TypeError):

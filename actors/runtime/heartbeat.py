@@ -1,7 +1,9 @@
-"""A page of shared memory in which an actor says what it is doing, and its stack after it.
+"""This module has the heartbeat: shared memory in which an actor says what it is doing.
 
-Writing it costs no message, and the parent can read it when the actor is hung, stopped or dead.
-`faulthandler` appends stacks from a signal handler, so that works while the GIL is held too.
+Writing it costs no message, and the supervisor can read it when the actor is hung, stopped or dead.
+The memory begins with the five numbers of a `Beat`. After them `faulthandler` appends the actor's
+stacks, on a crash or on `STACK_SIGNAL`. It does so from a signal handler, and so works even while
+the GIL is held.
 """
 
 import contextlib
@@ -26,17 +28,20 @@ _MOST_STACK_BYTES = 1 << 16
 
 @attrs.frozen
 class Beat:
+    """A `Beat` is what an actor's heartbeat said at one moment."""
+
     serial: int = 0
     """Counts the tasks begun, so that two slow tasks are not taken for one hung task."""
     clock: int = 0
     """Which time limit applies to the task; 0 when the actor is not on a timed task."""
     phase: int = 0
+    """Each kind of actor gives this and the next two numbers meanings of its own."""
     item: int = 0
     detail: int = 0
 
 
 class Heartbeat:
-    """The actor's side."""
+    """A `Heartbeat` is the side that an actor writes. With no memory, nobody can read it."""
 
     def __init__(self, memory: Descriptor | None = None) -> None:
         self._memory = memory
@@ -47,6 +52,7 @@ class Heartbeat:
             faulthandler.register(STACK_SIGNAL, memory.fileno())
 
     def begin(self, clock: int, item: int = 0, detail: int = 0) -> None:
+        """Says that a new task has begun, which the supervisor is to time on this clock."""
         fields = self._fields
         fields[_ITEM] = item
         fields[_DETAIL] = detail
@@ -54,10 +60,12 @@ class Heartbeat:
         fields[_CLOCK] = clock
 
     def rest(self) -> None:
+        """Says that the actor is on no timed task, and so cannot be hung."""
         self._fields[_CLOCK] = 0
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Takes the actor off its clock for the length of the block."""
         clock, self._fields[_CLOCK] = self._fields[_CLOCK], 0
         try:
             yield
@@ -73,8 +81,8 @@ class Heartbeat:
         self._fields[_PHASE] = phase
 
 
-class Monitor:
-    """The parent's side."""
+class HeartbeatReader:
+    """A `HeartbeatReader` is the supervisor's side, which makes the memory and reads it."""
 
     def __init__(self) -> None:
         self.memory = shared_memory("heartbeat")
@@ -88,17 +96,18 @@ class Monitor:
         os.ftruncate(self.memory.fileno(), _FIELDS.size)
 
     def stack(self) -> str:
+        """Returns the stacks that the actor has dumped since `clear_stack`, one for each thread."""
         dump = os.pread(self.memory.fileno(), _MOST_STACK_BYTES, _FIELDS.size)
         threads = dump.decode(errors="replace").partition("\nExtension modules:")[0].split("\n\n")
-        return "\n\n".join(filter(None, map(_tidy, threads)))
+        return "\n\n".join(filter(None, map(_trim_stack, threads)))
 
 
-def _tidy(thread: str) -> str:
-    """Drops the frames from before the fork, and ours if there are any of the user's."""
+def _trim_stack(thread: str) -> str:
+    """Drops a thread's frames from before the fork, and Tenure's if any are the user's."""
     lines = []
     for line in thread.strip().splitlines():
-        if line.endswith(" in _live"):
+        if line.endswith(" in _live"):  # An actor's life begins in `startup._live`.
             break
         lines.append(line)
-    theirs = [line for line in lines if not is_ours(line.removeprefix('  File "'))]
-    return "\n".join(theirs if len(theirs) > 1 else lines)
+    users_lines = [line for line in lines if not is_ours(line.removeprefix('  File "'))]
+    return "\n".join(users_lines if len(users_lines) > 1 else lines)

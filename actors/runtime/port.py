@@ -1,4 +1,8 @@
-"""Tell and ask over a channel, for a supervisor's event loop. It speaks `link`'s protocol."""
+"""This module has tell and ask over a channel, for a supervisor's event loop, which never blocks.
+
+The peer is a `Link`. On the pipe a tell is the bare message, an ask is `(number, message)`, and an
+answer is `(number, value, fault)`.
+"""
 
 import asyncio
 import inspect
@@ -10,9 +14,17 @@ from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.errors import ActorDied, AskTimeout, Fault, RemoteError
 
 Handler = Callable[[Any], object]
+"""Takes a tell or an ask. For an ask it returns the answer, or an awaitable of the answer."""
 
 
 class Port:
+    """A `Port` is a supervisor's end of the pipe to one peer, which the event loop reads.
+
+    Args:
+        on_message: Is called for each tell and ask, in the order of their arrival.
+        on_end: Is called when the peer has closed its end, after its last message.
+    """
+
     def __init__(
         self, peer: str, channel: Channel, on_message: Handler, on_end: Callable[[], None]
     ) -> None:
@@ -28,11 +40,12 @@ class Port:
         self._loop.add_reader(channel.fileno(), self._read)
 
     def send(self, item: object) -> None:
-        """Never blocks, and drops the item if the peer is gone."""
+        """Sends without blocking, and drops the item if the peer is gone."""
         if self._open and not self._channel.send(item):
             self._loop.add_writer(self._channel.fileno(), self._write)
 
     async def ask(self, message: object, timeout_s: float | None) -> Any:
+        """Returns the peer's answer. Raises `AskTimeout`, `RemoteError` or `ActorDied`."""
         if not self._open:
             raise ActorDied(f"{self._peer} is dead")
         number = next(self._numbers)
@@ -76,14 +89,23 @@ class Port:
         if type(item) is not tuple:
             self._on_message(item)
         elif len(item) == 2:
-            task = self._loop.create_task(self._answer(item[0], self._on_message(item[1])))
+            number, message = item
+            task = self._loop.create_task(self._answer(number, self._on_message(message)))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
-        elif (answer := self._pending.get(item[0])) and not answer.done():
-            if isinstance(item[2], Fault):
-                answer.set_exception(RemoteError(self._peer, item[2]))
-            else:
-                answer.set_result(item[1])
+        else:
+            self._on_answer(*item)
+
+    def _on_answer(self, number: int, value: object, fault: Fault | None) -> None:
+        answer = self._pending.get(number)
+        if answer is None or answer.done():
+            return  # The ask has timed out or been cancelled.
+        if fault is None:
+            answer.set_result(value)
+        else:
+            answer.set_exception(RemoteError(self._peer, fault))
 
     async def _answer(self, number: int, value: object | Awaitable[object]) -> None:
-        self.send((number, await value if inspect.isawaitable(value) else value, None))
+        if inspect.isawaitable(value):
+            value = await value
+        self.send((number, value, None))

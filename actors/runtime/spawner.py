@@ -1,4 +1,4 @@
-"""Starts actors, reaps them and watches them for hangs. One per supervising process."""
+"""This module starts a supervisor's actors, reaps them, and watches them for hangs."""
 
 import asyncio
 import contextlib
@@ -23,20 +23,30 @@ _MOST_UNCLAIMED = 256
 
 
 class Spawner:
-    """Must be made in the main thread of a process whose children are all its own."""
+    """A `Spawner` owns all the child processes of a supervisor, and its background tasks.
+
+    It makes this process a subreaper, so that the forks of a template become our children and not
+    the template's. It also reaps every child, which would rob `subprocess` of its exit statuses. So
+    make only one, in the main thread of a process that starts no children in another way.
+
+    Args:
+        inherited: The descriptors that stay open in our forks. All others are closed there.
+    """
 
     def __init__(self, inherited: frozenset[int] = frozenset()) -> None:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "this kernel cannot adopt orphaned processes")
         self._inherited = inherited
-        self._lifeline, self._anchor = map(Descriptor, os.pipe())
+        # Every actor holds the reading end, and is killed when our writing end closes.
+        self._lifeline, self._lifeline_writer = map(Descriptor, os.pipe())
         self._children: set[Child] = set()
         self._by_pid: dict[int, Child] = {}
         self._unclaimed: dict[int, tuple[int, int]] = {}
+        """The wait status and peak memory of reaped processes that no `Child` is known to be."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.get_running_loop()
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        self.background(self._watch())
+        self.background(self._watch_for_hangs())
 
     def spawn(
         self,
@@ -47,54 +57,60 @@ class Spawner:
         environment: Mapping[str, str] | None = None,
         sinks: tuple[Sink, ...] = (),
     ) -> Child:
-        """Starts a process, which then waits for `Child.begin`.
+        """Starts a process, which then waits for `Child.begin` to say which actor it is.
 
-        It is a fork of `template`, a fresh interpreter with `environment`, or a fork of this one.
+        With neither `template` nor `environment`, it is a fork of this process.
+
+        Args:
+            template: The template actor that is to fork it.
+            factory: Makes the actor in a fork of this process, in place of an imported class.
+            environment: The variables of a fresh interpreter in which it is to run.
+            sinks: What takes its output. With none it shares its parent's.
         """
-        child = Child(name, self._on_born)
+        child = Child(name, self._on_forked)
         self._children.add(child)
         child.exited.add_done_callback(lambda _: self._children.discard(child))
-        birth = child.conceive(self._lifeline, sinks)
+        setup = child.make_pipes(self._lifeline, sinks)
         if template:
-            template.tell(Fork(birth))
+            template.tell(Fork(setup))
         else:
-            fork(birth, self._inherited, factory, environment)
+            fork(setup, self._inherited, factory, environment)
         return child
 
     def background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Runs `work` until it ends or the spawner closes. Its errors go to the loop's handler."""
         task = self._loop.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._finished)
+        task.add_done_callback(self._on_task_done)
         return task
 
     async def close(self) -> None:
-        """Kills all that is left, and whatever that started and set loose."""
+        """Cancels the background tasks, and kills the actors and the orphans that they leave."""
         for task in list(self._tasks):
             task.cancel()
         for child in self._children:
             child.kill()
-        self._anchor.close()
+        self._lifeline_writer.close()
         if self._children:
             await asyncio.wait([child.exited for child in self._children], timeout=5)
         deadline_s = time.monotonic() + 2
-        while (strays := psutil.Process().children()) and time.monotonic() < deadline_s:
-            for stray in strays:
+        while (orphans := psutil.Process().children()) and time.monotonic() < deadline_s:
+            for orphan in orphans:
                 with contextlib.suppress(psutil.Error):
-                    stray.kill()
+                    orphan.kill()
             await asyncio.sleep(0.005)
             self._reap()
 
-    def _finished(self, task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception():
             self._loop.call_exception_handler({"message": "", "exception": task.exception()})
 
-    def _on_born(self, child: Child) -> None:
+    def _on_forked(self, child: Child) -> None:
         if child.pid is not None:
             self._by_pid[child.pid] = child
             if early := self._unclaimed.pop(child.pid, None):
-                self._loop.call_soon(self._changed, child.pid, *early)
+                self._loop.call_soon(self._on_status, child.pid, *early)
 
     def _reap(self) -> None:
         while True:
@@ -104,12 +120,13 @@ class Spawner:
                 return
             if not pid:
                 return
-            self._changed(pid, status, usage.ru_maxrss * 1024)
+            self._on_status(pid, status, usage.ru_maxrss * 1024)
 
-    def _changed(self, pid: int, status: int, peak_memory_bytes: int) -> None:
+    def _on_status(self, pid: int, status: int, peak_memory_bytes: int) -> None:
+        """Passes what `wait4` said of a process on to its `Child`."""
         child = self._by_pid.get(pid)
         if child is None:
-            # An orphan, or an actor whose `Born` we have not read yet.
+            # An orphan, or an actor whose `Forked` we have not read yet.
             if any(other.pid is None for other in self._children):
                 self._unclaimed[pid] = status, peak_memory_bytes
             if len(self._unclaimed) > _MOST_UNCLAIMED:
@@ -120,7 +137,7 @@ class Spawner:
             del self._by_pid[pid]
             child.bury(status, peak_memory_bytes)
 
-    async def _watch(self) -> None:
+    async def _watch_for_hangs(self) -> None:
         then_s = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_S)
@@ -128,10 +145,10 @@ class Spawner:
             # Time for which we were suspended ourselves must not count against the actors.
             elapsed_s, then_s = min(now_s - then_s, 5 * _TICK_S), now_s
             if all(child.pid for child in self._children):
-                self._unclaimed.clear()  # Or a recycled PID would inherit a stranger's death.
+                self._unclaimed.clear()  # Or a recycled PID would inherit another process's death.
             for child in list(self._children):
                 if child.alive and (hang := child.watch(elapsed_s)):
                     if child.on_hang:
                         child.on_hang(child, hang)
                     else:
-                        self.background(child.put_down(hang))
+                        self.background(child.kill_as_hung(hang))

@@ -1,10 +1,12 @@
-"""How an actor's process comes to be, and what it does before and after the actor runs.
+"""This module creates an actor's process, and runs it from the fork to its exit.
 
 Invariants:
 - Whoever forks it, an actor ends up as a direct child of its supervisor, which adopts orphans. So
   a template may die without taking its forks along, and exit statuses have one reader.
 - An actor leads a process group, and the kernel kills that group when the supervisor is gone.
 - An actor holds no descriptor of another actor's.
+
+A new process reports `Forked`, waits for `BecomeActor`, makes the actor, and reports `Started`.
 """
 
 import atexit
@@ -37,61 +39,69 @@ _HELD_SIGNALS = (*GROUP_SIGNALS, STACK_SIGNAL)
 
 @attrs.frozen
 class ProcessSetup:
-    """What a new process needs before it can read its pipe."""
+    """This is what a new process needs before it can read its first message."""
 
     name: str
     pipe: Descriptor
     heartbeat: Descriptor
     lifeline: Descriptor
+    """The reading end of a pipe that only the supervisor holds open for writing."""
     output: tuple[Descriptor, Descriptor] | None
+    """Its standard output and standard error. With None it keeps its parent's."""
 
 
 @attrs.frozen
 class Forked:
+    """A new process tells the supervisor its ID, before anything else."""
+
     pid: int
 
 
 @attrs.frozen
 class BecomeActor:
-    """The first message to a new process: which actor to be."""
+    """The supervisor's first message tells a new process which actor to be."""
 
     factory: str
-    """`module:name`, so that the parent need not import it. Empty if the fork brought one."""
+    """The class as `module:name`, or empty if the fork was given a function to call."""
     args: tuple[object, ...]
     parent_accepts: Accepts
 
 
 @attrs.frozen
 class Started:
-    """The actor's `__init__` has returned."""
+    """An actor tells the supervisor that its `__init__` has returned."""
 
 
 @attrs.frozen
 class Crashed:
+    """An actor tells the supervisor of the exception that ends it."""
+
     fault: Fault
 
 
 def fork(
-    birth: ProcessSetup,
+    setup: ProcessSetup,
     inherited: frozenset[int],
     factory: Callable[[], Actor] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> int:
-    """Forks an actor through a go-between that exits at once, and returns the latter's PID.
+    """Forks an actor through an intermediate process, and returns the ID of that one.
 
-    With an `environment`, the actor runs in a fresh interpreter.
+    The intermediate process exits at once, which makes the actor an orphan for the supervisor to
+    adopt. With an `environment`, the actor runs in a fresh interpreter.
     """
     flush_output()
+    # These would kill the new process until it has set its own handlers, so they are held back.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_SIGNALS)
     try:
         pid = os.fork()
         if pid == 0:
             try:
-                _shed(birth, inherited)
+                _drop_parents_state(setup, inherited)
                 multiprocessing.get_context("fork").Process(
-                    target=_settle,
-                    args=(birth, inherited, factory, environment),
-                    name=birth.name,
+                    target=_detach_and_run,
+                    args=(setup, inherited, factory, environment),
+                    name=setup.name,
                     daemon=False,
                 ).start()
             finally:
@@ -102,50 +112,55 @@ def fork(
 
 
 def flush_output() -> None:
+    """Flushes standard output and error, which a fork would repeat and `os._exit` would lose."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
 
 
-def _shed(birth: ProcessSetup, inherited: frozenset[int]) -> None:
+def _drop_parents_state(setup: ProcessSetup, inherited: frozenset[int]) -> None:
+    """Resets the parent's signal handling, redirects output, and closes foreign descriptors."""
     gc.freeze()  # Objects whose descriptors we close here must never be finalised.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if birth.output:
-        os.dup2(birth.output[0].fileno(), 1)
-        os.dup2(birth.output[1].fileno(), 2)
-    own = {birth.pipe.fileno(), birth.heartbeat.fileno(), birth.lifeline.fileno(), 0, 1, 2}
+    if setup.output:
+        os.dup2(setup.output[0].fileno(), 1)
+        os.dup2(setup.output[1].fileno(), 2)
+    own = {setup.pipe.fileno(), setup.heartbeat.fileno(), setup.lifeline.fileno(), 0, 1, 2}
     for fd in open_descriptors() - inherited - own:
         os.close(fd)
 
 
-def _settle(
-    birth: ProcessSetup,
+def _detach_and_run(
+    setup: ProcessSetup,
     inherited: frozenset[int],
     factory: Callable[[], Actor] | None,
     environment: Mapping[str, str] | None,
 ) -> None:
+    """Makes the new process the leader of a session, and runs the actor in it."""
     os.setsid()
-    lifeline = _tie(birth.lifeline)
+    lifeline = _die_with_supervisor(setup.lifeline)
     if environment is None:
-        _live(birth.name, birth.pipe, birth.heartbeat, inherited, factory)
+        _live(setup.name, setup.pipe, setup.heartbeat, inherited, factory)
         return
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    fds = birth.pipe.fileno(), birth.heartbeat.fileno()
+    # The fresh interpreter takes over this process, with its lifeline and its two descriptors.
+    fds = setup.pipe.fileno(), setup.heartbeat.fileno()
     for fd in (*fds, lifeline):
         os.set_inheritable(fd, True)
     program = (
         f"import sys; sys.path[:] = {sys.path!r}; "
-        f"from {__name__} import boot; boot({birth.name!r}, *{fds!r})"
+        f"from {__name__} import boot; boot({setup.name!r}, *{fds!r})"
     )
     os.execve(sys.executable, [sys.executable, "-c", program], environment)
 
 
-def _tie(lifeline: Descriptor) -> int:
+def _die_with_supervisor(lifeline: Descriptor) -> int:
     """Has the kernel kill our whole group when the lifeline's only writer is gone.
 
     A parent-death signal would spare the processes that the user's code has started.
     """
+    # The owner to be signalled belongs to the open file, so each actor must open its own.
     fd = os.open(f"/proc/self/fd/{lifeline.fileno()}", os.O_RDONLY | os.O_NONBLOCK)
     lifeline.close()
     fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
@@ -153,24 +168,25 @@ def _tie(lifeline: Descriptor) -> int:
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
     with contextlib.suppress(BlockingIOError):
         os.read(fd, 1)
-        os._exit(1)  # End of file: the supervisor died before the line was tied.
+        os._exit(1)  # End of file: the supervisor died before the signal was set up.
     return fd
 
 
 def boot(name: str, pipe: int, heartbeat: int) -> None:
-    """The entry point of an actor in a fresh interpreter."""
+    """Runs an actor in a fresh interpreter, whose command line calls this."""
     _live(name, Descriptor(pipe), Descriptor(heartbeat), frozenset(), None)
     flush_output()
     os._exit(0)
 
 
-def _shrug(number: int, frame: object) -> None:
-    """Unlike SIG_IGN, a handler is not passed on to the programs that the actor starts."""
+def _ignore_signal(number: int, frame: object) -> None:
+    """Does nothing. Unlike SIG_IGN, a handler is not passed on to the programs that we start."""
 
 
 def _restore_signals() -> None:
+    """Lets the processes that the user's code forks be terminated as usual."""
     for number in GROUP_SIGNALS:
-        if signal.getsignal(number) is _shrug:
+        if signal.getsignal(number) is _ignore_signal:
             signal.signal(number, signal.SIG_DFL)
 
 
@@ -184,8 +200,9 @@ def _live(
     inherited: frozenset[int],
     factory: Callable[[], Actor] | None,
 ) -> None:
+    """Runs the actor's whole life. Stacks that are shown to the user are cut at this function."""
     for number in GROUP_SIGNALS:
-        signal.signal(number, _shrug)
+        signal.signal(number, _ignore_signal)
         signal.siginterrupt(number, False)
     heartbeat = Heartbeat(memory)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_SIGNALS)
@@ -212,21 +229,28 @@ def _live(
     except BaseException as error:
         flush_output()
         parent.tell(Crashed(Fault.of(error)))
-        _follow_supervisor(parent)
+        _kill_group_if_orphaned(parent)
         os._exit(1)
     finally:
-        _follow_supervisor(parent)
+        _kill_group_if_orphaned(parent)
 
 
-def _follow_supervisor(parent: Link) -> None:
-    """If we see its death before the lifeline does, our exit would cut that and spare our group."""
+def _kill_group_if_orphaned(parent: Link) -> None:
+    """Kills our process group if the supervisor has died.
+
+    We may see its pipe close before the lifeline does. Our exit would then close our end of the
+    lifeline, and so spare the rest of the group.
+    """
     if parent.channel.ended or parent.channel.broken:
         flush_output()
         os.killpg(0, signal.SIGKILL)
 
 
 def import_for_good(module: str, package: str | None = None) -> ModuleType:
-    """Imports without collecting garbage, which would add a sixth to the time and find little."""
+    """Imports a module without collecting garbage, and freezes all objects afterwards.
+
+    Collecting would add a sixth to the time of a large import, and find little.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

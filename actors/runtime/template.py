@@ -1,4 +1,4 @@
-"""An actor that does the slow imports once, so that others can start as forks of it."""
+"""This module has the template: an actor that does slow imports once, for its forks to share."""
 
 import contextlib
 import gc
@@ -15,10 +15,14 @@ from tenure.actors.runtime.startup import ProcessSetup, fork
 
 @attrs.frozen
 class Fork:
-    birth: ProcessSetup
+    """The supervisor tells a template to fork. The new process reports on its own pipe."""
+
+    setup: ProcessSetup
 
 
 class Template(Actor):
+    """A `Template` runs `prepare` once, and then forks a new process for each `Fork`."""
+
     accepts: ClassVar[Accepts] = (Fork,)
 
     def __init__(self) -> None:
@@ -28,7 +32,7 @@ class Template(Actor):
         self._bequeath(before)
 
     def _bequeath(self, before: frozenset[int]) -> None:
-        """Leaves the forks what has been loaded and opened since these descriptors were open."""
+        """Lets the forks keep all that has been loaded, and opened since `before` was listed."""
         self._inherited |= open_descriptors() - before
         gc.freeze()  # A collection in a fork would copy every page that holds an object.
 
@@ -36,6 +40,6 @@ class Template(Actor):
         """Loads what the forks are to find in place. Files opened here stay open in them."""
 
     def receive(self, message: Any) -> None:
-        go_between = fork(message.birth, self._inherited)
+        intermediate_pid = fork(message.setup, self._inherited)
         with contextlib.suppress(ChildProcessError):  # What we prepared may ignore SIGCHLD.
-            os.waitpid(go_between, 0)
+            os.waitpid(intermediate_pid, 0)

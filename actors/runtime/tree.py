@@ -1,4 +1,9 @@
-"""A supervisor of plain actors. It runs in a process of its own, so it needs no thread."""
+"""This module has the public `Supervisor`, which keeps a fixed list of plain actors alive.
+
+The supervision runs in a forked process, so the user's program needs neither a thread nor an event
+loop. That program is called the *owner* here. The owner and the actors ask the supervising process
+only where an actor is and how it died; their messages to each other go over pipes of their own.
+"""
 
 import asyncio
 import functools
@@ -7,7 +12,7 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, get_args
 
 import attrs
@@ -17,52 +22,77 @@ from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.child import ActorType, Child
 from tenure.actors.runtime.descriptors import Descriptor, open_descriptors, pipe
 from tenure.actors.runtime.errors import ActorDied
+from tenure.actors.runtime.keep_alive import Died, keep_alive
 from tenure.actors.runtime.link import Link
 from tenure.actors.runtime.port import Port
-from tenure.actors.runtime.ref import Address, Inquire, Locate, Ref
-from tenure.actors.runtime.restart import (
-    BackOff,
-    Command,
-    Exited,
-    GiveUp,
-    RestartPolicy,
-    Start,
-    Stop,
-    Strategy,
-)
+from tenure.actors.runtime.ref import Address, ExplainExit, Locate, Ref
+from tenure.actors.runtime.restart import RestartPolicy, Siblings, Strategy, backoff_s
 from tenure.actors.runtime.spawner import Spawner
 from tenure.actors.runtime.startup import GROUP_SIGNALS
+
+_REMEMBERED_INCARNATIONS = 16  # For each actor, so that a `Ref` can ask late how one has died.
 
 
 @attrs.frozen
 class ActorSpec:
-    """How to start one actor: `actor(*args, **kwargs)`, in a process of its own."""
+    """An `ActorSpec` tells a `Supervisor` how to start and stop one actor.
+
+    Each start calls `actor(*args, **kwargs)` in a new process. That process is a fork, so the
+    arguments need not be picklable, and every incarnation finds them as they were when the
+    supervisor's `with` block began.
+
+    Attributes:
+        name: What `Supervisor.ref` and `Actor.ref` call the actor. It must be unique.
+        actor: The subclass of `Actor`.
+        args: The positional arguments of its `__init__`.
+        kwargs: The keyword arguments of its `__init__`.
+        hang_timeout: The seconds that one message may take. After that the actor's stack is
+            recorded, and it is killed and restarted. None sets no limit.
+        stop_timeout: The seconds between asking the actor to stop and killing it.
+    """
 
     name: str
     actor: type[Actor]
     args: Sequence[object] = attrs.field(default=(), kw_only=True)
     kwargs: Mapping[str, object] = attrs.field(factory=dict, kw_only=True)
     hang_timeout: float | None = attrs.field(default=None, kw_only=True)
-    """Seconds that one message may take before the actor counts as hung and is killed."""
     stop_timeout: float = attrs.field(default=5.0, kw_only=True)
-    """Seconds between asking it to stop and killing it."""
 
 
 @attrs.frozen
-class _Settle:
-    """Answered when nothing is starting, with the reason for having given up, if any."""
+class _AwaitStarts:
+    """The owner asks this. Once nothing is starting, it hears why the supervisor gave up, or ""."""
 
 
 @attrs.frozen
-class _Close:
-    pass
+class _StopAll:
+    """The owner has left the `with` block. The supervising process stops the actors, and exits."""
 
 
 class Supervisor:
-    """Starts actors in order on entering a `with` block, and stops them in reverse on leaving it.
+    """A `Supervisor` runs actors for the length of a `with` block, and restarts those that die.
 
-    After more than `max_restarts` deaths in `within` seconds it stops them all and gives up.
-    The first restart is immediate; the pause before later ones starts at `backoff` and doubles.
+    Entering the block starts the actors in order, each after the `__init__` of the one before has
+    returned. Leaving it stops them in reverse order. They also end if your process is killed.
+
+        with Supervisor([ActorSpec("counter", Counter, args=(10,))]) as supervisor:
+            total = supervisor.ref("counter").ask(Add(1))
+
+    The supervisor is a fork of your process, so define message classes before the block.
+
+    Args:
+        actors: The actors, in the order in which they start.
+        strategy: Which other actors restart with one that has died: none for `"one_for_one"`,
+            all for `"one_for_all"`, and the later ones for `"rest_for_one"`.
+        max_restarts: How many deaths are tolerated in `within` seconds, over all actors. After
+            one more the supervisor stops them all, and every `Ref` raises `ActorDied`.
+        within: The seconds for which a death counts against `max_restarts`.
+        backoff: The pause in seconds before the second restart in that time. The first is
+            immediate, and later pauses double, up to five seconds.
+
+    Raises:
+        ValueError: Two actors share a name, the strategy is unknown, or a number is negative.
+        ActorDied: On entering the block, if the actors cannot be started within the budget.
     """
 
     def __init__(
@@ -82,7 +112,12 @@ class Supervisor:
         if min(max_restarts, within, backoff) < 0:
             raise ValueError("max_restarts, within and backoff cannot be negative")
         self._specs = {spec.name: spec for spec in actors}
-        self._policy = RestartPolicy(names, strategy, max_restarts, within, backoff)
+        self._siblings = Siblings(names, strategy)
+        self._policy = RestartPolicy(
+            pause_s=functools.partial(backoff_s, first_s=backoff),
+            max_restarts=max_restarts,
+            within_s=within,
+        )
         self._refs: dict[str, Ref] = {}
 
     def __enter__(self) -> Self:
@@ -92,10 +127,11 @@ class Supervisor:
         )
         self._process.start()
         far.close()
-        self._link = Link("the supervisor", Channel(near), (Locate, Inquire, _Settle, _Close))
+        accepts = (Locate, ExplainExit, _AwaitStarts, _StopAll)
+        self._link = Link("the supervisor", Channel(near), accepts)
         self._refs = {name: Ref(name, self._link) for name in self._specs}
         try:
-            if reason := self._link.ask(_Settle(), None):
+            if reason := self._link.ask(_AwaitStarts(), None):
                 raise ActorDied(reason)
         except BaseException:
             self.__exit__()
@@ -103,7 +139,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._link.tell(_Close())
+        self._link.tell(_StopAll())
         self._process.join()
         self._process.close()
         self._link.channel.close()
@@ -111,145 +147,191 @@ class Supervisor:
             ref._close()
 
     def ref(self, name: str) -> Ref:
+        """Returns the `Ref` of the actor with this name. Use it inside the `with` block.
+
+        Raises:
+            KeyError: There is no such actor, or the block has not been entered.
+        """
         if name not in self._refs:
             raise KeyError(f"no actor {name!r} is running; there are {list(self._refs)}")
         return self._refs[name]
 
-    def _supervise(self, near: Descriptor, far: Descriptor, owner: int) -> None:
+    def _supervise(self, near: Descriptor, far: Descriptor, owner_pid: int) -> None:
+        """Runs in the supervising process, until the owner leaves the block or dies."""
         near.close()
-        for number in GROUP_SIGNALS:
+        for number in GROUP_SIGNALS:  # The owner decides what Ctrl-C means.
             signal.signal(number, signal.SIG_IGN)
         inherited = open_descriptors() - {far.fileno()}
-        asyncio.run(_Tree(self._specs, self._policy, inherited).run(far, owner))
+        tree = _Tree(self._specs, self._siblings, self._policy, inherited)
+        asyncio.run(tree.run(far, owner_pid))
 
 
 @attrs.frozen
-class _FixedPatience:
+class _FixedHangLimit:
+    """Gives every message the same time, which is an `ActorSpec`'s `hang_timeout`."""
+
     seconds: float | None
 
     def limit_s(self, clock: int) -> float:
         return math.inf if self.seconds is None else self.seconds
 
     def observe(self, clock: int, took_s: float) -> None:
-        pass
+        """Learns nothing, since the limit is fixed."""
+
+
+@attrs.frozen
+class _Exited:
+    """An incarnation has ended, whether it died or was stopped."""
+
+    name: str
+    incarnation: int
+    at_s: float
 
 
 class _Tree:
-    """Carries out the restart policy's commands, one at a time."""
+    """A `_Tree` is the supervising process. It starts and stops actors, and answers `Ref`s."""
 
     def __init__(
-        self, specs: dict[str, ActorSpec], policy: RestartPolicy, inherited: frozenset[int]
+        self,
+        specs: dict[str, ActorSpec],
+        siblings: Siblings,
+        policy: RestartPolicy,
+        inherited: frozenset[int],
     ) -> None:
         self._specs = specs
+        self._siblings = siblings
         self._policy = policy
         self._inherited = inherited
-        self._lives: dict[str, dict[int, Child]] = {name: {} for name in specs}
-        self._up: dict[str, int] = {}
-        self._deaths: asyncio.Queue[Exited] = asyncio.Queue()
+        self._incarnations: dict[str, dict[int, Child]] = {name: {} for name in specs}
+        self._reachable: dict[str, int] = {}
+        """The incarnation of each actor that has started, and is neither dead nor being stopped."""
+        self._exits: asyncio.Queue[_Exited] = asyncio.Queue()
         self._changed = asyncio.Event()
-        self._busy = True
-        self._given_up = ""
+        self._is_restarting = True
+        self._gave_up = ""
+        """The reason, once the budget is spent."""
 
-    async def run(self, end: Descriptor, owner: int) -> None:
+    async def run(self, owner_end: Descriptor, owner_pid: int) -> None:
         self._spawner = Spawner(self._inherited)
         closing = asyncio.Event()
 
         def on_message(message: object) -> object:
-            if not isinstance(message, _Close):
-                return self._serve(message, True)
+            if not isinstance(message, _StopAll):
+                return self._answer(message, from_owner=True)
             closing.set()
             return None
 
-        Port("the owner", Channel(end), on_message, closing.set)
-        restarts = self._spawner.background(self._restart())
+        Port("the owner", Channel(owner_end), on_message, closing.set)
+        restarts = self._spawner.background(self._keep_all_alive())
         closed = self._spawner.background(closing.wait())
-        while not closed.done() and os.getppid() == owner:  # The owner's forks hide end of file.
+        # The owner's other forks may hold its end of the pipe open, so we look for its death too.
+        while not closed.done() and os.getppid() == owner_pid:
             await asyncio.wait([closed], timeout=1)
         restarts.cancel()
-        if os.getppid() == owner:
-            await self._carry_out(self._policy.stop_all())
+        if os.getppid() == owner_pid:
+            await self._stop(self._siblings.on_close())
         await self._spawner.close()
 
-    async def _restart(self) -> None:
-        await self._carry_out(self._policy.starts())
-        while True:
-            self._busy = not self._deaths.empty()
+    async def _keep_all_alive(self) -> None:
+        try:
+            await keep_alive(self._run_until_a_death, self._policy)
+        except ActorDied as error:
+            await self._stop(self._siblings.on_close())
+            self._gave_up = str(error)
             self._announce()
-            await self._carry_out(self._policy.on_exit(await self._deaths.get()))
 
-    async def _carry_out(self, commands: list[Command]) -> None:
-        for command in commands:
-            if isinstance(command, Stop):
-                self._up.pop(command.name, None)
-        for command in commands:
-            match command:
-                case Stop(name):
-                    await self._latest(name).stop(self._specs[name].stop_timeout)
-                case BackOff(delay_s):
-                    await asyncio.sleep(delay_s)
-                case Start(name):
-                    if not await self._start(self._specs[name]):
-                        return  # Its death is in the queue, and will start the rest.
-                case GiveUp(name):
-                    cause = await self._cause(self._latest(name))
-                    self._given_up = f"the supervisor gave up: {name} died too often, last {cause}"
+    async def _run_until_a_death(self) -> Died:
+        """Starts the actors that are not running, and after a death stops those that it affects."""
+        for name in self._siblings.to_start():
+            if not await self._start(self._specs[name]):
+                break  # Its exit is in the queue, and the next round starts the rest.
+        while True:
+            self._is_restarting = not self._exits.empty()
+            self._announce()
+            exited = await self._exits.get()
+            if self._siblings.is_current(exited.name, exited.incarnation):
+                break
+        await self._stop(self._siblings.on_death(exited.name))
+        cause = await _cause_of_death(self._latest(exited.name))
+        reason = f"the supervisor gave up: {exited.name} died too often, last {cause}"
+        return Died(ActorDied(reason), exited.at_s)
 
     async def _start(self, spec: ActorSpec) -> bool:
-        lives = self._lives[spec.name]
-        incarnation = max(lives, default=0) + 1
+        """Returns True once the actor's `__init__` has returned, or False once it has died."""
+        incarnations = self._incarnations[spec.name]
+        incarnation = max(incarnations, default=0) + 1
         factory = functools.partial(spec.actor, *spec.args, **spec.kwargs)
-        child = lives[incarnation] = self._spawner.spawn(spec.name, factory=factory)
-        lives.pop(incarnation - 16, None)
-        child.patience = _FixedPatience(spec.hang_timeout)
-        child.begin(ActorType("", (), (Locate, Inquire)), lambda ask: self._serve(ask, False))
+        child = incarnations[incarnation] = self._spawner.spawn(spec.name, factory=factory)
+        incarnations.pop(incarnation - _REMEMBERED_INCARNATIONS, None)
+        child.patience = _FixedHangLimit(spec.hang_timeout)
+        child.begin(
+            ActorType(factory="", accepts=(), reports=(Locate, ExplainExit)),
+            functools.partial(self._answer, from_owner=False),
+        )
         child.exited.add_done_callback(lambda _: self._on_exit(spec.name, incarnation))
-        self._policy.on_spawn(spec.name, incarnation)
+        self._siblings.on_spawn(spec.name, incarnation)
         if await asyncio.shield(child.started) and child.alive:
-            self._up[spec.name] = incarnation
+            self._reachable[spec.name] = incarnation
             self._announce()
             return True
         await child.wait()
         return False
 
-    def _on_exit(self, name: str, incarnation: int) -> None:
-        if self._up.get(name) == incarnation:
-            del self._up[name]
-        self._busy = True
-        self._deaths.put_nowait(Exited(name, incarnation, time.monotonic()))
+    async def _stop(self, names: list[str]) -> None:
+        for name in names:  # From here on no `Ref` is led to any of them.
+            self._reachable.pop(name, None)
+        for name in names:
+            await self._latest(name).stop(self._specs[name].stop_timeout)
 
-    async def _serve(self, message: Any, from_owner: bool) -> object:
+    def _on_exit(self, name: str, incarnation: int) -> None:
+        if self._reachable.get(name) == incarnation:
+            del self._reachable[name]
+        self._is_restarting = True
+        self._exits.put_nowait(_Exited(name, incarnation, time.monotonic()))
+
+    async def _answer(self, message: Any, *, from_owner: bool) -> object:
         match message:
             case Locate(name):
                 if name not in self._specs:
                     return f"there is no actor {name!r}"
-                while name not in self._up and not self._given_up:
-                    await self._changed.wait()
-                return self._given_up or self._introduce(name)
-            case Inquire(name, incarnation):
-                child = self._lives[name].get(incarnation)
-                cause = await self._cause(child) if child else "long ago"
-                # The owner then finds the siblings restarted too. A sibling cannot wait for that.
-                while from_owner and (self._busy or self._up.get(name) == incarnation):
-                    await self._changed.wait()
+                await self._until(lambda: name in self._reachable)
+                return self._gave_up or self._introduce(name)
+            case ExplainExit(name, incarnation):
+                child = self._incarnations[name].get(incarnation)
+                cause = await _cause_of_death(child) if child else "long ago"
+                # The owner hears the cause after the restart, and so finds the siblings restarted
+                # too. An actor must not wait for that, since the restart may be waiting for it.
+                if from_owner:
+                    await self._until(
+                        lambda: not self._is_restarting and self._reachable.get(name) != incarnation
+                    )
                 return cause
-        while self._busy:
-            await self._changed.wait()
-        return self._given_up
+            case _:
+                await self._until(lambda: not self._is_restarting)
+                return self._gave_up
 
     def _introduce(self, name: str) -> Address:
+        """Makes a pipe, gives one end to the actor, and returns the other for its caller."""
         child = self._latest(name)
         near, far = pipe()
         child.tell(Introduce("its caller", far))
-        return Address(self._up[name], child.pid or 0, near, self._specs[name].actor.accepts)
+        return Address(self._reachable[name], child.pid or 0, near, self._specs[name].actor.accepts)
 
     def _latest(self, name: str) -> Child:
-        return self._lives[name][max(self._lives[name])]
+        incarnations = self._incarnations[name]
+        return incarnations[max(incarnations)]
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Waits until the condition holds, or the supervisor has given up."""
+        while not (condition() or self._gave_up):
+            await self._changed.wait()
 
     def _announce(self) -> None:
+        """Wakes every `_until`."""
         self._changed.set()
         self._changed = asyncio.Event()
 
-    @staticmethod
-    async def _cause(child: Child) -> str:
-        exit = await child.wait()
-        return f"{exit.cause}\n\n{exit.detail}".rstrip()
+
+async def _cause_of_death(child: Child) -> str:
+    exit = await child.wait()
+    return f"{exit.cause}\n\n{exit.detail}".rstrip()

@@ -1,1 +1,1 @@
-"""The trackers, which pass a run's metrics on to TensorBoard, W&B or MLflow."""
+"""The trackers are sidecars that pass a run's metrics on to TensorBoard, W&B or MLflow."""

@@ -1,6 +1,7 @@
-"""One event file in the run folder, which every start goes on with.
+"""This module writes metrics for TensorBoard, into one event file that every start appends to.
 
-`tracked.json` beside it says how many of its bytes count. What a kill has left beyond is cut off.
+The file is in the run folder. `tracked.json` beside it has the mark, and says how many of the
+file's bytes count. Whatever a kill has left beyond those is cut off.
 """
 
 import time
@@ -14,22 +15,25 @@ from tenure.supervisor.records.folder import TRACKED, RunFolder, read_json, repl
 from tenure.supervisor.records.metrics import Row
 
 
-class Sink:
+class TensorBoardWriter:
+    """A `TensorBoardWriter` is the `MetricWriter` for TensorBoard."""
+
     def __init__(self, folder: RunFolder) -> None:
         folder.tensorboard.mkdir(exist_ok=True)
-        self._note = folder.tensorboard / TRACKED
+        self._record_path = folder.tensorboard / TRACKED
         path = folder.tensorboard / f"events.out.tfevents.0.{folder.identity()['id']}"
         self._file = open(path, "ab")  # noqa: SIM115
-        note = read_json(self._note)
-        if note is None or note["bytes"] > self._file.tell():  # All the rows are still there.
-            note = {"mark": Mark(), "bytes": 0}
-        self._file.seek(self._file.truncate(note["bytes"]))
-        self.mark = Mark(*note["mark"])
-        if not note["bytes"]:  # TensorBoard takes a file's first START for no restart.
-            self._write([Event(file_version="brain.Event:2"), _start(0)], self.mark)
+        record = read_json(self._record_path)
+        if record is None or record["bytes"] > self._file.tell():
+            # The file cannot be trusted, so it is written anew. `metrics.jsonl` has every row.
+            record = {"mark": Mark(), "bytes": 0}
+        self._file.seek(self._file.truncate(record["bytes"]))
+        self.mark = Mark(*record["mark"])
+        if not record["bytes"]:  # TensorBoard takes a file's first START for no restart.
+            self._write([Event(file_version="brain.Event:2"), _session_start(0)], self.mark)
 
     def rewind(self, mark: Mark) -> None:
-        self._write([_start(mark.step + 1)], mark)
+        self._write([_session_start(mark.step + 1)], mark)
         self.mark = mark
 
     def send(self, rows: list[Row], mark: Mark) -> None:
@@ -45,14 +49,15 @@ class Sink:
         self._file.close()
 
     def _write(self, events: list[Event], mark: Mark) -> None:
+        """Appends the events, and only then records that they count."""
         writer = RecordWriter(self._file)
         for event in events:
             event.wall_time = time.time()
             writer.write(event.SerializeToString())
         self._file.flush()
-        replace_json(self._note, {"mark": mark, "bytes": self._file.tell()})
+        replace_json(self._record_path, {"mark": mark, "bytes": self._file.tell()})
 
 
-def _start(step: int) -> Event:
-    """It has TensorBoard drop the points from this step on."""
+def _session_start(step: int) -> Event:
+    """Returns the event that makes TensorBoard drop the points from this step on."""
     return Event(step=step, session_log=SessionLog(status=SessionLog.START))

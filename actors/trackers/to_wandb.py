@@ -1,8 +1,8 @@
-"""A Weights & Biases run with the ID of ours.
+"""This module sends metrics to Weights & Biases, into a run that has the same ID as ours.
 
-Online, W&B says at which step a run goes on, and refuses earlier ones. So its own count jumps at a
-rewind, and the charts go by `step`. Offline it can neither resume nor be read, so its folder is
-written anew from `metrics.jsonl`.
+Online, W&B says at which of its own steps a run goes on, which gives us the mark. It refuses
+earlier steps, so its count jumps ahead at a rewind, and the charts go by our metric `step` instead.
+Offline, a run can be neither resumed nor read, so it is written anew from `metrics.jsonl`.
 """
 
 import os
@@ -15,10 +15,12 @@ from tenure.actors.trackers.actor import Mark
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.metrics import PHASES, Row
 
-_REWIND_SPAN = 10**9
+_REWIND_SPAN = 10**9  # How far W&B's own step jumps at each rewind.
 
 
-class Sink:
+class WandbWriter:
+    """A `WandbWriter` is the `MetricWriter` for Weights & Biases."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._open()
@@ -35,14 +37,15 @@ class Sink:
             settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True),
         )
         run.define_metric("*", step_metric="step")
-        own = Path(run.dir).parent
+        own_folder = Path(run.dir).parent
         self.mark = Mark(len(identity.get("rewinds", ())))
         if run.offline:
-            for earlier in own.parent.glob(f"offline-run-*-{run.id}"):
-                if earlier != own:
+            for earlier in own_folder.parent.glob(f"offline-run-*-{run.id}"):
+                if earlier != own_folder:
                     shutil.rmtree(earlier)
         elif run.step:
-            self.mark = Mark(*divmod(run.step - 1, _REWIND_SPAN), len(PHASES))
+            rewinds, step = divmod(run.step - 1, _REWIND_SPAN)
+            self.mark = Mark(rewinds, step, phase=len(PHASES))
 
     def rewind(self, mark: Mark) -> None:
         if self._run.offline:  # Nothing can be taken out of its file.
@@ -52,9 +55,9 @@ class Sink:
             self.mark = mark
 
     def send(self, rows: list[Row], mark: Mark) -> None:
-        first = mark.rewinds * _REWIND_SPAN * (not self._run.offline)
+        offset = 0 if self._run.offline else mark.rewinds * _REWIND_SPAN
         for (step, _), logged in rows:
-            self._run.log({**logged, "step": step}, step=first + step)
+            self._run.log({**logged, "step": step}, step=offset + step)
 
     def close(self, state: str) -> None:
         self._run.finish(exit_code=int(state == "failed"))

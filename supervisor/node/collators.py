@@ -1,4 +1,8 @@
-"""A host's collators. They run the consumers' generation, and outlive an attempt."""
+"""This module keeps a host's collators alive, and connects them to each attempt's ranks.
+
+Collators run the code of the consumers' generation, but unlike the consumers they outlive an
+attempt. They are replaced only when that generation changes.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -9,106 +13,146 @@ from tenure.actors.collator.protocol import COLLATOR, CollatorStarted, Serve
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.child import Child, Ending, Exit
 from tenure.actors.runtime.descriptors import pipe, shared_memory
-from tenure.actors.runtime.restart import backoff_s
+from tenure.actors.runtime.keep_alive import Died, Excused, keep_alive
+from tenure.actors.runtime.restart import RestartPolicy, backoff_s
 from tenure.data.slots.handle import RingHandle
 from tenure.job.errors import JobError
 from tenure.supervisor.node.context import ActorRecord, Context
 from tenure.supervisor.policy.generation import ImportedJob
 from tenure.supervisor.policy.timeouts import Timeouts
 
-_MOST_FOR_A_RANK = 8
-_START_ATTEMPTS = 4
+_MOST_PER_RANK = 8
+_TOLERATED_FAILED_STARTS = 3
 
 
 @attrs.frozen(eq=False)
 class Customers:
-    """One attempt's ranks on this host."""
+    """These are one attempt's ranks on this host, with what a collator needs to serve them."""
 
     ranks: list[Child]
     ring: RingHandle
     threads_shared_by: int
+    """The number of ranks among which torch's threads are divided."""
     on_failure: Callable[[JobError], None]
+    """Is called when a collator has failed to start several times in a row."""
 
 
 class Collators:
+    """`Collators` is the pool of a host's collators. Each serves one rank, in turn by number."""
+
     def __init__(self, context: Context, timeouts: Timeouts) -> None:
         self._context = context
         self._timeouts = timeouts
-        self._generation: ImportedJob | None = None
-        self._customers: Customers | None = None
-        self._keepers: list[tuple[ActorRecord, asyncio.Task[None]]] = []
+        self._job: ImportedJob | None = None
+        self._served: Customers | None = None
+        self._kept_alive: list[tuple[ActorRecord, asyncio.Task[None]]] = []
 
-    def serve(
-        self, generation: ImportedJob | None, customers: Customers | None, workers: int
-    ) -> None:
-        """With no generation there are none. With no customers they wait."""
-        if generation is not self._generation:
+    def serve(self, job: ImportedJob | None, served: Customers | None, workers: int) -> None:
+        """Has collators with this job's code serve these ranks.
+
+        With no job there are no collators. With no ranks they wait for the next attempt.
+        """
+        if job is not self._job:
             self.close()
-        self._generation, self._customers = generation, customers
+        self._job, self._served = job, served
         self.grow(workers)
         self._context.notify()
 
     def grow(self, workers: int) -> None:
-        """To one for each worker, and at least one for each rank."""
-        if not (self._generation and self._customers):
+        """Adds collators until there is one for each worker, within one to eight for each rank."""
+        if not (self._job and self._served):
             return
-        ranks = len(self._customers.ranks)
-        for number in range(len(self._keepers), max(min(workers, _MOST_FOR_A_RANK * ranks), ranks)):
-            seat = self._context.seat("collator", number)
-            keeper = self._keep(seat, number, self._generation)
-            self._keepers.append((seat, self._context.spawner.background(keeper)))
+        ranks = len(self._served.ranks)
+        wanted = max(min(workers, _MOST_PER_RANK * ranks), ranks)
+        for number in range(len(self._kept_alive), wanted):
+            record = self._context.seat("collator", number)
+            task = self._context.spawner.background(self._keep(record, number, self._job))
+            self._kept_alive.append((record, task))
 
     def close(self) -> None:
-        while self._keepers:
-            seat, keeper = self._keepers.pop()
-            keeper.cancel()
-            if seat.occupant:
-                seat.occupant.kill()
+        """Kills all the collators."""
+        while self._kept_alive:
+            record, task = self._kept_alive.pop()
+            task.cancel()
+            if record.occupant:
+                record.occupant.kill()
 
-    async def _keep(self, seat: ActorRecord, number: int, generation: ImportedJob) -> None:
-        context, ended, failures = self._context, None, 0
-        while True:
-            await asyncio.sleep(backoff_s(failures, 0.1))
+    async def _keep(self, record: ActorRecord, number: int, job: ImportedJob) -> None:
+        """Keeps one collator alive.
+
+        Only a failure to start counts against it, and even that never ends the restarts: the
+        attempt is told, and the next attempt may find a collator that works.
+        """
+        policy = RestartPolicy(pause_s=lambda failures: backoff_s(failures, 0.1))
+        last_exit: Exit | None = None
+
+        async def run_incarnation() -> Died | Excused:
+            nonlocal last_exit
             try:
-                child = await context.templates.fork(
-                    generation, seat.name, COLLATOR, lambda message: None, generation.code
-                )
-                seat.fill(child).patience = self._timeouts
-                child.exited.add_done_callback(context.notify)
-                is_started = await child.started
-                exit = await self._employ(child, number, ended)
-                if not is_started:
-                    raise JobError(f"{seat.name} could not be started: {exit.cause}")
+                last_exit = await self._run_collator(record, number, job, last_exit)
             except JobError as error:
-                failures += 1
-                if failures >= _START_ATTEMPTS and self._customers:
-                    self._customers.on_failure(error)
-            else:
-                ended, failures = exit, 0
-                self._report(seat, exit)
+                if policy.failures >= _TOLERATED_FAILED_STARTS and self._served:
+                    self._served.on_failure(error)
+                return Died(error)
+            self._report(record, last_exit)
+            return Excused()
 
-    async def _employ(self, child: Child, number: int, ended: Exit | None) -> Exit:
-        served = None
+        await keep_alive(run_incarnation, policy)
+
+    async def _run_collator(
+        self, record: ActorRecord, number: int, job: ImportedJob, last_exit: Exit | None
+    ) -> Exit:
+        """Has one process serve each attempt until it dies. Raises `JobError` if it never ran."""
+        context = self._context
+        child = await context.templates.fork(
+            job, record.name, COLLATOR, lambda message: None, job.code
+        )
+        record.fill(child)
+        child.patience = self._timeouts
+        child.exited.add_done_callback(context.notify)
+        has_started = await child.started
+        connected_to: Customers | None = None
+
+        def has_new_ranks() -> bool:
+            return self._served is not None and self._served is not connected_to
+
         while child.alive:
-            if (customers := self._customers) and customers is not served:
-                served, (near, far), output = customers, pipe(), shared_memory("collated")
-                child.tell(Serve(customers.ring, near, output, customers.threads_shared_by))
-                was_busy = ended and ended.reading.clock == Clock.COLLATE
-                cause = (ended.cause, ended.detail) if ended and was_busy else ()
-                rank = customers.ranks[number % len(customers.ranks)]
-                rank.tell(CollatorStarted(child.name, far, output, *cause))
-                del near, far
-            await self._context.until(
-                lambda known=served: self._customers not in (None, known) or not child.alive  # type: ignore[misc]
-            )
-        return await child.wait()
+            if self._served and has_new_ranks():
+                connected_to = self._served
+                _connect(child, number, connected_to, last_exit)
+            await context.until(lambda: has_new_ranks() or not child.alive)
+        exit = await child.wait()
+        if not has_started:
+            raise JobError(f"{record.name} could not be started: {exit.cause}")
+        return exit
 
-    def _report(self, seat: ActorRecord, exit: Exit) -> None:
-        reading, journal = exit.reading, self._context.journal
+    def _report(self, record: ActorRecord, exit: Exit) -> None:
+        beat, journal = exit.reading, self._context.journal
         if exit.kind is Ending.HUNG:
-            self._timeouts.on_hang(reading.clock)
-        batch = f" on the {reading.detail} samples from {reading.item}"
-        message = f"{seat.name} failed{batch * (reading.clock == Clock.COLLATE)}: {exit.cause}"
-        journal.note(seat.name, f"{message}\n{exit.detail}")
-        fields = {"actor": seat.name, "cause": exit.cause, "detail": exit.detail}
-        journal.say("worker_restarted", f"{message}; restarting it", "yellow", **fields)
+            self._timeouts.on_hang(beat.clock)
+        where = ""
+        if beat.clock == Clock.COLLATE:
+            where = f" on the {beat.detail} samples from {beat.item}"
+        message = f"{record.name} failed{where}: {exit.cause}"
+        journal.note(record.name, f"{message}\n{exit.detail}")
+        journal.say(
+            "worker_restarted",
+            f"{message}; restarting it",
+            "yellow",
+            actor=record.name,
+            cause=exit.cause,
+            detail=exit.detail,
+        )
+
+
+def _connect(collator: Child, number: int, served: Customers, last_exit: Exit | None) -> None:
+    """Gives a collator and its rank a pipe, and the memory in which collated batches travel."""
+    near, far = pipe()
+    output = shared_memory("collated")
+    collator.tell(Serve(served.ring, near, output, served.threads_shared_by))
+    rank = served.ranks[number % len(served.ranks)]
+    if last_exit and last_exit.reading.clock == Clock.COLLATE:
+        # The last incarnation died inside `collate`, which may be the fault of the batch.
+        rank.tell(CollatorStarted(collator.name, far, output, last_exit.cause, last_exit.detail))
+    else:
+        rank.tell(CollatorStarted(collator.name, far, output))

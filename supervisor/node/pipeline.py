@@ -1,6 +1,14 @@
-"""The slots, the ledger and the loader workers: all that a consumer's death leaves untouched."""
+"""This module runs one host's data pipeline: the slots, the ledger and the workers.
+
+A consumer's death leaves all of these untouched, which is why a restart loses no loaded sample.
+
+A worker that dies is restarted here at once, and the ledger gives its work to others. The ledger is
+not, since only it knew what the slots held. Its death ends the attempt, and the next attempt's
+`open` starts a new ledger and new workers.
+"""
 
 import asyncio
+import functools
 import itertools
 import os
 import time
@@ -23,7 +31,8 @@ from tenure.actors.phases import LOADING
 from tenure.actors.runtime.child import Child, Ending, Exit
 from tenure.actors.runtime.descriptors import pipe, shared_memory
 from tenure.actors.runtime.errors import ActorDied, ActorError
-from tenure.actors.runtime.restart import backoff_s
+from tenure.actors.runtime.keep_alive import Died, Excused, keep_alive
+from tenure.actors.runtime.restart import RestartPolicy, backoff_s
 from tenure.actors.template.protocol import Warned
 from tenure.actors.worker.protocol import (
     WORKER,
@@ -37,7 +46,8 @@ from tenure.data.lengths import Lengths
 from tenure.data.slots import memory
 from tenure.data.slots.handle import RingHandle
 from tenure.job.cursor import Cursor
-from tenure.job.errors import JobError, Kind, Refusal, Refused
+from tenure.job.errors import JobError, Kind, Refusal, Refused, refusal_from
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING, Position
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.node.context import ActorRecord, Context
@@ -47,52 +57,69 @@ from tenure.supervisor.policy.generation import ImportedJob
 from tenure.supervisor.policy.timeouts import Timeouts
 from tenure.supervisor.records.feeding import News
 
-_UNSIZED_SLOT_BYTES = 1 << 16
-_BUILD_ATTEMPTS = 4
+_UNSIZED_SLOT_BYTES = 1 << 16  # For when no sample could be loaded to size the slots by.
+_MAX_WORKER_RESTARTS = 3
 _HEALTHY_S = 600.0  # A crash after a life this long is not one of a series.
 
 
-async def survey(context: Context, child: Child) -> Lengths | Refusal:
+async def survey(context: Context, worker: Child) -> Lengths | Refusal:
+    """Has a worker build the datasets, and returns their lengths or why it could not."""
     try:
-        with context.waits.watching("building the dataset", lambda: [child]):
-            answer: Lengths | Refusal = await child.ask(MeasureData())
+        with context.waits.watching("building the dataset", lambda: [worker]):
+            answer: Lengths | Refusal = await worker.ask(MeasureData())
     except ActorDied:
-        exit = await child.wait()
+        exit = await worker.wait()
         return Refusal(f"building the dataset failed: {exit.cause}", exit.detail)
     return answer
 
 
 class DataPipeline:
+    """A `DataPipeline` loads samples with one generation's code, for one portion of each batch.
+
+    It comes up in three stages, since each needs the answer of the one before. `begin` starts the
+    workers, which measure the datasets. `size` has one of them load a sample, and makes slots that
+    fit it. `open` starts the ledger, and the workers then load what it tells them to.
+    """
+
     def __init__(
         self,
         context: Context,
-        generation: ImportedJob,
+        job: ImportedJob,
         workers: int,
         timeouts: Timeouts,
         bookmarks: Bookmarks,
     ) -> None:
-        self.cursor = Cursor()
-        """No load is of a step before this."""
-        self._bookmarks = bookmarks
-        self.generation = generation
+        self.job = job
         self.workers = workers
-        self.trouble: Failure | None = None
-        """Why no attempt can go on with this supply as it is."""
-        self.stuck: Stuck | None = None
+        """How many workers are to load. Any others are parked."""
+        self.cursor = Cursor()
+        """Where a new worker begins. No load is of a step before this."""
         self.lengths: Lengths | None = None
+        self.trouble: Failure | None = None
+        """Why no attempt can go on until the pipeline has been started again."""
+        self.stuck: Stuck | None = None
+        """The ledger's report of a sample that it cannot get loaded."""
         self.on_trouble: Callable[[], None] = lambda: None
+        """Is called whenever `trouble` or `stuck` may have changed."""
         self._context = context
         self._timeouts = timeouts
-        self._seat = context.seat("ledger")
+        self._bookmarks = bookmarks
+        self._ledger_record = context.seat("ledger")
         self._ledger: Child | None = None
-        self._keepers: list[asyncio.Task[None]] = []
-        self._numbers = itertools.count()
-        self._surveyed: set[Child] = set()
-        self._employed: dict[str, int] = {}
-        self._primed: Prime | None = None
+        self._worker_tasks: list[asyncio.Task[None]] = []
+        self._with_datasets: set[Child] = set()
+        """The workers that have built their datasets."""
+        self._ledger_ids: dict[str, int] = {}
+        """The ledger's number for each worker that it knows, by name. No number is used twice."""
+        self._next_ledger_id = itertools.count()
+        self._first_sample: Prime | None = None
+        """The sample that sized the slots, which is kept so that it need not be loaded again."""
 
     async def begin(self) -> Lengths:
-        """Starts the workers, and returns what the first to build the datasets finds."""
+        """Starts the workers, and returns what the first to build the datasets finds.
+
+        Raises `Refused` if that fails.
+        """
         self.resize(self.workers)
         while self.lengths is None:
             if self.trouble:
@@ -101,40 +128,41 @@ class DataPipeline:
         return self.lengths
 
     async def size(self, plan: Plan, position: Position) -> Sizing:
-        """Makes the slots, to fit the sample that will be needed first."""
-        primed, portion, self.cursor = None, plan.portion, position.cursor
-        self._context.feeding.has_bundles = plan.outline.has_batch_sampler
-        if not plan.schedule.is_last(attrs.evolve(position, stopping=False)):
-            first = [portion.id_at(portion.places.end(position.step) + at) for at in (0, 1)]
-            if plan.lanes:  # The first seat's worker will go on reading the first lane.
-                seat, first = self._context.seat("loader", 0), list(plan.own_lanes[:2])
-                await self._context.until(lambda: seat.occupant in self._surveyed or self.trouble)
-            primed = await self._prime(TRAINING, *first)
-        elif plan.lengths.sets:
-            primed = await self._prime(next(iter(plan.lengths.sets)), 0)
-        self.portion, slot_bytes = portion, primed.slot_bytes if primed else _UNSIZED_SLOT_BYTES
-        sizing = self.sizing = size_slots(plan, self.workers, slot_bytes)
+        """Makes the slots, to fit the sample that will be needed first after this position."""
+        self.cursor = position.cursor
+        self._context.feeding.kind = plan.kind
+        primed = await self._load_first_sample(plan, position)
+        self.portion = plan.portion
+        slot_bytes = primed.slot_bytes if primed else _UNSIZED_SLOT_BYTES
+        self.sizing = size_slots(plan, self.workers, slot_bytes)
+        ring_bytes = self.sizing.slots * slot_bytes
         ring = shared_memory("slots")
-        os.ftruncate(ring.fileno(), sizing.slots * slot_bytes)
-        self.ring = RingHandle(ring, shared_memory("spill"), sizing.slots, slot_bytes)
-        if "memfd:" not in os.readlink(f"/proc/self/fd/{ring.fileno()}"):  # Its disk may fill.
-            memory.allocate(ring, 0, sizing.slots * slot_bytes, "the slots")
+        os.ftruncate(ring.fileno(), ring_bytes)
+        self.ring = RingHandle(ring, shared_memory("spill"), self.sizing.slots, slot_bytes)
+        if "memfd:" not in os.readlink(f"/proc/self/fd/{ring.fileno()}"):
+            # The memory is a temporary file, so its disk could fill up under the workers.
+            memory.allocate(ring, 0, ring_bytes, "the slots")
         elif primed and primed.columnar:
-            os.ftruncate((columns := shared_memory("columns")).fileno(), sizing.slots * slot_bytes)
+            columns = shared_memory("columns")
+            os.ftruncate(columns.fileno(), ring_bytes)
             self.ring = attrs.evolve(self.ring, columns=columns, columnar=primed.columnar)
-            self.sizing = sizing.lending(plan)
+            self.sizing = self.sizing.lending(plan)
         return self.sizing
 
     def forget_first_sample(self) -> None:
-        """The one that sized the slots was loaded under a seed that has not stayed."""
-        self._primed = None
+        """Drops the sample that sized the slots, because the seed has changed since its load."""
+        self._first_sample = None
 
     @property
     def retained_steps(self) -> int:
+        """For how many committed steps the slots can retain the samples."""
         return self.sizing.retained_steps(self.portion.count)
 
     async def open(self, plan: Plan, position: Position, renew: bool) -> Child:
-        """The ledger. If it has died, or the workers are in trouble, all of them start again."""
+        """Returns the ledger for an attempt, and starts it if there is none.
+
+        With `renew`, or after the ledger's death or any `trouble`, all processes start again.
+        """
         if self._ledger and (renew or self.trouble or not self._ledger.alive):
             try:
                 await self.close()
@@ -144,7 +172,7 @@ class DataPipeline:
         if self._ledger is None:
             rules = plan.rules(self.sizing, position)
             self._ledger = self._context.start_own(
-                self._seat, LEDGER, self._on_message, rules, self.portion
+                self._ledger_record, LEDGER, self._on_message, rules, self.portion
             )
             self._ledger.tell(Staffed(self.workers))
             self._context.notify()
@@ -155,146 +183,196 @@ class DataPipeline:
         self.workers = workers
         if self._ledger:
             self._ledger.tell(Staffed(workers))
-        for number in range(max(workers, len(self._keepers))):
-            seat = self._context.seat("loader", number)
-            seat.parked = number >= workers
-            if number == len(self._keepers):
-                self._keepers.append(self._context.spawner.background(self._keep(seat, number)))
-            elif self._ledger and seat.name in self._employed:
-                self._ledger.tell(Parked(self._employed[seat.name], seat.parked))
+        for number in range(max(workers, len(self._worker_tasks))):
+            record = self._context.seat("loader", number)
+            record.parked = number >= workers
+            if number == len(self._worker_tasks):
+                task = self._context.spawner.background(self._keep_worker(record, number))
+                self._worker_tasks.append(task)
+            elif self._ledger and record.name in self._ledger_ids:
+                self._ledger.tell(Parked(self._ledger_ids[record.name], record.parked))
 
     def working_pids(self) -> list[int]:
-        """Empty unless all the workers that are wanted are at work."""
-        seats = [self._context.seat("loader", number) for number in range(self.workers)]
-        children = [seat.occupant for seat in seats if seat.name in self._employed]
+        """Returns the unparked workers' process IDs, or none unless all of them are at work."""
+        records = [self._context.seat("loader", number) for number in range(self.workers)]
+        children = [record.occupant for record in records if record.name in self._ledger_ids]
         pids = [child.pid for child in children if child and child.pid]
         return pids if len(pids) == self.workers else []
 
     async def view(self, timeout_s: float = 1.0) -> View | None:
+        """Returns the ledger's view of the slots, or None if no ledger answers in time."""
         try:
             return await self._ledger.ask(Inspect(), timeout_s) if self._ledger else None
         except ActorError:
             return None
 
     async def close(self, grace_s: float = 0.0) -> None:
-        """Returns when every process that could write to a slot is dead."""
-        for keeper in self._keepers:
-            keeper.cancel()
-        seats = [s for s in self._context.seats.values() if s.role == "loader"]
-        children = [s.occupant for s in (*reversed(seats), self._seat) if s.occupant]
-        self._keepers, self._ledger = [], None
-        self._employed.clear()
+        """Stops the workers and the ledger, and returns when nothing can write to a slot."""
+        for task in self._worker_tasks:
+            task.cancel()
+        workers = [record for record in self._context.seats.values() if record.role == "loader"]
+        records = (*reversed(workers), self._ledger_record)
+        children = [record.occupant for record in records if record.occupant]
+        self._worker_tasks = []
+        self._ledger = None
+        self._ledger_ids.clear()
+        self._with_datasets.clear()
         self._context.feeding.replaying.clear()
-        self._surveyed.clear()
         try:
             await asyncio.gather(*(child.stop(grace_s) for child in children))
         finally:
             for child in children:
                 child.kill()
 
-    async def _prime(self, source: str, *candidates: int) -> Primed | None:
-        for sample_id in candidates:
-            await self._context.until(lambda: self._surveyed or self.trouble)
-            if not self._surveyed:
+    async def _load_first_sample(self, plan: Plan, position: Position) -> Primed | None:
+        """Loads the next training sample, or an evaluation sample if no step is left."""
+        if plan.schedule.is_last(attrs.evolve(position, stopping=False)):
+            sets = plan.lengths.sets
+            return await self._load_one_of(next(iter(sets)), [0]) if sets else None
+        if plan.kind is SourceKind.STREAMED:
+            # Worker 0 will go on reading the first lane, so it must be the one to begin it.
+            record = self._context.seat("loader", 0)
+            await self._context.until(
+                lambda: record.occupant in self._with_datasets or self.trouble
+            )
+            return await self._load_one_of(TRAINING, list(plan.own_lanes[:2]))
+        place = plan.portion.places.end(position.step)
+        candidates = [plan.portion.id_at(place), plan.portion.id_at(place + 1)]
+        return await self._load_one_of(TRAINING, candidates)
+
+    async def _load_one_of(self, source: str, candidates: list[int]) -> Primed | None:
+        """Measures the first of these samples that loads. For a stream they are lane numbers."""
+        for candidate in candidates:
+            await self._context.until(lambda: self._with_datasets or self.trouble)
+            if not self._with_datasets:
                 break
-            prime = Prime(source, sample_id, shared_memory("first"), self.cursor)
-            worker = min(self._surveyed, key=lambda child: child.name)
+            prime = Prime(source, candidate, shared_memory("first"), self.cursor)
+            worker = min(self._with_datasets, key=lambda child: child.name)
             try:
                 primed: Primed | Refusal | None = await worker.ask(prime)
             except ActorError as error:  # The ledger will meet this sample too, and deal with it.
                 if isinstance(error, ActorDied):
-                    self._surveyed.discard(worker)
+                    self._with_datasets.discard(worker)
                 continue
             if isinstance(primed, Refusal):
                 raise Refused(primed)
-            if not primed:
-                continue
-            self._primed = prime if os.fstat(prime.memory.fileno()).st_size else None
-            return primed
+            if primed:
+                is_kept = os.fstat(prime.memory.fileno()).st_size > 0
+                self._first_sample = prime if is_kept else None
+                return primed
         return None
 
-    async def _keep(self, seat: ActorRecord, place: int) -> None:
-        """Keeps one worker alive."""
-        failures = 0
-        while True:
-            await asyncio.sleep(backoff_s(failures, 0.1))
-            try:
-                refusal = await self._live(seat, place)
-            except JobError as error:
-                refusal = Refusal(str(error))
-            failures = failures + 1 if refusal else 0
-            # At the start an error is the job's own, and a second try would only hide it.
-            at_start = self.lengths is None and seat.occupant is not None
-            if seat.occupant:
-                await seat.occupant.stop(0)
-            if refusal and (at_start or failures >= _BUILD_ATTEMPTS):
-                self._on_message(refusal)
-                return
-
-    async def _live(self, seat: ActorRecord, place: int) -> Refusal | None:
-        """One incarnation of a worker. Returns why it was of no use, if it was not."""
-        context, generation = self._context, self.generation
-        child = await context.templates.fork(
-            generation, seat.name, WORKER, self._on_message, generation.code
+    async def _keep_worker(self, record: ActorRecord, number: int) -> None:
+        """Keeps one worker alive. If it keeps failing, that becomes the pipeline's `trouble`."""
+        policy = RestartPolicy(
+            pause_s=lambda failures: backoff_s(failures, 0.1), max_restarts=_MAX_WORKER_RESTARTS
         )
-        seat.fill(child).patience = self._timeouts
+        try:
+            await keep_alive(functools.partial(self._run_incarnation, record, number), policy)
+        except Refused as error:
+            self._on_message(refusal_from(error))
+
+    async def _run_incarnation(self, record: ActorRecord, number: int) -> Died | Excused:
+        try:
+            refusal = await self._run_worker(record, number)
+        except JobError as error:
+            refusal = Refusal(str(error))
+        # If the first build of the datasets raised, the error is the job's own, and a second try
+        # would only hide it.
+        is_jobs_error = self.lengths is None and record.occupant is not None
+        if record.occupant:
+            await record.occupant.stop(0)
+        if refusal is None:
+            return Excused()
+        if is_jobs_error:
+            raise Refused(refusal)
+        return Died(Refused(refusal))
+
+    async def _run_worker(self, record: ActorRecord, number: int) -> Refusal | None:
+        """Runs one worker process. Returns a `Refusal` if its end counts against the budget.
+
+        A death inside a load does not count, since the ledger charges it to the sample. Nor does
+        a kill from outside, or a crash after a long life.
+        """
+        context, job = self._context, self.job
+        child = await context.templates.fork(job, record.name, WORKER, self._on_message, job.code)
+        record.fill(child)
+        child.patience = self._timeouts
         child.exited.add_done_callback(context.notify)
         lengths = await survey(context, child)
         if isinstance(lengths, Refusal):
             if not child.alive and self.lengths:
-                self._on_lost(seat, await child.wait())
+                self._on_worker_lost(record, await child.wait())
             return lengths
         if self.lengths not in (None, lengths):
             return Refusal(f"the datasets differ between workers: {lengths}, and {self.lengths}")
         self.lengths = lengths
-        self._surveyed.add(child)
+        self._with_datasets.add(child)
         context.notify()
         # In a new run the set-up may yet set a seed, which would change every sample.
-        templates = context.templates
         await context.until(
-            lambda: (self._ledger and templates.conventions.is_settled) or not child.alive
+            lambda: (self._ledger and context.templates.conventions.is_settled) or not child.alive
         )
         if self._ledger and child.alive:
-            number = self._employed[seat.name] = next(self._numbers)
-            near, far = pipe()
-            where = self.portion, self.cursor, templates.conventions
-            child.tell(StartLoading(number, self.ring, near, self._primed, *where))
-            self._ledger.tell(AddWorker(number, place, far))
-            self._ledger.tell(Parked(number, seat.parked))
-            del near, far
-        employed_s = time.monotonic()
+            self._connect(child, record, number, self._ledger)
+        connected_at_s = time.monotonic()
         exit = await child.wait()
-        self._surveyed.discard(child)
-        self._on_lost(seat, exit)
-        crashed = exit.kind in (Ending.RAISED, Ending.CRASHED, Ending.EXITED)
-        soon = time.monotonic() - employed_s < _HEALTHY_S
-        by_itself = crashed and soon and exit.reading.clock not in LOADING
-        return Refusal(f"{seat.name} failed: {exit.cause}", exit.detail) if by_itself else None
+        self._with_datasets.discard(child)
+        self._on_worker_lost(record, exit)
+        has_crashed = exit.kind in (Ending.RAISED, Ending.CRASHED, Ending.EXITED)
+        is_soon = time.monotonic() - connected_at_s < _HEALTHY_S
+        if has_crashed and is_soon and exit.reading.clock not in LOADING:
+            return Refusal(f"{record.name} failed: {exit.cause}", exit.detail)
+        return None
 
-    def _on_lost(self, seat: ActorRecord, exit: Exit) -> None:
-        blame, reading = None, exit.reading
-        if reading.clock in LOADING:
-            lane = reading.phase - 1 if reading.phase else None
-            blame = BadSample(TRAINING, reading.item, reading.detail, exit.cause, exit.detail, lane)
-            self._context.feeding.replaying.pop(reading.phase - 1, None)
+    def _connect(self, worker: Child, record: ActorRecord, number: int, ledger: Child) -> None:
+        """Gives a worker the slots, and a pipe on which the ledger tells it what to load."""
+        ledger_id = self._ledger_ids[record.name] = next(self._next_ledger_id)
+        near, far = pipe()
+        conventions = self._context.templates.conventions
+        worker.tell(
+            StartLoading(
+                ledger_id,
+                self.ring,
+                near,
+                self._first_sample,
+                self.portion,
+                self.cursor,
+                conventions,
+            )
+        )
+        ledger.tell(AddWorker(ledger_id, number, far))
+        ledger.tell(Parked(ledger_id, record.parked))
+
+    def _on_worker_lost(self, record: ActorRecord, exit: Exit) -> None:
+        """Tells the ledger and the user of a death, and of the sample that was being loaded."""
+        feeding, journal, beat = self._context.feeding, self._context.journal, exit.reading
+        blamed = None
+        if beat.clock in LOADING:
+            # A loading worker's heartbeat has the sample's ID and index, and its lane plus one.
+            lane = beat.phase - 1 if beat.phase else None
+            blamed = BadSample(TRAINING, beat.item, beat.detail, exit.cause, exit.detail, lane)
+            if lane is not None:
+                feeding.replaying.pop(lane, None)
         if exit.kind is Ending.HUNG:
-            self._timeouts.on_hang(reading.clock)
-        number = self._employed.pop(seat.name, None)
-        if self._ledger and number is not None:
-            self._ledger.tell(WorkerLost(number, blame))
-        loading = f" on {blame.describe(self._context.feeding.has_bundles)}" if blame else ""
-        message = f"{seat.name} failed{loading}: {exit.cause}; restarting it"
-        self._context.journal.note(seat.name, f"{message}\n{exit.detail}")
-        self._context.journal.say(
+            self._timeouts.on_hang(beat.clock)
+        ledger_id = self._ledger_ids.pop(record.name, None)
+        if self._ledger and ledger_id is not None:
+            self._ledger.tell(WorkerLost(ledger_id, blamed))
+        where = f" on {blamed.describe(feeding.kind)}" if blamed else ""
+        message = f"{record.name} failed{where}: {exit.cause}; restarting it"
+        journal.note(record.name, f"{message}\n{exit.detail}")
+        journal.say(
             "worker_restarted",
             message,
             "yellow",
-            actor=seat.name,
+            actor=record.name,
             cause=exit.cause,
             detail=exit.detail,
         )
 
     def _on_message(self, message: object) -> object:
+        """Handles a message from the ledger or a worker, and returns the answer if it is an ask."""
         match message:
             case FindBookmark(wanted):
                 return self._bookmarks.find(wanted)

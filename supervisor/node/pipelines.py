@@ -1,7 +1,12 @@
-"""A host's present supply, and swapping it when the data's code or the host's portion changes."""
+"""This module owns a host's present data pipeline, and decides how many workers it has.
+
+A `DataPipeline` is tied to one generation of the data's code and to one portion of each batch. When
+an attempt needs another of either, it is swapped for a new one, and its samples are lost.
+"""
 
 from tenure.actors.consumer.protocol import Metered
 from tenure.actors.runtime.child import Child
+from tenure.job.kinds import SourceKind
 from tenure.job.schedule import Position
 from tenure.job.summary import JobSummary
 from tenure.supervisor.node.bookmarks import Bookmarks
@@ -16,75 +21,90 @@ from tenure.supervisor.policy.timeouts import Timeouts
 
 
 class DataPipelines:
+    """`DataPipelines` holds the present pipeline, and what outlives a swap.
+
+    That is the collators, the time limits that have been learnt, and the number of workers. The
+    number comes from the job or from `tenure workers`, whichever changed it last, and otherwise
+    from the autoscaler.
+    """
+
     def __init__(
-        self, context: Context, generation: ImportedJob, outline: JobSummary, bookmarks: Bookmarks
+        self, context: Context, job: ImportedJob, summary: JobSummary, bookmarks: Bookmarks
     ) -> None:
-        self.timeouts = Timeouts(outline.policy)
-        workers = outline.workers or default_workers()
-        self.current = DataPipeline(context, generation, workers, self.timeouts, bookmarks)
+        self.timeouts = Timeouts(summary.policy)
+        workers = summary.workers or default_workers()
+        self.current = DataPipeline(context, job, workers, self.timeouts, bookmarks)
         self.collators = Collators(context, self.timeouts)
-        self._autoscaling = None if outline.workers else Autoscaler()
-        """For as long as nobody has named a number of workers."""
+        self._autoscaler = None if summary.workers else Autoscaler()
+        """It is None once the job or the user has named a number of workers."""
         self._usage = Usage()
         self._bookmarks = bookmarks
         self._context = context
-        self._asked = outline.workers
+        self._jobs_workers = summary.workers
         """The number of workers that the job asks for."""
-        self._before_trial: int | None = None
+        self._workers_before_trial: int | None = None
+        """The number to go back to, if new code that asks for another is rolled back."""
         self._is_swapping = False
 
     def adapt(self, now_s: float, plan: Plan, metered: Metered | None) -> None:
-        """A stream's lanes would have to move and catch up, so its workers stay as they are."""
-        supply = self.current
-        if self._autoscaling is None or plan.lanes or self._is_swapping:
+        """Lets the autoscaler change the number of workers, if it is in charge.
+
+        A stream's lanes would have to move and catch up, so its workers stay as they are.
+        """
+        pipeline = self.current
+        if self._autoscaler is None or plan.kind is SourceKind.STREAMED or self._is_swapping:
             return
-        period = self._usage.period(now_s, supply.working_pids(), metered)
-        if period and (workers := self._autoscaling.decide(period)) != supply.workers:
-            reason = f"the loop waited for data {period.waiting:.0%} of the time"
-            reason = reason if workers > supply.workers else "more did not help"
+        period = self._usage.period(now_s, pipeline.working_pids(), metered)
+        if period and (workers := self._autoscaler.decide(period)) != pipeline.workers:
+            if workers > pipeline.workers:
+                reason = f"the loop waited for data {period.waiting:.0%} of the time"
+            else:
+                reason = "more did not help"
             self._context.journal.record("workers", f"{workers} workers: {reason}", workers=workers)
             self._resize(workers)
 
     def set_workers(self, workers: int) -> None:
-        self._before_trial = self._autoscaling = None
+        """Fixes the number of workers, which turns the autoscaler off."""
+        self._workers_before_trial = self._autoscaler = None
         self._resize(workers)
 
     def _resize(self, workers: int) -> None:
         self.collators.grow(workers)
-        if self._is_swapping:  # The old supply is closed. The new one takes the number from it.
+        if self._is_swapping:  # The old pipeline is closed. The new one takes the number from it.
             self.current.workers = workers
         else:
             self.current.resize(workers)
 
     async def open(self, generation: Generation, position: Position, renew: bool) -> Child:
-        """The ledger, of a supply that suits the generation."""
-        plan, supply = generation.plan, self.current
+        """Returns the ledger for an attempt, after swapping a pipeline that does not suit it."""
+        plan, pipeline = generation.plan, self.current
         self.timeouts.policy = plan.outline.policy
-        self._follow(plan.outline)
-        if supply.generation is not generation.data_job or supply.portion != plan.portion:
+        self._follow_job(plan.outline)
+        if pipeline.job is not generation.data_job or pipeline.portion != plan.portion:
             await self._swap(generation, position)
         return await self.current.open(plan, position, renew)
 
-    def on_kept(self, outline: JobSummary, is_adopted: bool) -> None:
-        if self._before_trial is not None and not is_adopted:
-            self._asked = outline.workers
-            self.set_workers(self._before_trial)
-            self._autoscaling = None if outline.workers else Autoscaler()
-        self._follow(outline)
-        self._before_trial = None
+    def on_kept(self, summary: JobSummary, is_adopted: bool) -> None:
+        """Follows the job that stays after a trial: the new one if adopted, or else the old."""
+        if self._workers_before_trial is not None and not is_adopted:
+            self._jobs_workers = summary.workers
+            self.set_workers(self._workers_before_trial)
+            self._autoscaler = None if summary.workers else Autoscaler()
+        self._follow_job(summary)
+        self._workers_before_trial = None
 
-    def _follow(self, outline: JobSummary) -> None:
-        """Only a job that asks for another number of workers overrules `tenure workers`."""
-        if outline.workers != self._asked:
-            before, self._asked = self.current.workers, outline.workers
-            self.set_workers(outline.workers or default_workers())
-            self._before_trial, self._autoscaling = (
-                before,
-                None if outline.workers else Autoscaler(),
-            )
+    def _follow_job(self, summary: JobSummary) -> None:
+        """Takes the job's number of workers if that has changed. Else `tenure workers` stands."""
+        if summary.workers != self._jobs_workers:
+            before, self._jobs_workers = self.current.workers, summary.workers
+            self.set_workers(summary.workers or default_workers())
+            self._workers_before_trial = before
+            self._autoscaler = None if summary.workers else Autoscaler()
 
     async def _swap(self, generation: Generation, position: Position) -> None:
-        old, self._is_swapping = self.current, True
+        """Replaces the pipeline. If the new one cannot start, the old one's workers restart."""
+        old = self.current
+        self._is_swapping = True
         # One worker is needed to size the slots, even if it is parked afterwards.
         new = DataPipeline(
             self._context,

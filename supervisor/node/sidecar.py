@@ -1,4 +1,7 @@
-"""Keeps one sidecar at work. Its failures cost a warning and a new process, and nothing else."""
+"""This module keeps one sidecar, a tracker or the mirror, following the run folder.
+
+Training never waits for a sidecar. Its failures cost a warning and a new process, and nothing else.
+"""
 
 import asyncio
 import contextlib
@@ -9,54 +12,81 @@ from typing import Any
 
 from tenure.actors.runtime.child import ActorType, Child
 from tenure.actors.runtime.errors import ActorError, AskTimeout, RemoteError
+from tenure.actors.runtime.keep_alive import Died, Succeeded, keep_alive
+from tenure.actors.runtime.restart import RestartPolicy, backoff_s
 from tenure.actors.sidecars import CatchUp
 from tenure.job.errors import Refusal, Refused
 from tenure.supervisor.node.context import Context
 
-_ROUND_S = 1.0
-_LONGEST_PAUSE_S = 30.0
+_ROUND_S = 1.0  # The pause between two rounds of a sidecar that is up to date.
 
 
-class Trouble(Exception):
-    """Another try may do better."""
+def _pause_s(failures: int) -> float:
+    """Pauses after the first failure too, since the cause is most likely a service that is down."""
+    return backoff_s(failures + 1, first_s=0.5, most_s=30.0)
+
+
+class SidecarFailed(Exception):
+    """The sidecar raised, died or timed out, and has been stopped. A new one may do better."""
 
 
 class Sidecar:
+    """A `Sidecar` is the supervisor's handle on one sidecar, whose process it starts on demand.
+
+    Args:
+        name: What messages to the user call it, such as "wandb" or "the mirror".
+        round_limit_s: How long one `CatchUp` may take, or None for no limit.
+        args: The actor's arguments after the first, which is the run folder's path.
+    """
+
     def __init__(
         self,
         context: Context,
         name: str,
         actor_type: ActorType,
-        patience_s: float | None,
-        *args: object,
+        round_limit_s: float | None,
+        args: tuple[object, ...],
     ) -> None:
-        self.name, self.longest_s = name, 0.0
-        self._context, self._actor_type, self._args = context, actor_type, args
-        self._patience_s = patience_s
-        self._child: tuple[Child, Path] | None = None
+        self.name = name
+        self.longest_round_s = 0.0
+        self._context = context
+        self._actor_type = actor_type
+        self._round_limit_s = round_limit_s
+        self._args = args
+        self._policy = RestartPolicy(pause_s=_pause_s)
+        self._child: Child | None = None
+        self._child_folder: Path | None = None
         self._task: asyncio.Task[None] | None = None
         self._is_ending = asyncio.Event()
-        self._failures, self._progress_s = 0, 0.0
+        self._progressed_at_s = 0.0
 
     def start(self) -> None:
-        self._task = self._context.spawner.background(self._keep())
+        """Has the sidecar catch up round after round, in the background, until `finish`."""
+        self._task = self._context.spawner.background(
+            keep_alive(self._follow_run_folder, self._policy, self._sleep)
+        )
 
     async def finish(self, wait_s: float, working_s: float = 0.0) -> None:
-        """Gives up after `wait_s` with no progress; `working_s` later, if nothing has failed."""
+        """Waits for the last round, and gives up with a warning after `wait_s` with no progress.
+
+        A sidecar that is not failing gets `working_s` more, since one round may be a long copy.
+        """
         if self._task is None:
             return
         self._is_ending.set()
-        self._progress_s = time.monotonic()
+        self._progressed_at_s = time.monotonic()
         while not self._task.done():
-            if time.monotonic() - self._progress_s > wait_s + working_s * (not self._failures):
+            limit_s = wait_s if self._policy.failures else wait_s + working_s
+            if time.monotonic() - self._progressed_at_s > limit_s:
                 self._task.cancel()
                 cure = "the same command brings it up to date, even if the run is complete"
-                return self._context.journal.warn(f"{self.name} is behind; {cure}")
+                self._context.journal.warn(f"{self.name} is behind; {cure}")
+                return
             await asyncio.wait([self._task], timeout=0.1)
 
     async def ask(self, message: object, timeout_s: float | None) -> Any:
-        """Raises `Trouble`, or `Refused` if trying again is pointless."""
-        child = self._employ()
+        """Returns the answer. Raises `SidecarFailed`, or `Refused` if trying again is pointless."""
+        child = self._process()
         try:
             answer = await child.ask(message, timeout_s)
         except ActorError as error:
@@ -69,50 +99,55 @@ class Sidecar:
                 cause = (await child.wait()).cause
             self._child = None
             await child.stop(0)
-            raise Trouble(cause) from None
+            raise SidecarFailed(cause) from None
         if isinstance(answer, Refusal):
             raise Refused(answer)
         return answer
 
-    def _employ(self) -> Child:
-        context, path = self._context, self._context.folder.path
-        if self._child and self._child[1] == path:
-            return self._child[0]
-        if self._child:
-            self._child[0].kill()
-        seat = context.seat(self.name.removeprefix("the "))
-        sinks = context.journal.sinks(seat.name)
-        child = seat.fill(context.spawner.spawn(seat.name, environment=os.environ, sinks=sinks))
-        child.begin(self._actor_type, lambda message: None, str(path), *self._args)
-        self._child = child, path
+    def _process(self) -> Child:
+        """Returns the sidecar's process. It starts one if there is none for the run folder."""
+        context, folder = self._context, self._context.folder.path
+        if self._child and self._child_folder == folder:
+            return self._child
+        if self._child:  # The run has moved to another folder since this one was started.
+            self._child.kill()
+        record = context.seat(self.name.removeprefix("the "))
+        sinks = context.journal.sinks(record.name)
+        child = record.fill(context.spawner.spawn(record.name, environment=os.environ, sinks=sinks))
+        child.begin(self._actor_type, lambda message: None, str(folder), *self._args)
+        self._child, self._child_folder = child, folder
         return child
 
-    async def _keep(self) -> None:
+    async def _follow_run_folder(self) -> Succeeded[None] | Died:
+        """Asks one process for round after round, until the last is done or the process fails."""
         journal = self._context.journal
         while True:
             is_last, started_s = self._is_ending.is_set(), time.monotonic()
             try:
-                has_more = await self.ask(CatchUp(is_last), self._patience_s)
+                has_more = await self.ask(CatchUp(is_last), self._round_limit_s)
             except Refused as error:
-                return journal.warn(f"{self.name} is not used from now on: {error}")
-            except Trouble as error:
-                if not self._failures:
+                journal.warn(f"{self.name} is not used from now on: {error}")
+                return Succeeded(None)
+            except SidecarFailed as error:
+                if not self._policy.failures:
                     journal.warn(f"{self.name} has failed ({error}); it will catch up later")
-                self._failures += 1
-                await self._rest(min(0.25 * 2 ** min(self._failures, 10), _LONGEST_PAUSE_S))
+                return Died(error)
+            self._progressed_at_s = time.monotonic()
+            self.longest_round_s = max(self.longest_round_s, self._progressed_at_s - started_s)
+            if has_more:
                 continue
-            self._progress_s = time.monotonic()
-            self.longest_s = max(self.longest_s, self._progress_s - started_s)
-            if self._failures and not has_more:
-                self._failures = 0
+            if self._policy.failures:
+                self._policy.on_recovery()
                 journal.say("caught_up", f"{self.name} has caught up", "green")
-            if is_last and not has_more:
-                return
-            if not (has_more or self._is_ending.is_set()):
-                await self._rest(_ROUND_S)
+            if is_last:
+                return Succeeded(None)
+            if not self._is_ending.is_set():
+                await self._sleep(_ROUND_S)
 
-    async def _rest(self, seconds: float) -> None:
+    async def _sleep(self, seconds: float) -> None:
+        """Sleeps, but wakes when the run ends, and only briefly from then on."""
         if self._is_ending.is_set():
-            return await asyncio.sleep(min(seconds, _ROUND_S))
+            await asyncio.sleep(min(seconds, _ROUND_S))
+            return
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._is_ending.wait(), seconds)

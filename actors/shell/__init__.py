@@ -1,0 +1,1 @@
+"""The shell actor runs one command for the supervisor, such as `squeue` or `--notify`'s."""
