@@ -1,7 +1,7 @@
-"""Host 0's real store relay, store and coordinator, with many hosts played by one process.
+"""This benchmark runs host 0's store relay and coordinator against many simulated hosts.
 
-`python crowd.py NODES ...` prints a bare round trip through the store, and then the CPU time that
-host 0 spends on a step with each number of hosts.
+`python crowd.py NODES ...` prints the time of a bare round trip through the store, and then the CPU
+time that host 0 spends on a step with each number of hosts. One process plays all the others.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ import psutil
 from driving import free_port
 
 from tenure.actors.coordinator.protocol import COORDINATOR, Finished, Form, Ready
-from tenure.actors.hosts import store
+from tenure.actors.hosts.client import InboxClient, dial
 from tenure.actors.hosts.codec import Codec
 from tenure.actors.hosts.protocol import STORE_RELAY, Attach, Listen, Meeting
 from tenure.actors.runtime.descriptors import pipe
@@ -27,24 +27,26 @@ RANKS, VOTES = 8, 8000
 CODEC = Codec(Finished, Ready)
 
 
-def vote(mail: store.Mail, inboxes: list[Iterator[bytes]], attempt: int, steps: int) -> None:
+def vote(client: InboxClient, inboxes: list[Iterator[bytes]], attempt: int, steps: int) -> None:
+    """Casts every host's votes for each step, and waits until each host has heard `Go`."""
     for step in range(steps + 1):
         for node in range(len(inboxes)):
             ranks = range(node * RANKS, (node + 1) * RANKS)
             votes = [Finished(attempt, r, step, False, {"loss": (0.1, 1)}) for r in ranks if step]
-            for part in filter(None, (votes, [Ready(attempt, r, step + 1) for r in ranks])):
-                mail.push(
-                    "leader", b"c" + json.dumps([attempt, list(map(CODEC.encode, part))]).encode()
+            for batch in filter(None, (votes, [Ready(attempt, r, step + 1) for r in ranks])):
+                client.push(
+                    "leader", b"c" + json.dumps([attempt, list(map(CODEC.encode, batch))]).encode()
                 )
         for inbox in inboxes:
             while b"Go" not in next(inbox):
                 pass
 
 
-def round_trip_s(mail: store.Mail) -> float:
-    inbox, started_s = mail.follow("probe"), time.perf_counter()
+def round_trip_s(client: InboxClient) -> float:
+    """Returns the mean time from pushing a small message to reading it from an inbox."""
+    inbox, started_s = client.follow("probe"), time.perf_counter()
     for _ in range(2000):
-        mail.push("probe", b"x" * 100)
+        client.push("probe", b"x" * 100)
         next(inbox)
     return (time.perf_counter() - started_s) / 2000
 
@@ -60,16 +62,16 @@ async def main() -> None:
     store_relay.begin(STORE_RELAY, lambda message: None)
     await store_relay.ask(Listen(meeting, "leader", serve=True))
     host = [psutil.Process(child.pid) for child in (coordinator, store_relay)]
-    mail = store.Mail(store.dial(meeting), meeting)
-    figures, endless = [round_trip_s(mail)], Schedule(batch_size=1, total_steps=None)
+    client = InboxClient(dial(meeting), meeting)
+    figures, endless = [round_trip_s(client)], Schedule(ids_per_step=1, total_steps=None)
     for attempt, nodes in enumerate(map(int, sys.argv[1:]), 1):
         (near, far), steps = pipe(), VOTES // nodes
         coordinator.tell(Form(attempt, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far))
         names = tuple(f"host-{attempt}-{node}" for node in range(nodes))
-        inboxes = list(map(mail.follow, names))
+        inboxes = list(map(client.follow, names))
         await store_relay.ask(Attach(attempt, near, names))
         before_s = sum(sum(process.cpu_times()[:2]) for process in host)
-        await asyncio.to_thread(vote, mail, inboxes, attempt, steps)
+        await asyncio.to_thread(vote, client, inboxes, attempt, steps)
         figures.append((sum(sum(p.cpu_times()[:2]) for p in host) - before_s) / steps)
     print("result", *figures)
     await spawner.close()

@@ -1,4 +1,4 @@
-"""Messages as JSON. Nothing between hosts is a pickle, so no message can run code."""
+"""This module encodes messages for JSON, so that nothing from another host is ever unpickled."""
 
 from typing import Any
 
@@ -6,17 +6,21 @@ import cattrs
 
 
 class Codec:
-    """Turns the listed attrs classes into plain data and back. It builds no other class."""
+    """A `Codec` turns instances of the listed attrs classes into plain data, and back.
+
+    It builds no other class, so a message cannot make its receiver run code.
+    """
 
     def __init__(self, *kinds: type) -> None:
         self._kinds = {kind.__name__: kind for kind in kinds}
         self._converter = cattrs.Converter(detailed_validation=False)
 
     def encode(self, message: object) -> list[Any]:
+        """Returns the class's name and the message's fields."""
         return [type(message).__name__, self._converter.unstructure(message)]
 
     def decode(self, data: Any) -> Any:
-        """Raises `ValueError` for anything that `encode` could not have made."""
+        """Returns the message. Raises `ValueError` for anything that `encode` could not make."""
         try:
             name, fields = data
             return self._converter.structure(fields, self._kinds[name])

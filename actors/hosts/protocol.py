@@ -1,4 +1,4 @@
-"""What a supervisor and its store relay and snapshot sender say to each other."""
+"""This module has the messages between a supervisor and its store relay and snapshot sender."""
 
 import attrs
 
@@ -9,50 +9,60 @@ from tenure.actors.runtime.descriptors import Descriptor
 
 @attrs.frozen
 class Meeting:
-    """Where in the store to meet the other hosts, and the network interface that leads to them."""
+    """This says where the run's store is, and what a process needs in order to use it."""
 
     address: str
     port: int
     prefix: str
+    """What the keys of one process group begin with, so that no two groups share a key."""
     certificate: str = attrs.field(repr=False)
-    """With its private key, which proves that we have the run's."""
+    """The certificate and its private key, which prove that we have the run's key."""
     interface: str = ""
+    """The network interface that leads to the other hosts, if it is known."""
 
 
 @attrs.frozen
 class Listen:
-    """Asks the store relay to reach the store, for its IP address and port, or a `Refusal`."""
+    """The supervisor asks a new store relay to reach the store, and to read an inbox there.
+
+    The answer is the store's IP address and port, or a `Refusal`.
+    """
 
     meeting: Meeting
     inbox: str
     serve: bool
+    """This is host 0, whose relay is to serve the store itself."""
     rendezvous: str = ""
-    """As the user knows it."""
+    """The address as the user gave it, for messages."""
     has_launcher_store: bool = False
-    """`torchrun` has taken the meeting's port."""
+    """The port is that of `torchrun`'s store, in which host 0 publishes the port of ours."""
 
 
 @attrs.frozen
 class Send:
+    """The supervisor has its relay push this text to the supervisors behind these inboxes."""
+
     inboxes: tuple[str, ...]
     text: str
 
 
 @attrs.frozen
 class Arrived:
+    """The relay hands its supervisor the text that another host's supervisor has sent."""
+
     text: str
 
 
 @attrs.frozen
-class Rebuffed:
-    """Somebody at this address has connected without the run's key."""
+class ConnectionRejected:
+    """Host 0's relay reports that somebody at this address has connected without the run's key."""
 
     address: str
 
 
 @attrs.frozen
 class Attach:
-    """Joins this attempt's coordinator to those behind the inboxes."""
+    """The supervisor has its relay join this attempt's coordinator to those behind the inboxes."""
 
     attempt: int
     coordinator: Descriptor
@@ -61,7 +71,10 @@ class Attach:
 
 @attrs.frozen
 class Carry:
-    """Asks for `memory` to be made what it is on the source host. The answer may be a `Refusal`."""
+    """Each supervisor asks its snapshot sender to make `memory` what it is on the source host.
+
+    The answer is None once the copy is whole, or a `Refusal`.
+    """
 
     source: int
     memory: Descriptor
@@ -70,7 +83,11 @@ class Carry:
 
 @attrs.frozen
 class Trade:
-    """Asks for shards to be sent and received, each as (its rank, the other host, its memory)."""
+    """Each supervisor asks its snapshot sender to send some shards and to receive others.
+
+    A shard is given as its rank, the other host and its memory. The answer is None once all have
+    been copied, or a `Refusal`.
+    """
 
     sent: list[tuple[int, int, Descriptor]]
     received: list[tuple[int, int, Descriptor]]
@@ -79,6 +96,6 @@ class Trade:
 STORE_RELAY = ActorType(
     "tenure.actors.hosts.store_relay:StoreRelay",
     (Listen, Send, Attach, *ACROSS_HOSTS),
-    (Arrived, Rebuffed),
+    (Arrived, ConnectionRejected),
 )
 SNAPSHOT_SENDER = ActorType("tenure.actors.hosts.snapshot_sender:SnapshotSender", (Carry, Trade))

@@ -1,7 +1,8 @@
-"""Where host 0 listens, and how the other hosts find it there.
+"""This module opens the port on which host 0 serves the store, and finds it from the other hosts.
 
-`torchrun` has a store of its own on the rendezvous port, which is open to all. Host 0 then takes a
-free port, and leaves only that number in it. A stranger who changes the number gains no entry.
+That is normally the rendezvous port. But `torchrun` has a store of its own there, which is open to
+all. Host 0 then takes a free port, and leaves only that number in the launcher's store. An outsider
+who changes the number gains no entry, since every connection still needs the run's key.
 """
 
 import contextlib
@@ -9,12 +10,12 @@ import datetime
 import socket
 import ssl
 import time
+from typing import Any
 
 import attrs
-import torch._C._distributed_c10d as c10d
 
+from tenure.actors.hosts.client import dial
 from tenure.actors.hosts.protocol import Listen, Meeting
-from tenure.actors.hosts.store import dial
 from tenure.actors.hosts.wire import Wire
 from tenure.job.errors import JobError
 
@@ -24,42 +25,50 @@ _PORT_KEY = "tenure/port"
 
 
 def listen(order: Listen) -> tuple[socket.socket, Meeting]:
-    """On the rendezvous address alone. Returns the meeting at its IP address. Raises `JobError`."""
-    meeting = order.meeting
+    """Listens on the rendezvous address alone, and returns the socket and its IP address and port.
+
+    Raises `JobError` if the address is not this host's, or the port is taken.
+    """
+    named = order.meeting
     try:
-        found = socket.getaddrinfo(meeting.address, meeting.port, type=socket.SOCK_STREAM)
-        family, *_, (address, *_) = min(found, key=lambda each: each[0] != socket.AF_INET)
-        port = 0 if order.has_launcher_store else meeting.port
+        found = socket.getaddrinfo(named.address, named.port, type=socket.SOCK_STREAM)
+        ipv4 = [each for each in found if each[0] == socket.AF_INET]
+        family, _, _, _, (address, *_) = (ipv4 or found)[0]
+        port = 0 if order.has_launcher_store else named.port
         listener = socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
         if order.has_launcher_store:
-            _launcher_store(meeting).set(_PORT_KEY, str(listener.getsockname()[1]))
+            _launcher_store(named).set(_PORT_KEY, str(listener.getsockname()[1]))
     except (OSError, RuntimeError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).partition(" (")[0]
         raise JobError(
             f"cannot listen on {order.rendezvous}: {reason}; node rank 0 belongs on that host, "
             "and must not be repeated"
         ) from None
-    return listener, attrs.evolve(meeting, address=str(address), port=listener.getsockname()[1])
+    return listener, attrs.evolve(named, address=str(address), port=listener.getsockname()[1])
 
 
 def await_server(order: Listen) -> tuple[Wire, Meeting]:
-    """Returns the meeting at the IP address that answered. Raises `JobError` for another key."""
+    """Dials until host 0 answers, and returns the connection and the IP address and port it is to.
+
+    The supervisor limits this wait. Raises `JobError` if host 0 has another key.
+    """
     while True:
         with contextlib.suppress(OSError, RuntimeError):  # Host 0 is not there yet.
-            meeting = attrs.evolve(order.meeting, port=_port_of(order))
+            store = attrs.evolve(order.meeting, port=_port_of(order))
             try:
-                wire = dial(meeting, _DIAL_S)
+                wire = dial(store, _DIAL_S)
             except ssl.SSLCertVerificationError:
                 raise JobError(
                     f"this host's key is not that of host 0, at {order.rendezvous}; set "
                     "TENURE_SECRET to the same value on every host, or copy host 0's "
                     "~/.config/tenure/secret to the others"
                 ) from None
-            return wire, attrs.evolve(meeting, address=wire.socket.getpeername()[0])
+            return wire, attrs.evolve(store, address=wire.socket.getpeername()[0])
         time.sleep(_REDIAL_S)
 
 
 def _port_of(order: Listen) -> int:
+    """Returns the store's port. Raises `OSError` if host 0 has not published a valid one yet."""
     if not order.has_launcher_store:
         return order.meeting.port
     store = _launcher_store(order.meeting)
@@ -69,5 +78,7 @@ def _port_of(order: Listen) -> int:
     return int(port)
 
 
-def _launcher_store(meeting: Meeting) -> c10d.TCPStore:
-    return c10d.TCPStore(meeting.address, meeting.port, timeout=datetime.timedelta(seconds=30))
+def _launcher_store(at: Meeting) -> Any:
+    from torch._C._distributed_c10d import TCPStore  # No other relay needs torch.
+
+    return TCPStore(at.address, at.port, timeout=datetime.timedelta(seconds=30))

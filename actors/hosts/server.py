@@ -1,6 +1,7 @@
-"""The run's store, which host 0 serves: an inbox for each host, and keys for the process groups.
+"""This module serves the run's store: an inbox for each host, and keys for the process groups.
 
-Torch's own `TCPStore` serves anybody who can reach its port. This one answers only over a `Wire`.
+Torch's own `TCPStore` serves anybody who can reach its port. This one answers only over a `Wire`,
+which needs the run's key. A request is a list of byte strings, the first of which is its verb.
 """
 
 import contextlib
@@ -15,46 +16,53 @@ from collections.abc import Callable, Iterator, Sequence
 from tenure.actors.hosts.wire import Wire
 
 _MOST_HANDSHAKES = 256
-_WAKE_S = 5.0  # A thread that waits for its client's sake looks this often whether that is gone.
+_WAKE_S = 5.0  # A thread that is waiting checks this often whether its client has gone.
 
 
 class Server:
-    """Has a thread for each connection. Host 0's store relay calls `push` and `follow` directly."""
+    """A `Server` holds the store in memory, and serves each connection on a thread of its own.
+
+    It runs inside host 0's store relay, which calls `push`, `follow` and `flush` directly.
+    """
 
     def __init__(
-        self, listener: socket.socket, certificate: str, on_stranger: Callable[[str], None]
+        self, listener: socket.socket, certificate: str, on_rejected: Callable[[str], None]
     ) -> None:
-        """`on_stranger` is told the address of whoever has failed the handshake."""
-        self._certificate, self._on_stranger = certificate, on_stranger
+        """Takes a listening socket. `on_rejected` gets the address of each failed handshake."""
+        self._certificate = certificate
+        self._on_rejected = on_rejected
         self._values: dict[bytes, bytes] = {}
         self._changed = threading.Condition()
         self._inboxes: dict[str, queue.Queue[bytes]] = {}
-        self._forwarded: set[queue.Queue[bytes]] = set()
+        self._remote_inboxes: set[queue.Queue[bytes]] = set()
         self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
         self._listener = listener
 
     def push(self, inbox: str, data: bytes) -> None:
-        """It is dropped if nobody follows the inbox: that host is lost, or soon will be."""
+        """Queues a message. If nobody follows the inbox its host is lost, and it is dropped."""
         if waiting := self._inboxes.get(inbox):
             waiting.put(data)
 
     def follow(self, inbox: str) -> Iterator[bytes]:
-        """Host 0's own inbox. Only now are the others let in, so that none of it is dropped."""
+        """Returns an iterator over host 0's own inbox, and begins to accept connections.
+
+        The other hosts are let in only now, so that nothing that they push is dropped.
+        """
         waiting = self._inboxes[inbox] = queue.Queue()
-        threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
+        threading.Thread(target=self._accept, daemon=True).start()
         return iter(waiting.get, None)
 
     def flush(self) -> None:
         """Returns once all that has been pushed is sent. The supervisor limits this wait."""
         for waiting in list(self._inboxes.values()):
-            while waiting.unfinished_tasks and waiting in self._forwarded:
+            while waiting.unfinished_tasks and waiting in self._remote_inboxes:
                 time.sleep(0.001)
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self) -> None:
         while True:
-            self._handshakes.acquire()  # So that strangers cannot use up our threads.
+            self._handshakes.acquire()  # So that outsiders cannot use up our threads.
             try:
-                connected, (address, *_) = listener.accept()
+                connected, (address, *_) = self._listener.accept()
             except OSError:
                 self._handshakes.release()
                 time.sleep(0.1)  # We may be out of file descriptors.
@@ -62,12 +70,14 @@ class Server:
                 threading.Thread(target=self._serve, args=(connected, address), daemon=True).start()
 
     def _serve(self, connected: socket.socket, address: str) -> None:
+        """Does the handshake, and then answers one connection's requests until it ends."""
         try:
             wire = Wire(connected, self._certificate, is_server=True)
         except OSError as error:
             connected.close()
+            # A port scan, or a host that died, merely closes the connection. That is no news.
             if type(error) in (ssl.SSLError, ssl.SSLCertVerificationError):
-                self._on_stranger(address)
+                self._on_rejected(address)
             return
         finally:
             self._handshakes.release()
@@ -82,12 +92,13 @@ class Server:
                         wire.send(b"%d" % self._wait(keys, float(seconds), wire))
                     case request:
                         with self._changed:
-                            answer = self._carry_out(request)
+                            answer = self._answer(request)
                         wire.send(answer)
 
     def _forward(self, inbox: str, wire: Wire) -> None:
+        """Gives the connection over to sending an inbox's messages, until it ends."""
         waiting = self._inboxes[inbox] = queue.Queue()
-        self._forwarded.add(waiting)
+        self._remote_inboxes.add(waiting)
         try:
             wire.send()  # From now on nothing is dropped.
             while True:
@@ -97,10 +108,11 @@ class Server:
                 except queue.Empty:
                     _check_client(wire)
         finally:
-            self._forwarded.discard(waiting)
+            self._remote_inboxes.discard(waiting)
             del self._inboxes[inbox]
 
     def _wait(self, keys: Sequence[bytes], timeout_s: float, wire: Wire) -> bool:
+        """Returns True once all the keys are set, or False after the timeout."""
         deadline_s = time.monotonic() + timeout_s
         with self._changed:
             while not all(key in self._values for key in keys):
@@ -110,8 +122,8 @@ class Server:
                 self._changed.wait(min(left_s, _WAKE_S))
         return True
 
-    def _carry_out(self, request: Sequence[bytes]) -> bytes:
-        """Each means what it does in torch's stores."""
+    def _answer(self, request: Sequence[bytes]) -> bytes:
+        """Carries out a request on the keys, with the meaning that it has in torch's stores."""
         values = self._values
         match request:
             case b"get", key:
@@ -137,7 +149,7 @@ class Server:
 
 
 def _check_client(wire: Wire) -> None:
-    """A client that waits sends nothing, so anything to read is the end of its connection."""
+    """Raises if a waiting client has gone. It sends nothing, so anything to read means that."""
     poll = select.poll()
     poll.register(wire.socket, select.POLLIN)
     if poll.poll(0):

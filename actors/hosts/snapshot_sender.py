@@ -1,6 +1,7 @@
-"""The snapshot sender: copies a snapshot from one host's memory into others', beside the training.
+"""This module has the snapshot sender, which copies snapshots between hosts while training goes on.
 
-The snapshot senders form a process group of their own. Like the consumers' it is never rescued.
+The hosts' snapshot senders form a gloo process group of their own. Like the consumers' group it is
+never repaired: after any failure the supervisors replace all its members.
 """
 
 import mmap
@@ -19,42 +20,57 @@ _PIECE_BYTES = 1 << 26
 
 
 class SnapshotSender(Actor):
+    """A `SnapshotSender` sends from, and receives into, shared memory that its supervisor holds."""
+
     accepts = SNAPSHOT_SENDER.accepts
 
     def __init__(self, meeting: Meeting, node: int, nodes: int) -> None:
-        self._place = meeting, node, nodes
+        self._meeting = meeting
+        self._node = node
+        self._nodes = nodes
         self._group: c10d.ProcessGroupGloo | None = None
 
     def receive(self, message: Carry | Trade) -> Refusal | None:
-        if self._group is None:
-            meeting, node, nodes = self._place
-            self._group = c10d.ProcessGroupGloo(store.connect(meeting), node, nodes, store.TIMEOUT)
+        if self._group is None:  # Forming it waits for the other hosts, which a start must not.
+            self._group = c10d.ProcessGroupGloo(
+                store.connect(self._meeting), self._node, self._nodes, store.TIMEOUT
+            )
         try:
-            (_carry if isinstance(message, Carry) else _trade)(self._group, message)
+            if isinstance(message, Carry):
+                _broadcast(self._group, message)
+            else:
+                _exchange(self._group, message)
         except JobError as error:
             return Refusal(str(error))
         return None
 
 
 def _pieces(data: mmap.mmap, size_bytes: int) -> tuple[torch.Tensor, ...]:
+    """Returns tensors that view the memory, each small enough for one transfer."""
     return torch.frombuffer(data, dtype=torch.uint8, count=size_bytes).split(_PIECE_BYTES)  # type: ignore[no-any-return]
 
 
-def _carry(group: Any, carry: Any) -> None:
-    for piece in _pieces(memory.map_snapshot(carry.memory, carry.size_bytes), carry.size_bytes):
-        group.broadcast(piece, carry.source).wait()
+def _broadcast(group: Any, order: Carry) -> None:
+    data = memory.map_snapshot(order.memory, order.size_bytes)
+    for piece in _pieces(data, order.size_bytes):
+        group.broadcast(piece, order.source).wait()
 
 
-def _trade(group: Any, trade: Any) -> None:
-    """Nothing is waited for until it has all been begun, since the hosts form a ring."""
-    works, sizes = [], [torch.zeros(1, dtype=torch.int64) for _ in trade.received]
-    for rank, host, part in trade.sent:
-        data = memory.map_snapshot(part, 0)
-        pieces = torch.tensor([len(data)]), *_pieces(data, len(data))
-        works += [group.send([piece], host, rank) for piece in pieces]
-    for (rank, host, part), size in zip(trade.received, sizes, strict=True):
+def _exchange(group: Any, order: Trade) -> None:
+    """Sends and receives shards. Each goes as its size and then its pieces, tagged with its rank.
+
+    The hosts form a ring, so all would wait for ever if each finished its sends before it received.
+    """
+    transfers = []
+    for rank, host, shard in order.sent:
+        data = memory.map_snapshot(shard, 0)
+        for tensor in (torch.tensor([len(data)]), *_pieces(data, len(data))):
+            transfers.append(group.send([tensor], host, rank))
+    for rank, host, shard in order.received:
+        size = torch.zeros(1, dtype=torch.int64)
         group.recv([size], host, rank).wait()
-        pieces = _pieces(memory.map_snapshot(part, int(size)), int(size))
-        works += [group.recv([piece], host, rank) for piece in pieces]
-    for work in works:
-        work.wait()
+        data = memory.map_snapshot(shard, int(size))
+        for piece in _pieces(data, int(size)):
+            transfers.append(group.recv([piece], host, rank))
+    for transfer in transfers:
+        transfer.wait()

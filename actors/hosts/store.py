@@ -1,9 +1,8 @@
-"""Reaching the run's store: for a host's mail, and as its ranks' `torch.distributed` store."""
+"""This module presents the run's store to torch, so that process groups can form through it."""
 
 import contextlib
 import datetime
 import os
-import socket
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,61 +10,41 @@ from typing import Any
 import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
+from tenure.actors.hosts.client import InboxClient, dial
 from tenure.actors.hosts.protocol import Meeting
 from tenure.actors.hosts.wire import Wire
 
 # The supervisor ends whatever waits for a dead or hung peer, so torch's limit would only misfire.
 TIMEOUT = datetime.timedelta(days=7)
+Mail = InboxClient
 
-_stores: list["_Store"] = []  # Torch holds on only to the C++ half of a store.
-
-
-def dial(meeting: Meeting, timeout_s: float | None = None) -> Wire:
-    """Raises `OSError`, which is an `ssl.SSLCertVerificationError` if host 0 has another key."""
-    connected = socket.create_connection((meeting.address, meeting.port), timeout_s)
-    if connected.getpeername() == connected.getsockname():  # TCP lets a socket dial itself.
-        connected.close()
-        raise ConnectionRefusedError
-    return Wire(connected, meeting.certificate, is_server=False)
+# Torch holds on only to the C++ half of a store, so the Python half must be kept alive here.
+_stores: list["_TlsStore"] = []
 
 
 def connect(meeting: Meeting) -> c10d.Store:
-    """Also tells gloo and NCCL which interface the other hosts are on, unless the user has."""
+    """Returns the store for one process group, whose keys all begin with the group's prefix.
+
+    It also tells gloo and NCCL which interface the other hosts are on, unless the user has.
+    """
     if meeting.interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
     if meeting.interface == "lo":  # Otherwise NCCL knows better.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", meeting.interface)
-    _stores.append(_Store(meeting))
+    _stores.append(_TlsStore(meeting))
     return c10d.PrefixStore(meeting.prefix, _stores[-1])
-
-
-class Mail:
-    """A follower's end of the inboxes. It has the methods for them that `Server` has."""
-
-    def __init__(self, wire: Wire, meeting: Meeting) -> None:
-        self._wire, self._meeting = wire, meeting
-
-    def push(self, inbox: str, data: bytes) -> None:
-        self._wire.send(b"push", inbox.encode(), data)
-
-    def follow(self, inbox: str) -> Iterator[bytes]:
-        """All that is pushed to the inbox after this has returned."""
-        wire = dial(self._meeting)
-        wire.send(b"follow", inbox.encode())
-        wire.receive()
-        return iter(lambda: wire.receive()[0], None)
-
-    def flush(self) -> None:
-        self._wire.send(b"count")  # A push has no answer. This does, and comes after it.
-        self._wire.receive()
 
 
 def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
-class _Store(c10d.Store):
-    """Torch calls it from threads of its own too, so each call takes a connection that is free."""
+class _TlsStore(c10d.Store):
+    """A `_TlsStore` implements torch's `Store` by asking host 0's `Server`.
+
+    Torch calls it from threads of its own too, and a `wait` blocks its connection. So each call
+    borrows a connection that is free, or opens a new one.
+    """
 
     def __init__(self, meeting: Meeting) -> None:
         super().__init__()
@@ -125,5 +104,6 @@ class _Store(c10d.Store):
     def _wire(self) -> Iterator[Wire]:
         with self._lock:
             wire = self._free.pop() if self._free else None
-        yield (wire := wire or dial(self._meeting))
-        self._free.append(wire)
+        wire = wire or dial(self._meeting)
+        yield wire
+        self._free.append(wire)  # After an error it is dropped, since an answer may be in it.

@@ -1,8 +1,13 @@
-"""The store relay: a host's mail to and from the other hosts, through queues in the store.
+"""This module has the store relay, which carries one host's messages to and from the other hosts.
 
-Every host has one queue, its inbox. The supervisors' letters pass through as text. The
-coordinators' messages carry their attempt, and one that names another attempt is dropped. Whatever
-goes wrong with the store ends the store relay, so no other actor ever waits on the network.
+Every host has one inbox in the store. Two kinds of message go there, told apart by the first byte:
+- Those between supervisors are text that the relay does not look into.
+- Those between coordinators carry their attempt's number, and one of another attempt is dropped.
+
+Whatever goes wrong with the store ends the relay, so no other actor ever waits on the network.
+
+A host is silent until its dead relay has been replaced, and is given up after some seconds of
+silence. So a new relay must start at once, and this module must never import torch.
 """
 
 import contextlib
@@ -14,11 +19,18 @@ from typing import Any
 import attrs
 
 from tenure.actors.coordinator.protocol import ACROSS_HOSTS, COORDINATOR
+from tenure.actors.hosts.client import InboxClient
 from tenure.actors.hosts.codec import Codec
-from tenure.actors.hosts.protocol import STORE_RELAY, Arrived, Attach, Listen, Rebuffed, Send
+from tenure.actors.hosts.protocol import (
+    STORE_RELAY,
+    Arrived,
+    Attach,
+    ConnectionRejected,
+    Listen,
+    Send,
+)
 from tenure.actors.hosts.rendezvous import await_server, listen
 from tenure.actors.hosts.server import Server
-from tenure.actors.hosts.store import Mail
 from tenure.actors.runtime.actor import Actor
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import pipe
@@ -26,48 +38,60 @@ from tenure.actors.runtime.link import Link
 from tenure.job.errors import JobError, Refusal
 
 _CODEC = Codec(*ACROSS_HOSTS)
-_FOR_SUPERVISOR, _FOR_COORDINATOR = b"s", b"c"
-_MOST_NAMED = 20  # Strangers. A scan of the network must not fill the log.
+_FOR_SUPERVISOR = b"s"
+_FOR_COORDINATOR = b"c"
+_MOST_REJECTED_ADDRESSES = 20  # A scan of the network must not fill the log.
 
 
 @attrs.frozen
-class _Popped:
+class _Received:
+    """The thread that reads the inbox has taken this out of it."""
+
     data: bytes
-    error: str = ""
+
+
+@attrs.frozen
+class _StoreLost:
+    """The thread that reads the inbox has lost its connection, and so the relay dies."""
+
+    cause: str
 
 
 class StoreRelay(Actor):
+    """A `StoreRelay` sends to other hosts' inboxes, and delivers what comes to its own.
+
+    Host 0's relay also serves the store, on threads of its own.
+    """
+
     accepts = STORE_RELAY.accepts
 
     def __init__(self) -> None:
-        self._store: Server | Mail | None = None
+        self._store: Server | InboxClient | None = None
         self._coordinator: Link | None = None
         self._attempt = 0
-        self._peers: tuple[str, ...] = ()
-        self._outgoing: list[Any] = []
+        self._peer_inboxes: tuple[str, ...] = ()
+        """Where the coordinator's messages go."""
+        self._from_coordinator: list[Any] = []
+        """The coordinator's messages of this round, encoded. They are pushed as one."""
 
     def receive(self, message: Any) -> object:
         match message:
-            case _Popped(data, error):
-                if error:
-                    raise ConnectionError(f"the store is gone: {error}")
+            case _Received(data):
                 with contextlib.suppress(ValueError, TypeError, RecursionError):  # It is garbled.
                     self._deliver(data[:1], data[1:].decode())
-            case Rebuffed():
+            case _StoreLost(cause):
+                raise ConnectionError(f"the store is gone: {cause}")
+            case ConnectionRejected():
                 self._mailroom.post(self._mailroom.parent, message)
             case Listen():
                 return self._listen(message)
             case Send(inboxes, text):
-                self._between_rounds()
+                self._push_from_coordinator()  # Messages leave in the order in which they came.
                 self._push(inboxes, _FOR_SUPERVISOR, text)
-            case Attach(attempt, end, inboxes):
-                self._between_rounds()
-                if self._coordinator:
-                    self._mailroom.disconnect(self._coordinator)
-                link = self._mailroom.connect("the coordinator", end, COORDINATOR.accepts)
-                self._attempt, self._coordinator, self._peers = attempt, link, inboxes
+            case Attach():
+                self._attach(message)
             case _:
-                self._outgoing.append(_CODEC.encode(message))
+                self._from_coordinator.append(_CODEC.encode(message))
         return None
 
     def on_stop(self) -> None:
@@ -75,13 +99,48 @@ class StoreRelay(Actor):
             self._store.flush()
 
     def _between_rounds(self) -> None:
-        if self._outgoing:
-            self._push(self._peers, _FOR_COORDINATOR, json.dumps([self._attempt, self._outgoing]))
-            self._outgoing.clear()
+        self._push_from_coordinator()
+
+    def _listen(self, order: Listen) -> tuple[str, int] | Refusal:
+        """Serves or reaches the store, begins to read our inbox, and returns the IP and port."""
+        near, far = pipe()
+        self._mailroom.connect("the inbox", near)
+        accepts = (_Received, _StoreLost, ConnectionRejected)
+        bridge = _ThreadBridge(Link("the store relay", Channel(far), accepts))
+        try:
+            if order.serve:
+                listener, store = listen(order)
+                self._store = Server(listener, store.certificate, bridge.on_rejected)
+            else:
+                wire, store = await_server(order)
+                self._store = InboxClient(wire, store)
+        except JobError as error:
+            return Refusal(str(error))
+        inbox = self._store.follow(order.inbox)
+        threading.Thread(target=bridge.read, args=(inbox,), daemon=True).start()
+        return store.address, store.port
+
+    def _attach(self, order: Attach) -> None:
+        self._push_from_coordinator()  # These still belong to the attempt before.
+        if self._coordinator:
+            self._mailroom.disconnect(self._coordinator)
+        self._coordinator = self._mailroom.connect(
+            "the coordinator", order.coordinator, COORDINATOR.accepts
+        )
+        self._attempt = order.attempt
+        self._peer_inboxes = order.inboxes
+
+    def _push_from_coordinator(self) -> None:
+        if self._from_coordinator:
+            text = json.dumps([self._attempt, self._from_coordinator])
+            self._push(self._peer_inboxes, _FOR_COORDINATOR, text)
+            self._from_coordinator.clear()
 
     def _push(self, inboxes: tuple[str, ...], addressee: bytes, text: str) -> None:
-        for inbox in inboxes if self._store else ():
-            self._store.push(inbox, addressee + text.encode())  # type: ignore[union-attr]
+        if self._store:
+            data = addressee + text.encode()
+            for inbox in inboxes:
+                self._store.push(inbox, data)
 
     def _deliver(self, addressee: bytes, text: str) -> None:
         if addressee == _FOR_SUPERVISOR:
@@ -89,45 +148,33 @@ class StoreRelay(Actor):
         elif addressee == _FOR_COORDINATOR:
             attempt, items = json.loads(text)
             if attempt == self._attempt and self._coordinator:
-                for message in [_CODEC.decode(item) for item in items]:
+                messages = [_CODEC.decode(item) for item in items]  # All of them, or none.
+                for message in messages:
                     self._mailroom.post(self._coordinator, message)
 
-    def _listen(self, order: Listen) -> tuple[str, int] | Refusal:
-        near, far = pipe()
-        self._mailroom.connect("the inbox", near)
-        store_relay = _Feed(Link("the store relay", Channel(far), (_Popped, Rebuffed)))
-        try:
-            if order.serve:
-                listener, meeting = listen(order)
-                self._store = Server(listener, meeting.certificate, store_relay.on_stranger)
-            else:
-                wire, meeting = await_server(order)
-                self._store = Mail(wire, meeting)
-        except JobError as error:
-            return Refusal(str(error))
-        inbox = self._store.follow(order.inbox)
-        threading.Thread(target=store_relay.read, args=(inbox,), daemon=True).start()
-        return meeting.address, meeting.port
 
+class _ThreadBridge:
+    """A `_ThreadBridge` turns what the relay's other threads hear into messages to the actor.
 
-class _Feed:
-    """Passes on to the store relay's own thread what the other threads have heard."""
+    The actor thus handles everything on one thread, and waits only on pipes.
+    """
 
     def __init__(self, link: Link) -> None:
-        self._link, self._lock = link, threading.Lock()
-        self._strangers: set[str] = set()
+        self._link = link
+        self._lock = threading.Lock()
+        self._rejected: set[str] = set()
 
     def read(self, inbox: Iterator[bytes]) -> None:
         try:
             for data in inbox:
-                self._tell(_Popped(data))
+                self._tell(_Received(data))
         except OSError as error:
-            self._tell(_Popped(b"", str(error) or type(error).__name__))
+            self._tell(_StoreLost(str(error) or type(error).__name__))
 
-    def on_stranger(self, address: str) -> None:
-        if address not in self._strangers and len(self._strangers) < _MOST_NAMED:
-            self._strangers.add(address)
-            self._tell(Rebuffed(address))
+    def on_rejected(self, address: str) -> None:
+        if address not in self._rejected and len(self._rejected) < _MOST_REJECTED_ADDRESSES:
+            self._rejected.add(address)
+            self._tell(ConnectionRejected(address))
 
     def _tell(self, message: object) -> None:
         with self._lock:

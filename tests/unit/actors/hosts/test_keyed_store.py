@@ -12,6 +12,7 @@ import pytest
 from harness import wait_for
 from tenure import JobError
 from tenure.actors.hosts import store
+from tenure.actors.hosts.client import dial
 from tenure.actors.hosts.protocol import Meeting
 from tenure.actors.hosts.server import Server
 from tenure.actors.hosts.wire import Wire
@@ -22,10 +23,10 @@ OURS, THEIRS = certificate_for(b"ours"), certificate_for(b"theirs")
 
 @pytest.fixture
 def served():
-    listener, strangers = socket.create_server(("127.0.0.1", 0)), []
-    server = Server(listener, OURS, strangers.append)
+    listener, rejected = socket.create_server(("127.0.0.1", 0)), []
+    server = Server(listener, OURS, rejected.append)
     inbox = server.follow("leader")
-    return Meeting(*listener.getsockname(), "test", OURS), inbox, strangers
+    return Meeting(*listener.getsockname(), "test", OURS), inbox, rejected
 
 
 def test_a_shared_home_gives_every_host_one_private_key(tmp_path):
@@ -68,9 +69,9 @@ def test_the_store_means_what_torchs_own_does(served):
 
 
 def test_a_client_without_the_key_can_send_nothing(served):
-    meeting, inbox, strangers = served
+    meeting, inbox, rejected = served
     with pytest.raises(ssl.SSLCertVerificationError):
-        store.dial(Meeting(meeting.address, meeting.port, "", THEIRS))
+        dial(Meeting(meeting.address, meeting.port, "", THEIRS))
     careless = ssl.create_default_context()  # It takes any server, and has no certificate.
     careless.check_hostname, careless.verify_mode = False, ssl.CERT_NONE
     push = b"\0\0\0\3\0\0\0\4\0\0\0\6\0\0\0\6pushleaderforged"
@@ -81,8 +82,8 @@ def test_a_client_without_the_key_can_send_nothing(served):
             while client.recv(99):
                 pass
             raise ConnectionResetError
-    wait_for(lambda: len(strangers) == 3)
-    store.dial(meeting).socket.sendall(push.replace(b"forged", b"honest"))
+    wait_for(lambda: len(rejected) == 3)
+    dial(meeting).socket.sendall(push.replace(b"forged", b"honest"))
     assert next(inbox) == b"honest"
 
 
