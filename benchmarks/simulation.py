@@ -1,4 +1,4 @@
-"""The ledger and the coordinator with 64 workers and 8 ranks that take no time.
+"""This benchmark times the ledger and the coordinator, with 64 workers and 8 instant ranks.
 
 Each machine pays for its messages as its actor would: it reads them from a real pipe, and writes
 its commands to one.
@@ -29,7 +29,9 @@ from tenure.job.schedule import Position
 WORKERS, RANKS, STEPS = 64, 8, 300
 
 
-class Metered:
+class TimedMachine:
+    """Adds up the CPU time of a machine that sends each of its commands `copies` times."""
+
     def __init__(self, machine: Any, copies: int) -> None:
         self.busy_s = 0.0
         self._machine, self._copies = machine, copies
@@ -49,10 +51,10 @@ class Metered:
 
 
 def simulate(batch_size: int, sample_s: float, slots_factor: int = 1) -> tuple[float, float]:
-    """The samples per second at which the ledger, and the coordinator, would fill a core."""
+    """Returns the samples per second at which the ledger and the coordinator each fill a core."""
     ahead = 4 * batch_size
-    ledger = Metered(Ledger(Rules(batch_size, 16 * batch_size * slots_factor, ahead)), 1)
-    coordinator = Metered(Coordinator(1, RANKS, Position()), RANKS + 1)
+    ledger = TimedMachine(Ledger(Rules(batch_size, 16 * batch_size * slots_factor, ahead)), 1)
+    coordinator = TimedMachine(Coordinator(1, RANKS, Position()), RANKS + 1)
     share = batch_size // RANKS
     events: deque[Any] = deque([FrontierReset(1, 0, 10**6, 10**6)])
     events += (event for w in range(WORKERS) for event in (WorkerAdded(w), Parked(w, False)))
@@ -64,9 +66,8 @@ def simulate(batch_size: int, sample_s: float, slots_factor: int = 1) -> tuple[f
     committed = 0
     while committed < STEPS:
         event = events.popleft()
-        for command in (coordinator if isinstance(event, Ready | Finished) else ledger).handle(
-            event
-        ):
+        machine = coordinator if isinstance(event, Ready | Finished) else ledger
+        for command in machine.handle(event):
             match command:
                 case Load():
                     events.append(Loaded(command.worker, command.count * sample_s))

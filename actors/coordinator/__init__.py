@@ -1,1 +1,1 @@
-"""The rank coordinator: commits and phase changes, once all ranks agree."""
+"""The coordinator commits a step, or ends an evaluation, once every rank has finished it."""

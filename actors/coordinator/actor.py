@@ -1,16 +1,16 @@
-"""The rank coordinator: the coordinator and its pipes.
+"""This module has the coordinator's actor, which connects the pure machine to its pipes.
 
 Snapshots and their acknowledgements pass through here, so that the supervisor and the ledger each
 hear of a commit before they hear of the snapshot that covers it.
 
-With several hosts, host 0's coordinator decides for all ranks. The others relay their ranks' votes
-to it, and carry out its commands.
+With several hosts, host 0's coordinator decides for all ranks. The others send their ranks' votes
+to it through the store relays, and carry out its commands.
 """
 
 import time
 from typing import Any
 
-from tenure.actors.coordinator.machine import Coordinator, Relay
+from tenure.actors.coordinator.machine import Coordinator, VoteBatcher
 from tenure.actors.coordinator.protocol import (
     ACROSS_HOSTS,
     COORDINATOR,
@@ -29,87 +29,97 @@ from tenure.actors.ledger.protocol import LEDGER, Committed, Covered
 from tenure.actors.runtime.actor import Actor
 from tenure.actors.runtime.link import Link
 
-_QUICK_S = 0.002
+_QUICK_STEP_S = 0.002
 _LONGEST_NAP_S = 0.005
+_LEAST_SLACK_STEPS = 16
 
 
 class RankCoordinator(Actor):
+    """A `RankCoordinator` serves one attempt after another, with new pipes and a new machine."""
+
     accepts = COORDINATOR.accepts
 
     def __init__(self) -> None:
-        self._machine: Coordinator | Relay | None = None
+        self._machine: Coordinator | VoteBatcher | None = None
         self._store_relay: Link | None = None
         self._ranks: list[Link] = []
-        self._slack_steps = self._agreed = 0
-        self._round_s = 0.0
+        self._slack_steps = 0
+        self._agreed_in_round = 0
+        self._round_began_s = 0.0
 
     def receive(self, message: Any) -> None:
         mailroom = self._mailroom
         if isinstance(message, Form):
-            self._form(message)
+            self._begin_attempt(message)
         elif self._machine is None:
             return  # Late news of an attempt that is over.
         elif isinstance(message, Snapshotted):
             mailroom.post(mailroom.parent, message)
         elif isinstance(message, Covered):
             mailroom.post(self._ledger, message)
-            self._announce(message)
+            self._tell_other_hosts(message)
         elif isinstance(message, Disband):
-            for link in filter(None, (*self._ranks, self._store_relay)):
-                for last_word in mailroom.disconnect(link):
-                    self.receive(last_word)
-            mailroom.disconnect(self._ledger)
-            self._machine = None
+            self._end_attempt()
         elif isinstance(self._machine, Coordinator):
             for command in self._machine.handle(message):
-                self._announce(command)
+                self._tell_other_hosts(command)
                 self._carry_out(command)
-        elif isinstance(message, Agreed | Go | Halt | Snap):
+        elif isinstance(message, Agreed | Go | Halt | Snap):  # Host 0 has decided this.
             self._carry_out(message)
         elif isinstance(message, Finished | Ready) and self._store_relay:
             for vote in self._machine.handle(message):
                 mailroom.post(self._store_relay, vote)
 
-    def _form(self, form: Form) -> None:
+    def _begin_attempt(self, form: Form) -> None:
         connect = self._mailroom.connect
-        self._attempt, self._lone = form.attempt, form.all_ranks == 1
+        self._attempt = form.attempt
+        self._is_lone_rank = form.all_ranks == 1
         self._schedule = form.schedule
-        self._slack_steps = form.slack_steps if self._lone else 0
+        self._slack_steps = form.slack_steps if self._is_lone_rank else 0
         self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
         self._ranks = [connect("a rank", end, (Agreed, Go, Halt, Snap)) for end in form.ranks]
         self._store_relay = (
             connect("the store relay", form.store_relay, ACROSS_HOSTS) if form.store_relay else None
         )
         if form.relays:
-            self._machine = Relay(len(form.ranks))
+            self._machine = VoteBatcher(len(form.ranks))
         else:
             self._machine = Coordinator(form.attempt, form.all_ranks, form.position)
+
+    def _end_attempt(self) -> None:
+        """Handles what is still in the pipes, so that a step that all ranks finished counts."""
+        for link in filter(None, (*self._ranks, self._store_relay)):
+            for message in self._mailroom.disconnect(link):
+                self.receive(message)
+        self._mailroom.disconnect(self._ledger)
+        self._machine = None
 
     def _between_rounds(self) -> None:
         """Lets a lone rank's very quick steps gather in the pipe, where they are just as safe.
 
         Waking three processes for each one would cost more than the step itself.
         """
-        if not self._agreed:
+        if not self._agreed_in_round:
             return
         now_s = time.monotonic()
-        step_s = (now_s - self._round_s) / self._agreed
-        self._round_s, self._agreed = now_s, 0
-        if step_s < _QUICK_S and self._slack_steps >= 16:
+        step_s = (now_s - self._round_began_s) / self._agreed_in_round
+        self._round_began_s, self._agreed_in_round = now_s, 0
+        if step_s < _QUICK_STEP_S and self._slack_steps >= _LEAST_SLACK_STEPS:
             time.sleep(min(step_s * self._slack_steps / 4, _LONGEST_NAP_S))
 
-    def _announce(self, message: Command | Covered) -> None:
+    def _tell_other_hosts(self, message: Command | Covered) -> None:
         if self._store_relay and isinstance(self._machine, Coordinator):
             self._mailroom.post(self._store_relay, message)
 
     def _carry_out(self, command: Command) -> None:
+        """Tells this host's ranks of a command, and the ledger and the supervisor of a commit."""
         mailroom = self._mailroom
-        if not (isinstance(command, Agreed) and self._lone):
+        if not (isinstance(command, Agreed) and self._is_lone_rank):  # That one does not wait.
             for link in self._ranks:
                 mailroom.post(link, command)
         if isinstance(command, Agreed):
             position = command.position
-            self._agreed += 1
+            self._agreed_in_round += 1
             if not command.evaluation:
                 is_last = self._schedule.is_last(position)
                 mailroom.post(self._ledger, Committed(self._attempt, position.step, is_last))

@@ -1,10 +1,10 @@
-"""The coordinator as a pure state machine: one attempt's commits and phase changes.
+"""This module decides, with no I/O, when an attempt's ranks may begin a step and when it commits.
 
 Invariants:
 - A position is agreed only when every rank has reached it, and positions are agreed in order.
 - With several ranks, a step begins only on `Go`, which waits until every rank has its samples. So
   no rank enters a collective that a peer cannot join, and a halt never cuts a step in two.
-- Ranks that each write a part of a snapshot all hear `Snap` at the same boundary, before its `Go`.
+- Ranks that each write a shard of a snapshot all hear `Snap` at the same boundary, before its `Go`.
 - A lone rank has nobody to agree with. It waits for no answer, and halts at its next boundary.
 - An illegal event raises and changes nothing. A stale one is ignored.
 """
@@ -31,16 +31,28 @@ from tenure.job.schedule import Position
 
 
 class Coordinator:
+    """A `Coordinator` counts the votes of all the ranks of one attempt, and returns commands.
+
+    With several ranks, each step takes two votes. All are `Ready`, and hear `Go`. Then all have
+    `Finished`, and hear `Agreed`. An evaluation takes only the second.
+    """
+
     def __init__(self, attempt: int, ranks: int, position: Position) -> None:
         self.attempt = attempt
         self.ranks = ranks
         self.position = position
+        """The last position that all ranks have agreed on."""
         self.granted = position.step
+        """The last step that got its `Go`. It is under way if it is beyond `position`."""
         self._finished: dict[int, Finished] = {}
+        """The ranks that have finished the step or evaluation that is under way."""
         self._shape: Shape | None = None
+        """What the granted step holds, over all ranks."""
         self._ready: dict[int, Shape | None] = {}
         """The ranks that have asked to begin the step after the last one granted."""
-        self._halting = self._halted = self._wants_snapshot = False
+        self._halting = False
+        self._halted = False
+        self._wants_snapshot = False
 
     def handle(self, event: Event) -> list[Command]:
         if event.attempt != self.attempt or (self._halted and self.ranks > 1):
@@ -55,7 +67,7 @@ class Coordinator:
             case Ready(_, rank, step):
                 following = self.position.step + 1
                 if rank in self._finished and not self._finished[rank].evaluation:
-                    following += 1
+                    following += 1  # It is ahead of its peers, who have yet to finish that step.
                 if rank not in range(self.ranks) or step != following:
                     raise IllegalMove(f"rank {rank} is ready for step {step}, not {following}")
                 if step > self.granted:
@@ -72,6 +84,7 @@ class Coordinator:
         return commands
 
     def _check(self, event: Finished) -> None:
+        """Raises `IllegalMove` unless this rank may finish this step or evaluation now."""
         position = self.position
         if event.evaluation:
             legal = event.step == position.step >= self.granted and not position.evaluated
@@ -83,10 +96,12 @@ class Coordinator:
             raise IllegalMove(f"rank {event.rank} cannot finish {what} {event.step} at {position}")
 
     def _agree(self) -> Agreed:
+        """Moves the position past what all the ranks have finished, and averages their logs."""
         events = [self._finished.pop(rank) for rank in range(self.ranks)]
-        step, evaluation, shape = events[0].step, events[0].evaluation, events[0].shape
-        shape = None if evaluation else shape or self._shape
-        stop, left = any(event.stop for event in events), any(event.left for event in events)
+        step, evaluation = events[0].step, events[0].evaluation
+        shape = None if evaluation else events[0].shape or self._shape
+        stop = any(event.stop for event in events)
+        left = any(event.left for event in events)
         self.position = self.position.after(step, evaluation, stop, left, shape)
         self._wants_snapshot |= all(event.can_snapshot for event in events)
         logged = means(add_up(event.logged for event in events))
@@ -95,21 +110,29 @@ class Coordinator:
         return Agreed(self.position, evaluation, logged, shape.samples, shape.bookmarks)
 
     def _between_steps(self) -> list[Command]:
+        """Returns `Halt` if that was asked for, or else `Go` if every rank is ready."""
         if self._halting:
-            told, self._halted = self._halted, True
-            return [] if told else [Halt()]
+            if self._halted:
+                return []
+            self._halted = True
+            return [Halt()]
         following = self.position.step + 1
         if len(self._ready) == self.ranks and not self.position.stopping and not self._finished:
             self.granted = following
             shares = list(filter(None, self._ready.values()))
             self._ready.clear()
             self._shape = Shape.of(shares) if shares else None
+            # The ranks have no use for the bookmarks, which may be large.
             return [Go(following, self._shape and attrs.evolve(self._shape, bookmarks=()))]
         return []
 
 
-class Relay:
-    """Holds one host's votes until all its ranks have cast them, so that they travel together."""
+class VoteBatcher:
+    """A `VoteBatcher` stands in for the `Coordinator` on a host other than host 0.
+
+    It holds that host's votes until all its ranks have cast them, so that they cross the network in
+    one message.
+    """
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
@@ -117,6 +140,7 @@ class Relay:
         self._cast = {Finished: 0, Ready: 0}
 
     def handle(self, vote: Finished | Ready) -> list[Finished | Ready]:
+        """Returns the votes to send on, in their order, which is none while some are missing."""
         self._held.append(vote)
         self._cast[type(vote)] += 1
         if self._cast[type(vote)] % self._ranks:

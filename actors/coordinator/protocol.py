@@ -1,4 +1,8 @@
-"""The coordinator's events and commands."""
+"""This module has the coordinator's messages.
+
+The ranks vote with `Ready` and `Finished`, and the coordinator answers with a `Command`. Every
+event names its attempt, and one of another attempt is ignored. `machine` lists the invariants.
+"""
 
 from collections.abc import Iterable
 
@@ -11,10 +15,11 @@ from tenure.job.cursor import Bookmark, Shape
 from tenure.job.schedule import Position, Schedule
 
 Sums = dict[str, tuple[float, int]]
-"""Logged numbers, as (sum, count) by name."""
+"""The numbers that a rank has logged, as their sum and their count by name."""
 
 
 def add_up(each: Iterable[Sums]) -> Sums:
+    """Merges several `Sums` into one."""
     totals: Sums = {}
     for sums in each:
         for name, (total, count) in sums.items():
@@ -33,7 +38,7 @@ class IllegalMove(Exception):
 
 @attrs.frozen(slots=False)
 class Finished:
-    """A rank has finished a step, or the evaluation after it."""
+    """A rank reports that it has finished a step, or the evaluation after it."""
 
     attempt: int
     rank: int
@@ -41,12 +46,13 @@ class Finished:
     evaluation: bool
     logged: Sums
     stop: bool = False
+    """The user's code has asked for the run to stop."""
     left: bool = False
     """It broke out of the loop, so that no evaluation can follow."""
     shape: Shape | None = None
-    """From a lone rank, which has not said that it was ready."""
+    """What the step held. Only a lone rank gives it here, since it sends no `Ready`."""
     can_snapshot: bool = False
-    """It could afford its part of a snapshot at the boundary that follows."""
+    """It could afford to write its shard of a snapshot at the boundary that follows."""
 
 
 @attrs.frozen(slots=False)
@@ -57,16 +63,20 @@ class Ready:
     rank: int
     step: int
     share: Shape | None = None
-    """None where every step is known to be full."""
+    """What its share holds, or None where every step is known to be full."""
 
 
 @attrs.frozen
 class HaltAsked:
+    """The supervisor asks for the attempt to end. The ranks hear `Halt` at the next boundary."""
+
     attempt: int
 
 
 @attrs.frozen
 class SnapshotAsked:
+    """The supervisor asks for a snapshot. The ranks hear `Snap` at the next boundary."""
+
     attempt: int
 
 
@@ -75,30 +85,38 @@ Event = Finished | Ready | HaltAsked | SnapshotAsked
 
 @attrs.frozen(slots=False)
 class Agreed:
-    """Every rank has reached this position."""
+    """The coordinator announces that every rank has reached this position.
+
+    After a step, this is the commit.
+    """
 
     position: Position
     evaluation: bool
     """It was an evaluation that they finished, not a step."""
     logged: dict[str, float]
+    """The mean of each logged number, over all calls and ranks."""
     samples: int | None = None
+    """How many samples the step held, or None if no rank reported a shape."""
     bookmarks: tuple[Bookmark, ...] = ()
 
 
 @attrs.frozen(slots=False)
 class Go:
+    """The coordinator tells the ranks to begin a step, since all of them have their samples."""
+
     step: int
     shape: Shape | None = None
+    """What the step holds over all ranks, or None where every step is known to be full."""
 
 
 @attrs.frozen
 class Halt:
-    """Leave at this boundary, or between two evaluation groups."""
+    """The coordinator tells the ranks to leave, at this boundary or between evaluation groups."""
 
 
 @attrs.frozen(slots=False)
 class Snap:
-    """Every rank is to write its part of a snapshot here, unless it has."""
+    """The coordinator tells every rank to write its shard of a snapshot here, unless it has."""
 
     position: Position
 
@@ -108,13 +126,17 @@ Command = Agreed | Go | Halt | Snap
 
 @attrs.frozen
 class Form:
+    """The supervisor starts an attempt, and hands the coordinator that attempt's pipes."""
+
     attempt: int
     position: Position
     ledger: Descriptor
     ranks: tuple[Descriptor, ...]
+    """The pipes to this host's ranks."""
     slack_steps: int
     """How many steps a lone rank can take before it needs anything to have heard of them."""
     all_ranks: int
+    """The number of ranks on all hosts."""
     schedule: Schedule
     store_relay: Descriptor | None = None
     relays: bool = False
@@ -123,15 +145,18 @@ class Form:
 
 @attrs.frozen
 class Disband:
-    """Asks the coordinator to read what the dead consumers left, and to answer after that."""
+    """The supervisor ends an attempt. The answer comes once the ranks' last votes are counted."""
 
 
 @attrs.frozen
 class Snapshotted:
+    """A rank reports that it has written a snapshot. This is passed on to the supervisor."""
+
     position: Position
     buffer: int
+    """Which of the snapshot buffers holds it."""
     parts: int = 0
-    """How many the snapshot has. 0 if this one holds for all ranks."""
+    """How many shards the snapshot has, or 0 if this one buffer serves all ranks."""
 
 
 ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Snap, Covered)

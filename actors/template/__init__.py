@@ -1,1 +1,1 @@
-"""The job's code: recording it, importing it, and the templates that actors fork from."""
+"""This package imports and records the job's code, in templates that other actors fork from."""

@@ -1,7 +1,10 @@
-"""The templates that a run's actors fork from: one with torch, and one per generation on top.
+"""This module has a run's templates, and the functions by which any process imports the job.
 
-Neither may run a backward pass, step an optimizer, use torch's thread pool or ask CUDA anything:
-each of those breaks the forks.
+The `TorchTemplate` imports torch. Each generation's `JobTemplate` is a fork of it that imports the
+job, and workers and consumers are forks of that. So a restart repeats neither import.
+
+A template must never run a backward pass, step an optimizer, use torch's thread pool or ask CUDA
+anything: each of those breaks its forks.
 """
 
 import contextlib
@@ -33,7 +36,7 @@ from tenure.job.origin import INSTALLED
 from tenure.job.summary import JobSummary
 
 # What torch would otherwise import on a consumer's way to its first step, at each restart.
-_WARM = (
+_LAZY_TORCH_MODULES = (
     "torch._dynamo",
     "torch.distributed.tensor",
     "torch.fx.experimental.symbolic_shapes",
@@ -43,18 +46,25 @@ _set_num_threads = torch.set_num_threads
 
 
 class Threads:
-    """How many threads torch may use, as the machine, the environment or the job file has it."""
+    """`Threads` works out how many threads torch may use in each rank."""
 
     machine = torch.get_num_threads()
     asked: int | None = None
+    """What the job gave to `torch.set_num_threads` while it was imported."""
 
     @classmethod
     def per_rank(cls, ranks: int) -> int:
+        """Returns the job's number, or else the environment's, or else an equal share of all."""
+        if cls.asked:
+            return cls.asked
         named = os.environ.get("OMP_NUM_THREADS", "")
-        return cls.asked or (int(named) if named.isdigit() else 0) or max(cls.machine // ranks, 1)
+        if named.isdigit() and int(named):
+            return int(named)
+        return max(cls.machine // ranks, 1)
 
 
 def import_job(code: Code) -> Job:
+    """Returns the job in a new actor, and imports it unless the actor's template has."""
     if importer.job is None:
         return import_afresh(code)[0]
     torch.set_num_threads = _set_num_threads  # We are a fork of the process that imported it.
@@ -66,30 +76,34 @@ def import_job(code: Code) -> Job:
 
 
 def import_afresh(code: Code) -> tuple[Job, Conventions]:
-    """Returns the job, and the conventions that a new run of it would begin with.
+    """Imports the job, and returns it with the conventions that a new run of it would begin with.
 
-    If those have another `import_seed`, that run must import the job again, in a new process.
+    The conventions are the seeds that a run fixes as it begins. If they have another `import_seed`
+    than `code` has, that run must import the job again, in a new process.
     """
-    given, before = code.conventions, open_descriptors()
+    known, before = code.conventions, open_descriptors()
     # What the import draws must be the same in every process.
-    seed_generators(derive("import", given.import_seed) if given.import_seed else derive("import"))
+    seed_generators(derive("import", known.import_seed) if known.import_seed else derive("import"))
     with on_one_thread(), watching() as watch:
         job = importer.load(code)
     open_files.on_imported(open_descriptors() - before)
-    own = given
-    if not given.is_first_edition:
-        own = Conventions(
-            import_seed=given.import_seed or (job.seed if watch.has_drawn else 0),
+    new_runs = known
+    if not known.is_first_edition:
+        new_runs = Conventions(
+            import_seed=known.import_seed or (job.seed if watch.has_drawn else 0),
             build_seed=mixed_with(job.seed, watch.seeds),
         )
-        object.__setattr__(job, "_own_build_seed", own.build_seed)
-    job._follow(own if given.build_seed is None else given)
-    return job, own
+        object.__setattr__(job, "_own_build_seed", new_runs.build_seed)
+    job._follow(new_runs if known.build_seed is None else known)
+    return job, new_runs
 
 
 @contextlib.contextmanager
 def on_one_thread() -> Iterator[None]:
-    """OpenMP's pool does not survive a fork."""
+    """Keeps torch on one thread for the block, since OpenMP's pool does not survive a fork.
+
+    A call of `torch.set_num_threads` in the block is only noted, for the ranks to follow later.
+    """
 
     def remember(count: int, /) -> None:
         Threads.asked = count
@@ -103,13 +117,14 @@ def on_one_thread() -> Iterator[None]:
 
 
 class TorchTemplate(Template):
+    """A `TorchTemplate` has imported torch and the modules of the given actors, but no job."""
+
     def __init__(self, actor_types: Sequence[ActorType]) -> None:
-        """Imports torch, and the actors that are to be forked from here."""
         self._actor_types = actor_types
         super().__init__()
 
     def prepare(self) -> None:
-        for module in _WARM:
+        for module in _LAZY_TORCH_MODULES:
             with contextlib.suppress(ModuleNotFoundError):  # Torch's private modules come and go.
                 import_for_good(module)
         for actor_type in self._actor_types:
@@ -117,8 +132,11 @@ class TorchTemplate(Template):
 
 
 class Preloading(Template):
+    """This is the base of the templates that can be asked to import more libraries later."""
+
     def preload(self, libraries: Libraries) -> Fitness:
-        before, states = open_descriptors(), digest(list(map(get_state, global_generators())))
+        """Imports those of the libraries that it can, and says whether its forks still work."""
+        before, generators = open_descriptors(), _digest_of_generators()
         replaced = {name: os.environ.get(name) for name in libraries.environment}
         os.environ.update(libraries.environment)  # A library may read them as it is imported.
         with on_one_thread(), warnings.catch_warnings(action="ignore"):
@@ -127,13 +145,21 @@ class Preloading(Template):
                     import_for_good(name)
             _prime_compiler()
         for name, value in replaced.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         self._bequeath(before)
-        return Fitness(*examine(), states != digest(list(map(get_state, global_generators()))))
+        spoiled, gpus = examine()
+        return Fitness(spoiled, gpus, has_drawn=_digest_of_generators() != generators)
+
+
+def _digest_of_generators() -> object:
+    return digest([get_state(generator) for generator in global_generators()])
 
 
 def _prime_compiler() -> None:
-    """Each process would find these out again, which takes seconds even with the caches warm."""
+    """Fills two caches of `torch.compile` that would take seconds in each new process."""
     if "torch._inductor.compile_fx" in sys.modules:
         with contextlib.suppress(Exception):  # They are private, and only save time.
             sys.modules["torch._inductor.codecache"].torch_key()
@@ -141,13 +167,24 @@ def _prime_compiler() -> None:
 
 
 def installed_parts(modules: Sequence[str]) -> Libraries:
-    """Those of packages that are imported here. Another may depend on the rank that imports it."""
-    tops = {name: sys.modules.get(name.partition(".")[0]) for name in modules}
-    files = {name: str(getattr(top, "__file__", "")) for name, top in tops.items()}
-    return Libraries(tuple(name for name in modules if files[name].startswith(INSTALLED)))
+    """Picks the modules that belong to installed packages which this process has imported.
+
+    Any other package is left out, since its import may depend on the rank that imports it.
+    """
+
+    def is_of_imported_package(name: str) -> bool:
+        package = sys.modules.get(name.partition(".")[0])
+        return str(getattr(package, "__file__", "")).startswith(INSTALLED)
+
+    return Libraries(tuple(filter(is_of_imported_package, modules)))
 
 
 class JobTemplate(Preloading):
+    """A `JobTemplate` has imported one generation of the job, and can say what it found.
+
+    If the import raises, the template still starts, and answers `Describe` with a `Refusal`.
+    """
+
     accepts = TEMPLATE.accepts
 
     def __init__(self, code: Code) -> None:
@@ -159,14 +196,24 @@ class JobTemplate(Preloading):
         try:
             with Reads() as reads:
                 job, conventions = import_afresh(self._code)
-                outline = JobSummary.of(job)
+                summary = JobSummary.of(job)
         except (Exception, SystemExit) as error:
             self._description = refusal_of(error, f"importing {self._code.path}")
         else:
-            found = outline, importer.module, importer.sources, reads.checksums
-            self._description = Description(*found, *examine(), conventions=conventions)
+            spoiled, gpus = examine()
+            self._description = Description(
+                summary,
+                importer.module,
+                importer.sources,
+                reads.checksums,
+                spoiled,
+                gpus,
+                conventions=conventions,
+            )
 
     def receive(self, message: Any) -> Any:
         if isinstance(message, Preload):
             return self.preload(installed_parts(message.libraries.modules))
-        return self._description if isinstance(message, Describe) else super().receive(message)
+        if isinstance(message, Describe):
+            return self._description
+        return super().receive(message)

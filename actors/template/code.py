@@ -1,4 +1,4 @@
-"""One generation of the user's code: imported from source, and recorded as it is imported.
+"""This module imports one generation of the user's code, and records its source as it does so.
 
 A module that a generation has seen once is never read from disk again, so a restart runs the code
 that was running, whatever has been saved since. No `.pyc` is read or written, since a quick edit of
@@ -24,6 +24,8 @@ from tenure.job.origin import INSTALLED
 
 @attrs.frozen
 class ModuleSource:
+    """This is the text that one of the user's modules had when it was first imported."""
+
     module: str
     path: str
     text: bytes
@@ -31,20 +33,26 @@ class ModuleSource:
 
 @attrs.frozen
 class Code:
+    """A `Code` is all that a new process needs in order to import one generation of the job."""
+
     path: str
     name: str = "job"
+    """The variable or function in the job file that gives the job."""
     args: tuple[str, ...] = ()
+    """What the job file finds in `sys.argv`, after its own path."""
     sources: dict[str, ModuleSource] = attrs.Factory(dict)
-    """By module name. It grows when a running actor imports another of the user's modules."""
+    """The recorded modules by name. It grows when a running actor imports another."""
     aliases: tuple[str, ...] = ()
     """Earlier generations' names for the job module, which pickled objects may still use."""
     script: Script | None = None
-    """For a file that `tenure run` runs as `__main__`."""
+    """What is known of the file, if it is a script that `tenure run` runs as `__main__`."""
     conventions: Conventions = attrs.Factory(Conventions)
-    """The run's, as far as they are known."""
+    """The seeds that the run has fixed so far."""
 
 
-class _Loader(SourceFileLoader):
+class _RecordedLoader(SourceFileLoader):
+    """Loads a module from its recorded text, and never from its file."""
+
     def __init__(self, source: ModuleSource) -> None:
         super().__init__(source.module, source.path)
         self._text = source.text
@@ -58,29 +66,41 @@ class _Loader(SourceFileLoader):
 
 
 class Importer:
-    """Finds the user's modules: all that are neither installed nor in the standard library."""
+    """The `Importer` is an import hook that records the user's modules, and loads the records.
+
+    The user's modules are all the source files that are neither installed nor in the standard
+    library. A process has one importer, which its forks inherit with the job in it.
+    """
 
     def __init__(self) -> None:
         self.sources: dict[str, ModuleSource] = {}
         self.on_new: Callable[[ModuleSource], None] = lambda source: None
+        """Is called with each source as it is first recorded."""
         self.module = ""
+        """The name under which the job file is imported."""
         self.job: Job | None = None
-        self._loaded: set[str] = set()
-        self._served: dict[str, ModuleSpec] = {}
-        self._defined: dict[str, set[str]] = {}
+        self._modules_with_job: set[str] = set()
+        """The modules that had been imported once the job was there."""
+        self._specs_given: dict[str, ModuleSpec] = {}
+        self._names_with_job: dict[str, set[str]] = {}
+        """The names that each of the user's modules had defined by then."""
 
     def can_import(self, module: str, name: str) -> bool:
-        """Whether a process that has imported the job, and has not run `train`, would find it."""
-        if module in self._defined:
-            return name.partition(".")[0] in self._defined[module]
-        if self.job is None or module in self._loaded or module in self.sources:
+        """Returns whether a process that has imported the job, and not run `train`, has a name.
+
+        A pickle that refers to any other name could not be loaded after a restart.
+        """
+        if module in self._names_with_job:
+            return name.partition(".")[0] in self._names_with_job[module]
+        if self.job is None or module in self._modules_with_job or module in self.sources:
             return True
         return self._find_elsewhere(module.partition(".")[0], None) is not None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if getattr(self._served.get(name), "_initializing", False):
+        """Answers Python's import system, and records a user's module that is new."""
+        if getattr(self._specs_given.get(name), "_initializing", False):
             # It replaces itself with another module of its name, as `cv2` does.
             return self._find_elsewhere(name, path, target)
         if name not in self.sources:
@@ -91,32 +111,35 @@ class Importer:
             if origin.startswith(INSTALLED) or name.partition(".")[0] == "tenure":
                 return spec
             self._record(name, origin)
-        self._served[name] = self._spec(name)
-        return self._served[name]
+        self._specs_given[name] = self._spec(name)
+        return self._specs_given[name]
 
     def load(self, code: Code) -> Job:
-        """The generation's job. It is imported unless the process was forked with it in place."""
+        """Returns the job, and imports it unless this process was forked with it in place."""
         self.sources.update(code.sources)
         if self.job is None:
-            self._settle_in(code)
+            self._install(code)
             return self.adopt(_find_job(self._import(code), code))
         return self.job
 
     def run_script(self, code: Code) -> None:
+        """Runs the file as `__main__`, as `python` would."""
         self.sources.update(code.sources)
-        self._settle_in(code)
+        self._install(code)
         self.module = "__main__"
         self._execute(code.path)
 
     def adopt(self, job: Job) -> Job:
-        """What is defined by now, every process of the generation has."""
-        self.job, self._loaded = job, set(sys.modules)
-        imported = self._loaded & self.sources.keys()
-        self._defined = {name: set(vars(sys.modules[name])) for name in imported}
+        """Takes this as the job, and notes what every process with the job has defined."""
+        self.job, self._modules_with_job = job, set(sys.modules)
+        imported = self._modules_with_job & self.sources.keys()
+        self._names_with_job = {name: set(vars(sys.modules[name])) for name in imported}
         return job
 
-    def _settle_in(self, code: Code) -> None:
-        sys.meta_path[:] = self, *(finder for finder in sys.meta_path if finder is not self)
+    def _install(self, code: Code) -> None:
+        """Puts this hook first, and sets `sys.path` and `sys.argv` as `python` would."""
+        others = [finder for finder in sys.meta_path if finder is not self]
+        sys.meta_path[:] = [self, *others]
         sys.path.insert(0, os.path.dirname(code.path))
         sys.argv = [code.path, *code.args]
         importlib.invalidate_caches()
@@ -124,11 +147,15 @@ class Importer:
     def _find_elsewhere(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self)
-        found = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
-        return next(filter(None, found), None)
+        """Returns what Python would find without us."""
+        for finder in sys.meta_path:
+            is_other = finder is not self and hasattr(finder, "find_spec")
+            if is_other and (spec := finder.find_spec(name, path, target)):
+                return spec
+        return None
 
     def _import(self, code: Code) -> ModuleType:
+        """Imports the job file under its own name, unless that is taken or is no identifier."""
         stem = os.path.splitext(os.path.basename(code.path))[0]
         taken = stem in sys.modules or stem in sys.stdlib_module_names or not stem.isidentifier()
         self.module = "tenure_job" if taken else stem
@@ -143,7 +170,7 @@ class Importer:
         module = sys.modules[self.module] = importlib.util.module_from_spec(self._spec(self.module))
         if self.module == "__main__":
             module.__spec__ = None  # As under `python`. Hydra finds its configs by that.
-        _Loader(self.sources[self.module]).exec_module(module)
+        _RecordedLoader(self.sources[self.module]).exec_module(module)
         return module
 
     def _record(self, name: str, path: str) -> None:
@@ -153,13 +180,16 @@ class Importer:
 
     def _spec(self, name: str) -> ModuleSpec:
         source = self.sources[name]
-        spec = importlib.util.spec_from_file_location(name, source.path, loader=_Loader(source))
+        spec = importlib.util.spec_from_file_location(
+            name, source.path, loader=_RecordedLoader(source)
+        )
         if spec is None:
             raise ImportError(f"cannot import {source.path}")
         return spec
 
 
 def _find_job(module: ModuleType, code: Code) -> Job:
+    """Returns the job that `code.name` names or makes, or raises a `JobError` with a hint."""
     found = getattr(module, code.name, None)
     if found is None:
         others = [name for name, value in vars(module).items() if isinstance(value, Job)]

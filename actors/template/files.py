@@ -1,4 +1,9 @@
-"""The files that the job's code reads or holds open, which forks and restarts must not spoil."""
+"""This module looks after the files that the job's code reads or holds open.
+
+A restart runs the job's set-up again, so a file that has changed meanwhile may change the run.
+`Reads` notices that. A fork shares its parent's file offsets and copies its buffers, so it could
+skip data or write it twice. `OpenFiles` prevents that.
+"""
 
 import _io
 import builtins
@@ -16,37 +21,42 @@ from typing import Any
 from tenure.job.origin import is_users
 
 _MOST_FILES = 256
-_MOST_BYTES = 1 << 20  # A larger file goes by its size and time.
-_CHANGING = ("/proc/", "/sys/", "/dev/")
+_MOST_BYTES = 1 << 20  # For a larger file, its size and its time stand in for a checksum.
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _CACHES = ("/.cache/", "/torchinductor_", "/.triton/")
 
 
 class Reads:
-    """While it is on, notes a checksum of each of the user's files that is opened for reading."""
+    """`Reads` wraps `open` for a block, and checksums each of the user's files that is read."""
 
     def __init__(self, *ignored_folders: str) -> None:
         self.checksums: dict[str, str] = {}
-        self._ignored = (*_CHANGING, *(os.path.join(folder, "") for folder in ignored_folders))
-        self._open: Any = builtins.open
-        self._on = False
+        self._ignored = (
+            *_SYSTEM_FOLDERS,
+            *(os.path.join(folder, "") for folder in ignored_folders),
+        )
+        self._real_open: Any = builtins.open
+        self._is_on = False
 
     def __enter__(self) -> "Reads":
-        self._on, builtins.open, io.open = True, self, self
+        self._is_on = True
+        builtins.open = io.open = self
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
     def stop(self) -> None:
-        self._on = False
+        """Puts the real `open` back. Code that has kept this one can still call it."""
+        self._is_on = False
         for module in (builtins, io):
             if module.open is self:
-                module.open = self._open  # type: ignore[attr-defined]
+                module.open = self._real_open  # type: ignore[attr-defined]
 
     def __call__(self, file: Any, mode: str = "r", *options: Any, **named: Any) -> Any:
-        opened = self._open(file, mode, *options, **named)
-        wanted = self._on and len(self.checksums) < _MOST_FILES and not set(mode) & set("wax+")
-        if wanted and not isinstance(file, int):
+        opened = self._real_open(file, mode, *options, **named)
+        is_read = not set(mode) & set("wax+") and not isinstance(file, int)
+        if is_read and self._is_on and len(self.checksums) < _MOST_FILES:
             with contextlib.suppress(OSError):
                 self._note(os.path.abspath(os.fsdecode(file)), opened.fileno())
         return opened
@@ -63,14 +73,17 @@ class Reads:
 
 
 class OpenFiles:
-    """The regular files that the job has open. Forks share their offsets and copy their buffers."""
+    """`OpenFiles` tracks the regular files that the job has open, in a template and its forks."""
 
     def __init__(self) -> None:
         self._offsets: dict[int, int] = {}
         self._writers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def on_imported(self, descriptors: Iterable[int]) -> None:
-        """The import has opened these. What it wrote goes out now, and not once for each fork."""
+        """Notes the offsets of the files that the import has opened, and flushes what it wrote.
+
+        Otherwise each fork would write its own copy of the buffered data.
+        """
         regular = [fd for fd in descriptors if stat.S_ISREG(os.fstat(fd).st_mode)]
         if regular:
             self.find_writers()
@@ -80,7 +93,7 @@ class OpenFiles:
                 self._offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
 
     def separate(self, *modes: int) -> None:
-        """Gives this process its own offset in those that were opened in one of these modes."""
+        """Reopens the files that have one of these access modes, for an offset of our own."""
         for fd, offset in self._offsets.items():
             with contextlib.suppress(OSError):
                 flags = fcntl.fcntl(fd, fcntl.F_GETFL)
@@ -91,7 +104,10 @@ class OpenFiles:
                     os.close(own)
 
     def find_writers(self) -> None:
-        """Among the objects made since this process was forked, which are few."""
+        """Finds the file objects that are open for writing.
+
+        This is quick in a fork: what it inherited is frozen, so `gc` lists only newer objects.
+        """
         for each in gc.get_objects():
             if issubclass(type(each), io.TextIOWrapper | _io._BufferedIOBase):
                 with contextlib.suppress(Exception):  # It is closed, or has no file behind it.
@@ -100,15 +116,18 @@ class OpenFiles:
                         self._writers.add(each)
 
     def flush(self) -> None:
-        """A fork ends without the interpreter's clean-up, and may be killed at any time."""
-        for _ in range(2 if self._writers else 0):  # One may write through another.
+        """Flushes the writers, since a fork may be killed and has no clean-up at its exit."""
+        if not self._writers:
+            return
+        for _ in range(2):  # One may write into another that has been flushed already.
             for file in list(self._writers):
                 with contextlib.suppress(OSError, ValueError):
                     file.flush()
 
     def close(self) -> None:
-        """As the interpreter would at its exit, outermost first, so that an archive is whole."""
+        """Closes the writers, outermost first, so that an archive gets its last bytes."""
         self.find_writers()
+        # A text wrapper comes first, then any other kind such as `GzipFile`, then plain buffers.
         depths: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
         for file in sorted(self._writers, key=lambda file: depths.get(type(file), 1)):
             with contextlib.suppress(OSError, ValueError):

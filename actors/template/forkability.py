@@ -1,4 +1,8 @@
-"""Whether forks of a process that has imported the job would work, and how many GPUs they see."""
+"""This module tests whether forks of a process that has imported the job would work.
+
+A fork has only the thread that made it, and cannot use CUDA if its parent has. What cannot be seen
+by looking is found by making a fork that tries a backward pass on two threads.
+"""
 
 import contextlib
 import ctypes
@@ -14,10 +18,10 @@ _COUNTING_S = 120  # A driver that is not yet loaded takes seconds for each GPU.
 
 
 def examine() -> tuple[str, int]:
-    """Why forks would not work, or nothing if they do; and the number of GPUs."""
-    for thread in threading.enumerate():
+    """Returns why forks would not work, or "" if they do, and the number of GPUs."""
+    for thread in threading.enumerate():  # `TMonitor` is tqdm's thread, which forks can do without.
         if thread is not threading.current_thread() and type(thread).__name__ != "TMonitor":
-            return f"it starts a thread ({thread.name})", _count_gpus()  # Forks do without tqdm's.
+            return f"it starts a thread ({thread.name})", _count_gpus()
     if _is_cuda_started():
         return "it starts CUDA", _count_gpus()
     # Counting may start CUDA, as it does under a MIG mask. So a process that is to fork must not.
@@ -31,7 +35,10 @@ def _count_gpus() -> int:
 
 
 def _is_cuda_started() -> bool:
-    """By any library. The driver refuses every such call until `cuInit`, and starts nothing."""
+    """Returns whether any library has started CUDA in this process.
+
+    The driver refuses to count devices before `cuInit`, and being asked starts nothing.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
@@ -40,6 +47,7 @@ def _is_cuda_started() -> bool:
 
 
 def _try_out() -> int:
+    """Does what a consumer would, and returns the number of GPUs. An alarm ends a deadlock."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_COUNTING_S)
     if torch.cuda._is_in_bad_fork():
@@ -53,7 +61,7 @@ def _try_out() -> int:
 
 
 def _in_a_fork(work: Callable[[], int]) -> int | None:
-    """None if it raised or died."""
+    """Returns what `work` returns in a fork of this process, or None if it raises or dies."""
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:

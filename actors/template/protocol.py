@@ -1,4 +1,4 @@
-"""What a template is asked, and what any process that runs the job's code reports of it."""
+"""This module has the questions for a template, and what any process reports of the job's code."""
 
 import attrs
 
@@ -12,13 +12,16 @@ from tenure.job.summary import JobSummary
 
 @attrs.frozen
 class Describe:
-    """Asks a template for its `Description`, or a `Refusal`."""
+    """The supervisor asks a template what it imported. It answers `Description` or `Refusal`."""
 
 
 @attrs.frozen
 class Description:
+    """A template says what it found when it imported the job."""
+
     outline: JobSummary
     module: str
+    """The name under which the job file was imported."""
     sources: dict[str, ModuleSource]
     files: dict[str, str]
     """A checksum of each other file that the import read."""
@@ -26,14 +29,14 @@ class Description:
     """Why forks of this template would not work; empty if they do."""
     gpus: int
     script: Script | None = None
-    """With what the probe has found out."""
+    """For a script, what is known of it now that it has run up to its training call."""
     conventions: Conventions = attrs.Factory(lambda: Conventions(edition=1))
-    """Those that a new run of this code would begin with."""
+    """The seeds that a new run of this code would begin with."""
 
 
 @attrs.frozen
 class Preload:
-    """Asks a template to import these too. It answers with its `Fitness`."""
+    """The supervisor asks a template to import more libraries, and whether it can still fork."""
 
     libraries: Libraries
     are_late: bool = False
@@ -42,7 +45,10 @@ class Preload:
 
 @attrs.frozen
 class Fitness:
+    """A template answers `Preload`."""
+
     spoiled: str
+    """Why its forks would not work any more; empty if they do."""
     gpus: int
     has_drawn: bool = False
     """The imports have drawn random numbers, so a fork that skips them would draw other ones."""
@@ -50,18 +56,25 @@ class Fitness:
 
 @attrs.frozen
 class Imported:
+    """An actor has imported another of the user's modules, which its generation is to record."""
+
     source: ModuleSource
 
 
 @attrs.frozen
 class FilesRead:
-    """What the job's code read as it set up. Another incarnation should find the same."""
+    """An actor reports checksums of the files that the job's set-up read.
+
+    The supervisor warns if another incarnation finds other ones.
+    """
 
     checksums: dict[str, str]
 
 
 @attrs.frozen
 class Warned:
+    """An actor has a warning for the user, which the supervisor shows once."""
+
     text: str
 
 

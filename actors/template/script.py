@@ -1,19 +1,25 @@
-"""What `tenure run` knows of a script, which declares no job."""
+"""This module has what `tenure run` knows of a script, which unlike a job file declares nothing.
+
+It learns most of it from the *probe*, a process that runs the script up to its training call.
+"""
 
 import attrs
 
 
 @attrs.frozen
 class ScriptSurvey:
-    """What the script showed when the probe ran it up to its training call."""
+    """This is what the probe found when it had run the script up to its training call."""
 
     seed: int
     batch_size: int | None
-    """Of the script's own loader."""
+    """The batch size of the script's own loader."""
     accumulation: int
     steps: int | None
     epoch_batches: int | None
-    """For each of the first start's ranks, before any limit. None for a stream of no length."""
+    """The batches in an epoch for each of the first start's ranks, before any limit.
+
+    It is None for a stream of no length.
+    """
     collates: bool
     folder: str
     """Where the framework writes."""
@@ -23,7 +29,7 @@ class ScriptSurvey:
 
 @attrs.frozen
 class Libraries:
-    """The installed modules that the script imported, and the variables that it had set."""
+    """These are installed modules to import, and the variables to set while importing them."""
 
     modules: tuple[str, ...] = ()
     environment: dict[str, str] = attrs.Factory(dict)
@@ -31,8 +37,10 @@ class Libraries:
 
 @attrs.frozen
 class Script:
+    """A `Script` holds what every process needs in order to run the user's script alike."""
+
     ranks: int
-    """On all hosts, at the first start. They fix the whole batch."""
+    """The number of ranks on all hosts at the first start, which fixes the whole batch."""
     began_s: float
     directory: str
     is_new: bool = True

@@ -1,1 +1,1 @@
-"""The other hosts: finding them, reaching their nodes, and copying snapshots to them."""
+"""This package joins a run's supervisors. Host 0's is the leader, and the others follow it."""

@@ -1,4 +1,4 @@
-"""What a host shows the others of how it is doing."""
+"""This module sums up how a host is doing, for the list of hosts in every host's status."""
 
 import os
 import socket
@@ -11,6 +11,7 @@ from tenure.supervisor.node.local import LocalNode
 
 
 def brief(node: LocalNode) -> Brief:
+    """Returns this host's summary. A follower sends it to the leader as its heartbeat."""
     context, rank_group = node.context, node.rank_group
     found = Brief(
         node.launch.cluster.node,
@@ -21,27 +22,24 @@ def brief(node: LocalNode) -> Brief:
     )
     if not node.has_begun:
         return found
-    gpus = (
-        [member.metered.gpu for member in rank_group.members if member.metered.gpu]
-        if rank_group
-        else []
-    )
+    members = rank_group.members if rank_group else []
+    gpus = [member.metered.gpu for member in members if member.metered.gpu]
+    # A checkpoint I/O process lives for one checkpoint, so its next incarnation is no restart.
+    records = [record for record in context.seats.values() if record.role != "checkpoint_io"]
     return attrs.evolve(
         found,
         state="present",
         step=node.step,
         ranks=list(node.plan.own_ranks),
         workers=node.supplies.current.workers,
-        restarts=sum(
-            seat.restarts for seat in context.seats.values() if seat.role != "checkpoint_io"
-        ),
+        restarts=sum(record.restarts for record in records),
         waiting_share=node.chronicle.throughput.shares.get("waiting", 0.0),
         gpu_bytes=sum(gpu.reserved_bytes for gpu in gpus) if gpus else None,
     )
 
 
 def list_hosts(node: LocalNode, others: Iterable[Brief]) -> list[Brief]:
-    """Every host of the run, or none if there is only this one."""
+    """Returns a summary for each node rank, blank for a missing host, or none on a single host."""
     cluster = node.launch.cluster
     if cluster.nodes == 1:
         return []

@@ -1,5 +1,6 @@
-"""The key that a run's hosts share, and the certificate by which each proves that it has it."""
+"""This module finds the key that a run's hosts share, and derives their TLS certificate from it."""
 
+import codecs
 import contextlib
 import datetime
 import hashlib
@@ -15,7 +16,10 @@ VARIABLE = "TENURE_SECRET"
 
 
 def shared_key(env: Mapping[str, str]) -> bytes:
-    """`TENURE_SECRET`, or else the user's key file, which is made if there is none yet."""
+    """Returns `TENURE_SECRET`, or else the user's key file, which it makes if there is none.
+
+    Raises `JobError` if the key is empty, or its file is unusable or open to other users.
+    """
     if VARIABLE in env:
         if not (key := os.fsencode(env[VARIABLE]).strip()):
             raise JobError(f"{VARIABLE} is empty; give it a long random value, or unset it")
@@ -24,7 +28,8 @@ def shared_key(env: Mapping[str, str]) -> bytes:
     try:
         if not path.exists():
             _make(path)
-        key, mode = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip(), path.stat().st_mode
+        key = path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()  # An editor may add either.
+        mode = path.stat().st_mode
     except OSError as error:
         raise JobError(
             f"several hosts need a shared key, and {path} cannot be used ({error.strerror}); set "
@@ -41,13 +46,14 @@ def shared_key(env: Mapping[str, str]) -> bytes:
 
 
 def key_file(env: Mapping[str, str]) -> Path:
+    """Returns the key file's path, which is under `XDG_CONFIG_HOME` or `~/.config`."""
     folder = env.get("XDG_CONFIG_HOME", "")
     home = Path(folder if os.path.isabs(folder) else os.path.expanduser("~/.config"))
     return home / "tenure" / "secret"
 
 
 def _make(path: Path) -> None:
-    """Hosts that share a home may all get here at once. The first one's key stands."""
+    """Writes a new key. Hosts that share a home may all do so at once, and the first one wins."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # It has mode 600.
         print(secrets.token_hex(32), file=draft, flush=True)
@@ -57,9 +63,10 @@ def _make(path: Path) -> None:
 
 
 def certificate_for(key: bytes) -> str:
-    """A private key and its self-signed certificate, as PEM. Every host derives the same text.
+    """Returns a self-signed certificate and its private key as PEM, the same on every host.
 
-    Whoever connects sees the public half, so deriving it is slow on purpose, against guessing.
+    Whoever connects sees the public half, and could test guesses of the key against it. So the
+    derivation is slow on purpose.
     """
     from cryptography import x509  # A run on one host does without this import.
     from cryptography.hazmat.primitives import serialization
@@ -68,10 +75,17 @@ def certificate_for(key: bytes) -> str:
     seed = hashlib.scrypt(key, salt=b"tenure hosts", n=1 << 14, r=8, p=1, dklen=32)
     private = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "tenure")])
-    always = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 1, 1)  # Clocks may be wrong.
-    builder = x509.CertificateBuilder(name, name, private.public_key(), 1, *always)
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=private.public_key(),
+        serial_number=1,
+        not_valid_before=datetime.datetime(1970, 1, 2),  # A host's clock may be wrong.
+        not_valid_after=datetime.datetime(9999, 1, 1),
+    )
+    pem = serialization.Encoding.PEM
     certificate = builder.sign(private, None).public_bytes(pem)
-    return (
-        certificate + private.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    ).decode()
+    private_key = private.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return (certificate + private_key).decode()

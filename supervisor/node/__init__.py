@@ -1,1 +1,1 @@
-"""One host's processes, slots and snapshots. It carries out orders, and decides nothing."""
+"""This package runs one host's processes, slots and snapshots, as the run's machine orders."""

@@ -1,22 +1,28 @@
-"""Seeing that a process has died before the kernel says so, which is once its memory is freed.
+"""This module reads from `/proc` that a process has died, before the kernel reports it.
 
-That takes about a tenth of a second for each GB.
+The kernel reports a death only once the process's memory is freed. That takes about a tenth of a
+second for each GB, which a recovery need not wait for.
 """
 
 import contextlib
 import resource
 from pathlib import Path
 
-_FLAGS, _RESIDENT_PAGES, _EXIT_CODE = 6, 21, 49  # Of the fields of `stat` that follow the name.
+# Indices among the fields of `/proc/PID/stat` that follow the process's name.
+_FLAGS = 6
+_RESIDENT_PAGES = 21
+_EXIT_CODE = 49
+
 _PF_EXITING = 0x4
 
 
 def _stat(path: Path) -> list[str]:
+    """Returns the fields that follow the name, which may itself hold spaces and brackets."""
     return path.read_text().rpartition(")")[2].split()
 
 
 def resident_bytes(pid: int) -> int | None:
-    """None once it has begun to exit."""
+    """Returns the process's resident memory, or None once it has begun to exit."""
     with contextlib.suppress(OSError, IndexError):
         fields = _stat(Path(f"/proc/{pid}/stat"))
         if not int(fields[_FLAGS]) & _PF_EXITING:
@@ -25,7 +31,7 @@ def resident_bytes(pid: int) -> int | None:
 
 
 def final_status(pid: int) -> int:
-    """Its wait status, if that is a failure and none of its threads can run again. Or else 0."""
+    """Returns the wait status of a process none of whose threads can run again, or else 0."""
     with contextlib.suppress(OSError, IndexError):
         threads = map(_stat, Path(f"/proc/{pid}/task").glob("*/stat"))
         if all(int(fields[_FLAGS]) & _PF_EXITING for fields in threads):

@@ -1,4 +1,7 @@
-"""GPU memory from NVML, which needs no CUDA context. With no driver there are no GPUs."""
+"""This module reads the GPUs' memory for the status, through NVML, which needs no CUDA context.
+
+On a host with no driver it finds no GPUs.
+"""
 
 import contextlib
 import os
@@ -11,30 +14,39 @@ from tenure.actors.consumer.protocol import GpuMemory
 
 
 def visible(uuids: Sequence[str], mask: str | None) -> list[int]:
-    """Which of these GPUs `CUDA_VISIBLE_DEVICES` names. As in CUDA, a bad entry ends the list."""
+    """Returns the indices of the GPUs that a value of `CUDA_VISIBLE_DEVICES` names.
+
+    As in CUDA, a bad entry ends the list.
+    """
     if mask is None:
         return list(range(len(uuids)))
     chosen: list[int] = []
     for entry in map(str.strip, mask.split(",")):
         if entry.isdecimal():
             matches = [int(entry)] if int(entry) < len(uuids) else []
-        else:
+        elif entry.startswith("GPU-"):
             matches = [at for at, uuid in enumerate(uuids) if uuid.startswith(entry)]
-            matches = matches if entry.startswith("GPU-") else []
+        else:
+            matches = []
         if len(matches) != 1:
             break
-        if matches[0] in chosen:
+        if matches[0] in chosen:  # CUDA sees no GPU at all if one is named twice.
             return []
         chosen += matches
     return chosen
 
 
 class Gpus:
+    """`Gpus` finds the host's GPUs when it is first asked, and reports on those of this run."""
+
     def __init__(self) -> None:
         self._handles: dict[str, tuple[int, Any]] | None = None
 
     def read(self, consumers: Mapping[str, tuple[int | None, GpuMemory]]) -> list[dict[str, Any]]:
-        """One entry per GPU. `consumers` has each one's PID and torch's own figures, by name."""
+        """Returns the status's entry for each GPU.
+
+        `consumers` has each consumer's process ID and torch's own figures, by its name.
+        """
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
         if mask == "":
             return []
@@ -42,14 +54,19 @@ class Gpus:
             self._handles = _find()
         uuids = list(self._handles)
         # CUDA may number the GPUs otherwise than NVML does, so the consumers' UUIDs come first.
-        used = [uuids.index(m.uuid) for _, m in consumers.values() if m.uuid in uuids]
+        used = [uuids.index(each.uuid) for _, each in consumers.values() if each.uuid in uuids]
         masked = visible(uuids, mask)
-        shown = list(dict.fromkeys([*used, *masked]))[: max(len(masked), len(set(used)))]
-        return [_read(*self._handles[uuids[at]], uuids[at], consumers) for at in sorted(shown)]
+        count = max(len(masked), len(set(used)))
+        shown = list(dict.fromkeys([*used, *masked]))[:count]
+        entries = []
+        for at in sorted(shown):
+            index, handle = self._handles[uuids[at]]
+            entries.append(_read(index, handle, uuids[at], consumers))
+        return entries
 
 
 def _find() -> dict[str, tuple[int, Any]]:
-    """Each GPU's index and handle, by UUID."""
+    """Returns each GPU's index and handle, by UUID."""
     found = {}
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -63,6 +80,7 @@ def _find() -> dict[str, tuple[int, Any]]:
 def _read(
     index: int, handle: Any, uuid: str, consumers: Mapping[str, tuple[int | None, GpuMemory]]
 ) -> dict[str, Any]:
+    """Returns one GPU's entry, with None for whatever NVML cannot say."""
     own = {name: entry for name, entry in consumers.items() if entry[1].uuid == uuid}
     model = total = used = None
     by_pid: dict[int | None, int | None] = {}
@@ -74,15 +92,15 @@ def _read(
         by_pid = {process.pid: process.usedGpuMemory for process in processes}
     with contextlib.suppress(pynvml.NVMLError):
         model = pynvml.nvmlDeviceGetName(handle)
-    # In a container NVML may give the host's PIDs, and then our part is unknown, not zero.
-    parts = [by_pid.get(pid) for pid, _ in own.values()]
+    # In a container NVML may give the host's PIDs, and then our share is unknown, not zero.
+    own_bytes = [by_pid.get(pid) for pid, _ in own.values()]
     return {
         "index": index,
         "uuid": uuid,
         "name": model,
         "total_bytes": total,
         "used_bytes": used,
-        "run_bytes": None if None in parts else sum(filter(None, parts)),
+        "run_bytes": None if None in own_bytes else sum(filter(None, own_bytes)),
         "consumers": [
             {
                 "name": name,

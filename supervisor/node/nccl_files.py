@@ -1,4 +1,4 @@
-"""The files that NCCL keeps in `/dev/shm`, which a killed rank would leave behind."""
+"""This module removes the NCCL files that a killed rank leaves behind in `/dev/shm`."""
 
 import contextlib
 import glob
@@ -11,7 +11,7 @@ _PREFIX = "/dev/shm/nccl-"
 
 
 def _mapped_by(pid: int) -> set[str]:
-    """Those that the process has mapped, and that still have their names."""
+    """Returns the NCCL files that the process has mapped, and that still exist."""
     if not (existing := set(glob.glob(f"{_PREFIX}*"))):
         return set()
     with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
@@ -20,7 +20,14 @@ def _mapped_by(pid: int) -> set[str]:
 
 
 class NcclFiles:
-    """One attempt's NCCL files. A dead process no longer shows them, so we look while it lives."""
+    """`NcclFiles` collects the paths of one attempt's NCCL files, to remove them at its end.
+
+    Other programs' files have names of the same form, so ours are known only by the ranks that map
+    them. A dead process no longer shows that, so we look while they live.
+
+    Args:
+        sweep_later: Takes the paths that must be removed if the supervisor itself is killed.
+    """
 
     def __init__(self, sweep_later: Callable[[set[str]], None]) -> None:
         self._sweep_later = sweep_later
@@ -28,6 +35,7 @@ class NcclFiles:
         self._looked_s = -math.inf
 
     def note(self, pids: Iterable[int], every_s: float) -> None:
+        """Looks at what these processes have mapped, unless it has in the last `every_s`."""
         if time.monotonic() - self._looked_s < every_s:
             return
         self._looked_s = time.monotonic()
@@ -36,6 +44,7 @@ class NcclFiles:
             self._sweep_later(self._paths)
 
     def remove(self) -> None:
+        """Removes the files that have been noted."""
         for path in self._paths:
             with contextlib.suppress(OSError):
                 os.unlink(path)

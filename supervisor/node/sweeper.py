@@ -1,8 +1,10 @@
-"""Ends the processes that a job has set loose, if the supervisor dies before it can do so.
+"""This module ends the processes that a job has set loose, if the supervisor dies before it can.
 
-The lifeline kills each actor's process group. A process in a session of its own, as experiment
-trackers start, escapes that, but it still carries the run's mark in its environment. This file also
-runs as a script in a bare interpreter, so it imports only the standard library.
+The kernel kills each actor's process group when the supervisor is gone. A process in a session of
+its own, as experiment trackers start, escapes that, but it still carries the run's mark in its
+environment. The *sweeper* is a process that waits for the supervisor's end and then kills those.
+
+It runs this file as a script in a bare interpreter, so only the standard library may be imported.
 """
 
 import contextlib
@@ -17,9 +19,10 @@ _ROUNDS = 40
 
 
 def start(mark: str) -> int:
-    """Returns a descriptor. When that is closed, every process with `MARK=mark` is killed.
+    """Starts the sweeper, and returns the descriptor of a pipe to it.
 
-    The files that the last line written to it names are then removed.
+    When that is closed, the sweeper kills every process with `TENURE_MARK=mark`. It then removes
+    the files that are named in the last line written to the pipe.
     """
     reader, writer = os.pipe()
     os.posix_spawn(
@@ -39,6 +42,7 @@ def start(mark: str) -> int:
 
 
 def _kill_marked(entry: bytes) -> bool:
+    """Kills every process with this entry in its environment, and returns whether any had it."""
     found = False
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
@@ -50,13 +54,13 @@ def _kill_marked(entry: bytes) -> bool:
 
 def _sweep(mark: str) -> None:
     os.setsid()  # Conda's Pythons cannot ask `posix_spawn` for this.
-    files = deque([b""], maxlen=1)
-    files.extend(sys.stdin.buffer)
+    last_line = deque([b""], maxlen=1)
+    last_line.extend(sys.stdin.buffer)
     for _ in range(_ROUNDS):  # One that was forking during a round is found in the next.
         if not _kill_marked(f"{MARK}={mark}".encode()):
             break
         time.sleep(0.05)
-    for path in files[0].split():
+    for path in last_line[0].split():
         with contextlib.suppress(OSError):
             os.unlink(path)
 

@@ -1,4 +1,4 @@
-"""Measures, period by period, how the loop and the workers spend their time."""
+"""This module measures how the loop and the workers spend their time, for the autoscaler."""
 
 import contextlib
 import os
@@ -16,20 +16,27 @@ _LEAST_STEPS = 3
 
 
 @attrs.frozen
-class _Reading:
+class _Counters:
+    """These are running totals at one moment. A period is the difference between two of them."""
+
     at_s: float
     pids: list[int]
     metered: Metered
-    workers_s: float
+    workers_cpu_s: float
     idle_s: float
 
 
 class Usage:
+    """`Usage` cuts time into periods of at least a second and three steps, and measures each."""
+
     def __init__(self) -> None:
-        self._last: _Reading | None = None
+        self._last: _Counters | None = None
 
     def period(self, now_s: float, pids: list[int], metered: Metered | None) -> Period | None:
-        """None until one has passed with these workers at work and the same loop running."""
+        """Returns the period that ends now, or None if it is not over yet.
+
+        A period begins again whenever the workers change or the loop is restarted.
+        """
         last = self._last
         if metered is None or not pids:
             self._last = None
@@ -41,33 +48,39 @@ class Usage:
         return None
 
 
-def _read(now_s: float, pids: list[int], metered: Metered) -> _Reading:
-    workers_s, cores = 0.0, os.sched_getaffinity(0)
+def _read(now_s: float, pids: list[int], metered: Metered) -> _Counters:
+    workers_cpu_s, cores = 0.0, os.sched_getaffinity(0)
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            workers_s += sum(psutil.Process(pid).cpu_times()[:2])
-    times = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
-    return _Reading(now_s, pids, metered, workers_s, sum(each.idle + each.iowait for each in times))
+            used = psutil.Process(pid).cpu_times()
+            workers_cpu_s += used.user + used.system
+    by_core = enumerate(psutil.cpu_times(percpu=True))
+    idle_s = sum(times.idle + times.iowait for core, times in by_core if core in cores)
+    return _Counters(now_s, pids, metered, workers_cpu_s, idle_s)
 
 
-def _between(old: _Reading, new: _Reading) -> Period:
+def _between(old: _Counters, new: _Counters) -> Period:
     took_s, count = new.at_s - old.at_s, len(new.pids)
     waited_s = new.metered.seconds.get("waiting", 0.0) - old.metered.seconds.get("waiting", 0.0)
-    cores, affordable = (new.workers_s - old.workers_s) / took_s, 0
-    if waited_s > 0.05 * took_s:  # Reading a large process's map takes a while.
-        with contextlib.suppress(psutil.Error):
-            affordable = (
-                memory.free_bytes()
-                // 4
-                // max(psutil.Process(new.pids[0]).memory_full_info().uss, 1)
-            )
+    cores = (new.workers_cpu_s - old.workers_cpu_s) / took_s
+    # Reading a large process's map takes a while, and matters only if the loop waits for data.
+    affordable = _affordable_workers(new.pids[0]) if waited_s > 0.05 * took_s else 0
     idle = min((new.idle_s - old.idle_s) / took_s, quota_cores() - cores)
     steps_per_s = (new.metered.steps - old.metered.steps) / took_s
     return Period(count, steps_per_s, waited_s / took_s, cores / count, idle, affordable)
 
 
+def _affordable_workers(pid: int) -> int:
+    """Returns how many more workers like this one fit in a quarter of the free memory."""
+    try:
+        own_bytes: int = psutil.Process(pid).memory_full_info().uss
+    except psutil.Error:
+        return 0
+    return memory.free_bytes() // 4 // max(own_bytes, 1)
+
+
 def quota_cores() -> float:
-    """A container sees the whole machine's idle cores, whatever its own limit."""
+    """Returns the container's CPU limit, which the machine's idle times know nothing of."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return int(quota) / int(period)

@@ -1,4 +1,8 @@
-"""Waits that may rightly be long, and so have no limit: warned of, with stacks, and shown."""
+"""This module watches the waits that may rightly take any time, such as an import or a write.
+
+They have no limit, so one that is stuck must not look like one that is slow. After a while the user
+gets a warning with the stacks of the processes concerned, and the status shows the wait.
+"""
 
 import asyncio
 import contextlib
@@ -14,6 +18,8 @@ from tenure.supervisor.records.journal import Journal
 
 @attrs.define(eq=False)
 class Wait:
+    """A `Wait` is under way for something, which the processes that `children` gives are doing."""
+
     what: str
     children: Callable[[], Iterable[Child]]
     seconds: float = 0.0
@@ -21,6 +27,8 @@ class Wait:
 
 
 class Waits:
+    """`Waits` times the waits that are under way, and warns of each kind that is overdue."""
+
     def __init__(self, spawner: Spawner, journal: Journal) -> None:
         self.slow_s = LIMITS.slow_s
         self._spawner = spawner
@@ -30,7 +38,9 @@ class Waits:
 
     @contextlib.contextmanager
     def watching(self, what: str, children: Callable[[], Iterable[Child]]) -> Iterator[None]:
-        self._waits.append(wait := Wait(what, children))
+        """Counts the block as a wait. `what` is a phrase such as "importing the job"."""
+        wait = Wait(what, children)
+        self._waits.append(wait)
         try:
             yield
         finally:
@@ -38,6 +48,7 @@ class Waits:
             self._longest_s[what] = max(wait.seconds, self._longest_s.get(what, 0.0))
 
     def on_tick(self, elapsed_s: float) -> None:
+        """Adds this much time to every wait."""
         for wait in self._waits:
             wait.seconds += elapsed_s
             # What took long at the start takes as long at each restart, and is no news then.
@@ -48,10 +59,12 @@ class Waits:
                 wait.is_overdue = True
 
     def overdue(self) -> dict[str, int]:
-        """Seconds so far, by what is being waited for."""
-        return {w.what: round(w.seconds) for w in reversed(self._waits) if w.is_overdue}
+        """Returns the seconds so far of the overdue waits, by what they are for."""
+        newest_first = reversed(self._waits)  # So the oldest wait of each kind has the last word.
+        return {wait.what: round(wait.seconds) for wait in newest_first if wait.is_overdue}
 
     def children(self) -> list[Child]:
+        """Returns the processes that are being waited for."""
         return [child for wait in self._waits for child in wait.children()]
 
     async def _warn(self, wait: Wait) -> None:
@@ -62,7 +75,12 @@ class Waits:
 
 
 async def stacks_of(children: Iterable[Child]) -> dict[str, str]:
-    async def stack(child: Child) -> tuple[str, str]:
-        return child.name, "It is stopped by a signal." if child.stopped else await child.stack()
+    """Returns the stacks of those of the processes that are alive, by name."""
 
-    return dict(await asyncio.gather(*(stack(c) for c in dict.fromkeys(children) if c.alive)))
+    async def stack(child: Child) -> tuple[str, str]:
+        if child.stopped:  # Asking for its stack would continue it.
+            return child.name, "It is stopped by a signal."
+        return child.name, await child.stack()
+
+    alive = [child for child in dict.fromkeys(children) if child.alive]
+    return dict(await asyncio.gather(*map(stack, alive)))

@@ -1,4 +1,4 @@
-"""The coordinator alone, offered legal and illegal events in any order."""
+"""These tests offer the coordinator's machine legal and illegal events, in any order."""
 
 import pytest
 from hypothesis import strategies as st
@@ -17,17 +17,19 @@ from tenure.actors.coordinator.protocol import (
 )
 from tenure.job.schedule import Position
 
-TERM = 2
+ATTEMPT = 2
 RARELY = st.sampled_from([False] * 7 + [True])
 SOME_RANKS = st.sampled_from([(0, 1, 2, 3), (3, 2, 1, 0), (0,), (1,), (2, 3), (3, 1, 0)])
 
 
 class Agreement(RuleBasedStateMachine):
+    """Compares the machine's commands with those of a plain model of the same rules."""
+
     @initialize(ranks=st.integers(1, 4), step=st.integers(0, 2), evaluated=st.booleans())
     def start(self, ranks, step, evaluated):
         self.ranks = ranks
         self.position = Position(step, evaluated)
-        self.coordinator = Coordinator(TERM, ranks, self.position)
+        self.coordinator = Coordinator(ATTEMPT, ranks, self.position)
         self.finished: dict[int, Finished] = {}
         self.ready: set[tuple[int, int]] = set()
         self.in_step = self.halting = self.halted = False
@@ -36,45 +38,49 @@ class Agreement(RuleBasedStateMachine):
     def ranks_finish_the_step(self, ranks, stop, left):
         step = self.position.step + 1
         for rank in ranks:
-            self._offer(Finished(TERM, rank, step, False, {}, stop and rank == ranks[0], left))
+            self._offer(Finished(ATTEMPT, rank, step, False, {}, stop and rank == ranks[0], left))
 
     @rule(ranks=SOME_RANKS, stop=RARELY)
     def ranks_finish_the_evaluation(self, ranks, stop):
         step = self.position.step
         for rank in ranks:
-            self._offer(Finished(TERM, rank, step, True, {}, stop and rank == ranks[0]))
+            self._offer(Finished(ATTEMPT, rank, step, True, {}, stop and rank == ranks[0]))
 
     @rule(ranks=SOME_RANKS)
     def ranks_are_ready(self, ranks):
         for rank in ranks:
             if self.ranks > 1 and (not self.in_step or rank in self.finished):
-                self._offer(Ready(TERM, rank, self.position.step + 1 + self.in_step))
+                self._offer(Ready(ATTEMPT, rank, self.position.step + 1 + self.in_step))
 
     @rule(now=RARELY)
     def a_halt_is_asked(self, now):
         if now:
-            self._offer(HaltAsked(TERM))
+            self._offer(HaltAsked(ATTEMPT))
 
     @rule()
     def stale_and_illegal_events_change_nothing(self):
         step = self.position.step
         stale = [Finished(1, 0, step + 1, False, {}), Ready(1, 0, step + 1), HaltAsked(1)]
         check_ignored(self.coordinator, stale)
-        illegal = [Finished(TERM, 0, step + n, False, {}) for n in (0, 2)]
-        illegal += [Finished(TERM, 0, step + n, True, {}) for n in (-1, 1)]
-        illegal += [Ready(TERM, 0, step), Ready(TERM, 0, step + 3), Ready(TERM, -1, step + 1)]
-        if not self._deaf:
+        illegal = [Finished(ATTEMPT, 0, step + n, False, {}) for n in (0, 2)]
+        illegal += [Finished(ATTEMPT, 0, step + n, True, {}) for n in (-1, 1)]
+        illegal += [
+            Ready(ATTEMPT, 0, step),
+            Ready(ATTEMPT, 0, step + 3),
+            Ready(ATTEMPT, -1, step + 1),
+        ]
+        if not self._ignores_events:
             check_refused(self.coordinator, illegal, IllegalMove)
 
     @property
-    def _deaf(self) -> bool:
+    def _ignores_events(self) -> bool:
         return self.halted and self.ranks > 1
 
     def _offer(self, event) -> None:
-        if self._deaf:
+        if self._ignores_events:
             check_ignored(self.coordinator, [event])
         elif self._is_legal(event):
-            assert self.coordinator.handle(event) == self._answer(event)
+            assert self.coordinator.handle(event) == self._expected_commands(event)
         else:
             check_refused(self.coordinator, [event], IllegalMove)
 
@@ -91,7 +97,7 @@ class Agreement(RuleBasedStateMachine):
                 return rank < self.ranks
         return True
 
-    def _answer(self, event) -> list:
+    def _expected_commands(self, event) -> list:
         commands = []
         match event:
             case Finished():
@@ -123,17 +129,17 @@ TestRanksAgreeOnEveryPositionInOrder = Agreement.TestCase
 
 
 def test_logged_numbers_are_averaged_over_calls_and_ranks():
-    coordinator = Coordinator(TERM, 2, Position())
-    coordinator.handle(Finished(TERM, 1, 0, True, {"loss": (6.0, 3), "rare": (5.0, 1)}))
-    [agreed] = coordinator.handle(Finished(TERM, 0, 0, True, {"loss": (4.0, 1)}))
+    coordinator = Coordinator(ATTEMPT, 2, Position())
+    coordinator.handle(Finished(ATTEMPT, 1, 0, True, {"loss": (6.0, 3), "rare": (5.0, 1)}))
+    [agreed] = coordinator.handle(Finished(ATTEMPT, 0, 0, True, {"loss": (4.0, 1)}))
     assert agreed.logged == pytest.approx({"loss": 2.5, "rare": 5.0})
 
 
 def test_a_halt_waits_for_the_step_that_was_granted():
-    coordinator = Coordinator(TERM, 2, Position())
-    coordinator.handle(Ready(TERM, 0, 1))
-    assert coordinator.handle(Ready(TERM, 1, 1)) == [Go(1)]
-    assert coordinator.handle(HaltAsked(TERM)) == []
-    assert coordinator.handle(Finished(TERM, 0, 1, False, {})) == []
-    commands = coordinator.handle(Finished(TERM, 1, 1, False, {}))
+    coordinator = Coordinator(ATTEMPT, 2, Position())
+    coordinator.handle(Ready(ATTEMPT, 0, 1))
+    assert coordinator.handle(Ready(ATTEMPT, 1, 1)) == [Go(1)]
+    assert coordinator.handle(HaltAsked(ATTEMPT)) == []
+    assert coordinator.handle(Finished(ATTEMPT, 0, 1, False, {})) == []
+    commands = coordinator.handle(Finished(ATTEMPT, 1, 1, False, {}))
     assert commands == [Agreed(Position(1), False, {}), Halt()]
