@@ -1,1 +1,4 @@
-"""Collators: the job's `collate`, run ahead of the loop in processes of their own."""
+"""The collators, which run the job's `collate` ahead of the loop in processes of their own.
+
+A job has them only with `collate_in="workers"`. Each serves one rank.
+"""

@@ -1,4 +1,4 @@
-"""The collator: reads a unit from its slots, collates it, and leaves the batch for its rank."""
+"""The collator's process, which makes batches for one rank while that rank trains."""
 
 import os
 from typing import Any
@@ -17,38 +17,51 @@ from tenure.data.collating import Collating
 from tenure.data.packing import Packed, fresh_bytes
 from tenure.data.slots import memory
 from tenure.data.slots.ring import Ring
+from tenure.job.schedule import TRAINING
 
 
 class Collator(Actor):
+    """The actor that reads a microbatch from its slots, collates it, and leaves the batch.
+
+    It reads under the lease of its rank, and never talks to the ledger. It outlives that rank's
+    consumers, and is connected to each new one.
+    """
+
     accepts = COLLATOR.accepts
 
     def __init__(self, code: Code) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only consumers may create a CUDA context.
         self._job = import_job(code)
         importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
-        self._by_source: dict[bool, Collating] = {}
+        # One for training and one for all evaluation sets, which share their `collate`.
+        self._collatings: dict[bool, Collating] = {}
         self._rank: Link | None = None
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> int | Fault | None:
         self._mailroom.heartbeat.rest()
-        if isinstance(message, Collate):
-            return self._collate(message)
-        serve: Serve = message
+        match message:
+            case Collate():
+                return self._collate(message)
+            case Serve():
+                self._connect_rank(message)
+        return None
+
+    def _connect_rank(self, serve: Serve) -> None:
         if self._rank and not self._rank.channel.ended:
             self._mailroom.disconnect(self._rank)
         self._ring, self._output = Ring(serve.ring), serve.output
-        # As many as the rank has, since they can change a sum's rounding.
+        # It uses as many threads as the rank, since their number can change a sum's rounding.
         torch.set_num_threads(Threads.per_rank(serve.threads_shared_by))
         self._rank = self._mailroom.connect("a rank", serve.rank)
-        return None
 
     def _collate(self, order: Collate) -> int | Fault:
+        """Writes the batch to the output and returns its size, or returns what went wrong."""
         unit, ring = order.unit, self._ring
-        is_first = bool(unit.source) not in self._by_source
-        if is_first:
-            self._by_source[bool(unit.source)] = Collating(self._job._spec_of(unit.source))
-        collating = self._by_source[bool(unit.source)]
+        is_training = unit.source == TRAINING
+        if is_training not in self._collatings:
+            self._collatings[is_training] = Collating(self._job._spec_of(unit.source))
+        collating = self._collatings[is_training]
         self._mailroom.heartbeat.begin(Clock.COLLATE, unit.first, unit.size)
         try:
             ring.check(unit.source, unit.keys, unit.runs)

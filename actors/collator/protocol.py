@@ -1,4 +1,4 @@
-"""What the supervisor and a rank ask of a collator."""
+"""The messages between a collator, the supervisor and the rank that the collator serves."""
 
 import attrs
 
@@ -10,17 +10,24 @@ from tenure.data.slots.handle import RingHandle, Unit
 
 @attrs.frozen
 class Serve:
-    """An attempt's rank, in place of the one before."""
+    """The supervisor connects a collator to a rank of a new attempt, in place of its last rank."""
 
     ring: RingHandle
     rank: Descriptor
+    """The pipe on which the rank sends `Collate`."""
     output: Descriptor
+    """The shared memory in which the collator leaves each batch."""
     threads_shared_by: int
+    """How many ranks share the cores, from which the collator derives its rank's thread count."""
 
 
 @attrs.frozen(slots=False)
 class Collate:
-    """Asks for the packed `Collated` in the output, and is answered with its size or a `Fault`."""
+    """A rank asks for a unit's batch.
+
+    The collator leaves a packed `Collated` in its output, and answers with the size in bytes. If
+    that fails, it answers with a `Fault`.
+    """
 
     unit: Unit
     seed: int
@@ -28,10 +35,14 @@ class Collate:
 
 @attrs.frozen
 class CollatorStarted:
-    """Tells a rank of a collator, and how the one before it in that seat ended."""
+    """The supervisor tells a rank of a collator that is ready to serve it.
+
+    If the collator replaces one of the same name that has died, `cause` and `detail` say how.
+    """
 
     seat: str
     end: Descriptor
+    """The rank's end of the pipe to the collator."""
     output: Descriptor
     cause: str = ""
     detail: str = ""

@@ -1,4 +1,4 @@
-"""The ledger owner: the ledger, its pipes and a clock."""
+"""The ledger's process, which gives the pure `Ledger` its pipes and a clock."""
 
 import time
 from typing import Any
@@ -22,7 +22,13 @@ from tenure.actors.runtime.link import Link
 from tenure.job.schedule import Portion
 
 
-class LedgerOwner(Actor):
+class LedgerActor(Actor):
+    """Passes each message to the ledger, and posts the commands that follow to their receivers.
+
+    It outlives the consumers. Each attempt brings pipes of its own and closes the last one's, so
+    that no late message can reach the next attempt.
+    """
+
     accepts = LEDGER.accepts
 
     def __init__(self, rules: Rules, portion: Portion) -> None:
@@ -37,11 +43,12 @@ class LedgerOwner(Actor):
         match message:
             case Inspect():
                 return by_id(view(self._ledger, time.monotonic()), self._portion)
-            case AddWorker(worker, seat, end):
+            case AddWorker(worker, index, end):
                 self._workers[worker] = mailroom.connect("a worker", end, (Load, Advance))
-                self._apply(WorkerAdded(worker, seat))
+                self._apply(WorkerAdded(worker, index))
             case WorkerLost(worker):
                 if worker in self._workers:
+                    # What it had finished before it died counts, and need not be loaded again.
                     for loaded in mailroom.disconnect(self._workers[worker]):
                         self._apply(loaded)
                     self._apply(message)

@@ -1,4 +1,7 @@
-"""Evaluation samples in slots, counted per sample so that readers may overlap.
+"""The ledger's account of the evaluation samples in slots.
+
+Unlike training samples, they are not retained: a slot is freed as soon as its readers have released
+it. Claims are counted per sample, so the reads of several ranks may overlap.
 
 Invariants:
 - Reads get slots in the order in which they were made, each all of its slots at once. So the
@@ -18,14 +21,18 @@ from tenure.data.slots.handle import runs_of
 
 
 @attrs.define
-class Cell:
+class EvaluationSlot:
+    """The slot that holds one evaluation sample."""
+
     slot: int
     claims: int = 0
+    """How many reads want the sample, granted or not."""
     readers: int = 0
+    """How many of those have been granted."""
 
 
 @attrs.define
-class Held:
+class EvaluationLease:
     """A granted read, and which of its samples have not been released."""
 
     read: Read
@@ -38,18 +45,23 @@ def _ids(claim: Read | Released) -> range:
 
 
 class EvaluationTable:
+    """Takes each evaluation read from its request, through its loads, to its release."""
+
     def __init__(self, slots: Slots, loads: Loads) -> None:
         self._slots = slots
         self._loads = loads
-        self.cells: dict[tuple[str, int], Cell] = {}
+        self.cells: dict[tuple[str, int], EvaluationSlot] = {}
+        """The slot of each evaluation sample that has one, by its set and its ID."""
         self.queued: deque[Read] = deque()
+        """The reads that wait for slots."""
         self.placed: list[Read] = []
-        self.leases: list[Held] = []
+        """The reads that have slots, and wait for their samples to be loaded."""
+        self.leases: list[EvaluationLease] = []
         self.finished: dict[str, bytearray] = {}
-        """One byte per sample of each set: 1 once a reader has released it in this phase."""
+        """One byte per sample of each set: 1 once a reader has released it in this evaluation."""
 
     def place_next(self) -> bool:
-        """Gives slots to the oldest read, if there are enough."""
+        """Gives the oldest read its slots and queues its loads, if enough slots are free."""
         read = self.queued[0]
         missing = [n for n in _ids(read) if (read.source, n) not in self.cells]
         if len(missing) > self._slots.free:
@@ -60,19 +72,22 @@ class EvaluationTable:
             while count:
                 slot, size = self._slots.take(min(count, most))
                 self._loads.queue.append(PendingLoad(read.source, first, size, slot))
-                self.cells.update({(read.source, first + n): Cell(slot + n) for n in range(size)})
+                self.cells.update(
+                    {(read.source, first + n): EvaluationSlot(slot + n) for n in range(size)}
+                )
                 first, count = first + size, count - size
         for n in _ids(read):
             self.cells[read.source, n].claims += 1
         return True
 
     def grants(self, now_s: float) -> Iterator[Grant]:
+        """Yields a grant for each placed read whose samples are all loaded."""
         for read in list(self.placed):
             # Samples are loaded roughly in order, so the last is the likeliest to be missing.
             cells = (self.cells[read.source, n] for n in reversed(_ids(read)))
             if all(self._slots.ready[cell.slot] for cell in cells):
                 self.placed.remove(read)
-                self.leases.append(Held(read, set(_ids(read)), now_s))
+                self.leases.append(EvaluationLease(read, set(_ids(read)), now_s))
                 granted = [self.cells[read.source, n] for n in _ids(read)]
                 for cell in granted:
                     cell.readers += 1
@@ -80,6 +95,7 @@ class EvaluationTable:
                 yield Grant(read.reader, read.source, read.first, read.count, runs)
 
     def on_released(self, event: Released) -> None:
+        """Ends a rank's lease on some samples, and frees the slots that nobody else claims."""
         own = [
             held
             for held in self.leases
@@ -101,9 +117,10 @@ class EvaluationTable:
             self._free_if_idle(event.source, n)
         self.leases = [held for held in self.leases if held.samples]
 
-    def on_ready(self, pending_load: PendingLoad) -> None:
-        for n in range(pending_load.first, pending_load.first + pending_load.count):
-            self._free_if_idle(pending_load.source, n)
+    def on_ready(self, load: PendingLoad) -> None:
+        """Frees the slots of a finished load whose readers have gone in the meantime."""
+        for n in range(load.first, load.first + load.count):
+            self._free_if_idle(load.source, n)
 
     def revoke(self) -> None:
         """Ends every read and lease. A slot that is still loading is freed when it is ready."""
@@ -115,6 +132,7 @@ class EvaluationTable:
             self._free_if_idle(source, n)
 
     def drop_unwanted_failures(self) -> None:
+        """Forgets the samples that were given up and that no read wants any more."""
         for key in [key for key in self._loads.bad if key in self.cells]:
             if not self.cells[key].claims:
                 del self._loads.bad[key]

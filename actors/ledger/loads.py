@@ -1,7 +1,10 @@
-"""Which worker is loading what, and what happens to a sample that will not load.
+"""The ledger's account of which worker is loading what, and of the samples that will not load.
 
-Invariant: a slot that is taken and not ready is in exactly one of three places: the queue, one
-live worker's hands, or `bad`.
+A sample that fails is tried again by itself. When its tries are used up it gets a substitute, if
+the policy allows that, and is otherwise given up.
+
+Invariant: a slot that is taken and not ready is in exactly one of three places: the queue, one live
+worker's hands, or `bad`.
 """
 
 from collections import deque
@@ -28,194 +31,215 @@ MOST_SUBSTITUTES = 8
 
 @attrs.frozen
 class PendingLoad:
+    """Consecutive samples that have slots, and are not loaded yet.
+
+    It has the fields of the `Load` that a worker is sent for it, and the history of its failures.
+    """
+
     source: str
     first: int
     count: int
     slot: int
     substitute: int = 0
     tries: int = 0
+    """How often the sample, or its present substitute, has failed."""
     original: BadSample | None = None
+    """The last failure of the sample itself, which is the one that the user is told of."""
     replaced: tuple[int, ...] = ()
     singly: bool = False
 
+    def has(self, sample: int) -> bool:
+        return self.first <= sample < self.first + self.count
+
     def part(self, first: int, end: int) -> "PendingLoad":
+        """Returns the load of only the samples from `first` up to `end`."""
         slot = self.slot + first - self.first
         return attrs.evolve(self, first=first, count=end - first, slot=slot)
 
 
-def _failed(pending_load: PendingLoad, failure: BadSample) -> PendingLoad:
-    original = pending_load.original if pending_load.substitute else failure
-    return attrs.evolve(pending_load, tries=pending_load.tries + 1, original=original)
+def _failed(load: PendingLoad, failure: BadSample) -> PendingLoad:
+    original = load.original if load.substitute else failure
+    return attrs.evolve(load, tries=load.tries + 1, original=original)
 
 
 def next_try(
-    pending_load: PendingLoad, failure: BadSample, tries: int, substitute: bool
+    load: PendingLoad, failure: BadSample, tries: int, substitute: bool
 ) -> PendingLoad | None:
-    """What to load after one sample has failed: the same again, a substitute, or nothing."""
-    pending_load = _failed(pending_load, failure)
-    if pending_load.tries < tries:
-        return pending_load
-    if substitute and failure.lane is None and pending_load.substitute < MOST_SUBSTITUTES:
-        replaced = *pending_load.replaced, failure.index
-        return attrs.evolve(pending_load, substitute=len(replaced), tries=0, replaced=replaced)
+    """Returns what to load after a sample has failed: the same again, a substitute, or None."""
+    load = _failed(load, failure)
+    if load.tries < tries:
+        return load
+    if substitute and failure.lane is None and load.substitute < MOST_SUBSTITUTES:
+        replaced = *load.replaced, failure.index
+        return attrs.evolve(load, substitute=len(replaced), tries=0, replaced=replaced)
     return None
 
 
 class Loads:
+    """Deals loads out to the workers, and takes back those that fail or whose worker dies."""
+
     def __init__(self, tries: int, substitute: bool, lanes: dict[str, int]) -> None:
-        """`lanes` has the count of each streamed evaluation set, whose groups take turns."""
-        self.seats = 1
+        """`lanes` has the number of lanes of each evaluation set that is a stream."""
+        self.pool_size = 1
         self._lanes = lanes
-        self._seated: dict[int, int] = {}
-        self._homes: dict[str, dict[int, int]] = {}
+        self._by_index: dict[int, int] = {}  # The newest worker at each index of the pool.
+        # For each source, its lanes on this host, numbered in the order in which they were met.
+        self._lane_numbers: dict[str, dict[int, int]] = {}
         self.tries = tries
         self._substitute = substitute
         self.queue: deque[PendingLoad] = deque()
+        """The loads that wait for a worker."""
         self.in_hand: dict[int, deque[PendingLoad]] = {}
+        """The loads that each live worker has been sent and has not answered, oldest first."""
         self.bad: dict[tuple[str, int], PendingLoad] = {}
+        """The samples that have been given up, by source and ID. They keep their slots."""
         self.active: set[int] = set()
-        # The active workers with room, by how many loads they hold. Dicts serve as ordered sets.
-        self._with_room: list[dict[int, None]] = [{} for _ in range(_LOADS_IN_HAND)]
+        """The workers that are not parked."""
+        # The active workers that can take a load, by how many they hold. Each dict is a queue.
+        self._with_capacity: list[dict[int, None]] = [{} for _ in range(_LOADS_IN_HAND)]
         self._sample_s: dict[str, float] = {}
-        self._is_batched: dict[str, bool] = {}
+        self._in_bulk: dict[str, bool] = {}
 
-    def hire(self, worker: int, seat: int) -> None:
+    def add_worker(self, worker: int, index: int) -> None:
         if worker in self.in_hand:
-            raise IllegalMove(f"worker {worker} is hired already")
+            raise IllegalMove(f"worker {worker} has been added already")
         self.in_hand[worker] = deque()
-        self._seated[seat] = worker
+        self._by_index[index] = worker
 
-    def home(self, source: str, lane: int) -> int | None:
-        """The worker that reads a lane, if it is there. Any other would have to catch up first."""
-        homes = self._homes.setdefault(source, {})
-        number = homes.setdefault(lane, len(homes))
-        worker = self._seated.get(number % self.seats) if self.seats else None
+    def worker_for(self, source: str, lane: int) -> int | None:
+        """Returns the worker that reads a lane, or None if that one is parked or not running.
+
+        The lane then waits for it, since any other worker would have to catch up first.
+        """
+        numbers = self._lane_numbers.setdefault(source, {})
+        number = numbers.setdefault(lane, len(numbers))
+        worker = self._by_index.get(number % self.pool_size) if self.pool_size else None
         return worker if worker in self.active else None
 
     def assign_to_lanes(self) -> Iterator[Load]:
-        """Takes the groups of streamed sets out of the queue, if their workers are there."""
-        for pending_load in [
-            pending_load for pending_load in self.queue if pending_load.source in self._lanes
-        ]:
-            worker = self.home(
-                pending_load.source, pending_load.first % self._lanes[pending_load.source]
-            )
+        """Hands each queued group of a streamed evaluation set to the worker of its lane."""
+        for load in [load for load in self.queue if load.source in self._lanes]:
+            worker = self.worker_for(load.source, load.first % self._lanes[load.source])
             if worker is not None:
-                self.queue.remove(pending_load)
-                yield self.assign(pending_load, worker)
+                self.queue.remove(load)
+                yield self.assign(load, worker)
 
     def next_for_anyone(self) -> PendingLoad | None:
-        pending_load = next((each for each in self.queue if each.source not in self._lanes), None)
-        if pending_load:
-            self.queue.remove(pending_load)
-        return pending_load
+        """Takes the oldest load that any worker can do out of the queue."""
+        load = next((each for each in self.queue if each.source not in self._lanes), None)
+        if load:
+            self.queue.remove(load)
+        return load
 
     def note_speed(self, source: str, sample_s: float) -> None:
+        """Updates the running estimate of how long one sample of a source takes."""
         self._sample_s[source] = (sample_s + self._sample_s.get(source, sample_s)) / 2
 
     def park(self, worker: int, parked: bool) -> None:
-        if worker in self.in_hand:
-            (self.active.discard if parked else self.active.add)(worker)
-            self._file(worker)
+        if worker not in self.in_hand:
+            return
+        if parked:
+            self.active.discard(worker)
+        else:
+            self.active.add(worker)
+        self._update_capacity(worker)
 
     @property
-    def has_room(self) -> bool:
-        return any(self._with_room)
+    def has_capacity(self) -> bool:
+        """Whether some active worker can take another load."""
+        return any(self._with_capacity)
 
     def size(self, source: str, total: int) -> int:
-        """How many samples to put in one load, when the workers are to share `total`."""
+        """Returns how many samples to put in one load, when the workers are to share `total`."""
         sample_s = max(self._sample_s.get(source, _LOAD_S), 1e-7)
         fair = total // max(len(self.active), 1)
         worthwhile = min(total // 2, int(_SHORTEST_LOAD_S / sample_s))
-        if self._is_batched.get(source):
+        if self._in_bulk.get(source):
             return max(1, fair, worthwhile)
         return max(1, min(max(fair, worthwhile), int(_LOAD_S / sample_s)))
 
-    def assign(self, pending_load: PendingLoad, worker: int | None = None) -> Load:
-        worker = next(iter(next(filter(None, self._with_room)))) if worker is None else worker
-        self.in_hand[worker].append(pending_load)
-        self._file(worker)
-        what = pending_load.source, pending_load.first, pending_load.count, pending_load.slot
+    def assign(self, load: PendingLoad, worker: int | None = None) -> Load:
+        """Hands a load to this worker, or to the least busy one. Returns the message for it."""
+        if worker is None:
+            least_busy = next(filter(None, self._with_capacity))
+            worker = next(iter(least_busy))
+        self.in_hand[worker].append(load)
+        self._update_capacity(worker)
         return Load(
-            worker, *what, pending_load.substitute, pending_load.replaced, pending_load.singly
+            worker,
+            load.source,
+            load.first,
+            load.count,
+            load.slot,
+            load.substitute,
+            load.replaced,
+            load.singly,
         )
 
     def on_loaded(self, event: Loaded, commands: list[Command]) -> list[PendingLoad]:
-        """Returns the parts that are now ready."""
-        pending_loads = self.in_hand.get(event.worker)
-        if pending_loads is None:
+        """Ends a worker's oldest load, and returns the parts of it that are now ready."""
+        held = self.in_hand.get(event.worker)
+        if held is None:
             return []
-        if not pending_loads:
+        if not held:
             raise IllegalMove(f"worker {event.worker} had nothing to load")
-        pending_load = pending_loads[0]
+        load = held[0]
         ids = [failure.id for failure in event.failures]
-        if ids and ids != sorted(
-            {n for n in ids if 0 <= n - pending_load.first < pending_load.count}
-        ):
+        if ids and ids != sorted({n for n in ids if load.has(n)}):
             raise IllegalMove(f"worker {event.worker} was not loading samples {ids}")
-        pending_loads.popleft()
-        self._file(event.worker)
-        self.note_speed(pending_load.source, event.took_s / pending_load.count)
-        self._is_batched[pending_load.source] = event.is_batched
-        if pending_load.original and pending_load.substitute and not ids:
-            commands.append(Substituted(pending_load.original, event.last_index))
-        return list(self._set_apart(pending_load, event.failures)) if ids else [pending_load]
+        held.popleft()
+        self._update_capacity(event.worker)
+        self.note_speed(load.source, event.took_s / load.count)
+        self._in_bulk[load.source] = event.in_bulk
+        if load.original and load.substitute and not ids:
+            commands.append(Substituted(load.original, event.last_index))
+        return list(self._set_apart(load, event.failures)) if ids else [load]
 
     def on_lost(self, event: WorkerLost) -> None:
+        """Puts a dead worker's loads at the front of the queue, and fails the sample to blame."""
         self.park(event.worker, True)
-        pending_loads = list(self.in_hand.pop(event.worker, ()))
-        if (
-            pending_loads
-            and event.blame
-            and 0 <= event.blame.id - pending_loads[0].first < pending_loads[0].count
-        ):
-            blame = attrs.evolve(event.blame, source=pending_loads[0].source)
-            pending_loads[:1] = self._set_apart(
-                attrs.evolve(pending_loads[0], singly=True), (blame,)
-            )
-        self.queue.extendleft(reversed(pending_loads))
+        held = list(self.in_hand.pop(event.worker, ()))
+        if held and event.blame and held[0].has(event.blame.id):
+            blame = attrs.evolve(event.blame, source=held[0].source)
+            held[:1] = self._set_apart(attrs.evolve(held[0], singly=True), (blame,))
+        self.queue.extendleft(reversed(held))
 
-    def forgive(self) -> None:
-        """Gives the samples that failed a fresh set of tries."""
-        self.queue.extend(PendingLoad(e.source, e.first, 1, e.slot) for e in self.bad.values())
+    def reset_tries(self) -> None:
+        """Queues the samples that were given up again, each with a fresh set of tries."""
+        for load in self.bad.values():
+            self.queue.append(PendingLoad(load.source, load.first, 1, load.slot))
         self.bad.clear()
 
     def drop_training(self) -> bool:
         """Forgets all training loads, unless a worker is writing one. Returns whether it did."""
-        if any(
-            e.source == TRAINING for pending_loads in self.in_hand.values() for e in pending_loads
-        ):
+        if any(load.source == TRAINING for held in self.in_hand.values() for load in held):
             return False
-        self.queue = deque(
-            pending_load for pending_load in self.queue if pending_load.source != TRAINING
-        )
-        self.bad = {
-            key: pending_load for key, pending_load in self.bad.items() if key[0] != TRAINING
-        }
+        self.queue = deque(load for load in self.queue if load.source != TRAINING)
+        self.bad = {key: load for key, load in self.bad.items() if key[0] != TRAINING}
         return True
 
     def _set_apart(
-        self, pending_load: PendingLoad, failures: tuple[BadSample, ...]
+        self, load: PendingLoad, failures: tuple[BadSample, ...]
     ) -> Iterator[PendingLoad]:
-        """Deals with the failed samples, and yields the parts between them."""
-        start = pending_load.first
+        """Retries or gives up each failed sample of a load, and yields the parts between them."""
+        start = load.first
         for failure in failures:
             if start < failure.id:
-                yield pending_load.part(start, failure.id)
+                yield load.part(start, failure.id)
             start = failure.id + 1
-            self._retry(pending_load.part(failure.id, start), failure)
-        if start < pending_load.first + pending_load.count:
-            yield pending_load.part(start, pending_load.first + pending_load.count)
+            self._retry(load.part(failure.id, start), failure)
+        if start < load.first + load.count:
+            yield load.part(start, load.first + load.count)
 
-    def _retry(self, pending_load: PendingLoad, failure: BadSample) -> None:
-        if following := next_try(pending_load, failure, self.tries, self._substitute):
+    def _retry(self, load: PendingLoad, failure: BadSample) -> None:
+        if following := next_try(load, failure, self.tries, self._substitute):
             self.queue.appendleft(following)
         else:
-            self.bad[pending_load.source, pending_load.first] = _failed(pending_load, failure)
+            self.bad[load.source, load.first] = _failed(load, failure)
 
-    def _file(self, worker: int) -> None:
-        for workers in self._with_room:
+    def _update_capacity(self, worker: int) -> None:
+        for workers in self._with_capacity:
             workers.pop(worker, None)
         held = len(self.in_hand[worker])
         if worker in self.active and held < _LOADS_IN_HAND:
-            self._with_room[held][worker] = None
+            self._with_capacity[held][worker] = None

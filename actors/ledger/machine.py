@@ -1,10 +1,20 @@
 """The ledger as a pure state machine: an event in, commands out, no I/O and no clock.
 
+The training samples form one sequence, on which the ledger keeps four points:
+
+            mark           frontier           placement.end      limit
+    -- freed -|-- retained --|-- leased, ready --|-- not loaded --|-- not to be loaded yet
+                                 or loading
+
+The *mark* is the first sample that no snapshot covers, and the *frontier* is the first that is not
+committed. The samples between them stay in their slots, since a restart would train on them again.
+The *limit* keeps the workers from loading past the next evaluation, which needs free slots.
+
 Invariants:
 - `mark <= frontier`, and the training samples from the mark up to `placement.end` have slots.
 - The frontier moves on by one batch per commit, and back only to a snapshot.
 - A training slot is freed only when an acknowledged snapshot covers it. (One exception: samples
-  that were loaded ahead give way to an evaluation that nobody foresaw and that has no room.)
+  that were loaded ahead give way to an evaluation that nobody foresaw and that finds no slots.)
 - A read is granted only when all of it is ready. A reader's training reads are granted in order.
 - Where evaluations come unannounced, training never takes the last `reserve` slots.
 - An illegal event raises and changes nothing. A stale one is ignored.
@@ -42,30 +52,34 @@ from tenure.job.schedule import TRAINING, Batches
 
 @attrs.frozen
 class Rules:
-    """What stays the same for a ledger's whole life."""
+    """The settings of a ledger, which stay the same for its whole life."""
 
     ids_per_step: int
+    """How many sample IDs of each step this host loads. Each takes one slot."""
     slots: int
     ahead: int
     """How many samples to keep loaded beyond the frontier. The other slots are for retention."""
     first_step: int = 0
+    """The step after which the ledger begins."""
     set_sizes: dict[str, int] = attrs.Factory(dict)
+    """How many IDs a rank may ask for in each evaluation set."""
     tries: int = 4
+    """How often a sample is loaded before it is given up."""
     substitute: bool = False
+    """Whether a sample that is given up gets a substitute."""
     reserve: int = 0
+    """How many slots training must leave free for an evaluation."""
     lends: bool = False
-    """A rank may still look at a step's slots until it has finished the next step."""
+    """Whether a rank may still look at a step's slots until it has finished the next step."""
     stream: LaneRules | None = None
+    """How to read the training data, if it is a stream."""
     set_lanes: dict[str, int] = attrs.Factory(dict)
-
-    @property
-    def batch_size(self) -> int:
-        return self.ids_per_step
+    """The number of lanes of each evaluation set that is a stream."""
 
 
 @attrs.define
 class Claim:
-    """A training read, waiting or granted."""
+    """A rank's read of the training samples from `first` up to `end`. Once granted, a lease."""
 
     reader: int
     first: int
@@ -75,6 +89,8 @@ class Claim:
 
 
 class Ledger:
+    """Decides what is loaded into which slot, who may read it, and when the slot is free again."""
+
     def __init__(self, rules: Rules) -> None:
         if rules.slots < rules.ids_per_step:
             raise IllegalMove(f"{rules.slots} slots cannot hold a batch of {rules.ids_per_step}")
@@ -82,34 +98,38 @@ class Ledger:
         self.attempt = 0
         self.batches = Batches(rules.ids_per_step)
         self.step = rules.first_step
-        """The last one committed."""
-        self.frontier = self.limit = self.end = self.batches.end(self.step)
-        self.mark = self.frontier
-        """The first sample that no acknowledged snapshot covers."""
+        """The last step that has been committed."""
+        self.mark = self.frontier = self.limit = self.batches.end(self.step)
+        self.end = self.frontier
+        """The end of the run's samples. Each attempt sets it."""
         self.slots = Slots(rules.slots)
         self.loads = Loads(rules.tries, rules.substitute, rules.set_lanes)
         self.placement: Placement | Lanes = Placement(self.slots, self.frontier, rules.ids_per_step)
+        """Says which slots the training samples have."""
         self.lanes: Lanes | None = None
+        """The placement again, if the training data is a stream."""
         if rules.stream:
             if min(rules.ahead, rules.slots - rules.reserve) < 2 * rules.ids_per_step:
-                raise IllegalMove("a stream needs room to load two batches ahead")
+                raise IllegalMove("a stream needs slots to load two batches ahead")
             lanes = Lanes(rules.stream, rules.ids_per_step, self.step, self.slots, self.loads)
             self.placement = self.lanes = lanes
         self.evaluation = EvaluationTable(self.slots, self.loads)
         self.reads: dict[int, deque[Claim]] = {}
+        """The training reads that wait for their samples, by rank."""
         self.leases: list[Claim] = []
         self._wanted = 0  # The end of the furthest read.
         self._told_stuck = self._stopped = False
         self._epoch = rules.stream.cursor.epoch if rules.stream else 0
 
     def handle(self, event: Event, now_s: float = 0.0) -> list[Command]:
+        """Applies an event, and returns the commands that follow. `now_s` only dates leases."""
         commands: list[Command] = []
         match event:
             case Loaded():
-                for pending_load in self.loads.on_loaded(event, commands):
-                    self.slots.fill(pending_load.slot, pending_load.count)
-                    if pending_load.source != TRAINING:
-                        self.evaluation.on_ready(pending_load)
+                for load in self.loads.on_loaded(event, commands):
+                    self.slots.fill(load.slot, load.count)
+                    if load.source != TRAINING:
+                        self.evaluation.on_ready(load)
             case Advanced(worker) if self.lanes and worker in self.loads.in_hand:
                 self.lanes.on_advanced(event)
             case Read() | Committed() | Covered() | Released() | Withdrew():
@@ -119,18 +139,18 @@ class Ledger:
             case FrontierReset():
                 if event.attempt <= self.attempt:
                     return []
-                self._on_rewound(event)
-            case WorkerAdded(worker, seat):
-                self.loads.hire(worker, seat)
-            case Staffed(seats):
-                self.loads.seats = seats
+                self._on_frontier_reset(event)
+            case WorkerAdded(worker, index):
+                self.loads.add_worker(worker, index)
+            case Staffed(pool_size):
+                self.loads.pool_size = pool_size
             case Parked(worker, parked):
                 self.loads.park(worker, parked)
             case WorkerLost():
                 self.loads.on_lost(event)
                 if self.lanes:
                     self.lanes.on_lost(event)
-        self._advance(commands, now_s)
+        self._make_progress(commands, now_s)
         return commands
 
     def _on_attempt_event(self, event: Read | Committed | Covered | Released | Withdrew) -> None:
@@ -148,6 +168,7 @@ class Ledger:
                 self.leases = [lease for lease in self.leases if lease.reader != event.reader]
 
     def _on_read(self, read: Read) -> None:
+        """Checks a read and queues it. A read for a new epoch cancels the rank's older ones."""
         end = read.first + read.count
         if read.source == TRAINING:
             if self.lanes and read.phase < self._epoch:
@@ -173,6 +194,7 @@ class Ledger:
             self.evaluation.queued.append(read)
 
     def _on_committed(self, event: Committed) -> None:
+        """Moves the frontier on by one step, and ends the claims that lie before it."""
         frontier = self.batches.end(self.step + 1)
         if self.batches.end(event.step) != frontier or self._stopped or frontier > self.end:
             raise IllegalMove(f"step {event.step} is not the next; the frontier is {self.frontier}")
@@ -192,12 +214,14 @@ class Ledger:
         self.evaluation.finished.clear()
 
     def _cover(self, event: Covered | FrontierReset) -> None:
+        """Moves the mark to a snapshot, frees the slots before it, and sets the new limit."""
         step, limit_step = event.step, event.limit_step
         mark = self.batches.end(step)
         if not self.mark <= mark <= self.frontier or limit_step < step:
             raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
-        self.mark, is_lent = mark, self.rules.lends and isinstance(event, Covered)
-        self.placement.free_before(self.batches.end(step - is_lent))
+        self.mark = mark
+        is_lent = self.rules.lends and isinstance(event, Covered)  # A reset leaves no borrower.
+        self.placement.free_before(self.batches.end(step - 1 if is_lent else step))
         if self.lanes and event.epoch > self._epoch:
             self._epoch = event.epoch
             self.lanes.turn_to(event.epoch)
@@ -207,7 +231,7 @@ class Ledger:
         if not self._stopped:  # A snapshot from before the stop may be acknowledged after it.
             self.limit = max(self.batches.end(limit_step), self.frontier)
 
-    def _on_rewound(self, event: FrontierReset) -> None:
+    def _on_frontier_reset(self, event: FrontierReset) -> None:
         # The news of the last commits and their snapshot may have died with the coordinator.
         mark = self.batches.end(event.step)
         if mark < self.mark or not self._is_ready(self.mark, mark) or event.limit_step < event.step:
@@ -222,15 +246,16 @@ class Ledger:
         self.leases.clear()
         self.evaluation.revoke()
         self.evaluation.drop_unwanted_failures()
-        self.loads.forgive()
+        self.loads.reset_tries()
         if self.lanes:
-            self.lanes.forgive()
+            self.lanes.reset_tries()
         self._told_stuck = False
 
     def _is_ready(self, first: int, end: int) -> bool:
         return self.placement.is_ready(first, end)
 
-    def _advance(self, commands: list[Command], now_s: float) -> None:
+    def _make_progress(self, commands: list[Command], now_s: float) -> None:
+        """Does all that the last event has made possible: grants first, and then new loads."""
         if self.loads.bad:
             self.evaluation.drop_unwanted_failures()
         if self.evaluation.queued:
@@ -238,8 +263,9 @@ class Ledger:
         if self.evaluation.placed:
             commands.extend(self.evaluation.grants(now_s))
         if self.lanes:
-            commands.extend(self.lanes.conclude(self.frontier) if self._stopped else ())
-            ahead = self.rules.ahead * (not self._stopped)
+            if self._stopped:
+                commands.extend(self.lanes.conclude(self.frontier))
+            ahead = 0 if self._stopped else self.rules.ahead
             commands.extend(self.lanes.advance(self.frontier, ahead, self.rules.reserve))
         for reads in self.reads.values():
             while reads and self._is_ready(reads[0].first, reads[0].end):
@@ -248,21 +274,23 @@ class Ledger:
                 commands.append(self._grant(reads.popleft(), now_s))
         if self.rules.set_lanes:
             commands.extend(self.loads.assign_to_lanes())
-        while self.loads.has_room:
-            pending_load = (self.loads.queue and self.loads.next_for_anyone()) or self._admit()
-            if pending_load is None:
+        while self.loads.has_capacity:
+            queued = self.loads.next_for_anyone() if self.loads.queue else None
+            load = queued or self._admit()
+            if load is None:
                 break
-            commands.append(self.loads.assign(pending_load))
+            commands.append(self.loads.assign(load))
         if (self.loads.bad or self.lanes) and not self._told_stuck:
             self._report_stuck(commands)
 
     def _grant(self, lease: Claim, now_s: float) -> Grant:
         lease.since_s, count = now_s, lease.end - lease.first
         self.leases.append(lease)
-        read = lease.reader, TRAINING, lease.first, count
         if isinstance(self.placement, Lanes):
-            return Grant(*read, *self.placement.grant(lease.first, count))
-        return Grant(*read, self.placement.runs(lease.first, count))
+            runs, items = self.placement.grant(lease.first, count)
+        else:
+            runs, items = self.placement.runs(lease.first, count), None
+        return Grant(lease.reader, TRAINING, lease.first, count, runs, items)
 
     def _place_evaluation(self) -> None:
         """Serves an evaluation once the step before it is committed and covered."""
@@ -274,33 +302,41 @@ class Ledger:
                 continue
             if table.cells or self.leases or isinstance(self.placement, Lanes):
                 return
+            # Nothing else will free a slot, so the training samples that were loaded ahead must.
             if self.placement.end == self.mark or not self.loads.drop_training():
                 return
             self.placement.free_from(self.mark)
 
     def _admit(self) -> PendingLoad | None:
+        """Gives slots to the next training samples, if it is time to load them."""
         if isinstance(self.placement, Lanes):
             return None
         ahead = max(self.rules.ahead, 2 * len(self.loads.active))
         admitted = self.placement.end
-        room = min(max(self.frontier + ahead, self._wanted), self.limit) - admitted
+        loadable = min(max(self.frontier + ahead, self._wanted), self.limit) - admitted
         free = self.slots.free - self.rules.reserve
-        if room <= 0 or free <= 0 or self.evaluation.queued:
+        if loadable <= 0 or free <= 0 or self.evaluation.queued:
             return None
         size = self.loads.size(TRAINING, ahead // 2)
         needed = max(self._wanted, self.batches.end(self.step + 1))
-        if room < size and admitted >= needed and admitted + room < self.limit:
-            return None  # Commits will make room for a whole load before anyone needs these.
-        return PendingLoad(TRAINING, *self.placement.extend(min(room, size, free)))
+        if loadable < size and admitted >= needed and admitted + loadable < self.limit:
+            return None  # Commits will allow a whole load before anyone needs these.
+        first, count, slot = self.placement.extend(min(loadable, size, free))
+        return PendingLoad(TRAINING, first, count, slot)
 
     def _report_stuck(self, commands: list[Command]) -> None:
+        """Reports a sample that has been given up, but only once the run needs it.
+
+        A run that stops or changes its data before then is not failed by it.
+        """
         next_batch = range(self.frontier, min(self.batches.end(self.step + 1), self.limit))
         is_reached = next_batch and self.placement.end == self.frontier
         if self.lanes and is_reached and (item := self.lanes.obstacle()):
             self._told_stuck = True
-            return commands.append(Stuck(self.attempt, item, self.loads.tries))
-        for (source, sample), pending_load in sorted(self.loads.bad.items()):
-            if pending_load.original and (source != TRAINING or sample in next_batch):
+            commands.append(Stuck(self.attempt, item, self.loads.tries))
+            return
+        for (source, sample), load in sorted(self.loads.bad.items()):
+            if load.original and (source != TRAINING or sample in next_batch):
                 self._told_stuck = True
-                commands.append(Stuck(self.attempt, pending_load.original, self.loads.tries))
+                commands.append(Stuck(self.attempt, load.original, self.loads.tries))
                 return

@@ -1,6 +1,8 @@
 """The ledger of one host among several, which holds only that host's portion of each batch.
 
-Inside, and in a `Load`, a training sample goes by its place. Everything else names it by its ID.
+The host's sample IDs have gaps, where the other hosts' lie. So inside the ledger, and in a `Load`,
+a training sample goes by its *place*, which numbers them without gaps (see `Portion`). All other
+messages name it by its ID, and this module translates them.
 """
 
 import attrs
@@ -23,6 +25,8 @@ from tenure.job.schedule import TRAINING, Portion
 
 
 class PortionLedger(Ledger):
+    """A ledger that turns IDs into places as events come in, and back as commands go out."""
+
     def __init__(self, rules: Rules, portion: Portion) -> None:
         super().__init__(rules)
         self._portion = portion
@@ -50,7 +54,7 @@ class PortionLedger(Ledger):
         if isinstance(command, Grant) and command.source == TRAINING:
             return attrs.evolve(command, first=self._portion.id_at(command.first))
         if isinstance(command, Substituted | Stuck) and command.sample.source == TRAINING:
-            if command.sample.lane is not None:
+            if command.sample.lane is not None:  # A stream's item has no ID.
                 return command
             sample = attrs.evolve(command.sample, id=self._portion.id_at(command.sample.id))
             return attrs.evolve(command, sample=sample)
@@ -60,11 +64,13 @@ class PortionLedger(Ledger):
         return attrs.evolve(sample, id=self._portion.place_of(sample.id))
 
     def _is_loading_training(self, worker: int) -> bool:
-        pending_loads = self.loads.in_hand.get(worker)
-        return bool(pending_loads and pending_loads[0].source == TRAINING)
+        loads_held = self.loads.in_hand.get(worker)
+        return bool(loads_held and loads_held[0].source == TRAINING)
 
 
 def by_id(view: View, portion: Portion) -> View:
+    """Returns a ledger's view with sample IDs in place of its host's places."""
+
     def boundary(place: int) -> int:
         return place // portion.count * portion.ids_per_step
 

@@ -1,7 +1,12 @@
-"""The ledger's events and commands.
+"""The ledger's messages: the events that it handles, and the commands that it sends.
 
-An *attempt* is one life of the consumers as a group. A *worker* number is one life of a loader
-worker. Events that name an earlier one are stale, and are ignored.
+A training sample passes through them in this order. The ledger sends a worker a `Load` (for a
+stream, an `Advance`), which is answered with `Loaded` (or `Advanced`). A rank sends a `Read`, and
+gets a `Grant` once all of it is loaded. `Committed` ends that lease, and `Covered` frees the slot.
+
+An *attempt* is one life of the consumers as a group. A *worker* number is one life of a worker's
+process. Events that name an earlier one are stale, and are ignored. A *source* is `TRAINING`, or
+the name of an evaluation set. A *reader* is a rank.
 
 The classes that are sent at every step have no `__slots__`, which halves the time to pickle them.
 """
@@ -21,15 +26,18 @@ class IllegalMove(Exception):
 
 @attrs.frozen
 class BadSample:
+    """A sample whose load has raised, or has killed its worker."""
+
     source: str
     id: int
     index: int
-    """In the dataset, or in the lane."""
+    """Its index in the dataset, or its position in the lane. Negative if a sampler has failed."""
     cause: str
     detail: str = ""
     lane: int | None = None
 
     def describe(self, kind: SourceKind | bool = SourceKind.INDEXED) -> str:
+        """Names the sample for the user. `kind` is that of the run's training data."""
         source = f" of the evaluation set {self.source!r}" if self.source else ""
         if self.lane is not None:
             return f"the item at position {self.index} of lane {self.lane}{source}"
@@ -45,37 +53,47 @@ UNPLACED = -1
 
 @attrs.frozen
 class FrontierReset:
-    """A new attempt begins at a snapshot. All of the last attempt's leases are revoked."""
+    """A new attempt begins at the snapshot of `step`, and the frontier goes back there.
+
+    All reads and leases of the last attempt are revoked, and samples that failed get new tries.
+    """
 
     attempt: int
     step: int
     limit_step: int
-    """The last step whose samples may be admitted."""
+    """The last step whose samples may be loaded for now."""
     end_step: int
+    """The last step of the run, beyond which no rank may ask for samples."""
     epoch: int = 0
+    """For a stream, the epoch of the next step."""
 
 
 @attrs.frozen(slots=False)
 class Committed:
+    """Every rank has finished this step. The frontier moves past it, and its leases end."""
+
     attempt: int
     step: int
     last: bool = False
-    """The run ends here, so nothing more is admitted."""
+    """Whether the run ends here, so that nothing more is loaded."""
 
 
 @attrs.frozen(slots=False)
 class Covered:
-    """A snapshot at this step has been acknowledged."""
+    """The supervisor has acknowledged a snapshot at this step, so the slots up to it are freed."""
 
     attempt: int
     step: int
     limit_step: int
+    """The last step whose samples may be loaded for now."""
     epoch: int = 0
-    """The next step's, in a stream."""
+    """For a stream, the epoch of the next step."""
 
 
 @attrs.frozen(slots=False)
 class Read:
+    """A rank asks for `count` sample IDs from `first`. It gets a `Grant` once they are loaded."""
+
     attempt: int
     reader: int
     source: str
@@ -87,7 +105,7 @@ class Read:
 
 @attrs.frozen
 class Released:
-    """One reader is done with evaluation samples. Training leases end with a commit instead."""
+    """A rank is done with evaluation samples. Training leases end with a commit instead."""
 
     attempt: int
     reader: int
@@ -98,7 +116,7 @@ class Released:
 
 @attrs.frozen
 class Withdrew:
-    """A reader gives up its training reads and leases, since it will train no further."""
+    """A rank gives up its training reads and leases, since it will train no further."""
 
     attempt: int
     reader: int
@@ -106,59 +124,67 @@ class Withdrew:
 
 @attrs.frozen
 class WorkerAdded:
-    """A new worker, which starts parked."""
+    """A new worker has been connected. It is parked until the supervisor says otherwise."""
 
     worker: int
-    seat: int = 0
+    index: int = 0
+    """Its index in the pool of workers, which a worker that replaces it will have too."""
 
 
 @attrs.frozen
 class Staffed:
-    """Lanes are shared among this many seats, and each waits for its seat's worker."""
+    """The supervisor says how many workers the pool has, some of which may not be running yet.
 
-    seats: int
+    Lanes are dealt out to the indices of the pool, and each waits for the worker with its index.
+    """
+
+    size: int
 
 
 @attrs.frozen
 class Parked:
+    """The supervisor parks a worker, which then gets no new loads, or puts it back to work."""
+
     worker: int
     parked: bool
 
 
 @attrs.frozen(slots=False)
 class Loaded:
-    """A worker has finished the oldest of its loads."""
+    """A worker has finished the oldest of its loads. Its slots are ready, but for `failures`."""
 
     worker: int
     took_s: float
     failures: tuple[BadSample, ...] = ()
     last_index: int = 0
-    is_batched: bool = False
-    """Its samples are loaded in one go, so a longer load takes hardly more time."""
+    """The dataset index that it loaded last, which names a substitute."""
+    in_bulk: bool = False
+    """Whether it loads samples in one call, so that a longer load takes hardly more time."""
 
 
 @attrs.frozen(slots=False)
 class Advanced:
-    """A worker has finished an `Advance`, or come as far as it could."""
+    """A worker has finished an `Advance`, or has come as far as the lane's end or a failure."""
 
     worker: int
     lane: int
     took_s: float
     digests: tuple[int, ...] = ()
-    """The lane's, after each item that is now in a slot."""
+    """The lane's digest after each item that is now in a slot."""
     is_ended: bool = False
     failure: BadSample | None = None
     bookmark: Bookmark | None = None
     counted: int = 0
+    """How many items it read only to count them, if the order had no slots."""
 
 
 @attrs.frozen
 class WorkerLost:
-    """A worker is known to be dead, so the slots that it was writing may be written again."""
+    """The supervisor knows that a worker is dead, so its slots may be written by another."""
 
     worker: int
     blame: BadSample | None = None
-    """What it was loading. Its `source` is not known to the sender, and is not used."""
+    """What it was loading. The sender does not know the `source`, so that field is not used."""
 
 
 Event = (
@@ -179,7 +205,10 @@ Event = (
 
 @attrs.frozen(slots=False)
 class Load:
-    """Consecutive samples into consecutive slots. Training samples go by their place here."""
+    """Tells a worker to load consecutive samples into consecutive slots, and to answer `Loaded`.
+
+    Training samples go by their place in the host's `Portion` here, and not by their ID.
+    """
 
     worker: int
     source: str
@@ -189,14 +218,19 @@ class Load:
     substitute: int = 0
     """Which of the sample's substitutes to load; 0 for the sample itself."""
     replaced: tuple[int, ...] = ()
-    """The dataset index that failed before each of those."""
+    """The dataset indices that have failed so far: the sample's own, and then its substitutes'."""
     singly: bool = False
-    """A worker was lost on them, so load them one by one, which finds the one to blame."""
+    """Whether to load them one by one. A worker was lost on them, and this finds the one to blame.
+    """
 
 
 @attrs.frozen(slots=False)
 class Advance:
-    """A training lane's next items into these slots. With no slots, the rest are only counted."""
+    """Tells a worker to read a training lane's next items into slots, and to answer `Advanced`.
+
+    The lane must first stand at `position`, with this `digest`. With no slots, the rest of its
+    items are only counted, for `LeftOut`.
+    """
 
     worker: int
     lane: int
@@ -208,16 +242,18 @@ class Advance:
 
 @attrs.frozen(slots=False)
 class Items:
-    """What a grant from a stream holds. It may be fewer samples than were asked for."""
+    """What a grant from a stream holds, which may be fewer samples than the rank asked for."""
 
     epoch: int
     digests: tuple[int, ...]
-    """What the slots' headers have in place of IDs."""
+    """Each item's lane digest, which its slot's header has in place of a sample ID."""
     shape: Shape
 
 
 @attrs.frozen(slots=False)
 class Grant:
+    """Answers a rank's `Read`: the samples lie in the slots of `runs`, and are leased to it."""
+
     reader: int
     source: str
     first: int
@@ -228,6 +264,8 @@ class Grant:
 
 @attrs.frozen
 class Substituted:
+    """Tells the supervisor that a sample has failed, and that another is in its slot."""
+
     sample: BadSample
     index: int
     """The dataset index that took its place."""
@@ -235,7 +273,7 @@ class Substituted:
 
 @attrs.frozen
 class Stuck:
-    """The run has reached a sample that cannot be loaded."""
+    """Tells the supervisor, once per attempt, that the run needs a sample that cannot be loaded."""
 
     attempt: int
     sample: BadSample
@@ -244,11 +282,12 @@ class Stuck:
 
 @attrs.frozen
 class LeftOut:
-    """The items of this host's lanes that an epoch did not use."""
+    """Tells the supervisor how many items of this host's lanes an epoch did not use."""
 
     epoch: int
     count: int
     is_exact: bool
+    """False if the count was cut short, so that there may have been more."""
 
 
 Command = Load | Advance | Grant | Substituted | Stuck | LeftOut
@@ -256,23 +295,30 @@ Command = Load | Advance | Grant | Substituted | Stuck | LeftOut
 
 @attrs.frozen
 class Lease:
+    """One rank's lease as the status shows it. The names of these fields are keys of the status."""
+
     holder: str
     kind: str
+    """Either "training" or "evaluation"."""
     source: str
     first: int
     count: int
     readers: int
+    """How many ranks hold these samples."""
     age_s: float
 
 
 @attrs.frozen
 class View:
-    """The ledger at a glance. Its size does not grow with the number of slots."""
+    """The ledger at a glance, as it answers `Inspect`. Its size does not grow with the slots."""
 
     frontier: int
     mark: int
+    """The first sample ID that no acknowledged snapshot covers."""
     limit: int
+    """The sample ID up to which the workers may load."""
     counts: dict[str, int]
+    """How many slots are in each state, and the "total"."""
     spans: tuple[tuple[str, int], ...]
     """(state, count) in sample order from the mark, then evaluation slots, then free ones."""
     leases: tuple[Lease, ...]
@@ -282,14 +328,19 @@ class View:
 
 @attrs.frozen
 class AddWorker:
+    """The supervisor hands over the pipe to a new worker, which makes a `WorkerAdded`."""
+
     worker: int
-    seat: int
+    index: int
     end: Descriptor
 
 
 @attrs.frozen
 class ResetFrontier:
-    """Begins an attempt. Its pipes come with it, so none of its messages can arrive earlier."""
+    """The supervisor begins an attempt, with new pipes to its coordinator and its ranks.
+
+    The pipes come with the event, so no message of the attempt can arrive before it.
+    """
 
     event: FrontierReset
     coordinator: Descriptor
@@ -298,14 +349,28 @@ class ResetFrontier:
 
 @attrs.frozen
 class Inspect:
-    """Asks the ledger for its `View`."""
+    """The supervisor asks the ledger for its `View`."""
 
 
 LEDGER = ActorType(
-    "tenure.actors.ledger.actor:LedgerOwner",
+    "tenure.actors.ledger.actor:LedgerActor",
     (
-        *(AddWorker, ResetFrontier, Inspect, Staffed, Parked, WorkerLost, Loaded, Advanced),
-        *(Committed, Covered, Read, Released, Withdrew),
+        # From the supervisor:
+        AddWorker,
+        ResetFrontier,
+        Inspect,
+        Staffed,
+        Parked,
+        WorkerLost,
+        # From the workers:
+        Loaded,
+        Advanced,
+        # On an attempt's own pipes:
+        Committed,
+        Covered,
+        Read,
+        Released,
+        Withdrew,
     ),
     (Substituted, Stuck, LeftOut),
 )

@@ -1,4 +1,4 @@
-"""Which slots are taken, and which of those hold a whole sample."""
+"""The ledger's account of the slots: which are taken, which are loaded, and by which samples."""
 
 import bisect
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from tenure.data.slots.handle import Runs
 
 
 class Slots:
-    """Hands out the lowest free slots, so that as few pages as possible are ever touched."""
+    """Hands out the lowest free slots, so that as few pages as possible are ever touched.
+
+    `taken` and `ready` have one byte for each slot, so that searching them runs at C speed.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = self.free = total
@@ -17,7 +20,10 @@ class Slots:
         self.ready = bytearray(total)
 
     def take(self, most: int, start: int = 0) -> tuple[int, int]:
-        """Up to `most` consecutive slots, as (first, count). One from `start` must be free."""
+        """Takes up to `most` consecutive slots, and returns the first and their count.
+
+        They begin at the lowest free slot from `start` on, and there must be one.
+        """
         first = self.taken.index(0, start)
         end = self.taken.find(1, first, first + most)
         count = min(most, self.total - first) if end < 0 else end - first
@@ -26,6 +32,7 @@ class Slots:
         return first, count
 
     def fill(self, first: int, count: int) -> None:
+        """Notes that these slots are loaded."""
         self.ready[first : first + count] = b"\1" * count
 
     def give_back(self, first: int, count: int) -> None:
@@ -33,7 +40,7 @@ class Slots:
         self.free += count
 
     def take_each(self, count: int) -> tuple[int, ...]:
-        """Exactly so many, wherever they are."""
+        """Takes exactly this many slots, wherever they are."""
         taken: list[int] = []
         while len(taken) < count:
             first, size = self.take(count - len(taken))
@@ -51,16 +58,21 @@ class Slots:
 
 @attrs.define
 class _Extent:
+    """Says that `count` consecutive samples from `first` lie in consecutive slots from `slot`."""
+
     first: int
     count: int
     slot: int
 
 
 class Placement:
-    """The slots of the training samples from `start` up to `end`, which has no gaps."""
+    """Says which slots the training samples from `start` up to `end` have. All of them have one.
 
-    def __init__(self, slots: Slots, start: int, batch_size: int) -> None:
-        self._block = bytes(batch_size)
+    It serves data with indices. For a stream, `Lanes` takes its place.
+    """
+
+    def __init__(self, slots: Slots, start: int, ids_per_step: int) -> None:
+        self._free_step = bytes(ids_per_step)  # How a step's worth of free slots looks.
         self._slots = slots
         self._extents: list[_Extent] = []
         self.start = self.end = start
@@ -69,9 +81,9 @@ class Placement:
         """Gives slots to up to `most` more samples. Returns (first ID, count, first slot)."""
         last, taken = self._extents[-1] if self._extents else None, self._slots.taken
         # A step's samples lie side by side if they can, so that a batch can be a view of them.
-        start = last.slot + last.count if last and self.end % len(self._block) else -1
+        start = last.slot + last.count if last and self.end % len(self._free_step) else -1
         if not 0 <= start < len(taken) or taken[start]:
-            start = max(taken.find(self._block), 0)
+            start = max(taken.find(self._free_step), 0)
         slot, count = self._slots.take(most, start)
         if last and last.slot + last.count == slot:
             last.count += count
@@ -81,6 +93,7 @@ class Placement:
         return self.end - count, count, slot
 
     def runs(self, first: int, count: int) -> Runs:
+        """Returns the slots of `count` samples from `first`."""
         runs = []
         at = bisect.bisect_right(self._extents, first, key=lambda extent: extent.first) - 1
         while count:
@@ -92,14 +105,16 @@ class Placement:
         return tuple(runs)
 
     def is_ready(self, first: int, end: int) -> bool:
+        """Returns whether all samples from `first` up to `end` are loaded."""
         return end <= self.end and self._slots.are_ready(self.runs(first, end - first))
 
     def readiness(self) -> bytearray:
-        """One byte for each sample from `start` on: 1 if it is loaded."""
+        """Returns one byte for each sample from `start` on, which is 1 if it is loaded."""
         runs = self.runs(self.start, self.end - self.start)
         return bytearray().join(self._slots.ready[slot : slot + count] for slot, count in runs)
 
     def free_before(self, start: int) -> None:
+        """Frees the slots of the samples before this one."""
         while self.start < start:
             extent = self._extents[0]
             size = min(extent.count, start - self.start)
@@ -111,6 +126,7 @@ class Placement:
                 del self._extents[0]
 
     def free_from(self, end: int) -> None:
+        """Frees the slots of the samples from this one on."""
         while self.end > end:
             extent = self._extents[-1]
             size = min(extent.count, self.end - end)

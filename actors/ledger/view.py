@@ -1,10 +1,10 @@
-"""The ledger's state, summed up for `status`."""
+"""Sums up the ledger's state for `tenure status` and the dashboard. It changes nothing."""
 
-import itertools
 from collections import Counter
 
 from tenure.actors.ledger.machine import Ledger
 from tenure.actors.ledger.protocol import Lease, View
+from tenure.job.schedule import TRAINING
 
 _STATES = {b"l": "loading", b"r": "ready", b"L": "leased", b"R": "retained"}
 _MOST_SPANS = 192
@@ -12,6 +12,7 @@ _MOST_LEASES = 32
 
 
 def view(ledger: Ledger, now_s: float) -> View:
+    """Returns the ledger's `View`. Its numbers are places, which `portion.by_id` makes into IDs."""
     cells = _training_cells(ledger)
     counts = {state: cells.count(code) for code, state in _STATES.items()}
     rest = {"evaluation": len(ledger.evaluation.cells), "free": ledger.slots.free}
@@ -27,7 +28,11 @@ def view(ledger: Ledger, now_s: float) -> View:
 
 
 def _training_cells(ledger: Ledger) -> bytearray:
-    """One code from `_STATES` per sample, from the mark on, and then those that are still lent."""
+    """Returns a code from `_STATES` for each training slot.
+
+    They are in sample order from the mark on. The slots before the mark that are still lent to a
+    rank come last.
+    """
     lent = ledger.mark - ledger.placement.start
     cells = ledger.placement.readiness()[lent:].translate(bytes.maketrans(b"\0\1", b"lr"))
     retained = ledger.frontier - ledger.mark
@@ -41,7 +46,11 @@ def _training_cells(ledger: Ledger) -> bytearray:
 
 
 def _spans(cells: bytearray) -> list[tuple[str, int]]:
-    """Exact while the states form few spans; otherwise each stretch shows as its first sample."""
+    """Returns the runs of equal states, as (state, count), and at most `_MOST_SPANS` of them.
+
+    The first runs are exact. If there are many, the rest is cut into equal stretches, each of which
+    shows the state of its first slot.
+    """
     spans: list[tuple[str, int]] = []
     at = 0
     while at < len(cells):
@@ -58,28 +67,28 @@ def _spans(cells: bytearray) -> list[tuple[str, int]]:
 
 def _leases(ledger: Ledger, now_s: float) -> list[Lease]:
     readers = Counter((lease.first, lease.end) for lease in ledger.leases)
-    training = (
+    training = [
         Lease(
-            f"consumer-{lease.reader}",
-            "training",
-            "",
-            lease.first,
-            lease.end - lease.first,
-            readers[lease.first, lease.end],
-            now_s - lease.since_s,
+            holder=f"consumer-{lease.reader}",
+            kind="training",
+            source=TRAINING,
+            first=lease.first,
+            count=lease.end - lease.first,
+            readers=readers[lease.first, lease.end],
+            age_s=now_s - lease.since_s,
         )
         for lease in sorted(ledger.leases, key=lambda lease: lease.first)
-    )
-    evaluation = (
+    ]
+    evaluation = [
         Lease(
-            f"consumer-{held.read.reader}",
-            "evaluation",
-            held.read.source,
-            held.read.first,
-            held.read.count,
-            max(ledger.evaluation.cells[held.read.source, n].readers for n in held.samples),
-            now_s - held.since_s,
+            holder=f"consumer-{held.read.reader}",
+            kind="evaluation",
+            source=held.read.source,
+            first=held.read.first,
+            count=held.read.count,
+            readers=max(ledger.evaluation.cells[held.read.source, n].readers for n in held.samples),
+            age_s=now_s - held.since_s,
         )
         for held in ledger.evaluation.leases
-    )
-    return list(itertools.chain(training, evaluation))
+    ]
+    return training + evaluation

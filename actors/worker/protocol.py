@@ -1,4 +1,7 @@
-"""What the supervisor asks of a loader worker. Its loads come from the ledger."""
+"""The messages between the supervisor and a worker.
+
+A worker's loads come from the ledger, so those messages are in `tenure.actors.ledger.protocol`.
+"""
 
 import attrs
 
@@ -14,42 +17,51 @@ from tenure.job.schedule import Portion
 
 @attrs.frozen
 class MeasureData:
-    """Asks a worker to build its datasets, for their `Lengths` or a `Refusal`."""
+    """The supervisor asks a worker to build its datasets. It answers `Lengths` or a `Refusal`."""
 
 
 @attrs.frozen
 class Prime:
-    """Asks a worker to load one sample into `memory`, for `Primed`."""
+    """The supervisor asks a worker to load one sample into `memory`, to size the slots by.
+
+    It answers `Primed`, a `Refusal`, or None if that ID has no sample.
+    """
 
     source: str
     id: int
-    """In a training stream, the lane."""
+    """The sample's ID; or in the training stream, the lane whose first item is wanted."""
     memory: Descriptor
     cursor: Cursor
 
 
 @attrs.frozen
 class Primed:
+    """A worker's answer that says what slots samples like the one that it has loaded need."""
+
     slot_bytes: int
     columnar: int
+    """The digest of the sample's layout if its fields should lie in columns, and otherwise 0."""
 
 
 @attrs.frozen
 class StartLoading:
+    """The supervisor gives a worker the slots and a pipe to the ledger, which it then serves."""
+
     worker: int
     ring: RingHandle
     ledger: Descriptor
     primed: Prime | None
-    """The sample that sized the slots, so that nobody loads it again."""
+    """The request for the sample that sized the slots, so that nobody loads that one again."""
     portion: Portion
     cursor: Cursor
+    """Where the run stands. No training step before it will be asked for."""
     conventions: Conventions
-    """They may have been settled since the worker began."""
+    """The run's conventions, whose seeds may have been settled since the worker began."""
 
 
 @attrs.frozen
 class FindBookmark:
-    """Asks the supervisor for the `Bookmark` from which to reach this one, or None."""
+    """A worker asks the supervisor for the nearest `Bookmark` before `wanted`, or None."""
 
     wanted: Bookmark
 

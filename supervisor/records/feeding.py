@@ -1,4 +1,4 @@
-"""What the workers and the ledger say of the data, in the run's events."""
+"""Turns what the workers and the ledger report of the data into events of the run."""
 
 from tenure.actors.ledger.protocol import LeftOut, Substituted
 from tenure.job.cursor import Diverged, Replaying
@@ -10,10 +10,17 @@ News = Substituted | LeftOut | Replaying | Diverged
 
 
 class Feeding:
+    """Writes reports of substitutes, unused items and replayed lanes to the journal.
+
+    It also remembers how far the replays have come, for the status.
+    """
+
     def __init__(self, journal: Journal) -> None:
         self.has_bundles = False
         self.kind = SourceKind.INDEXED
+        """The kind of the training data, which decides how a sample is named."""
         self.replaying: dict[int, Replaying] = {}
+        """The latest report of each lane that is being replayed."""
         self._journal = journal
 
     def hear(self, news: News) -> None:
@@ -21,8 +28,9 @@ class Feeding:
             case Substituted():
                 self._on_substituted(news)
             case LeftOut(epoch, number, is_exact):
-                items = f"{'at least ' * (not is_exact)}{count(number, 'item')}"
+                items = count(number, "item") if is_exact else f"at least {count(number, 'item')}"
                 message = f"epoch {epoch} left out {items}; drop_last=False would use them"
+                # Only the first epoch's is printed, since every epoch's would be much the same.
                 tell = self._journal.record if epoch else self._journal.say
                 tell("left_out", message, epoch=epoch, count=number, exact=is_exact)
             case Replaying():
@@ -31,7 +39,7 @@ class Feeding:
                 self._on_diverged(news)
 
     def replay_progress(self) -> tuple[int, int]:
-        """Of the lanes that are being replayed now."""
+        """Returns how many items the lanes being replayed have read, and how many they must."""
         each = self.replaying.values()
         return sum(lane.done for lane in each), sum(lane.total for lane in each)
 

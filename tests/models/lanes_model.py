@@ -1,6 +1,7 @@
-"""Data whose epochs end unannounced, and one host's ledger with the checks that follow each event.
+"""A model of data whose epochs have no known length, which checks one host's ledger.
 
-The oracle deals the lanes out in turn, and knows nothing of slots, workers or time.
+The oracle deals the lanes out in turn, and knows nothing of slots, workers or time. `Host` compares
+the ledger with it after every event.
 """
 
 import itertools
@@ -39,6 +40,8 @@ class Step(NamedTuple):
 
 @attrs.frozen
 class Setup:
+    """The data, the hosts and the sizes of one generated case."""
+
     schedule: Schedule
     ranks: tuple[range, ...]
     """Each host's."""
@@ -82,6 +85,8 @@ class Setup:
 
 
 class Oracle:
+    """Says what each step must hold: `oracle[step]`, counting from 1."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._steps: list[Step] = []
@@ -131,8 +136,8 @@ class Host:
         self.epoch = self._first_epoch = position.cursor.epoch
         self.contents: dict[int, object] = {}
         self.hands: dict[int, deque[p.Load | p.Advance]] = {}
-        self.seated: dict[int, int] = {}
-        self.seats = setup.workers
+        self.by_index: dict[int, int] = {}
+        self.pool_size = setup.workers
         self.failures: Counter[int] = Counter()
         """By lane."""
         self._active: set[int] = set()
@@ -194,8 +199,8 @@ class Host:
             case p.Released(_, _, source):
                 for n in ids(event):
                     del self._evaluating[source, n]
-            case p.WorkerAdded(worker, seat):
-                self.hands[worker], self.seated[seat] = deque(), worker
+            case p.WorkerAdded(worker, index):
+                self.hands[worker], self.by_index[index] = deque(), worker
             case p.Parked(worker, parked):
                 (self._active.discard if parked else self._active.add)(worker)
             case p.Loaded(worker):
@@ -207,7 +212,9 @@ class Host:
                     self._cut_short.add(order.epoch)
             case p.WorkerLost(worker, blame):
                 self._active.discard(worker)
-                self.seated = {seat: each for seat, each in self.seated.items() if each != worker}
+                self.by_index = {
+                    index: each for index, each in self.by_index.items() if each != worker
+                }
                 self.failures.update([blame.lane] if blame else [])
                 orders = [each for each in self.hands.pop(worker) if isinstance(each, p.Advance)]
                 self._cut_short.update(each.epoch for each in orders if not each.slots)

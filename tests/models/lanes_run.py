@@ -1,6 +1,7 @@
-"""A run on data whose epochs end unannounced, with no processes: one ledger for each host.
+"""Simulates a run on a stream or under a batch sampler, with one real ledger for each host.
 
-Each pipe keeps its own order. Which pipe, rank or worker moves next is left to chance.
+There are no processes. Each pipe is a queue that keeps its own order, and which pipe, rank or
+worker moves next is left to chance.
 """
 
 import itertools
@@ -19,7 +20,17 @@ from tenure.actors.ledger import protocol as p
 from tenure.job.cursor import Shape
 from tenure.job.schedule import TRAINING, Position, split
 
-KINDS = ("worker", "first worker", "hire", "read", "grant", "vote", "answer", "commit", "snapshot")
+KINDS = (
+    "worker",
+    "first worker",
+    "new worker",
+    "read",
+    "grant",
+    "vote",
+    "answer",
+    "commit",
+    "snapshot",
+)
 _MOST_MOVES = 20_000
 
 
@@ -144,6 +155,8 @@ class Rank:
 
 
 class Run:
+    """Plays the supervisor and the workers, and delivers every message."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.oracle, self.chance = setup, Oracle(setup), random.Random(setup.seed)
         self.snapshot = self.published = Position()
@@ -228,11 +241,11 @@ class Run:
                 blame = p.BadSample(TRAINING, p.UNPLACED, position, "killed", lane=order.lane)
         self.tell(host, p.WorkerLost(worker, blame))
 
-    def staff(self, host: Host, seats: int) -> None:
-        host.seats = seats
-        self.tell(host, p.Staffed(seats))
-        for seat, worker in host.seated.items():
-            self.tell(host, p.Parked(worker, seat >= seats))
+    def resize_pool(self, host: Host, pool_size: int) -> None:
+        host.pool_size = pool_size
+        self.tell(host, p.Staffed(pool_size))
+        for index, worker in host.by_index.items():
+            self.tell(host, p.Parked(worker, index >= pool_size))
 
     def crash(self, is_published: bool = False, renewed: tuple[int, ...] = ()) -> None:
         """Begins an attempt with the last one's messages undelivered, and with some ledgers new."""
@@ -260,23 +273,23 @@ class Run:
     def _new_host(self, number: int) -> Host:
         position = Position.from_block(self.snapshot.to_block())
         host = Host(self.setup, self.oracle, number, position)
-        host.handle(p.Staffed(host.seats))
+        host.handle(p.Staffed(host.pool_size))
         return host
 
     def _moves(self) -> list[tuple]:
         moves: list[tuple] = [("rank", rank.move) for rank in self._ranks if rank.can_move()]
         moves += [(key[0], _deliver, pipe) for key, pipe in self._pipes.items() if pipe]
         for host in self.hosts:
-            for seat, worker in host.seated.items():
+            for index, worker in host.by_index.items():
                 if host.hands[worker]:
-                    moves.append(("worker" if seat else "first worker", self.work, host, worker))
-            empty = (seat for seat in range(host.seats) if seat not in host.seated)
-            moves += [("hire", self._hire, host, seat) for seat in empty]
+                    moves.append(("worker" if index else "first worker", self.work, host, worker))
+            empty = (index for index in range(host.pool_size) if index not in host.by_index)
+            moves += [("new worker", self._add_worker, host, index) for index in empty]
         return moves
 
-    def _hire(self, host: Host, seat: int) -> None:
+    def _add_worker(self, host: Host, index: int) -> None:
         worker = next(self._numbers)
-        self.tell(host, p.WorkerAdded(worker, seat))
+        self.tell(host, p.WorkerAdded(worker, index))
         self.tell(host, p.Parked(worker, False))
 
     def _advance(

@@ -42,6 +42,8 @@ def check_ignored(machine, events) -> None:
 
 
 class Model:
+    """Wraps a real ledger, and checks each of its commands against what the messages imply."""
+
     def __init__(self, rules: Rules) -> None:
         self.ledger = Ledger(rules)
         self.rules = rules
@@ -233,9 +235,9 @@ class Model:
         assert sorted(free + [slot for slot, _ in owners]) == list(range(slots.total))
         assert slots.free == len(free) and not any(slots.ready[slot] for slot in free)
         assert all(self.contents.get(slot) == held for slot, held in owners if slots.ready[slot])
-        errands = [*loads.queue, *loads.bad.values()]
-        errands += [errand for in_hand in loads.in_hand.values() for errand in in_hand]
-        pending = [(s, (e.source, n)) for e in errands for s, n in enumerate(ids(e), e.slot)]
+        loads_pending = [*loads.queue, *loads.bad.values()]
+        loads_pending += [load for in_hand in loads.in_hand.values() for load in in_hand]
+        pending = [(s, (e.source, n)) for e in loads_pending for s, n in enumerate(ids(e), e.slot)]
         assert sorted(pending) == sorted(owner for owner in owners if not slots.ready[owner[0]])
 
     def _check_view(self) -> None:

@@ -52,6 +52,8 @@ class Attempt:
 
 
 class Rank:
+    """One rank's side of the protocol. Its messages wait in queues until the run delivers them."""
+
     def __init__(self, attempt: Attempt, rank: int, position: Position) -> None:
         self.attempt, self.rank, self.position = attempt, rank, position
         self.to_ledger: deque[Read | Released | Withdrew] = deque()

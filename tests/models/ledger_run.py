@@ -24,6 +24,8 @@ _MOST_MOVES = 20_000
 
 @attrs.frozen
 class Setup:
+    """The sizes, the schedule and the ending of one generated case."""
+
     rules: Rules
     schedule: Schedule
     ranks: int
@@ -36,6 +38,8 @@ class Setup:
 
 
 class Run:
+    """Plays the supervisor and the workers, and delivers every message."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.model = Model(setup.rules)
@@ -46,10 +50,10 @@ class Run:
         self.stale_for_ledger: list = []
         self.stale_for_coordinator: list = []
         self.ranks: list[Rank] = []
-        self._hired = 0
+        self._workers_added = 0
         self._begin_attempt(setup.ranks)
         for _ in range(setup.workers):
-            self.hire()
+            self.add_worker()
 
     def moves(self) -> list[tuple[str, Callable[[], None]]]:
         """Everything that could happen next without a fault, each with its kind."""
@@ -88,7 +92,7 @@ class Run:
     def finish(self) -> None:
         """With no more faults, and bad samples repaired once named, the run completes."""
         if not self.model.active:
-            self.hire()
+            self.add_worker()
         self.proceed(_MOST_MOVES)
         assert not self.moves(), "the run never comes to rest"
         assert all(rank.gone for rank in self.ranks), "deadlock"
@@ -109,10 +113,10 @@ class Run:
                     assert not self.stuck, "an attempt is told once that it is stuck"
                     self.stuck = command.sample.source, command.sample.id
 
-    def hire(self) -> None:
-        self._hired += 1
-        self.tell_ledger(p.WorkerAdded(self._hired))
-        self.tell_ledger(p.Parked(self._hired, False))
+    def add_worker(self) -> None:
+        self._workers_added += 1
+        self.tell_ledger(p.WorkerAdded(self._workers_added))
+        self.tell_ledger(p.Parked(self._workers_added, False))
 
     def finish_load(self, worker: int, flaky: frozenset[int] = frozenset()) -> None:
         load = self.model.hands[worker][0]

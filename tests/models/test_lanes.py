@@ -116,10 +116,10 @@ class Disturbances(RuleBasedStateMachine):
         if found := self.pick_worker(worker, is_busy=blamed_at is not None):
             self.run.kill(*found, blamed_at)
 
-    @rule(moves=MOVES, host=PICKS, seats=st.integers(1, 3))
-    def the_workers_change_in_number(self, moves, host, seats):
+    @rule(moves=MOVES, host=PICKS, pool_size=st.integers(1, 3))
+    def the_workers_change_in_number(self, moves, host, pool_size):
         self.run.proceed(moves)
-        self.run.staff(self.run.hosts[host % len(self.run.hosts)], seats)
+        self.run.resize_pool(self.run.hosts[host % len(self.run.hosts)], pool_size)
 
     @rule(moves=MOVES)
     def stale_and_illegal_messages_change_nothing(self, moves):

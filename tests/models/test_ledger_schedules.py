@@ -119,7 +119,7 @@ class Schedules(RuleBasedStateMachine):
     def a_worker_dies(self, moves, worker, blamed_place):
         self.run.proceed(moves)
         self.run.kill_worker(pick(self.run.model.hands, worker), blamed_place)
-        self.run.hire()
+        self.run.add_worker()
 
     @rule(active=st.integers(0, 3))
     def workers_are_parked_or_woken(self, active):

@@ -1,3 +1,5 @@
+"""The fast way of seeding each sample gives sound draws, and the same as the plain way."""
+
 import random
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The hosts' portions cover each batch, and a host's ledger names samples by their IDs."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

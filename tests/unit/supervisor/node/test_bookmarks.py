@@ -1,3 +1,5 @@
+"""Which of a lane's bookmarks is used, and which are kept."""
+
 from tenure.job.cursor import Bookmark, Cursor, LaneMark
 from tenure.supervisor.node.bookmarks import Bookmarks
 
