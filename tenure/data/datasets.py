@@ -7,12 +7,10 @@ answer from `Datasets.lengths`.
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from tenure.data.batched import BatchedSource
 from tenure.data.building import BuiltDatasets
 from tenure.data.entropy import install
-from tenure.data.indexed import EMPTY as EMPTY
 from tenure.data.indexed import IndexedSource
 from tenure.data.lane import as_worker
 from tenure.data.lengths import Lengths
@@ -44,7 +42,6 @@ class Datasets:
         self._map_style = {
             name: data for name, data in built.datasets.items() if not is_stream(data)
         }
-        self._epochs: EpochSetter
         self.sources = self._choose_sources(built, warn)
         """The source of each dataset, by name."""
         self.training = self.sources[TRAINING]
@@ -59,18 +56,6 @@ class Datasets:
         if self._seed != self.job._training_seed:
             self._arrange(self.job._training_seed)
         self.training.begin_at(cursor)
-
-    @property
-    def bundles(self) -> Any:
-        if isinstance(self.training, BatchedSource):
-            return type("Old", (), {"look_up": staticmethod(self.training.bundle)})
-        return None
-
-    def look_up(self, source: str, first: int, count: int) -> Any:
-        return self.sources[source].look_up(first, count)  # type: ignore[attr-defined]
-
-    def fetcher(self, source: str) -> Any:
-        return self.sources[source].fetcher()  # type: ignore[attr-defined]
 
     def _choose_sources(
         self, built: BuiltDatasets, warn: Callable[[str], None]

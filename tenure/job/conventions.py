@@ -53,7 +53,7 @@ class Conventions:
     @classmethod
     def recorded_in(cls, record: dict[str, Any]) -> "Conventions":
         """Reads the conventions from the contents of `run.json`, or from a checkpoint's block."""
-        return cattrs.structure(record.get("conventions", {"edition": 1}), cls)
+        return cattrs.structure(record["conventions"], cls)
 
     def to_record(self) -> dict[str, Any]:
         """Returns the key under which `run.json` and checkpoints record the conventions."""

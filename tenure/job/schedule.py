@@ -74,7 +74,7 @@ class Position:
     @classmethod
     def from_block(cls, block: dict[str, Any]) -> "Position":
         """Reads the position that a checkpoint has recorded."""
-        cursor = Cursor.from_plain(block["cursor"]) if "cursor" in block else Cursor()
+        cursor = Cursor.from_plain(block["cursor"])
         return cls(block["step"], block["evaluated"], block["stopping"], cursor)
 
 
@@ -128,14 +128,6 @@ class Schedule:
     """How many epochs the run has. It is set only where `total_steps` cannot say so."""
     evaluate_at_epochs: bool = False
     """Whether an evaluation follows each epoch. It is set only where `evaluate_every` cannot be."""
-
-    @property
-    def batch_size(self) -> int:
-        return self.ids_per_step
-
-    @property
-    def is_open(self) -> bool:
-        return self.epoch_length_unknown
 
     @property
     def batches(self) -> Batches:
@@ -212,7 +204,7 @@ class Schedule:
 
 
 def share(total: int, ranks: int, rank: int) -> range:
-    """Returns one rank's part of `range(total)`. Shares are in rank order, and differ by one."""
+    """Returns one rank's part of `range(total)`. Shares differ in size by at most one."""
     size, extra = divmod(total, ranks)
     first = rank * size + min(rank, extra)
     return range(first, first + size + (rank < extra))
@@ -242,10 +234,6 @@ class Portion:
         """Returns the portion that the shares of the ranks in `own` make up."""
         first = share(ids_per_step, ranks, own[0]).start
         return cls(ids_per_step, first, share(ids_per_step, ranks, own[-1]).stop - first)
-
-    @property
-    def batch_size(self) -> int:
-        return self.ids_per_step
 
     @property
     def is_whole(self) -> bool:

@@ -73,5 +73,5 @@ class Skips:
     @classmethod
     def from_block(cls, block: dict[str, Any]) -> "Skips":
         """Reads the skips that a checkpoint has recorded."""
-        skips = block.get("skips", {"asked": (), "bad": ()})
+        skips = block["skips"]
         return cls(tuple((first, last) for first, last in skips["asked"]), tuple(skips["bad"]))

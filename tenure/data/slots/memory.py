@@ -64,11 +64,11 @@ def cgroup_room(
         own = Path(path.lstrip("/"))
         for group in (root / controller / part for part in (own, *own.parents)):
             try:
-                room = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
+                free = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
                 stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
             except (OSError, ValueError):
                 continue  # No such group in this namespace, or no limit on it.
-            yield max(room + sum(int(stat.get(name, 0)) for name in cached), 0)
+            yield max(free + sum(int(stat.get(name, 0)) for name in cached), 0)
 
 
 def require(size_bytes: int, purpose: str, advice: str = "") -> None:

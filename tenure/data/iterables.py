@@ -1,3 +1,0 @@
-from tenure.data.streamed import twins_refusal
-
-__all__ = ["twins_refusal"]
