@@ -36,12 +36,12 @@ class BadSample:
     detail: str = ""
     lane: int | None = None
 
-    def describe(self, kind: SourceKind | bool = SourceKind.INDEXED) -> str:
+    def describe(self, kind: SourceKind = SourceKind.INDEXED) -> str:
         """Names the sample for the user. `kind` is that of the run's training data."""
         source = f" of the evaluation set {self.source!r}" if self.source else ""
         if self.lane is not None:
             return f"the item at position {self.index} of lane {self.lane}{source}"
-        if kind in (SourceKind.BATCHED, True) and not self.source:
+        if kind is SourceKind.BATCHED and not self.source:
             where = f"dataset index {self.index}" if self.index >= 0 else "in the batch sampler"
             return f"microbatch {self.id} ({where})"
         return f"sample {self.id}{source} (dataset index {self.index})"

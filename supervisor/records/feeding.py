@@ -16,7 +16,6 @@ class Feeding:
     """
 
     def __init__(self, journal: Journal) -> None:
-        self.has_bundles = False
         self.kind = SourceKind.INDEXED
         """The kind of the training data, which decides how a sample is named."""
         self.replaying: dict[int, Replaying] = {}
@@ -44,7 +43,7 @@ class Feeding:
         return sum(lane.done for lane in each), sum(lane.total for lane in each)
 
     def _on_substituted(self, news: Substituted) -> None:
-        sample, name = news.sample, news.sample.describe(self.has_bundles or self.kind)
+        sample, name = news.sample, news.sample.describe(self.kind)
         message = f"{name} failed ({sample.cause}); index {news.index} takes its place"
         fields = {"id": sample.id, "set": sample.source or None, "index": sample.index}
         fields |= {"substitute": news.index, "cause": sample.cause, "detail": sample.detail}

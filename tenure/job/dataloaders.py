@@ -187,6 +187,3 @@ def _flaws(loader: Any) -> Iterator[str]:
                 f"its {type(each).__name__} gives only one rank's part of the data; make it with "
                 "num_replicas=1, since Tenure deals the samples out to the ranks"
             )
-
-
-Habits = LoaderExtras
