@@ -24,7 +24,7 @@ from tenure.scripts import reading
 from tenure.state import store
 from tenure.supervisor.client import Client, RequestFailed
 from tenure.supervisor.cluster import WAIT_S, find_cluster
-from tenure.supervisor.continuation import choose_folder
+from tenure.supervisor.folder_choice import choose_folder
 from tenure.supervisor.launch import Launch, as_script, parse_job, parse_policy
 from tenure.supervisor.records.console import printable
 from tenure.supervisor.records.folder import DEFAULT_PARENT, RunFolder
