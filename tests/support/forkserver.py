@@ -73,7 +73,9 @@ class ForkedCommand:
             request = json.dumps({"argv": argv, "cwd": str(cwd), "env": env}, default=str)
             descriptors = [theirs.fileno(), output.fileno()]
             socket.send_fds(self._server(env, modules), [request.encode()], descriptors)
-        self.pid = int(self._replies.recv(32))
+        if not (reply := self._replies.recv(32)):
+            raise RuntimeError("the fork server has ended; `pytest --cold` runs without it")
+        self.pid = int(reply)
 
     @classmethod
     def _server(cls, env, modules):
