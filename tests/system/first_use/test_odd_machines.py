@@ -72,6 +72,7 @@ def test_several_hosts_on_an_old_torch_are_refused_by_name(tmp_path):
         assert all("several hosts need torch 2.8 or newer" in said for said in hosts.finish(2))
 
 
+@pytest.mark.slow
 def test_closed_streams_and_an_ignored_sigchld_do_no_harm(tmp_path):
     with Lab(tmp_path) as lab:
         lab.launcher = ["bash", "-c", 'trap "" CHLD; exec "$@" <&- >&- 2>&-', "bash"]

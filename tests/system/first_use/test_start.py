@@ -64,6 +64,7 @@ def test_the_quick_start_learns_and_shows_a_bar_on_a_terminal(tmp_path):
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")  # The cursor is back.
 
 
+@pytest.mark.slow
 def test_the_streamed_language_model_learns_and_its_state_is_exact(tmp_path):
     example, shards = ROOT / "examples" / "streamed_lm.py", tmp_path / "shards"
     with Lab(tmp_path) as lab:
@@ -81,6 +82,7 @@ def test_the_streamed_language_model_learns_and_its_state_is_exact(tmp_path):
         assert torch.equal(torch.stack([*before, *resumed]), whole)
 
 
+@pytest.mark.slow
 def test_a_script_with_neighbours_spaces_and_ragged_endless_samples(tmp_path):
     neighbour = """
         import dataclasses, torch

@@ -152,6 +152,7 @@ def own_lab(tmp_path):
         yield lab
 
 
+@pytest.mark.slow
 def test_logs_follow_to_the_end_and_the_report_outlives_the_run(own_lab):
     lab = own_lab
     logs = subprocess.Popen(lab.argv("logs", "-f"), env=lab.env, stdout=subprocess.PIPE, text=True)

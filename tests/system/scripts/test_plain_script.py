@@ -32,7 +32,7 @@ def compare(plain, lab, framework, ranks, more):
 @pytest.mark.cold  # Tenure must also adapt a framework that is imported after it.
 @pytest.mark.parametrize(
     ("framework", "more"),
-    [(TRAINER, "--patience 1"), (LIGHTNING, "--epochs 9 --patience 1")],
+    [pytest.param(TRAINER, "--patience 1", marks=slow), (LIGHTNING, "--epochs 9 --patience 1")],
     ids=["trainer", "lightning"],
 )
 def test_it_stops_early_where_the_plain_script_does(tmp_path, framework, more):

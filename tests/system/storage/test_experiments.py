@@ -59,6 +59,7 @@ def test_a_named_folder_refuses_other_arguments_unless_told_to_continue(tmp_path
         assert [row["rate"] for row in lab.metrics()] == [0.1, 0.1, 0.2, 0.2, 0.1]
 
 
+@pytest.mark.slow
 def test_the_first_command_goes_on_with_what_was_replaced_until_a_new_value_is_named(tmp_path):
     def start(*options):
         lab.start("job.py", "--steps", 10**6, "--policy", "retries=1", *options, "--", "pace=0.02")

@@ -85,6 +85,7 @@ def test_they_reach_no_open_file_mirror_tracker_notification_or_report(tmp_path)
         assert "replay" in other.tenure("rewind", last - 1).stdout
 
 
+@pytest.mark.slow
 def test_what_an_earlier_version_recorded_in_the_open_is_made_private(tmp_path):
     stored = ROOT / "tests" / "fixtures" / "stored" / "streamed"
     with Lab(tmp_path) as lab:
