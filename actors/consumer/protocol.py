@@ -40,16 +40,6 @@ class RankSpec:
     rows: dict[RowKey, bytes]
     """The rank's evaluation rows that an earlier attempt has finished."""
 
-    # These forward to the attempt until their users have been changed.
-
-    @property
-    def attempt(self) -> int:
-        return self.assignment.attempt.number
-
-    @property
-    def halt_on_entry(self) -> bool:
-        return self.assignment.attempt.halts_on_entry
-
 
 class Depth(enum.IntEnum):
     """How far a standby goes before it waits."""

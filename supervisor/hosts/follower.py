@@ -180,7 +180,7 @@ class Follower:
         saving = self._closing = Saving(out, 0.0 if ending.saved else LIMITS.hold_s)
         is_needed = not (ending.saved and self._shares_disk())
         if durable and durable.count:  # Only with two hosts does each have all the shards.
-            is_needed = not ending.saved and len(durable.parts) == durable.count
+            is_needed = not ending.saved and len(durable.shards) == durable.count
         position = durable.position if durable and is_needed else None
         saving.close(position, completed=ending.state is RunState.COMPLETED)
         while saving.result is None:
@@ -260,7 +260,7 @@ class Follower:
                 await context.until(lambda: self._has_left)
                 raise JobError("it has ended")
             case Inventory():
-                return Holding({s.key: list(s.parts) for s in node.snapshots.held() if s.count})
+                return Holding({s.key: list(s.shards) for s in node.snapshots.held() if s.count})
             case Swap():
                 meeting = self._contact.meeting(f"snapshot senders-{letter.group}")
                 await self._dock.handle(letter, meeting, None)

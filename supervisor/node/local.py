@@ -460,7 +460,7 @@ class LocalNode:
             cause = "the attempt has ended"
             return self._report(StandbysLost(order.key, StandbyLoss.TOO_LATE, cause))
         snapshot = self.snapshots.current
-        snapshot_bytes = snapshot.size_bytes * len(snapshot.parts) if snapshot else 0
+        snapshot_bytes = snapshot.size_bytes * len(snapshot.shards) if snapshot else 0
         budget = MemoryBudget(self.rank_group.members, snapshot_bytes)
         self.standbys.warm(order, self.generations[order.generation], self.identity["id"], budget)
 

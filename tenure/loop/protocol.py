@@ -72,32 +72,6 @@ class Assignment:
     kill_after: tuple[int, ...] = ()
     """The steps after which `tenure check` wants the rank to kill itself."""
 
-    # These forward to the attempt until their users have been changed.
-
-    @property
-    def generation(self) -> str:
-        return self.attempt.generation
-
-    @property
-    def microbatch(self) -> int | None:
-        return self.attempt.microbatch
-
-    @property
-    def position(self) -> Position:
-        return self.attempt.start
-
-    @property
-    def highest_step(self) -> int:
-        return self.attempt.highest_step
-
-    @property
-    def skips(self) -> Skips:
-        return self.attempt.skips
-
-    @property
-    def until(self) -> Position | None:
-        return self.attempt.until
-
     @property
     def replicas(self) -> int:
         """How many copies of the model there are, each with its own share of a batch."""

@@ -79,7 +79,7 @@ def test_runs_of_one_host_are_unrelated_whatever_their_folders_are_called(tmp_pa
     for name, record in (("node-1", {}), ("node-2", {"leader": "x"}), ("node-3", {})):
         folder = RunFolder(tmp_path / name)
         folder.checkpoints.mkdir(parents=True)
-        folder.checkpoint(int(name[-1])).touch()
+        folder.store.path_for_step(int(name[-1])).touch()
         write_json(folder.record, record)
 
     def steps(folder):
