@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import attrs
 
 from tenure.actors.ledger.loads import Loads, PendingLoad
-from tenure.actors.ledger.protocol import Grant, IllegalMove, Read, Released
+from tenure.actors.ledger.protocol import Grant, LedgerError, Read, Released
 from tenure.actors.ledger.slots import Slots
 from tenure.data.slots.handle import runs_of
 
@@ -103,7 +103,7 @@ class EvaluationTable:
         ]
         holders = [next((held for held in own if n in held.samples), None) for n in _ids(event)]
         if not holders or any(holder is None for holder in holders):
-            raise IllegalMove(
+            raise LedgerError(
                 f"rank {event.reader} holds no lease on samples {_ids(event)} of {event.source!r}"
             )
         finished = self.finished.setdefault(event.source, bytearray())

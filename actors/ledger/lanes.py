@@ -23,8 +23,8 @@ from tenure.actors.ledger.protocol import (
     Advance,
     Advanced,
     BadSample,
-    IllegalMove,
     Items,
+    LedgerError,
     LeftOut,
     WorkerLost,
 )
@@ -190,9 +190,9 @@ class Lanes:
         lane = self._lanes.get(event.lane)
         load = lane.loading if lane else None
         if not (lane and load and load.worker == event.worker):
-            raise IllegalMove(f"worker {event.worker} was not reading lane {event.lane}")
+            raise LedgerError(f"worker {event.worker} was not reading lane {event.lane}")
         if (count := len(event.digests)) > len(load.slots):
-            raise IllegalMove(f"lane {event.lane} had slots for only {len(load.slots)} items")
+            raise LedgerError(f"lane {event.lane} had slots for only {len(load.slots)} items")
         positions = itertools.count(lane.position + 1)
         lane.loading, lane.is_ended = None, event.is_ended
         if count:

@@ -15,7 +15,7 @@ import attrs
 from tenure.actors.ledger.protocol import (
     BadSample,
     Command,
-    IllegalMove,
+    LedgerError,
     Load,
     Loaded,
     Substituted,
@@ -102,7 +102,7 @@ class Loads:
 
     def add_worker(self, worker: int, index: int) -> None:
         if worker in self.in_hand:
-            raise IllegalMove(f"worker {worker} has been added already")
+            raise LedgerError(f"worker {worker} has been added already")
         self.in_hand[worker] = deque()
         self._by_index[index] = worker
 
@@ -182,11 +182,11 @@ class Loads:
         if held is None:
             return []
         if not held:
-            raise IllegalMove(f"worker {event.worker} had nothing to load")
+            raise LedgerError(f"worker {event.worker} had nothing to load")
         load = held[0]
         ids = [failure.id for failure in event.failures]
         if ids and ids != sorted({n for n in ids if load.has(n)}):
-            raise IllegalMove(f"worker {event.worker} was not loading samples {ids}")
+            raise LedgerError(f"worker {event.worker} was not loading samples {ids}")
         held.popleft()
         self._update_capacity(event.worker)
         self.note_speed(load.source, event.took_s / load.count)

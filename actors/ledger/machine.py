@@ -35,7 +35,7 @@ from tenure.actors.ledger.protocol import (
     Event,
     FrontierReset,
     Grant,
-    IllegalMove,
+    LedgerError,
     Loaded,
     Parked,
     Read,
@@ -93,7 +93,7 @@ class Ledger:
 
     def __init__(self, rules: Rules) -> None:
         if rules.slots < rules.ids_per_step:
-            raise IllegalMove(f"{rules.slots} slots cannot hold a batch of {rules.ids_per_step}")
+            raise LedgerError(f"{rules.slots} slots cannot hold a batch of {rules.ids_per_step}")
         self.rules = rules
         self.attempt = 0
         self.batches = Batches(rules.ids_per_step)
@@ -110,7 +110,7 @@ class Ledger:
         """The placement again, if the training data is a stream."""
         if rules.stream:
             if min(rules.ahead, rules.slots - rules.reserve) < 2 * rules.ids_per_step:
-                raise IllegalMove("a stream needs slots to load two batches ahead")
+                raise LedgerError("a stream needs slots to load two batches ahead")
             lanes = Lanes(rules.stream, rules.ids_per_step, self.step, self.slots, self.loads)
             self.placement = self.lanes = lanes
         self.evaluation = EvaluationTable(self.slots, self.loads)
@@ -175,11 +175,11 @@ class Ledger:
                 return  # It was asked before the epoch's end was known, and will be asked again.
             allowed = range(self.frontier, self.end)
         elif self.batches.end(read.phase) < self.frontier:
-            raise IllegalMove(f"the evaluation after step {read.phase} is over")
+            raise LedgerError(f"the evaluation after step {read.phase} is over")
         else:
             allowed = range(self.rules.set_sizes.get(read.source, 0))
         if not allowed.start <= read.first < end <= allowed.stop or read.count > self.slots.total:
-            raise IllegalMove(
+            raise LedgerError(
                 f"rank {read.reader} asked for {read.source or 'training'} samples "
                 f"{range(read.first, end)}; it may read up to {self.slots.total} of {allowed}"
             )
@@ -197,9 +197,9 @@ class Ledger:
         """Moves the frontier on by one step, and ends the claims that lie before it."""
         frontier = self.batches.end(self.step + 1)
         if self.batches.end(event.step) != frontier or self._stopped or frontier > self.end:
-            raise IllegalMove(f"step {event.step} is not the next; the frontier is {self.frontier}")
+            raise LedgerError(f"step {event.step} is not the next; the frontier is {self.frontier}")
         if not self._is_ready(self.frontier, frontier):
-            raise IllegalMove(f"step {event.step} cannot have run: its samples are not loaded")
+            raise LedgerError(f"step {event.step} cannot have run: its samples are not loaded")
         self.step, self.frontier = event.step, frontier
         # What was loaded before an evaluation may be trained before the next snapshot is heard of.
         self.limit = max(self.limit, frontier)
@@ -218,7 +218,7 @@ class Ledger:
         step, limit_step = event.step, event.limit_step
         mark = self.batches.end(step)
         if not self.mark <= mark <= self.frontier or limit_step < step:
-            raise IllegalMove(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
+            raise LedgerError(f"no snapshot can be at step {step}: the frontier is {self.frontier}")
         self.mark = mark
         is_lent = self.rules.lends and isinstance(event, Covered)  # A reset leaves no borrower.
         self.placement.free_before(self.batches.end(step - 1 if is_lent else step))
@@ -235,7 +235,7 @@ class Ledger:
         # The news of the last commits and their snapshot may have died with the coordinator.
         mark = self.batches.end(event.step)
         if mark < self.mark or not self._is_ready(self.mark, mark) or event.limit_step < event.step:
-            raise IllegalMove(f"no snapshot can be at step {event.step}: the mark is {self.mark}")
+            raise LedgerError(f"no snapshot can be at step {event.step}: the mark is {self.mark}")
         self.attempt, self._stopped = event.attempt, False
         if mark != self.frontier:
             self.evaluation.finished.clear()

@@ -13,7 +13,7 @@ from tenure.actors.ledger.protocol import (
     Command,
     Event,
     Grant,
-    IllegalMove,
+    LedgerError,
     Loaded,
     Read,
     Stuck,
@@ -39,7 +39,7 @@ class PortionLedger(Ledger):
         match event:
             case Read(_, reader, source, first, count) if source == TRAINING:
                 if not 0 <= first % portion.ids_per_step - portion.first <= portion.count - count:
-                    raise IllegalMove(
+                    raise LedgerError(
                         f"rank {reader} asked for samples {range(first, first + count)}, "
                         "which another host loads"
                     )

@@ -20,7 +20,7 @@ from tenure.job.cursor import Bookmark, Shape
 from tenure.job.kinds import SourceKind
 
 
-class IllegalMove(Exception):
+class LedgerError(Exception):
     """The event breaks the ledger's rules. It has changed nothing."""
 
 

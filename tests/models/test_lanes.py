@@ -12,7 +12,7 @@ from lanes_model import ENDLESS, Item, Setup
 from lanes_run import KINDS, Run
 from ledger_model import check_ignored, check_refused
 
-from tenure.actors.ledger.protocol import IllegalMove
+from tenure.actors.ledger.protocol import LedgerError
 from tenure.job.kinds import SourceKind
 from tenure.job.schedule import Portion, Schedule
 
@@ -126,7 +126,7 @@ class Disturbances(RuleBasedStateMachine):
         self.run.proceed(moves)
         for host in self.run.hosts:
             check_ignored(host.ledger, [event for to, event in self.run.stale if to is host])
-            check_refused(host.ledger, host.illegal_events(), IllegalMove)
+            check_refused(host.ledger, host.illegal_events(), LedgerError)
 
     def teardown(self):
         # Hypothesis also tears down a schedule that has failed, or that it has abandoned.

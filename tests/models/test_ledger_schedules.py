@@ -13,7 +13,7 @@ from ledger_ranks import Ending
 from ledger_run import KINDS, Run, Setup
 
 from tenure.actors.ledger.machine import Rules
-from tenure.actors.ledger.protocol import IllegalMove, Parked
+from tenure.actors.ledger.protocol import LedgerError, Parked
 from tenure.job.schedule import TRAINING, Schedule
 
 PICKS = st.integers(0, 11)
@@ -132,7 +132,7 @@ class Schedules(RuleBasedStateMachine):
         run.proceed(moves)
         check_ignored(run.model.ledger, run.stale_for_ledger)
         check_ignored(run.coordinator, run.stale_for_coordinator)
-        check_refused(run.model.ledger, run.model.illegal_events(), IllegalMove)
+        check_refused(run.model.ledger, run.model.illegal_events(), LedgerError)
 
     def teardown(self):
         # Hypothesis also tears down a schedule that has failed, or that it has abandoned.

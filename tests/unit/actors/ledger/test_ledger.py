@@ -22,7 +22,7 @@ def load_everything(ledger: Ledger) -> None:
 
 
 def test_fewer_slots_than_a_batch_are_refused():
-    with pytest.raises(p.IllegalMove, match="3 slots cannot hold a batch of 4"):
+    with pytest.raises(p.LedgerError, match="3 slots cannot hold a batch of 4"):
         Ledger(Rules(ids_per_step=4, slots=3, ahead=3))
 
 

@@ -34,7 +34,7 @@ def ledger():
 
 def test_a_read_of_another_hosts_samples_is_illegal(ledger):
     for first, count in ((4, 2), (5, 2), (8, 3)):
-        with pytest.raises(p.IllegalMove, match="another host"):
+        with pytest.raises(p.LedgerError, match="another host"):
             ledger.handle(p.Read(1, 3, "", first, count))
 
 
