@@ -12,7 +12,7 @@ from operating import advance, edit, next_row, notes, same_state
 
 from harness import Lab, wait_for
 from tenure import RequestFailed
-from tenure.actors.hosts import store
+from tenure.actors.hosts.client import InboxClient, dial
 from tenure.actors.hosts.protocol import Meeting
 from tenure.supervisor.hosts.key import certificate_for, shared_key
 from tenure.supervisor.plan import default_workers
@@ -71,9 +71,9 @@ def test_nothing_from_the_store_is_unpickled_and_garbage_there_does_no_harm(live
 
     certificate = certificate_for(shared_key(live[0].env))
     meeting = Meeting("127.0.0.1", live.port, "test", certificate)
-    mail = store.Mail(store.dial(meeting), meeting)
+    mail = InboxClient(dial(meeting), meeting)
     before, inbox = len(live[0].events("failure")), "leader"
-    strange = json.dumps({"from": "x", "letter": ["Trap", {}]}).encode()
+    strange = json.dumps({"from": "x", "message": ["Trap", {}]}).encode()
     for body in (pickle.dumps(Trap()), b"", b"[]", b"[1, [7]]", b"null", strange, b"[" * 10**5):
         for addressee in (b"", b"s", b"c"):
             mail.push(inbox, addressee + body)
