@@ -14,10 +14,10 @@ from collections.abc import Iterator
 import psutil
 from driving import free_port
 
-from tenure.actors.coordinator.protocol import COORDINATOR, Finished, Form, Ready
+from tenure.actors.coordinator.protocol import COORDINATOR, Finished, OpenAttempt, Ready
 from tenure.actors.hosts.client import InboxClient, dial
 from tenure.actors.hosts.codec import Codec
-from tenure.actors.hosts.protocol import STORE_RELAY, Attach, Listen, Meeting
+from tenure.actors.hosts.protocol import STORE_RELAY, Attach, Listen, StoreAddress
 from tenure.actors.runtime.descriptors import pipe
 from tenure.actors.runtime.spawner import Spawner
 from tenure.job.schedule import Position, Schedule
@@ -53,7 +53,7 @@ def round_trip_s(client: InboxClient) -> float:
 
 async def main() -> None:
     certificate = certificate_for(os.urandom(32))
-    spawner, meeting = Spawner(), Meeting("127.0.0.1", free_port(), "crowd", certificate)
+    spawner, meeting = Spawner(), StoreAddress("127.0.0.1", free_port(), "crowd", certificate)
     coordinator, store_relay = (
         spawner.spawn("coordinator"),
         spawner.spawn("store_relay", environment=os.environ),
@@ -66,7 +66,9 @@ async def main() -> None:
     figures, endless = [round_trip_s(client)], Schedule(ids_per_step=1, total_steps=None)
     for attempt, nodes in enumerate(map(int, sys.argv[1:]), 1):
         (near, far), steps = pipe(), VOTES // nodes
-        coordinator.tell(Form(attempt, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far))
+        coordinator.tell(
+            OpenAttempt(attempt, Position(), pipe()[0], (), 0, nodes * RANKS, endless, far)
+        )
         names = tuple(f"host-{attempt}-{node}" for node in range(nodes))
         inboxes = list(map(client.follow, names))
         await store_relay.ask(Attach(attempt, near, names))

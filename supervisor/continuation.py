@@ -51,7 +51,7 @@ class Continuation:
         self.code = attrs.evolve(self._present_code(), conventions=conventions)
         """The job and the arguments that the run goes on with."""
 
-    def outline(self, declared: JobSummary) -> JobSummary:
+    def summary(self, declared: JobSummary) -> JobSummary:
         """Returns the declared job with the flags and the remembered changes applied."""
         return override(declared, with_values(self._launch.overrides, self._changed(declared)))
 

@@ -17,12 +17,12 @@ from tenure.job.errors import JobError, Refusal, Refused
 from tenure.job.skips import Skips
 from tenure.supervisor.clock import AwakeClock
 from tenure.supervisor.executor import Executor
-from tenure.supervisor.hosts.admission import Absent, Admission
-from tenure.supervisor.hosts.brief import list_hosts
+from tenure.supervisor.hosts.admission import Admission, HostsMissing
+from tenure.supervisor.hosts.host_summary import list_hosts
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.protocol import Bulletin, End, Left, Outcome, Relayed
+from tenure.supervisor.hosts.protocol import End, Outcome, Relayed, RelayedClientLeft, RunUpdate
 from tenure.supervisor.hosts.remote import RemoteNode
-from tenure.supervisor.hosts.replication import Dock, Replication
+from tenure.supervisor.hosts.replication import Replication, SnapshotTransfer
 from tenure.supervisor.hosts.rpc import Reporter
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.node.context import Context
@@ -62,10 +62,10 @@ class Driver:
 
     def __init__(self, context: Context, launch: Launch) -> None:
         self._context = context
-        self._membership = Membership(context, launch.cluster, self._on_letter, self._on_hosts)
+        self._membership = Membership(context, launch.cluster, self._on_message, self._on_hosts)
         node = self.node = LocalNode(context, launch, self._membership, self._on_news)
-        dock = Dock(context, launch.cluster, node.snapshots)
-        replication = Replication(dock, self._membership, node.snapshots, self._is_durable)
+        transfer = SnapshotTransfer(context, launch.cluster, node.snapshots)
+        replication = Replication(transfer, self._membership, node.snapshots, self._is_durable)
         self._admission = Admission(node, self._membership, replication, self._carry_out)
         self._executor = Executor(node, self._membership, replication, self._handle)
         self._machine: RunMachine | None = None
@@ -86,7 +86,7 @@ class Driver:
 
     def shared_status(self) -> dict[str, Any]:
         """Returns the keys of the status that concern all hosts."""
-        return {"hosts": list_hosts(self.node, (host.brief for host in self._membership.hosts))}
+        return {"hosts": list_hosts(self.node, (host.summary for host in self._membership.hosts))}
 
     async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
         """Imports the job, gathers the hosts, loads the newest checkpoint and makes the machine.
@@ -101,7 +101,7 @@ class Driver:
         try:
             await self._admission.gather()
             found = await self._admission.recall()
-        except (Absent, HostLost) as error:
+        except (HostsMissing, HostLost) as error:
             self._never_began = RunView(RunState.FAILED, summary=str(error))
             return
         history = History.read(self._context.folder)
@@ -131,8 +131,8 @@ class Driver:
 
     def on_tick(self) -> None:
         if self._machine:
-            workers = [host.brief.workers for host in self._membership.admitted]
-            self._handle(Ticked(idle_workers=0 in (self.node.supplies.current.workers, *workers)))
+            workers = [host.summary.workers for host in self._membership.admitted]
+            self._handle(Ticked(idle_workers=0 in (self.node.pipelines.current.workers, *workers)))
 
     def stop(self) -> None:
         self._handle(StopAsked())
@@ -156,7 +156,7 @@ class Driver:
             raise Refused(result)
         return dict(result)
 
-    async def take_leave(self, error: BaseException | None) -> None:
+    async def announce_end(self, error: BaseException | None) -> None:
         """Tells the other hosts how the run has ended."""
         view = self.view()
         if error is not None:
@@ -165,7 +165,7 @@ class Driver:
             order = End(view.state, view.failure or view.summary, saved=not view.unsaved)
         else:
             order = End(RunState.STOPPED, "stopped before the run began")
-        await self._membership.dismiss(order)
+        await self._membership.end_all(order)
 
     def _handle(self, event: Event) -> None:
         """Hands an event to the machine, and carries out the commands that follow.
@@ -240,20 +240,20 @@ class Driver:
         if self._membership.hosts:
             costs = self.node.costs
             totals = costs.report(costs.ended, self.node.rank_group).totals.to_json()
-            self._membership.tell(Bulletin(self.view(), self.shared_status()["hosts"], totals))
+            self._membership.tell(RunUpdate(self.view(), self.shared_status()["hosts"], totals))
 
-    async def _on_letter(self, host: RemoteNode, letter: Any, report: Reporter) -> object:
+    async def _on_message(self, host: RemoteNode, message: Any, report: Reporter) -> object:
         """Handles a message from another host, and returns the answer to it."""
-        match letter:
+        match message:
             case AttemptEvent() | StandbysReady() | StandbysLost():
-                self._on_news(letter)
-            case Left(key, was_waiting) if key in self._relayed:
+                self._on_news(message)
+            case RelayedClientLeft(key, was_waiting) if key in self._relayed:
                 if not (left := self._relayed[key][1]).done():
                     left.set_result(was_waiting)
             case Relayed({"request": "stop"}):
                 self.stop()
             case Relayed():
-                return await self._on_relayed(host, letter, report)
+                return await self._on_relayed(host, message, report)
         return None
 
     async def _on_relayed(self, host: RemoteNode, relayed: Relayed, report: Reporter) -> Outcome:

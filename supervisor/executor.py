@@ -18,7 +18,14 @@ from tenure.supervisor.hosts.replication import Replication, ShardsLost
 from tenure.supervisor.hosts.sharding import Sharding
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import difference
-from tenure.supervisor.node.protocol import Node, Pin, Prepare, Prepared, Stage, StartRanks
+from tenure.supervisor.node.protocol import (
+    ImportGeneration,
+    Node,
+    Pin,
+    Prepare,
+    Prepared,
+    StartRanks,
+)
 from tenure.supervisor.node.rank_group import RankGroup
 from tenure.supervisor.node.snapshots import Snapshot
 from tenure.supervisor.policy import commands, events
@@ -61,17 +68,17 @@ class Executor:
             case commands.BeginAttempt(spec):
                 self.rewinds.note_skips(spec.skips)
                 self._starting = self._in_background(self._start_attempt(spec))
-            case commands.Look(attempt):
+            case commands.CollectStacks(attempt):
                 self._report_later(self._join_stacks(attempt, self._ask_all(command)))
-            case commands.Dissolve(attempt):
+            case commands.EndRanks(attempt):
                 if self._starting:
                     self._starting.cancel()
                 self._in_background(self._await_ranks_end(attempt, self._ask_all(command)))
-            case commands.Conclude():
+            case commands.RecordOutcome():
                 self._tell_all(command)
                 self.rewinds.write_history()
-            case commands.Import():
-                order = Stage(uuid.uuid4().hex, command.number, command.asked)
+            case commands.ImportReplacement():
+                order = ImportGeneration(uuid.uuid4().hex, command.number, command.asked)
                 self._report_later(self._import(command.request, order, self._ask_all(order)))
             case commands.Save():
                 self._report_later(self._begin_save(command))
@@ -83,7 +90,7 @@ class Executor:
                 self._report_later(self._go_back(command))
             case commands.EndRewind():
                 self.rewinds.note_arrival()
-            case commands.Keep() | commands.GoOn():
+            case commands.KeepGeneration() | commands.UndoEarlyStop():
                 self._tell_all(command)
             case commands.WarmStandbys() | commands.DismissStandbys():
                 self._tell_all(command)
@@ -130,22 +137,26 @@ class Executor:
         else:
             self._tell_all(StartRanks(spec, min(each.retained_steps for each in prepared)))
 
-    async def _join_stacks(self, attempt: int, asked: Awaitable[list[Any]]) -> events.Sighted:
-        answers = [answer for answer in await asked if isinstance(answer, events.Sighted)]
-        return events.Sighted(attempt, [each for answer in answers for each in answer.sightings])
+    async def _join_stacks(
+        self, attempt: int, asked: Awaitable[list[Any]]
+    ) -> events.StacksCollected:
+        answers = [answer for answer in await asked if isinstance(answer, events.StacksCollected)]
+        return events.StacksCollected(
+            attempt, [each for answer in answers for each in answer.stacks_of_ranks]
+        )
 
     async def _await_ranks_end(self, attempt: int, asked: Awaitable[list[Any]]) -> None:
         own, *_ = await asked  # Another host that fails to answer is reported as lost.
         if self._committing_shards:  # The attempt may yet end with a newer snapshot.
             await asyncio.wait([self._committing_shards])
-        self._report(events.Dissolved(attempt))
+        self._report(events.RanksEnded(attempt))
         _results([own])
 
     # Code
 
     async def _import(
-        self, request: int, order: Stage, asked: Awaitable[list[Any]]
-    ) -> events.Staged | events.StagingFailed:
+        self, request: int, order: ImportGeneration, asked: Awaitable[list[Any]]
+    ) -> events.ReplacementImported | events.ImportFailed:
         """Checks that the hosts have imported the same code. None of it crosses the network."""
         try:
             ours, *others = _results(await asked)
@@ -153,11 +164,11 @@ class Executor:
                 if reason := difference(ours, theirs, host.node):
                     cure = "each reads the job from its own disk"
                     raise JobError(f"the hosts disagree: {reason}; {cure}")
-            return events.Staged(request, self._home.generations[order.generation])
+            return events.ReplacementImported(request, self._home.generations[order.generation])
         except JobError as error:
-            return events.StagingFailed(request, refusal_from(error))
+            return events.ImportFailed(request, refusal_from(error))
         except Exception as error:  # Whatever is wrong with new code must not end the run.
-            return events.StagingFailed(request, Refusal(f"the request failed: {error!r}"))
+            return events.ImportFailed(request, Refusal(f"the request failed: {error!r}"))
 
     # Snapshots
 

@@ -18,9 +18,9 @@ from typing import Any
 from tenure.actors.runtime.startup import GROUP_SIGNALS
 from tenure.job.errors import JobError
 from tenure.supervisor.clock import AwakeClock
-from tenure.supervisor.control.requests import Requests
-from tenure.supervisor.control.server import Control
-from tenure.supervisor.control.status import Status
+from tenure.supervisor.control.requests import RequestHandler
+from tenure.supervisor.control.server import ControlServer
+from tenure.supervisor.control.status import StatusBuilder
 from tenure.supervisor.driver import Driver
 from tenure.supervisor.hosts.follower import Follower
 from tenure.supervisor.launch import Launch
@@ -46,7 +46,7 @@ def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     lock = folder.claim()
     journal = Journal(folder, console, held=launch.fresh)
-    journal.guard((*launch.code.args, launch.mirror or ""))
+    journal.learn_secrets((*launch.code.args, launch.mirror or ""))
     if lock.is_local:
         journal.warn(
             f"the file system of {folder.path} has no locks, so nothing keeps another machine "
@@ -92,12 +92,13 @@ class _SupervisorProcess:
         launch = self._launch
         course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
         self._course = course
-        self._status = Status(course, self._view)
+        self._status = StatusBuilder(course, self._view)
         self._sidecars = Sidecars(course.node)
         self._sidecars_finished = asyncio.Event()
         self._deadline = Deadline(course.node, self._sidecars.mirror_s, self._checkpoint)
-        control = Control(
-            course.node, Requests(course, self._status, self._stop, self._sidecars_finished.wait)
+        control = ControlServer(
+            course.node,
+            RequestHandler(course, self._status, self._stop, self._sidecars_finished.wait),
         )
         self._folder.on_moved = lambda is_new: self._on_moved(control, is_new)
         loop = asyncio.get_running_loop()
@@ -115,7 +116,7 @@ class _SupervisorProcess:
                 finally:
                     ticking.cancel()
                     timing.cancel()
-                    await course.take_leave(sys.exception())
+                    await course.announce_end(sys.exception())
                     await self._finish()
         finally:
             await context.spawner.close()
@@ -135,7 +136,7 @@ class _SupervisorProcess:
 
     async def _stop_at_deadline(self) -> None:
         """Stops the run early enough to save it within `--time-limit`, or within Slurm's limit."""
-        reason = await self._deadline.arrive()
+        reason = await self._deadline.wait_until_due()
         if not self._is_stopping:
             self._journal.say("out_of_time", f"{reason}: saving a checkpoint and stopping")
             self._stop()
@@ -186,7 +187,7 @@ class _SupervisorProcess:
         if node.has_begun and self._folder.follow():
             cause = {"cause": view.failure or str(error)} if view.state is RunState.FAILED else {}
             self._journal.record(view.state, view.summary, step=node.step, **cause)
-            node.chronicle.metrics.flush()
+            node.progress.metrics.flush()
             self._show_progress(view)
             await self._write_status()
         console.end_progress()
@@ -238,9 +239,9 @@ class _SupervisorProcess:
             note = str(view.state)
             if view.state is RunState.RUNNING:
                 note = "evaluating" if evaluating else ""
-            node.chronicle.show(node.plan.schedule, node.step, note)
+            node.progress.show(node.plan.schedule, node.step, note)
 
-    def _on_moved(self, control: Control, is_new: bool) -> None:
+    def _on_moved(self, control: ControlServer, is_new: bool) -> None:
         """Warns that the run folder has moved. One that was made anew also needs a new socket."""
         if is_new:
             self._context.spawner.background(control.listen())

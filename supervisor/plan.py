@@ -3,7 +3,7 @@
 The configuration is resolved in three stages, as more becomes known:
 
 1. `override` puts the command line's values into the `JobSummary` of the job file, and
-   `check_outline` refuses what cannot work whatever the data is.
+   `check_summary` refuses what cannot work whatever the data is.
 2. Once a worker has built the datasets, `make_plan` joins the summary with their `Lengths` into a
    `Plan`. The plan gives the run's `Schedule`, the ledger's `Rules` and the ranks' `Assignment`.
 3. Once a worker has loaded a first sample, `size_slots` decides how many slots the run gets.
@@ -47,7 +47,7 @@ _SAMPLE_FACTS = {
 class Plan:
     """The resolved configuration of a run, as one of its hosts sees it."""
 
-    outline: JobSummary
+    summary: JobSummary
     """The job's summary, with the command line's values in place."""
     lengths: Lengths
     schedule: Schedule
@@ -67,17 +67,17 @@ class Plan:
     @property
     def ranks(self) -> int:
         """How many ranks all hosts have together. The summary counts one host's."""
-        return self.outline.ranks * self.nodes
+        return self.summary.ranks * self.nodes
 
     @property
     def replicas(self) -> int:
         """How many shares a step has. The ranks of a model-parallel group get the same share."""
-        return self.ranks // self.outline.model_parallel
+        return self.ranks // self.summary.model_parallel
 
     @property
     def own_ranks(self) -> range:
         """The ranks on this host."""
-        return range(self.node * self.outline.ranks, (self.node + 1) * self.outline.ranks)
+        return range(self.node * self.summary.ranks, (self.node + 1) * self.summary.ranks)
 
     @property
     def portion(self) -> Portion:
@@ -108,7 +108,7 @@ class Plan:
         Where an epoch's length is unknown, the evaluation at its end cannot be foreseen, and may
         come when the workers have loaded far ahead.
         """
-        return self.outline.group_size if self.schedule.epoch_length_unknown else 0
+        return self.summary.group_size if self.schedule.epoch_length_unknown else 0
 
     @property
     def least_ahead(self) -> int:
@@ -122,7 +122,7 @@ class Plan:
     @property
     def least_slots(self) -> int:
         """The fewest slots with which this host can run."""
-        return max(self.least_ahead + self.reserve, self.outline.group_size)
+        return max(self.least_ahead + self.reserve, self.summary.group_size)
 
     def local_sizing(self) -> "Sizing":
         """Returns the slots for a run in one process, which loads only what it needs next."""
@@ -130,28 +130,28 @@ class Plan:
 
     def facts(self) -> dict[str, Any]:
         """Returns what a checkpoint's block records of the run, besides where it stood."""
-        outline = self.outline
+        summary = self.summary
         return {
-            "seed": outline.seed,
+            "seed": summary.seed,
             "batch_size": self.schedule.ids_per_step,  # Under a batch sampler, it counts lists.
             "dataset_length": self.lengths.dataset,
-            "order": self.lengths.order or ("shuffled" if outline.shuffle else "sequential"),
+            "order": self.lengths.order or ("shuffled" if summary.shuffle else "sequential"),
             "ranks": self.ranks,
-            "model_parallel": outline.model_parallel,
+            "model_parallel": summary.model_parallel,
             "microbatch": self.microbatch,
-            "asked_microbatch": outline.microbatch,
+            "asked_microbatch": summary.microbatch,
             "total_steps": self.schedule.total_steps,
-            "drop_last": outline.drop_last,
+            "drop_last": summary.drop_last,
             "epochs": self.schedule.epochs,
         }
 
     def rules(self, sizing: "Sizing", position: Position) -> Rules:
         """Returns the rules for a ledger of this host that begins at this position."""
-        policy, stream = self.outline.policy, None
+        policy, stream = self.summary.policy, None
         if self.kind is SourceKind.STREAMED:
             stream = LaneRules(
                 own=self.own_lanes,
-                drop_last=self.outline.drop_last,
+                drop_last=self.summary.drop_last,
                 cursor=position.cursor,
                 outlasts_hosts=self.schedule.outlasts_hosts,
             )
@@ -177,17 +177,17 @@ class Plan:
             run_id=run_id,
             schedule=self.schedule,
             lengths=self.lengths,
-            policy=self.outline.policy,
+            policy=self.summary.policy,
             ranks=self.ranks,
             own_ranks=self.own_ranks,
-            model_parallel=self.outline.model_parallel,
+            model_parallel=self.summary.model_parallel,
             cuda=self.cuda,
             facts=self.facts(),
         )
 
     def warnings(self) -> list[str]:
         """Returns what the user should hear of as the run starts, although it can run."""
-        warnings = [*self.outline.warnings, *self.lengths.warnings]
+        warnings = [*self.summary.warnings, *self.lengths.warnings]
         if self.kind is SourceKind.STREAMED:
             warnings += self._stream_warnings()
         drawn = (self.schedule.epoch_steps or 0) * self.schedule.ids_per_step
@@ -199,12 +199,12 @@ class Plan:
 
     def _stream_warnings(self) -> list[str]:
         warnings = []
-        if self.outline.policy.on_bad_sample == "substitute":
+        if self.summary.policy.on_bad_sample == "substitute":
             warnings.append(
                 "on_bad_sample='substitute' does nothing for a stream, which cannot be read past "
                 "an error; pass over bad items inside the stream"
             )
-        if self.outline.threads > 1:
+        if self.summary.threads > 1:
             warnings.append("threads does nothing for a stream, which is read in order; add lanes")
         if self.lanes % self.nodes:
             warnings.append(
@@ -219,7 +219,7 @@ class Plan:
         match self.kind:
             case SourceKind.STREAMED:
                 return f"{self._describe_batch()}; a stream in {count(self.lanes, 'lane')}"
-            case _ if batches := self.outline.script_batches:
+            case _ if batches := self.summary.script_batches:
                 return f"each step takes {batches} of the script's batches, on {ranks}"
             case SourceKind.BATCHED:
                 lists = count(self.schedule.ids_per_step, "list")
@@ -232,8 +232,8 @@ class Plan:
         text = f"batches of {batch_size} on {count(self.ranks, 'rank')}"
         if self.nodes > 1:
             text += f" of {self.nodes} hosts"
-        if self.outline.model_parallel > 1:
-            text += f", in groups of {self.outline.model_parallel}"
+        if self.summary.model_parallel > 1:
+            text += f", in groups of {self.summary.model_parallel}"
         if self.ranks > 1:
             smallest = batch_size // self.replicas
             sizes = largest if smallest == largest else f"{largest} or {smallest}"
@@ -252,7 +252,7 @@ class Plan:
             return f"the {'sampler' if self.lengths.is_endless else 'dataset'} is endless"
         text = f"an epoch is {count(self.schedule.epoch_steps, 'step')}"
         rest = self.lengths.epoch % self.schedule.ids_per_step
-        if self.outline.drop_last:
+        if self.summary.drop_last:
             return f"{text} and leaves out {rest} of {self.lengths.epoch:,} samples"
         return f"{text}, and its last has {count(rest, 'sample')}" if rest else text
 
@@ -262,15 +262,15 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def override(outline: JobSummary, values: dict[str, Any]) -> JobSummary:
+def override(summary: JobSummary, values: dict[str, Any]) -> JobSummary:
     """Returns the summary with these fields replaced. "policy" holds a dict of `Policy`'s fields.
 
     A number of steps takes the place of the job's `epochs`.
     """
     if values.get("steps") is not None:
-        outline = attrs.evolve(outline, epochs=None)
-    values = values | {"policy": attrs.evolve(outline.policy, **values.get("policy", {}))}
-    return attrs.evolve(outline, **values)
+        summary = attrs.evolve(summary, epochs=None)
+    values = values | {"policy": attrs.evolve(summary.policy, **values.get("policy", {}))}
+    return attrs.evolve(summary, **values)
 
 
 def default_workers() -> int:
@@ -278,42 +278,42 @@ def default_workers() -> int:
     return max(2, min(len(os.sched_getaffinity(0)) - 1, 8))
 
 
-def check_outline(outline: JobSummary, gpus: int, nodes: int = 1) -> None:
+def check_summary(summary: JobSummary, gpus: int, nodes: int = 1) -> None:
     """Refuses what can be refused before any dataset is built."""
-    if (outline.workers or 0) > MOST_WORKERS:
-        raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {outline.workers}")
-    if outline.script_batches % (outline.ranks * nodes):
+    if (summary.workers or 0) > MOST_WORKERS:
+        raise JobError(f"workers must be from 1 to {MOST_WORKERS}, not {summary.workers}")
+    if summary.script_batches % (summary.ranks * nodes):
         raise JobError(
-            f"a step is {outline.script_batches} of the script's batches, as at the first start, "
-            f"and {outline.ranks * nodes} ranks cannot share those equally; --fresh starts anew"
+            f"a step is {summary.script_batches} of the script's batches, as at the first start, "
+            f"and {summary.ranks * nodes} ranks cannot share those equally; --fresh starts anew"
         )
-    if outline.has_batch_sampler and outline.microbatch:
+    if summary.has_batch_sampler and summary.microbatch:
         raise JobError("a batch sampler decides each microbatch, so leave out --microbatch")
-    if outline.ranks % outline.model_parallel:
+    if summary.ranks % summary.model_parallel:
         raise JobError(
-            f"model_parallel={outline.model_parallel} needs a multiple of that many ranks on each "
-            f"host, not {outline.ranks}"
+            f"model_parallel={summary.model_parallel} needs a multiple of that many ranks on each "
+            f"host, not {summary.ranks}"
         )
-    replicas = outline.ranks * nodes // outline.model_parallel
-    if replicas > outline.ids_per_step:
-        who = f"{replicas} groups of ranks" if outline.model_parallel > 1 else f"{replicas} ranks"
-        if outline.has_batch_sampler:
+    replicas = summary.ranks * nodes // summary.model_parallel
+    if replicas > summary.ids_per_step:
+        who = f"{replicas} groups of ranks" if summary.model_parallel > 1 else f"{replicas} ranks"
+        if summary.has_batch_sampler:
             raise JobError(
-                f"{who} cannot share a step of microbatches={outline.microbatches}: each needs at "
+                f"{who} cannot share a step of microbatches={summary.microbatches}: each needs at "
                 "least one"
             )
         raise JobError(
-            f"{who} cannot share a batch of {outline.batch_size}: each needs at least one sample"
+            f"{who} cannot share a batch of {summary.batch_size}: each needs at least one sample"
         )
-    if gpus and outline.ranks > gpus:
-        raise JobError(f"{outline.ranks} ranks need as many GPUs, but only {gpus} can be seen")
-    if outline.slots is not None and nodes == 1:
-        _check_largest_read(outline.slots, outline.ids_per_step, outline.group_size)
+    if gpus and summary.ranks > gpus:
+        raise JobError(f"{summary.ranks} ranks need as many GPUs, but only {gpus} can be seen")
+    if summary.slots is not None and nodes == 1:
+        _check_largest_read(summary.slots, summary.ids_per_step, summary.group_size)
 
 
 def check_slots(plan: Plan, slots: int) -> None:
     """Refuses a number of slots with which this host could not follow the plan."""
-    _check_largest_read(slots, plan.portion.count, plan.outline.group_size)
+    _check_largest_read(slots, plan.portion.count, plan.summary.group_size)
     if slots < plan.least_slots:
         needs = "two batches" if plan.kind is SourceKind.STREAMED else "a step"
         if plan.reserve:
@@ -332,81 +332,81 @@ def _check_largest_read(slots: int, ids_per_step: int, group_size: int) -> None:
 
 
 def make_plan(
-    outline: JobSummary, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0
+    summary: JobSummary, lengths: Lengths, gpus: int, nodes: int = 1, node: int = 0
 ) -> Plan:
     """Returns the plan of host `node` of `nodes`, or raises `JobError` if the job cannot run."""
-    check_outline(outline, gpus, nodes)
+    check_summary(summary, gpus, nodes)
     if lengths.kind is SourceKind.STREAMED and (lanes := lengths.lanes[TRAINING]) < nodes:
         raise JobError(
             f"{nodes} hosts each need a lane of the stream, which has {lanes}; set lanes"
         )
-    if outline.epochs is not None and lengths.is_endless:
+    if summary.epochs is not None and lengths.is_endless:
         raise JobError("the sampler seems to be endless, so the job needs steps, not epochs")
     if lengths.kind is SourceKind.INDEXED:
-        schedule = _schedule_of_equal_epochs(outline, lengths)
+        schedule = _schedule_of_equal_epochs(summary, lengths)
     else:
-        schedule = _schedule_of_unknown_epochs(outline, lengths.kind, nodes)
+        schedule = _schedule_of_unknown_epochs(summary, lengths.kind, nodes)
     plan = Plan(
-        outline,
+        summary,
         lengths,
         schedule,
         cuda=gpus > 0,
-        microbatch=outline.microbatch,
+        microbatch=summary.microbatch,
         nodes=nodes,
         node=node,
     )
-    if outline.slots is not None:
-        check_slots(plan, outline.slots)
+    if summary.slots is not None:
+        check_slots(plan, summary.slots)
     return plan
 
 
-def _schedule_of_equal_epochs(outline: JobSummary, lengths: Lengths) -> Schedule:
+def _schedule_of_equal_epochs(summary: JobSummary, lengths: Lengths) -> Schedule:
     """Returns the schedule for indexed data, in which epochs can be turned into steps at once."""
-    batch_size, epoch_steps, rest = outline.ids_per_step, None, 0
+    batch_size, epoch_steps, rest = summary.ids_per_step, None, 0
     if lengths.epoch is not None:
         epoch_steps, rest = divmod(lengths.epoch, batch_size)
-        if rest and not outline.drop_last:
+        if rest and not summary.drop_last:
             epoch_steps += 1
-    if epoch_steps == 0 and outline.steps != 0:
+    if epoch_steps == 0 and summary.steps != 0:
         if lengths.dataset == 0:
             raise JobError("the dataset is empty")
-        what = "the sampler gives" if outline.has_sampler else "the dataset has"
+        what = "the sampler gives" if summary.has_sampler else "the dataset has"
         raise JobError(f"{what} {count(rest, 'sample')}, fewer than one batch of {batch_size}")
-    total_steps = outline.steps
-    if outline.epochs is not None:
+    total_steps = summary.steps
+    if summary.epochs is not None:
         if epoch_steps is None:
             raise JobError(
                 "a dataset with no __len__ is endless, so the job needs steps, not epochs"
             )
-        total_steps = outline.epochs * epoch_steps
-    every = outline.evaluate_every if outline.sets else None
+        total_steps = summary.epochs * epoch_steps
+    every = summary.evaluate_every if summary.sets else None
     return Schedule(
         kind=SourceKind.INDEXED,
         ids_per_step=batch_size,
         total_steps=total_steps,
         epoch_steps=epoch_steps,
-        drop_last=outline.drop_last or not rest,
-        evaluates=bool(outline.sets),
+        drop_last=summary.drop_last or not rest,
+        evaluates=bool(summary.sets),
         evaluate_every=(epoch_steps or None) if isinstance(every, str) else every,
-        evaluate_initially=outline.evaluate_initially,
+        evaluate_initially=summary.evaluate_initially,
     )
 
 
-def _schedule_of_unknown_epochs(outline: JobSummary, kind: SourceKind, nodes: int) -> Schedule:
+def _schedule_of_unknown_epochs(summary: JobSummary, kind: SourceKind, nodes: int) -> Schedule:
     """Returns the schedule for a stream or a batch sampler, which counts epochs as they end."""
-    every = outline.evaluate_every if outline.sets else None
+    every = summary.evaluate_every if summary.sets else None
     is_shared_stream = kind is SourceKind.STREAMED and nodes > 1
     return Schedule(
         kind=kind,
-        ids_per_step=outline.ids_per_step,
-        total_steps=outline.steps,
-        epochs=outline.epochs,
-        drop_last=outline.drop_last,
-        outlasts_hosts=is_shared_stream and outline.drop_last and outline.edition > 1,
-        evaluates=bool(outline.sets),
+        ids_per_step=summary.ids_per_step,
+        total_steps=summary.steps,
+        epochs=summary.epochs,
+        drop_last=summary.drop_last,
+        outlasts_hosts=is_shared_stream and summary.drop_last and summary.edition > 1,
+        evaluates=bool(summary.sets),
         evaluate_every=None if isinstance(every, str) else every,
         evaluate_at_epochs=every == "epoch",
-        evaluate_initially=outline.evaluate_initially,
+        evaluate_initially=summary.evaluate_initially,
     )
 
 
@@ -443,7 +443,7 @@ class Sizing:
 
         A batch for a GPU is copied anyway, and a stream's samples do not lie side by side.
         """
-        spare = self.slots - self.ahead - plan.outline.group_size - 3 * plan.portion.count
+        spare = self.slots - self.ahead - plan.summary.group_size - 3 * plan.portion.count
         can_be_view = not plan.cuda and plan.kind is not SourceKind.STREAMED
         return attrs.evolve(self, lends=can_be_view and spare >= 0)
 
@@ -459,17 +459,17 @@ def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:
     Unless the job says otherwise, there are enough to load ahead and more for replay, within a
     quarter of the free memory. Those for replay are touched only when they are needed.
     """
-    outline, per_step, least = plan.outline, plan.portion.count, plan.least_slots
+    summary, per_step, least = plan.summary, plan.portion.count, plan.least_slots
     ahead = max(
         _AHEAD_STEPS * per_step,
         min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_STEPS * per_step),
-        2 * workers * max(outline.threads, 2),  # Every worker is to have two loads in hand.
+        2 * workers * max(summary.threads, 2),  # Every worker is to have two loads in hand.
         4 * len(plan.own_lanes),
     )
-    slots = outline.slots
+    slots = summary.slots
     if slots is None:
         retained = max(min(_RETAINED_STEPS * per_step, _RETAINED_BYTES // slot_bytes), per_step)
-        wanted = max(ahead + retained + plan.reserve, 2 * outline.ranks * outline.group_size)
+        wanted = max(ahead + retained + plan.reserve, 2 * summary.ranks * summary.group_size)
         affordable = memory.free_bytes() // 4 // slot_bytes
         slots = max(min(wanted, affordable) // per_step * per_step, least)
     memory.require(

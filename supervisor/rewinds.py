@@ -17,7 +17,7 @@ from tenure.job.schedule import Position
 from tenure.job.skips import Skips
 from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.node.local import LocalNode
-from tenure.supervisor.node.protocol import Node, SetAside, Stage
+from tenure.supervisor.node.protocol import ImportGeneration, Node, SetAside
 from tenure.supervisor.policy.commands import GoBack
 from tenure.supervisor.policy.events import Segment, WentBack
 from tenure.supervisor.policy.generation import Generation
@@ -155,7 +155,7 @@ class RewindExecutor:
         try:
             if self._runs_as_adopted(stretch):
                 return generations.adopted.with_microbatch(stretch.microbatch)
-            order = Stage(uuid.uuid4().hex, past=stretch)
+            order = ImportGeneration(uuid.uuid4().hex, past=stretch)
             asks = (node.ask(order) for node in self._nodes())
             for answer in await asyncio.gather(*asks, return_exceptions=True):
                 if isinstance(answer, BaseException):

@@ -32,14 +32,14 @@ class Collator(Actor):
     def __init__(self, code: Code) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only consumers may create a CUDA context.
         self._job = import_job(code)
-        importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
+        importer.on_new = lambda source: self._mailbox.parent.tell(Imported(source))
         # One for training and one for all evaluation sets, which share their `collate`.
         self._collatings: dict[bool, Collating] = {}
         self._rank: Link | None = None
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> int | Fault | None:
-        self._mailroom.heartbeat.rest()
+        self._mailbox.heartbeat.rest()
         match message:
             case Collate():
                 return self._collate(message)
@@ -49,11 +49,11 @@ class Collator(Actor):
 
     def _connect_rank(self, serve: Serve) -> None:
         if self._rank and not self._rank.channel.ended:
-            self._mailroom.disconnect(self._rank)
+            self._mailbox.disconnect(self._rank)
         self._ring, self._output = Ring(serve.ring), serve.output
         # It uses as many threads as the rank, since their number can change a sum's rounding.
         torch.set_num_threads(Threads.per_rank(serve.threads_shared_by))
-        self._rank = self._mailroom.connect("a rank", serve.rank)
+        self._rank = self._mailbox.connect("a rank", serve.rank)
 
     def _collate(self, order: Collate) -> int | Fault:
         """Writes the batch to the output and returns its size, or returns what went wrong."""
@@ -62,7 +62,7 @@ class Collator(Actor):
         if is_training not in self._collatings:
             self._collatings[is_training] = Collating(self._job._spec_of(unit.source))
         collating = self._collatings[is_training]
-        self._mailroom.heartbeat.begin(Clock.COLLATE, unit.first, unit.size)
+        self._mailbox.heartbeat.begin(Clock.COLLATE, unit.first, unit.size)
         try:
             ring.check(unit.source, unit.keys, unit.runs)
             result = collating.run(lambda: ring.samples(unit, fresh_bytes), order.seed)

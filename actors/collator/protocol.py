@@ -40,7 +40,7 @@ class CollatorStarted:
     If the collator replaces one of the same name that has died, `cause` and `detail` say how.
     """
 
-    seat: str
+    name: str
     end: Descriptor
     """The rank's end of the pipe to the collator."""
     output: Descriptor

@@ -51,7 +51,7 @@ class Consumer(Actor):
         keep_freed_pages()
 
     def _serve(self) -> None:
-        mailroom, assignment = self._mailroom, self._spec.assignment
+        mailbox, assignment = self._mailbox, self._spec.assignment
         loop: Loop | None = None
         outcome: Returned | Failed
         has_ended = False
@@ -61,7 +61,7 @@ class Consumer(Actor):
         try:
             with Reads(assignment.directory) as reads:
                 job = self._job(self._spec.code)
-                importer.on_new = lambda source: mailroom.parent.tell(Imported(source))
+                importer.on_new = lambda source: mailbox.parent.tell(Imported(source))
                 torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
                 loop = self._make_loop(job, reads)
                 outcome = Returned(call_train(loop))
@@ -70,14 +70,14 @@ class Consumer(Actor):
         except BaseException as error:
             if loop and loop.context.is_standing_by:
                 loop.abandon_standby(error)
-            outcome = describe(error, Phase(mailroom.heartbeat.phase))
+            outcome = describe(error, Phase(mailbox.heartbeat.phase))
         has_ended = True
         flush_output()
         open_files.flush()
         if self._channel:
             with contextlib.suppress(RuntimeError):  # After a CUDA error the GPU cannot be asked.
                 self._channel.meter.send()
-        mailroom.parent.tell(outcome)
+        mailbox.parent.tell(outcome)
         self._linger()
 
     def _job(self, code: Code) -> Job:
@@ -86,7 +86,7 @@ class Consumer(Actor):
 
     def _make_loop(self, job: Job, reads: Reads) -> Loop:
         """Forms the process group with the other ranks, and builds this rank's loop."""
-        spec, heartbeat = self._spec, self._mailroom.heartbeat
+        spec, heartbeat = self._spec, self._mailbox.heartbeat
         assignment = spec.assignment
         modules, started_s = frozenset(sys.modules), time.perf_counter()
         group = Group(
@@ -121,7 +121,7 @@ class Consumer(Actor):
             job,
             spec.assignment,
             group,
-            self._mailroom.heartbeat,
+            self._mailbox.heartbeat,
             ring=Ring(spec.warmup_batch.ring if spec.warmup_batch else small_ring(1)),
             snapshot=None,
             losses=shared_memory("losses"),
@@ -137,16 +137,16 @@ class Consumer(Actor):
             # The process group was formed ahead, so it has cost the recovery nothing.
             return self._join(context, order, attrs.evolve(set_up, process_group_s=0.0))
 
-        return StandbyTakeover(context, spec, self._mailroom, set_up.reads, join).make_loop()
+        return StandbyTakeover(context, spec, self._mailbox, set_up.reads, join).make_loop()
 
     def _join(
         self, context: RankContext, spec: RankSpec, set_up: SetUpRecord
     ) -> tuple[LedgerBatches, CoordinatorChannel]:
         """Connects to the ledger and the coordinator, and asks for the first steps' samples."""
         context.rows.update(spec.rows)
-        ledger = self._mailroom.connect("the ledger", spec.ledger, LEDGER.accepts)
+        ledger = self._mailbox.connect("the ledger", spec.ledger, LEDGER.accepts)
         feed = Feed(context.job, spec, ledger, context.stager, context.seeding.for_collate)
-        self._channel = CoordinatorChannel(context, spec, self._mailroom, feed, set_up)
+        self._channel = CoordinatorChannel(context, spec, self._mailbox, feed, set_up)
         feed.advance(context.position)
         return LedgerBatches(context, feed, self._channel), self._channel
 
@@ -155,10 +155,10 @@ class Consumer(Actor):
 
         If they closed, the other ranks would fail too, and one of them might be blamed.
         """
-        parent = self._mailroom.parent
+        parent = self._mailbox.parent
         while not parent.channel.ended and Quit() not in parent.unread:
             parent.unread.extend(parent.channel.receive(block=True))
 
 
 def _snapshot_in(spec: RankSpec, group: Group) -> Shards:
-    return Shards(spec.snapshot, spec.parts, group)
+    return Shards(spec.snapshot, spec.shards, group)

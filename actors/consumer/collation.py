@@ -47,11 +47,11 @@ class Collation:
 
     def on_started(self, started: CollatorStarted) -> None:
         """Takes on a new collator, or the replacement of one that has died."""
-        is_new, arrivals = started.seat not in self._arrivals, self._arrivals[started.seat]
+        is_new, arrivals = started.name not in self._arrivals, self._arrivals[started.name]
         arrivals.put(started)
         if is_new:
             threading.Thread(
-                target=self._work, args=(arrivals,), name=started.seat, daemon=True
+                target=self._work, args=(arrivals,), name=started.name, daemon=True
             ).start()
 
     def submit(
@@ -105,4 +105,4 @@ class _CollatorLink:
 
     def _await_collator(self) -> None:
         self.started = self._arrivals.get()
-        self._link = Link(self.started.seat, Channel(self.started.end), COLLATOR.accepts)
+        self._link = Link(self.started.name, Channel(self.started.end), COLLATOR.accepts)

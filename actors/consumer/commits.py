@@ -22,17 +22,25 @@ from tenure.actors.consumer.meter import Meter
 from tenure.actors.consumer.profiling import Profiling
 from tenure.actors.consumer.protocol import (
     Halted,
+    ModulesUsed,
     RankSpec,
-    Spare,
+    SpareBuffer,
     StartProfile,
     TakeSnapshot,
-    Used,
 )
 from tenure.actors.consumer.snapshotter import Snapshotter
-from tenure.actors.coordinator.protocol import COORDINATOR, Agreed, Finished, Go, Halt, Ready, Snap
+from tenure.actors.coordinator.protocol import (
+    COORDINATOR,
+    Agreed,
+    Finished,
+    Go,
+    Halt,
+    Ready,
+    SnapshotNow,
+)
 from tenure.actors.ledger.protocol import Grant
 from tenure.actors.phases import Phase
-from tenure.actors.runtime.actor import Mailroom, Quit
+from tenure.actors.runtime.actor import Mailbox, Quit
 from tenure.actors.template.files import Reads, open_files
 from tenure.actors.template.protocol import FilesRead, Warned
 from tenure.job.cursor import Shape
@@ -70,21 +78,21 @@ class CoordinatorChannel:
         self,
         context: RankContext,
         spec: RankSpec,
-        mailroom: Mailroom,
+        mailbox: Mailbox,
         feed: Feed,
         set_up: SetUpRecord,
     ) -> None:
         self._context = context
-        self._mailroom = mailroom
+        self._mailbox = mailbox
         self._feed = feed
         self._set_up = set_up
         self._attempt = spec.assignment.attempt.number
         self._rank = spec.rank
         self._is_lone = context.group.ranks == 1
-        self._coordinator = mailroom.connect(
+        self._coordinator = mailbox.connect(
             "the coordinator", spec.coordinator, COORDINATOR.accepts
         )
-        self.meter = Meter(context, mailroom.parent.tell)
+        self.meter = Meter(context, mailbox.parent.tell)
         self.snapshotter = Snapshotter(
             context.assignment,
             context.kept,
@@ -166,7 +174,7 @@ class CoordinatorChannel:
         self._at_boundary()
 
     def report(self, message: object) -> None:
-        self._mailroom.parent.tell(message)
+        self._mailbox.parent.tell(message)
         if isinstance(message, Warned):
             # The run's report should count what was warned of, even if this process dies next.
             self.meter.send()
@@ -181,14 +189,14 @@ class CoordinatorChannel:
 
     def poll(self, timeout_s: float | None) -> None:
         """Reads the messages that have come, waiting this long for one. None means for ever."""
-        for link in self._mailroom.collect(timeout_s):
+        for link in self._mailbox.collect(timeout_s):
             while link.unread:
                 match link.unread.popleft():
                     case Grant() as grant:
                         self._feed.on_grant(grant)
                     case CollatorStarted() as started:
                         self._feed.collation.on_started(started)
-                    case Spare() as spare:
+                    case SpareBuffer() as spare:
                         self.snapshotter.on_spare(spare)
                     case Agreed(position, _, logged):
                         self._context.position = position
@@ -197,7 +205,7 @@ class CoordinatorChannel:
                         self._profiling.order = order
                     case Go(step, shape):
                         self._permitted_step, self._permitted_shape = step, shape
-                    case Snap(position):
+                    case SnapshotNow(position):
                         self._snapshot_at = position
                     case Halt():
                         self._is_halting = True
@@ -279,7 +287,8 @@ class CoordinatorChannel:
         self._feed.advance(position)
         if self._writes_snapshots:
             snapshotter.settle(wait=False)
-            # With several shards the coordinator decides on optional snapshots, and says `Snap`.
+            # With several shards the coordinator decides on optional snapshots, and says
+            # `SnapshotNow`.
             is_wanted = context.shards < 2 and snapshotter.is_affordable(position)
             if snapshotter.is_needed(position) or is_wanted:
                 self._snapshot(wait=snapshotter.is_awaited(position))
@@ -311,7 +320,7 @@ class CoordinatorChannel:
     def _report_first_step(self) -> None:
         """Names the modules that were imported on the way, so the template can preload them."""
         known = self._set_up.modules
-        self.report(Used(tuple(name for name in list(sys.modules) if name not in known)))
+        self.report(ModulesUsed(tuple(name for name in list(sys.modules) if name not in known)))
         self.meter.send()
 
     def _leave(self) -> None:

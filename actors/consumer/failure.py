@@ -1,7 +1,8 @@
 """This module tells what kind of failure an exception from `train` is.
 
-The supervisor decides by that `Kind` alone, so all matching on the wording of errors is done here.
-Torch and the CUDA libraries report most lacks of memory and lost connections as a `RuntimeError`.
+The supervisor decides by that `FailureKind` alone, so all matching on the wording of errors is done
+here. Torch and the CUDA libraries report most lacks of memory and lost connections as a
+`RuntimeError`.
 """
 
 import re
@@ -13,7 +14,7 @@ from tenure.actors.consumer.protocol import Failed
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.errors import Fault
 from tenure.data.slots.memory import free_bytes
-from tenure.job.errors import JobError, Kind, Refused
+from tenure.job.errors import FailureKind, JobError, Refused
 from tenure.loop.calls import PeerFailed
 from tenure.loop.passes import LossLimitExceeded
 
@@ -37,25 +38,25 @@ def describe(error: BaseException, phase: Phase) -> Failed:
     """Returns the message that reports this error, which was raised in this phase."""
     fault, text = Fault.of(error), str(error)
     if isinstance(error, SystemExit):
-        kind = Kind.EXIT if error.code else Kind.CLEAN_EXIT
+        kind = FailureKind.EXIT if error.code else FailureKind.CLEAN_EXIT
         return Failed(Fault(f"sys.exit({error.code!r})", fault.traceback), phase, kind)
     if isinstance(error, PeerFailed):
-        return Failed(Fault(text, fault.traceback), phase, Kind.CONNECTION)
+        return Failed(Fault(text, fault.traceback), phase, FailureKind.CONNECTION)
     if isinstance(error, Refused):
-        return Failed(Fault(text, error.detail), phase, Kind.REFUSAL)
+        return Failed(Fault(text, error.detail), phase, FailureKind.REFUSAL)
     if isinstance(error, JobError):
         # In these phases the traceback would only show the line of the loop, which is not at fault.
         traceback = "" if phase in (Phase.RESTORE, Phase.SNAPSHOT) else fault.traceback
-        return Failed(Fault(text, traceback), phase, Kind.REFUSAL)
+        return Failed(Fault(text, traceback), phase, FailureKind.REFUSAL)
     if refused := _CPU_REFUSAL.search(text):
         shortfall = int(refused[1]) - free_bytes()
-        return Failed(fault, phase, Kind.MEMORY, shortfall if shortfall > 0 else None)
+        return Failed(fault, phase, FailureKind.MEMORY, shortfall if shortfall > 0 else None)
     if isinstance(error, torch.OutOfMemoryError) or _GPU_FULL.search(text):
-        return Failed(fault, phase, Kind.MEMORY, _gpu_shortfall(text), on_gpu=True)
+        return Failed(fault, phase, FailureKind.MEMORY, _gpu_shortfall(text), on_gpu=True)
     if isinstance(error, MemoryError) or text == "std::bad_alloc":
-        return Failed(fault, phase, Kind.MEMORY)
+        return Failed(fault, phase, FailureKind.MEMORY)
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _CONNECTION.search(text):
-        return Failed(fault, phase, Kind.CONNECTION)
+        return Failed(fault, phase, FailureKind.CONNECTION)
     return Failed(fault, phase, is_bad_loss=isinstance(error, LossLimitExceeded))
 
 

@@ -6,7 +6,7 @@ import attrs
 
 from tenure.actors.collator.protocol import CollatorStarted
 from tenure.actors.coordinator.protocol import Sums
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.child import ActorType
 from tenure.actors.runtime.descriptors import Descriptor
@@ -15,7 +15,7 @@ from tenure.actors.template.code import Code
 from tenure.actors.template.protocol import FilesRead, Imported, Warned
 from tenure.data.slots.handle import RingHandle, Unit
 from tenure.job.cursor import Shape
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipped
 
 
@@ -29,11 +29,11 @@ class RankSpec:
     ring: RingHandle
     ledger: Descriptor
     coordinator: Descriptor
-    rendezvous: Descriptor | Meeting | None
+    rendezvous: Descriptor | StoreAddress | None
     """Where the process group forms: in shared memory, at the hosts' store, or not at all."""
     snapshot: dict[int, Descriptor]
     """The shards of the snapshot that this host has, by rank. It is empty at a run's beginning."""
-    parts: int
+    shards: int
     """How many shards the snapshot has on all hosts, or 0 if it is not sharded."""
     losses: Descriptor
     """The memory in which recent losses outlive a consumer, so that a replay can be compared."""
@@ -41,7 +41,7 @@ class RankSpec:
     """The rank's evaluation rows that an earlier attempt has finished."""
 
 
-class Depth(enum.IntEnum):
+class StandbyDepth(enum.IntEnum):
     """How far a standby goes before it waits."""
 
     GROUP = 1
@@ -68,8 +68,8 @@ class StandbySpec:
     code: Code
     assignment: Assignment
     rank: int
-    rendezvous: Descriptor | Meeting | None
-    depth: Depth
+    rendezvous: Descriptor | StoreAddress | None
+    depth: StandbyDepth
     warmup_batch: WarmupBatch | None
 
 
@@ -82,21 +82,21 @@ class Waiting:
 
 
 @attrs.frozen
-class Used:
+class ModulesUsed:
     """A consumer names the modules that its first step imported, for the template to preload."""
 
     modules: tuple[str, ...]
 
 
 @attrs.frozen
-class Spare:
+class SpareBuffer:
     """Gives a consumer the buffer for its next snapshot, and so acknowledges the last one."""
 
     buffer: int
     memory: Descriptor
     alive: tuple[int, ...]
     """The consumer may keep these buffers mapped."""
-    carried_s: float = 0.0
+    sending_s: float = 0.0
     """How long the last snapshot took to reach the other hosts."""
 
 
@@ -152,7 +152,7 @@ class Failed:
 
     fault: Fault
     phase: Phase
-    kind: Kind = Kind.ERROR
+    kind: FailureKind = FailureKind.ERROR
     shortfall_bytes: int | None = None
     on_gpu: bool = False
     is_bad_loss: bool = False
@@ -172,11 +172,11 @@ class Returned:
 
 CONSUMER = ActorType(
     "tenure.actors.consumer.actor:Consumer",
-    (RankSpec, Spare, TakeSnapshot, StartProfile, CollatorStarted),
+    (RankSpec, SpareBuffer, TakeSnapshot, StartProfile, CollatorStarted),
     (
         Imported,
         FilesRead,
-        Used,
+        ModulesUsed,
         WarmupBatch,
         Waiting,
         Skipped,

@@ -17,7 +17,7 @@ import attrs
 import torch
 from torch.optim import Optimizer
 
-from tenure.actors.consumer.protocol import Spare
+from tenure.actors.consumer.protocol import SpareBuffer
 from tenure.actors.coordinator.protocol import Snapshotted
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.heartbeat import Heartbeat
@@ -40,7 +40,7 @@ class _InFlight:
     """A snapshot that the GPU is still copying, while the next forward pass runs."""
 
     message: Snapshotted
-    spare: Spare
+    spare: SpareBuffer
     before: Position | None
     """The position of the snapshot before this one, to go back to if this one is torn."""
     computed: torch.cuda.Event
@@ -66,7 +66,7 @@ class Snapshotter:
         publish: Callable[[Snapshotted], None],
         check: Callable[[snapshot.MappedBuffer], None] = lambda buffer: None,
     ) -> None:
-        self.spare: Spare | None = None
+        self.spare: SpareBuffer | None = None
         """The buffer for the next snapshot. It is None until the last one is acknowledged."""
         self.last: Position | None = None
         """The position of the newest snapshot."""
@@ -106,7 +106,7 @@ class Snapshotter:
         self._is_candidate = is_scored and self._scored_step < position.step - 1
         self._scored_step = position.step if is_scored else self._scored_step
 
-    def on_spare(self, spare: Spare) -> None:
+    def on_spare(self, spare: SpareBuffer) -> None:
         """Takes the next spare buffer, and unmaps those that the supervisor has dropped."""
         self.spare = spare
         for number in self._buffers.keys() - set(spare.alive):
@@ -138,13 +138,13 @@ class Snapshotter:
         # A buffer's first use costs several times its later ones, so go by the least.
         cost_s = min(self._costs_s) if len(self._costs_s) == self._costs_s.maxlen else 0.0
         since_s = time.perf_counter() - self._taken_s
-        return cost_s <= _BUDGET * since_s and self.spare.carried_s <= _SENDING_BUDGET * since_s
+        return cost_s <= _BUDGET * since_s and self.spare.sending_s <= _SENDING_BUDGET * since_s
 
     def is_quick(self) -> bool:
         """Returns whether a snapshot at the next boundary is known to take almost no time."""
         return self.spare is not None and max(self._costs_s, default=_QUICK_S) < _QUICK_S
 
-    def take(self, position: Position, spare: Spare) -> None:
+    def take(self, position: Position, spare: SpareBuffer) -> None:
         """Copies the kept state into the spare buffer. On a GPU, `settle` has to follow."""
         started_s = time.perf_counter()
         if spare.buffer not in self._buffers:
@@ -218,7 +218,7 @@ class Snapshotter:
         self,
         stream: torch.cuda.Stream,
         message: Snapshotted,
-        spare: Spare,
+        spare: SpareBuffer,
         targets: list[torch.Tensor],
         sources: list[torch.Tensor],
     ) -> None:

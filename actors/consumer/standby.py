@@ -1,7 +1,8 @@
 """This module has what a consumer's loop is given while that consumer is only a standby.
 
-A standby runs the job's `train` like any consumer, as far as its `Depth` allows, and then waits for
-a `RankSpec`. Its batches are a copy of some recent samples, and its channel commits nothing.
+A standby runs the job's `train` like any consumer, as far as its `StandbyDepth` allows, and then
+waits for a `RankSpec`. Its batches are a copy of some recent samples, and its channel commits
+nothing.
 
 Invariants:
 - Until the takeover it has no pipe to the ledger or the coordinator, and no slot or snapshot of
@@ -19,9 +20,15 @@ import torch
 import wrapt
 
 from tenure.actors.consumer.failure import describe
-from tenure.actors.consumer.protocol import Depth, RankSpec, StandbySpec, Waiting, WarmupBatch
+from tenure.actors.consumer.protocol import (
+    RankSpec,
+    StandbyDepth,
+    StandbySpec,
+    Waiting,
+    WarmupBatch,
+)
 from tenure.actors.phases import Phase
-from tenure.actors.runtime.actor import Mailroom
+from tenure.actors.runtime.actor import Mailbox
 from tenure.actors.template.files import Reads
 from tenure.data.slots.handle import Unit
 from tenure.job.errors import JobError
@@ -99,19 +106,19 @@ class StandbyTakeover:
         self,
         context: RankContext,
         spec: StandbySpec,
-        mailroom: Mailroom,
+        mailbox: Mailbox,
         reads: Reads,
         join: Callable[[RankSpec], tuple[BatchSource, CommitChannel]],
     ) -> None:
         self._context = context
         self._spec = spec
-        self._parent = mailroom.parent
+        self._parent = mailbox.parent
         self._reads = reads
         self._join = join
         self._channel = StandbyChannel()
 
     def make_loop(self) -> Loop:
-        """Returns the standby's loop. At `Depth.GROUP` that is only after the takeover."""
+        """Returns the standby's loop. At `StandbyDepth.GROUP` that is only after the takeover."""
         context, spec = self._context, self._spec
         loop = Loop(context, WarmupBatches(context, spec.warmup_batch), self._channel, self)
         for module, name in _TRACKERS.items():
@@ -119,14 +126,14 @@ class StandbyTakeover:
         if spec.assignment.cuda:
             # The CUDA context and NCCL's rings are made at their first use, so use them early.
             context.group.broadcast([torch.zeros(1, device=context.group.device)])
-        if spec.depth is Depth.GROUP:
+        if spec.depth is StandbyDepth.GROUP:
             loop.await_takeover("before train")
         return loop
 
     def agree_to_rehearse(self) -> bool:
         can_rehearse = (
             self._context.is_standing_by
-            and self._spec.depth is Depth.REHEARSAL
+            and self._spec.depth is StandbyDepth.REHEARSAL
             and self._spec.warmup_batch is not None
         )
         self._channel.is_rehearsing = self._context.group.sum(not can_rehearse) == 0

@@ -15,14 +15,14 @@ from tenure.actors.coordinator.protocol import (
     ACROSS_HOSTS,
     COORDINATOR,
     Agreed,
+    CloseAttempt,
     Command,
-    Disband,
     Finished,
-    Form,
     Go,
     Halt,
+    OpenAttempt,
     Ready,
-    Snap,
+    SnapshotNow,
     Snapshotted,
 )
 from tenure.actors.ledger.protocol import LEDGER, Committed, Covered
@@ -48,40 +48,42 @@ class RankCoordinator(Actor):
         self._round_began_s = 0.0
 
     def receive(self, message: Any) -> None:
-        mailroom = self._mailroom
-        if isinstance(message, Form):
+        mailbox = self._mailbox
+        if isinstance(message, OpenAttempt):
             self._begin_attempt(message)
         elif self._machine is None:
             return  # Late news of an attempt that is over.
         elif isinstance(message, Snapshotted):
-            mailroom.post(mailroom.parent, message)
+            mailbox.post(mailbox.parent, message)
         elif isinstance(message, Covered):
-            mailroom.post(self._ledger, message)
+            mailbox.post(self._ledger, message)
             self._tell_other_hosts(message)
-        elif isinstance(message, Disband):
+        elif isinstance(message, CloseAttempt):
             self._end_attempt()
         elif isinstance(self._machine, Coordinator):
             for command in self._machine.handle(message):
                 self._tell_other_hosts(command)
                 self._carry_out(command)
-        elif isinstance(message, Agreed | Go | Halt | Snap):  # Host 0 has decided this.
+        elif isinstance(message, Agreed | Go | Halt | SnapshotNow):  # Host 0 has decided this.
             self._carry_out(message)
         elif isinstance(message, Finished | Ready) and self._store_relay:
             for vote in self._machine.handle(message):
-                mailroom.post(self._store_relay, vote)
+                mailbox.post(self._store_relay, vote)
 
-    def _begin_attempt(self, form: Form) -> None:
-        connect = self._mailroom.connect
+    def _begin_attempt(self, form: OpenAttempt) -> None:
+        connect = self._mailbox.connect
         self._attempt = form.attempt
         self._is_lone_rank = form.all_ranks == 1
         self._schedule = form.schedule
         self._slack_steps = form.slack_steps if self._is_lone_rank else 0
         self._ledger = connect("the ledger", form.ledger, LEDGER.accepts)
-        self._ranks = [connect("a rank", end, (Agreed, Go, Halt, Snap)) for end in form.ranks]
+        self._ranks = [
+            connect("a rank", end, (Agreed, Go, Halt, SnapshotNow)) for end in form.ranks
+        ]
         self._store_relay = (
             connect("the store relay", form.store_relay, ACROSS_HOSTS) if form.store_relay else None
         )
-        if form.relays:
+        if form.is_follower:
             self._machine = VoteBatcher(len(form.ranks))
         else:
             self._machine = Coordinator(form.attempt, form.all_ranks, form.position)
@@ -89,9 +91,9 @@ class RankCoordinator(Actor):
     def _end_attempt(self) -> None:
         """Handles what is still in the pipes, so that a step that all ranks finished counts."""
         for link in filter(None, (*self._ranks, self._store_relay)):
-            for message in self._mailroom.disconnect(link):
+            for message in self._mailbox.disconnect(link):
                 self.receive(message)
-        self._mailroom.disconnect(self._ledger)
+        self._mailbox.disconnect(self._ledger)
         self._machine = None
 
     def _between_rounds(self) -> None:
@@ -109,18 +111,18 @@ class RankCoordinator(Actor):
 
     def _tell_other_hosts(self, message: Command | Covered) -> None:
         if self._store_relay and isinstance(self._machine, Coordinator):
-            self._mailroom.post(self._store_relay, message)
+            self._mailbox.post(self._store_relay, message)
 
     def _carry_out(self, command: Command) -> None:
         """Tells this host's ranks of a command, and the ledger and the supervisor of a commit."""
-        mailroom = self._mailroom
+        mailbox = self._mailbox
         if not (isinstance(command, Agreed) and self._is_lone_rank):  # That one does not wait.
             for link in self._ranks:
-                mailroom.post(link, command)
+                mailbox.post(link, command)
         if isinstance(command, Agreed):
             position = command.position
             self._agreed_in_round += 1
             if not command.evaluation:
                 is_last = self._schedule.is_last(position)
-                mailroom.post(self._ledger, Committed(self._attempt, position.step, is_last))
-            mailroom.post(mailroom.parent, command)
+                mailbox.post(self._ledger, Committed(self._attempt, position.step, is_last))
+            mailbox.post(mailbox.parent, command)

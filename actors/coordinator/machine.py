@@ -4,7 +4,8 @@ Invariants:
 - A position is agreed only when every rank has reached it, and positions are agreed in order.
 - With several ranks, a step begins only on `Go`, which waits until every rank has its samples. So
   no rank enters a collective that a peer cannot join, and a halt never cuts a step in two.
-- Ranks that each write a shard of a snapshot all hear `Snap` at the same boundary, before its `Go`.
+- Ranks that each write a shard of a snapshot all hear `SnapshotNow` at the same boundary, before
+  its `Go`.
 - A lone rank has nobody to agree with. It waits for no answer, and halts at its next boundary.
 - An illegal event raises and changes nothing. A stale one is ignored.
 """
@@ -21,8 +22,8 @@ from tenure.actors.coordinator.protocol import (
     HaltAsked,
     IllegalMove,
     Ready,
-    Snap,
     SnapshotAsked,
+    SnapshotNow,
     add_up,
     means,
 )
@@ -79,7 +80,7 @@ class Coordinator:
         if self.granted <= self.position.step:
             if self._wants_snapshot:
                 self._wants_snapshot = False
-                commands.append(Snap(self.position))
+                commands.append(SnapshotNow(self.position))
             commands.extend(self._between_steps())
         return commands
 

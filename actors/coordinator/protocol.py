@@ -75,7 +75,7 @@ class HaltAsked:
 
 @attrs.frozen
 class SnapshotAsked:
-    """The supervisor asks for a snapshot. The ranks hear `Snap` at the next boundary."""
+    """The supervisor asks for a snapshot. The ranks hear `SnapshotNow` at the next boundary."""
 
     attempt: int
 
@@ -115,17 +115,17 @@ class Halt:
 
 
 @attrs.frozen(slots=False)
-class Snap:
+class SnapshotNow:
     """The coordinator tells every rank to write its shard of a snapshot here, unless it has."""
 
     position: Position
 
 
-Command = Agreed | Go | Halt | Snap
+Command = Agreed | Go | Halt | SnapshotNow
 
 
 @attrs.frozen
-class Form:
+class OpenAttempt:
     """The supervisor starts an attempt, and hands the coordinator that attempt's pipes."""
 
     attempt: int
@@ -139,12 +139,12 @@ class Form:
     """The number of ranks on all hosts."""
     schedule: Schedule
     store_relay: Descriptor | None = None
-    relays: bool = False
+    is_follower: bool = False
     """Another host's coordinator decides, and this one only passes messages on."""
 
 
 @attrs.frozen
-class Disband:
+class CloseAttempt:
     """The supervisor ends an attempt. The answer comes once the ranks' last votes are counted."""
 
 
@@ -155,15 +155,15 @@ class Snapshotted:
     position: Position
     buffer: int
     """Which of the snapshot buffers holds it."""
-    parts: int = 0
+    shards: int = 0
     """How many shards the snapshot has, or 0 if this one buffer serves all ranks."""
 
 
-ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, Snap, Covered)
+ACROSS_HOSTS = (Finished, Ready, Agreed, Go, Halt, SnapshotNow, Covered)
 """What one host's coordinator may send to another's."""
 
 COORDINATOR = ActorType(
     "tenure.actors.coordinator.actor:RankCoordinator",
-    (Form, Disband, Snapshotted, HaltAsked, SnapshotAsked, *ACROSS_HOSTS),
+    (OpenAttempt, CloseAttempt, Snapshotted, HaltAsked, SnapshotAsked, *ACROSS_HOSTS),
     (Agreed, Snapshotted),
 )

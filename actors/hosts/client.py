@@ -3,11 +3,11 @@
 import socket
 from collections.abc import Iterator
 
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.hosts.wire import Wire
 
 
-def dial(store: Meeting, timeout_s: float | None = None) -> Wire:
+def dial(store: StoreAddress, timeout_s: float | None = None) -> Wire:
     """Opens a connection to the store.
 
     Raises `OSError`, which is an `ssl.SSLCertVerificationError` if host 0 has another key.
@@ -26,7 +26,7 @@ class InboxClient:
     Each of them raises `OSError` once the connection is lost.
     """
 
-    def __init__(self, wire: Wire, store: Meeting) -> None:
+    def __init__(self, wire: Wire, store: StoreAddress) -> None:
         self._wire = wire
         self._store = store
 

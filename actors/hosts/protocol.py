@@ -8,7 +8,7 @@ from tenure.actors.runtime.descriptors import Descriptor
 
 
 @attrs.frozen
-class Meeting:
+class StoreAddress:
     """This says where the run's store is, and what a process needs in order to use it."""
 
     address: str
@@ -28,7 +28,7 @@ class Listen:
     The answer is the store's IP address and port, or a `Refusal`.
     """
 
-    meeting: Meeting
+    meeting: StoreAddress
     inbox: str
     serve: bool
     """This is host 0, whose relay is to serve the store itself."""
@@ -70,7 +70,7 @@ class Attach:
 
 
 @attrs.frozen
-class Carry:
+class BroadcastSnapshot:
     """Each supervisor asks its snapshot sender to make `memory` what it is on the source host.
 
     The answer is None once the copy is whole, or a `Refusal`.
@@ -82,7 +82,7 @@ class Carry:
 
 
 @attrs.frozen
-class Trade:
+class ExchangeShards:
     """Each supervisor asks its snapshot sender to send some shards and to receive others.
 
     A shard is given as its rank, the other host and its memory. The answer is None once all have
@@ -98,4 +98,6 @@ STORE_RELAY = ActorType(
     (Listen, Send, Attach, *ACROSS_HOSTS),
     (Arrived, ConnectionRejected),
 )
-SNAPSHOT_SENDER = ActorType("tenure.actors.hosts.snapshot_sender:SnapshotSender", (Carry, Trade))
+SNAPSHOT_SENDER = ActorType(
+    "tenure.actors.hosts.snapshot_sender:SnapshotSender", (BroadcastSnapshot, ExchangeShards)
+)

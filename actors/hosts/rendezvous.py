@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 from tenure.actors.hosts.client import dial
-from tenure.actors.hosts.protocol import Listen, Meeting
+from tenure.actors.hosts.protocol import Listen, StoreAddress
 from tenure.actors.hosts.wire import Wire
 from tenure.job.errors import JobError
 
@@ -24,7 +24,7 @@ _REDIAL_S = 0.05
 _PORT_KEY = "tenure/port"
 
 
-def listen(order: Listen) -> tuple[socket.socket, Meeting]:
+def listen(order: Listen) -> tuple[socket.socket, StoreAddress]:
     """Listens on the rendezvous address alone, and returns the socket and its IP address and port.
 
     Raises `JobError` if the address is not this host's, or the port is taken.
@@ -47,7 +47,7 @@ def listen(order: Listen) -> tuple[socket.socket, Meeting]:
     return listener, attrs.evolve(named, address=str(address), port=listener.getsockname()[1])
 
 
-def await_server(order: Listen) -> tuple[Wire, Meeting]:
+def await_server(order: Listen) -> tuple[Wire, StoreAddress]:
     """Dials until host 0 answers, and returns the connection and the IP address and port it is to.
 
     The supervisor limits this wait. Raises `JobError` if host 0 has another key.
@@ -78,7 +78,7 @@ def _port_of(order: Listen) -> int:
     return int(port)
 
 
-def _launcher_store(at: Meeting) -> Any:
+def _launcher_store(at: StoreAddress) -> Any:
     from torch._C._distributed_c10d import TCPStore  # No other relay needs torch.
 
     return TCPStore(at.address, at.port, timeout=datetime.timedelta(seconds=30))

@@ -11,7 +11,12 @@ import torch
 import torch._C._distributed_c10d as c10d
 
 from tenure.actors.hosts import store
-from tenure.actors.hosts.protocol import SNAPSHOT_SENDER, Carry, Meeting, Trade
+from tenure.actors.hosts.protocol import (
+    SNAPSHOT_SENDER,
+    BroadcastSnapshot,
+    ExchangeShards,
+    StoreAddress,
+)
 from tenure.actors.runtime.actor import Actor
 from tenure.data.slots import memory
 from tenure.job.errors import JobError, Refusal
@@ -24,19 +29,19 @@ class SnapshotSender(Actor):
 
     accepts = SNAPSHOT_SENDER.accepts
 
-    def __init__(self, meeting: Meeting, node: int, nodes: int) -> None:
+    def __init__(self, meeting: StoreAddress, node: int, nodes: int) -> None:
         self._meeting = meeting
         self._node = node
         self._nodes = nodes
         self._group: c10d.ProcessGroupGloo | None = None
 
-    def receive(self, message: Carry | Trade) -> Refusal | None:
+    def receive(self, message: BroadcastSnapshot | ExchangeShards) -> Refusal | None:
         if self._group is None:  # Forming it waits for the other hosts, which a start must not.
             self._group = c10d.ProcessGroupGloo(
                 store.connect(self._meeting), self._node, self._nodes, store.TIMEOUT
             )
         try:
-            if isinstance(message, Carry):
+            if isinstance(message, BroadcastSnapshot):
                 _broadcast(self._group, message)
             else:
                 _exchange(self._group, message)
@@ -50,13 +55,13 @@ def _pieces(data: mmap.mmap, size_bytes: int) -> tuple[torch.Tensor, ...]:
     return torch.frombuffer(data, dtype=torch.uint8, count=size_bytes).split(_PIECE_BYTES)  # type: ignore[no-any-return]
 
 
-def _broadcast(group: Any, order: Carry) -> None:
+def _broadcast(group: Any, order: BroadcastSnapshot) -> None:
     data = memory.map_snapshot(order.memory, order.size_bytes)
     for piece in _pieces(data, order.size_bytes):
         group.broadcast(piece, order.source).wait()
 
 
-def _exchange(group: Any, order: Trade) -> None:
+def _exchange(group: Any, order: ExchangeShards) -> None:
     """Sends and receives shards. Each goes as its size and then its pieces, tagged with its rank.
 
     The hosts form a ring, so all would wait for ever if each finished its sends before it received.

@@ -10,19 +10,18 @@ from typing import Any
 import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
-from tenure.actors.hosts.client import InboxClient, dial
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.client import dial
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.hosts.wire import Wire
 
 # The supervisor ends whatever waits for a dead or hung peer, so torch's limit would only misfire.
 TIMEOUT = datetime.timedelta(days=7)
-Mail = InboxClient
 
 # Torch holds on only to the C++ half of a store, so the Python half must be kept alive here.
 _stores: list["_TlsStore"] = []
 
 
-def connect(meeting: Meeting) -> c10d.Store:
+def connect(meeting: StoreAddress) -> c10d.Store:
     """Returns the store for one process group, whose keys all begin with the group's prefix.
 
     It also tells gloo and NCCL which interface the other hosts are on, unless the user has.
@@ -46,7 +45,7 @@ class _TlsStore(c10d.Store):
     borrows a connection that is free, or opens a new one.
     """
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, meeting: StoreAddress) -> None:
         super().__init__()
         self.set_timeout(TIMEOUT)
         self._meeting = meeting

@@ -82,7 +82,7 @@ class StoreRelay(Actor):
             case _StoreLost(cause):
                 raise ConnectionError(f"the store is gone: {cause}")
             case ConnectionRejected():
-                self._mailroom.post(self._mailroom.parent, message)
+                self._mailbox.post(self._mailbox.parent, message)
             case Listen():
                 return self._listen(message)
             case Send(inboxes, text):
@@ -104,7 +104,7 @@ class StoreRelay(Actor):
     def _listen(self, order: Listen) -> tuple[str, int] | Refusal:
         """Serves or reaches the store, begins to read our inbox, and returns the IP and port."""
         near, far = pipe()
-        self._mailroom.connect("the inbox", near)
+        self._mailbox.connect("the inbox", near)
         accepts = (_Received, _StoreLost, ConnectionRejected)
         bridge = _ThreadBridge(Link("the store relay", Channel(far), accepts))
         try:
@@ -123,8 +123,8 @@ class StoreRelay(Actor):
     def _attach(self, order: Attach) -> None:
         self._push_from_coordinator()  # These still belong to the attempt before.
         if self._coordinator:
-            self._mailroom.disconnect(self._coordinator)
-        self._coordinator = self._mailroom.connect(
+            self._mailbox.disconnect(self._coordinator)
+        self._coordinator = self._mailbox.connect(
             "the coordinator", order.coordinator, COORDINATOR.accepts
         )
         self._attempt = order.attempt
@@ -144,13 +144,13 @@ class StoreRelay(Actor):
 
     def _deliver(self, addressee: bytes, text: str) -> None:
         if addressee == _FOR_SUPERVISOR:
-            self._mailroom.post(self._mailroom.parent, Arrived(text))
+            self._mailbox.post(self._mailbox.parent, Arrived(text))
         elif addressee == _FOR_COORDINATOR:
             attempt, items = json.loads(text)
             if attempt == self._attempt and self._coordinator:
                 messages = [_CODEC.decode(item) for item in items]  # All of them, or none.
                 for message in messages:
-                    self._mailroom.post(self._coordinator, message)
+                    self._mailbox.post(self._coordinator, message)
 
 
 class _ThreadBridge:

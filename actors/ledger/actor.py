@@ -39,27 +39,27 @@ class LedgerActor(Actor):
         self._attempt_links: list[Link] = []
 
     def receive(self, message: Any) -> object:
-        mailroom = self._mailroom
+        mailbox = self._mailbox
         match message:
             case Inspect():
                 return by_id(view(self._ledger, time.monotonic()), self._portion)
             case AddWorker(worker, index, end):
-                self._workers[worker] = mailroom.connect("a worker", end, (Load, Advance))
+                self._workers[worker] = mailbox.connect("a worker", end, (Load, Advance))
                 self._apply(WorkerAdded(worker, index))
             case WorkerLost(worker):
                 if worker in self._workers:
                     # What it had finished before it died counts, and need not be loaded again.
-                    for loaded in mailroom.disconnect(self._workers[worker]):
+                    for loaded in mailbox.disconnect(self._workers[worker]):
                         self._apply(loaded)
                     self._apply(message)
                     del self._workers[worker]
             case ResetFrontier(event, coordinator, readers):
                 for link in self._attempt_links:
-                    mailroom.disconnect(link)
+                    mailbox.disconnect(link)
                 self._readers = {
-                    rank: mailroom.connect("a rank", end, (Grant,)) for rank, end in readers.items()
+                    rank: mailbox.connect("a rank", end, (Grant,)) for rank, end in readers.items()
                 }
-                commits = mailroom.connect("coordinator", coordinator)
+                commits = mailbox.connect("coordinator", coordinator)
                 self._attempt_links = [*self._readers.values(), commits]
                 self._apply(event)
             case _:
@@ -69,8 +69,8 @@ class LedgerActor(Actor):
     def _apply(self, event: Any) -> None:
         for command in self._ledger.handle(event, time.monotonic()):
             if isinstance(command, Load | Advance):
-                self._mailroom.post(self._workers[command.worker], command)
+                self._mailbox.post(self._workers[command.worker], command)
             elif isinstance(command, Grant):
-                self._mailroom.post(self._readers[command.reader], command)
+                self._mailbox.post(self._readers[command.reader], command)
             else:
-                self._mailroom.post(self._mailroom.parent, command)
+                self._mailbox.post(self._mailbox.parent, command)

@@ -38,16 +38,16 @@ from tenure.actors.ledger.protocol import (
     LedgerError,
     Loaded,
     Parked,
+    PoolResized,
     Read,
     Released,
-    Staffed,
     Stuck,
     Withdrew,
     WorkerAdded,
     WorkerLost,
 )
 from tenure.actors.ledger.slots import Placement, Slots
-from tenure.job.schedule import TRAINING, Batches
+from tenure.job.schedule import TRAINING, StepIds
 
 
 @attrs.frozen
@@ -96,7 +96,7 @@ class Ledger:
             raise LedgerError(f"{rules.slots} slots cannot hold a batch of {rules.ids_per_step}")
         self.rules = rules
         self.attempt = 0
-        self.batches = Batches(rules.ids_per_step)
+        self.batches = StepIds(rules.ids_per_step)
         self.step = rules.first_step
         """The last step that has been committed."""
         self.mark = self.frontier = self.limit = self.batches.end(self.step)
@@ -142,7 +142,7 @@ class Ledger:
                 self._on_frontier_reset(event)
             case WorkerAdded(worker, index):
                 self.loads.add_worker(worker, index)
-            case Staffed(pool_size):
+            case PoolResized(pool_size):
                 self.loads.pool_size = pool_size
             case Parked(worker, parked):
                 self.loads.park(worker, parked)

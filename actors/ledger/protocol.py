@@ -132,7 +132,7 @@ class WorkerAdded:
 
 
 @attrs.frozen
-class Staffed:
+class PoolResized:
     """The supervisor says how many workers the pool has, some of which may not be running yet.
 
     Lanes are dealt out to the indices of the pool, and each waits for the worker with its index.
@@ -195,7 +195,7 @@ Event = (
     | Released
     | Withdrew
     | WorkerAdded
-    | Staffed
+    | PoolResized
     | Parked
     | Loaded
     | Advanced
@@ -359,7 +359,7 @@ LEDGER = ActorType(
         AddWorker,
         ResetFrontier,
         Inspect,
-        Staffed,
+        PoolResized,
         Parked,
         WorkerLost,
         # From the workers:

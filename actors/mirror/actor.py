@@ -18,9 +18,10 @@ from pathlib import Path
 from tenure.actors.mirror.copying import Copier
 from tenure.actors.mirror.fetching import Fetcher
 from tenure.actors.mirror.link import MirrorLink
+from tenure.actors.mirror.protocol import MIRROR, Fetch, FindNewer
 from tenure.actors.mirror.remote import Remote
 from tenure.actors.runtime.actor import Actor
-from tenure.actors.sidecars import MIRROR, CatchUp, Fetch, FindNewer
+from tenure.actors.sidecars import CatchUp
 from tenure.job.errors import JobError, Refusal
 from tenure.supervisor.records.folder import RunFolder
 

@@ -6,8 +6,8 @@ from pathlib import PurePath
 from typing import Any
 
 from tenure.actors.mirror.link import MirrorLink, is_torn
+from tenure.actors.mirror.protocol import FindNewer
 from tenure.actors.mirror.remote import Manifest, is_whole, stamps_of
-from tenure.actors.sidecars import FindNewer
 from tenure.job.errors import JobError
 from tenure.state import store
 from tenure.state.drafts import draft_of

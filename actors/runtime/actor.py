@@ -29,7 +29,7 @@ class Introduce:
     end: Descriptor
 
 
-class Mailroom:
+class Mailbox:
     """This holds an actor's pipes to its supervisor and its peers, and waits on all at once.
 
     Sending never blocks, so two actors that send to each other cannot deadlock. Messages that are
@@ -138,7 +138,7 @@ class Actor:
     accepts: ClassVar[Accepts] = ()
     """The `@attrs.frozen` classes that may be sent to it. Any other raises in the sender."""
 
-    _mailroom: ClassVar[Mailroom]  # One process holds one actor.
+    _mailbox: ClassVar[Mailbox]  # One process holds one actor.
 
     def __init_subclass__(cls) -> None:
         check_declaration(cls.__name__, cls.accepts)
@@ -156,9 +156,9 @@ class Actor:
 
     def ref(self, name: str) -> Ref:
         """Returns the `Ref` of another actor of the same supervisor, by its name."""
-        refs = self._mailroom.refs
+        refs = self._mailbox.refs
         if name not in refs:
-            refs[name] = Ref(name, self._mailroom.parent)
+            refs[name] = Ref(name, self._mailbox.parent)
         return refs[name]
 
     def _serve(self) -> None:
@@ -166,18 +166,18 @@ class Actor:
 
         Each round handles all the messages that have arrived, and then sends what was posted.
         """
-        mailroom = self._mailroom
-        while not mailroom.parent.channel.ended:
-            for link in mailroom.collect():
+        mailbox = self._mailbox
+        while not mailbox.parent.channel.ended:
+            for link in mailbox.collect():
                 while link.unread:
                     if type(link.unread[0]) is Quit:
                         self.on_stop()
                         return
-                    mailroom.sender = link
-                    mailroom.heartbeat.begin(HANDLING)
+                    mailbox.sender = link
+                    mailbox.heartbeat.begin(HANDLING)
                     self._handle(link, link.unread.popleft())
-                    mailroom.heartbeat.rest()
-            mailroom.flush()
+                    mailbox.heartbeat.rest()
+            mailbox.flush()
             self._between_rounds()
 
     def _between_rounds(self) -> None:
@@ -189,7 +189,7 @@ class Actor:
         A longer tuple is a late answer to an ask of our own that timed out, and is dropped.
         """
         if type(item) is Introduce:
-            self._mailroom.connect(item.peer, item.end)
+            self._mailbox.connect(item.peer, item.end)
         elif type(item) is not tuple:
             self.receive(item)
         elif len(item) == 2:
@@ -198,4 +198,4 @@ class Actor:
                 link.channel.send((number, self.receive(message), None))
             except Exception as error:
                 link.channel.send((number, None, Fault.of(error)))
-            self._mailroom.flush_when_writable(link)
+            self._mailbox.flush_when_writable(link)

@@ -59,7 +59,7 @@ class Ending(enum.Enum):
     """The supervisor killed it, because a task had taken too long."""
     FROZEN = enum.auto()
     """It was stopped by a signal, and stayed so."""
-    UNBORN = enum.auto()
+    NEVER_STARTED = enum.auto()
     """It never reported a process ID, as when its template died before the fork."""
 
 
@@ -72,7 +72,7 @@ class Exit:
     """A phrase for the user, such as "killed by SIGKILL"."""
     detail: str = ""
     """Its traceback or its stack."""
-    reading: Beat = attrs.Factory(Beat)
+    beat: Beat = attrs.Factory(Beat)
     """What its heartbeat said last."""
     peak_memory_bytes: int | None = None
 
@@ -107,7 +107,7 @@ class Child:
         """True once the actor's `__init__` has returned; False if it died first."""
         self.exited: asyncio.Future[Exit] = loop.create_future()
         """Set when the process is dead and all that it sent has been handled. Never cancel it."""
-        self.patience: HangLimits | None = None
+        self.hang_limits: HangLimits | None = None
         """How long its tasks may take. With None they may take any time."""
         self.on_hang: Callable[[Child, Exit], object] | None = None
         """Decides what follows a hang. With None, the spawner kills the process."""
@@ -164,9 +164,9 @@ class Child:
         check_message(self.name, self._accepts, message)
         return await self._port.ask(message, timeout_s)
 
-    def reading(self) -> Beat:
+    def last_beat(self) -> Beat:
         """Returns what its heartbeat says, or said last."""
-        return self._heartbeat.read() if self.alive else self.exited.result().reading
+        return self._heartbeat.read() if self.alive else self.exited.result().beat
 
     async def wait(self) -> Exit:
         """Waits for the process to end. Unlike awaiting `exited`, this is safe to cancel."""
@@ -223,17 +223,17 @@ class Child:
         self._hung = self._stopped_s > STOPPED_GRACE_S
         if self._hung:
             return FROZEN
-        if self.patience is None:
+        if self.hang_limits is None:
             return None
         before, now = self._last_beat, self._heartbeat.read()
         self._last_beat = now
         if not now.clock or (now.serial, now.clock) != (before.serial, before.clock):
             if before.clock:
-                self.patience.observe(before.clock, self._busy_s)
+                self.hang_limits.observe(before.clock, self._busy_s)
             self._busy_s = 0.0
             return None
         self._busy_s += elapsed_s
-        limit_s = self.patience.limit_s(now.clock)
+        limit_s = self.hang_limits.limit_s(now.clock)
         self._hung = self._busy_s > limit_s
         if not self._hung:
             return None
@@ -243,10 +243,10 @@ class Child:
 
     async def kill_as_hung(self, hang: Exit) -> None:
         """Records the stack of a hung actor, and kills it."""
-        reading = self.reading()
-        self.kill(attrs.evolve(hang, detail=await self.stack(), reading=reading))
+        beat = self.last_beat()
+        self.kill(attrs.evolve(hang, detail=await self.stack(), beat=beat))
 
-    def bury(self, status: int | None, peak_memory_bytes: int | None = None) -> None:
+    def on_reaped(self, status: int | None, peak_memory_bytes: int | None = None) -> None:
         """Reads all that the dead process has left, and sets `exited`.
 
         `status` is its wait status, or None if the process never came to be.
@@ -261,20 +261,20 @@ class Child:
             self._close_output(reader)
         exit = self._explain_exit(status)
         # For a hang, we keep the heartbeat from the moment at which it was noticed.
-        reading = exit.reading if exit.reading.serial else self._heartbeat.read()
+        beat = exit.beat if exit.beat.serial else self._heartbeat.read()
         self._heartbeat.memory.close()
         if not self.started.done():
             self.started.set_result(False)
-        self.exited.set_result(
-            attrs.evolve(exit, reading=reading, peak_memory_bytes=peak_memory_bytes)
-        )
+        self.exited.set_result(attrs.evolve(exit, beat=beat, peak_memory_bytes=peak_memory_bytes))
 
     def _explain_exit(self, status: int | None) -> Exit:
         """Works out how the process ended, from its report, its status and what we did to it."""
         if self._fault:
             return Exit(Ending.RAISED, self._fault.summary, self._fault.traceback)
         if status is None:
-            return Exit(Ending.STOPPED if self._killed else Ending.UNBORN, "lost before it started")
+            return Exit(
+                Ending.STOPPED if self._killed else Ending.NEVER_STARTED, "lost before it started"
+            )
         code = os.waitstatus_to_exitcode(status)
         if code == 0 and self._intended_exit:
             return self._intended_exit
@@ -312,7 +312,7 @@ class Child:
     def _on_end(self) -> None:
         """Handles the pipe's end. A process whose ID is known ends only when it is reaped."""
         if self.pid is None:
-            self.bury(None)
+            self.on_reaped(None)
 
     def _capture(self, sink: Sink) -> Descriptor:
         """Returns the writing end of a pipe whose data goes to the sink."""

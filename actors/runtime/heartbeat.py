@@ -106,7 +106,7 @@ def _trim_stack(thread: str) -> str:
     """Drops a thread's frames from before the fork, and Tenure's if any are the user's."""
     lines = []
     for line in thread.strip().splitlines():
-        if line.endswith(" in _live"):  # An actor's life begins in `startup._live`.
+        if line.endswith(" in _run_actor"):  # An actor's life begins in `startup._run_actor`.
             break
         lines.append(line)
     users_lines = [line for line in lines if not is_ours(line.removeprefix('  File "'))]

@@ -135,7 +135,7 @@ class Spawner:
             child.stopped = os.WIFSTOPPED(status)
         else:
             del self._by_pid[pid]
-            child.bury(status, peak_memory_bytes)
+            child.on_reaped(status, peak_memory_bytes)
 
     async def _watch_for_hangs(self) -> None:
         then_s = time.monotonic()

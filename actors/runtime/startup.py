@@ -25,7 +25,7 @@ from typing import Any
 
 import attrs
 
-from tenure.actors.runtime.actor import Actor, Mailroom
+from tenure.actors.runtime.actor import Actor, Mailbox
 from tenure.actors.runtime.channel import Channel
 from tenure.actors.runtime.descriptors import Descriptor, open_descriptors
 from tenure.actors.runtime.errors import Fault
@@ -141,7 +141,7 @@ def _detach_and_run(
     os.setsid()
     lifeline = _die_with_supervisor(setup.lifeline)
     if environment is None:
-        _live(setup.name, setup.pipe, setup.heartbeat, inherited, factory)
+        _run_actor(setup.name, setup.pipe, setup.heartbeat, inherited, factory)
         return
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # The fresh interpreter takes over this process, with its lifeline and its two descriptors.
@@ -174,7 +174,7 @@ def _die_with_supervisor(lifeline: Descriptor) -> int:
 
 def boot(name: str, pipe: int, heartbeat: int) -> None:
     """Runs an actor in a fresh interpreter, whose command line calls this."""
-    _live(name, Descriptor(pipe), Descriptor(heartbeat), frozenset(), None)
+    _run_actor(name, Descriptor(pipe), Descriptor(heartbeat), frozenset(), None)
     flush_output()
     os._exit(0)
 
@@ -193,7 +193,7 @@ def _restore_signals() -> None:
 os.register_at_fork(after_in_child=_restore_signals)
 
 
-def _live(
+def _run_actor(
     name: str,
     pipe: Descriptor,
     memory: Descriptor,
@@ -220,7 +220,7 @@ def _live(
         if not isinstance(begin, BecomeActor):
             return
         parent.accepts += begin.parent_accepts
-        Actor._mailroom = Mailroom(name, parent, heartbeat, inherited)
+        Actor._mailbox = Mailbox(name, parent, heartbeat, inherited)
         actor = factory() if factory else _import(begin.factory)(*begin.args)
         del begin
         parent.tell(Started())

@@ -27,11 +27,11 @@ class Template(Actor):
 
     def __init__(self) -> None:
         before = open_descriptors()
-        self._inherited = self._mailroom.inherited
+        self._inherited = self._mailbox.inherited
         self.prepare()
-        self._bequeath(before)
+        self._share_with_forks(before)
 
-    def _bequeath(self, before: frozenset[int]) -> None:
+    def _share_with_forks(self, before: frozenset[int]) -> None:
         """Lets the forks keep all that has been loaded, and opened since `before` was listed."""
         self._inherited |= open_descriptors() - before
         gc.freeze()  # A collection in a fork would copy every page that holds an object.

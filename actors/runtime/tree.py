@@ -263,7 +263,7 @@ class _Tree:
         factory = functools.partial(spec.actor, *spec.args, **spec.kwargs)
         child = incarnations[incarnation] = self._spawner.spawn(spec.name, factory=factory)
         incarnations.pop(incarnation - _REMEMBERED_INCARNATIONS, None)
-        child.patience = _FixedHangLimit(spec.hang_timeout)
+        child.hang_limits = _FixedHangLimit(spec.hang_timeout)
         child.begin(
             ActorType(factory="", accepts=(), reports=(Locate, ExplainExit)),
             functools.partial(self._answer, from_owner=False),

@@ -23,7 +23,7 @@ from tenure.actors.runtime.template import Template
 from tenure.actors.template.code import Code, importer
 from tenure.actors.template.files import Reads, open_files
 from tenure.actors.template.forkability import examine
-from tenure.actors.template.protocol import TEMPLATE, Describe, Description, Fitness, Preload
+from tenure.actors.template.protocol import TEMPLATE, Describe, Description, Forkability, Preload
 from tenure.actors.template.script import Libraries
 from tenure.data.digest import digest
 from tenure.data.entropy import watching
@@ -134,7 +134,7 @@ class TorchTemplate(Template):
 class Preloading(Template):
     """This is the base of the templates that can be asked to import more libraries later."""
 
-    def preload(self, libraries: Libraries) -> Fitness:
+    def preload(self, libraries: Libraries) -> Forkability:
         """Imports those of the libraries that it can, and says whether its forks still work."""
         before, generators = open_descriptors(), _digest_of_generators()
         replaced = {name: os.environ.get(name) for name in libraries.environment}
@@ -149,9 +149,9 @@ class Preloading(Template):
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        self._bequeath(before)
+        self._share_with_forks(before)
         spoiled, gpus = examine()
-        return Fitness(spoiled, gpus, has_drawn=_digest_of_generators() != generators)
+        return Forkability(spoiled, gpus, has_drawn=_digest_of_generators() != generators)
 
 
 def _digest_of_generators() -> object:

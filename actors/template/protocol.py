@@ -19,7 +19,7 @@ class Describe:
 class Description:
     """A template says what it found when it imported the job."""
 
-    outline: JobSummary
+    summary: JobSummary
     module: str
     """The name under which the job file was imported."""
     sources: dict[str, ModuleSource]
@@ -44,7 +44,7 @@ class Preload:
 
 
 @attrs.frozen
-class Fitness:
+class Forkability:
     """A template answers `Preload`."""
 
     spoiled: str

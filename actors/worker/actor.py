@@ -21,8 +21,8 @@ from tenure.actors.worker.protocol import (
     WORKER,
     FindBookmark,
     MeasureData,
-    Prime,
-    Primed,
+    MeasureSample,
+    SampleMeasured,
     StartLoading,
 )
 from tenure.actors.worker.reading import SampleReader
@@ -70,18 +70,18 @@ class Worker(Actor):
         with self._reads:
             self._job = import_job(code)
         open_files.separate(os.O_RDWR)
-        importer.on_new = lambda source: self._mailroom.parent.tell(Imported(source))
+        importer.on_new = lambda source: self._mailbox.parent.tell(Imported(source))
         self._has_refused = False
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> object:
-        self._mailroom.heartbeat.rest()
+        self._mailbox.heartbeat.rest()
         match message:
             case Load() | Advance() if not self._has_refused:
                 self._on_load(message)
             case MeasureData():
                 return self._build_datasets()
-            case Prime():
+            case MeasureSample():
                 return self._measure_sample(message)
             case StartLoading():
                 self._start_loading(message)
@@ -92,7 +92,7 @@ class Worker(Actor):
         open_files.flush()
 
     def _warn(self, text: str) -> None:
-        self._mailroom.parent.tell(Warned(text))
+        self._mailbox.parent.tell(Warned(text))
 
     def _build_datasets(self) -> Lengths | Refusal:
         cap_threads()
@@ -101,12 +101,12 @@ class Worker(Actor):
                 self._datasets = Datasets(self._job, self._warn)
         except (Exception, SystemExit) as error:
             return refusal_of(error, "building the dataset")
-        self._reader = SampleReader(self._datasets, self._mailroom.heartbeat)
-        self._mailroom.parent.tell(FilesRead(self._reads.checksums))
+        self._reader = SampleReader(self._datasets, self._mailbox.heartbeat)
+        self._mailbox.parent.tell(FilesRead(self._reads.checksums))
         return self._datasets.lengths
 
     def _start_loading(self, message: StartLoading) -> None:
-        ring, parent = Ring(message.ring), self._mailroom.parent
+        ring, parent = Ring(message.ring), self._mailbox.parent
         self._filler = Filler(self._reader, ring, message.portion, parent.tell, self._find_bookmark)
         if primed := message.primed:
             self._filler.first_sample = FirstSample(
@@ -114,13 +114,13 @@ class Worker(Actor):
             )
         self._job._follow(message.conventions)
         self._datasets.begin_at(message.cursor)
-        self._ledger = self._mailroom.connect("the ledger", message.ledger, LEDGER.accepts)
+        self._ledger = self._mailbox.connect("the ledger", message.ledger, LEDGER.accepts)
 
     def _find_bookmark(self, wanted: Bookmark) -> Bookmark | None:
-        found: Bookmark | None = self._mailroom.parent.ask(FindBookmark(wanted), None)
+        found: Bookmark | None = self._mailbox.parent.ask(FindBookmark(wanted), None)
         return found
 
-    def _first_sample(self, request: Prime) -> Any:
+    def _first_sample(self, request: MeasureSample) -> Any:
         """Returns what the slot for this request would hold, or `END` if that is nothing."""
         self._datasets.begin_at(request.cursor)
         reader = self._reader
@@ -135,7 +135,7 @@ class Worker(Actor):
             case BatchedSource() | StreamedSource() as bundled:
                 return reader.bundle(bundled, request.id)
 
-    def _measure_sample(self, request: Prime) -> Primed | Refusal | None:
+    def _measure_sample(self, request: MeasureSample) -> SampleMeasured | Refusal | None:
         """Loads one sample, and says what slot it needs. Returns None if that ID has no sample.
 
         The sample is left in the request's memory, so that whichever worker is later told to load
@@ -147,16 +147,16 @@ class Worker(Actor):
             return Refusal(str(error))
         if sample is END:
             return None
-        primed = Primed(slot_bytes_for(sample), columnar_layout_of(sample))
+        primed = SampleMeasured(slot_bytes_for(sample), columnar_layout_of(sample))
         if request.source == TRAINING and self._datasets.training.kind is SourceKind.STREAMED:
             return primed  # The item stays in its lane, to be taken from there.
-        self._mailroom.heartbeat.rest()
+        self._mailbox.heartbeat.rest()
         packed = Packed(sample)
         if packed.size_bytes < memory.free_bytes() // 4:  # For a larger one, no slots would fit.
             packed.write_at(request.memory, 0)
         return primed
 
-    def _read_first_sample(self, primed: Prime) -> Any:
+    def _read_first_sample(self, primed: MeasureSample) -> Any:
         data = fresh_bytes(os.fstat(primed.memory.fileno()).st_size)
         return unpack(read_at(primed.memory, 0, data))
 
@@ -165,7 +165,7 @@ class Worker(Actor):
             loaded = self._filler.serve(load)
         except (Exception, SystemExit) as error:
             self._has_refused = True  # The ledger would take our next answer for this load's.
-            self._mailroom.parent.tell(refusal_of(error, "the sampler"))
+            self._mailbox.parent.tell(refusal_of(error, "the sampler"))
         else:
-            self._mailroom.post(self._ledger, loaded)
-            self._mailroom.flush()
+            self._mailbox.post(self._ledger, loaded)
+            self._mailbox.flush()

@@ -21,10 +21,10 @@ class MeasureData:
 
 
 @attrs.frozen
-class Prime:
+class MeasureSample:
     """The supervisor asks a worker to load one sample into `memory`, to size the slots by.
 
-    It answers `Primed`, a `Refusal`, or None if that ID has no sample.
+    It answers `SampleMeasured`, a `Refusal`, or None if that ID has no sample.
     """
 
     source: str
@@ -35,7 +35,7 @@ class Prime:
 
 
 @attrs.frozen
-class Primed:
+class SampleMeasured:
     """A worker's answer that says what slots samples like the one that it has loaded need."""
 
     slot_bytes: int
@@ -50,7 +50,7 @@ class StartLoading:
     worker: int
     ring: RingHandle
     ledger: Descriptor
-    primed: Prime | None
+    primed: MeasureSample | None
     """The request for the sample that sized the slots, so that nobody loads that one again."""
     portion: Portion
     cursor: Cursor
@@ -68,6 +68,6 @@ class FindBookmark:
 
 WORKER = ActorType(
     "tenure.actors.worker.actor:Worker",
-    (MeasureData, Prime, StartLoading),
+    (MeasureData, MeasureSample, StartLoading),
     (Imported, FilesRead, Warned, Refusal, FindBookmark, Replaying, Diverged),
 )

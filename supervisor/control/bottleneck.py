@@ -18,8 +18,8 @@ _OTHERS = (
 
 
 @attrs.frozen(kw_only=True)
-class Signs:
-    """`Signs` are the measurements of one host that the verdict goes by."""
+class Measurements:
+    """`Measurements` are the measurements of one host that the verdict goes by."""
 
     shares: dict[str, float]
     """The fraction of its recent time that the host's first rank spent on each activity."""
@@ -40,7 +40,7 @@ class Signs:
     policy: Policy = attrs.Factory(Policy)
 
 
-def bottleneck(signs: Signs) -> str:
+def bottleneck(signs: Measurements) -> str:
     """Returns the first verdict that applies, or "" if nothing stands out."""
     shares = signs.shares
     if not signs.workers:
@@ -58,7 +58,7 @@ def bottleneck(signs: Signs) -> str:
     return f"training {training:.0%} of the time: the model is the limit" if training > 0.5 else ""
 
 
-def _for_data(signs: Signs) -> str:
+def _for_data(signs: Measurements) -> str:
     """Returns the end of the sentence for a rank that waits for data."""
     if signs.starved_s:
         return f", and no step has ended for {signs.starved_s:.0f} s: see `tenure stack`"
@@ -69,7 +69,7 @@ def _for_data(signs: Signs) -> str:
     return ", with every core busy" if signs.are_cores_full else ": try more workers"
 
 
-def _for_snapshots(signs: Signs) -> str:
+def _for_snapshots(signs: Measurements) -> str:
     """Advises raising whichever limit forces the snapshots, since no other would help."""
     for name in ("snapshot_every", "checkpoint_every"):
         every = getattr(signs.policy, name)

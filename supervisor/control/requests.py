@@ -11,8 +11,8 @@ from typing import Any
 from tenure.actors.consumer.protocol import StartProfile
 from tenure.actors.runtime.child import Ending, Exit
 from tenure.job.errors import JobError
-from tenure.supervisor.control.course import Course
-from tenure.supervisor.control.status import ROLES, Status
+from tenure.supervisor.control.controller import RunController
+from tenure.supervisor.control.status import ROLES, StatusBuilder
 from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.node.waits import stacks_of
 from tenure.supervisor.plan import MOST_WORKERS, count
@@ -21,8 +21,8 @@ from tenure.supervisor.policy.requests import OPERATIONS, BadRequest
 Result = dict[str, Any]
 
 
-class Requests:
-    """`Requests` answers one host's clients.
+class RequestHandler:
+    """`RequestHandler` answers one host's clients.
 
     `stop` asks the supervisor to stop the run. `wait_for_sidecars` returns once the trackers and
     the mirror have had their last turn at the run's end.
@@ -30,8 +30,8 @@ class Requests:
 
     def __init__(
         self,
-        course: Course,
-        status: Status,
+        course: RunController,
+        status: StatusBuilder,
         stop: Callable[[], None],
         wait_for_sidecars: Callable[[], Awaitable[object]],
     ) -> None:
@@ -101,7 +101,7 @@ class Requests:
     def _workers(self, workers: Any) -> Result:
         if type(workers) is not int or not 0 <= workers <= MOST_WORKERS:
             raise BadRequest(f"workers must be from 0 to {MOST_WORKERS}, not {workers!r}")
-        self._node.supplies.set_workers(workers)
+        self._node.pipelines.set_workers(workers)
         message = f"{count(workers, 'worker')} now"
         self._context.journal.say("workers", message, workers=workers)
         return {"message": message, "workers": workers}
@@ -130,7 +130,7 @@ class Requests:
 
     async def _restart(self, name: str) -> Result:
         """Kills an actor. The usual recovery then starts it again, without spending a retry."""
-        if (child := self._actor_named(name).occupant) is None:
+        if (child := self._actor_named(name).running) is None:
             raise JobError(f"{name} is not running")
         child.kill(Exit(Ending.RESTARTED, "restarted on request"))
         await child.stop(0)
@@ -139,11 +139,11 @@ class Requests:
     async def _stacks(self, name: str | None) -> Result:
         """Returns one actor's stack, or those of all actors and of any process that we wait for."""
         actors = [self._actor_named(name)] if name else self._actors()
-        children = [actor.occupant for actor in actors if actor.occupant]
+        children = [actor.running for actor in actors if actor.running]
         return await stacks_of(children if name else [*children, *self._context.waits.children()])
 
     def _actors(self) -> list[ActorRecord]:
-        return [actor for actor in self._context.seats.values() if actor.role in ROLES]
+        return [actor for actor in self._context.records.values() if actor.role in ROLES]
 
     def _actor_named(self, name: str) -> ActorRecord:
         """Returns the actor of this name, or the first one with this role."""

@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from tenure.job.errors import JobError
-from tenure.supervisor.control.requests import Requests
+from tenure.supervisor.control.requests import RequestHandler
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.policy.requests import BadRequest
 
@@ -31,10 +31,10 @@ _CREDENTIALS = struct.Struct("iII")  # A peer's process, user and group IDs, fro
 _READ_ONLY = ("status", "history", "report", "stack", "actor")
 
 
-class Control:
-    """`Control` accepts the clients' connections, and has `Requests` answer each of them."""
+class ControlServer:
+    """`ControlServer` accepts connections from clients, and has `RequestHandler` answer each."""
 
-    def __init__(self, node: LocalNode, requests: Requests) -> None:
+    def __init__(self, node: LocalNode, requests: RequestHandler) -> None:
         self._node = node
         self._context = node.context
         self._requests = requests

@@ -18,8 +18,8 @@ from tenure.actors.ledger.protocol import View
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.child import Child
 from tenure.job.cursor import LaneMark
-from tenure.supervisor.control.bottleneck import Signs, bottleneck
-from tenure.supervisor.control.course import Course
+from tenure.supervisor.control.bottleneck import Measurements, bottleneck
+from tenure.supervisor.control.controller import RunController
 from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.node.gpus import Gpus
 from tenure.supervisor.node.rank_group import RankGroup
@@ -33,13 +33,13 @@ ROLES = ("ledger", "loader", "collator", "coordinator", "consumer")
 _USAGE_S = 2.0
 
 
-class Status:
-    """`Status` gathers the status from this host's node, its ledger and the operating system.
+class StatusBuilder:
+    """`StatusBuilder` gathers the status from this host's node, its ledger and the kernel.
 
     `view` returns the run's state as its policy sees it.
     """
 
-    def __init__(self, course: Course, view: Callable[[], RunView]) -> None:
+    def __init__(self, course: RunController, view: Callable[[], RunView]) -> None:
         self.view = view
         self._course = course
         self._node = course.node
@@ -54,22 +54,22 @@ class Status:
     async def fresh(self) -> dict[str, Any]:
         """Asks the ledger about the slots, and then returns the status."""
         if self._node.has_begun:
-            self._ledger_view = await self._node.supplies.current.view() or self._ledger_view
+            self._ledger_view = await self._node.pipelines.current.view() or self._ledger_view
         return self.now()
 
     def now(self) -> dict[str, Any]:
         """Returns the status without waiting, with the slots as the ledger last described them."""
         node, context, view = self._node, self._node.context, self.view()
-        records = context.seats.values()
+        records = context.records.values()
         actors = [each for each in records if each.role in ROLES and self._is_in_use(each)]
         actors.sort(key=lambda actor: ROLES.index(actor.role))
-        self._measure([actor.occupant for actor in actors if actor.occupant])
+        self._measure([actor.running for actor in actors if actor.running])
         helpers = context.templates.helpers()
         helpers += [("standby", child) for child in node.standbys.children()]
         helpers += [
-            (s.role, s.occupant)
-            for s in context.seats.values()
-            if s.occupant and s.role not in ROLES
+            (s.role, s.running)
+            for s in context.records.values()
+            if s.running and s.role not in ROLES
         ]
         status: dict[str, Any] = {
             **blank_status(context.folder, node.launch.code.path),
@@ -100,20 +100,20 @@ class Status:
 
     def history(self) -> dict[str, Any]:
         """Returns the curves. They are larger than the status, so they are asked for separately."""
-        chronicle = self._node.chronicle
-        curves = chronicle.metrics.curves if self._node.has_begun else {}
+        progress = self._node.progress
+        curves = progress.metrics.curves if self._node.has_begun else {}
         return {
             "curves": {name: curve.points() for name, curve in curves.items()},
             "extremes": {name: curve.extremes() for name, curve in curves.items()},
-            "marks": list(chronicle.marks),
-            "samples_per_s": list(chronicle.throughput.history),
+            "marks": list(progress.marks),
+            "samples_per_s": list(progress.throughput.history),
         }
 
     def _progress(self, view: RunView) -> dict[str, Any]:
         """Returns the keys that only a run that has begun has."""
         node = self._node
         rank_group = node.rank_group
-        throughput = node.chronicle.throughput
+        throughput = node.progress.throughput
         generation = node.generations.adopted
         plan, step, snapshot = node.plan, node.step, node.snapshots.current
         running = view.state is RunState.RUNNING
@@ -130,21 +130,21 @@ class Status:
             "step": step,
             "total_steps": plan.schedule.total_steps,
             "epoch": plan.schedule.epoch(node.position),
-            "epochs": plan.outline.epochs,
+            "epochs": plan.summary.epochs,
             "lanes": self._lanes(),
             "epoch_steps": plan.schedule.epoch_steps,
             "phase": self._phase(rank_group, running) if rank_group else None,
             "frontier": plan.schedule.batches.end(step),
-            "batch_size": plan.outline.ids_per_step,
+            "batch_size": plan.summary.ids_per_step,
             "generation": generation.number,
             "microbatch": plan.microbatch,
             "ranks": plan.ranks,
-            "workers": node.supplies.current.workers,
+            "workers": node.pipelines.current.workers,
             "samples_per_s": round(speed * throughput.step_samples, 1),
             "left_s": round(max(total - step, 0) / speed, 1) if speed and total else None,
             "bottleneck": verdict,
             "time_shares": throughput.shares,
-            "logged": node.chronicle.metrics.latest,
+            "logged": node.progress.metrics.latest,
             "snapshot": snapshot and {"step": snapshot.position.step, "time": snapshot.taken_s},
             "checkpoint": node.checkpoints.last,
             "failure": node.context.journal.masker.mask(view.failure),
@@ -180,15 +180,15 @@ class Status:
         if replays := list(self._node.context.feeding.replaying.values()):
             done, total = self._node.context.feeding.replay_progress()
             return f"replaying the stream, {done:,} of {total:,} items: {replays[0].reason}"
-        throughput, now_s = self._node.chronicle.throughput, time.monotonic()
+        throughput, now_s = self._node.progress.throughput, time.monotonic()
         first, counts = rank_group.members[0], self._ledger_view.counts if self._ledger_view else {}
         busy_cores = sum(cpu for cpu, _ in self._usage.values()) / 100
-        signs = Signs(
+        signs = Measurements(
             shares=throughput.shares,
-            workers=self._node.supplies.current.workers,
+            workers=self._node.pipelines.current.workers,
             still_s=throughput.still_s(now_s),
             starved_s=throughput.stalled_s(now_s),
-            doing=f"rank {first.rank}, {Phase(first.child.reading().phase)}",
+            doing=f"rank {first.rank}, {Phase(first.child.last_beat().phase)}",
             are_slots_full=not (counts.get("free", 1) or counts.get("loading")),
             are_cores_full=busy_cores > 0.85 * len(os.sched_getaffinity(0)),
             snapshot_gap=throughput.snapshot_gap,
@@ -205,13 +205,13 @@ class Status:
             return {}
         slots = {
             **view.counts,
-            "slot_bytes": node.supplies.current.sizing.slot_bytes,
+            "slot_bytes": node.pipelines.current.sizing.slot_bytes,
             "map": view.spans,
         }
         slots |= {"mark": view.mark, "frontier": view.frontier, "limit": view.limit}
         slots["portion"] = (
-            node.supplies.current.portion.count,
-            node.supplies.current.portion.ids_per_step,
+            node.pipelines.current.portion.count,
+            node.pipelines.current.portion.ids_per_step,
         )
         sets = node.plan.lengths.sets
         return {
@@ -228,13 +228,13 @@ class Status:
         leaves some over.
         """
         if actor.role == "collator":
-            return actor.occupant is not None
-        if actor.role != "consumer" or actor.occupant:
+            return actor.running is not None
+        if actor.role != "consumer" or actor.running:
             return True
         return int(actor.name.rpartition("-")[2]) in self._node.plan.own_ranks
 
     def _actor(self, actor: ActorRecord) -> dict[str, Any]:
-        child = None if self.view().has_ended else actor.occupant
+        child = None if self.view().has_ended else actor.running
         if child is None:
             state = "exited"
         elif child.pid is None or not child.started.done():

@@ -18,7 +18,7 @@ import attrs
 from tenure.job.errors import JobError
 from tenure.job.schedule import Position
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.protocol import Deliver, End
+from tenure.supervisor.hosts.protocol import DeliverSnapshot, End
 from tenure.supervisor.hosts.remote import RemoteNode
 from tenure.supervisor.hosts.replication import Replication
 from tenure.supervisor.node.checkpoints import UNREADABLE_CURE
@@ -26,13 +26,13 @@ from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import code_of, difference, edited, portable, profile
 from tenure.supervisor.node.protocol import (
     Align,
-    Begin,
-    Holding,
-    Inventory,
-    Profile,
-    Recall,
-    Recalled,
-    Stage,
+    CheckpointLoaded,
+    HostProfile,
+    ImportGeneration,
+    JoinRun,
+    ListShards,
+    LoadCheckpoint,
+    ShardsHeld,
 )
 from tenure.supervisor.policy.commands import RunState, Say
 from tenure.supervisor.policy.events import ReplaceRequest
@@ -41,7 +41,7 @@ from tenure.supervisor.policy.resumption import OtherConventions, Resumption, ch
 from tenure.supervisor.policy.view import awaiting, name_hosts
 
 
-class Absent(Exception):
+class HostsMissing(Exception):
     """The wait for the other hosts has run out before the run began."""
 
 
@@ -63,7 +63,7 @@ class Admission:
         self._say = say
         self._deadline_s = 0.0
         """When the wait for the hosts to arrive runs out; 0 unless we are waiting."""
-        self._profiles: dict[RemoteNode, Profile] = {}
+        self._profiles: dict[RemoteNode, HostProfile] = {}
         """What each follower has said of its job and its checkpoints, until the run begins."""
         self._admitting: set[RemoteNode] = set()
 
@@ -73,7 +73,7 @@ class Admission:
         return awaiting(missing, self._left_s()) if missing and self._deadline_s else ""
 
     async def gather(self) -> None:
-        """Waits for all hosts. Raises `Absent`, or `JobError` if they disagree."""
+        """Waits for all hosts. Raises `HostsMissing`, or `JobError` if they disagree."""
         membership, local = self._membership, self._local
         await self._await_arrivals()
         ours = await local.ask(self._stage_order())
@@ -110,11 +110,11 @@ class Admission:
     async def _find_checkpoint(self) -> Resumption | None:
         local, hosts = self._local, self._membership.hosts
         own = await local.checkpoints.resume(local.launch, local.plan, local.identity)
-        best: tuple[RemoteNode, Recalled] | None = None
+        best: tuple[RemoteNode, CheckpointLoaded] | None = None
         step = own.position.step if own else -1
         for host in sorted(hosts, key=self._newest_step, reverse=True):
             if self._newest_step(host) > step:
-                recalled = await host.ask(Recall())
+                recalled = await host.ask(LoadCheckpoint())
                 if recalled.block.get("step", -1) > step:
                     best, step = (host, recalled), recalled.block["step"]
         for node in range(1, self._cluster.nodes):  # A lost host may have had the newest.
@@ -132,7 +132,7 @@ class Admission:
         return await self._take_checkpoint(host, recalled, own)
 
     async def _take_checkpoint(
-        self, host: RemoteNode, recalled: Recalled, own: Resumption | None
+        self, host: RemoteNode, recalled: CheckpointLoaded, own: Resumption | None
     ) -> Resumption | None:
         """Continues from a follower's checkpoint, which is newer than host 0's own.
 
@@ -155,7 +155,9 @@ class Admission:
         found = judge(Path(recalled.path), recalled.block, local.plan, None)
         size_bytes, position, facts = recalled.size_bytes, found.position, found.plan.facts()
         await self._replication.fetch(
-            lambda group: Deliver(group, host.node, size_bytes, position, facts, durable=True)
+            lambda group: DeliverSnapshot(
+                group, host.node, size_bytes, position, facts, durable=True
+            )
         )
         return attrs.evolve(found, path=Path(f"{host.hello.name}:{recalled.path}"))
 
@@ -187,7 +189,7 @@ class Admission:
             if membership.objection:
                 raise JobError(membership.objection)
             if not has_come:
-                raise Absent(
+                raise HostsMissing(
                     f"timed out: {name_hosts(membership.missing)} of {self._cluster.nodes} did "
                     f"not arrive at {self._cluster.rendezvous} within {wait_s:g} s"
                 )
@@ -216,28 +218,28 @@ class Admission:
                 await host.ask(align)
             self._profiles[host] = await host.ask(self._stage_order())
 
-    def _stage_order(self) -> Stage:
+    def _stage_order(self) -> ImportGeneration:
         """Returns the order to import the code that the run has now, which may be a replacement."""
         adopted, launch = self._local.generations.adopted, self._local.launch
         request = None
         if adopted.number > 1:
-            code, summary = adopted.job.code, adopted.plan.outline
+            code, summary = adopted.job.code, adopted.plan.summary
             args = None if code.args == launch.code.args else list(code.args)
             job = portable(f"{code.path}:{code.name}", launch)
             policy = [f"{name}={value!r}" for name, value in attrs.asdict(summary.policy).items()]
             request = ReplaceRequest(
                 job, args, summary.microbatch, summary.ranks, data=True, policy=policy
             )
-        return Stage(adopted.id, adopted.number, request)
+        return ImportGeneration(adopted.id, adopted.number, request)
 
-    def _begin_order(self, start: Position | None, at_start: bool) -> Begin:
+    def _begin_order(self, start: Position | None, at_start: bool) -> JoinRun:
         local = self._local
         bookmarks = local.checkpoints.bookmarks.leading_to(start.cursor) if start else ()
-        return Begin(
+        return JoinRun(
             local.generations.adopted.id, start, local.identity, at_start, tuple(bookmarks)
         )
 
-    def _compare(self, ours: Profile, theirs: Profile, node: int) -> None:
+    def _compare(self, ours: HostProfile, theirs: HostProfile, node: int) -> None:
         """Raises `JobError` if the profiles disagree. Other arguments only get a warning."""
         if reason := difference(ours, theirs, node):
             raise JobError(f"the hosts disagree: {reason}")
@@ -246,7 +248,7 @@ class Admission:
                 f"the job's arguments are {theirs.args} on host {node} and {ours.args} on host 0"
             )
 
-    def _adopt_identity(self, profiles: dict[int, Profile]) -> None:
+    def _adopt_identity(self, profiles: dict[int, HostProfile]) -> None:
         """Takes `run.json` from the first host that has one, and the longest list of rewinds."""
         records = {node: found.record for node, found in profiles.items() if "id" in found.record}
         if not records:
@@ -296,10 +298,10 @@ class Admission:
         finally:
             self._admitting.remove(host)
 
-    async def _begin(self, host: RemoteNode, order: Begin) -> None:
+    async def _begin(self, host: RemoteNode, order: JoinRun) -> None:
         """Has a host make its slots, notes the shards that it still holds, and admits it."""
         with contextlib.suppress(HostLost):
             await host.ask(order)
-            holding: Holding = await host.ask(Inventory())
-            host.parts = {key: set(ranks) for key, ranks in holding.parts.items()}
+            holding: ShardsHeld = await host.ask(ListShards())
+            host.shards = {key: set(ranks) for key, ranks in holding.shards.items()}
             host.admitted = True

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.errors import ActorDied
 from tenure.actors.runtime.keep_alive import Died, Succeeded, keep_alive
@@ -19,7 +19,7 @@ from tenure.actors.runtime.restart import RestartPolicy
 from tenure.job.errors import JobError, Refused
 from tenure.supervisor.cluster import Cluster, interface_towards
 from tenure.supervisor.hosts.membership import BEAT_S
-from tenure.supervisor.hosts.protocol import Brief, End, Farewell, Hello, Stranger
+from tenure.supervisor.hosts.protocol import End, Hello, HostSummary, Leaving, UnknownSender
 from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.profile import version
@@ -62,11 +62,11 @@ class Contact:
         """Returns a pipe that leads this attempt's coordinator to the leader's."""
         return self.rpc.attach(attempt, LEADER)
 
-    def meeting(self, name: str) -> Meeting:
+    def store_address(self, name: str) -> StoreAddress:
         """Returns where in the store the process group of this name finds its members."""
-        return self.rpc.meeting(f"{self.leader}/{name}", self._interface)
+        return self.rpc.store_address(f"{self.leader}/{name}", self._interface)
 
-    async def keep(self, heartbeat: Callable[[], Brief]) -> End:
+    async def keep(self, heartbeat: Callable[[], HostSummary]) -> End:
         """Makes contact and keeps it, and returns why it is lost for good.
 
         While there is contact, the leader is sent what `heartbeat` returns once a second.
@@ -96,7 +96,7 @@ class Contact:
     async def close(self, reason: str) -> None:
         """Ends the contact. With a reason, it tells the leader that we leave of our own accord."""
         if reason and self.is_made:
-            self.rpc.tell(Farewell(reason), LEADER)
+            self.rpc.tell(Leaving(reason), LEADER)
         self.is_made = False
         self.rpc.abandon(LEADER, JobError("the run has ended"))
         await self.rpc.close()
@@ -157,7 +157,7 @@ class Contact:
         self._silent_s = 0.0
 
     async def _receive(self, inbox: str, message: Any, report: Reporter) -> object:
-        if isinstance(message, Stranger):
+        if isinstance(message, UnknownSender):
             # The leader has counted us as lost. With a new relay we say `Hello` again.
             if self.rpc.store_relay:
                 self.rpc.store_relay.kill()

@@ -11,34 +11,34 @@ from typing import Any
 
 import attrs
 
-from tenure.job.errors import JobError, Kind
+from tenure.job.errors import FailureKind, JobError
 from tenure.supervisor.clock import AwakeClock
-from tenure.supervisor.hosts.brief import brief, list_hosts
 from tenure.supervisor.hosts.contact import Contact
+from tenure.supervisor.hosts.host_summary import list_hosts, summarize_host
 from tenure.supervisor.hosts.protocol import (
-    Bulletin,
-    Deliver,
+    DeliverSnapshot,
     End,
-    Left,
     Outcome,
     Ping,
     Relayed,
-    Swap,
+    RelayedClientLeft,
+    RunUpdate,
+    SwapShards,
 )
-from tenure.supervisor.hosts.replication import Dock
+from tenure.supervisor.hosts.replication import SnapshotTransfer
 from tenure.supervisor.hosts.rpc import LEADER, Reporter
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import portable
-from tenure.supervisor.node.protocol import Holding, Inventory, StartRanks
+from tenure.supervisor.node.protocol import ListShards, ShardsHeld, StartRanks
 from tenure.supervisor.policy.commands import (
-    Conclude,
-    Dissolve,
-    Look,
+    CollectStacks,
+    EndRanks,
     Outbox,
     Print,
+    RecordOutcome,
     RunState,
     Save,
     Say,
@@ -46,11 +46,11 @@ from tenure.supervisor.policy.commands import (
 )
 from tenure.supervisor.policy.events import (
     AttemptEvent,
+    DataFailed,
     Faulted,
     Progressed,
     SaveFailed,
     StandbyEvent,
-    Starved,
 )
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest
@@ -65,12 +65,12 @@ class Follower:
     """Has the same methods as host 0's `Driver`, so the control socket serves both alike."""
 
     def __init__(self, context: Context, launch: Launch) -> None:
-        self._contact = Contact(context, launch.cluster, self._on_letter, self._on_broken)
+        self._contact = Contact(context, launch.cluster, self._on_message, self._on_broken)
         self.node = LocalNode(context, launch, self._contact, self._report)
         self._context = context
         self._cluster = launch.cluster
-        self._dock = Dock(context, launch.cluster, self.node.snapshots)
-        self._bulletin = Bulletin(RunView(), [])
+        self._transfer = SnapshotTransfer(context, launch.cluster, self.node.snapshots)
+        self._update = RunUpdate(RunView(), [])
         self._ending: End | None = None
         """How the run has ended, once that is known. This host may still have to save."""
         self._closing: Saving | None = None
@@ -88,7 +88,7 @@ class Follower:
             return self._ended
         if self._closing and self._closing.hold:
             return RunView(RunState.HELD, self._closing.hold, unsaved=True)
-        view = self._bulletin.view
+        view = self._update.view
         awaited = view.awaited if self._contact.is_made or self._ending else "waiting for host 0"
         return attrs.evolve(
             view, state=view.state if self.node.has_begun else RunState.STARTING, awaited=awaited
@@ -97,8 +97,8 @@ class Follower:
     def shared_status(self) -> dict[str, Any]:
         """Returns the keys of the status that concern all hosts, as the leader last sent them."""
         is_in_touch = self._contact.is_made or self._ending
-        others = (each for each in self._bulletin.hosts if each.node or is_in_touch)
-        totals = self._bulletin.totals if not self._ended else None
+        others = (each for each in self._update.hosts if each.node or is_in_touch)
+        totals = self._update.totals if not self._ended else None
         return {"hosts": list_hosts(self.node, others)} | ({"totals": totals} if totals else {})
 
     async def prepare(self, fetch: Callable[[], Awaitable[None]]) -> None:
@@ -157,7 +157,9 @@ class Follower:
         if isinstance(job := request.get("job"), str):
             request = {**request, "job": portable(job, self.node.launch)}
         key = uuid.uuid4().hex
-        left.add_done_callback(lambda _: self._contact.rpc.tell(Left(key, left.result()), LEADER))
+        left.add_done_callback(
+            lambda _: self._contact.rpc.tell(RelayedClientLeft(key, left.result()), LEADER)
+        )
         outcome: Outcome = await self._contact.ask(Relayed(request, key), report)
         if outcome.bad_request:
             raise BadRequest(outcome.bad_request)
@@ -166,7 +168,7 @@ class Follower:
             return saved_result(own["path"], own["step"])
         return result
 
-    async def take_leave(self, error: BaseException | None) -> None:
+    async def announce_end(self, error: BaseException | None) -> None:
         """Answers the leader's `End` if that has come, and closes the connection."""
         self._has_left = True
         self._context.notify()
@@ -202,20 +204,20 @@ class Follower:
         return saved_result(path, answer.step)
 
     async def _keep_contact(self) -> None:
-        ending = await self._contact.keep(lambda: brief(self.node))
+        ending = await self._contact.keep(lambda: summarize_host(self.node))
         self.is_orphan = self._ending is None and self._cluster.node == 1
         self._ending = self._ending or ending
         self._context.notify()
 
     def _report(self, news: AttemptEvent | StandbyEvent) -> None:
-        if isinstance(news, Faulted | Starved):
+        if isinstance(news, Faulted | DataFailed):
             news = type(news)(news.attempt, self._named(news.failure))
         if not isinstance(news, Progressed):  # Host 0's own coordinator has told it.
             self._contact.rpc.tell(news, LEADER)
 
     def _named(self, failure: Failure) -> Failure:
         """Adds this host's number to a failure, unless the number of a rank tells it already."""
-        if failure.kind in (Kind.DATA, Kind.UNREAPED):
+        if failure.kind in (FailureKind.DATA, FailureKind.UNREAPED):
             return attrs.evolve(failure, cause=f"host {self._cluster.node}: {failure.cause}")
         if failure.rank is None:
             return attrs.evolve(failure, actor=f"{failure.actor} of host {self._cluster.node}")
@@ -223,7 +225,7 @@ class Follower:
 
     def _on_broken(self, lost: HostLost) -> None:
         """Ends all that depends on other hosts, because the contact with the leader is broken."""
-        self._dock.dismiss()
+        self._transfer.dismiss()
         self.node.standbys.dismiss()
         is_abandoning = self._abandoning is not None and not self._abandoning.done()
         if (rank_group := self.node.rank_group) and not is_abandoning:
@@ -231,57 +233,57 @@ class Follower:
             self._abandoning = self._context.spawner.background(abandoning)
 
     async def _abandon(self, attempt: int, lost: HostLost) -> None:
-        await self.node.ask(Dissolve(attempt, returned=False))
-        self.node.tell(Conclude(attempt, attrs.evolve(Failure.of(lost), step=self.node.step)))
+        await self.node.ask(EndRanks(attempt, returned=False))
+        self.node.tell(RecordOutcome(attempt, attrs.evolve(Failure.of(lost), step=self.node.step)))
 
     def _shares_disk(self) -> bool:
         """Whether host 0's checkpoints land beside ours, so that a copy would add nothing."""
         above = RunFolder(self._context.folder.path.parent)
         return above.recorded().get("leader") == self._contact.leader
 
-    async def _on_letter(self, letter: Any, report: Reporter) -> object:
+    async def _on_message(self, message: Any, report: Reporter) -> object:
         """Handles a message from the leader, and returns the answer to it."""
         context, node = self._context, self.node
-        match letter:
-            case Bulletin(view):
+        match message:
+            case RunUpdate(view):
                 if view.has_ended or self._ending:  # We end when we have saved too.
-                    letter = attrs.evolve(letter, view=self._bulletin.view)
-                self._bulletin = letter
+                    message = attrs.evolve(message, view=self._update.view)
+                self._update = message
                 context.notify()
             case End():
-                self._ending, self._answering_end = self._ending or letter, asyncio.current_task()
+                self._ending, self._answering_end = self._ending or message, asyncio.current_task()
                 context.notify()
                 await context.until(
                     lambda: self._has_left or (self._closing and self._closing.hold)
                 )
-            case Say() | Look() | Dissolve() | Conclude() | Ping():
-                return await node.ask(letter)
+            case Say() | CollectStacks() | EndRanks() | RecordOutcome() | Ping():
+                return await node.ask(message)
             case _ if self._ending:
                 await context.until(lambda: self._has_left)
                 raise JobError("it has ended")
-            case Inventory():
-                return Holding({s.key: list(s.shards) for s in node.snapshots.held() if s.count})
-            case Swap():
-                meeting = self._contact.meeting(f"snapshot senders-{letter.group}")
-                await self._dock.handle(letter, meeting, None)
-            case Deliver():
-                await self._on_delivery(letter)
+            case ListShards():
+                return ShardsHeld({s.key: list(s.shards) for s in node.snapshots.held() if s.count})
+            case SwapShards():
+                meeting = self._contact.store_address(f"snapshot-senders-{message.group}")
+                await self._transfer.handle(message, meeting, None)
+            case DeliverSnapshot():
+                await self._on_delivery(message)
             case Save():
                 async with self._saving:  # So that a slow disk pins one snapshot, and not many.
                     durable = node.snapshots.durable
                     if durable and durable.position.step and not self._shares_disk():
-                        return await node.ask(letter)
+                        return await node.ask(message)
             case StartRanks() | WarmStandbys() if not self._contact.is_made:
                 pass  # Nobody would be there to end these processes.
             case _:
                 await context.until(lambda: node.is_loaded)
-                return await node.ask(letter)
+                return await node.ask(message)
         return None
 
-    async def _on_delivery(self, order: Deliver) -> None:
+    async def _on_delivery(self, order: DeliverSnapshot) -> None:
         own = self.node.snapshots.current if order.source == self._cluster.node else None
-        await self._dock.handle(
-            order, self._contact.meeting(f"snapshot senders-{order.group}"), own
+        await self._transfer.handle(
+            order, self._contact.store_address(f"snapshot-senders-{order.group}"), own
         )
         if self.node.rank_group:
             self.node.rank_group.forget_rows(order.position)

@@ -13,14 +13,22 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.errors import ActorDied
 from tenure.actors.runtime.keep_alive import Died, Excused, Succeeded, keep_alive
 from tenure.actors.runtime.restart import RestartPolicy
 from tenure.job.errors import JobError
 from tenure.supervisor.cluster import Cluster, interface_towards
-from tenure.supervisor.hosts.protocol import Brief, End, Farewell, Hello, Ping, Stranger, Welcome
+from tenure.supervisor.hosts.protocol import (
+    End,
+    Hello,
+    HostSummary,
+    Leaving,
+    Ping,
+    UnknownSender,
+    Welcome,
+)
 from tenure.supervisor.hosts.remote import RemoteNode
 from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
 from tenure.supervisor.node.context import Context
@@ -85,18 +93,18 @@ class Membership:
                 raise HostLost(node, "it has not come back yet")
         return self.hosts
 
-    def meeting(self, name: str) -> Meeting | None:
+    def store_address(self, name: str) -> StoreAddress | None:
         """Returns what `meet` does, or None on a single host, which has no store."""
-        return self.meet(name) if self._cluster.nodes > 1 else None
+        return self.own_store_address(name) if self._cluster.nodes > 1 else None
 
     def attach(self, attempt: int) -> Descriptor | None:
         """Returns a pipe that leads this attempt's coordinator to the followers', if any."""
         inboxes = [host.inbox for host in self.admitted]
         return self.rpc.attach(attempt, *inboxes) if inboxes else None
 
-    def meet(self, name: str) -> Meeting:
+    def own_store_address(self, name: str) -> StoreAddress:
         """Returns where in the store the process group of this name finds its members."""
-        return self.rpc.meeting(f"{self.supervisor}/{name}", self._interface)
+        return self.rpc.store_address(f"{self.supervisor}/{name}", self._interface)
 
     async def open(self, beat: Callable[[], None]) -> None:
         """Listens for the other hosts, and from then on calls `beat` once a second.
@@ -151,7 +159,7 @@ class Membership:
         self.on_change(lost if host.admitted and not self.is_ending else None)
         self._context.notify()
 
-    async def dismiss(self, order: End) -> None:
+    async def end_all(self, order: End) -> None:
         """Tells every follower that the run ends, and returns when each has acted or is lost."""
 
         async def end(host: RemoteNode) -> None:
@@ -172,11 +180,11 @@ class Membership:
         if host is None:
             if isinstance(message, Hello):
                 return await self._on_hello(inbox, message)
-            self.rpc.tell(Stranger(), inbox)
+            self.rpc.tell(UnknownSender(), inbox)
             raise JobError("host 0 has lost touch with this host")
-        if isinstance(message, Brief):
-            host.brief = message
-        elif isinstance(message, Farewell):
+        if isinstance(message, HostSummary):
+            host.summary = message
+        elif isinstance(message, Leaving):
             self.objection = f"host {host.node}: {message.reason}"
             self.lose(host, message.reason)
         else:

@@ -14,36 +14,37 @@ from tenure.actors.hosts.codec import Codec
 from tenure.job.errors import Refusal
 from tenure.job.schedule import Position
 from tenure.supervisor.node.protocol import (
-    Adopt,
+    AdoptSnapshot,
     Align,
-    Begin,
-    Holding,
-    Inventory,
+    CheckpointLoaded,
+    HostProfile,
+    ImportGeneration,
+    JoinRun,
+    ListShards,
+    LoadCheckpoint,
     LoadShards,
     Pin,
     Prepare,
     Prepared,
-    Profile,
-    Recall,
-    Recalled,
     SetAside,
-    Stage,
+    ShardsHeld,
     StartRanks,
     StoreShards,
 )
 from tenure.supervisor.policy.commands import (
-    Conclude,
+    CollectStacks,
     DismissStandbys,
-    Dissolve,
-    GoOn,
-    Keep,
-    Look,
+    EndRanks,
+    KeepGeneration,
+    RecordOutcome,
     RunState,
     Save,
     Say,
+    UndoEarlyStop,
     WarmStandbys,
 )
 from tenure.supervisor.policy.events import (
+    DataFailed,
     Faulted,
     Lingered,
     Overdue,
@@ -53,10 +54,9 @@ from tenure.supervisor.policy.events import (
     Saved,
     SaveFailed,
     ShardsTaken,
-    Sighted,
+    StacksCollected,
     StandbysLost,
     StandbysReady,
-    Starved,
 )
 from tenure.supervisor.policy.view import RunView
 
@@ -96,7 +96,7 @@ class Welcome:
 
 
 @attrs.frozen
-class Stranger:
+class UnknownSender:
     """The leader does not know the sender, or not any more. It may say `Hello` again."""
 
 
@@ -106,7 +106,7 @@ class Ping:
 
 
 @attrs.frozen
-class Brief:
+class HostSummary:
     """Describes one host as `status` shows it. A follower sends its own every second."""
 
     node: int
@@ -123,16 +123,16 @@ class Brief:
 
 
 @attrs.frozen
-class Bulletin:
+class RunUpdate:
     """The leader sends the run's state to the followers every second, and when it changes."""
 
     view: RunView
-    hosts: list[Brief]
+    hosts: list[HostSummary]
     totals: dict[str, Any] = attrs.Factory(dict)
 
 
 @attrs.frozen
-class Farewell:
+class Leaving:
     """A follower says that it is leaving, so that the leader need not wait to find that out."""
 
     reason: str
@@ -162,7 +162,7 @@ class Relayed:
 
 
 @attrs.frozen
-class Left:
+class RelayedClientLeft:
     """The client of the request that was relayed under this key has gone."""
 
     key: str
@@ -181,7 +181,7 @@ class Outcome:
 
 
 @attrs.frozen
-class Deliver:
+class DeliverSnapshot:
     """Asks each host to take part in copying the source's current snapshot to all the others."""
 
     group: int
@@ -194,7 +194,7 @@ class Deliver:
 
 
 @attrs.frozen
-class Swap:
+class SwapShards:
     """Asks each host to take part in copying a snapshot's shards between hosts."""
 
     group: int
@@ -210,14 +210,16 @@ class Swap:
 
 CODEC = Codec(
     # The messages of this module.
-    Done, Progress, Refusal, Hello, Welcome, Stranger, Ping, Brief, Bulletin, Farewell, End,
-    Relayed, Left, Outcome, Deliver, Swap,
+    Done, Progress, Refusal, Hello, Welcome, UnknownSender, Ping, HostSummary, RunUpdate, Leaving,
+    End, Relayed, RelayedClientLeft, Outcome, DeliverSnapshot, SwapShards,
     # Orders for a node, and their answers.
-    Align, Stage, Profile, Recall, Recalled, Begin, Prepare, Prepared, StartRanks, SetAside,
-    Adopt, Inventory, Holding, Pin, StoreShards, LoadShards, Torn,
+    Align, ImportGeneration, HostProfile, LoadCheckpoint, CheckpointLoaded, JoinRun, Prepare,
+    Prepared, StartRanks, SetAside, AdoptSnapshot, ListShards, ShardsHeld, Pin, StoreShards,
+    LoadShards, Torn,
     # The machine's commands that go to every node.
-    Look, Dissolve, Conclude, WarmStandbys, DismissStandbys, Keep, Save, GoOn, Say,
+    CollectStacks, EndRanks, RecordOutcome, WarmStandbys, DismissStandbys, KeepGeneration, Save,
+    UndoEarlyStop, Say,
     # Events for the machine.
-    RankEntered, RankHalted, RankReturned, Faulted, Starved, Overdue, Sighted, Lingered,
+    RankEntered, RankHalted, RankReturned, Faulted, DataFailed, Overdue, StacksCollected, Lingered,
     ShardsTaken, StandbysReady, StandbysLost, Saved, SaveFailed,
 )  # fmt: skip

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from tenure.job.errors import Refusal, Refused
-from tenure.supervisor.hosts.protocol import Brief, Hello
+from tenure.supervisor.hosts.protocol import Hello, HostSummary
 from tenure.supervisor.hosts.rpc import Rpc
 from tenure.supervisor.policy.failure import HostLost
 
@@ -16,12 +16,12 @@ class RemoteNode:
         self.inbox = inbox
         self.hello = hello
         self.node = hello.node
-        self.brief = Brief(hello.node, "joining", hello.name)
+        self.summary = HostSummary(hello.node, "joining", hello.name)
         self.admitted = False
         """Whether it has been found to agree with host 0, and has its slots."""
         self.snapshot: tuple[float, bool] | None = None
         """When the snapshot that it holds was taken, and whether that snapshot is durable."""
-        self.parts: dict[str, set[int]] = {}
+        self.shards: dict[str, set[int]] = {}
         """For the key of each sharded snapshot, the ranks whose shards it holds."""
         self.silent_s = 0.0
         self.lost: HostLost | None = None

@@ -17,16 +17,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tenure.actors.hosts.protocol import SNAPSHOT_SENDER, Carry, Meeting, Trade
+from tenure.actors.hosts.protocol import (
+    SNAPSHOT_SENDER,
+    BroadcastSnapshot,
+    ExchangeShards,
+    StoreAddress,
+)
 from tenure.actors.runtime.child import Child
 from tenure.actors.runtime.errors import ActorError
 from tenure.job.errors import JobError, Refusal, Refused
 from tenure.supervisor.cluster import Cluster
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.protocol import Deliver, Swap
+from tenure.supervisor.hosts.protocol import DeliverSnapshot, SwapShards
 from tenure.supervisor.hosts.remote import RemoteNode
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.protocol import Adopt
+from tenure.supervisor.node.protocol import AdoptSnapshot
 from tenure.supervisor.node.retrying import Interrupted, retrying
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 from tenure.supervisor.policy import partners
@@ -39,7 +44,7 @@ class ShardsLost(JobError):
     """Raised when a host and its partner are both lost, so that no copy of some shard is left."""
 
 
-class Dock:
+class SnapshotTransfer:
     """One host's end of each delivery. It runs that host's snapshot sender."""
 
     def __init__(self, context: Context, cluster: Cluster, snapshots: Snapshots) -> None:
@@ -47,14 +52,16 @@ class Dock:
         self._cluster = cluster
         self._snapshots = snapshots
         self._sender: Child | None = None
-        self._meeting: Meeting | None = None
+        self._meeting: StoreAddress | None = None
         self._turn = asyncio.Lock()
 
-    async def handle(self, order: Deliver | Swap, meeting: Meeting, own: Snapshot | None) -> None:
+    async def handle(
+        self, order: DeliverSnapshot | SwapShards, meeting: StoreAddress, own: Snapshot | None
+    ) -> None:
         """Does this host's share of a delivery, or raises `JobError`.
 
-        For a `Deliver`, the host sends `own`, or without one receives a snapshot that becomes the
-        current one. `meeting` is where the snapshot senders find each other.
+        For a `DeliverSnapshot`, the host sends `own`, or without one receives a snapshot that
+        becomes the current one. `meeting` is where the snapshot senders find each other.
         """
         if meeting != self._meeting:
             self.dismiss()
@@ -62,16 +69,18 @@ class Dock:
         snapshots = self._snapshots
         with snapshots.pinned(own):
             async with self._turn:
-                if isinstance(order, Swap):
+                if isinstance(order, SwapShards):
                     return await self._swap(order, meeting)
                 buffer = own.shards[0] if own else snapshots.take_spare()
-                await self._carry(meeting, Carry(order.source, buffer.memory, order.size_bytes))
+                await self._carry(
+                    meeting, BroadcastSnapshot(order.source, buffer.memory, order.size_bytes)
+                )
                 if own is None:
                     snapshots.adopt(
                         Snapshot({0: buffer}, order.position, order.facts), order.durable
                     )
 
-    async def _swap(self, order: Swap, meeting: Meeting) -> None:
+    async def _swap(self, order: SwapShards, meeting: StoreAddress) -> None:
         """Sends and receives the shards that the order moves from and to this host."""
         snapshots, node = self._snapshots, self._cluster.node
         if (snapshot := snapshots.find(order.key)) is None:
@@ -86,7 +95,7 @@ class Dock:
         buffers = {rank: snapshots.take_spare(rank) for rank in sources}
         incoming = [(rank, sources[rank], buffer.memory) for rank, buffer in buffers.items()]
         with snapshots.pinned(snapshot):
-            await self._carry(meeting, Trade(outgoing, incoming))
+            await self._carry(meeting, ExchangeShards(outgoing, incoming))
         snapshot.shards.update(buffers)
 
     def dismiss(self) -> None:
@@ -96,7 +105,9 @@ class Dock:
         if sender:
             sender.kill()
 
-    async def _carry(self, meeting: Meeting, carry: Carry | Trade) -> None:
+    async def _carry(
+        self, meeting: StoreAddress, carry: BroadcastSnapshot | ExchangeShards
+    ) -> None:
         """Has the sender do a transfer, and ends only once that has stopped writing to buffers."""
         context, cluster = self._context, self._cluster
         sender = self._sender if meeting == self._meeting else None
@@ -110,7 +121,7 @@ class Dock:
                 cluster.node,
                 cluster.nodes,
             )
-            context.seat("snapshot_sender").fill(sender)
+            context.record("snapshot_sender").add_incarnation(sender)
             if meeting == self._meeting:
                 self._sender = sender
             else:  # The delivery was called off during the fork.
@@ -129,7 +140,7 @@ class Replication:
 
     def __init__(
         self,
-        endpoint: Dock,
+        endpoint: SnapshotTransfer,
         membership: Membership,
         snapshots: Snapshots,
         is_durable: Callable[[Snapshot], bool],
@@ -154,7 +165,7 @@ class Replication:
                     host.snapshot = None
             elif snapshot.count:
                 await self._spread(hosts, snapshot)
-                self._membership.tell(Adopt(snapshot.key))  # A host may have missed it.
+                self._membership.tell(AdoptSnapshot(snapshot.key))  # A host may have missed it.
             elif any(host.snapshot != self._key(snapshot) for host in hosts):
                 with self._snapshots.pinned(snapshot):
                     await self._send(hosts, snapshot)
@@ -172,11 +183,11 @@ class Replication:
         """Records that each host has its own ranks' shards, and forgets outdated snapshots."""
         nodes, count = self._membership.nodes, snapshot.count
         for host in self._membership.hosts:
-            host.parts = {
-                key: held for key, held in host.parts.items() if self._snapshots.find(key)
+            host.shards = {
+                key: held for key, held in host.shards.items() if self._snapshots.find(key)
             }
             own = (rank for rank in range(count) if partners.owner(rank, count, nodes) == host.node)
-            host.parts[snapshot.key] = set(own)
+            host.shards[snapshot.key] = set(own)
 
     def sources(self, snapshot: Snapshot) -> dict[int, int]:
         """Returns which host to take each rank's shard from. Raises `ShardsLost`."""
@@ -189,24 +200,26 @@ class Replication:
         return {rank: host or 0 for rank, host in found.items()}
 
     def _holdings(self, snapshot: Snapshot) -> partners.Holdings:
-        others = {host.node: host.parts.get(snapshot.key, ()) for host in self._membership.hosts}
+        others = {host.node: host.shards.get(snapshot.key, ()) for host in self._membership.hosts}
         return {0: snapshot.shards, **others}
 
     async def _spread(self, hosts: list[RemoteNode], snapshot: Snapshot) -> None:
         self.sources(snapshot)  # This raises if some shard is on no host.
         nodes, count, key = self._membership.nodes, snapshot.count, snapshot.key
         moves = partners.moves(self._holdings(snapshot), count, nodes)
-        if not moves and all(key in host.parts for host in hosts):
+        if not moves and all(key in host.shards for host in hosts):
             return
         # A host may have to send all its shards and to receive as many.
         size_bytes = 2 * snapshot.size_bytes * math.ceil(count / nodes)
 
-        def make_order(group: int) -> Swap:
-            return Swap(group, key, moves, size_bytes, snapshot.position, snapshot.facts, count)
+        def make_order(group: int) -> SwapShards:
+            return SwapShards(
+                group, key, moves, size_bytes, snapshot.position, snapshot.facts, count
+            )
 
         await self._deliver(hosts, make_order, snapshot)
         for host in hosts:
-            held = host.parts.setdefault(key, set())
+            held = host.shards.setdefault(key, set())
             held.update(rank for rank, _, to in moves if to == host.node)
             host.snapshot = None
 
@@ -214,7 +227,7 @@ class Replication:
         with contextlib.suppress(JobError):  # The next attempt will say what is wrong.
             await self.level()
 
-    async def fetch(self, make_order: Callable[[int], Deliver]) -> None:
+    async def fetch(self, make_order: Callable[[int], DeliverSnapshot]) -> None:
         """Gives every host the snapshot of the follower that the order names."""
         async with self._turn:
             hosts = self._membership.hosts
@@ -231,8 +244,8 @@ class Replication:
         key, started_s, formed = self._key(snapshot), time.monotonic(), self._group
         _, is_durable = key
 
-        def make_order(group: int) -> Deliver:
-            return Deliver(
+        def make_order(group: int) -> DeliverSnapshot:
+            return DeliverSnapshot(
                 group, 0, snapshot.size_bytes, snapshot.position, snapshot.facts, is_durable
             )
 
@@ -247,7 +260,7 @@ class Replication:
     async def _deliver(
         self,
         hosts: list[RemoteNode],
-        make_order: Callable[[int], Deliver | Swap],
+        make_order: Callable[[int], DeliverSnapshot | SwapShards],
         sent: Snapshot | None,
     ) -> None:
         """Has all hosts carry out an order, which `make_order` makes from the group's number.
@@ -259,7 +272,7 @@ class Replication:
             if self._group is None or self._group[1] != hosts:
                 self._group = next(self._groups), hosts
             order = make_order(self._group[0])
-            meeting = self._membership.meet(f"snapshot senders-{order.group}")
+            meeting = self._membership.own_store_address(f"snapshot-senders-{order.group}")
             own = asyncio.ensure_future(self._endpoint.handle(order, meeting, sent))
             asks = [host.ask(order) for host in hosts]
             limit_s = _PATIENCE_S + order.size_bytes // _SLOWEST_RATE

@@ -21,8 +21,8 @@ from tenure.actors.hosts.protocol import (
     Attach,
     ConnectionRejected,
     Listen,
-    Meeting,
     Send,
+    StoreAddress,
 )
 from tenure.actors.runtime.child import Child
 from tenure.actors.runtime.descriptors import Descriptor, pipe
@@ -67,7 +67,7 @@ class Rpc:
         self._handler = handler
         self._inbox = ""
         certificate = certificate_for(shared_key(os.environ)) if cluster.nodes > 1 else ""
-        self._rendezvous = Meeting(cluster.address, cluster.port, "", certificate)
+        self._rendezvous = StoreAddress(cluster.address, cluster.port, "", certificate)
         """Where a new relay looks for the store."""
         self._store = self._rendezvous
         """The IP address and port at which the latest relay has found it."""
@@ -110,7 +110,7 @@ class Rpc:
         self._rendezvous = attrs.evolve(self._rendezvous, port=self._store.port)
         self._needs_launcher_store = False
 
-    def meeting(self, name: str, interface: str) -> Meeting:
+    def store_address(self, name: str, interface: str) -> StoreAddress:
         """Returns where in the store the process group of this name finds its members."""
         return attrs.evolve(self._store, prefix=f"tenure/{name}", interface=interface)
 
@@ -155,12 +155,12 @@ class Rpc:
         The template may have died together with the last relay. A new one takes seconds to import
         torch, and under load longer than the other hosts tolerate our silence.
         """
-        context, record = self._context, self._context.seat("store_relay")
+        context, record = self._context, self._context.record("store_relay")
         if not self._needs_launcher_store:
-            return context.start_own(record, STORE_RELAY, self._receive)
+            return context.fork_actor(record, STORE_RELAY, self._receive)
         relay = await context.templates.fork(None, record.name, STORE_RELAY, self._receive)
         relay.exited.add_done_callback(context.notify)
-        return record.fill(relay)
+        return record.add_incarnation(relay)
 
     def _send(self, inboxes: tuple[str, ...], message: object, **numbers: int) -> None:
         if self.store_relay and inboxes:

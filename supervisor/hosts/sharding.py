@@ -15,7 +15,7 @@ from tenure.job.errors import JobError
 from tenure.supervisor.hosts.membership import Membership
 from tenure.supervisor.hosts.replication import Replication
 from tenure.supervisor.node.local import LocalNode
-from tenure.supervisor.node.protocol import Adopt, LoadShards, Node, StoreShards
+from tenure.supervisor.node.protocol import AdoptSnapshot, LoadShards, Node, StoreShards
 from tenure.supervisor.policy.events import FellBack, ShardsTaken
 from tenure.supervisor.policy.partners import owner
 
@@ -42,7 +42,7 @@ class Sharding:
         """Copies each shard to a second host, and then makes the pending snapshot current."""
         if snapshot := self._home.snapshots.find(taken.key):
             await self._replication.spread(snapshot)
-            self._adopt(Adopt(taken.key, taken.attempt, self._replication.took_s))
+            self._adopt(AdoptSnapshot(taken.key, taken.attempt, self._replication.took_s))
 
     async def fall_back(self) -> FellBack:
         """Makes the newest whole checkpoint the current snapshot, on every host."""
@@ -55,7 +55,7 @@ class Sharding:
         home.checkpoints.set_torn_aside()
         return FellBack(found.position, str(found.path)) if found else FellBack(None)
 
-    def _adopt(self, order: Adopt) -> None:
+    def _adopt(self, order: AdoptSnapshot) -> None:
         self._membership.tell(order)
         self._home.tell(order)  # Last, since it may lead to orders that need the snapshot.
 
@@ -81,5 +81,5 @@ class Sharding:
                 return answer
         if isinstance(order, LoadShards) and snapshots.pending:
             self._replication.note_own_parts(snapshots.pending)
-            self._adopt(Adopt(order.key))
+            self._adopt(AdoptSnapshot(order.key))
         return None

@@ -21,7 +21,7 @@ async def archive(context: Context, job: ImportedJob, message: Task) -> Any:
         child = await context.templates.fork(
             job, "checkpoint_io", CHECKPOINT_IO, lambda message: None, job.code
         )
-        context.seat("checkpoint_io").fill(child)
+        context.record("checkpoint_io").add_incarnation(child)
         try:
             with context.waits.watching(doing, lambda: [child]):
                 return await child.ask(message)

@@ -26,7 +26,7 @@ _TOLERATED_FAILED_STARTS = 3
 
 
 @attrs.frozen(eq=False)
-class Customers:
+class ServedRanks:
     """These are one attempt's ranks on this host, with what a collator needs to serve them."""
 
     ranks: list[Child]
@@ -44,10 +44,10 @@ class Collators:
         self._context = context
         self._timeouts = timeouts
         self._job: ImportedJob | None = None
-        self._served: Customers | None = None
+        self._served: ServedRanks | None = None
         self._kept_alive: list[tuple[ActorRecord, asyncio.Task[None]]] = []
 
-    def serve(self, job: ImportedJob | None, served: Customers | None, workers: int) -> None:
+    def serve(self, job: ImportedJob | None, served: ServedRanks | None, workers: int) -> None:
         """Has collators with this job's code serve these ranks.
 
         With no job there are no collators. With no ranks they wait for the next attempt.
@@ -65,7 +65,7 @@ class Collators:
         ranks = len(self._served.ranks)
         wanted = max(min(workers, _MOST_PER_RANK * ranks), ranks)
         for number in range(len(self._kept_alive), wanted):
-            record = self._context.seat("collator", number)
+            record = self._context.record("collator", number)
             task = self._context.spawner.background(self._keep(record, number, self._job))
             self._kept_alive.append((record, task))
 
@@ -74,8 +74,8 @@ class Collators:
         while self._kept_alive:
             record, task = self._kept_alive.pop()
             task.cancel()
-            if record.occupant:
-                record.occupant.kill()
+            if record.running:
+                record.running.kill()
 
     async def _keep(self, record: ActorRecord, number: int, job: ImportedJob) -> None:
         """Keeps one collator alive.
@@ -107,11 +107,11 @@ class Collators:
         child = await context.templates.fork(
             job, record.name, COLLATOR, lambda message: None, job.code
         )
-        record.fill(child)
-        child.patience = self._timeouts
+        record.add_incarnation(child)
+        child.hang_limits = self._timeouts
         child.exited.add_done_callback(context.notify)
         has_started = await child.started
-        connected_to: Customers | None = None
+        connected_to: ServedRanks | None = None
 
         def has_new_ranks() -> bool:
             return self._served is not None and self._served is not connected_to
@@ -127,7 +127,7 @@ class Collators:
         return exit
 
     def _report(self, record: ActorRecord, exit: Exit) -> None:
-        beat, journal = exit.reading, self._context.journal
+        beat, journal = exit.beat, self._context.journal
         if exit.kind is Ending.HUNG:
             self._timeouts.on_hang(beat.clock)
         where = ""
@@ -145,13 +145,13 @@ class Collators:
         )
 
 
-def _connect(collator: Child, number: int, served: Customers, last_exit: Exit | None) -> None:
+def _connect(collator: Child, number: int, served: ServedRanks, last_exit: Exit | None) -> None:
     """Gives a collator and its rank a pipe, and the memory in which collated batches travel."""
     near, far = pipe()
     output = shared_memory("collated")
     collator.tell(Serve(served.ring, near, output, served.threads_shared_by))
     rank = served.ranks[number % len(served.ranks)]
-    if last_exit and last_exit.reading.clock == Clock.COLLATE:
+    if last_exit and last_exit.beat.clock == Clock.COLLATE:
         # The last incarnation died inside `collate`, which may be the fault of the batch.
         rank.tell(CollatorStarted(collator.name, far, output, last_exit.cause, last_exit.detail))
     else:

@@ -11,7 +11,7 @@ from tenure.actors.runtime.spawner import Spawner
 from tenure.actors.shell.protocol import SHELL, Execute, Executed
 from tenure.supervisor.node.templates import Templates
 from tenure.supervisor.node.waits import Waits
-from tenure.supervisor.records.feeding import Feeding
+from tenure.supervisor.records.feeding import DataEvents
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.journal import Journal
 
@@ -33,7 +33,7 @@ class ActorRecord:
     parked: bool = False
     """It is a worker that stays alive but is given nothing to load."""
 
-    def fill(self, child: Child) -> Child:
+    def add_incarnation(self, child: Child) -> Child:
         """Records a new incarnation, and returns it."""
         self.restarts = self.incarnations
         self.incarnations += 1
@@ -42,7 +42,7 @@ class ActorRecord:
         return child
 
     @property
-    def occupant(self) -> Child | None:
+    def running(self) -> Child | None:
         """The latest incarnation, if it is alive."""
         return self.child if self.child and self.child.alive else None
 
@@ -60,23 +60,25 @@ class Context:
     def __init__(self, folder: RunFolder, journal: Journal) -> None:
         self.folder = folder
         self.journal = journal
-        self.feeding = Feeding(journal)
+        self.feeding = DataEvents(journal)
         self.spawner = Spawner()
         self.waits = Waits(self.spawner, journal)
         self.templates = Templates(self.spawner, journal, self.waits)
-        self.seats: dict[str, ActorRecord] = {}
+        self.records: dict[str, ActorRecord] = {}
         self._waiters: list[asyncio.Future[None]] = []
 
-    def seat(self, role: str, number: int | None = None) -> ActorRecord:
+    def record(self, role: str, number: int | None = None) -> ActorRecord:
         """Returns the record of the actor named `role` or `role-number`, and makes it if new."""
         name = role if number is None else f"{role}-{number}"
-        return self.seats.setdefault(name, ActorRecord(name, role))
+        return self.records.setdefault(name, ActorRecord(name, role))
 
-    def forget_seats(self, role: str) -> None:
+    def forget_records(self, role: str) -> None:
         """Drops the records of a role, so that its next processes do not count as restarts."""
-        self.seats = {name: record for name, record in self.seats.items() if record.role != role}
+        self.records = {
+            name: record for name, record in self.records.items() if record.role != role
+        }
 
-    def start_own(
+    def fork_actor(
         self, record: ActorRecord, actor_type: ActorType, handler: Handler, *args: object
     ) -> Child:
         """Starts an actor that needs neither torch nor the user's code, as a fork of this process.
@@ -84,7 +86,7 @@ class Context:
         It therefore starts at once, whatever has become of the templates.
         """
         child = self.spawner.spawn(record.name, sinks=self.journal.sinks(record.name))
-        record.fill(child)
+        record.add_incarnation(child)
         child.begin(actor_type, handler, *args)
         child.exited.add_done_callback(self.notify)
         return child
@@ -94,7 +96,7 @@ class Context:
 
         Raises `AskTimeout` if it takes too long, and another `ActorError` if it cannot be run.
         """
-        shell = self.start_own(self.seat(role), SHELL, lambda message: None)
+        shell = self.fork_actor(self.record(role), SHELL, lambda message: None)
         try:
             answer: Executed = await shell.ask(command, timeout_s)
         finally:

@@ -9,17 +9,17 @@ from collections import deque
 import attrs
 
 from tenure.actors.consumer.protocol import Failed
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.supervisor.node.member import Member
 from tenure.supervisor.node.rank_group import RankGroup
-from tenure.supervisor.policy.commands import Conclude
+from tenure.supervisor.policy.commands import RecordOutcome
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.journal import Journal, append
 from tenure.supervisor.reports import GpuCost, Incarnation, Report, read_report
 
 _RECENT = 256
-_NO_FAULT = (Kind.REQUESTED, Kind.CLEAN_EXIT)
+_NO_FAULT = (FailureKind.REQUESTED, FailureKind.CLEAN_EXIT)
 
 
 class Costs:
@@ -36,12 +36,12 @@ class Costs:
         self.ended = 0
         """How many incarnations have ended since the supervisor started."""
 
-    def close(self, rank_group: RankGroup, conclusion: Conclude) -> None:
+    def close(self, rank_group: RankGroup, conclusion: RecordOutcome) -> None:
         """Writes a report for each of this host's ranks in an attempt that has ended."""
         if (ending := conclusion.failure) and ending.kind not in _NO_FAULT:
             # A failure of one of our own ranks is counted with that rank's report.
             is_foreign_rank = ending.rank not in (None, *rank_group.assignment.own_ranks)
-            if is_foreign_rank or ending.kind is Kind.HOST:
+            if is_foreign_rank or ending.kind is FailureKind.HOST:
                 self._totals.failures += 1
         for member in rank_group.members:
             cost = _cost(rank_group, member)
@@ -116,7 +116,7 @@ def _blame(cost: Incarnation, member: Member, failure: Failure) -> None:
         cost.cause, cost.detail = failure.cause, failure.detail or None
         cost.phase, cost.step = str(failure.phase), failure.step
     outcome = member.outcome
-    if isinstance(outcome, Failed) and outcome.kind is Kind.MEMORY:
+    if isinstance(outcome, Failed) and outcome.kind is FailureKind.MEMORY:
         if not outcome.on_gpu:
             cost.host_shortfall_bytes = outcome.shortfall_bytes
             return

@@ -75,7 +75,7 @@ class Deadline:
         end = os.environ.get("SLURM_JOB_END_TIME", "")
         self._slurm_ends_s = float(end) if self._slurm_job and end.isdigit() else math.inf
 
-    async def arrive(self) -> str:
+    async def wait_until_due(self) -> str:
         """Waits until the run must stop, and returns the reason."""
         asked_s = -math.inf
         while True:
@@ -113,9 +113,7 @@ class Deadline:
         if mirror_s is not None and len(writes) < 2:  # Its first copy may not have ended yet.
             mirror_s = max(mirror_s, remembered.mirror_s)
         write_s = max(writes, default=remembered.write_s)
-        return Times(
-            step_s=node.chronicle.longest_step_s, write_s=write_s, mirror_s=mirror_s or 0.0
-        )
+        return Times(step_s=node.progress.longest_step_s, write_s=write_s, mirror_s=mirror_s or 0.0)
 
     def _allotted_s(self) -> float:
         return min(self._limit_ends_s, self._slurm_ends_s) - self._began_s
@@ -128,7 +126,7 @@ class Deadline:
     def _margin_s(self) -> float:
         node, writes = self._node, self._node.checkpoints.write_s
         latest = Times(
-            step_s=node.chronicle.latest_step_s,
+            step_s=node.progress.latest_step_s,
             write_s=writes[-1] if writes else 0.0,
             mirror_s=self._mirror_s() or 0.0,
         )
@@ -142,7 +140,7 @@ class Deadline:
         is_large = size_bytes > _TIMED_FROM_BYTES and is_guess_capped(
             self._allotted_s(), size_bytes
         )
-        if is_large and node.chronicle.latest_step_s:
+        if is_large and node.progress.latest_step_s:
             self._has_asked_for_write = True
             node.context.spawner.background(self._save_if_possible())
 

@@ -12,8 +12,8 @@ from tenure.job.errors import JobError
 from tenure.loop.protocol import RowKey
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.past import import_recorded
-from tenure.supervisor.node.protocol import Stage
-from tenure.supervisor.node.staging import import_replacement
+from tenure.supervisor.node.protocol import ImportGeneration
+from tenure.supervisor.node.replacement import import_replacement
 from tenure.supervisor.policy.generation import Generation
 
 
@@ -54,7 +54,7 @@ class Generations:
             raise JobError("it was started again after the new code had been imported")
         return self._by_id[generation_id]
 
-    def stage(self, order: Stage, slots: int) -> "asyncio.Future[Generation]":
+    def stage(self, order: ImportGeneration, slots: int) -> "asyncio.Future[Generation]":
         """Begins to import what the order names, unless that has been done. `keep` cancels it."""
         self._importing = asyncio.ensure_future(self._import(order, slots))
         return self._importing
@@ -74,7 +74,7 @@ class Generations:
             self._importing.cancel()
         self._context.templates.retire(keep={kept.job, kept.data_job})
 
-    async def _import(self, order: Stage, slots: int) -> Generation:
+    async def _import(self, order: ImportGeneration, slots: int) -> Generation:
         context, adopted = self._context, self.adopted
         if order.generation in self._by_id:
             return self._by_id[order.generation]

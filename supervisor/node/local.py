@@ -35,19 +35,19 @@ from tenure.supervisor.node.past import Recorder
 from tenure.supervisor.node.pipelines import DataPipelines
 from tenure.supervisor.node.profile import localised, profile, with_checkpoints
 from tenure.supervisor.node.protocol import (
-    Adopt,
+    AdoptSnapshot,
     Align,
-    Begin,
+    CheckpointLoaded,
+    HostProfile,
+    ImportGeneration,
+    JoinRun,
+    LoadCheckpoint,
     LoadShards,
     Network,
     Pin,
     Prepare,
     Prepared,
-    Profile,
-    Recall,
-    Recalled,
     SetAside,
-    Stage,
     StartRanks,
     StoreShards,
 )
@@ -56,21 +56,21 @@ from tenure.supervisor.node.retrying import unless_abandoned
 from tenure.supervisor.node.run_record import RunRecord
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 from tenure.supervisor.node.standby_pool import StandbyPool
-from tenure.supervisor.plan import Plan, check_outline, make_plan
+from tenure.supervisor.plan import Plan, check_summary, make_plan
 from tenure.supervisor.policy.commands import (
     AskHalt,
     AskSnapshot,
-    Conclude,
+    CollectStacks,
     DismissStandbys,
-    Dissolve,
-    GoOn,
-    Keep,
+    EndRanks,
+    KeepGeneration,
     Log,
-    Look,
     Note,
     Print,
+    RecordOutcome,
     Save,
     Say,
+    UndoEarlyStop,
     WarmStandbys,
     Warn,
 )
@@ -107,7 +107,7 @@ class LocalNode:
     """
 
     generations: Generations
-    supplies: DataPipelines
+    pipelines: DataPipelines
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class LocalNode:
         self.rank_group: RankGroup | None = None
         self.snapshots = Snapshots()
         self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._archive)
-        self.chronicle = ProgressRecord(folder, journal)
+        self.progress = ProgressRecord(folder, journal)
         self.costs = Costs(folder, journal)
         self.standbys = StandbyPool(context, network, report)
         self._record = RunRecord(context, launch, self.checkpoints)
@@ -167,25 +167,25 @@ class LocalNode:
         """Does the chores that go by the clock."""
         rank_group, now_s = self.rank_group, time.monotonic()
         metered = rank_group.members[0].metered if rank_group and rank_group.members else None
-        self.chronicle.throughput.sample(now_s, metered.seconds if metered else {})
-        self.chronicle.metrics.flush()
+        self.progress.throughput.sample(now_s, metered.seconds if metered else {})
+        self.progress.metrics.flush()
         self._recorder.note(self.generations.adopted)
         if durable := self.snapshots.durable:  # No restart can need a stream from before this.
-            self.supplies.current.cursor = durable.position.cursor
+            self.pipelines.current.cursor = durable.position.cursor
             self.checkpoints.bookmarks.forget_before(durable.position.cursor)
         is_training = rank_group and rank_group.entered
-        self.supplies.adapt(now_s, self.plan, metered if is_training else None)
+        self.pipelines.adapt(now_s, self.plan, metered if is_training else None)
         if rank_group:
             rank_group.note_nccl_files(_NCCL_FILES_EVERY_S)
         self.standbys.on_tick()
 
     async def close(self) -> None:
         self.standbys.dismiss()
-        if coordinator := self.context.seat("coordinator").occupant:
+        if coordinator := self.context.record("coordinator").running:
             await coordinator.stop(1)
         if self.is_loaded:
-            self.supplies.collators.close()
-            await self.supplies.current.close(grace_s=0.2)
+            self.pipelines.collators.close()
+            await self.pipelines.current.close(grace_s=0.2)
 
     def _carry_out(self, order: object) -> Coroutine[Any, Any, Any] | None:
         """Does at once what needs no wait, and returns the rest of the work, if there is any.
@@ -201,13 +201,13 @@ class LocalNode:
                 self.context.journal.warn(message, **fields)
             case Align(record):
                 return self._align(record)
-            case Stage():
+            case ImportGeneration():
                 return self._profile_of(self._stage(order))
-            case Recall():
-                return self._recall()
-            case Begin():
+            case LoadCheckpoint():
+                return self._load_checkpoint()
+            case JoinRun():
                 return self._begin(order)
-            case Keep(generation):
+            case KeepGeneration(generation):
                 self._keep(generation)
             case Prepare(spec):
                 self._preparing = asyncio.ensure_future(self._prepare(spec))
@@ -218,17 +218,17 @@ class LocalNode:
                 rank_group.coordinator.tell(HaltAsked(attempt))
             case AskSnapshot(attempt) if rank_group := self._rank_group_of(attempt):
                 rank_group.ask_for_snapshot()
-            case Look(attempt, clock) if rank_group := self._rank_group_of(attempt):
+            case CollectStacks(attempt, clock) if rank_group := self._rank_group_of(attempt):
                 return rank_group.collect_stacks(clock)
-            case Dissolve():
-                return self._dissolve(order)
-            case Conclude():
+            case EndRanks():
+                return self._end_ranks(order)
+            case RecordOutcome():
                 self._conclude(order)
             case WarmStandbys():
                 self._warm_standbys(order)
             case DismissStandbys(key):
                 self.standbys.dismiss(key)
-            case Adopt():
+            case AdoptSnapshot():
                 self._adopt_snapshot(order)
             case Pin():
                 self._pin(order)
@@ -238,12 +238,12 @@ class LocalNode:
                 return self.checkpoints.serve(order)
             case SetAside():
                 return self._set_aside(order)
-            case GoOn():
+            case UndoEarlyStop():
                 self.checkpoints.go_on()
         return None
 
     def _on_said(self, order: Say | Print | Log) -> None:
-        self.chronicle.carry_out(order)
+        self.progress.carry_out(order)
         if isinstance(order, Say) and order.event == "recovered" and self.rank_group:
             self.rank_group.recovery_s = order.fields["seconds"]
             self.rank_group.recovery_parts = order.fields["parts"]
@@ -269,13 +269,13 @@ class LocalNode:
     async def _load(self, record: dict[str, Any] | None) -> None:
         """Makes the first generation and its data pipeline, for the run with this `run.json`."""
         context, cluster = self.context, self.launch.cluster
-        job, outline = await self._record.import_job(self.launch, record)
-        check_outline(outline, job.description.gpus, cluster.nodes)
-        if step_s := outline.policy.step_timeout:
+        job, summary = await self._record.import_job(self.launch, record)
+        check_summary(summary, job.description.gpus, cluster.nodes)
+        if step_s := summary.policy.step_timeout:
             context.waits.slow_s = min(LIMITS.slow_s, max(_SLOW_STEPS * step_s, _LEAST_SLOW_S))
-        self.supplies = DataPipelines(context, job, outline, self.checkpoints.bookmarks)
-        lengths = await self.supplies.current.begin()
-        plan = make_plan(outline, lengths, job.description.gpus, cluster.nodes, cluster.node)
+        self.pipelines = DataPipelines(context, job, summary, self.checkpoints.bookmarks)
+        lengths = await self.pipelines.current.begin()
+        plan = make_plan(summary, lengths, job.description.gpus, cluster.nodes, cluster.node)
         first = Generation(id=uuid.uuid4().hex, number=1, plan=plan, job=job, data_job=job)
         self.generations = Generations(context, first)
 
@@ -283,23 +283,23 @@ class LocalNode:
         if self.has_begun:
             return
         if not self._record.switch_to(self.launch, record, self.generations.adopted):
-            await self.supplies.current.close()
+            await self.pipelines.current.close()
             self.context.templates.retire(keep=set())
-            self.context.forget_seats("loader")
+            self.context.forget_records("loader")
             await self._load(record)
         self._update_record()
 
-    async def _recall(self) -> Recalled:
+    async def _load_checkpoint(self) -> CheckpointLoaded:
         for step, path in self.context.folder.reachable_checkpoints()[:1]:
             if store.is_sharded(path):
-                return Recalled(str(path), {"step": step}, is_folder=True)
+                return CheckpointLoaded(str(path), {"step": step}, is_folder=True)
         launch = attrs.evolve(self.launch, source=None)
         found = await self.checkpoints.resume(launch, self.plan, self.identity)
         if found is None or self.snapshots.current is None:
-            return Recalled()
-        return Recalled(str(found.path), found.block, self.snapshots.current.size_bytes)
+            return CheckpointLoaded()
+        return CheckpointLoaded(str(found.path), found.block, self.snapshots.current.size_bytes)
 
-    async def _begin(self, order: Begin) -> None:
+    async def _begin(self, order: JoinRun) -> None:
         folder = self.context.folder
         async with self._changing_slots:
             self._keep(order.generation)
@@ -311,19 +311,19 @@ class LocalNode:
             if missed := order.identity.get("rewinds", [])[len(known) :]:  # It was away for those.
                 folder.set_aside_after(min(missed), len(known) + 1)
             self._record.identity = order.identity
-            self.checkpoints.begin(self.plan.outline.policy)
+            self.checkpoints.begin(self.plan.summary.policy)
             self.checkpoints.bookmarks.add(order.bookmarks)
-            await self.supplies.current.size(self.plan, order.start or Position())
-            await _in_a_thread(lambda: self.chronicle.metrics.open(order.start))
+            await self.pipelines.current.size(self.plan, order.start or Position())
+            await _in_a_thread(lambda: self.progress.metrics.open(order.start))
             folder.write_record(self.identity)
             self.checkpoints.set_torn_aside()
             Provenance(folder).protect()
             self._recorder.note(self.generations.adopted)
             self.has_begun = True
             job = self.generations.adopted.job
-            self.chronicle.begin(self.plan, job.code.path, job.description.outline)
+            self.progress.begin(self.plan, job.code.path, job.description.summary)
             if order.at_start:
-                self._record.announce_remembered(job.description.outline)
+                self._record.announce_remembered(job.description.summary)
             self.context.notify()
 
     def _settle_seeds(self, training_seed: int | None) -> None:
@@ -332,7 +332,7 @@ class LocalNode:
         if not conventions.is_settled:
             self._record.settle(training_seed)
             if training_seed != conventions.build_seed:  # That sample was drawn under the latter.
-                self.supplies.current.forget_first_sample()
+                self.pipelines.current.forget_first_sample()
             self._update_record()
             self.context.notify()
 
@@ -341,12 +341,12 @@ class LocalNode:
 
     # Generations
 
-    def _stage(self, order: Stage) -> "asyncio.Future[Generation]":
+    def _stage(self, order: ImportGeneration) -> "asyncio.Future[Generation]":
         asked = order.asked and localised(order.asked, self.launch)
-        slots = self.supplies.current.sizing.slots if self.has_begun else 0
+        slots = self.pipelines.current.sizing.slots if self.has_begun else 0
         return self.generations.stage(attrs.evolve(order, asked=asked), slots)
 
-    async def _profile_of(self, importing: "asyncio.Future[Generation]") -> Profile:
+    async def _profile_of(self, importing: "asyncio.Future[Generation]") -> HostProfile:
         found = profile(await unless_abandoned(importing))
         return with_checkpoints(found, self.context.folder, self.launch.fresh)
 
@@ -360,10 +360,10 @@ class LocalNode:
                 self.snapshots.confirm()
             else:
                 self.snapshots.revert()
-            self.chronicle.end_trial(is_adopted)
-        self.supplies.on_kept(self.plan.outline, is_adopted)
+            self.progress.end_trial(is_adopted)
+        self.pipelines.on_kept(self.plan.summary, is_adopted)
         if self.has_begun:
-            self.checkpoints.follow(self.plan.outline.policy)
+            self.checkpoints.follow(self.plan.summary.policy)
             self._recorder.note(generations.adopted)
             self._update_record()
 
@@ -378,25 +378,25 @@ class LocalNode:
             await self.context.until(lambda: self.rank_group is None)
             self.generations.switch(spec.generation, spec.microbatch)
             if self.generations.is_on_trial:
-                self.chronicle.begin_trial()
+                self.progress.begin_trial()
             if not spec.has_snapshot:
                 self.snapshots.clear()
             if spec.reloads_samples:
-                self.supplies.current.cursor = spec.start.cursor
+                self.pipelines.current.cursor = spec.start.cursor
             # New workers show `tenure check` a dataset that depends on its earlier calls.
             renew = spec.reloads_samples or bool(self.launch.kill_after and self.costs.ended)
-            return await self.supplies.open(self.generations.current, spec.start, renew)
+            return await self.pipelines.open(self.generations.current, spec.start, renew)
 
     async def _prepared(self, preparing: "asyncio.Future[Child]") -> Prepared:
         self._prepared_ledger = await unless_abandoned(preparing)
         # A replay would rebuild the unkept state that `tenure check` is looking for.
-        return Prepared(1 if self.launch.audit else self.supplies.current.retained_steps)
+        return Prepared(1 if self.launch.audit else self.pipelines.current.retained_steps)
 
     def _start_ranks(self, order: StartRanks) -> None:
         ledger, self._prepared_ledger = self._prepared_ledger, None
         if ledger is None or self.rank_group:  # The attempt was ended before this order came.
             return
-        spec, generation, pipeline = order.spec, self.generations.current, self.supplies.current
+        spec, generation, pipeline = order.spec, self.generations.current, self.pipelines.current
         assignment = attrs.evolve(
             generation.plan.assignment(self.context.folder.path, self.identity["id"], spec),
             retained_steps=order.retained_steps,
@@ -406,15 +406,15 @@ class LocalNode:
             kill_after=tuple(n for n in self.launch.kill_after if n > spec.highest_step),
         )
         self.checkpoints.skips = spec.skips
-        self.chronicle.is_checking = spec.until is not None
+        self.progress.is_checking = spec.until is not None
         self.snapshots.begin_attempt()
         host = HostResources(
             pipeline=pipeline,
             ledger=ledger,
-            collators=self.supplies.collators,
+            collators=self.pipelines.collators,
             snapshots=self.snapshots,
             standbys=self.standbys,
-            timeouts=self.supplies.timeouts,
+            timeouts=self.pipelines.timeouts,
             losses=self._losses,
             rows=self.generations.rows,
         )
@@ -428,7 +428,7 @@ class LocalNode:
         """Updates this host's records with news of its ranks, and passes the news on."""
         match news:
             case Agreed():
-                self.chronicle.on_agreed(news)
+                self.progress.on_agreed(news)
                 self.checkpoints.on_agreed(news)
                 self._report(Progressed(rank_group.number, news.position, news.evaluation))
             case Snapshotted():
@@ -436,24 +436,24 @@ class LocalNode:
             case RankEntered():
                 self._settle_seeds(news.entered.training_seed)
                 if rank_group.entered:
-                    self.chronicle.on_entered()
+                    self.progress.on_entered()
                 self._report(news)
             case _:
                 self._report(news)
 
-    async def _dissolve(self, order: Dissolve) -> None:
+    async def _end_ranks(self, order: EndRanks) -> None:
         self._prepared_ledger = None
         if self._preparing and self._preparing.cancel():
             await asyncio.wait([self._preparing])
         if rank_group := self._rank_group_of(order.attempt):
-            await rank_group.dissolve(order.returned)
+            await rank_group.end(order.returned)
 
-    def _conclude(self, order: Conclude) -> None:
+    def _conclude(self, order: RecordOutcome) -> None:
         if rank_group := self._rank_group_of(order.attempt):
             self.rank_group = None
             self.costs.close(rank_group, order)
             self.context.notify()
-        self.chronicle.on_concluded(order.failure)
+        self.progress.on_concluded(order.failure)
 
     def _warm_standbys(self, order: WarmStandbys) -> None:
         if self.rank_group is None or order.generation not in self.generations:
@@ -469,17 +469,17 @@ class LocalNode:
     def _on_snapshot_written(self, rank_group: RankGroup, news: Snapshotted) -> None:
         """Notes one rank's shard. The last of this host's makes the snapshot pending."""
         position, assignment = news.position, rank_group.assignment
-        writers = assignment.own_ranks if news.parts else [0]
+        writers = assignment.own_ranks if news.shards else [0]
         if not (shards := self.snapshots.collect(news.buffer, position, writers)):
             return
         key = f"{rank_group.number}/{position.step}/{position.evaluated}"
-        self.snapshots.pending = Snapshot(shards, position, assignment.facts, news.parts, key)
-        if news.parts and self.plan.nodes > 1:  # The leader says when every shard is safe.
+        self.snapshots.pending = Snapshot(shards, position, assignment.facts, news.shards, key)
+        if news.shards and self.plan.nodes > 1:  # The leader says when every shard is safe.
             self._report(ShardsTaken(rank_group.number, key))
         else:
-            self._adopt_snapshot(Adopt(key, rank_group.number))
+            self._adopt_snapshot(AdoptSnapshot(key, rank_group.number))
 
-    def _adopt_snapshot(self, order: Adopt) -> None:
+    def _adopt_snapshot(self, order: AdoptSnapshot) -> None:
         if (snapshot := self.snapshots.pending) is None or snapshot.key != order.key:
             return
         is_of_a_trial = order.attempt is not None and self.generations.is_on_trial
@@ -487,11 +487,11 @@ class LocalNode:
         if rank_group := self._rank_group_of(order.attempt):
             step = snapshot.position.step
             rank_group.forget_rows(snapshot.position)
-            self.chronicle.throughput.on_snapshot(step)
+            self.progress.throughput.on_snapshot(step)
             if self.plan.node:
-                rank_group.owe_spares(order.carried_s)
+                rank_group.owe_spares(order.sending_s)
             else:
-                is_best = self.checkpoints.is_best(step, self.chronicle.metrics.at(step))
+                is_best = self.checkpoints.is_best(step, self.progress.metrics.at(step))
                 self._report(SnapshotTaken(rank_group.number, snapshot.position, is_best))
 
     def _pin(self, order: Pin) -> None:
@@ -501,10 +501,10 @@ class LocalNode:
             pin.enter_context(self.snapshots.pinned(self.snapshots.find(order.key)))
 
     def _save(self, order: Save) -> Coroutine[Any, Any, Saved | SaveFailed]:
-        self.chronicle.metrics.flush()
+        self.progress.metrics.flush()
         durable = self.snapshots.durable  # The run's last snapshot may never have reached us.
         is_final = durable is not None and self.plan.schedule.is_final(durable.position)
-        logged = self.chronicle.metrics.at(durable.position.step if durable else 0)
+        logged = self.progress.metrics.at(durable.position.step if durable else 0)
         order = attrs.evolve(order, completed=order.completed and is_final)
         return self.checkpoints.save(order, logged)
 
@@ -516,9 +516,9 @@ class LocalNode:
         folder, rewinds = self.context.folder, order.identity["rewinds"]
         step = rewinds[-1]
         await self.checkpoints.go_back(step, len(rewinds))
-        self.chronicle.metrics.flush()
-        metrics = await _in_a_thread(lambda: self.chronicle.metrics.rewound(step))
-        self.chronicle.go_back(step, metrics)
+        self.progress.metrics.flush()
+        metrics = await _in_a_thread(lambda: self.progress.metrics.rewound(step))
+        self.progress.go_back(step, metrics)
         self.checkpoints.skips, self._losses = order.skips, shared_memory("losses")
         for path in folder.path.glob("script/*/reported.json"):  # A script's loggers go back too.
             write_json(path, {"place": [step + 1]})

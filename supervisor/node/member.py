@@ -8,11 +8,11 @@ import attrs
 
 from tenure.actors.consumer.protocol import Failed, Halted, Metered, Returned
 from tenure.actors.runtime.child import Child
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.node import dying
 from tenure.supervisor.node.context import ActorRecord
-from tenure.supervisor.policy.failure import Failure, Sighting
+from tenure.supervisor.policy.failure import Failure, RankStack
 
 _LARGE_BYTES = 512 << 20  # From this size on, freeing a dead process's memory takes a while.
 _POLL_S = 0.02
@@ -58,21 +58,21 @@ class Member:
             if (size_bytes := dying.resident_bytes(child.pid)) is None:
                 self.died_s = self.died_s or time.monotonic()
                 if is_urgent() and (status := dying.final_status(child.pid)):
-                    return child.bury(status, most_bytes)
+                    return child.on_reaped(status, most_bytes)
             most_bytes = max(most_bytes, size_bytes or 0)
             await asyncio.sleep(_POLL_S if most_bytes > _LARGE_BYTES else 1.0)
 
-    async def stack(self) -> Sighting:
+    async def stack(self) -> RankStack:
         """Returns where it is while the ranks hang. A stopped one is woken to write its stack."""
         child = self.child
         child.on_hang = lambda *_: None
-        stopped, phase = child.stopped, child.reading().phase
-        return Sighting(self.rank, stopped, phase, await child.stack())
+        stopped, phase = child.stopped, child.last_beat().phase
+        return RankStack(self.rank, stopped, phase, await child.stack())
 
     async def stop(self, all_returned: bool) -> None:
         """Ends it, with time to finish if it left of itself. One stuck in the kernel lives on."""
         outcome, grace_s = self.outcome, 0.0
-        if all_returned or (isinstance(outcome, Failed) and outcome.kind is Kind.CLEAN_EXIT):
+        if all_returned or (isinstance(outcome, Failed) and outcome.kind is FailureKind.CLEAN_EXIT):
             grace_s = _EXIT_GRACE_S
         elif isinstance(outcome, Halted):
             grace_s = _HALT_GRACE_S

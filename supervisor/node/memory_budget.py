@@ -7,7 +7,7 @@ want, so it is started only with a margin to spare, and is ended when half of th
 import contextlib
 from pathlib import Path
 
-from tenure.actors.consumer.protocol import Depth
+from tenure.actors.consumer.protocol import StandbyDepth
 from tenure.data.slots.memory import format_bytes, free_bytes
 from tenure.supervisor.node.gpus import Gpus
 from tenure.supervisor.node.member import Member
@@ -27,9 +27,9 @@ class MemoryBudget:
         self._reserve_bytes = max(int(_MARGIN * self._peak_bytes), _LEAST_BYTES) + snapshot_bytes
         self._snapshot_bytes = snapshot_bytes
 
-    def lack(self, depth: Depth) -> str:
+    def lack(self, depth: StandbyDepth) -> str:
         """Returns why standbys of this depth cannot be started, or an empty string if they can."""
-        needed = self._peak_bytes + self._snapshot_bytes if depth > Depth.GROUP else 0
+        needed = self._peak_bytes + self._snapshot_bytes if depth > StandbyDepth.GROUP else 0
         if (needed := needed + self._reserve_bytes) > (free := free_bytes()):
             return _short(needed, free, "memory")
         gpus = {m.record.name: (m.child.pid, m.metered.gpu) for m in self._members if m.metered.gpu}
@@ -38,7 +38,9 @@ class MemoryBudget:
             entry = found.get(own.uuid, {})
             if entry.get("used_bytes") is None:
                 return "NVML does not say how much of the GPU's memory is free"
-            copy_bytes = max(own.peak_bytes, own.reserved_bytes) if depth > Depth.GROUP else 0
+            copy_bytes = (
+                max(own.peak_bytes, own.reserved_bytes) if depth > StandbyDepth.GROUP else 0
+            )
             needed = _CONTEXT_BYTES + copy_bytes + int(_MARGIN * own.peak_bytes)
             if needed > (free := entry["total_bytes"] - entry["used_bytes"]):
                 return _short(needed, free, "GPU memory")

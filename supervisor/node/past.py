@@ -6,12 +6,12 @@ from tenure.actors.template.script import Libraries
 from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.staging import measure_data
+from tenure.supervisor.node.replacement import measure_data
 from tenure.supervisor.plan import make_plan, override, sample_difference
 from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import Stretch
-from tenure.supervisor.records.provenance import Provenance, Record, record_of
+from tenure.supervisor.records.provenance import GenerationRecord, Provenance, record_of
 
 
 class Recorder:
@@ -19,7 +19,7 @@ class Recorder:
 
     def __init__(self, folder: RunFolder) -> None:
         self._provenance = Provenance(folder)
-        self._records: dict[ImportedJob, tuple[str, Record]] = {}
+        self._records: dict[ImportedJob, tuple[str, GenerationRecord]] = {}
         """For each import that still runs, the ID of its generation and its record."""
         self._written: dict[ImportedJob, tuple[int, int]] = {}
         """How many modules and files each of them had when its record was last written."""
@@ -38,7 +38,7 @@ class Recorder:
         older = self._records.get(adopted.data_job)  # It is there if the workers run older code.
         data_id = older[0] if older else ""
         plan = adopted.plan
-        record = record_of(adopted.job.code, adopted.number, plan.outline, plan.cuda, data_id)
+        record = record_of(adopted.job.code, adopted.number, plan.summary, plan.cuda, data_id)
         self._records = {adopted.data_job: older} if older else {}
         self._records[adopted.job] = adopted.id, record
         self._written.clear()
@@ -57,11 +57,11 @@ async def import_recorded(
     job = data_job = await _import(context, adopted.job, provenance, record)
     if record.data:
         data_job = await _import(context, adopted.job, provenance, provenance.read(record.data))
-    settings = {"ranks": stretch.ranks // present.nodes, "workers": present.outline.workers}
-    outline = override(job.description.outline, record.settings | settings)
+    settings = {"ranks": stretch.ranks // present.nodes, "workers": present.summary.workers}
+    summary = override(job.description.summary, record.settings | settings)
     lengths = await measure_data(context, data_job)
-    lengths = attrs.evolve(lengths, sets={name: lengths.sets[name] for name in outline.sets})
-    plan = make_plan(outline, lengths, job.description.gpus, present.nodes, present.node)
+    lengths = attrs.evolve(lengths, sets={name: lengths.sets[name] for name in summary.sets})
+    plan = make_plan(summary, lengths, job.description.gpus, present.nodes, present.node)
     if difference := sample_difference(present.facts(), plan.facts()):
         raise JobError(difference)
     if plan.cuda != (record.device == "cuda"):
@@ -79,7 +79,7 @@ async def import_recorded(
 
 
 async def _import(
-    context: Context, present: ImportedJob, provenance: Provenance, record: Record
+    context: Context, present: ImportedJob, provenance: Provenance, record: GenerationRecord
 ) -> ImportedJob:
     """Imports recorded source, and checks that the files which it read are still the same."""
     script = present.code.script

@@ -22,7 +22,7 @@ from tenure.actors.ledger.protocol import (
     BadSample,
     Inspect,
     Parked,
-    Staffed,
+    PoolResized,
     Stuck,
     View,
     WorkerLost,
@@ -38,15 +38,15 @@ from tenure.actors.worker.protocol import (
     WORKER,
     FindBookmark,
     MeasureData,
-    Prime,
-    Primed,
+    MeasureSample,
+    SampleMeasured,
     StartLoading,
 )
 from tenure.data.lengths import Lengths
 from tenure.data.slots import memory
 from tenure.data.slots.handle import RingHandle
 from tenure.job.cursor import Cursor
-from tenure.job.errors import JobError, Kind, Refusal, Refused, refusal_from
+from tenure.job.errors import FailureKind, JobError, Refusal, Refused, refusal_from
 from tenure.job.kinds import SourceKind
 from tenure.job.schedule import TRAINING, Position
 from tenure.supervisor.node.bookmarks import Bookmarks
@@ -62,7 +62,7 @@ _MAX_WORKER_RESTARTS = 3
 _HEALTHY_S = 600.0  # A crash after a life this long is not one of a series.
 
 
-async def survey(context: Context, worker: Child) -> Lengths | Refusal:
+async def ask_for_lengths(context: Context, worker: Child) -> Lengths | Refusal:
     """Has a worker build the datasets, and returns their lengths or why it could not."""
     try:
         with context.waits.watching("building the dataset", lambda: [worker]):
@@ -104,7 +104,7 @@ class DataPipeline:
         self._context = context
         self._timeouts = timeouts
         self._bookmarks = bookmarks
-        self._ledger_record = context.seat("ledger")
+        self._ledger_record = context.record("ledger")
         self._ledger: Child | None = None
         self._worker_tasks: list[asyncio.Task[None]] = []
         self._with_datasets: set[Child] = set()
@@ -112,7 +112,7 @@ class DataPipeline:
         self._ledger_ids: dict[str, int] = {}
         """The ledger's number for each worker that it knows, by name. No number is used twice."""
         self._next_ledger_id = itertools.count()
-        self._first_sample: Prime | None = None
+        self._first_sample: MeasureSample | None = None
         """The sample that sized the slots, which is kept so that it need not be loaded again."""
 
     async def begin(self) -> Lengths:
@@ -171,10 +171,10 @@ class DataPipeline:
                 self.resize(self.workers)
         if self._ledger is None:
             rules = plan.rules(self.sizing, position)
-            self._ledger = self._context.start_own(
+            self._ledger = self._context.fork_actor(
                 self._ledger_record, LEDGER, self._on_message, rules, self.portion
             )
-            self._ledger.tell(Staffed(self.workers))
+            self._ledger.tell(PoolResized(self.workers))
             self._context.notify()
         return self._ledger
 
@@ -182,9 +182,9 @@ class DataPipeline:
         """Parks or wakes workers, and starts more if there are too few."""
         self.workers = workers
         if self._ledger:
-            self._ledger.tell(Staffed(workers))
+            self._ledger.tell(PoolResized(workers))
         for number in range(max(workers, len(self._worker_tasks))):
-            record = self._context.seat("loader", number)
+            record = self._context.record("loader", number)
             record.parked = number >= workers
             if number == len(self._worker_tasks):
                 task = self._context.spawner.background(self._keep_worker(record, number))
@@ -194,8 +194,8 @@ class DataPipeline:
 
     def working_pids(self) -> list[int]:
         """Returns the unparked workers' process IDs, or none unless all of them are at work."""
-        records = [self._context.seat("loader", number) for number in range(self.workers)]
-        children = [record.occupant for record in records if record.name in self._ledger_ids]
+        records = [self._context.record("loader", number) for number in range(self.workers)]
+        children = [record.running for record in records if record.name in self._ledger_ids]
         pids = [child.pid for child in children if child and child.pid]
         return pids if len(pids) == self.workers else []
 
@@ -210,9 +210,9 @@ class DataPipeline:
         """Stops the workers and the ledger, and returns when nothing can write to a slot."""
         for task in self._worker_tasks:
             task.cancel()
-        workers = [record for record in self._context.seats.values() if record.role == "loader"]
+        workers = [record for record in self._context.records.values() if record.role == "loader"]
         records = (*reversed(workers), self._ledger_record)
-        children = [record.occupant for record in records if record.occupant]
+        children = [record.running for record in records if record.running]
         self._worker_tasks = []
         self._ledger = None
         self._ledger_ids.clear()
@@ -224,32 +224,30 @@ class DataPipeline:
             for child in children:
                 child.kill()
 
-    async def _load_first_sample(self, plan: Plan, position: Position) -> Primed | None:
+    async def _load_first_sample(self, plan: Plan, position: Position) -> SampleMeasured | None:
         """Loads the next training sample, or an evaluation sample if no step is left."""
         if plan.schedule.is_last(attrs.evolve(position, stopping=False)):
             sets = plan.lengths.sets
             return await self._load_one_of(next(iter(sets)), [0]) if sets else None
         if plan.kind is SourceKind.STREAMED:
             # Worker 0 will go on reading the first lane, so it must be the one to begin it.
-            record = self._context.seat("loader", 0)
-            await self._context.until(
-                lambda: record.occupant in self._with_datasets or self.trouble
-            )
+            record = self._context.record("loader", 0)
+            await self._context.until(lambda: record.running in self._with_datasets or self.trouble)
             return await self._load_one_of(TRAINING, list(plan.own_lanes[:2]))
         place = plan.portion.places.end(position.step)
         candidates = [plan.portion.id_at(place), plan.portion.id_at(place + 1)]
         return await self._load_one_of(TRAINING, candidates)
 
-    async def _load_one_of(self, source: str, candidates: list[int]) -> Primed | None:
+    async def _load_one_of(self, source: str, candidates: list[int]) -> SampleMeasured | None:
         """Measures the first of these samples that loads. For a stream they are lane numbers."""
         for candidate in candidates:
             await self._context.until(lambda: self._with_datasets or self.trouble)
             if not self._with_datasets:
                 break
-            prime = Prime(source, candidate, shared_memory("first"), self.cursor)
+            prime = MeasureSample(source, candidate, shared_memory("first"), self.cursor)
             worker = min(self._with_datasets, key=lambda child: child.name)
             try:
-                primed: Primed | Refusal | None = await worker.ask(prime)
+                primed: SampleMeasured | Refusal | None = await worker.ask(prime)
             except ActorError as error:  # The ledger will meet this sample too, and deal with it.
                 if isinstance(error, ActorDied):
                     self._with_datasets.discard(worker)
@@ -279,9 +277,9 @@ class DataPipeline:
             refusal = Refusal(str(error))
         # If the first build of the datasets raised, the error is the job's own, and a second try
         # would only hide it.
-        is_jobs_error = self.lengths is None and record.occupant is not None
-        if record.occupant:
-            await record.occupant.stop(0)
+        is_jobs_error = self.lengths is None and record.running is not None
+        if record.running:
+            await record.running.stop(0)
         if refusal is None:
             return Excused()
         if is_jobs_error:
@@ -296,10 +294,10 @@ class DataPipeline:
         """
         context, job = self._context, self.job
         child = await context.templates.fork(job, record.name, WORKER, self._on_message, job.code)
-        record.fill(child)
-        child.patience = self._timeouts
+        record.add_incarnation(child)
+        child.hang_limits = self._timeouts
         child.exited.add_done_callback(context.notify)
-        lengths = await survey(context, child)
+        lengths = await ask_for_lengths(context, child)
         if isinstance(lengths, Refusal):
             if not child.alive and self.lengths:
                 self._on_worker_lost(record, await child.wait())
@@ -321,7 +319,7 @@ class DataPipeline:
         self._on_worker_lost(record, exit)
         has_crashed = exit.kind in (Ending.RAISED, Ending.CRASHED, Ending.EXITED)
         is_soon = time.monotonic() - connected_at_s < _HEALTHY_S
-        if has_crashed and is_soon and exit.reading.clock not in LOADING:
+        if has_crashed and is_soon and exit.beat.clock not in LOADING:
             return Refusal(f"{record.name} failed: {exit.cause}", exit.detail)
         return None
 
@@ -346,7 +344,7 @@ class DataPipeline:
 
     def _on_worker_lost(self, record: ActorRecord, exit: Exit) -> None:
         """Tells the ledger and the user of a death, and of the sample that was being loaded."""
-        feeding, journal, beat = self._context.feeding, self._context.journal, exit.reading
+        feeding, journal, beat = self._context.feeding, self._context.journal, exit.beat
         blamed = None
         if beat.clock in LOADING:
             # A loading worker's heartbeat has the sample's ID and index, and its lane plus one.
@@ -383,7 +381,7 @@ class DataPipeline:
             case Stuck():
                 self.stuck = message
             case Refusal(reason, detail):
-                self.trouble = self.trouble or Failure("loader", reason, detail, Kind.DATA)
+                self.trouble = self.trouble or Failure("loader", reason, detail, FailureKind.DATA)
         self.on_trouble()
         self._context.notify()
         return None

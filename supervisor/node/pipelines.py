@@ -78,8 +78,8 @@ class DataPipelines:
     async def open(self, generation: Generation, position: Position, renew: bool) -> Child:
         """Returns the ledger for an attempt, after swapping a pipeline that does not suit it."""
         plan, pipeline = generation.plan, self.current
-        self.timeouts.policy = plan.outline.policy
-        self._follow_job(plan.outline)
+        self.timeouts.policy = plan.summary.policy
+        self._follow_job(plan.summary)
         if pipeline.job is not generation.data_job or pipeline.portion != plan.portion:
             await self._swap(generation, position)
         return await self.current.open(plan, position, renew)

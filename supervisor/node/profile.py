@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 
 from tenure.supervisor.launch import Launch
-from tenure.supervisor.node.protocol import Digests, Profile
+from tenure.supervisor.node.protocol import Digests, HostProfile
 from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.records.folder import RunFolder
@@ -27,28 +27,28 @@ def version() -> str:
         return "not installed"
 
 
-def profile(generation: Generation) -> Profile:
+def profile(generation: Generation) -> HostProfile:
     """Returns the settings, the code and the arguments that the hosts compare."""
     plan, job = generation.plan, generation.job
     facts = {
-        "seed": plan.outline.seed,
-        "batch size": plan.outline.ids_per_step,
+        "seed": plan.summary.seed,
+        "batch size": plan.summary.ids_per_step,
         "dataset length": plan.lengths.dataset,
         "sample order": plan.facts()["order"],
-        "drop_last setting": plan.outline.drop_last,
+        "drop_last setting": plan.summary.drop_last,
         "number of lanes": plan.lengths.lanes,
         "size of the evaluation sets": plan.lengths.sets,
-        "evaluation batch size": plan.outline.group_size,
+        "evaluation batch size": plan.summary.group_size,
         "number of steps between evaluations": plan.schedule.evaluate_every,
         "initial evaluation": plan.schedule.evaluate_initially,
-        "number of steps": plan.schedule.total_steps if plan.outline.steps is not None else None,
-        "number of epochs": plan.outline.epochs,
-        "number of ranks": plan.outline.ranks,
-        "model_parallel setting": plan.outline.model_parallel,
-        "microbatch": plan.outline.microbatch,
+        "number of steps": plan.schedule.total_steps if plan.summary.steps is not None else None,
+        "number of epochs": plan.summary.epochs,
+        "number of ranks": plan.summary.ranks,
+        "model_parallel setting": plan.summary.model_parallel,
+        "microbatch": plan.summary.microbatch,
         "device": "CUDA" if plan.cuda else "the CPU",
     }
-    return Profile(facts, code_of(job), masked(job.code.args))
+    return HostProfile(facts, code_of(job), masked(job.code.args))
 
 
 def code_of(job: ImportedJob) -> Digests:
@@ -69,7 +69,7 @@ def edited(ours: Digests, theirs: Digests) -> list[str]:
     ]
 
 
-def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
+def with_checkpoints(found: HostProfile, folder: RunFolder, fresh: bool) -> HostProfile:
     """Adds what this host could continue the run from."""
     if fresh or not (files := folder.reachable_checkpoints()):
         return attrs.evolve(found, fresh=fresh)
@@ -77,7 +77,7 @@ def with_checkpoints(found: Profile, folder: RunFolder, fresh: bool) -> Profile:
     return attrs.evolve(found, newest_step=step, record=migrated(RunFolder(path.parent.parent)))
 
 
-def difference(ours: Profile, theirs: Profile, node: int) -> str:
+def difference(ours: HostProfile, theirs: HostProfile, node: int) -> str:
     """Returns in words how another host's job differs from ours, or an empty string."""
     parts = [
         f"the {name} is {theirs.facts.get(name)} on host {node} and {value} on host 0"

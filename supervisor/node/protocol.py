@@ -3,8 +3,9 @@
 A *node* is the part of a supervisor that owns one host's processes and memory. Host 0 reaches its
 own `LocalNode` directly and the others through a `RemoteNode`, and cannot tell the difference.
 
-Besides the orders here, a node takes several of the machine's commands as they are, such as `Keep`
-and `Save`. It answers an order with None unless the order says otherwise, or raises `JobError`.
+Besides the orders here, a node takes several of the machine's commands as they are, such as
+`KeepGeneration` and `Save`. It answers an order with None unless the order says otherwise, or
+raises `JobError`.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.runtime.descriptors import Descriptor, shared_memory
 from tenure.job.cursor import Bookmark
 from tenure.job.schedule import Position
@@ -41,13 +42,13 @@ class Network(Protocol):
     def attach(self, attempt: int) -> Descriptor | None:
         """Returns a pipe that leads from the attempt's coordinator to those of the other hosts."""
 
-    def meeting(self, name: str) -> Meeting | None:
+    def store_address(self, name: str) -> StoreAddress | None:
         """Returns a place in the hosts' store at which a process group can form."""
 
 
-def rendezvous_for(network: Network, name: str, ranks: int) -> Descriptor | Meeting | None:
+def rendezvous_for(network: Network, name: str, ranks: int) -> Descriptor | StoreAddress | None:
     """Returns where these ranks form their group: in the store, in shared memory, or nowhere."""
-    return network.meeting(name) or (shared_memory("rendezvous") if ranks > 1 else None)
+    return network.store_address(name) or (shared_memory("rendezvous") if ranks > 1 else None)
 
 
 # Joining a run. A host gets these in the order in which they stand here.
@@ -61,8 +62,8 @@ class Align:
 
 
 @attrs.frozen
-class Stage:
-    """Has a host import a generation, and answer with its `Profile`.
+class ImportGeneration:
+    """Has a host import a generation, and answer with its `HostProfile`.
 
     With neither `asked` nor `past`, the generation is the code that the host was started with.
     """
@@ -77,7 +78,7 @@ class Stage:
 
 
 @attrs.frozen
-class Profile:
+class HostProfile:
     """A host describes its job, so that the leader can check that all hosts agree."""
 
     facts: dict[str, Any]
@@ -92,12 +93,12 @@ class Profile:
 
 
 @attrs.frozen
-class Recall:
-    """Has a host read its newest whole checkpoint into memory, and answer with `Recalled`."""
+class LoadCheckpoint:
+    """Has a host read its newest whole checkpoint, and answer with `CheckpointLoaded`."""
 
 
 @attrs.frozen
-class Recalled:
+class CheckpointLoaded:
     """A host names the checkpoint that it has read. The path is empty if it has none."""
 
     path: str = ""
@@ -109,7 +110,7 @@ class Recalled:
 
 
 @attrs.frozen
-class Begin:
+class JoinRun:
     """Has a host adopt a generation, make its slots, and open its records at this position."""
 
     generation: str
@@ -159,26 +160,26 @@ class SetAside:
 
 
 @attrs.frozen
-class Adopt:
+class AdoptSnapshot:
     """Makes the pending snapshot with this key the current one, since every shard is safe."""
 
     key: str
     attempt: int | None = None
     """The attempt that has just taken it. It is None for one that was read from a checkpoint."""
-    carried_s: float = 0.0
+    sending_s: float = 0.0
     """How long the shards took to reach the partners."""
 
 
 @attrs.frozen
-class Inventory:
-    """Asks a host for its `Holding`. One that had only lost touch still has its shards."""
+class ListShards:
+    """Asks a host for its `ShardsHeld`. One that had only lost touch still has its shards."""
 
 
 @attrs.frozen
-class Holding:
+class ShardsHeld:
     """A host lists the ranks whose shards it has, by the key of their snapshot."""
 
-    parts: dict[str, list[int]]
+    shards: dict[str, list[int]]
 
 
 @attrs.frozen

@@ -18,34 +18,34 @@ from tenure.actors.consumer.protocol import (
     Failed,
     Halted,
     Metered,
+    ModulesUsed,
     Profiled,
     RankSpec,
     Returned,
     StartProfile,
     TakeSnapshot,
-    Used,
     WarmupBatch,
 )
 from tenure.actors.coordinator.protocol import (
     COORDINATOR,
     Agreed,
-    Disband,
-    Form,
+    CloseAttempt,
+    OpenAttempt,
     SnapshotAsked,
     Snapshotted,
 )
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.ledger.protocol import Covered, FrontierReset, ResetFrontier
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.child import Child, Ending, Exit
 from tenure.actors.runtime.descriptors import Descriptor, pipe
 from tenure.actors.runtime.errors import ActorDied
 from tenure.actors.template.protocol import Warned
-from tenure.job.errors import JobError, Kind
+from tenure.job.errors import FailureKind, JobError
 from tenure.job.schedule import Position
 from tenure.loop.protocol import Assignment, Entered, RowFinished, RowKey, Skipped
 from tenure.supervisor.limits import LIMITS
-from tenure.supervisor.node.collators import Collators, Customers
+from tenure.supervisor.node.collators import Collators, ServedRanks
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.member import Member
 from tenure.supervisor.node.nccl_files import NcclFiles
@@ -57,15 +57,15 @@ from tenure.supervisor.node.standby_pool import StandbyPool
 from tenure.supervisor.node.templates import consumer_type
 from tenure.supervisor.policy.events import (
     AttemptEvent,
+    DataFailed,
     Faulted,
     Lingered,
     Overdue,
-    PassedOver,
     RankEntered,
     RankHalted,
     RankReturned,
-    Sighted,
-    Starved,
+    StacksCollected,
+    StepSkipped,
 )
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.generation import Generation
@@ -107,7 +107,7 @@ class RankGroup:
         self.members: list[Member] = []
         self.reused = 0
         """How many samples were in the slots when the attempt began."""
-        self.parts = 0
+        self.shards = 0
         """How many ranks write a shard of each snapshot, or 0 if rank 0 writes it whole."""
         self.recovery_s: float | None = None
         self.recovery_parts: dict[str, float] | None = None
@@ -122,8 +122,8 @@ class RankGroup:
         self._is_over = self._is_starved = False
         self._setting_up = contextlib.ExitStack()
         self._profile: asyncio.Future[Profiled] | None = None
-        record = context.seat("coordinator")
-        self.coordinator = record.occupant or context.start_own(
+        record = context.record("coordinator")
+        self.coordinator = record.running or context.fork_actor(
             record, COORDINATOR, self._on_coordinator
         )
 
@@ -164,22 +164,24 @@ class RankGroup:
         every = assignment.policy.snapshot_every or math.inf
         slack = int(min(assignment.ahead_steps, assignment.retained_steps, every))
         voters = tuple(ends[0] for ends in votes.values())
-        form = Form(self.number, position, commits[1], voters, slack, assignment.ranks, schedule)
+        form = OpenAttempt(
+            self.number, position, commits[1], voters, slack, assignment.ranks, schedule
+        )
         is_follower = 0 not in assignment.own_ranks
         self.coordinator.tell(
-            attrs.evolve(form, store_relay=network.attach(self.number), relays=is_follower)
+            attrs.evolve(form, store_relay=network.attach(self.number), is_follower=is_follower)
         )
         return {rank: (reads[rank][1], votes[rank][1]) for rank in assignment.own_ranks}
 
     async def _start_ranks(
         self,
-        rendezvous: Descriptor | Meeting | None,
+        rendezvous: Descriptor | StoreAddress | None,
         pipes: dict[int, tuple[Descriptor, Descriptor]],
     ) -> None:
         host, own_ranks = self._host, self.assignment.own_ranks
         # The standbys of all hosts are one process group, which a new fork could not join.
         if self.spec.standbys and self._standbys.keys() != set(own_ranks):
-            return self._fail(Failure("standby", "it had just been lost", kind=Kind.DEATH))
+            return self._fail(Failure("standby", "it had just been lost", kind=FailureKind.DEATH))
         snapshot = host.snapshots.current
         for rank in own_ranks:
             ledger, coordinator = pipes.pop(rank)
@@ -192,7 +194,7 @@ class RankGroup:
                 coordinator=coordinator,
                 rendezvous=rendezvous,
                 snapshot=snapshot.memories if snapshot else {},
-                parts=snapshot.count if snapshot else 0,
+                shards=snapshot.count if snapshot else 0,
                 losses=host.losses,
                 rows=self._rows_of(rank),
             )
@@ -200,20 +202,20 @@ class RankGroup:
                 await self._start_rank(spec)
             except JobError as error:
                 # Processes that kept dying may live next time. An import that raised will not.
-                kind = Kind.DEATH if isinstance(error, Interrupted) else Kind.DATA
+                kind = FailureKind.DEATH if isinstance(error, Interrupted) else FailureKind.DATA
                 return self._fail(attrs.evolve(Failure.of(error), kind=kind))
         self._owed_spares = dict.fromkeys(own_ranks, 0.0)  # Any rank may turn out to need one.
         self.offer_spares()
-        customers = Customers(
+        served = ServedRanks(
             [member.child for member in self.members],
             host.pipeline.ring,
             self.assignment.threads_shared_by,
             lambda error: self._fail(Failure.of(error)),
         )
-        self._connect_collators(customers)
+        self._connect_collators(served)
 
     async def _start_rank(self, spec: RankSpec) -> None:
-        rank, record = spec.rank, self._context.seat("consumer", spec.rank)
+        rank, record = spec.rank, self._context.record("consumer", spec.rank)
 
         def on_message(message: object) -> None:
             self._on_consumer(member, message)
@@ -225,10 +227,10 @@ class RankGroup:
             child = await self._context.templates.fork(
                 job, record.name, consumer_type(job), on_message, spec, echo=rank == 0
             )
-        member = Member(rank, record, record.fill(child))
+        member = Member(rank, record, record.add_incarnation(child))
         self.members.append(member)
         self._context.spawner.background(member.watch_for_death(self._can_take_over_early))
-        child.patience = self._host.timeouts
+        child.hang_limits = self._host.timeouts
         child.on_hang = lambda _, hang: self._on_overdue(member, hang)
         child.exited.add_done_callback(lambda done: self._on_exit(member, done.result()))
 
@@ -237,10 +239,10 @@ class RankGroup:
         # A GPU may go on writing to a snapshot's buffer until the process is quite gone.
         return not self.assignment.cuda and self._host.standbys.describe() == "ready"
 
-    def _connect_collators(self, customers: Customers | None) -> None:
+    def _connect_collators(self, served: ServedRanks | None) -> None:
         job = self.generation.job
-        wanted = job if job.description.outline.has_collators else None
-        self._host.collators.serve(wanted, customers, self._host.pipeline.workers)
+        wanted = job if job.description.summary.has_collators else None
+        self._host.collators.serve(wanted, served, self._host.pipeline.workers)
 
     async def _count_reused(self) -> None:
         if view := await self._host.pipeline.view():
@@ -248,19 +250,19 @@ class RankGroup:
 
     # Snapshots and evaluation rows
 
-    def acknowledge(self, position: Position, carried_s: float) -> None:
+    def acknowledge(self, position: Position, sending_s: float) -> None:
         """Frees the slots that the newest snapshot covers, and lets another be taken."""
         if not self._is_over:
             horizon = self.assignment.schedule.horizon(position)
             self.coordinator.tell(
                 Covered(self.number, position.step, horizon, position.cursor.epoch)
             )
-            self.owe_spares(carried_s)
+            self.owe_spares(sending_s)
 
-    def owe_spares(self, carried_s: float) -> None:
+    def owe_spares(self, sending_s: float) -> None:
         """Gives each rank that writes snapshots a buffer for the next, as soon as one is free."""
-        writers = self.assignment.own_ranks if self.parts else [0]
-        self._owed_spares = dict.fromkeys(writers, carried_s)
+        writers = self.assignment.own_ranks if self.shards else [0]
+        self._owed_spares = dict.fromkeys(writers, sending_s)
         self.offer_spares()
 
     def offer_spares(self) -> None:
@@ -269,10 +271,10 @@ class RankGroup:
         owed = self._owed_spares
         for member in self.members:
             if member.rank in owed and (spare := self._host.snapshots.offer(member.rank)):
-                member.child.tell(attrs.evolve(spare, carried_s=owed.pop(member.rank)))
+                member.child.tell(attrs.evolve(spare, sending_s=owed.pop(member.rank)))
 
     def ask_for_snapshot(self) -> None:
-        if self.parts > 1:  # They must all take it at the same boundary.
+        if self.shards > 1:  # They must all take it at the same boundary.
             self.coordinator.tell(SnapshotAsked(self.number))
         elif self.members:
             self.members[0].child.tell(TakeSnapshot())
@@ -313,17 +315,17 @@ class RankGroup:
             (child.pid for child in children if child.pid and child.alive), every_s
         )
 
-    async def collect_stacks(self, clock: int) -> Sighted:
+    async def collect_stacks(self, clock: int) -> StacksCollected:
         """Finds where each rank is, after the limit of this clock has run out on one of them."""
         # A rank that a signal has stopped is no sign that the limit was too short.
         if not any(member.child.stopped for member in self.members):
             self._host.timeouts.on_hang(clock)
         stacks = await asyncio.gather(*(member.stack() for member in self.members))
-        return Sighted(self.number, stacks)
+        return StacksCollected(self.number, stacks)
 
     # Ending
 
-    async def dissolve(self, returned: bool) -> None:
+    async def end(self, returned: bool) -> None:
         """Ends the consumers, and returns once all that they said has been reported."""
         self._is_over = True
         self._starting.cancel()
@@ -337,7 +339,7 @@ class RankGroup:
         self.note_nccl_files()
         await asyncio.gather(*(member.stop(returned) for member in reversed(self.members)))
         with contextlib.suppress(ActorDied):  # It first reads the votes that are left in its pipes.
-            await self.coordinator.ask(Disband())
+            await self.coordinator.ask(CloseAttempt())
         await self._await_stuck_ranks()
         self._nccl_files.remove()
         self._on_profiled(Profiled(0, 0, error="the consumer ended before those steps did"))
@@ -353,13 +355,15 @@ class RankGroup:
                     f"rank {member.rank} (PID {member.child.pid}) was killed and does not end, as "
                     "when its GPU has fallen off the bus; this machine needs looking at"
                 )
-                self._fail(Failure(member.record.name, cause, kind=Kind.UNREAPED, rank=member.rank))
+                self._fail(
+                    Failure(member.record.name, cause, kind=FailureKind.UNREAPED, rank=member.rank)
+                )
 
     # News
 
     def _on_coordinator(self, message: Any) -> None:
         if isinstance(message, Snapshotted):
-            self.parts = message.parts
+            self.shards = message.shards
         elif isinstance(message, Agreed):
             self.position = message.position
             if not message.evaluation and self.position.step == self.spec.start.step + 1:
@@ -387,16 +391,16 @@ class RankGroup:
             case WarmupBatch():
                 self._host.standbys.keep_warmup_batch(self.generation, member.rank, message)
             case Skipped():
-                self._report(PassedOver(self.number, message))
+                self._report(StepSkipped(self.number, message))
             case Profiled():
                 self._on_profiled(message)
-            case Used(modules):
+            case ModulesUsed(modules):
                 self._context.spawner.background(self._preload(modules))
             case Warned(text):
                 self._context.journal.warn_once(text)
             case Entered():
                 self._on_entered(member, message)
-            case Failed(phase=Phase.AFTER_THE_LOOP, kind=Kind.CLEAN_EXIT):
+            case Failed(phase=Phase.AFTER_THE_LOOP, kind=FailureKind.CLEAN_EXIT):
                 # A `sys.exit(0)` after the loop is a return. Its peers may have the model to save.
                 self._on_consumer(member, Returned({}))
             case Failed():
@@ -411,7 +415,7 @@ class RankGroup:
 
     def _on_entered(self, member: Member, entered: Entered) -> None:
         self._entered.add(member.rank)
-        self.parts = entered.parts
+        self.shards = entered.shards
         self.note_nccl_files()
         if self.entered:
             self._setting_up.close()
@@ -427,7 +431,7 @@ class RankGroup:
         failure = attrs.evolve(
             _death(member.record.name, exit),
             rank=member.rank,
-            phase=Phase(exit.reading.phase),
+            phase=Phase(exit.beat.phase),
             unnoticed_s=time.monotonic() - member.died_s if member.died_s else 0.0,
         )
         self._fail(failure)
@@ -442,7 +446,7 @@ class RankGroup:
         child = member.child
         if member.outcome or self._is_over:
             return child.kill()
-        clock = 0 if child.stopped else child.reading().clock
+        clock = 0 if child.stopped else child.last_beat().clock
         self._report(Overdue(self.number, member.rank, hang.cause, clock, child.overdue_s))
 
     def _on_data_trouble(self) -> None:
@@ -452,10 +456,10 @@ class RankGroup:
         if stuck and stuck.attempt == self.number:
             sample, name = stuck.sample, stuck.sample.describe(self.assignment.schedule.kind)
             cause = f"{name} failed {stuck.tries} times: {sample.cause}"
-            failure = Failure("loader", cause, sample.detail, Kind.DATA)
+            failure = Failure("loader", cause, sample.detail, FailureKind.DATA)
         if failure and not self._is_starved:
             self._is_starved = True
-            self._report(Starved(self.number, failure))
+            self._report(DataFailed(self.number, failure))
 
     def _fail(self, failure: Failure) -> None:
         self._report(Faulted(self.number, failure))
@@ -463,5 +467,5 @@ class RankGroup:
 
 def _death(actor: str, exit: Exit) -> Failure:
     """Returns the failure for a process that has died, or that `tenure restart` has killed."""
-    kind = Kind.REQUESTED if exit.kind is Ending.RESTARTED else Kind.DEATH
+    kind = FailureKind.REQUESTED if exit.kind is Ending.RESTARTED else FailureKind.DEATH
     return Failure(actor, exit.cause, exit.detail, kind)

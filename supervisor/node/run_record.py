@@ -42,14 +42,14 @@ class RunRecord:
         """
         self._continuation = Continuation(launch, self._context.folder, record)
         job = await self._import(self._continuation.code)
-        return job, self._continuation.outline(job.description.outline)
+        return job, self._continuation.summary(job.description.summary)
 
     def switch_to(self, launch: Launch, record: dict[str, Any], adopted: Generation) -> bool:
         """Goes by another host's `run.json` if the imported job suits it, and returns whether."""
         wanted, job = Continuation(launch, self._context.folder, record), adopted.job
         was = attrs.evolve(self._continuation.code, sources={}, conventions=job.code.conventions)
         is_same_code = was == attrs.evolve(wanted.code, sources={})
-        if is_same_code and wanted.outline(job.description.outline) == adopted.plan.outline:
+        if is_same_code and wanted.summary(job.description.summary) == adopted.plan.summary:
             self._continuation = wanted
             return True
         return False
@@ -62,7 +62,7 @@ class RunRecord:
     def update(self, adopted: Generation, has_begun: bool) -> None:
         """Brings the identity up to date with the adopted code, and writes it in a begun run."""
         job = adopted.job
-        record = self._continuation.record(job.code, job.description.outline, adopted.plan.outline)
+        record = self._continuation.record(job.code, job.description.summary, adopted.plan.summary)
         if self._is_follower and has_begun and adopted.number == 1:
             del record["settings"]  # Host 0's arguments are the run's, until a replacement.
         before, self.identity = self.identity, self.identity | record

@@ -111,9 +111,11 @@ class Sidecar:
             return self._child
         if self._child:  # The run has moved to another folder since this one was started.
             self._child.kill()
-        record = context.seat(self.name.removeprefix("the "))
+        record = context.record(self.name.removeprefix("the "))
         sinks = context.journal.sinks(record.name)
-        child = record.fill(context.spawner.spawn(record.name, environment=os.environ, sinks=sinks))
+        child = record.add_incarnation(
+            context.spawner.spawn(record.name, environment=os.environ, sinks=sinks)
+        )
         child.begin(self._actor_type, lambda message: None, str(folder), *self._args)
         self._child, self._child_folder = child, folder
         return child

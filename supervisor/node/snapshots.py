@@ -19,7 +19,7 @@ from typing import Any
 
 import attrs
 
-from tenure.actors.consumer.protocol import Spare
+from tenure.actors.consumer.protocol import SpareBuffer
 from tenure.actors.runtime.descriptors import Descriptor, shared_memory
 from tenure.job.schedule import Position
 
@@ -100,7 +100,7 @@ class Snapshots:
     def find(self, key: str) -> Snapshot | None:
         return next((each for each in self.held() if each.key == key), None)
 
-    def offer(self, rank: int) -> Spare | None:
+    def offer(self, rank: int) -> SpareBuffer | None:
         """Returns the message that lets a rank write its next shard, or None if it must wait."""
         if len(self._pins) >= _MOST_PINNED:
             return None
@@ -108,7 +108,7 @@ class Snapshots:
         spare = self.spare_buffer(rank)
         held = self.current.shards.get(rank) if self.current else None
         in_use = (spare.number, held.number) if held else (spare.number,)
-        return Spare(spare.number, spare.memory, in_use)
+        return SpareBuffer(spare.number, spare.memory, in_use)
 
     def collect(
         self, number: int, position: Position, writers: Collection[int]

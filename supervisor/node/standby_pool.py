@@ -11,7 +11,7 @@ import attrs
 from tenure.actors.consumer.protocol import Failed, RankSpec, StandbySpec, Waiting, WarmupBatch
 from tenure.actors.runtime.child import Child, Sink
 from tenure.actors.runtime.port import Handler
-from tenure.job.errors import JobError, Kind
+from tenure.job.errors import FailureKind, JobError
 from tenure.job.schedule import Position
 from tenure.loop.protocol import AttemptSpec
 from tenure.supervisor.node import priority
@@ -24,7 +24,10 @@ from tenure.supervisor.policy.events import StandbyEvent, StandbyLoss, StandbysL
 from tenure.supervisor.policy.generation import Generation
 
 # A lost connection means that a peer has died. Any other exception comes from the user's code.
-_LOSS_BY_KIND = {Kind.MEMORY: StandbyLoss.NO_MEMORY, Kind.CONNECTION: StandbyLoss.DIED}
+_LOSS_BY_KIND = {
+    FailureKind.MEMORY: StandbyLoss.NO_MEMORY,
+    FailureKind.CONNECTION: StandbyLoss.DIED,
+}
 
 
 class Standby:

@@ -35,7 +35,7 @@ from tenure.actors.template.protocol import (
     Describe,
     Description,
     FilesRead,
-    Fitness,
+    Forkability,
     Imported,
     Preload,
 )
@@ -146,7 +146,7 @@ class Templates:
         Modules that `code` has no source for are read from the disk, and recorded.
         """
         code = attrs.evolve(code, conventions=self.conventions)
-        self._journal.guard(code.args)
+        self._journal.learn_secrets(code.args)
         if code.script:
             templates, found = await self._load_script(code, number)
         else:
@@ -159,7 +159,7 @@ class Templates:
             script=found.script,
             conventions=self.conventions,  # More of them may have become known meanwhile.
         )
-        self._journal.guard((), found.sources.values())
+        self._journal.learn_secrets((), found.sources.values())
         if found.spoiled and templates.main:
             self._journal.warn_once(
                 f"importing the job spoils forking ({found.spoiled}), so each process will "
@@ -187,21 +187,21 @@ class Templates:
 
     async def _load_script(self, code: Code, number: int) -> tuple[_JobTemplates, Description]:
         """Runs a script up to its training call, and then preloads the libraries that it used."""
-        libraries, fitness = await self._import_libraries(code, f"libraries-{number}")
+        libraries, forkability = await self._import_libraries(code, f"libraries-{number}")
         with _killed_on_error(libraries):
-            parent = None if fitness.spoiled else libraries
+            parent = None if forkability.spoiled else libraries
             probe, found = await self._import(code, f"template-{number}", echo=True, parent=parent)
             with _killed_on_error(probe), contextlib.suppress(ActorDied):
-                if found.script and not fitness.spoiled:
-                    fitness = await libraries.ask(Preload(found.script.libraries))
-        if fitness.spoiled:
+                if found.script and not forkability.spoiled:
+                    forkability = await libraries.ask(Preload(found.script.libraries))
+        if forkability.spoiled:
             self._journal.warn_once(
-                f"importing the script's libraries spoils forking ({fitness.spoiled}), so each "
+                f"importing the script's libraries spoils forking ({forkability.spoiled}), so each "
                 "restart will import them anew"
             )
             libraries.kill()
-        templates = _JobTemplates(probe, None if fitness.spoiled else libraries)
-        return templates, attrs.evolve(found, gpus=fitness.gpus)
+        templates = _JobTemplates(probe, None if forkability.spoiled else libraries)
+        return templates, attrs.evolve(found, gpus=forkability.gpus)
 
     # Forking
 
@@ -226,7 +226,7 @@ class Templates:
         def receive(message: object) -> object:
             if isinstance(message, Imported) and job:
                 job.code.sources.setdefault(message.source.module, message.source)
-                self._journal.guard((), [message.source])
+                self._journal.learn_secrets((), [message.source])
             elif isinstance(message, FilesRead) and job:
                 self._compare_files(job, message.checksums)
             else:
@@ -282,8 +282,10 @@ class Templates:
         templates = self._templates[job]
         templates.preloaded = modules
         with contextlib.suppress(ActorDied):
-            fitness: Fitness = await template.ask(Preload(Libraries(modules), are_late=True))
-            if fitness.spoiled or fitness.has_drawn:
+            forkability: Forkability = await template.ask(
+                Preload(Libraries(modules), are_late=True)
+            )
+            if forkability.spoiled or forkability.has_drawn:
                 template.kill()  # It is made again without those modules.
                 return False
             while templates.forks:
@@ -337,7 +339,7 @@ class Templates:
             )
         return self._base
 
-    async def _import_libraries(self, code: Code, name: str) -> tuple[Child, Fitness]:
+    async def _import_libraries(self, code: Code, name: str) -> tuple[Child, Forkability]:
         question = Preload(code.script.libraries if code.script else Libraries())
         return await self._start(LIBRARIES, code, name, question, echo=True)
 

@@ -4,14 +4,14 @@ The other hosts keep their samples and the snapshot in memory meanwhile. A host 
 again gets the snapshot from them, so the run loses no more than it does to any other failure.
 """
 
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.supervisor.policy.commands import Admit, Outbox
 from tenure.supervisor.policy.events import HostsChanged
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.view import awaiting, name_hosts
 
 
-class Absence:
+class MissingHosts:
     """Knows which hosts are missing, and until when they may come back."""
 
     def __init__(self, out: Outbox, wait_s: float) -> None:
@@ -56,4 +56,4 @@ class Absence:
         if not absent or self._out.now_s < self._deadline_s:
             return None
         cause = f"it did not come back within {wait_s:g} s"
-        return Failure(name_hosts(absent), cause, kind=Kind.HOST, step=step)
+        return Failure(name_hosts(absent), cause, kind=FailureKind.HOST, step=step)

@@ -7,7 +7,7 @@ Invariants:
 - A group is never rescued. When one member fails, all are ended.
 - The cause is chosen only once every rank's last words have been heard, since a peer's connection
   error may arrive before the death behind it.
-- `Dissolve` is ordered once, and `Conclude` once, after `Dissolved`.
+- `EndRanks` is ordered once, and `RecordOutcome` once, after `RanksEnded`.
 """
 
 import enum
@@ -18,25 +18,31 @@ import attrs
 from tenure.actors.consumer.protocol import Halted, Returned
 from tenure.actors.coordinator.protocol import Sums, add_up
 from tenure.actors.phases import Phase
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.loop.protocol import AttemptSpec, Entered
 from tenure.supervisor.plan import Plan
-from tenure.supervisor.policy.commands import AskHalt, Conclude, Dissolve, Look, Outbox
+from tenure.supervisor.policy.commands import (
+    AskHalt,
+    CollectStacks,
+    EndRanks,
+    Outbox,
+    RecordOutcome,
+)
 from tenure.supervisor.policy.events import (
     AttemptEvent,
-    Dissolved,
+    DataFailed,
     Faulted,
     Overdue,
     Progressed,
     RankEntered,
     RankHalted,
     RankReturned,
-    Sighted,
+    RanksEnded,
     SnapshotTaken,
-    Starved,
+    StacksCollected,
     Ticked,
 )
-from tenure.supervisor.policy.failure import Failure, Sighting, blame_hang
+from tenure.supervisor.policy.failure import Failure, RankStack, blame_hang
 
 _BLAME_S = 0.5  # How long a connection error waits for the death that would explain it.
 _LEAVING_S = 1.0  # How long the other ranks have to halt, once the snapshot is there.
@@ -109,11 +115,11 @@ class AttemptMachine:
 
     def is_standbys_fault(self, failure: Failure) -> bool:
         """Whether this failure might not have happened in a run without standbys."""
-        if failure.kind is Kind.MEMORY:
+        if failure.kind is FailureKind.MEMORY:
             return self.was_crowded
         # A standby may have been dying already when it was told to take over.
         has_entered = self.entered is not None or failure.rank in self._entries
-        return failure.kind is Kind.DEATH and bool(self.spec.standbys) and not has_entered
+        return failure.kind is FailureKind.DEATH and bool(self.spec.standbys) and not has_entered
 
     def handle(self, event: AttemptEvent | Ticked) -> None:
         match event:
@@ -133,15 +139,17 @@ class AttemptMachine:
             case Faulted(_, failure):
                 self._failures.append(failure)
                 self._note_stop(ago_s=failure.unnoticed_s)
-            case Starved(_, failure):
+            case DataFailed(_, failure):
                 self._data_failure = self._data_failure or failure
             case Overdue() if self._first_overdue is None and self._has_consumers():
                 self._first_overdue = event
                 self._note_stop(ago_s=event.for_s)
-                self._out.append(Look(self.number, event.clock))
-            case Sighted(_, sightings) if self._first_overdue and self._has_consumers():
-                self._on_stacks(self._first_overdue, sightings)
-            case Dissolved() if self._stage is _AttemptStage.ENDING:
+                self._out.append(CollectStacks(self.number, event.clock))
+            case StacksCollected(_, stacks_of_ranks) if (
+                self._first_overdue and self._has_consumers()
+            ):
+                self._on_stacks(self._first_overdue, stacks_of_ranks)
+            case RanksEnded() if self._stage is _AttemptStage.ENDING:
                 self._conclude()
         self._advance()
 
@@ -170,7 +178,7 @@ class AttemptMachine:
             logged = _total({rank: entry.logged for rank, entry in self._entries.items()})
             self.entered = attrs.evolve(self._entries[0], logged=logged)
 
-    def _on_stacks(self, overdue: Overdue, stacks: list[Sighting]) -> None:
+    def _on_stacks(self, overdue: Overdue, stacks: list[RankStack]) -> None:
         # If the overdue rank is missing, its host has been lost, and that is the failure.
         if any(each.rank == overdue.rank for each in stacks):
             self._failures.append(blame_hang(overdue.rank, overdue.cause, overdue.clock, stacks))
@@ -210,7 +218,7 @@ class AttemptMachine:
         # A halt within an evaluation needs none, since one was taken before the evaluation.
         if self.plan.schedule.evaluation_due(self.position) and self._snapshot == self.position:
             return True
-        writers = range(max(self.entered.parts, 1))
+        writers = range(max(self.entered.shards, 1))
         return self._ranks_out_of_loop().issuperset(writers)
 
     def _ranks_out_of_loop(self) -> set[int]:
@@ -226,11 +234,11 @@ class AttemptMachine:
         self._note_stop()
         self._stage = _AttemptStage.ENDING
         self._had_all_returned = len(self._returned) == self.plan.ranks
-        self._out.append(Dissolve(self.number, self._had_all_returned))
+        self._out.append(EndRanks(self.number, self._had_all_returned))
 
     def _causes(self) -> list[Failure]:
         """Returns the failures that are not merely the echo of another."""
-        return [failure for failure in self._failures if failure.kind is not Kind.CONNECTION]
+        return [failure for failure in self._failures if failure.kind is not FailureKind.CONNECTION]
 
     def _conclude(self) -> None:
         failure = self._blame()
@@ -243,7 +251,7 @@ class AttemptMachine:
         returned = self._had_all_returned and not failure
         self.outcome = failure or (Returned(_total(self._returned)) if returned else Halted())
         self._stage = _AttemptStage.OVER
-        self._out.append(Conclude(self.number, failure, returned))
+        self._out.append(RecordOutcome(self.number, failure, returned))
 
     def _blame(self) -> Failure | None:
         """Returns the failure that has ended the attempt, if it was ended by one."""
@@ -252,12 +260,14 @@ class AttemptMachine:
         if not failures and not (self._halted and self.entered):
             failures = self._failures
         first = min(failures, key=_precedence, default=None)
-        if not self._had_all_returned or (first and first.kind is Kind.UNREAPED):
+        if not self._had_all_returned or (first and first.kind is FailureKind.UNREAPED):
             return first or (self._data_failure if self.entered else None)
         # The work is done, so later failures do not count, provided that its result was kept.
         if self.plan.schedule.is_final(self._snapshot):
             return None
-        return Failure("coordinator", "it died before the last step was committed", kind=Kind.DEATH)
+        return Failure(
+            "coordinator", "it died before the last step was committed", kind=FailureKind.DEATH
+        )
 
 
 def _precedence(failure: Failure) -> tuple[bool, bool, bool]:
@@ -266,8 +276,12 @@ def _precedence(failure: Failure) -> tuple[bool, bool, bool]:
     A process that cannot be killed ends the run, so it outranks all else. After that, whatever
     seemed to fail was probably waiting for a lost host, a dead ledger or a dead coordinator.
     """
-    is_helper = failure.rank is None and failure.kind in (Kind.DEATH, Kind.REQUESTED)
-    return failure.kind is not Kind.UNREAPED, failure.kind is not Kind.HOST, not is_helper
+    is_helper = failure.rank is None and failure.kind in (FailureKind.DEATH, FailureKind.REQUESTED)
+    return (
+        failure.kind is not FailureKind.UNREAPED,
+        failure.kind is not FailureKind.HOST,
+        not is_helper,
+    )
 
 
 def _total(by_rank: dict[int, Sums]) -> Sums:

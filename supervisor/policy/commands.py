@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from tenure.actors.consumer.protocol import Depth
+from tenure.actors.consumer.protocol import StandbyDepth
 from tenure.actors.coordinator.protocol import Sums
 from tenure.job.errors import Refusal
 from tenure.job.skips import Skips
@@ -62,8 +62,8 @@ class AskSnapshot:
 
 
 @attrs.frozen
-class Look:
-    """Collect the stack of every rank, to find the one that hangs. `Sighted` follows."""
+class CollectStacks:
+    """Collect the stack of every rank, to find the one that hangs. `StacksCollected` follows."""
 
     attempt: int
     clock: int
@@ -71,8 +71,8 @@ class Look:
 
 
 @attrs.frozen
-class Dissolve:
-    """End the consumers. `Dissolved` follows, after all that they have said."""
+class EndRanks:
+    """End the consumers. `RanksEnded` follows, after all that they have said."""
 
     attempt: int
     returned: bool
@@ -80,7 +80,7 @@ class Dissolve:
 
 
 @attrs.frozen
-class Conclude:
+class RecordOutcome:
     """Record how the attempt ended, in the events and in the cost reports."""
 
     attempt: int
@@ -99,7 +99,7 @@ class WarmStandbys:
     """The name of this set of standbys. It is never used again."""
     generation: str
     microbatch: int | None
-    depth: Depth
+    depth: StandbyDepth
 
 
 @attrs.frozen
@@ -113,8 +113,8 @@ class DismissStandbys:
 
 
 @attrs.frozen
-class Import:
-    """Import a replacement's code on every host. `Staged` or `StagingFailed` follows."""
+class ImportReplacement:
+    """Import new code on every host. `ReplacementImported` or `ImportFailed` follows."""
 
     request: int
     number: int
@@ -123,7 +123,7 @@ class Import:
 
 
 @attrs.frozen
-class Keep:
+class KeepGeneration:
     """Make this generation the run's only one.
 
     All that it has done becomes final. Any other generation is dropped, with all that it has done.
@@ -167,7 +167,7 @@ class GoBack:
 
 
 @attrs.frozen
-class GoOn:
+class UndoEarlyStop:
     """Clear the current snapshot's note of an early stop, so that a replay can train past it."""
 
 
@@ -260,18 +260,18 @@ Command = (
     BeginAttempt
     | AskHalt
     | AskSnapshot
-    | Look
-    | Dissolve
-    | Conclude
+    | CollectStacks
+    | EndRanks
+    | RecordOutcome
     | WarmStandbys
     | DismissStandbys
-    | Import
-    | Keep
+    | ImportReplacement
+    | KeepGeneration
     | Save
     | Replicate
     | FallBack
     | GoBack
-    | GoOn
+    | UndoEarlyStop
     | EndRewind
     | Admit
     | Wake

@@ -13,7 +13,7 @@ from tenure.job.errors import Refusal
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips, Span
 from tenure.loop.protocol import Entered, Skipped
-from tenure.supervisor.policy.failure import Failure, Sighting
+from tenure.supervisor.policy.failure import Failure, RankStack
 from tenure.supervisor.policy.generation import Generation
 
 
@@ -95,7 +95,7 @@ class Faulted(AttemptEvent):
 
 
 @attrs.frozen
-class Starved(AttemptEvent):
+class DataFailed(AttemptEvent):
     """A sample cannot be loaded. The steps before it can still be kept."""
 
     failure: Failure
@@ -113,10 +113,10 @@ class Overdue(AttemptEvent):
 
 
 @attrs.frozen
-class Sighted(AttemptEvent):
+class StacksCollected(AttemptEvent):
     """The ranks' stacks have been collected. Those of a lost host are missing."""
 
-    sightings: list[Sighting]
+    stacks_of_ranks: list[RankStack]
 
 
 @attrs.frozen(slots=False)
@@ -137,7 +137,7 @@ class SnapshotTaken(AttemptEvent):
 
 
 @attrs.frozen
-class PassedOver(AttemptEvent):
+class StepSkipped(AttemptEvent):
     """The loop has skipped a step."""
 
     skipped: Skipped
@@ -166,7 +166,7 @@ class Lingered(AttemptEvent):
 
 
 @attrs.frozen
-class Dissolved(AttemptEvent):
+class RanksEnded(AttemptEvent):
     """No consumer runs any more, and all that they said has been heard."""
 
 
@@ -257,7 +257,7 @@ class ClientLeft:
 
 
 @attrs.frozen
-class Staged:
+class ReplacementImported:
     """Every host has imported a replacement's code, and they agree on it."""
 
     request: int
@@ -265,7 +265,7 @@ class Staged:
 
 
 @attrs.frozen
-class StagingFailed:
+class ImportFailed:
     """A replacement's code could not be imported, or does not fit the run."""
 
     request: int
@@ -357,8 +357,8 @@ Event = (
     | RequestEvent
     | StopAsked
     | ClientLeft
-    | Staged
-    | StagingFailed
+    | ReplacementImported
+    | ImportFailed
     | WentBack
     | RewindRefused
     | FellBack

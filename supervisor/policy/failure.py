@@ -9,7 +9,7 @@ import attrs
 from tenure.actors.phases import Clock, Phase
 from tenure.actors.runtime.child import FROZEN
 from tenure.data.slots.memory import format_bytes
-from tenure.job.errors import JobError, Kind, refusal_from
+from tenure.job.errors import FailureKind, JobError, refusal_from
 
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parallel/)")
 
@@ -32,7 +32,7 @@ class Failure:
     cause: str
     detail: str = ""
     """A traceback or a stack."""
-    kind: Kind = Kind.ERROR
+    kind: FailureKind = FailureKind.ERROR
     rank: int | None = None
     phase: Phase | None = None
     step: int = 0
@@ -52,18 +52,18 @@ class Failure:
         """Returns the failure for an error that has kept the consumers from starting."""
         if isinstance(error, HostLost):
             return cls(
-                f"host {error.node}", error.cause, kind=Kind.HOST, unnoticed_s=error.silent_s
+                f"host {error.node}", error.cause, kind=FailureKind.HOST, unnoticed_s=error.silent_s
             )
-        return cls("job", str(error), refusal_from(error).detail, Kind.DATA)
+        return cls("job", str(error), refusal_from(error).detail, FailureKind.DATA)
 
     def to_json(self) -> dict[str, Any]:
         return attrs.asdict(self) | {"phase": None if self.phase is None else str(self.phase)}
 
     def __str__(self) -> str:
-        if self.kind in (Kind.DATA, Kind.UNREAPED):
+        if self.kind in (FailureKind.DATA, FailureKind.UNREAPED):
             return self.cause
         where = f"{'in' if self.in_step else 'after'} step {self.step}"
-        if self.kind is Kind.HOST:
+        if self.kind is FailureKind.HOST:
             return f"{self.actor} was lost {where}: {self.cause}"
         if self.phase is None:
             return f"the {self.actor} failed {where}: {self.cause}"
@@ -74,7 +74,7 @@ class Failure:
 
 
 @attrs.frozen
-class Sighting:
+class RankStack:
     """Where one rank was when some rank ran out of time."""
 
     rank: int
@@ -84,24 +84,29 @@ class Sighting:
     stack: str
 
 
-def blame_hang(suspect: int, cause: str, clock: int, sightings: Sequence[Sighting]) -> Failure:
+def blame_hang(
+    suspect: int, cause: str, clock: int, stacks_of_ranks: Sequence[RankStack]
+) -> Failure:
     """Returns the failure of the rank that hangs, given the rank that first ran out of time."""
-    blamed = next(each for each in sightings if each.rank == suspect)
-    stopped = [each.stopped for each in sightings]
+    blamed = next(each for each in stacks_of_ranks if each.rank == suspect)
+    stopped = [each.stopped for each in stacks_of_ranks]
     # Evaluation groups do not wait for each other, so there the clock names the right rank.
     if any(stopped) or clock not in (Clock.FIRST_GROUP, Clock.GROUP):
-        phases, stacks = [each.phase for each in sightings], [each.stack for each in sightings]
-        blamed = sightings[hung_rank(stopped, phases, stacks)]
+        phases, stacks = (
+            [each.phase for each in stacks_of_ranks],
+            [each.stack for each in stacks_of_ranks],
+        )
+        blamed = stacks_of_ranks[hung_rank(stopped, phases, stacks)]
     if clock == Clock.MEETING:
         cause = f"{cause} while the ranks were to meet"
     return Failure(
         f"consumer-{blamed.rank}",
         FROZEN.cause if blamed.stopped else cause,
         blamed.stack,
-        Kind.HANG,
+        FailureKind.HANG,
         blamed.rank,
         Phase(blamed.phase),
-        stacks={each.rank: each.stack for each in sightings},
+        stacks={each.rank: each.stack for each in stacks_of_ranks},
     )
 
 

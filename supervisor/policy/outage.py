@@ -5,7 +5,7 @@ gives the cause and the time that was lost says more than two would.
 """
 
 from tenure.actors.phases import Phase
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.loop.protocol import Entered
 from tenure.supervisor.plan import count
 from tenure.supervisor.policy.commands import Outbox, Print
@@ -59,7 +59,7 @@ class Outage:
             return
         self._failure = None
         delay.end(at_s)
-        took = delay.describe(has_advice=failure.kind is not Kind.HOST and not is_cut_short)
+        took = delay.describe(has_advice=failure.kind is not FailureKind.HOST and not is_cut_short)
         but = ", but made no new step" if is_cut_short else ""
         self._out.say(
             "recovered",

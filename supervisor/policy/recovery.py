@@ -3,12 +3,18 @@
 import attrs
 
 from tenure.actors.runtime.restart import backoff_s
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.supervisor.policy.failure import Failure
 
 _FIRST_BACKOFF_S = 0.05
 # Trying again would only repeat a failure of these kinds.
-_FINAL = (Kind.REFUSAL, Kind.EXIT, Kind.CLEAN_EXIT, Kind.DATA, Kind.UNREAPED)
+_FINAL = (
+    FailureKind.REFUSAL,
+    FailureKind.EXIT,
+    FailureKind.CLEAN_EXIT,
+    FailureKind.DATA,
+    FailureKind.UNREAPED,
+)
 
 
 @attrs.frozen
@@ -55,9 +61,11 @@ class RecoveryPolicy:
         `share` is the most samples that one rank has in a step.
         """
         # Neither a restart that the user asked for nor a lost host says anything about the job.
-        if failure.kind in (Kind.REQUESTED, Kind.HOST):
+        if failure.kind in (FailureKind.REQUESTED, FailureKind.HOST):
             return Retry()
-        splittable = failure.kind is Kind.MEMORY and failure.in_step and microbatch is not None
+        splittable = (
+            failure.kind is FailureKind.MEMORY and failure.in_step and microbatch is not None
+        )
         if splittable and (size := min(microbatch or 0, share)) > 1:
             return Shrink(-(-size // 2))
         # A glitch passes, but the same samples and weights will give the same loss again.

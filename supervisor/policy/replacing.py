@@ -5,7 +5,8 @@ Then the old consumers leave at a boundary, and the new code is on trial until i
 that moment it is adopted. If it fails first, it is rolled back.
 
 Invariants:
-- Until new code is adopted nothing that it does is final. One `Keep` then settles all of it.
+- Until new code is adopted nothing that it does is final. One `KeepGeneration` then settles all of
+  it.
 - A replacement that is slow to take over gives way to a newer one, to a pause, and when its client
   has left. One that is quick is never disturbed, so requests that arrive together all succeed.
 """
@@ -21,14 +22,20 @@ from tenure.job.errors import Refusal
 from tenure.loop.protocol import Entered
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.plan import count
-from tenure.supervisor.policy.commands import Answer, Import, Inform, Keep, Outbox
+from tenure.supervisor.policy.commands import (
+    Answer,
+    ImportReplacement,
+    Inform,
+    KeepGeneration,
+    Outbox,
+)
 from tenure.supervisor.policy.delay import Delay
 from tenure.supervisor.policy.events import (
     ClientLeft,
+    ImportFailed,
     ReplaceAsked,
+    ReplacementImported,
     ReplaceRequest,
-    Staged,
-    StagingFailed,
 )
 from tenure.supervisor.policy.generation import Generation
 
@@ -125,14 +132,16 @@ class Replacing:
                 continue
             self.current, following.since_s = following, self._out.now_s
             self._out.append(Inform(following.request, "importing the new code"))
-            self._out.append(Import(following.request, self.adopted.number + 1, following.asked))
+            self._out.append(
+                ImportReplacement(following.request, self.adopted.number + 1, following.asked)
+            )
 
-    def on_staged(self, event: Staged | StagingFailed) -> Generation | None:
+    def on_imported(self, event: ReplacementImported | ImportFailed) -> Generation | None:
         """Returns the new generation, unless its import has failed or is no longer wanted."""
         current = self.current
         if current is None or current.request != event.request or current.generation:
             return None
-        if isinstance(event, StagingFailed):
+        if isinstance(event, ImportFailed):
             self.drop(event.refusal)
             return None
         current.stage, current.generation = ReplacementStage.WARMING, event.generation
@@ -212,7 +221,7 @@ class Replacing:
             f"generation {number} took over after step {step}: paused {trial.pause.describe()}, "
             f"{count(reused, 'sample')} reused; {'; '.join(changes) or 'nothing changed'}"
         )
-        self._out.append(Keep(self.adopted.id))
+        self._out.append(KeepGeneration(self.adopted.id))
         self._out.say("replaced", message, "green", **result)
         self._out.append(Answer(trial.request, {"message": message, **result}))
         return True
@@ -223,7 +232,7 @@ class Replacing:
         if current is None:
             return
         refusal = current.abandoned or refusal
-        self._out.append(Keep(self.adopted.id))
+        self._out.append(KeepGeneration(self.adopted.id))
         if current.stage is ReplacementStage.ON_TRIAL:
             message = f"back to generation {self.adopted.number}: {refusal.reason}"
             self._out.say("rolled_back", message, "yellow", detail=refusal.detail)

@@ -103,7 +103,7 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
         # The earlier start may have halved it for lack of memory, and would have to again.
         plan = attrs.evolve(plan, microbatch=block["microbatch"])
     split = block["ranks"], block["microbatch"], block["model_parallel"]
-    if split != (plan.ranks, plan.microbatch, plan.outline.model_parallel):
+    if split != (plan.ranks, plan.microbatch, plan.summary.model_parallel):
         doubts.append("the batch is split differently")
     if not block["at_boundary"]:
         doubts.append("it was saved within a step or an evaluation")

@@ -21,14 +21,14 @@ import attrs
 
 from tenure.actors.consumer.protocol import Halted, Returned
 from tenure.actors.phases import Phase
-from tenure.job.errors import Kind, Refusal
+from tenure.job.errors import FailureKind, Refusal
 from tenure.job.schedule import Position
 from tenure.job.skips import Skips
 from tenure.loop.protocol import AttemptSpec, Entered
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy import commands, events
-from tenure.supervisor.policy.absence import Absence
+from tenure.supervisor.policy.absence import MissingHosts
 from tenure.supervisor.policy.attempt import AttemptMachine
 from tenure.supervisor.policy.commands import Command, Outbox, RunState
 from tenure.supervisor.policy.failure import Failure
@@ -108,7 +108,7 @@ class RunMachine:
         self._recovery = RecoveryPolicy(self.step)
         self._skipping = Skipping(out, options.skips, self.step)
         self._outage = Outage(out)
-        self._absence = Absence(out, options.host_wait_s)
+        self._missing_hosts = MissingHosts(out, options.host_wait_s)
 
     @property
     def step(self) -> int:
@@ -139,7 +139,7 @@ class RunMachine:
         return RunView(
             state=self.state,
             failure=self._saving.hold or (str(self._failure) if self._failure else None),
-            awaited="" if self.mode in ENDING else self._absence.describe(),
+            awaited="" if self.mode in ENDING else self._missing_hosts.describe(),
             summary=summary if self.mode is Mode.ENDED else "",
             unsaved=self.is_unsaved,
         )
@@ -185,8 +185,8 @@ class RunMachine:
                 self._replacing.ask(event)
             case events.ClientLeft():
                 self._replacing.on_client_left(event)
-            case events.Staged() | events.StagingFailed():
-                self._on_staged(event)
+            case events.ReplacementImported() | events.ImportFailed():
+                self._on_imported(event)
             case events.RewindAsked() if self._replacing.current or self.mode in ENDING:
                 doing = "ending" if self.mode in ENDING else "being replaced"
                 self._out.refuse(event.request, f"the run is {doing}; try again after that")
@@ -215,17 +215,17 @@ class RunMachine:
         self._saving.on_tick()
 
     def _on_hosts_changed(self, event: events.HostsChanged) -> None:
-        self._absence.on_changed(event)
+        self._missing_hosts.on_changed(event)
         if event.lost:
             self._standbys.on_host_lost()
             if self.attempt:
                 self.attempt.handle(events.Faulted(self.attempt.number, event.lost))
 
-    def _on_staged(self, event: events.Staged | events.StagingFailed) -> None:
-        generation = self._replacing.on_staged(event)
+    def _on_imported(self, event: events.ReplacementImported | events.ImportFailed) -> None:
+        generation = self._replacing.on_imported(event)
         # Standbys are sized by what the consumers needed in a step, and warm up on that batch.
         if generation and self.attempt and self.attempt.has_stepped:
-            if generation.plan.outline.policy.standby == "warm":
+            if generation.plan.summary.policy.standby == "warm":
                 text = "warming the new code up, while the old trains"
                 self._out.append(commands.Inform(event.request, text))
             self._standbys.keep_for(generation)
@@ -286,13 +286,13 @@ class RunMachine:
     def _choose_next_mode(self) -> None:
         """Decides what an idle run does. The order of the branches is their precedence."""
         replacing, replay = self._replacing, self._rewinding.replay
-        if self._snapshot_loss and self._absence.is_whole:
+        if self._snapshot_loss and self._missing_hosts.is_whole:
             self._move(Mode.FALLING_BACK)
             self._out.append(commands.FallBack())
         elif self._goal is Goal.STOP:
             self._outage.abandon()
             self._end(RunState.STOPPED, _STOPPED_ON_TRIAL)
-        elif not self._absence.is_whole:
+        elif not self._missing_hosts.is_whole:
             self._wait_for_hosts()
         elif self._rewinding.asked:
             self._begin_rewind()
@@ -357,7 +357,7 @@ class RunMachine:
         if self._replacing.is_ready or self._replacing.trial:
             self._roll_back(Refusal(_HOST_LOST_ON_TRIAL))
         self._announce_rest()
-        if failure := self._absence.wait(self.step):
+        if failure := self._missing_hosts.wait(self.step):
             self._failure = failure
             self._outage.on_lasting([failure])
             self._end(RunState.FAILED)
@@ -420,7 +420,7 @@ class RunMachine:
     def _refuse_rewind(self, refusal: Refusal, is_fatal: bool = False) -> None:
         self._move(Mode.BETWEEN_ATTEMPTS)
         if not self._rewinding.replay:  # The hosts drop any past code that they have imported.
-            self._out.append(commands.Keep(self._replacing.adopted.id))
+            self._out.append(commands.KeepGeneration(self._replacing.adopted.id))
         had_client = self._rewinding.refuse(refusal)
         if is_fatal or not had_client:
             self.refusal = refusal
@@ -432,10 +432,12 @@ class RunMachine:
         is_evaluating = segment and segment.generation.plan.schedule.evaluation_due(position)
         if position.stopping and not is_evaluating and replay.has_passed(position):
             self.snapshot = self.durable = attrs.evolve(position, stopping=False)
-            self._out.append(commands.GoOn())
+            self._out.append(commands.UndoEarlyStop())
         if segment:
             return self._begin_attempt(Mode.REPLAYING, segment.generation, segment.until)
-        self._out.extend([commands.Keep(self._replacing.adopted.id), commands.EndRewind()])
+        self._out.extend(
+            [commands.KeepGeneration(self._replacing.adopted.id), commands.EndRewind()]
+        )
         self._rewinding.arrive(replay, self.step)
         if self._options.only_rewinds:
             self._pausing.goal = Goal.STOP
@@ -478,7 +480,7 @@ class RunMachine:
         """Whether consumers are in the loop, or none are about to be."""
         if self.attempt:
             return self.attempt.is_training
-        return self._goal is not Goal.TRAIN or not self._absence.is_whole
+        return self._goal is not Goal.TRAIN or not self._missing_hosts.is_whole
 
     def _answer_settled(self) -> None:
         self._replacing.answer_rollbacks()
@@ -488,7 +490,7 @@ class RunMachine:
 
     def _on_attempt_event(self, attempt: AttemptMachine, event: events.AttemptEvent) -> None:
         had_entered = attempt.entered
-        if isinstance(event, events.Dissolved):
+        if isinstance(event, events.RanksEnded):
             self._outage.end(attempt.stopped_training_s, is_cut_short=True)
         attempt.handle(event)
         match event:
@@ -496,11 +498,11 @@ class RunMachine:
                 self._on_commit(attempt, event.position.step)
             case events.SnapshotTaken():
                 self._on_snapshot(attempt, event)
-            case events.PassedOver():
-                self._skipping.on_passed_over(event)
+            case events.StepSkipped():
+                self._skipping.on_skipped(event)
             case events.RankEntered() if attempt.entered and not had_entered:
                 self._on_entered(attempt, attempt.entered)
-            case events.Faulted() if event.failure.kind is Kind.MEMORY:
+            case events.Faulted() if event.failure.kind is FailureKind.MEMORY:
                 attempt.was_crowded |= self._standbys.yield_memory()
             case events.SnapshotLost():
                 self._snapshot_loss = event.cause
@@ -543,7 +545,7 @@ class RunMachine:
         if self.mode is Mode.ON_TRIAL:
             return
         self.durable, plan = position, attempt.plan
-        is_wanted = taken.is_best or plan.outline.policy._is_checkpointed(position.step)
+        is_wanted = taken.is_best or plan.summary.policy._is_checkpointed(position.step)
         # A step that is evaluated gets its checkpoint from the snapshot after the evaluation.
         is_evaluated_next = plan.schedule.evaluation_due(position)
         if is_wanted and position != attempt.spec.start and not is_evaluated_next:
@@ -588,13 +590,13 @@ class RunMachine:
         trial = self._replacing.trial
         # A replay must repeat the past exactly, so it may neither skip a step nor split it anew.
         may_adapt = self._options.restarts and not self._rewinding.replay
-        if may_adapt and self._skipping.on_failure(failure, plan.outline.policy):
+        if may_adapt and self._skipping.on_failure(failure, plan.summary.policy):
             return self._outage.on_retry(failure, self._stopped_training_s)
         # What standbys have caused says nothing about the job, so it uses up no retry. Above all
         # it must not halve the microbatch, which would change the bits.
         verdict = Retry() if is_standbys_fault else self._judge(failure, plan, may_adapt)
         has_cure_waiting = self._replacing.is_ready or self._rewinding.asked
-        if failure.kind is Kind.UNREAPED:
+        if failure.kind is FailureKind.UNREAPED:
             return self._give_up(failure)
         if isinstance(verdict, Shrink) and not (trial and trial.abandoned):
             self._replacing.set_microbatch(verdict.microbatch)
@@ -611,24 +613,24 @@ class RunMachine:
     def _judge(
         self, failure: Failure, plan: Plan, may_adapt: bool
     ) -> Retry | Shrink | StopRetrying:
-        retries = plan.outline.policy.retries + self._options.spare_retries
+        retries = plan.summary.policy.retries + self._options.spare_retries
         # Ranks that have never met will not meet the next time either.
-        hangs_in_set_up = failure.kind is Kind.HANG and failure.phase is Phase.SETUP
+        hangs_in_set_up = failure.kind is FailureKind.HANG and failure.phase is Phase.SETUP
         if not self._options.restarts or (hangs_in_set_up and self.state is RunState.STARTING):
             retries = 0
-        microbatch = plan.microbatch if may_adapt and not plan.outline.script_batches else None
+        microbatch = plan.microbatch if may_adapt and not plan.summary.script_batches else None
         return self._recovery.on_failure(failure, retries, microbatch, plan.largest_share)
 
     def _give_up(self, failure: Failure) -> None:
         """Ends or holds the run after a failure that no retry will get past."""
-        if failure.kind is Kind.CLEAN_EXIT:
+        if failure.kind is FailureKind.CLEAN_EXIT:
             self._out.say("exited", f"the job called {failure.cause}")
             schedule = self._replacing.next_generation.plan.schedule
             is_final = schedule.is_final(self.snapshot or Position())
             return self._end(RunState.COMPLETED if is_final else RunState.STOPPED)
-        holds = self._options.hold and failure.kind is not Kind.UNREAPED
+        holds = self._options.hold and failure.kind is not FailureKind.UNREAPED
         is_before_the_loop = failure.phase is not None and failure.phase <= Phase.RESTORE
-        is_wrong_input = failure.kind is Kind.REFUSAL and is_before_the_loop
+        is_wrong_input = failure.kind is FailureKind.REFUSAL and is_before_the_loop
         if is_wrong_input and self.state is RunState.STARTING and not holds:
             self.refusal = Refusal(failure.cause, failure.detail)
             return self._end(RunState.FAILED)

@@ -7,7 +7,7 @@ A step is skipped because a rewind asked for that, or because its loss broke the
 from tenure.job.declaration import Policy
 from tenure.job.skips import Skips
 from tenure.supervisor.policy.commands import Outbox
-from tenure.supervisor.policy.events import PassedOver
+from tenure.supervisor.policy.events import StepSkipped
 from tenure.supervisor.policy.failure import Failure
 
 
@@ -33,7 +33,7 @@ class Skipping:
         self._told = min(self._told, failure.step - 1)
         return True
 
-    def on_passed_over(self, event: PassedOver) -> None:
+    def on_skipped(self, event: StepSkipped) -> None:
         if (step := event.skipped.step) > self._told:
             self._told, is_bad = step, step in self.skips.bad
             why = "for its loss" if is_bad else "as asked"

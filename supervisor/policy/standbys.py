@@ -13,7 +13,7 @@ import itertools
 
 import attrs
 
-from tenure.actors.consumer.protocol import Depth
+from tenure.actors.consumer.protocol import StandbyDepth
 from tenure.supervisor.policy.commands import DismissStandbys, Note, Outbox, WarmStandbys, Warn
 from tenure.supervisor.policy.events import StandbyEvent, StandbyLoss, StandbysLost, StandbysReady
 from tenure.supervisor.policy.generation import Generation
@@ -22,9 +22,9 @@ MOST_DEATHS = 3
 """After this many sets have died, no more are started until the next attempt."""
 
 _CONSEQUENCE_OF_RAISING = {
-    Depth.REHEARSAL: "the next will not rehearse",
-    Depth.SET_UP: "restarts will run the set-up themselves",
-    Depth.GROUP: "restarts will start from forks",
+    StandbyDepth.REHEARSAL: "the next will not rehearse",
+    StandbyDepth.SET_UP: "restarts will run the set-up themselves",
+    StandbyDepth.GROUP: "restarts will start from forks",
 }
 
 
@@ -113,13 +113,13 @@ class StandbyPolicy:
         if standbys.is_ready or not is_ready:
             return
         standbys.is_ready, self.is_first_warming = True, False
-        if standbys.order.depth > Depth.GROUP:
+        if standbys.order.depth > StandbyDepth.GROUP:
             seconds = self._out.now_s - standbys.ordered_s
             outcome = f"waits {event.where}" if event.where else "has rehearsed"
             fields = {"rehearsed": not event.where, "seconds": round(seconds, 3)}
             self._out.append(Note("standby", f"a standby {outcome}, after {seconds:.1f} s", fields))
 
-    def _on_lost(self, depth: Depth, wanted: Generation, event: StandbysLost) -> None:
+    def _on_lost(self, depth: StandbyDepth, wanted: Generation, event: StandbysLost) -> None:
         self._end_set()
         match event.loss:
             case StandbyLoss.DIED:
@@ -137,16 +137,18 @@ class StandbyPolicy:
                 # The set-up and the warm-up both need a copy of the model. A bare CUDA context
                 # is the only cheaper thing that is left to try.
                 self._warn_of_memory(depth, event.cause)
-                self._start(wanted, min(depth - 1, Depth.GROUP))
+                self._start(wanted, min(depth - 1, StandbyDepth.GROUP))
 
     def _start(self, generation: Generation, depth: int) -> None:
         """Orders a set of this depth, unless it would save nothing or crowd the training out."""
         plan = generation.plan
         # Without a GPU there is no context to make, and a plain fork forms its group as quickly.
-        shallowest = Depth.GROUP if plan.cuda else Depth.SET_UP
+        shallowest = StandbyDepth.GROUP if plan.cuda else StandbyDepth.SET_UP
         if depth < shallowest or plan.microbatch in self._crowded_microbatches:
             return
-        order = WarmStandbys(str(next(self._keys)), generation.id, plan.microbatch, Depth(depth))
+        order = WarmStandbys(
+            str(next(self._keys)), generation.id, plan.microbatch, StandbyDepth(depth)
+        )
         self._set = _StandbySet(order, self._out.now_s)
         self._out.append(order)
 
@@ -155,18 +157,18 @@ class StandbyPolicy:
             self._out.append(DismissStandbys(self._set.order.key))
         self._set, self.is_first_warming = None, False
 
-    def _warn_of_memory(self, depth: Depth, cause: str) -> None:
-        kind = "warm standby" if depth > Depth.GROUP else "standby with a CUDA context"
+    def _warn_of_memory(self, depth: StandbyDepth, cause: str) -> None:
+        kind = "warm standby" if depth > StandbyDepth.GROUP else "standby with a CUDA context"
         message = f"there is no memory for a {kind}, so a restart takes longer: {cause}"
         self._out.append(Warn(message))
 
 
 def _depth_for(generation: Generation) -> int:
     """Returns how far the job's policy wants standbys to go, or 0 if plain forks will do."""
-    standby = generation.plan.outline.policy.standby
+    standby = generation.plan.summary.policy.standby
     if standby == "warm":
-        return Depth.REHEARSAL
-    return Depth.GROUP if standby is None and generation.plan.cuda else 0
+        return StandbyDepth.REHEARSAL
+    return StandbyDepth.GROUP if standby is None and generation.plan.cuda else 0
 
 
 def _runs_alike(one: Generation, other: Generation) -> bool:

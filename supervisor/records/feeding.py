@@ -9,7 +9,7 @@ from tenure.supervisor.records.journal import Journal
 News = Substituted | LeftOut | Replaying | Diverged
 
 
-class Feeding:
+class DataEvents:
     """Writes reports of substitutes, unused items and replayed lanes to the journal.
 
     It also remembers how far the replays have come, for the status.

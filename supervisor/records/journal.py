@@ -84,7 +84,7 @@ class Journal:
         for entry in held or ():
             self._append(*entry)
 
-    def guard(self, args: Iterable[str], sources: Iterable[ModuleSource] = ()) -> None:
+    def learn_secrets(self, args: Iterable[str], sources: Iterable[ModuleSource] = ()) -> None:
         """Learns the secrets in a job's arguments and private source files, in order
         to mask them.
         """

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tenure.job.schedule import Batches
+from tenure.job.schedule import StepIds
 from tenure.supervisor.policy.commands import ENDED, RunState
 from tenure.supervisor.records.console import duration
 from tenure.supervisor.records.folder import RunFolder, read_json
@@ -76,7 +76,7 @@ def _add_checkpoint(status: dict[str, Any], step: int, path: Path) -> None:
         status["checkpoint"] = {"step": step, "path": str(path), "time": path.stat().st_mtime}
     status["step"] = max(step, status["step"])
     if "batch_size" in status:
-        status["frontier"] = Batches(status["batch_size"]).end(status["step"])
+        status["frontier"] = StepIds(status["batch_size"]).end(status["step"])
         status["total_steps"] = status["total_steps"] and max(status["total_steps"], status["step"])
 
 

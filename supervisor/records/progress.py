@@ -45,7 +45,7 @@ class ProgressRecord:
         """Writes the `started` event, with the run's plan, and then the plan's warnings."""
         facts, epoch_steps = plan.facts(), plan.schedule.epoch_steps
         steps = declared.steps or (declared.epochs or 0) * (epoch_steps or 0)
-        self.throughput.step_samples = plan.outline.ids_per_step
+        self.throughput.step_samples = plan.summary.ids_per_step
         facts.update(
             job=job,
             lanes=plan.lanes or None,

@@ -46,8 +46,8 @@ class SourceFile:
 
 
 @attrs.frozen(kw_only=True)
-class Record:
-    """A `Record` describes one generation. Its field names are the keys of the stored JSON.
+class GenerationRecord:
+    """A `GenerationRecord` describes one generation. Its fields name the stored JSON's keys.
 
     `job` and `name` are the job file and the variable in it, and `args` has its secrets masked.
     `sources` has the user's modules by name. The fields from `device` on say where the code ran.
@@ -73,7 +73,7 @@ class Record:
     python: str = ""
     packages: dict[str, str] = attrs.Factory(dict)
 
-    def has_code_of(self, other: "Record") -> bool:
+    def has_code_of(self, other: "GenerationRecord") -> bool:
         """Whether both have the same code. A module that only one has imported makes
         them differ.
         """
@@ -112,7 +112,9 @@ def _git_commit(job: str) -> str | None:
     return None
 
 
-def record_of(code: Code, number: int, summary: JobSummary, cuda: bool, data: str = "") -> Record:
+def record_of(
+    code: Code, number: int, summary: JobSummary, cuda: bool, data: str = ""
+) -> GenerationRecord:
     """Returns the record of generation `number`, as it runs on this machine.
 
     Its `sources` and `files` are empty. `Provenance.write` adds those as they become known.
@@ -120,7 +122,7 @@ def record_of(code: Code, number: int, summary: JobSummary, cuda: bool, data: st
     policy = {
         k: list(v) if isinstance(v, tuple) else v for k, v in attrs.asdict(summary.policy).items()
     }
-    return Record(
+    return GenerationRecord(
         generation=number,
         job=code.path,
         name=code.name,
@@ -150,7 +152,7 @@ class Provenance:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def write(self, tag: str, record: Record, code: Code, files: dict[str, str]) -> None:
+    def write(self, tag: str, record: GenerationRecord, code: Code, files: dict[str, str]) -> None:
         """Writes a generation's record, and copies of its sources.
 
         A full disk is no reason to end a run, so this never fails. A rewind then says what it
@@ -169,7 +171,7 @@ class Provenance:
         """
         for path in self._folder.provenance.glob("*.json"):
             with contextlib.suppress(OSError, cattrs.BaseValidationError):
-                record = cattrs.structure(read_json(path), Record)
+                record = cattrs.structure(read_json(path), GenerationRecord)
                 if (args := tuple(masked(record.args))) != record.args:
                     self._keep_secrets(record.args)
                     replace_json(path, cattrs.unstructure(attrs.evolve(record, args=args)))
@@ -210,14 +212,14 @@ class Provenance:
             shared.unlink(missing_ok=True)
         return SourceFile(source.path, name)
 
-    def read(self, tag: str) -> Record:
+    def read(self, tag: str) -> GenerationRecord:
         """Returns the record with this tag. Raises `JobError` if it is missing or damaged."""
         try:
-            return cattrs.structure(read_json(self._find(f"{tag}.json")), Record)
+            return cattrs.structure(read_json(self._find(f"{tag}.json")), GenerationRecord)
         except cattrs.BaseValidationError:
             raise JobError(f"{self._find(f'{tag}.json')} is damaged") from None
 
-    def code(self, record: Record, given: Sequence[str] = ()) -> Code:
+    def code(self, record: GenerationRecord, given: Sequence[str] = ()) -> Code:
         """Returns a record's code, which is imported from the copies under its original paths.
 
         `given` has the present arguments, whose secrets may be newer than the stored ones. Raises

@@ -38,10 +38,10 @@ def values_in(overrides: dict[str, Any]) -> Values:
     return values
 
 
-def values_of(outline: JobSummary) -> Values:
+def values_of(summary: JobSummary) -> Values:
     """Returns all the values that a job has."""
-    split = {name: getattr(outline, name) for name in _SPLIT}
-    return values_in(split | {"policy": attrs.asdict(outline.policy)})
+    split = {name: getattr(summary, name) for name in _SPLIT}
+    return values_in(split | {"policy": attrs.asdict(summary.policy)})
 
 
 @attrs.frozen(kw_only=True)

@@ -25,7 +25,7 @@ from tenure.actors.template.script import Script
 from tenure.cli.operate import follow
 from tenure.cli.options import AsJson, RunDir, check_output
 from tenure.cli.show import table
-from tenure.cli.start import settle_hashes
+from tenure.cli.start import reexec_with_hash_seed
 from tenure.data.slots.memory import format_bytes
 from tenure.job.errors import JobError
 from tenure.state import store
@@ -110,7 +110,7 @@ def samples(
     if save:
         save = save.absolute()
         check_output(save)
-    settle_hashes()
+    reexec_with_hash_seed()
     from tenure.cli.local.samples import PastStep
     from tenure.state import checkpoint  # The other commands do without torch.
 
@@ -138,7 +138,7 @@ def replay(
     history = History.read(folder)
     _check_reached(client, history, step - 1)
     route = history.route(folder, step - 1)
-    settle_hashes()
+    reexec_with_hash_seed()
     with _scratch() as scratch:
         _copy_for_replay(folder, scratch, history, route.checkpoint)
         if route.segments:

@@ -263,7 +263,7 @@ def _has_begun(client: Client, pid: int) -> bool:
     return bool(status["pid"] == pid and (begun or status.get("phase") == "waiting for hosts"))
 
 
-def settle_hashes() -> None:
+def reexec_with_hash_seed() -> None:
     """Executes this command afresh with the actors' `PYTHONHASHSEED`, unless it has that already.
 
     A command that runs the job's code in its own process calls this first. The order of a set of
@@ -277,7 +277,7 @@ def settle_hashes() -> None:
 
 
 def _inline(launch: Launch) -> int:
-    settle_hashes()
+    reexec_with_hash_seed()
     from tenure.cli.local.inline import run_inline
 
     return run_inline(launch)

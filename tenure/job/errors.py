@@ -47,7 +47,7 @@ def refusal_of(error: BaseException, doing: str) -> Refusal:
     return Refusal(f"{doing} raised {fault.summary}", fault.traceback)
 
 
-class Kind(enum.StrEnum):
+class FailureKind(enum.StrEnum):
     """What kind of failure has ended an attempt.
 
     The supervisor decides by this, and never by a message's wording. The values are written to

@@ -79,7 +79,7 @@ class Position:
 
 
 @attrs.frozen
-class Batches:
+class StepIds:
     """Says which sample IDs each step has. Steps count from 1, and IDs from 0."""
 
     ids_per_step: int
@@ -130,8 +130,8 @@ class Schedule:
     """Whether an evaluation follows each epoch. It is set only where `evaluate_every` cannot be."""
 
     @property
-    def batches(self) -> Batches:
-        return Batches(self.ids_per_step)
+    def batches(self) -> StepIds:
+        return StepIds(self.ids_per_step)
 
     @property
     def epoch_length_unknown(self) -> bool:
@@ -240,9 +240,9 @@ class Portion:
         return self.count == self.ids_per_step
 
     @property
-    def places(self) -> Batches:
+    def places(self) -> StepIds:
         """Says which places each step has."""
-        return Batches(self.count)
+        return StepIds(self.count)
 
     def id_at(self, place: int) -> int:
         steps, offset = divmod(place, self.count)

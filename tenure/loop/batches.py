@@ -34,8 +34,8 @@ from tenure.job.errors import JobError
 from tenure.job.plugins import Stackable
 from tenure.job.schedule import TRAINING
 from tenure.loop.capturing import gpu_turn
-from tenure.loop.direct import Direct
-from tenure.loop.pool import POOLED_FROM_BYTES, Pool
+from tenure.loop.direct import DirectCopier
+from tenure.loop.pool import POOLED_FROM_BYTES, BatchMemoryPool
 
 _DIRECT_FROM_BYTES = 1 << 20
 _MOSTLY_LENT = 0.9  # The fraction of a microbatch's bytes from which it counts as a view.
@@ -80,7 +80,7 @@ class Stager:
         self._device = device
         self._heartbeat = heartbeat
         self._seconds = seconds
-        self._pool = Pool()
+        self._pool = BatchMemoryPool()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.generator = torch.cuda.default_generators[device.index] if self._stream else None
         self.loans: Loans | None = None
@@ -90,7 +90,7 @@ class Stager:
         self._lent_bytes = 0
         self._direct = None
         if self._stream and ring.columns is not None and not (job.collate or job.on_cpu):
-            self._direct = Direct(ring.columns, device)
+            self._direct = DirectCopier(ring.columns, device)
         self._collating = functools.cache(Collating)
         # These tell torch's `collate` how to stack each type.
         self._stackers = {**default_collate_fn_map, torch.Tensor: self._stack}

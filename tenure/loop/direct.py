@@ -14,7 +14,7 @@ from tenure.data.slots.handle import Runs
 from tenure.loop.capturing import page_locking
 
 
-class Direct:
+class DirectCopier:
     """Locks the pages of the ring's columns in a thread, and then copies from them to a GPU."""
 
     def __init__(self, columns: Bytes, device: torch.device) -> None:

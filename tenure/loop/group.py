@@ -17,7 +17,7 @@ import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.hosts.store import TIMEOUT, connect
 from tenure.actors.phases import Clock, Phase
 from tenure.actors.runtime.descriptors import Descriptor
@@ -55,8 +55,8 @@ class Group:
     """A `Group` is one rank's membership of the ranks that train together.
 
     Making one forms torch's default process group, and so waits for the other ranks. They meet at
-    the `rendezvous`: a shared memory on one host, or a `Meeting` in the store on several. It is
-    None for a lone rank. The group also looks after the models that `run.parallel` has wrapped.
+    the `rendezvous`: a shared memory on one host, or a `StoreAddress` in the store on several. It
+    is None for a lone rank. The group also looks after the models that `run.parallel` has wrapped.
 
     A method that uses the process group is a collective: all ranks must call it, in one order.
     """
@@ -66,7 +66,7 @@ class Group:
         rank: int,
         ranks: int,
         cuda: bool,
-        rendezvous: Descriptor | Meeting | None,
+        rendezvous: Descriptor | StoreAddress | None,
         heartbeat: Heartbeat,
         local_rank: int = 0,
         model_parallel: int = 1,
@@ -98,7 +98,7 @@ class Group:
             return
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
         heartbeat.begin(Clock.MEETING)
-        if isinstance(rendezvous, Meeting):
+        if isinstance(rendezvous, StoreAddress):
             store = connect(rendezvous)
         else:
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")

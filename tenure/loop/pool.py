@@ -13,7 +13,7 @@ _POOL_BYTES = 1 << 30
 _POOL_COUNT = 8
 
 
-class Pool:
+class BatchMemoryPool:
     """Hands out buffers, and reuses each once nothing refers to it any more.
 
     Filling fresh pages costs about five times as much as filling used ones. The job owns its

@@ -130,7 +130,7 @@ class Entered:
     device: str
     restoration: Restoration
     logged: Sums
-    parts: int = 0
+    shards: int = 0
     """How many ranks write a shard of each snapshot, or 0 if rank 0's state holds for all."""
     seconds: dict[str, float] = attrs.Factory(dict)
     """How long the `process group`, the `set-up` and the `restore` have taken."""

@@ -47,8 +47,8 @@ def inline_job(code: Code, script: Script) -> tuple[Job, JobSummary]:
     """Runs the script up to its training call. The job's `train` runs it again."""
     found: list[tuple[Job, JobSummary, ScriptSurvey]] = []
 
-    def done(job: Job, outline: JobSummary, survey: ScriptSurvey) -> NoReturn:
-        found.append((job, outline, survey))
+    def done(job: Job, summary: JobSummary, survey: ScriptSurvey) -> NoReturn:
+        found.append((job, summary, survey))
         raise _Surveyed
 
     def train(run: Run) -> None:
@@ -57,6 +57,6 @@ def inline_job(code: Code, script: Script) -> tuple[Job, JobSummary]:
     hooks.install()
     with contextlib.suppress(_Surveyed):
         Probing(code, script, done).run_script()
-    job, outline, survey = found[0]
+    job, summary, survey = found[0]
     object.__setattr__(job, "train", train)
-    return job, outline
+    return job, summary

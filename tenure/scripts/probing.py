@@ -113,14 +113,14 @@ class Probing(Role):
         batches = training.accumulation * self.script.ranks
         job = _job(training, batches)
         job._follow(self._code.conventions)
-        outline = JobSummary.of(job)
-        warnings = *outline.warnings, *self._warnings
+        summary = JobSummary.of(job)
+        warnings = *summary.warnings, *self._warnings
         survey = ScriptSurvey(
             *(job.seed, training.loader.batch_size, training.accumulation, training.steps),
             *(training.epoch_batches, job.collate is not None, training.folder, self.generators),
         )
         self._leave(training.model)
-        self._done(job, attrs.evolve(outline, warnings=warnings, script_batches=batches), survey)
+        self._done(job, attrs.evolve(summary, warnings=warnings, script_batches=batches), survey)
 
     def _leave(self, model: torch.nn.Module) -> None:
         """This process stays for its data, and its forks are no ranks."""

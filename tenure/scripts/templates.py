@@ -91,7 +91,7 @@ class Probe(Template):
     def receive(self, message: Any) -> Any:
         return self._answer if isinstance(message, Describe) else super().receive(message)
 
-    def _on_surveyed(self, job: Job, outline: JobSummary, survey: ScriptSurvey) -> NoReturn:
+    def _on_surveyed(self, job: Job, summary: JobSummary, survey: ScriptSurvey) -> NoReturn:
         descriptors, modules, environment = self._before
         self._reads.stop()
         importer.adopt(job)
@@ -102,10 +102,10 @@ class Probe(Template):
         script = self._code.script
         script = script and attrs.evolve(script, is_new=False, survey=survey, libraries=libraries)
         sources, files = importer.sources, self._reads.checksums
-        self._answer = Description(outline, importer.module, sources, files, "", 0, script)
+        self._answer = Description(summary, importer.module, sources, files, "", 0, script)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its pool is lost in a fork.
         open_files.on_imported(open_descriptors() - descriptors)
-        self._bequeath(descriptors)
+        self._share_with_forks(descriptors)
         flush_output()
         super()._serve()
         os._exit(0)

@@ -31,7 +31,7 @@ from tenure.state.objects import (
     unwrap,
 )
 from tenure.state.parts import Alone, Shards
-from tenure.state.proof import Proof
+from tenure.state.proof import ReadBackCheck
 from tenure.state.reader import Reader
 from tenure.state.references import Address, replace
 from tenure.state.regions import Place, is_leaf
@@ -69,7 +69,7 @@ class Kept:
         """The names in which two correct runs may differ, which `tenure check` leaves out."""
         self.addresses: dict[int, Address] = {}
         """The address of each kept object and each part of one, by `id`. `_live` is the reverse."""
-        self.proof = Proof()
+        self.proof = ReadBackCheck()
         self.warn = warn
         self._generation = generation
         self._device = device

@@ -19,7 +19,7 @@ from tenure.state.snapshot import MappedBuffer, SnapshotState
 _TRUSTED = ("builtins", "collections", "numpy", "tenure", "torch")
 
 
-class Proof:
+class ReadBackCheck:
     """Reads a snapshot back whenever it holds a class or a function that no earlier one did."""
 
     def __init__(self) -> None:

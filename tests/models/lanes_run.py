@@ -243,7 +243,7 @@ class Run:
 
     def resize_pool(self, host: Host, pool_size: int) -> None:
         host.pool_size = pool_size
-        self.tell(host, p.Staffed(pool_size))
+        self.tell(host, p.PoolResized(pool_size))
         for index, worker in host.by_index.items():
             self.tell(host, p.Parked(worker, index >= pool_size))
 
@@ -273,7 +273,7 @@ class Run:
     def _new_host(self, number: int) -> Host:
         position = Position.from_block(self.snapshot.to_block())
         host = Host(self.setup, self.oracle, number, position)
-        host.handle(p.Staffed(host.pool_size))
+        host.handle(p.PoolResized(host.pool_size))
         return host
 
     def _moves(self) -> list[tuple]:

@@ -14,7 +14,7 @@ import attrs
 from tenure.actors.phases import Clock, Phase
 from tenure.data.lengths import Lengths
 from tenure.job.declaration import Policy
-from tenure.job.errors import Kind, Refusal
+from tenure.job.errors import FailureKind, Refusal
 from tenure.job.schedule import Position
 from tenure.job.summary import JobSummary
 from tenure.loop.protocol import Entered
@@ -22,7 +22,7 @@ from tenure.state.restoration import Restoration
 from tenure.supervisor.plan import make_plan
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
-from tenure.supervisor.policy.failure import Failure, HostLost, Sighting
+from tenure.supervisor.policy.failure import Failure, HostLost, RankStack
 from tenure.supervisor.policy.generation import Generation
 from tenure.supervisor.policy.modes import Mode
 from tenure.supervisor.policy.run import Options, RunMachine
@@ -32,7 +32,7 @@ HOST_WAIT_S = 100.0
 PID = 4242
 _LANDMARKS = (
     c.BeginAttempt,
-    c.Dissolve,
+    c.EndRanks,
     c.Save,
     c.Say,
     c.WarmStandbys,
@@ -46,7 +46,7 @@ _LANDMARKS = (
 
 
 def plan_for(ranks=2, steps=30, evaluate_every=None, **policy):
-    outline = JobSummary(
+    summary = JobSummary(
         batch_size=8,
         steps=steps,
         epochs=None,
@@ -62,7 +62,7 @@ def plan_for(ranks=2, steps=30, evaluate_every=None, **policy):
         sets=("test",) if evaluate_every else (),
         evaluate_every=evaluate_every or "epoch",
     )
-    return make_plan(outline, Lengths(800, 800, "", {}), gpus=0)
+    return make_plan(summary, Lengths(800, 800, "", {}), gpus=0)
 
 
 def generation(name, number, plan):
@@ -71,7 +71,7 @@ def generation(name, number, plan):
 
 def unreaped(rank):
     cause = f"rank {rank} (PID {PID}) was killed and does not end"
-    return Failure(f"consumer-{rank}", cause, kind=Kind.UNREAPED, rank=rank)
+    return Failure(f"consumer-{rank}", cause, kind=FailureKind.UNREAPED, rank=rank)
 
 
 @attrs.frozen
@@ -90,13 +90,13 @@ class RankGroup:
         self.position, self.snapshot, self.until = spec.start, start, spec.until
         self.is_halting = spec.halts_on_entry
         self.is_snapshot_wanted = start is None
-        self.is_dissolved = False
+        self.is_ended = False
         self.setting_up, self.looping = set(self.ranks), set()
         self.stuck = {self.ranks[-1]} if hangs else set()
         self.news = defaultdict(deque)
 
     def moves(self, slow=None):
-        if self.is_dissolved:
+        if self.is_ended:
             return []
         idle = self.stuck | {slow}
         moves = [partial(self._enter, rank) for rank in sorted(self.setting_up - idle)]
@@ -134,13 +134,15 @@ class RankGroup:
             self.news[rank].append(e.Overdue(self.attempt, rank, "hung", clock))
 
     def starve(self):
-        failure = Failure("loader", "sample 3 failed 3 times", kind=Kind.DATA)
-        self.news["ledger"].append(e.Starved(self.attempt, failure))
+        failure = Failure("loader", "sample 3 failed 3 times", kind=FailureKind.DATA)
+        self.news["ledger"].append(e.DataFailed(self.attempt, failure))
 
     def sight(self):
         phases = dict.fromkeys(self.setting_up, Phase.SETUP)
-        sightings = [Sighting(r, False, phases.get(r, Phase.FORWARD), "") for r in self.ranks]
-        return e.Sighted(self.attempt, sightings)
+        stacks_of_ranks = [
+            RankStack(r, False, phases.get(r, Phase.FORWARD), "") for r in self.ranks
+        ]
+        return e.StacksCollected(self.attempt, stacks_of_ranks)
 
     def _enter(self, rank):
         self.setting_up.remove(rank)
@@ -220,8 +222,8 @@ class World:
         if rank_group := self.rank_group:
             moves += [partial(self._hear, news) for news in rank_group.news.values() if news]
             moves += rank_group.moves()
-            if rank_group.is_dissolved and not any(rank_group.news.values()):
-                moves.append(self._finish_dissolving)
+            if rank_group.is_ended and not any(rank_group.news.values()):
+                moves.append(self._finish_ending)
         return moves
 
     def proceed(self, seed):
@@ -323,26 +325,32 @@ class World:
             case c.DismissStandbys(key) if self.standbys and self.standbys.key == key:
                 self.standbys = None  # Its news may still be on the way.
             case c.Say("halved"):
-                last = self.ordered(c.Conclude)[-1].attempt
+                last = self.ordered(c.RecordOutcome)[-1].attempt
                 assert last not in self.crowded_attempts, "standbys have changed the bits"
-            case c.Dissolve():
+            case c.EndRanks():
                 assert command.attempt == self.attempt.number
                 if self.rank_group is None:
                     self.pending = [x for x in self.pending if not isinstance(x, c.BeginAttempt)]
                     self.rank_group = RankGroup(self.attempt, self.plan)
-                assert not self.rank_group.is_dissolved
-                self.rank_group.is_dissolved = True
-            case c.Conclude():
+                assert not self.rank_group.is_ended
+                self.rank_group.is_ended = True
+            case c.RecordOutcome():
                 assert command.attempt == self.attempt.number and self.rank_group is None
                 self.attempt = None
-            case c.Keep(generation_id):
+            case c.KeepGeneration(generation_id):
                 self._keep(generation_id)
             case c.Save():
                 assert self.durable, "there is nothing to save"
                 self.pending.append((command, self.durable))
-            case c.Import(request) if self.hanging.get(request) == "import":
+            case c.ImportReplacement(request) if self.hanging.get(request) == "import":
                 pass
-            case c.Import() | c.AskHalt() | c.AskSnapshot() | c.Look() | c.Admit():
+            case (
+                c.ImportReplacement()
+                | c.AskHalt()
+                | c.AskSnapshot()
+                | c.CollectStacks()
+                | c.Admit()
+            ):
                 self.pending.append(command)
             case c.GoBack():
                 assert self.attempt is None, "the run goes back while consumers run"
@@ -383,10 +391,12 @@ class World:
                 rank_group.is_halting = True
             case c.AskSnapshot() if rank_group:
                 rank_group.is_snapshot_wanted = True
-            case c.Look(attempt):
-                self.tell(rank_group.sight() if rank_group else e.Sighted(attempt, []))
-            case c.Import(request, number):
-                self.tell(e.Staged(request, generation(_id_of(request), number, self.plan)))
+            case c.CollectStacks(attempt):
+                self.tell(rank_group.sight() if rank_group else e.StacksCollected(attempt, []))
+            case c.ImportReplacement(request, number):
+                self.tell(
+                    e.ReplacementImported(request, generation(_id_of(request), number, self.plan))
+                )
             case c.GoBack() if self.is_disk_full:
                 self.tell(e.RewindRefused(Refusal("history.json could not be written")))
             case c.GoBack():
@@ -423,7 +433,11 @@ class World:
 
     def _hear(self, news):
         event = news.popleft()
-        if isinstance(event, e.Faulted) and event.failure.kind is Kind.MEMORY and self.standbys:
+        if (
+            isinstance(event, e.Faulted)
+            and event.failure.kind is FailureKind.MEMORY
+            and self.standbys
+        ):
             self.crowded_attempts.add(event.attempt)
         if isinstance(event, e.SnapshotTaken):
             authors = self.current.authors if self.current else frozenset()
@@ -433,12 +447,12 @@ class World:
                 self.durable = self.current
         self.tell(event)
 
-    def _finish_dissolving(self):
+    def _finish_ending(self):
         attempt, self.rank_group = self.rank_group.attempt, None
         if self.has_unreapable_rank:
             self.tell(e.Lingered(attempt))
             self.tell(e.Faulted(attempt, unreaped(0)))
-        self.tell(e.Dissolved(attempt))
+        self.tell(e.RanksEnded(attempt))
 
     def _keep(self, generation_id):
         if generation_id != self.kept[-1]:

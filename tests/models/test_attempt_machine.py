@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from run_model import RankGroup, plan_for, unreaped
 
 from tenure.actors.consumer.protocol import Halted, Returned
-from tenure.job.errors import Kind
+from tenure.job.errors import FailureKind
 from tenure.job.schedule import Position
 from tenure.loop.protocol import AttemptSpec
 from tenure.supervisor.policy import commands as c
@@ -60,16 +60,24 @@ class Attempt(RuleBasedStateMachine):
     @rule(
         seed=SEEDS,
         rank=st.integers(0, 2),
-        kind=st.sampled_from([Kind.CONNECTION, Kind.DEATH, Kind.HANG, Kind.HOST, Kind.UNREAPED]),
+        kind=st.sampled_from(
+            [
+                FailureKind.CONNECTION,
+                FailureKind.DEATH,
+                FailureKind.HANG,
+                FailureKind.HOST,
+                FailureKind.UNREAPED,
+            ]
+        ),
     )
     def fail(self, rank, kind, seed):
         rank_group = self.rank_group
-        if kind is Kind.HOST:
+        if kind is FailureKind.HOST:
             self._tell(e.Faulted(1, Failure.of(HostLost(1, "it fell silent"))))
-        elif kind is Kind.UNREAPED:
-            if rank_group.is_dissolved:
+        elif kind is FailureKind.UNREAPED:
+            if rank_group.is_ended:
                 self._tell(e.Faulted(1, unreaped(rank)))
-        elif kind is Kind.HANG:
+        elif kind is FailureKind.HANG:
             self.was_cut_short = True
             rank_group.hang(rank)
         else:
@@ -99,8 +107,8 @@ class Attempt(RuleBasedStateMachine):
             moves = [
                 lambda n=news: self._tell(n.popleft()) for news in rank_group.news.values() if news
             ]
-            if rank_group.is_dissolved and not moves and not self.machine.outcome:
-                moves = [lambda: self._tell(e.Dissolved(1))]
+            if rank_group.is_ended and not moves and not self.machine.outcome:
+                moves = [lambda: self._tell(e.RanksEnded(1))]
             if not (moves := moves + rank_group.moves(slow)):
                 return
             random.choice(moves)()
@@ -117,29 +125,31 @@ class Attempt(RuleBasedStateMachine):
             match command:
                 case c.AskHalt():
                     self.rank_group.is_halting = True
-                case c.Look():
+                case c.CollectStacks():
                     self.rank_group.news["look"].append(self.rank_group.sight())
-                case c.Dissolve():
-                    self.rank_group.is_dissolved = True
-                case c.Conclude():
-                    assert isinstance(event, e.Dissolved), "last words may still be on their way"
+                case c.EndRanks():
+                    self.rank_group.is_ended = True
+                case c.RecordOutcome():
+                    assert isinstance(event, e.RanksEnded), "last words may still be on their way"
                     self._check(self.machine.outcome)
 
     def _check(self, outcome):
         rank_group, faults = self.rank_group, self.faults
-        gravest = next((kind for kind in (Kind.UNREAPED, Kind.HOST) if kind in faults), None)
+        gravest = next(
+            (kind for kind in (FailureKind.UNREAPED, FailureKind.HOST) if kind in faults), None
+        )
         if isinstance(outcome, Returned):
             assert rank_group.schedule.is_final(rank_group.snapshot) and not rank_group.looping
-            assert Kind.UNREAPED not in faults
+            assert FailureKind.UNREAPED not in faults
         elif isinstance(outcome, Halted):
-            assert set(faults) <= {Kind.CONNECTION}
+            assert set(faults) <= {FailureKind.CONNECTION}
             if not (faults or self.was_cut_short):
                 assert not rank_group.setting_up, "a rank had no time to restore"
                 assert rank_group.snapshot == rank_group.position, "a halt has lost steps"
         elif gravest:
             assert outcome.kind is gravest
-        elif Kind.DEATH in faults:
-            assert outcome.kind is not Kind.CONNECTION, "a bystander was blamed"
+        elif FailureKind.DEATH in faults:
+            assert outcome.kind is not FailureKind.CONNECTION, "a bystander was blamed"
 
 
 TestAnAttemptEndsOnceAndBlamesTheCause = Attempt.TestCase

@@ -4,14 +4,21 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from run_model import World, plan_for
 
-from tenure.job.errors import Kind, Refusal
+from tenure.job.errors import FailureKind, Refusal
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
 from tenure.supervisor.policy.failure import Failure
 
 SEEDS = st.integers(0, 2**16)  # Of the moves that the world makes after a disturbance.
 RANKS = st.integers(0, 1)
-KINDS = [Kind.ERROR, Kind.MEMORY, Kind.DEATH, Kind.CONNECTION, Kind.REQUESTED, Kind.CLEAN_EXIT]
+KINDS = [
+    FailureKind.ERROR,
+    FailureKind.MEMORY,
+    FailureKind.DEATH,
+    FailureKind.CONNECTION,
+    FailureKind.REQUESTED,
+    FailureKind.CLEAN_EXIT,
+]
 
 
 class Run(RuleBasedStateMachine):
@@ -80,12 +87,14 @@ class Run(RuleBasedStateMachine):
             self.world.tell(e.ClientLeft(waiting[which % len(waiting)], was_waiting))
         self.world.proceed(seed)
 
-    @rule(seed=SEEDS, rank=RANKS, kind=st.sampled_from([*KINDS, Kind.HANG, Kind.DATA]))
+    @rule(
+        seed=SEEDS, rank=RANKS, kind=st.sampled_from([*KINDS, FailureKind.HANG, FailureKind.DATA])
+    )
     def fail(self, rank, kind, seed):
-        if (rank_group := self.world.rank_group) and not rank_group.is_dissolved:
-            if kind is Kind.HANG:
+        if (rank_group := self.world.rank_group) and not rank_group.is_ended:
+            if kind is FailureKind.HANG:
                 rank_group.hang(rank)
-            elif kind is Kind.DATA:
+            elif kind is FailureKind.DATA:
                 rank_group.starve()
             else:
                 rank_group.fail(rank, kind)
@@ -95,15 +104,17 @@ class Run(RuleBasedStateMachine):
     def fail_a_command(self, elsewhere, seed):
         world = self.world
         match world.pending:
-            case [*_, c.Import(request)]:
+            case [*_, c.ImportReplacement(request)]:
                 world.pending.pop()
-                world.tell(e.StagingFailed(request, Refusal("SyntaxError")))
+                world.tell(e.ImportFailed(request, Refusal("SyntaxError")))
             case [*_, (c.Save(number, _, to, awaited), _)]:
                 world.pending.pop()
                 world.tell(e.SaveFailed(number, "I/O error", elsewhere and awaited and not to))
             case [*_, c.FallBack()]:
                 world.pending.pop()
-                world.tell(e.FallBackFailed(Failure("job", "it cannot be read", kind=Kind.DATA)))
+                world.tell(
+                    e.FallBackFailed(Failure("job", "it cannot be read", kind=FailureKind.DATA))
+                )
         world.proceed(seed)
 
     @rule(seed=SEEDS)

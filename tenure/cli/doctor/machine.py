@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tenure.cli.doctor.finding import CheckFailed, CheckSkipped
-from tenure.data.slots.memory import cgroup_room, format_bytes, free_bytes
+from tenure.data.slots.memory import cgroup_free_bytes, format_bytes, free_bytes
 from tenure.supervisor.node import priority
 from tenure.supervisor.node.gpus import Gpus
 from tenure.supervisor.node.usage import quota_cores
@@ -51,7 +51,7 @@ def memory() -> str:
 def limits() -> str:
     """Reports the limits on memory, cores, descriptors and priorities. It never fails."""
     memory = "no cgroup memory limit"
-    left_bytes = min(cgroup_room(), default=None)
+    left_bytes = min(cgroup_free_bytes(), default=None)
     if left_bytes is not None and left_bytes < psutil.virtual_memory().total:
         memory = f"a cgroup leaves {format_bytes(left_bytes)}"
     cores = min(len(os.sched_getaffinity(0)), quota_cores())

@@ -40,24 +40,24 @@ from tenure.supervisor.node.snapshots import Snapshot
 from tenure.supervisor.plan import Plan, make_plan
 from tenure.supervisor.policy.commands import (
     BeginAttempt,
-    Conclude,
-    Dissolve,
+    EndRanks,
     Log,
     Print,
+    RecordOutcome,
     RunState,
     Save,
     Say,
 )
 from tenure.supervisor.policy.events import (
     AttemptEvent,
-    Dissolved,
     Event,
     Faulted,
-    PassedOver,
     Progressed,
     RankEntered,
     RankReturned,
+    RanksEnded,
     SnapshotTaken,
+    StepSkipped,
     Ticked,
 )
 from tenure.supervisor.policy.failure import Failure
@@ -65,7 +65,7 @@ from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.policy.resumption import OtherConventions, Resumption
 from tenure.supervisor.policy.run import Options, RunMachine
 from tenure.supervisor.records.console import Console
-from tenure.supervisor.records.feeding import Feeding, News
+from tenure.supervisor.records.feeding import DataEvents, News
 from tenure.supervisor.records.folder import RunFolder, write_json
 from tenure.supervisor.records.history import History, Stretch
 from tenure.supervisor.records.journal import Journal
@@ -100,10 +100,10 @@ def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
         if learnt:
             record = (record or {}) | learnt
         continuation = Continuation(launch, folder, record)
-        journal.guard(continuation.code.args)
+        journal.learn_secrets(continuation.code.args)
         local = LocalRun(continuation.code, journal.warn_once)
-        outline = attrs.evolve(continuation.outline(local.declared), ranks=1, model_parallel=1)
-        plan = make_plan(outline, local.datasets.lengths, torch.cuda.device_count())
+        summary = attrs.evolve(continuation.summary(local.declared), ranks=1, model_parallel=1)
+        plan = make_plan(summary, local.datasets.lengths, torch.cuda.device_count())
         launch = start_afresh(launch, folder, journal) if launch.fresh else launch
         return _InlineDriver(folder, journal, continuation, local).run(launch, plan)
 
@@ -128,7 +128,7 @@ class _InlineDriver:
         self._local = local
         self._snapshots = local.snapshots
         self._progress = ProgressRecord(folder, journal)
-        self._feeding = Feeding(journal)
+        self._feeding = DataEvents(journal)
         self._recorded_sources = -1
         """How many of the user's modules were imported when the code was last recorded."""
         self._checkpoints = local.checkpoints(folder, journal)
@@ -167,7 +167,7 @@ class _InlineDriver:
         self._progress.begin(plan, code.path, JobSummary.of(job))
         if remembered := self._continuation.describe(self._local.declared):
             self._journal.say("remembered", remembered, "yellow")
-        self._checkpoints.begin(plan.outline.policy)
+        self._checkpoints.begin(plan.summary.policy)
         self._history = continued(History.read(folder), launch, found)
         self._checkpoints.skips = self._history.skips or Skips()
 
@@ -191,10 +191,10 @@ class _InlineDriver:
         """Records the run's settings as they were asked for, without the single rank used here."""
         conventions = self._checkpoints.conventions = self._local.job._conventions
         code = attrs.evolve(self._continuation.code, conventions=conventions)
-        outline = self._continuation.outline(self._local.declared)
-        self._identity |= self._continuation.record(code, self._local.declared, outline)
+        summary = self._continuation.summary(self._local.declared)
+        self._identity |= self._continuation.record(code, self._local.declared, summary)
         self._folder.write_record(self._identity)
-        self._journal.guard((), importer.sources.values())
+        self._journal.learn_secrets((), importer.sources.values())
 
     def _train(self, loop: Loop) -> AttemptEvent:
         """Calls `train`, and returns the event that says how it ended."""
@@ -215,7 +215,7 @@ class _InlineDriver:
             case _ if isinstance(news, News):
                 self._feeding.hear(news)
             case Skipped():
-                self._handle(PassedOver(_ATTEMPT, news))
+                self._handle(StepSkipped(_ATTEMPT, news))
             case Entered():
                 self._remember()
                 self._progress.on_entered()
@@ -238,7 +238,7 @@ class _InlineDriver:
             self._recorded_sources = len(importer.sources)
             plan = self._plan
             code = attrs.evolve(self._local.code, sources=importer.sources)
-            record = record_of(code, 1, plan.outline, plan.cuda)
+            record = record_of(code, 1, plan.summary, plan.cuda)
             Provenance(self._folder).write(self._generation_id, record, code, {})
             start = self._context.assignment.attempt.start
             self._history.note(
@@ -249,7 +249,7 @@ class _InlineDriver:
         """Takes a snapshot if a checkpoint is due. With no restarts, no other would be of use."""
         schedule, step = self._plan.schedule, position.step
         is_best = self._checkpoints.is_best(step, self._progress.metrics.at(step))
-        is_due = self._plan.outline.policy._is_checkpointed(step) or schedule.is_last(position)
+        is_due = self._plan.summary.policy._is_checkpointed(step) or schedule.is_last(position)
         is_due |= is_best
         is_late = time.monotonic() - self._began_s > self._machine.checkpoint_due_s
         if (is_due or is_late) and not schedule.evaluation_due(position):
@@ -276,10 +276,10 @@ class _InlineDriver:
                     self._spec = spec
                 case Say() | Print() | Log():
                     self._progress.carry_out(command)
-                case Conclude():
+                case RecordOutcome():
                     self._progress.on_concluded(command.failure)
-                case Dissolve():
-                    self._handle(Dissolved(_ATTEMPT))
+                case EndRanks():
+                    self._handle(RanksEnded(_ATTEMPT))
                 case Save():
                     logged = self._progress.metrics.at(self._snapshots.position.step)
                     self._handle(asyncio.run(self._checkpoints.save(command, logged)))

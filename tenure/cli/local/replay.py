@@ -36,7 +36,7 @@ from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History, Stretch
 from tenure.supervisor.records.journal import Journal
 from tenure.supervisor.records.metrics import rows_between
-from tenure.supervisor.records.provenance import Provenance, Record
+from tenure.supervisor.records.provenance import GenerationRecord, Provenance
 
 
 class _Debugger(pdb.Pdb):
@@ -80,7 +80,7 @@ def run_step(folder: RunFolder, scratch: RunFolder, step: int, debug: bool) -> i
     return 0
 
 
-def _doubts(folder: RunFolder, step: int, stretch: Stretch, record: Record) -> list[str]:
+def _doubts(folder: RunFolder, step: int, stretch: Stretch, record: GenerationRecord) -> list[str]:
     """Returns the reasons why the step may come out differently than it did in the run."""
     doubts = []
     if stretch.ranks > 1:
@@ -103,7 +103,7 @@ def _prepare(
     scratch: RunFolder,
     journal: Journal,
     stretch: Stretch,
-    record: Record,
+    record: GenerationRecord,
     step: int,
     debug: bool,
 ) -> Loop:
@@ -119,8 +119,8 @@ def _prepare(
 
     local = LocalRun.recorded(folder, record, scratch.path, journal.warn_once)
     code, declared = local.code, local.declared
-    outline = override(declared, record.settings | {"ranks": 1, "model_parallel": 1, "slots": None})
-    plan = make_plan(outline, local.datasets.lengths, torch.cuda.device_count())
+    summary = override(declared, record.settings | {"ranks": 1, "model_parallel": 1, "slots": None})
+    plan = make_plan(summary, local.datasets.lengths, torch.cuda.device_count())
     if plan.kind is SourceKind.STREAMED and stretch.nodes > 1:
         raise JobError("each host cut its own steps from the stream, which one process cannot do")
     launch = Launch(code=code, directory=scratch.path)
@@ -133,7 +133,7 @@ def _prepare(
     checkpoints.refuse_if_unreadable()
     # This one rank has the whole batch. Microbatches no larger than a rank's share was keep the
     # forward passes as they were.
-    share = -(-outline.ids_per_step * declared.model_parallel // stretch.ranks)
+    share = -(-summary.ids_per_step * declared.model_parallel // stretch.ranks)
     microbatch = None if plan.kind is SourceKind.BATCHED else stretch.microbatch or share
     plan = attrs.evolve(plan, microbatch=microbatch)
     position = local.snapshots.position

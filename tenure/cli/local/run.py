@@ -45,7 +45,7 @@ from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.resumption import OtherConventions
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.journal import Journal
-from tenure.supervisor.records.provenance import Provenance, Record
+from tenure.supervisor.records.provenance import GenerationRecord, Provenance
 from tenure.supervisor.records.settings import migrated
 
 Report = Callable[[object], None]
@@ -78,7 +78,7 @@ class LocalRun:
 
     @classmethod
     def recorded(
-        cls, folder: RunFolder, record: Record, scratch: Path, warn: Callable[[str], None]
+        cls, folder: RunFolder, record: GenerationRecord, scratch: Path, warn: Callable[[str], None]
     ) -> "LocalRun":
         """Imports the code that a run has recorded, from the working directory that it ran in.
 

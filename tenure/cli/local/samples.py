@@ -56,10 +56,10 @@ class PastStep:
         workers = provenance.read(record.data) if record.data else record
         self._local = LocalRun.recorded(folder, workers, scratch, warn=lambda text: None)
         split = {"ranks": stretch.ranks // stretch.nodes, "microbatch": stretch.microbatch}
-        outline = override(self._local.declared, record.settings | split | {"slots": None})
-        outline = attrs.evolve(outline, sets=(), group_size=0)  # Nothing is evaluated here.
+        summary = override(self._local.declared, record.settings | split | {"slots": None})
+        summary = attrs.evolve(summary, sets=(), group_size=0)  # Nothing is evaluated here.
         lengths, hosts = self._local.datasets.lengths, range(stretch.nodes)
-        self._plans = [make_plan(outline, lengths, 0, stretch.nodes, node) for node in hosts]
+        self._plans = [make_plan(summary, lengths, 0, stretch.nodes, node) for node in hosts]
         if step > (last := self._plans[0].schedule.end_step):
             raise JobError(f"the run has only {last} steps")
 

@@ -46,10 +46,10 @@ def keep_freed_pages() -> None:
 
 def free_bytes() -> int:
     """Returns what the machine can still give, or less if a cgroup of this process has less."""
-    return min([psutil.virtual_memory().available, *cgroup_room()])
+    return min([psutil.virtual_memory().available, *cgroup_free_bytes()])
 
 
-def cgroup_room(
+def cgroup_free_bytes(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
     """Yields the free bytes under each limit from this process's cgroup up to the root.

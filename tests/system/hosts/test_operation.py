@@ -13,7 +13,7 @@ from operating import advance, edit, next_row, notes, same_state
 from harness import Lab, wait_for
 from tenure import RequestFailed
 from tenure.actors.hosts.client import InboxClient, dial
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.supervisor.hosts.key import certificate_for, shared_key
 from tenure.supervisor.plan import default_workers
 from tenure.tui.app import Dashboard
@@ -70,7 +70,7 @@ def test_nothing_from_the_store_is_unpickled_and_garbage_there_does_no_harm(live
             return open, (str(tmp_path / "sprung"), "w")
 
     certificate = certificate_for(shared_key(live[0].env))
-    meeting = Meeting("127.0.0.1", live.port, "test", certificate)
+    meeting = StoreAddress("127.0.0.1", live.port, "test", certificate)
     mail = InboxClient(dial(meeting), meeting)
     before, inbox = len(live[0].events("failure")), "leader"
     strange = json.dumps({"from": "x", "message": ["Trap", {}]}).encode()

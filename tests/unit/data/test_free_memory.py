@@ -25,4 +25,4 @@ def test_a_cgroup_above_ours_limits_the_free_memory(tmp_path, line, folder, file
         (group / limit).write_text(most)
         (group / usage).write_text("700")
         (group / "memory.stat").write_text(f"anon 600\n{prefix}inactive_file 100\n")
-    assert list(memory.cgroup_room(tmp_path / "membership", tmp_path)) == [400]
+    assert list(memory.cgroup_free_bytes(tmp_path / "membership", tmp_path)) == [400]

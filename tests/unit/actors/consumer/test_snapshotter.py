@@ -8,7 +8,7 @@ import torch
 
 import tenure
 from harness import same_bits
-from tenure.actors.consumer.protocol import Spare
+from tenure.actors.consumer.protocol import SpareBuffer
 from tenure.actors.consumer.snapshotter import Snapshotter
 from tenure.actors.runtime.descriptors import shared_memory
 from tenure.actors.runtime.heartbeat import Heartbeat
@@ -71,7 +71,7 @@ class Loop:
         kept.add("model", self.model)
         kept.add("optimizer", self.optimizer)
         self.published = []
-        self.spare = Spare(0, shared_memory("snapshot"), (0,))
+        self.spare = SpareBuffer(0, shared_memory("snapshot"), (0,))
         assignment = SimpleNamespace(
             attempt=SimpleNamespace(start=Position()),
             retained_steps=1,
@@ -103,7 +103,7 @@ def loop(request, monkeypatch):
         mock_cuda(monkeypatch)
     loop = Loop("cpu" if request.param == "mock" else "cuda")
     yield loop
-    loop.snapshotter.on_spare(Spare(1, loop.spare.memory, ()))  # Unlocks the buffer's pages.
+    loop.snapshotter.on_spare(SpareBuffer(1, loop.spare.memory, ()))  # Unlocks the buffer's pages.
 
 
 def test_the_next_step_does_not_show_in_a_snapshot(loop):

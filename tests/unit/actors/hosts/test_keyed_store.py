@@ -13,7 +13,7 @@ from harness import wait_for
 from tenure import JobError
 from tenure.actors.hosts import store
 from tenure.actors.hosts.client import dial
-from tenure.actors.hosts.protocol import Meeting
+from tenure.actors.hosts.protocol import StoreAddress
 from tenure.actors.hosts.server import Server
 from tenure.actors.hosts.wire import Wire
 from tenure.supervisor.hosts.key import certificate_for, key_file, shared_key
@@ -26,7 +26,7 @@ def served():
     listener, rejected = socket.create_server(("127.0.0.1", 0)), []
     server = Server(listener, OURS, rejected.append)
     inbox = server.follow("leader")
-    return Meeting(*listener.getsockname(), "test", OURS), inbox, rejected
+    return StoreAddress(*listener.getsockname(), "test", OURS), inbox, rejected
 
 
 def test_a_shared_home_gives_every_host_one_private_key(tmp_path):
@@ -71,7 +71,7 @@ def test_the_store_means_what_torchs_own_does(served):
 def test_a_client_without_the_key_can_send_nothing(served):
     meeting, inbox, rejected = served
     with pytest.raises(ssl.SSLCertVerificationError):
-        dial(Meeting(meeting.address, meeting.port, "", THEIRS))
+        dial(StoreAddress(meeting.address, meeting.port, "", THEIRS))
     careless = ssl.create_default_context()  # It takes any server, and has no certificate.
     careless.check_hostname, careless.verify_mode = False, ssl.CERT_NONE
     push = b"\0\0\0\3\0\0\0\4\0\0\0\6\0\0\0\6pushleaderforged"

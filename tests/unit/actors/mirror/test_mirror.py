@@ -11,7 +11,8 @@ from seaweed import Seaweed
 
 from tenure import Policy
 from tenure.actors.mirror.actor import Mirror
-from tenure.actors.sidecars import CatchUp, Fetch, FindNewer
+from tenure.actors.mirror.protocol import Fetch, FindNewer
+from tenure.actors.sidecars import CatchUp
 from tenure.job.errors import Refusal
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.retention import read_retention, write_retention

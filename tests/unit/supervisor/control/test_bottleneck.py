@@ -3,7 +3,7 @@
 import pytest
 
 from tenure import Policy
-from tenure.supervisor.control.bottleneck import Signs, bottleneck
+from tenure.supervisor.control.bottleneck import Measurements, bottleneck
 from tenure.supervisor.records.throughput import Throughput
 
 WAITING, SNAPSHOTS = {"waiting": 0.6}, {"snapshot": 0.4}
@@ -29,7 +29,7 @@ WAITING, SNAPSHOTS = {"waiting": 0.6}, {"snapshot": 0.4}
     ],
 )
 def test_the_advice_follows_the_signs(shares, signs, ending):
-    assert bottleneck(Signs(shares=shares, **signs)).endswith(ending)
+    assert bottleneck(Measurements(shares=shares, **signs)).endswith(ending)
 
 
 def test_the_shares_are_of_the_recent_time():

@@ -5,7 +5,7 @@ import pytest
 import tenure
 from tenure.actors.phases import Phase
 from tenure.job.summary import JobSummary
-from tenure.supervisor.plan import check_outline
+from tenure.supervisor.plan import check_summary
 from tenure.supervisor.policy.failure import hung_rank
 
 
@@ -42,4 +42,4 @@ def test_the_rank_that_the_others_wait_for_is_blamed(peer, culprit):
 def test_more_ranks_than_samples_or_gpus_are_refused(gpus, ranks, words):
     job = tenure.Job(train=print, data=range(8), batch_size=4, steps=1, ranks=ranks)
     with pytest.raises(tenure.JobError, match=words):
-        check_outline(JobSummary.of(job), gpus)
+        check_summary(JobSummary.of(job), gpus)

@@ -3,8 +3,8 @@
 import attrs
 from run_model import World, plan_for
 
-from tenure.actors.consumer.protocol import Depth
-from tenure.job.errors import Kind
+from tenure.actors.consumer.protocol import StandbyDepth
+from tenure.job.errors import FailureKind
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
 from tenure.supervisor.policy.standbys import MOST_DEATHS
@@ -30,9 +30,9 @@ def depths(world):
 
 def test_they_start_after_the_first_step_and_take_over_after_a_failure():
     world = with_standbys(plan_for(standby="warm"))
-    assert world.machine.step == 1 and depths(world) == [Depth.REHEARSAL]
+    assert world.machine.step == 1 and depths(world) == [StandbyDepth.REHEARSAL]
     key = world.standbys.key
-    world.rank_group.fail(0, Kind.DEATH)
+    world.rank_group.fail(0, FailureKind.DEATH)
     assert next_attempt(world).standbys == key
 
 
@@ -41,7 +41,7 @@ def test_by_default_only_a_run_on_gpus_has_any():
     on_cpus.wait(0)
     on_cpus.run()
     assert depths(on_cpus) == []
-    assert depths(with_standbys(attrs.evolve(plan_for(), cuda=True))) == [Depth.GROUP]
+    assert depths(with_standbys(attrs.evolve(plan_for(), cuda=True))) == [StandbyDepth.GROUP]
 
 
 def test_they_are_ready_only_when_every_host_says_so():
@@ -56,7 +56,7 @@ def test_those_that_die_are_replaced_a_few_times_in_each_attempt():
     for _ in range(MOST_DEATHS):
         world.lose_standbys(e.StandbyLoss.DIED)
     assert world.standbys is None and len(depths(world)) == MOST_DEATHS
-    world.rank_group.fail(0, Kind.DEATH)
+    world.rank_group.fail(0, FailureKind.DEATH)
     assert not next_attempt(world).standbys
     world.run(until=lambda: world.standbys)
     assert len(depths(world)) == MOST_DEATHS + 1
@@ -66,27 +66,27 @@ def test_code_that_raises_in_one_is_taken_less_far_from_then_on():
     world = with_standbys(plan_for(standby="warm"))
     world.lose_standbys(e.StandbyLoss.RAISED)
     assert "the next will not rehearse" in world.ordered(c.Warn)[0].message
-    world.rank_group.fail(0, Kind.DEATH)
+    world.rank_group.fail(0, FailureKind.DEATH)
     next_attempt(world)
     world.run()
-    assert depths(world) == [Depth.REHEARSAL, Depth.SET_UP, Depth.SET_UP]
+    assert depths(world) == [StandbyDepth.REHEARSAL, StandbyDepth.SET_UP, StandbyDepth.SET_UP]
 
 
 def test_running_out_of_memory_beside_them_ends_them_and_changes_nothing_else():
     world = with_standbys()
-    world.rank_group.fail(0, Kind.MEMORY)
+    world.rank_group.fail(0, FailureKind.MEMORY)
     assert next_attempt(world).microbatch == 8
     world.run()
     assert world.state is c.RunState.COMPLETED and len(depths(world)) == 1
-    assert world.ordered(c.Conclude)[0].failure.kind is Kind.MEMORY
+    assert world.ordered(c.RecordOutcome)[0].failure.kind is FailureKind.MEMORY
 
 
 def test_one_that_dies_as_it_takes_over_uses_up_no_retry():
     world = with_standbys(plan_for(standby="warm", retries=1))
-    world.rank_group.fail(0, Kind.DEATH)
+    world.rank_group.fail(0, FailureKind.DEATH)
     assert next_attempt(world).standbys
     world.run(until=lambda: world.rank_group)
-    world.rank_group.fail(1, Kind.DEATH)
+    world.rank_group.fail(1, FailureKind.DEATH)
     assert not next_attempt(world).standbys
     world.run()
     assert world.state is c.RunState.COMPLETED

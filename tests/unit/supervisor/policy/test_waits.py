@@ -7,7 +7,7 @@ from run_model import HOST_WAIT_S, PID, World, plan_for
 
 from tenure.actors.phases import Clock
 from tenure.job.declaration import Policy
-from tenure.job.errors import Kind, Refusal
+from tenure.job.errors import FailureKind, Refusal
 from tenure.job.schedule import Position
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.policy import commands as c
@@ -61,7 +61,7 @@ def test_hanging_code_that_nobody_waited_for_is_abandoned_later(hangs_in):
     world, request = with_hanging_code(hangs_in)
     world.tell(e.ClientLeft(request, was_waiting=False))
     world.wait(LIMITS.unattended_s - 1)
-    assert not world.ordered(c.Keep) and not world.rank_group.is_dissolved
+    assert not world.ordered(c.KeepGeneration) and not world.rank_group.is_ended
     world.wait(1)
     assert "its client has left" in answer(world, request).reason
 
@@ -122,10 +122,8 @@ def test_a_rollback_between_two_tries_undoes_the_new_codes_evaluation():
     request = world.replace()
     world.run(until=lambda: world.rank_group.is_halting)
     world.run(until=lambda: world.running != "first" and world.current.position.evaluated)
-    world.rank_group.fail(0, Kind.MEMORY)
-    world.run(
-        until=lambda: world.rank_group.is_dissolved and not any(world.rank_group.news.values())
-    )
+    world.rank_group.fail(0, FailureKind.MEMORY)
+    world.run(until=lambda: world.rank_group.is_ended and not any(world.rank_group.news.values()))
     world.tell(e.ClientLeft(request, was_waiting=False))
     world.now_s += LIMITS.unattended_s  # The attempt's end comes before the next tick.
     assert isinstance(answer(world, request), Refusal)
@@ -177,10 +175,10 @@ def test_an_unreaped_rank_leads_to_a_checkpoint_and_then_a_failure_that_names_it
     world = training()
     world.rank_group.is_snapshot_wanted = world.has_unreapable_rank = True
     world.run(until=lambda: world.durable.position.step == 2)
-    world.rank_group.fail(1, Kind.DEATH)
+    world.rank_group.fail(1, FailureKind.DEATH)
     world.run()
     kinds = [type(command) for command in world.commands]
-    assert kinds.index(c.Save) < kinds.index(c.Conclude) and kinds.count(c.BeginAttempt) == 1
+    assert kinds.index(c.Save) < kinds.index(c.RecordOutcome) and kinds.count(c.BeginAttempt) == 1
     view = world.machine.view()
     assert view.summary == "failed at step 2; saved step-2.pt" and f"PID {PID}" in view.failure
 

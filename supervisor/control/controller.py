@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from tenure.supervisor.node.local import LocalNode
 
 
-class Course(Protocol):
-    """A `Course` is whatever steers the run on this host: the leader's driver, or a follower.
+class RunController(Protocol):
+    """A `RunController` steers the run on this host. It is the driver or a follower.
 
     Every host has a control socket. A follower passes requests for the whole run on to the leader.
     """

@@ -20,8 +20,8 @@ from tenure.job.schedule import TRAINING
 from tenure.job.summary import JobSummary
 from tenure.supervisor.launch import NO_MICROBATCH, parse_job, parse_policy
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.pipeline import survey
-from tenure.supervisor.node.protocol import Stage
+from tenure.supervisor.node.pipeline import ask_for_lengths
+from tenure.supervisor.node.protocol import ImportGeneration
 from tenure.supervisor.plan import Plan, check_slots, make_plan, override, sample_difference
 from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.policy.generation import Generation, ImportedJob
@@ -29,27 +29,27 @@ from tenure.supervisor.records.masking import masked, unmasked
 
 
 async def import_replacement(
-    context: Context, old: Generation, order: Stage, asked: ReplaceRequest, slots: int
+    context: Context, old: Generation, order: ImportGeneration, asked: ReplaceRequest, slots: int
 ) -> Generation:
     """Returns the new generation, or raises `JobError` and leaves the run none the worse."""
     templates = context.templates
     job = await templates.load(_code_asked_for(old.job.code, asked), order.number)
-    outline = _merged_settings(old, job.description.outline, asked)
+    summary = _merged_settings(old, job.description.summary, asked)
     lengths = await _lengths_for(context, old.plan, job, asked)
-    plan = make_plan(outline, lengths, job.description.gpus, old.plan.nodes, old.plan.node)
+    plan = make_plan(summary, lengths, job.description.gpus, old.plan.nodes, old.plan.node)
     if difference := sample_difference(old.plan.facts(), plan.facts()):
         raise JobError(f"{difference}, which would change the run's samples")
     if not asked.data:
         check_slots(plan, slots)
-    if asked.microbatch is None and outline.microbatch == old.plan.outline.microbatch:
+    if asked.microbatch is None and summary.microbatch == old.plan.summary.microbatch:
         plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
     # Whatever is imported and forked now does not add to the pause of the takeover.
     await templates.preload(job, templates.preloaded(old.job))
-    if plan.outline.policy.standby is None:
+    if plan.summary.policy.standby is None:
         for rank in plan.own_ranks:
             templates.fork_ahead(job, f"consumer-{rank}", echo=rank == 0)
     edits = _code_changes(old.job.code, job.code)
-    is_regrouped = outline.group_size != old.plan.outline.group_size
+    is_regrouped = summary.group_size != old.plan.summary.group_size
     return Generation(
         id=order.generation,
         number=order.number,
@@ -65,7 +65,7 @@ async def measure_data(context: Context, job: ImportedJob) -> Lengths:
     """Builds the job's datasets in a worker of their own, and returns their lengths."""
     child = await context.templates.fork(job, "surveyor", WORKER, lambda message: None, job.code)
     try:
-        found = await survey(context, child)
+        found = await ask_for_lengths(context, child)
     finally:
         await child.stop(0)
     if isinstance(found, Refusal):
@@ -88,7 +88,7 @@ def _merged_settings(old: Generation, declared: JobSummary, asked: ReplaceReques
 
     An earlier flag still holds, unless the request or an edit of the file names a new value.
     """
-    was_declared, was = old.job.description.outline, old.plan.outline
+    was_declared, was = old.job.description.summary, old.plan.summary
     values = {
         name: getattr(was, name)
         for name in ("ranks", "microbatch", "workers", "slots")
@@ -113,7 +113,7 @@ async def _lengths_for(
     """Returns the lengths of the data under the new code, building that data only if it must."""
     if asked.data:
         return await measure_data(context, job)
-    declared, lengths = job.description.outline, old.lengths
+    declared, lengths = job.description.summary, old.lengths
     _check_that_the_workers_fit(old, declared)
     sets = {name: lengths.sets[name] for name in declared.sets}  # The workers keep their own.
     if declared.has_sampler or declared.has_batch_sampler or lengths.order:
@@ -129,10 +129,10 @@ def _check_that_the_workers_fit(old: Plan, declared: JobSummary) -> None:
     """Refuses the changes that would need workers with the new code."""
     if not set(declared.sets) <= set(old.lengths.sets):
         raise JobError("the workers do not have the new evaluation sets; add --data")
-    if declared.augmentations != old.outline.augmentations:
+    if declared.augmentations != old.summary.augmentations:
         raise JobError("the workers draw the augmentation, so a change of it needs --data")
     slots_depend_on_it = old.schedule.epoch_length_unknown or bool(old.lengths.lanes)
-    if slots_depend_on_it and declared.sets and declared.group_size != old.outline.group_size:
+    if slots_depend_on_it and declared.sets and declared.group_size != old.summary.group_size:
         raise JobError("with this data, a change of the evaluation's batch_size needs --data")
 
 
@@ -159,12 +159,12 @@ def _setting_changes(old: Plan, new: Plan, asked: ReplaceRequest) -> list[str]:
     def settings(plan: Plan) -> dict[str, object]:
         return {
             "ranks": plan.ranks,
-            "model_parallel": plan.outline.model_parallel,
+            "model_parallel": plan.summary.model_parallel,
             "microbatch": plan.microbatch,
             "steps": plan.schedule.total_steps,
             "epochs": plan.schedule.epochs,
             "steps between evaluations": plan.schedule.evaluate_every,
-            **attrs.asdict(plan.outline.policy),
+            **attrs.asdict(plan.summary.policy),
         }
 
     was, now = settings(old), settings(new)
@@ -172,7 +172,7 @@ def _setting_changes(old: Plan, new: Plan, asked: ReplaceRequest) -> list[str]:
     if asked.data:
         return [*changes, "new workers"]
     for name, before, after in (
-        ("slots", old.outline.slots, new.outline.slots),
+        ("slots", old.summary.slots, new.summary.slots),
         ("on_bad_sample", was["on_bad_sample"], now["on_bad_sample"]),
     ):
         if before != after:

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 import attrs
 
-from tenure.supervisor.hosts.protocol import Brief
+from tenure.supervisor.hosts.protocol import HostSummary
 from tenure.supervisor.node.local import LocalNode
 
 
-def brief(node: LocalNode) -> Brief:
+def summarize_host(node: LocalNode) -> HostSummary:
     """Returns this host's summary. A follower sends it to the leader as its heartbeat."""
     context, rank_group = node.context, node.rank_group
-    found = Brief(
+    found = HostSummary(
         node.launch.cluster.node,
         "joining",
         socket.gethostname(),
@@ -25,23 +25,23 @@ def brief(node: LocalNode) -> Brief:
     members = rank_group.members if rank_group else []
     gpus = [member.metered.gpu for member in members if member.metered.gpu]
     # A checkpoint I/O process lives for one checkpoint, so its next incarnation is no restart.
-    records = [record for record in context.seats.values() if record.role != "checkpoint_io"]
+    records = [record for record in context.records.values() if record.role != "checkpoint_io"]
     return attrs.evolve(
         found,
         state="present",
         step=node.step,
         ranks=list(node.plan.own_ranks),
-        workers=node.supplies.current.workers,
+        workers=node.pipelines.current.workers,
         restarts=sum(record.restarts for record in records),
-        waiting_share=node.chronicle.throughput.shares.get("waiting", 0.0),
+        waiting_share=node.progress.throughput.shares.get("waiting", 0.0),
         gpu_bytes=sum(gpu.reserved_bytes for gpu in gpus) if gpus else None,
     )
 
 
-def list_hosts(node: LocalNode, others: Iterable[Brief]) -> list[Brief]:
+def list_hosts(node: LocalNode, others: Iterable[HostSummary]) -> list[HostSummary]:
     """Returns a summary for each node rank, blank for a missing host, or none on a single host."""
     cluster = node.launch.cluster
     if cluster.nodes == 1:
         return []
-    known = {each.node: each for each in others} | {cluster.node: brief(node)}
-    return [known.get(number, Brief(number)) for number in range(cluster.nodes)]
+    known = {each.node: each for each in others} | {cluster.node: summarize_host(node)}
+    return [known.get(number, HostSummary(number)) for number in range(cluster.nodes)]
