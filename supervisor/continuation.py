@@ -16,7 +16,6 @@ from tenure.actors.template.code import Code
 from tenure.job.conventions import Conventions
 from tenure.job.errors import JobError
 from tenure.job.summary import JobSummary
-from tenure.supervisor import folder_choice
 from tenure.supervisor.launch import Launch, parse_job
 from tenure.supervisor.plan import override
 from tenure.supervisor.records.folder import RunFolder
@@ -133,6 +132,3 @@ def record_for(launch: Launch, folder: RunFolder) -> dict[str, Any] | None:
 
 def _name_of(code: Code) -> str:
     return f"{os.path.basename(code.path)}:{code.name}"
-
-
-choose_folder = folder_choice.choose_folder

@@ -1,4 +1,7 @@
-"""The questions that the supervisor asks the mirror's process, besides `CatchUp`."""
+"""This module has what the supervisor asks the mirror's process before a run begins.
+
+While the run goes on, the mirror is sent `CatchUp`, as every sidecar is.
+"""
 
 import attrs
 
@@ -8,18 +11,19 @@ from tenure.actors.sidecars import CatchUp
 
 @attrs.frozen
 class FindNewer:
-    """Asks a mirror for the step of its newest checkpoint, if that is beyond the run folder's."""
+    """Asks for the step of the mirror's newest checkpoint, if that is ahead of the run folder."""
 
     torn_here: tuple[int, ...] = ()
+    """The steps that do not count in the run folder, since their checkpoints are damaged."""
     torn_there: tuple[int, ...] = ()
-    """The steps that do not count, since their checkpoint is damaged on that side."""
+    """The same for the mirror."""
 
 
 @attrs.frozen
 class Fetch:
-    """Asks a mirror to copy a checkpoint into the run folder, with what a start needs beside it.
+    """Asks for a checkpoint to be copied into the run folder, with what a start needs beside it.
 
-    It answers whether the copy is whole.
+    The answer says whether the copy is whole.
     """
 
     step: int

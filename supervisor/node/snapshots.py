@@ -50,10 +50,6 @@ class Snapshot:
     taken_s: float = attrs.Factory(time.time)
 
     @property
-    def parts(self) -> dict[int, SnapshotBuffer]:
-        return self.shards
-
-    @property
     def memories(self) -> dict[int, Descriptor]:
         return {rank: buffer.memory for rank, buffer in self.shards.items()}
 

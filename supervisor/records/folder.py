@@ -218,9 +218,6 @@ class RunFolder:
         """The run's periodic checkpoints."""
         return CheckpointStore(self.checkpoints)
 
-    def checkpoint(self, step: int) -> Path:
-        return self.store.path_for_step(step)
-
     def checkpoint_files(self) -> list[tuple[int, Path]]:
         """Lists the step and the path of each checkpoint, file or folder, newest first."""
         return self.store.by_step()

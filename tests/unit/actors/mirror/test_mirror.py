@@ -44,7 +44,7 @@ class Machine:
     def train(self, *steps):
         """Returns the mirror's refusal, if there is one."""
         for step in steps:
-            with zipfile.ZipFile(self.folder.checkpoint(step), "w") as archive:
+            with zipfile.ZipFile(self.folder.store.path_for_step(step), "w") as archive:
                 archive.writestr("data", f"{self.folder.path.name} {step}" * 9)
             files = dict(self.folder.checkpoint_files())
             retention = read_retention(self.folder).after_saving(step, {}, files)
@@ -183,7 +183,7 @@ def test_fresh_is_advised_only_when_no_copy_is_good(a, b, place):
 
 
 def test_a_checkpoint_that_goes_bad_on_the_disk_does_not_replace_its_good_copy(a, place):
-    spoil(a.folder.checkpoint(14))
+    spoil(a.folder.store.path_for_step(14))
     a.catch_up()
     assert authors(place)[14] == "a"
 
