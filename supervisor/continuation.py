@@ -23,7 +23,7 @@ from tenure.supervisor.records.masking import check_unmasked, masked, unmasked
 from tenure.supervisor.records.provenance import Provenance
 from tenure.supervisor.records.settings import (
     Settings,
-    difference,
+    argument_difference,
     migrated,
     quoted,
     stored_record,
@@ -103,10 +103,11 @@ class Continuation:
         if not settings.has_had(code.args):
             if launch.cluster.node:  # Another host's paths may differ, and only host 0's count.
                 return code
+            difference = argument_difference(settings.arguments[-1], masked(code.args))
             raise JobError(
-                f"the run in {self._folder.path} has other arguments: "
-                f"{difference(settings.arguments[-1], masked(code.args))}. Name another --run-dir "
-                "for a new experiment, or add --continue to go on with this run under the new ones"
+                f"the run in {self._folder.path} has other arguments: {difference}. Name another "
+                "--run-dir for a new experiment, or add --continue to go on with this run under "
+                "the new ones"
             )
         if settings.replacement and settings.started == _name_of(code):
             try:

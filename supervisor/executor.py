@@ -83,7 +83,7 @@ class Executor:
             case commands.Save():
                 self._report_later(self._begin_save(command))
             case commands.Replicate():
-                self._in_background(self._replication.level_if_possible())
+                self._in_background(self._replication.replicate_if_possible())
             case commands.FallBack():
                 self._report_later(self._fall_back())
             case commands.GoBack():
@@ -127,7 +127,7 @@ class Executor:
         """Gives every host the snapshot and ready slots, and then starts the ranks together."""
         try:
             # A copy between hosts must not be cut short, even if this attempt is.
-            copying = asyncio.gather(self._replication.level(), return_exceptions=True)
+            copying = asyncio.gather(self._replication.replicate_current(), return_exceptions=True)
             _results(await asyncio.shield(copying))
             prepared: list[Prepared] = _results(await self._ask_all(Prepare(spec)))
         except ShardsLost as error:
@@ -174,7 +174,7 @@ class Executor:
 
     async def _acknowledge(self, rank_group: RankGroup, taken: events.SnapshotTaken) -> None:
         try:
-            await self._replication.level()
+            await self._replication.replicate_current()
         except JobError as error:
             self._report(events.Faulted(taken.attempt, Failure.of(error)))
         else:
@@ -224,7 +224,7 @@ class Executor:
 
     async def _save_on_other_hosts(self, order: commands.Save, step: int) -> bool:
         """Returns whether any of them has written this step, or a later one."""
-        await self._replication.level_if_possible()
+        await self._replication.replicate_if_possible()
         asks = (host.ask(order) for host in self._membership.admitted)
         answers = await asyncio.gather(*asks, return_exceptions=True)
         return any(isinstance(answer, Saved) and answer.step >= step for answer in answers)

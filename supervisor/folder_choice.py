@@ -20,7 +20,7 @@ from tenure.actors.runtime.descriptors import Descriptor
 from tenure.supervisor.policy.commands import ENDED
 from tenure.supervisor.records.folder import RunFolder, read_json, write_json
 from tenure.supervisor.records.masking import masked
-from tenure.supervisor.records.settings import Settings, difference, stored_record
+from tenure.supervisor.records.settings import Settings, argument_difference, stored_record
 
 _RESERVATION = ".reserved.json"
 _HASH_DIGITS = 6
@@ -44,8 +44,9 @@ def choose_folder(
         if chosen == usual and not had[usual]:
             _reserve(usual, arguments)
     if chosen != usual and had[usual] and not had.get(chosen):
+        difference = argument_difference(had[usual][-1], arguments)
         say(
-            f"the run in {usual} has other arguments ({difference(had[usual][-1], arguments)}), so "
+            f"the run in {usual} has other arguments ({difference}), so "
             f"this is a new one, in {chosen}"
         )
     return chosen

@@ -77,9 +77,9 @@ def _serve_folder(message: WriteShards | Commit | Open | OpenShards) -> object:
         case Commit(draft, block, last_finite):
             return Written(folder.commit(draft, block, last_finite))
         case Open(path, _, source):
-            return opening.Folder(Path(path), source).block
+            return opening.CheckpointFolder(Path(path), source).block
         case OpenShards(path, memories, count, source):
-            opened = opening.Folder(Path(path), source)
+            opened = opening.CheckpointFolder(Path(path), source)
             for rank, memory in memories.items():
                 snapshot.MappedBuffer(memory).write(opened.shard(rank, count))
     return None

@@ -32,7 +32,7 @@ from tenure.loop.group import Group
 from tenure.loop.interfaces import Leave
 from tenure.loop.loop import Loop
 from tenure.loop.run import call_train
-from tenure.state.parts import Shards
+from tenure.state.shards import Shards
 
 
 class Consumer(Actor):

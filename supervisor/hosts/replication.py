@@ -156,7 +156,7 @@ class Replication:
         """The number of the senders' present group, and the hosts that it was formed of."""
         self._turn = asyncio.Lock()
 
-    async def level(self) -> None:
+    async def replicate_current(self) -> None:
         """Gives every host what it lacks of the current snapshot, or raises `JobError`."""
         async with self._turn:
             hosts = self._membership.everyone()
@@ -174,12 +174,12 @@ class Replication:
         """Copies a new sharded snapshot's shards from their own hosts to the partners."""
         async with self._turn:
             hosts, started_s, formed = self._membership.everyone(), time.monotonic(), self._group
-            self.note_own_parts(snapshot)
+            self.note_own_shards(snapshot)
             await self._spread(hosts, snapshot)
             if formed is self._group:
                 self.took_s = time.monotonic() - started_s
 
-    def note_own_parts(self, snapshot: Snapshot) -> None:
+    def note_own_shards(self, snapshot: Snapshot) -> None:
         """Records that each host has its own ranks' shards, and forgets outdated snapshots."""
         nodes, count = self._membership.nodes, snapshot.count
         for host in self._membership.hosts:
@@ -223,9 +223,9 @@ class Replication:
             held.update(rank for rank, _, to in moves if to == host.node)
             host.snapshot = None
 
-    async def level_if_possible(self) -> None:
+    async def replicate_if_possible(self) -> None:
         with contextlib.suppress(JobError):  # The next attempt will say what is wrong.
-            await self.level()
+            await self.replicate_current()
 
     async def fetch(self, make_order: Callable[[int], DeliverSnapshot]) -> None:
         """Gives every host the snapshot of the follower that the order names."""
@@ -265,7 +265,7 @@ class Replication:
     ) -> None:
         """Has all hosts carry out an order, which `make_order` makes from the group's number.
 
-        If any fails, the group is dissolved, and a refusal is tried again with a new one.
+        If any fails, the group is given up, and a refusal is tried again with a new one.
         """
 
         async def try_once() -> None:

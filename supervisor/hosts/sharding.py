@@ -80,6 +80,6 @@ class Sharding:
             if isinstance(answer, Torn):
                 return answer
         if isinstance(order, LoadShards) and snapshots.pending:
-            self._replication.note_own_parts(snapshots.pending)
+            self._replication.note_own_shards(snapshots.pending)
             self._adopt(AdoptSnapshot(order.key))
         return None

@@ -10,7 +10,7 @@ from tenure.supervisor.node.retrying import Interrupted, retrying
 from tenure.supervisor.policy.generation import ImportedJob
 
 
-async def archive(context: Context, job: ImportedJob, message: Task) -> Any:
+async def run_checkpoint_task(context: Context, job: ImportedJob, message: Task) -> Any:
     """Forks the actor from the template that has imported this job, and returns its answer.
 
     An actor that dies is replaced. If that keeps happening, the answer is a `Refusal`.

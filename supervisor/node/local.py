@@ -25,7 +25,7 @@ from tenure.state import store
 from tenure.supervisor.continuation import record_for
 from tenure.supervisor.launch import Launch, as_script, identity_of, start_afresh
 from tenure.supervisor.limits import LIMITS
-from tenure.supervisor.node.checkpoint_io import archive
+from tenure.supervisor.node.checkpoint_io import run_checkpoint_task
 from tenure.supervisor.node.checkpoints import Checkpoints
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.costs import Costs
@@ -122,7 +122,7 @@ class LocalNode:
         self.is_loaded = self.has_begun = False
         self.rank_group: RankGroup | None = None
         self.snapshots = Snapshots()
-        self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._archive)
+        self.checkpoints = Checkpoints(folder, journal, self.snapshots, self._run_checkpoint_task)
         self.progress = ProgressRecord(folder, journal)
         self.costs = Costs(folder, journal)
         self.standbys = StandbyPool(context, network, report)
@@ -421,7 +421,7 @@ class LocalNode:
         rank_group = self.rank_group = RankGroup(
             self.context, generation, assignment, host, lambda news: self._hear(rank_group, news)
         )
-        self.snapshots.on_room = rank_group.offer_spares
+        self.snapshots.on_unpinned = rank_group.offer_spares
         rank_group.start(self._network)
 
     def _hear(self, rank_group: RankGroup, news: AttemptEvent | Agreed | Snapshotted) -> None:
@@ -508,8 +508,8 @@ class LocalNode:
         order = attrs.evolve(order, completed=order.completed and is_final)
         return self.checkpoints.save(order, logged)
 
-    async def _archive(self, message: Task) -> Any:
-        return await archive(self.context, self.generations.adopted.job, message)
+    async def _run_checkpoint_task(self, message: Task) -> Any:
+        return await run_checkpoint_task(self.context, self.generations.adopted.job, message)
 
     async def _set_aside(self, order: SetAside) -> None:
         """Moves away the checkpoints and the metrics that came after a rewind's step."""

@@ -244,10 +244,10 @@ class DataPipeline:
             await self._context.until(lambda: self._with_datasets or self.trouble)
             if not self._with_datasets:
                 break
-            prime = MeasureSample(source, candidate, shared_memory("first"), self.cursor)
+            question = MeasureSample(source, candidate, shared_memory("first"), self.cursor)
             worker = min(self._with_datasets, key=lambda child: child.name)
             try:
-                primed: SampleMeasured | Refusal | None = await worker.ask(prime)
+                primed: SampleMeasured | Refusal | None = await worker.ask(question)
             except ActorError as error:  # The ledger will meet this sample too, and deal with it.
                 if isinstance(error, ActorDied):
                     self._with_datasets.discard(worker)
@@ -255,8 +255,8 @@ class DataPipeline:
             if isinstance(primed, Refusal):
                 raise Refused(primed)
             if primed:
-                is_kept = os.fstat(prime.memory.fileno()).st_size > 0
-                self._first_sample = prime if is_kept else None
+                is_kept = os.fstat(question.memory.fileno()).st_size > 0
+                self._first_sample = question if is_kept else None
                 return primed
         return None
 

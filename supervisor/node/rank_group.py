@@ -1,7 +1,7 @@
 """Runs one attempt's consumers on this host: starts them, reports their news, and ends them.
 
 A rank group decides nothing. It reports each failure with its true kind, and goes on until the
-run's machine has it dissolved. Each attempt gets new pipes to the ledger and the coordinator, so a
+run's machine ends it. Each attempt gets new pipes to the ledger and the coordinator, so a
 late message from a dead consumer cannot reach the next attempt.
 """
 

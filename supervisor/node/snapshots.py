@@ -69,7 +69,7 @@ class Snapshots:
         """The snapshot that a new attempt would start from."""
         self.durable: Snapshot | None = None
         """The newest that no rollback can undo. It lags behind while new code is on trial."""
-        self.on_room: Callable[[], None] = lambda: None
+        self.on_unpinned: Callable[[], None] = lambda: None
         """Is called when a pin ends, since `offer` may then have a spare to give again."""
         self._spares: dict[int, SnapshotBuffer] = {}
         self._written: dict[int, Position] = {}
@@ -154,7 +154,7 @@ class Snapshots:
         finally:
             self._pins -= pin
             self._recycle(snapshot)
-            self.on_room()
+            self.on_unpinned()
 
     def _move(self, current: Snapshot | None, durable: Snapshot | None) -> None:
         before = self.current, self.durable

@@ -107,7 +107,7 @@ def quoted(args: Sequence[str]) -> str:
     return f"`{shlex.join(args)}`" if args else "none"
 
 
-def difference(was: list[str], now: list[str]) -> str:
+def argument_difference(was: list[str], now: list[str]) -> str:
     """Describes where two lists of arguments differ, with the option that each value belongs to."""
     phrases = []
     matcher = difflib.SequenceMatcher(None, was, now, autojunk=False)

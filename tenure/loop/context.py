@@ -20,7 +20,7 @@ from tenure.loop.losses import Losses
 from tenure.loop.protocol import Assignment, RowKey
 from tenure.loop.seeding import Seeding
 from tenure.state.kept import Kept
-from tenure.state.parts import Shards
+from tenure.state.shards import Shards
 from tenure.state.snapshot import MappedBuffer
 
 

@@ -23,7 +23,7 @@ from tenure.loop.context import RankContext
 from tenure.loop.interfaces import BatchSource, CommitChannel
 from tenure.loop.protocol import RowFinished, RowKey
 from tenure.state.objects import persistent_buffers
-from tenure.state.shards import local
+from tenure.state.pieces import local
 
 Row = TypeVar("Row")
 # A stream's end shows only when a group comes back empty, so this many are asked for at a time.

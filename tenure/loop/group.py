@@ -27,7 +27,7 @@ from tenure.job.errors import JobError
 from tenure.loop.capturing import guard_captures
 from tenure.loop.lone import offer_group
 from tenure.state.objects import is_fsdp, persistent_buffers
-from tenure.state.shards import local
+from tenure.state.pieces import local
 
 _BROADCAST_BYTES = 1 << 26
 _NONE, _DENSE, _SPARSE = range(3)  # The kinds of gradient that a parameter may have.

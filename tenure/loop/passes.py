@@ -14,7 +14,7 @@ import torch
 from tenure.job.errors import JobError
 from tenure.loop.context import RankContext
 from tenure.loop.work import Work, name_samples, samples_in
-from tenure.state.shards import local
+from tenure.state.pieces import local
 
 
 class LossLimitExceeded(ArithmeticError):

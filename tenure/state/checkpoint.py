@@ -142,7 +142,7 @@ def opened_block(stored: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
 
 
 def harmless_block(block: dict[str, Any]) -> dict[str, Any]:
-    """Drops the saved iterator states whose pickles could run code.
+    """Drops the bookmarks whose pickles could run code.
 
     Those states only save time: without one, a lane is read again from the start of its epoch.
     """

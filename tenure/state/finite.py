@@ -11,7 +11,7 @@ import torch
 
 from tenure.data.packing import is_plain
 from tenure.state.objects import state_of, uncompiled
-from tenure.state.shards import local
+from tenure.state.pieces import local
 
 Watched = dict[str, list[str]]
 """For each kept module and tensor, the keys that were not finite to begin with, as in a mask."""

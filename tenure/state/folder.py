@@ -30,13 +30,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.job.errors import JobError
-from tenure.state import checkpoint, finite, frozen, shards
+from tenure.state import checkpoint, finite, frozen, pieces
 from tenure.state.checkpoint import BLOCK
 from tenure.state.drafts import token_of
+from tenure.state.pieces import TensorPiece
 from tenure.state.reader import Reader
 from tenure.state.references import replace
 from tenure.state.regions import Place
-from tenure.state.shards import TensorPiece
 from tenure.state.store import FolderDraft
 
 STORED = "__stored__"
@@ -48,7 +48,7 @@ _VALUES = (int, float, str, bool, type(None))
 class _Item(NamedTuple):
     """A tensor, a piece of one, or a plain value, as it was found in one rank's shard."""
 
-    path: shards.KeyPath
+    path: pieces.KeyPath
     value: Any
     key: str | None
     """What its data is written under. None for a replica that another rank writes."""
@@ -57,7 +57,7 @@ class _Item(NamedTuple):
 class _IndexEntry(NamedTuple):
     """What torch's index is to say of a piece of a tensor, or of a plain value."""
 
-    path: shards.KeyPath
+    path: pieces.KeyPath
     written: WriteResult
     shape: tuple[int, ...] = ()
     """The shape of the whole tensor."""
@@ -127,14 +127,14 @@ def _write_shard(draft: Path, rank: int, reader: Reader, stored: dict[str, Write
     """Writes one rank's data, skeleton and manifest, and adds what it has written to `stored`."""
     entries = reader.entries()
     not_finite = finite.newly_not_finite(entries["state"], entries["watched"])
-    paths = shards.paths_of(entries, reader.pieces)
+    paths = pieces.paths_of(entries, reader.pieces)
     frozen.leave_out(entries)
     items = _items_of(rank, reader, paths)
 
     unwritten = {}
     for _, value, key in items:
         if key and key not in stored:
-            data = shards.local(value)
+            data = pieces.local(value)
             unwritten[key] = data.detach() if torch.is_tensor(data) else data
     stored.update(_write(draft, rank, unwritten))
 
@@ -153,11 +153,11 @@ def _write_shard(draft: Path, rank: int, reader: Reader, stored: dict[str, Write
     (draft / f"{rank}.manifest").write_bytes(pickle.dumps(manifest))
 
 
-def _items_of(rank: int, reader: Reader, paths: dict[int, shards.KeyPath]) -> list[_Item]:
+def _items_of(rank: int, reader: Reader, paths: dict[int, pieces.KeyPath]) -> list[_Item]:
     """Finds what belongs in torch's files. `paths` has the path of each tensor piece, by `id`."""
     entries = reader.entries()
     per_rank = entries["origin"].get("per_rank", ())
-    named = list(shards.walk({key: entries[key] for key in ("state", "run_state", "changes")}))
+    named = list(pieces.walk({key: entries[key] for key in ("state", "run_state", "changes")}))
     named += [(paths[id(each)], each) for each in reader.pieces if paths[id(each)][0] == "other"]
     items: list[_Item] = []
     for path, value in named:
@@ -184,14 +184,14 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _VALUES
 
 
-def _index_entry(path: shards.KeyPath, value: Any, written: WriteResult) -> _IndexEntry | None:
+def _index_entry(path: pieces.KeyPath, value: Any, written: WriteResult) -> _IndexEntry | None:
     """Returns None for a piece that torch's tools must not see: an unsummed or an empty one."""
-    data = shards.local(value)
+    data = pieces.local(value)
     if not torch.is_tensor(data):
         return _IndexEntry(path, written)
-    cut = value.cut if type(value) is TensorPiece else shards.cut_of(data)
+    cut = value.cut if type(value) is TensorPiece else pieces.cut_of(data)
     if path[0] == "ranks":
-        cut = shards.cut_of(data)
+        cut = pieces.cut_of(data)
     elif cut.is_partial or (not data.numel() and 0 not in cut.shape):
         return None
     return _IndexEntry(path, written, cut.shape, tuple(data.shape), data.dtype, cut.offsets)
@@ -233,7 +233,7 @@ def _markers(
     return markers
 
 
-def _fqn(path: shards.KeyPath) -> str:
+def _fqn(path: pieces.KeyPath) -> str:
     """Returns the *fully qualified name* under which torch's index lists a path."""
     return ".".join(map(str, path))
 

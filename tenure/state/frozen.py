@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from tenure.data.packing import bytes_of, is_plain
 from tenure.job.errors import JobError
 from tenure.state.objects import state_of, uncompiled
-from tenure.state.shards import local
+from tenure.state.pieces import local
 
 Constructed = dict[str, dict[str, tuple[str, str]]]
 """By kept name and key: the digest of the whole tensor as the code made it, and of our piece."""

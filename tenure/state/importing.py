@@ -14,8 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tenure.job.errors import JobError
 from tenure.state.objects import parameters_of, state_of, uncompiled
+from tenure.state.pieces import TensorPiece
 from tenure.state.restoration import Restoration
-from tenure.state.shards import TensorPiece
 
 _USUAL_NAMES = (
     "state_dict",

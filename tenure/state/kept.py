@@ -30,7 +30,7 @@ from tenure.state.objects import (
     state_of,
     unwrap,
 )
-from tenure.state.parts import Alone, Shards
+from tenure.state.pieces import local, paths_of
 from tenure.state.proof import ReadBackCheck
 from tenure.state.reader import Reader
 from tenure.state.references import Address, replace
@@ -38,7 +38,7 @@ from tenure.state.regions import Place, is_leaf
 from tenure.state.resharding import Resharding
 from tenure.state.restoration import Restoration
 from tenure.state.restoring import Restoring, fill_in_place
-from tenure.state.shards import local, paths_of
+from tenure.state.shards import Alone, Shards
 from tenure.state.snapshot import Pickled, SnapshotState
 
 _COMPARED_FROM_BYTES = 1 << 16  # A smaller frozen weight is quicker to copy.

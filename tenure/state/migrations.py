@@ -107,7 +107,7 @@ def upgrade_block(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_bookmarks(block: dict[str, Any]) -> dict[str, Any]:
-    """Returns the block with the current class names in each lane's saved iterator state.
+    """Returns the block with the current class names in each lane's bookmark.
 
     This may unpickle those states, so it is only for a trusted checkpoint. They are rewritten here
     so that the worker that resumes a lane can use a plain `pickle.loads`.

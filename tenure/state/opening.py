@@ -27,8 +27,8 @@ from tenure.state.checkpoint import BLOCK, TornFile
 from tenure.state.encoding import decode_branch
 from tenure.state.folder import STORED, skeleton
 from tenure.state.harmless import HarmlessUnpickler, Untrusted
+from tenure.state.pieces import Cut, TensorPiece, copy_overlap, cut_of
 from tenure.state.references import replace
-from tenure.state.shards import Cut, TensorPiece, copy_overlap, cut_of
 from tenure.state.snapshot import SnapshotState
 from tenure.state.sources import ImportKind, weights_in
 
@@ -38,7 +38,7 @@ Marker = dict[str, Any]
 def read_block(path: Path, source: ImportKind | None = None) -> dict[str, Any]:
     """Returns the block of a checkpoint in either format. It is empty unless Tenure wrote that."""
     if store.is_sharded(path):
-        return Folder(path, source).block
+        return CheckpointFolder(path, source).block
     is_trusted = checkpoint.trusts(source)
     contents = {} if weights_in(path) else checkpoint.load(path, is_trusted)
     block = contents.get(BLOCK) if isinstance(contents, dict) else None
@@ -51,11 +51,11 @@ def read_whole(path: Path) -> tuple[dict[str, Any], list[str]]:
     The second item lists the kept names that are missing from it because they are per rank.
     """
     if store.is_sharded(path):
-        return Folder(path).whole()
+        return CheckpointFolder(path).whole()
     return checkpoint.load(path), []
 
 
-class Folder:
+class CheckpointFolder:
     """A checkpoint folder that is open for reading. `source` is None for one of the run's own."""
 
     def __init__(self, path: Path, source: ImportKind | None = None) -> None:

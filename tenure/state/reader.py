@@ -15,9 +15,9 @@ import torch
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.state.objects import is_like
+from tenure.state.pieces import Cut, TensorPiece
 from tenure.state.references import Address, Reference
 from tenure.state.regions import Arrangement, Leaf, Place
-from tenure.state.shards import Cut, TensorPiece
 from tenure.state.snapshot import (
     OFFSET,
     READ_ONLY,

@@ -10,7 +10,7 @@ from tenure.data.digest import digest
 from tenure.job.errors import JobError
 from tenure.state.kept import Kept
 from tenure.state.objects import state_of
-from tenure.state.parts import Peers, Shards
+from tenure.state.shards import Peers, Shards
 from tenure.state.snapshot import MappedBuffer
 
 

@@ -20,10 +20,7 @@ from tenure.data.trees import map_leaves
 from tenure.job.errors import JobError
 from tenure.state import zero
 from tenure.state.objects import fit_keys, is_like, parameters_of, state_of
-from tenure.state.parts import Shards
-from tenure.state.reader import Reader
-from tenure.state.references import Address
-from tenure.state.shards import (
+from tenure.state.pieces import (
     KeyPath,
     TensorPiece,
     copy_overlap,
@@ -33,6 +30,9 @@ from tenure.state.shards import (
     placements_of,
     walk,
 )
+from tenure.state.reader import Reader
+from tenure.state.references import Address
+from tenure.state.shards import Shards
 from tenure.state.snapshot import in_form
 
 

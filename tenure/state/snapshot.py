@@ -33,9 +33,9 @@ from tenure.data.slots import memory
 from tenure.job.errors import JobError
 from tenure.state.frozen import checksum
 from tenure.state.objects import refuse_unknown_sharding
+from tenure.state.pieces import TensorPiece, cut_of, local
 from tenure.state.references import Address, Reference
 from tenure.state.regions import Leaf, Place, arrange, is_leaf
-from tenure.state.shards import TensorPiece, cut_of, local
 
 OFFSET = struct.Struct("<q")
 

@@ -5,7 +5,7 @@ from any_data_runs import arguments
 from jobs.sharded_model import Model, Samples, loss_and_weight, optimizer_arguments
 
 from harness import JOBS, decoded
-from tenure.state.opening import Folder
+from tenure.state.opening import CheckpointFolder
 
 JOB = JOBS / "sharded.py"
 
@@ -24,7 +24,7 @@ def newest(lab):
 def whole(path):
     """Reads a checkpoint, and puts its shards together if it is a folder."""
     if path.is_dir():
-        return decoded(Folder(path).whole()[0])
+        return decoded(CheckpointFolder(path).whole()[0])
     return decoded(torch.load(path, weights_only=True))
 
 

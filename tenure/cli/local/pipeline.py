@@ -34,7 +34,7 @@ class LocalPipeline:
     """Loads one host's samples into a ring of slots, on demand.
 
     `report` gets the news that a supervisor would get from the ledger and the workers. `find` looks
-    up the saved iterator state from which a lane of a stream can catch up.
+    up the bookmark from which a lane of a stream can catch up.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ from tenure.loop.loop import Loop
 from tenure.loop.protocol import Assignment, Entered, RowKey
 from tenure.loop.work import Work, group_in
 from tenure.scripts.consumer import inline_job
-from tenure.state.parts import Alone, Shards
+from tenure.state.shards import Alone, Shards
 from tenure.supervisor.node.bookmarks import Bookmarks
 from tenure.supervisor.node.checkpoints import Checkpoints
 from tenure.supervisor.node.snapshots import Snapshots

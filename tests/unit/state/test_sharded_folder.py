@@ -6,7 +6,7 @@ from sharded_runs import assert_matches, in_order, plain_loop, whole
 import tenure
 from harness import ROOT
 from tenure.state.folder import write_shards
-from tenure.state.opening import Folder
+from tenure.state.opening import CheckpointFolder
 
 pytestmark = pytest.mark.sharded
 
@@ -15,7 +15,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "version-3"
 
 def test_a_folder_of_format_3_opens_whole_and_in_parts():
     assert_matches(whole(FIXTURE)["state"], *plain_loop(in_order(2)))
-    parts = [Folder(FIXTURE).shard(rank, 3).entries["state"] for rank in range(3)]
+    parts = [CheckpointFolder(FIXTURE).shard(rank, 3).entries["state"] for rank in range(3)]
     assert [len(part["model"]["head.weight"].data) for part in parts] == [1, 1, 0]
     assert len({part["seen"].item() for part in parts}) == 3
 
