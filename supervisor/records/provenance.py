@@ -166,9 +166,7 @@ class Provenance:
             write_json(self._folder.provenance / f"{tag}.json", cattrs.unstructure(record))
 
     def protect(self) -> None:
-        """Moves to `private/` whatever an earlier start recorded openly but now
-        counts as a secret.
-        """
+        """Moves to `private/` the secrets that an earlier start has recorded openly."""
         for path in self._folder.provenance.glob("*.json"):
             with contextlib.suppress(OSError, cattrs.BaseValidationError):
                 record = cattrs.structure(read_json(path), GenerationRecord)

@@ -55,10 +55,12 @@ def _join(role: Role, call: Call) -> None:
 def _stop_hydras_clock(module: Any) -> None:
     """Hydra names its output folder by the time, and a run is to have one."""
 
-    class Stopped(datetime.datetime):
+    class StoppedClock(datetime.datetime):
+        """Always tells the time at which the run began."""
+
         @classmethod
         def now(cls, tz: Any = None) -> Any:
             role = Role.current
             return cls.fromtimestamp(role.script.began_s, tz) if role else super().now(tz)
 
-    module.datetime = Stopped
+    module.datetime = StoppedClock

@@ -161,7 +161,7 @@ class _Restored(BaseException):
     """Leaves the epoch's loop after a restore, to enter it again with the restored counters."""
 
 
-class _Skipped(BaseException):
+class _LeaveEpoch(BaseException):
     """Leaves the epoch's loop after a skipped step, to enter it again with the new counters."""
 
 
@@ -238,7 +238,7 @@ class _TrainerAdapter:
                     break
                 except _Restored:
                     self._on_restored()
-                except _Skipped:
+                except _LeaveEpoch:
                     pass
             if supervision.ends_epoch or not trainer.control.should_training_stop:
                 self.epoch, self.is_in_epoch = self.epoch + 1, False
@@ -281,7 +281,7 @@ class _TrainerAdapter:
         about = given["model"], None, self.epoch, given["ignore_keys_for_eval"], given["start_time"]
         trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *about)
         if not trainer.control.should_training_stop:
-            raise _Skipped
+            raise _LeaveEpoch
 
     def _step(self, call: Call) -> Any:
         self._supervision.seed_batch()
