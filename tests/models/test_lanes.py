@@ -5,6 +5,7 @@ The checks that follow every move are in `lanes_model` and `lanes_run`.
 
 import sys
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -146,5 +147,7 @@ def cases(layouts: list[tuple[range, ...]], is_streamed: bool, share: float):
 
 
 TestLanesGiveEachItemOnceAndInTurn = cases(ONE_HOST, is_streamed=True, share=0.6)
-TestHostsReadTheirOwnLanesAndEndAnEpochTogether = cases(TWO_HOSTS, is_streamed=True, share=0.5)
+TestHostsReadTheirOwnLanesAndEndAnEpochTogether = pytest.mark.slow(
+    cases(TWO_HOSTS, is_streamed=True, share=0.5)
+)
 TestABatchSamplerLeavesRoomToEvaluate = cases(ONE_HOST + TWO_HOSTS, is_streamed=False, share=0.2)

@@ -6,6 +6,7 @@ The checks that follow every move are in `ledger_model` and `ledger_run`.
 import sys
 
 import attrs
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from ledger_model import check_ignored, check_refused
@@ -166,5 +167,5 @@ class Crowded(Schedules):
 
 TestSeveralRanksKeepTheRulesAndFinish = SeveralRanks.TestCase
 TestALoneRankKeepsTheRulesAndFinishes = OneRank.TestCase
-TestEvaluationInFewSlotsKeepsTheRulesAndFinishes = FewSlots.TestCase
-TestPrefetchGivesWayToAnUnforeseenEvaluation = Crowded.TestCase
+TestEvaluationInFewSlotsKeepsTheRulesAndFinishes = pytest.mark.slow(FewSlots.TestCase)
+TestPrefetchGivesWayToAnUnforeseenEvaluation = pytest.mark.slow(Crowded.TestCase)

@@ -103,6 +103,7 @@ def test_workers_are_added_while_the_loop_waits_and_the_samples_stay_the_same(la
     assert numbers == [sum(range(8 * n, 8 * n + 8)) for n in range(len(numbers))]
 
 
+@pytest.mark.slow
 def test_threads_give_the_same_samples_and_a_hang_among_them_is_named(lab, tmp_path):
     start(lab, "remote", steps=30, threads=16, fault="sample:hang:150:1", sample_timeout=2)
     assert any(name.startswith("load") for name in read_lines(lab.path / "threads"))

@@ -84,6 +84,7 @@ def test_a_killed_evaluation_counts_each_item_once(lab):
     assert size == len(numbers) == len(set(numbers)) == 59
 
 
+@pytest.mark.slow
 def test_exact_state_spares_the_replay_and_an_incomplete_one_is_found_out(tmp_path):
     for kind, is_replayed in (("counting", False), ("forgetful", True)):
         options = {"batch_size": 60, "slots": 120}

@@ -56,6 +56,7 @@ def test_the_installed_demo_survives_its_kill_and_learns(installed, killed):
 
 
 @pytest.mark.preloaded
+@pytest.mark.slow
 def test_the_demo_starts_afresh_and_the_kill_changes_no_weight(killed, tmp_path):
     with Lab(tmp_path) as lab:
         shutil.copytree(killed.dir, lab.dir)

@@ -35,6 +35,7 @@ def assert_recovered(lab):
     assert [row["index"] for row in lab.metrics()] == [128 * step + 63.5 for step in range(6)]
 
 
+@pytest.mark.slow
 def test_batches_and_state_larger_than_a_64_mb_dev_shm(tmp_path):
     if subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make a mount namespace")

@@ -58,7 +58,8 @@ def test_a_host_with_a_long_lane_reads_on_after_the_other_has_run_out(
         assert counted == [[2, 2] if options else []] * 2
 
 
-@pytest.mark.parametrize("emptied", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("emptied", [0, 1])
+@pytest.mark.slow
 def test_a_host_with_an_empty_disk_takes_up_the_runs_seeds_and_replaced_arguments(
     tmp_path, emptied
 ):

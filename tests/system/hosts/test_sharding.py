@@ -58,6 +58,7 @@ def test_a_lost_host_gets_its_shards_from_its_partner_and_two_fall_back_to_the_d
     assert hosts[0].metrics()[:steps] == calm.metrics()[:steps]
 
 
+@pytest.mark.slow
 def test_hosts_reshard_what_other_ranks_saved_and_a_survivor_of_two_saves_all(tmp_path):
     with Hosts(tmp_path, 2) as hosts:
         start(hosts[0], "fsdp", steps=2, ranks=3)

@@ -82,6 +82,7 @@ def test_several_ranks_on_each_host_with_uneven_shares_and_the_fewest_slots(tmp_
         assert collections.Counter(loads[0] + loads[1]) == collections.Counter(notes(one, "loads"))
 
 
+@pytest.mark.slow
 def test_any_actor_on_any_host_may_die(tmp_path):
     def break_new_ground():
         """A replay would not do: failures are in a row until the highest step is passed."""
@@ -141,7 +142,8 @@ def test_a_dead_host_gets_the_state_from_a_peer_and_the_others_load_nothing_twic
         assert same_state(hosts[2].checkpoint(), one.checkpoint())
 
 
-@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.slow
 def test_a_host_that_stays_away_ends_the_run_and_its_survivor_continues_it(tmp_path, lost):
     with Hosts(tmp_path, 2) as hosts:
         hosts.edit()

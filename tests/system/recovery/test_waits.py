@@ -44,6 +44,7 @@ def test_a_reader_that_stops_reading_stalls_neither_training_nor_signals(lab):
     assert lab.checkpoint()["tenure"]["step"] > 100
 
 
+@pytest.mark.slow
 def test_a_replacement_that_hangs_gives_way_and_the_old_code_goes_on(lab):
     lab.start(JOB)
     advance(lab)

@@ -188,6 +188,7 @@ def test_a_checkpoint_that_goes_bad_on_the_disk_does_not_replace_its_good_copy(a
     assert authors(place)[14] == "a"
 
 
+@pytest.mark.slow
 def test_an_object_store_gets_each_file_once_and_no_new_bucket(tmp_path, monkeypatch):
     import s3fs
 

@@ -22,7 +22,7 @@ def test_a_host_that_is_started_again_while_the_run_ends_waits_for_the_next_star
         membership = Membership(Bare(), Cluster(2), done, lambda *_: None)
         membership.rpc.ask = done
         await membership._receive("first", Hello(version(), 1, 2, "a", "first"), print)
-        await membership.dismiss(End("stopped"))
+        await membership.end_all(End("stopped"))
         again = membership._receive("second", Hello(version(), 1, 2, "a", "second"), print)
         answered, _ = await asyncio.wait([asyncio.ensure_future(again)], timeout=0.05)
         return answered, [host.inbox for host in membership.hosts]

@@ -14,7 +14,7 @@ from tenure.actors.runtime.spawner import Spawner
 from tenure.supervisor.cluster import Cluster
 from tenure.supervisor.hosts.contact import Contact
 from tenure.supervisor.hosts.membership import Membership
-from tenure.supervisor.hosts.protocol import Brief
+from tenure.supervisor.hosts.protocol import HostSummary
 from tenure.supervisor.node.context import Context
 
 
@@ -31,7 +31,7 @@ class StuckTemplates:
 class HostContext(Context):
     def __init__(self, spawner):
         self.spawner, self.journal, self.templates = spawner, Journal(), StuckTemplates()
-        self.seats, self._waiters = {}, []
+        self.records, self._waiters = {}, []
 
 
 async def main(victim):
@@ -42,7 +42,7 @@ async def main(victim):
     leader = Membership(HostContext(spawner), Cluster(2, 0, "127.0.0.1", port), None, bool)
     follower = Contact(context, Cluster(2, 1, "127.0.0.1", port), None, breaks.append)
     await leader.open(lambda: None)
-    spawner.background(follower.keep(lambda: Brief(1)))
+    spawner.background(follower.keep(lambda: HostSummary(1)))
     await context.until(lambda: follower.is_made)
     {"leader": leader, "follower": follower}[victim].rpc.store_relay.kill()
     await context.until(lambda: breaks and follower.is_made)
