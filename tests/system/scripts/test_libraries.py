@@ -1,5 +1,7 @@
 """The frameworks' subclasses and companions survive a kill, and the example scripts learn."""
 
+import tempfile
+
 import pytest
 import torch
 from script_runs import WITH_FRAMEWORKS, Framework, assert_close, fired
@@ -30,7 +32,13 @@ def leavings(lab):
 )
 def test_a_killed_run_ends_as_the_plain_script_does(tmp_path, kind, ranks):
     script = Framework(JOBS / "library_scripts.py", kind, "")
-    with Lab(tmp_path / "plain") as plain, Lab(tmp_path / "ours") as lab:
+    with (
+        tempfile.TemporaryDirectory() as short_path,
+        Lab(tmp_path / "plain") as plain,
+        Lab(tmp_path / "ours") as lab,
+    ):
+        # The script's own DataLoader makes a socket in TMPDIR, and a socket's path is limited.
+        lab.env["TMPDIR"] = short_path
         script.run_plainly(plain, ranks)
         script.run(lab, ranks, "kill", "--policy", "snapshot_every=2")
         assert fired(lab) == ("step",)
