@@ -224,7 +224,9 @@ class RunMachine:
     def _on_imported(self, event: events.ReplacementImported | events.ImportFailed) -> None:
         generation = self._replacing.on_imported(event)
         # Standbys are sized by what the consumers needed in a step, and warm up on that batch.
-        if generation and self.attempt and self.attempt.has_stepped:
+        # Without every host their process group could never form.
+        can_warm = self.attempt and self.attempt.has_stepped and self._missing_hosts.is_whole
+        if generation and can_warm:
             if generation.plan.summary.policy.standby == "warm":
                 text = "warming the new code up, while the old trains"
                 self._out.append(commands.Inform(event.request, text))

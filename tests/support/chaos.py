@@ -160,6 +160,7 @@ def soak(path, ranks, faults, seed, nodes=1, kind="plain", standby=None):
         hosts.finish()
         wait_for(lambda: not any(lab.processes() for lab in hosts.labs), 5)
         clean_hosts.start_all("--", steps, 0, kind, job=JOB)
+        clean_hosts[0].process.wait(200 + steps)  # A long storm leaves many steps to repeat.
         clean_hosts.finish()
         clean = clean_hosts[0]
         assert [row["step"] for row in rough.metrics() if "values" in row] == [*range(1, steps + 1)]

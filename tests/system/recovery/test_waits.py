@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 
+import psutil
 import pytest
 import torch
 from operating import advance
@@ -135,11 +136,14 @@ def test_the_last_checkpoint_follows_a_moved_folder_and_remakes_a_deleted_one(la
     lab.start(JOB)
     step = advance(lab)["step"]
     lab.client.pause().wait(30)
-    moved = lab.dir.rename(lab.path / "elsewhere")
+    # The supervisor must not write into the folder, or follow it, while it is being deleted.
+    lab.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(lab.process.pid).status() == psutil.STATUS_STOPPED)
     if fate == "deleted":
-        shutil.rmtree(moved)
+        shutil.rmtree(lab.dir)
     else:
-        lab.dir = moved
+        lab.dir = lab.dir.rename(lab.path / "elsewhere")
+    lab.process.send_signal(signal.SIGCONT)
     lab.process.send_signal(signal.SIGTERM)
     assert f"saved {lab.dir}" in lab.finish()
     assert lab.checkpoint()["tenure"]["step"] >= step

@@ -103,3 +103,12 @@ def test_the_old_code_trains_on_while_a_replacement_warms_up():
     assert next_attempt(world).standbys == warming.key
     world.run(until=lambda: request in world.answers)
     assert world.answers[request]["generation"] == 2
+
+
+def test_none_start_for_code_that_is_imported_just_after_a_host_was_lost():
+    world = with_standbys()
+    request = world.replace()
+    world.lose_host()
+    world.run()
+    assert len(depths(world)) == 1
+    assert "a host was lost" in world.answers[request].reason
