@@ -11,8 +11,6 @@ Invariants:
 - The adopted code does not run, and cannot be replaced, until the replay has arrived.
 """
 
-from collections import deque
-
 import attrs
 
 from tenure.job.errors import Refusal
@@ -29,7 +27,6 @@ class Replay:
     step: int
     """The step at whose end the replay arrives."""
     went: WentBack
-    segments: deque[Segment]
     request: int
     """The request that waits for the arrival, or 0 if none does."""
 
@@ -38,12 +35,13 @@ class Replay:
         return self.went.went_on or position.step < self.step
 
     def segment_from(self, position: Position) -> Segment | None:
-        """Drops the segments that are done, and returns the next one if there is any."""
-        while self.segments:
-            segment = self.segments[0]
+        """Returns the first segment that is not done at this position, if there is any.
+
+        One that was done may have to run again, if lost shards take the run back to a checkpoint.
+        """
+        for segment in self.went.segments:
             if not segment.generation.plan.schedule.has_reached(position, segment.until):
                 return segment
-            self.segments.popleft()
         return None
 
 
@@ -101,7 +99,7 @@ class Rewinding:
         if went.segments:
             self.inform(f"replaying from step {_first_step(went)} to step {asked.rewind.step}")
         self.asked = None
-        self.replay = Replay(asked.rewind.step, went, deque(went.segments), asked.request)
+        self.replay = Replay(asked.rewind.step, went, asked.request)
         return self.replay
 
     def arrive(self, replay: Replay, step: int) -> None:

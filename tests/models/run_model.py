@@ -414,6 +414,9 @@ class World:
 
     def _go_back(self, order):
         step = order.rewind.step
+        # The hosts wait for the checkpoints that are being written before they set any aside.
+        for save in [task for task in self.pending if isinstance(task, tuple)]:
+            self._run_task(save)
         self.on_disk = {each for each in self.on_disk if each.position.step <= step}
         base = self._load_checkpoint(self.on_disk)
         segment = e.Segment(generation(self.kept[-1], 1, self.plan), Position(step, evaluated=True))

@@ -1,10 +1,14 @@
 """A rewind never loses the present state, and lost shards lead back to a checkpoint."""
 
 import pytest
-from run_model import World, plan_for
+from run_model import World, generation, plan_for
 
+from tenure.job.schedule import Position
+from tenure.job.skips import Skips
 from tenure.supervisor.policy import commands as c
+from tenure.supervisor.policy.events import Segment, WentBack
 from tenure.supervisor.policy.modes import MOVES, Mode, checked_move
+from tenure.supervisor.policy.rewinding import Replay
 
 
 def at_step_five():
@@ -74,3 +78,11 @@ def test_a_move_that_is_not_in_the_table_is_refused():
     assert MOVES.keys() == set(Mode)
     with pytest.raises(RuntimeError, match="from TRAINING to GOING_BACK"):
         checked_move(Mode.TRAINING, Mode.GOING_BACK)
+
+
+def test_a_replay_that_falls_back_repeats_earlier_steps_under_their_own_code():
+    old, new = (generation(name, 1, plan_for()) for name in ("old", "new"))
+    segments = Segment(old, Position(4)), Segment(new, Position(8))
+    replay = Replay(step=8, went=WentBack(Position(2), segments, Skips()), request=0)
+    assert replay.segment_from(Position(6)).generation is new
+    assert replay.segment_from(Position(2)).generation is old
