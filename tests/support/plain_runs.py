@@ -13,7 +13,9 @@ import os, runpy, sys
 os.environ.update({variables!r})
 del sys.argv[0]
 sys.path[0] = os.path.dirname(sys.argv[0])
-runpy.run_path(sys.argv[0], run_name="__main__")
+# As under `python`, the globals outlive the script. Freeing them here would take the process group
+# apart while its threads may still be at work.
+script_globals = runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
