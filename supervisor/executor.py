@@ -6,7 +6,7 @@ hosts and messages that takes, and reports what has come of it.
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -25,6 +25,8 @@ from tenure.supervisor.node.protocol import (
     Prepare,
     Prepared,
     StartRanks,
+    ask_all,
+    raise_first_error,
 )
 from tenure.supervisor.node.rank_group import RankGroup
 from tenure.supervisor.node.snapshots import Snapshot
@@ -69,17 +71,19 @@ class Executor:
                 self.rewinds.note_skips(spec.skips)
                 self._starting = self._in_background(self._start_attempt(spec))
             case commands.CollectStacks(attempt):
-                self._report_later(self._join_stacks(attempt, self._ask_all(command)))
+                self._report_later(self._join_stacks(attempt, ask_all(self._nodes, command)))
             case commands.EndRanks(attempt):
                 if self._starting:
                     self._starting.cancel()
-                self._in_background(self._await_ranks_end(attempt, self._ask_all(command)))
+                self._in_background(self._await_ranks_end(attempt, ask_all(self._nodes, command)))
             case commands.RecordOutcome():
                 self._tell_all(command)
                 self.rewinds.write_history()
             case commands.ImportReplacement():
                 order = ImportGeneration(uuid.uuid4().hex, command.number, command.asked)
-                self._report_later(self._import(command.request, order, self._ask_all(order)))
+                self._report_later(
+                    self._import(command.request, order, ask_all(self._nodes, order))
+                )
             case commands.Save():
                 self._report_later(self._begin_save(command))
             case commands.Replicate():
@@ -111,10 +115,6 @@ class Executor:
         for node in self._nodes:
             node.tell(order)
 
-    def _ask_all(self, order: object) -> "asyncio.Future[list[Any]]":
-        """Returns a future of each node's answer or error, host 0's first."""
-        return asyncio.gather(*(node.ask(order) for node in self._nodes), return_exceptions=True)
-
     def _report_later(self, event: Awaitable[events.Event]) -> None:
         async def report() -> None:
             self._report(await event)
@@ -128,8 +128,8 @@ class Executor:
         try:
             # A copy between hosts must not be cut short, even if this attempt is.
             copying = asyncio.gather(self._replication.replicate_current(), return_exceptions=True)
-            _results(await asyncio.shield(copying))
-            prepared: list[Prepared] = _results(await self._ask_all(Prepare(spec)))
+            raise_first_error(await asyncio.shield(copying))
+            prepared: list[Prepared] = raise_first_error(await ask_all(self._nodes, Prepare(spec)))
         except ShardsLost as error:
             self._report(events.SnapshotLost(spec.number, str(error)))
         except JobError as error:
@@ -150,7 +150,7 @@ class Executor:
         if self._committing_shards:  # The attempt may yet end with a newer snapshot.
             await asyncio.wait([self._committing_shards])
         self._report(events.RanksEnded(attempt))
-        _results([own])
+        raise_first_error([own])
 
     # Code
 
@@ -159,7 +159,7 @@ class Executor:
     ) -> events.ReplacementImported | events.ImportFailed:
         """Checks that the hosts have imported the same code. None of it crosses the network."""
         try:
-            ours, *others = _results(await asked)
+            ours, *others = raise_first_error(await asked)
             for host, theirs in zip(self._membership.everyone(), others, strict=False):
                 if reason := difference(ours, theirs, host.node):
                     cure = "each reads the job from its own disk"
@@ -225,8 +225,7 @@ class Executor:
     async def _save_on_other_hosts(self, order: commands.Save, step: int) -> bool:
         """Returns whether any of them has written this step, or a later one."""
         await self._replication.replicate_if_possible()
-        asks = (host.ask(order) for host in self._membership.admitted)
-        answers = await asyncio.gather(*asks, return_exceptions=True)
+        answers = await ask_all(self._membership.admitted, order)
         return any(isinstance(answer, Saved) and answer.step >= step for answer in answers)
 
     async def _save_shards(
@@ -241,11 +240,3 @@ class Executor:
             except ShardsLost:
                 return attrs.evolve(answer, has_lost_shards=True)
         return answer
-
-
-def _results(answers: Sequence[Any]) -> list[Any]:
-    """Returns the answers, or raises the first that is an error."""
-    for answer in answers:
-        if isinstance(answer, BaseException):
-            raise answer
-    return list(answers)

@@ -5,7 +5,6 @@ exactly. The run's machine decides when to go back; this module does it, in an o
 any point cannot spoil.
 """
 
-import asyncio
 import contextlib
 import uuid
 from collections.abc import Callable
@@ -17,7 +16,13 @@ from tenure.job.schedule import Position
 from tenure.job.skips import Skips
 from tenure.supervisor.launch import Launch, origin_launch
 from tenure.supervisor.node.local import LocalNode
-from tenure.supervisor.node.protocol import ImportGeneration, Node, SetAside
+from tenure.supervisor.node.protocol import (
+    ImportGeneration,
+    Node,
+    SetAside,
+    ask_all,
+    raise_first_error,
+)
 from tenure.supervisor.policy.commands import GoBack
 from tenure.supervisor.policy.events import Segment, WentBack
 from tenure.supervisor.policy.generation import Generation
@@ -142,8 +147,7 @@ class RewindExecutor:
         rewinds = [*self._home.identity.get("rewinds", ()), step]
         order = SetAside(self._home.identity | {"rewinds": rewinds}, skips)
         # Only our own answer matters. A host that is lost now does the same when it is back.
-        asks = (node.ask(order) for node in self._nodes())
-        error, *_ = await asyncio.gather(*asks, return_exceptions=True)
+        error, *_ = await ask_all(self._nodes(), order)
         if error is not None:
             raise RewindUnfinished(f"the rewind could not be finished: {error}")
         aside = self._folder.rewound(len(rewinds))
@@ -156,10 +160,7 @@ class RewindExecutor:
             if self._runs_as_adopted(stretch):
                 return generations.adopted.with_microbatch(stretch.microbatch)
             order = ImportGeneration(uuid.uuid4().hex, past=stretch)
-            asks = (node.ask(order) for node in self._nodes())
-            for answer in await asyncio.gather(*asks, return_exceptions=True):
-                if isinstance(answer, BaseException):
-                    raise answer
+            raise_first_error(await ask_all(self._nodes(), order))
         except JobError as error:
             steps = f"steps {stretch.step + 1} to {until.step}"
             reason = f"{steps} cannot be replayed as they first ran: {error}"

@@ -9,6 +9,7 @@ raises `JobError`.
 """
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -34,6 +35,19 @@ class Node(Protocol):
 
     def ask(self, order: object) -> "asyncio.Future[Any]":
         """Gives an order. Orders take effect in the order of these calls, whenever awaited."""
+
+
+def ask_all(nodes: Iterable[Node], order: object) -> "asyncio.Future[list[Any]]":
+    """Gives every node the order, and returns a future of each one's answer or error, in turn."""
+    return asyncio.gather(*(node.ask(order) for node in nodes), return_exceptions=True)
+
+
+def raise_first_error(answers: Sequence[Any]) -> list[Any]:
+    """Returns the answers, or raises the first that is an error."""
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
+    return list(answers)
 
 
 class Network(Protocol):
