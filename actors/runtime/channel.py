@@ -23,6 +23,10 @@ _RECEIVE_OR_WAIT = int(socket.MSG_CMSG_CLOEXEC)
 _RECEIVE = _RECEIVE_OR_WAIT | int(socket.MSG_DONTWAIT)
 
 
+class _Several(list[object]):
+    """Messages that travel in one pickle, which names each of their classes only once."""
+
+
 class Channel:
     """A `Channel` owns one end of a pipe, and frames each object as a header and a pickle.
 
@@ -33,6 +37,8 @@ class Channel:
         self._socket = socket.socket(fileno=end.detach())
         self._socket.setblocking(True)
         self._outbox: deque[tuple[bytes | memoryview, list[Descriptor]]] = deque()
+        self._unpickled = _Several()
+        """What `queue_unchanging` has been given since the outbox last grew."""
         self._inbox = bytearray()
         self._arrived: deque[Descriptor] = deque()
         """The descriptors that have been received, for messages that are not yet unpickled."""
@@ -47,7 +53,7 @@ class Channel:
     @property
     def backlog(self) -> int:
         """The number of writes that wait in the outbox."""
-        return len(self._outbox)
+        return len(self._outbox) + bool(self._unpickled)
 
     def send(self, item: object) -> bool:
         """Queues `item` and sends what fits. Returns whether the outbox is now empty."""
@@ -56,6 +62,19 @@ class Channel:
 
     def queue(self, item: object) -> None:
         """Adds `item` to the outbox. Small messages that wait together go in one write."""
+        self._pickle_waiting()
+        self._add_to_outbox(item)
+
+    def queue_unchanging(self, item: object) -> None:
+        """Queues an item that nobody will change, so that it can be pickled along with the next."""
+        self._unpickled.append(item)
+
+    def _pickle_waiting(self) -> None:
+        if waiting := self._unpickled:
+            self._unpickled = _Several()
+            self._add_to_outbox(waiting if len(waiting) > 1 else waiting[0])
+
+    def _add_to_outbox(self, item: object) -> None:
         descriptors: list[Descriptor] = []
         in_transit.outgoing = descriptors
         try:
@@ -77,6 +96,7 @@ class Channel:
 
     def flush(self) -> bool:
         """Sends what fits. Returns whether the outbox is now empty."""
+        self._pickle_waiting()
         while self._outbox and not self.broken:
             data, descriptors = self._outbox[0]
             try:
@@ -114,12 +134,13 @@ class Channel:
         Returns False if the timeout comes first.
         """
         poller = select.poll()
-        poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+        poller.register(self._socket, select.POLLIN | (select.POLLOUT if self.backlog else 0))
         return bool(poller.poll(None if timeout_s is None else max(timeout_s, 0) * 1000))
 
     def close(self) -> None:
         self.ended = self.broken = True
         self._outbox.clear()
+        self._unpickled.clear()
         self._arrived.clear()
         self._socket.close()
 
@@ -152,5 +173,6 @@ class Channel:
             del inbox[:end]
             if descriptors:
                 in_transit.incoming = self._arrived
-            items.append(pickle.loads(body))
+            item = pickle.loads(body)
+            items += item if type(item) is _Several else (item,)
         return items

@@ -61,9 +61,9 @@ class Link:
         self.channel.flush()
 
     def queue(self, message: object) -> None:
-        """Holds the message until the channel is next flushed."""
+        """Holds the message until the channel is next flushed. It must not change meanwhile."""
         check_message(self.peer, self.accepts, message)
-        self.channel.queue(message)
+        self.channel.queue_unchanging(message)
 
     def tell(self, message: object) -> None:
         """Returns once the whole message is in the pipe, where it outlives this process."""

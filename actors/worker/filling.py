@@ -26,6 +26,7 @@ from tenure.data.batched import BatchedSource
 from tenure.data.indexed import EMPTY, IndexedSource
 from tenure.data.lane import END, Lane
 from tenure.data.lengths import Lengths
+from tenure.data.rows import Rows
 from tenure.data.slots.ring import Ring
 from tenure.data.slots.writing import RunWriter
 from tenure.data.streamed import StreamedSource
@@ -154,9 +155,12 @@ class Filler:
         The loop runs once per sample, so whatever it needs is looked up before it.
         """
         reader, first = self._reader, self._first_sample_for(load)
-        begin, write = reader.heartbeat.begin, self._writers[source.name].write
+        writer = self._writers[source.name]
+        begin, write = reader.heartbeat.begin, writer.write
         first_id = first.id if first else -1
         if loaded := None if load.singly else reader.in_bulk(source, ids, indices, seeds):
+            if isinstance(loaded, Rows) and writer.write_columns(slots, ids, loaded):
+                return
             by_id = dict(zip(ids, loaded, strict=True))
             fetching: Any = contextlib.nullcontext(lambda sample_id, *_: by_id[sample_id])
         else:

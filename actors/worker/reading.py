@@ -58,7 +58,7 @@ class SampleReader:
 
     def in_bulk(
         self, source: MapSource, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
-    ) -> list[Any] | None:
+    ) -> Sequence[Any] | None:
         """Loads these samples in one call, or returns None if they must be loaded one by one."""
 
         def alone(at: int) -> Any:
@@ -84,16 +84,16 @@ class SampleReader:
         self.heartbeat.rest()  # The batch sampler may take any time.
         bundle = source.bundle(sample_id, replaced)
         indices, seeds = bundle.indices, bundle.seeds
-        samples = (
-            self.in_bulk(source, [sample_id] * len(indices), indices, seeds) if indices else []
-        )
-        if samples is None:
-            samples = []
-            with self.one_by_one(source, [sample_id], seeds) as fetch:
-                for index, seed in zip(indices, seeds, strict=True):
-                    self.index = index
-                    self.heartbeat.begin(_SAMPLE, sample_id, index)
-                    samples.append(fetch(sample_id, index, seed))
+        if not indices:
+            return [], bundle.ends_epoch
+        if together := self.in_bulk(source, [sample_id] * len(indices), indices, seeds):
+            return list(together), bundle.ends_epoch
+        samples = []
+        with self.one_by_one(source, [sample_id], seeds) as fetch:
+            for index, seed in zip(indices, seeds, strict=True):
+                self.index = index
+                self.heartbeat.begin(_SAMPLE, sample_id, index)
+                samples.append(fetch(sample_id, index, seed))
         return samples, bundle.ends_epoch
 
     def enter_lane(self, number: int, sample_id: int = UNPLACED) -> Callable[[Lane], None]:

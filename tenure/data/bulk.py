@@ -13,6 +13,7 @@ from tenure.data.digest import digest
 from tenure.data.entropy import entropy
 from tenure.data.generators import fingerprint, global_generators
 from tenure.data.load_threads import LoadThreads
+from tenure.data.rows import Rows, load_together
 from tenure.data.seeded import SeededDataset
 from tenure.data.wrappers import unsubset
 
@@ -48,7 +49,7 @@ class BulkLoader:
 
     def load(
         self, indices: Sequence[int], alone: Callable[[int], Any], on_wait: Callable[[int], None]
-    ) -> list[Any] | None:
+    ) -> Sequence[Any] | None:
         """Returns the samples at these indices, or None if they must be loaded one by one.
 
         `alone(n)` must load the nth of them by itself. `on_wait(n)` is called when the wait for the
@@ -82,7 +83,7 @@ class BulkLoader:
                     "threads, and are loaded one by one; move its random transforms to collate"
                 )
             return None
-        is_list = isinstance(samples, list) and len(samples) == len(indices)
+        is_list = isinstance(samples, list | Rows) and len(samples) == len(indices)
         if is_list and all(digest(samples[at]) == wanted for at, wanted in expected.items()):
             self._agreed += len(expected)
             return samples
@@ -102,11 +103,11 @@ class BulkLoader:
                 "samples may have depended on those loaded with them; it is not used any more"
             )
 
-    def _load_all(self, indices: Sequence[int], on_wait: Callable[[int], None]) -> list[Any]:
+    def _load_all(self, indices: Sequence[int], on_wait: Callable[[int], None]) -> Sequence[Any]:
         dataset = self._seeded.dataset
         if self._pool is None:
             on_wait(0)
-            return dataset.__getitems__(list(indices))  # type: ignore[no-any-return]
+            return load_together(dataset, indices)  # type: ignore[no-any-return]
         loads = self._pool.begin(dataset.__getitem__, indices, self._threads)
         loads.wait(on_wait)  # After an error too: no load may outlive the call.
         if loads.errors:

@@ -130,7 +130,7 @@ class MapSource(Source):
         indices: Sequence[int],
         alone: Callable[[int], Any],
         on_wait: Callable[[int], None],
-    ) -> list[Any] | None:
+    ) -> Sequence[Any] | None:
         """Loads these samples in one call, or returns None if they must be loaded one by one.
 
         `alone(n)` must load the nth of them by itself, for comparison. `on_wait(n)` is called when

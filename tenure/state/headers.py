@@ -94,6 +94,8 @@ class Headers:
         self._outermost = outermost
         self._is_rebuilt_by_hand = is_rebuilt_by_hand
         self._entry = self._place()
+        self._checked: list[tuple[CodeType, int]] = []
+        """The instructions at which the frames stood when their place was last that one."""
         self._wrappers: set[int] = set()
         """The `id` of each wrapper that was found when the headers were last read."""
         self._read_members()
@@ -107,8 +109,10 @@ class Headers:
 
         At any other time a wrapper may be half freed, and a new `zip` may be past its first call.
         """
-        place = self._place()
+        instructions = _instructions(self._outermost)
+        place = self._entry if instructions == self._checked else self._place()
         if place == self._entry:
+            self._checked = instructions
             if self._has_state:
                 self._read_members()
         elif self._is_rebuilt_by_hand:
@@ -251,6 +255,15 @@ def running_frames(
             name += "'"
         named[name] = each
     return named
+
+
+def _instructions(outermost: CodeType | None) -> list[tuple[CodeType, int]]:
+    """Returns where each frame stands, at a fraction of the cost of looking up their lines."""
+    found, frame = [], sys._getframe().f_back
+    while frame and frame.f_code is not outermost:
+        found.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return found
 
 
 def _live_variables(frame: FrameType) -> Mapping[str, Any]:

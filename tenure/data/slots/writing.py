@@ -12,13 +12,14 @@ import functools
 import operator
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tenure.data.packing import ALIGNMENT, Bytes, aligned, bytes_of, is_plain, tensor_over
+from tenure.data.rows import Rows
 from tenure.data.slots import memory
 from tenure.data.slots.layout import NUMBERS, Branch, Field, Layout, Node, is_pickled_whole
 from tenure.data.slots.ring import HEADER_BYTES, Ring
@@ -55,6 +56,24 @@ class RunWriter:
             self._keys.append(key)
         else:
             self._ring.write_packed(self._source, slot, key, sample)
+
+    def write_columns(self, slots: Sequence[int], keys: Sequence[int], rows: Rows) -> bool:
+        """Copies a run with one call for each column. Returns False unless all are arrays."""
+        if not all(map(_is_numeric_array, rows.columns.values())):
+            return False
+        # The rows of an array are all alike, so a layout that takes the first takes every one.
+        first, slot = rows[0], slots[0]
+        fits = self._copy(first, slot) or (self._adapt_to(first) and self._copy(first, slot))
+        if not fits or self._layout is None or self._layout.is_ragged:
+            return False
+        for (name,), field in self._layout.fields.items():
+            column = rows.columns[name]
+            data = bytes_of(column) if is_plain(column) else np.ascontiguousarray(column)
+            cells = self._ring.cells(self._layout, field)
+            cells[list(slots)] = data.view(np.uint8).reshape(len(slots), field.size_bytes)
+        self._slots += slots
+        self._keys += keys
+        return True
 
     def seal(self) -> None:
         """Writes the headers of the samples that have been copied since the last call."""
@@ -130,6 +149,10 @@ class _SampleCopier:
             return True
 
         return copy
+
+
+def _is_numeric_array(value: object) -> bool:
+    return is_plain(value) or (type(value) is np.ndarray and value.dtype.kind in "biufc")
 
 
 def _mapping_first(copy: Copy, cells: Bytes) -> Copy:
