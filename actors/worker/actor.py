@@ -123,7 +123,7 @@ class Worker(Actor):
                 )
         except (Exception, SystemExit) as error:
             return refusal_of(error, "building the dataset")
-        self._reader = SampleReader(self._datasets, self._mailbox.heartbeat)
+        self._reader = SampleReader(self._datasets, self._mailbox.heartbeat, owns_data=True)
         self._mailbox.parent.tell(FilesRead(checksums))
         return self._datasets.lengths
 

@@ -167,7 +167,7 @@ class Filler:
             to_load = seeds
             if first_id in ids:
                 to_load = [seed for each, seed in zip(ids, seeds, strict=True) if each != first_id]
-            fetching = reader.one_by_one(source, ids, to_load)
+            fetching = reader.one_by_one(source, to_load)
         with fetching as fetch:
             for slot, sample_id, index, seed in zip(slots, ids, indices, seeds, strict=True):
                 begin(_SAMPLE, sample_id, index)

@@ -15,6 +15,7 @@ from typing import Any
 from tenure.actors.ledger.protocol import UNPLACED
 from tenure.actors.phases import Clock
 from tenure.actors.runtime.heartbeat import Heartbeat
+from tenure.actors.worker.read_only import only_reads
 from tenure.data.batched import BatchedSource
 from tenure.data.datasets import Datasets
 from tenure.data.indexed import EMPTY
@@ -28,9 +29,13 @@ _SAMPLE, _FIRST_ITEM = int(Clock.SAMPLE), int(Clock.FIRST_ITEM)
 
 
 class SampleReader:
-    """Reads samples from a job's sources, each under its own seed and under the heartbeat."""
+    """Reads samples from a job's sources, each under its own seed and under the heartbeat.
 
-    def __init__(self, datasets: Datasets, heartbeat: Heartbeat) -> None:
+    Only one that `owns_data` may skip the seeding, since elsewhere the loop can change a dataset.
+    """
+
+    def __init__(self, datasets: Datasets, heartbeat: Heartbeat, owns_data: bool = False) -> None:
+        self._owns_data = owns_data
         self.datasets = datasets
         self.heartbeat = heartbeat
         self.seeder = SampleSeeder()
@@ -47,14 +52,14 @@ class SampleReader:
         self.seeder.seed(seed)
         return source.fetcher()(sample_id, index, seed)
 
-    def one_by_one(
-        self, source: MapSource, ids: Sequence[int], seeds: Sequence[int]
-    ) -> AbstractContextManager[Fetch]:
+    def one_by_one(self, source: MapSource, seeds: Sequence[int]) -> AbstractContextManager[Fetch]:
         """Gives the function that seeds and loads a sample, to be called for each in turn."""
         if source.name not in self._lazy_seeders:
-            self._lazy_seeders[source.name] = LazySeeder(self.seeder)
-        may_skip = source.is_in_epoch_of(ids)
-        return self._lazy_seeders[source.name].seeding(source.fetcher(), seeds, may_skip)
+            may_skip = self._owns_data and source.needs_only_an_index
+            self._lazy_seeders[source.name] = LazySeeder(
+                self.seeder, lambda: may_skip and only_reads(source.dataset)
+            )
+        return self._lazy_seeders[source.name].seeding(source.fetcher(), seeds)
 
     def in_bulk(
         self, source: MapSource, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
@@ -89,7 +94,7 @@ class SampleReader:
         if together := self.in_bulk(source, [sample_id] * len(indices), indices, seeds):
             return list(together), bundle.ends_epoch
         samples = []
-        with self.one_by_one(source, [sample_id], seeds) as fetch:
+        with self.one_by_one(source, seeds) as fetch:
             for index, seed in zip(indices, seeds, strict=True):
                 self.index = index
                 self.heartbeat.begin(_SAMPLE, sample_id, index)

@@ -4,14 +4,14 @@ A load that only reads what loads share, and draws no random number, gives the s
 runs beside it. So a dataset gets threads only after all of this:
 
 1. Its loads, one by one, have spent most of their time waiting.
-2. It is self-contained, so it shares no file, connection or generator between loads, and its source
-   stores into nothing that they share.
+2. Its source shows that its loads only read (see `read_only`), and it is self-contained, so it
+   shares no file or connection between them.
 3. Some loads have left its state alone. Others, each alone on a thread, have also done so while
    they were under way, and have given the same samples as before.
 
-Every later call is checked too, before any of its samples is used. One that has drawn a number or
-was about to write a file is done again one by one. If one has changed the state, threads may have
-raced over that, and the worker is replaced.
+A library may do more than is known of it, so every later call is checked too, before any of its
+samples is used. One that has drawn a number or was about to write a file is done again one by one.
+If one has changed the state, threads may have raced over that, and the worker is replaced.
 """
 
 import contextlib
@@ -24,11 +24,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenure.actors.ledger.protocol import Load
-from tenure.actors.worker.stores import may_store
+from tenure.actors.worker.harmless import CLIENTS
+from tenure.actors.worker.read_only import only_reads
 from tenure.data.bulk import BulkLoader, randomness
 from tenure.data.digest import digest
 from tenure.data.effects import EffectGuard, OutsideEffect
-from tenure.data.generators import GENERATORS
 from tenure.data.load_threads import LoadThreads, ThreadedLoads
 from tenure.data.seeded import SeededDataset
 from tenure.data.seeds import derive, seed_generators
@@ -40,8 +40,6 @@ _TRIALS = 3
 _SHORTEST_WAIT_S = 0.001
 _MOST_CPU_SHARE = 0.25
 _HEAVIEST_DATASET = 3_000_000
-# Their makers document that threads may share one of these.
-_CLIENTS = ("botocore.client.BaseClient", "httpx.Client", "urllib3.poolmanager.PoolManager")
 _LIBRARIES = ("botocore", "cv2", "httpx", "requests", "soundfile", "urllib3")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _READING_EVENTS = ("os.listdir", "os.scandir", "os.walk", "os.getxattr")
@@ -198,12 +196,12 @@ class AutomaticThreads(BulkLoader):
 
 def shareable(dataset: Any) -> Dependencies | None:
     """Begins to watch a dataset. Returns None if there is a sign that threads cannot share it."""
+    if not only_reads(dataset):
+        return None
     try:
-        dependencies = Dependencies(dataset, _HEAVIEST_DATASET, _CLIENTS, _LIBRARIES)
+        return Dependencies(dataset, _HEAVIEST_DATASET, CLIENTS, _LIBRARIES)
     except NotSelfContained:
         return None
-    has_generators = any(issubclass(type(each), GENERATORS) for each in dependencies.objects)
-    return None if has_generators or may_store(dependencies) else dependencies
 
 
 @functools.cache

@@ -1,47 +1,38 @@
 """Leaves the global generators unseeded for a quick dataset that does not use them.
 
 Seeding takes as long as the quickest loads do. So a dataset's first loads are seeded, timed and
-watched. If they are quick, none has drawn from a generator, seeded one or read its state, and their
-code has no name that suggests it, the later ones run unseeded. Only what costs nothing is still set
-for each: `torch.initial_seed()`, and the seeds of generators that are made without one.
+watched. If they are quick, none has used a generator, and the dataset's source shows that its loads
+only read, the later ones run unseeded. Only what costs nothing is still set for each:
+`torch.initial_seed()`, and the seeds of generators that are made without one.
 
-An unseeded generator is put in a state that no draw and no seeding leaves it in. So a load that
-uses it after all is noticed, and is done again with its seed. All later loads are then seeded.
+It is the source that makes this safe. No check of the generators could see a load copy their state,
+and a load that had cached a wrong draw would return it again. But other code in the worker, such as
+a sampler, may change the dataset after its source was read. So an unseeded generator is put in a
+state that no draw and no seeding leaves it in. A load that uses it after all is noticed, and is
+done again with its seed. All later loads are then seeded.
 
-Invariant: a worker repeats at most one load of a dataset, and none if its first loads draw or
-are slow.
+Invariant: a worker repeats at most one load of a dataset, and none while that stays as it was read.
 """
 
 import contextlib
 import ctypes
 import functools
-import re
 import statistics
 import struct
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from numpy.random.mtrand import get_bit_generator
 
-from tenure.actors.runtime.errors import is_ours
 from tenure.data.entropy import count_state_reads, entropy
-from tenure.data.generators import global_generators, names_in
 from tenure.data.sample_seeds import SampleSeeder
 from tenure.data.source import Fetch
 
 TIMED_LOADS = 256
-PROFILED_LOADS = 64  # These follow, under a hook that sees every function that is called.
 _QUICK_S = 50e-6  # Beside a slower load, seeding does not count.
 _FEWEST_UNSEEDED = 8  # A shorter run, such as a failed sample's next try, is always seeded.
-# Names show the branches that no load has taken, and the methods of NumPy, which no hook sees.
-_SUGGESTIVE = re.compile(
-    r"rand|rng|(?<!initial_)seed|state|generator|shuffle|choice|uniform|bernoulli|dropout|deepcopy",
-    re.IGNORECASE,
-)
 
 # Torch's engine begins with its seed, the draws left until a twist, whether it has been seeded,
 # the position of the next draw and the first word.
@@ -56,24 +47,25 @@ _REFUSALS = ("Invalid mt19937 state", "invalid state")
 
 
 class LazySeeder:
-    """Seeds the global generators for the samples of one dataset, for as long as it has to."""
+    """Seeds the global generators for the samples of one dataset, for as long as it has to.
 
-    def __init__(self, seeder: SampleSeeder) -> None:
+    `only_reads` says whether the dataset's loads are sure to leave the generators alone, and to
+    change nothing. It is called at most once, since it may take a while.
+    """
+
+    def __init__(self, seeder: SampleSeeder, only_reads: Callable[[], bool]) -> None:
         self._seeder = seeder
+        self._only_reads = only_reads
         self._engine = _torch_engine()
         self._took_s: list[float] = []
-        self._watched = 0
         self.is_needed = self._engine is None or seeder.positions is None
         """True, for good, once it is known that every load is to be seeded."""
 
     @contextlib.contextmanager
-    def seeding(self, fetch: Fetch, seeds: Sequence[int], may_skip: bool) -> Iterator[Fetch]:
-        """Yields a `fetch` that sees to the seeding. Call it once for each seed, in order.
-
-        `may_skip` must be False if `fetch` itself uses the generators, as for `set_epoch`.
-        """
-        is_watched = self._watched >= TIMED_LOADS + PROFILED_LOADS
-        if self.is_needed or not (may_skip and is_watched) or len(seeds) < _FEWEST_UNSEEDED:
+    def seeding(self, fetch: Fetch, seeds: Sequence[int]) -> Iterator[Fetch]:
+        """Yields a `fetch` that sees to the seeding. Call it once for each seed, in order."""
+        is_watched = len(self._took_s) >= TIMED_LOADS
+        if self.is_needed or not is_watched or len(seeds) < _FEWEST_UNSEEDED:
             turns = self._seeder.each(seeds)
             load = fetch if self.is_needed or is_watched else functools.partial(self._watch, fetch)
 
@@ -90,29 +82,15 @@ class LazySeeder:
 
     def _watch(self, fetch: Fetch, sample_id: int, index: int, seed: int) -> Any:
         """Does a load that has been seeded, and notes whether it needed that."""
-        self.is_needed |= sys.getprofile() is not None  # Its hook would keep ours out.
-        if self.is_needed:
-            return fetch(sample_id, index, seed)
-        self._watched += 1
-        is_profiled = self._watched > TIMED_LOADS
         reads, started_s = entropy.state_reads, time.perf_counter()
-        if is_profiled:
-            sys.setprofile(self._on_call)
         try:
             return fetch(sample_id, index, seed)
         finally:
-            if is_profiled:
-                sys.setprofile(None)
             self._took_s.append(time.perf_counter() - started_s)
-            is_slow = self._watched == TIMED_LOADS and statistics.median(self._took_s) > _QUICK_S
-            self.is_needed |= is_slow or entropy.state_reads != reads or self._has_moved(seed)
-
-    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call" and not is_ours(frame.f_code.co_filename):
-            self.is_needed |= any(map(_SUGGESTIVE.search, names_in(frame.f_code)))
-        elif event == "c_call" and function.__name__ != "initial_seed":
-            owner = getattr(function, "__self__", None)
-            self.is_needed |= any(owner is each for each in global_generators())
+            self.is_needed |= entropy.state_reads != reads or self._has_moved(seed)
+            if len(self._took_s) == TIMED_LOADS and not self.is_needed:
+                is_slow = statistics.median(self._took_s) > _QUICK_S
+                self.is_needed = is_slow or not self._only_reads()
 
     def _has_moved(self, seed: int) -> bool:
         """Returns whether a generator has been drawn from, or seeded anew, since this seed."""

@@ -108,16 +108,16 @@ class MapSource(Source):
 
     def offer_bulk_loader(self, make: Callable[[SeededDataset], Loader]) -> Loader | None:
         """Takes on a bulk loader, unless it has one or a load needs more than an index."""
-        is_plain = self._augmentation is None and not self._follows_epochs
-        if self._bulk or not is_plain or isinstance(self._job.data, GroupedFactory):
+        if self._bulk or not self.needs_only_an_index:
             return None
         self._bulk = loader = make(self._seeded)
         return loader
 
-    def is_in_epoch_of(self, ids: Sequence[int]) -> bool:
-        """Returns whether these samples can be loaded with no call of `set_epoch`."""
-        epochs = {self.epoch_of(ids[0]), self.epoch_of(ids[-1]), self._epochs.current}
-        return not self._follows_epochs or len(epochs) == 1
+    @property
+    def needs_only_an_index(self) -> bool:
+        """Whether a load comes down to indexing the dataset, with no epoch and no augmentation."""
+        is_grouped = isinstance(self._job.data, GroupedFactory)
+        return self._augmentation is None and not (self._follows_epochs or is_grouped)
 
     @property
     def loads_in_bulk(self) -> bool:

@@ -1,4 +1,8 @@
-"""Loads that wait. Late ones do what threads must not, as `-- draw`, `write` or `change` says."""
+"""Loads that wait. Late ones do what threads must not, as `-- draw`, `write` or `change` says.
+
+Their source shows that, so they would get no threads. To reach the checks that follow each call,
+the worker is made to read the source of the early loads instead.
+"""
 
 import os
 import random
@@ -10,26 +14,35 @@ import psutil
 import torch
 
 import tenure
+from tenure.actors.worker import read_only, threads
 
 HABIT, LATE = sys.argv[1], range(1500, 1504)
 LAB = Path(os.environ["LAB"])
 
 
 def through(buffer, index):
-    """Threads would overwrite each other's values, and no store to `self` shows that."""
+    """Threads would overwrite each other's values."""
     buffer[0] = index
     time.sleep(0.01)
     return float(buffer[0])
 
 
-class Waiting:
+class Early:
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return 0.0
+
+
+threads.only_reads = lambda dataset: read_only.only_reads(Early())
+
+
+class Waiting(Early):
     def __init__(self):
         self.buffer = [0]
 
     def __getitem__(self, index):
-        time.sleep(0.002)
         if index not in LATE:
-            return 0.0
+            return super().__getitem__(index)
         if HABIT == "draw":
             return random.random()
         if HABIT == "change":

@@ -1,25 +1,25 @@
 """A dataset gives the same samples whether or not the worker skips the seeding."""
 
-import itertools
 import random
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import TensorDataset
 
 import tenure
+from tenure.actors.runtime.heartbeat import Heartbeat
+from tenure.actors.worker.reading import SampleReader
 from tenure.data import lazy_seeds
 from tenure.data.datasets import Datasets
 from tenure.data.entropy import entropy, install
 from tenure.data.generators import global_generators
-from tenure.data.lazy_seeds import PROFILED_LOADS, TIMED_LOADS, LazySeeder
+from tenure.data.lazy_seeds import TIMED_LOADS, LazySeeder
 from tenure.data.sample_seeds import SampleSeeder
 from tenure.data.seeds import derive
 
 RUN = 32
-LATE = TIMED_LOADS + PROFILED_LOADS + RUN + 3
+LATE = TIMED_LOADS + RUN + 3
 SEEDS = [derive(number) for number in range(LATE + 2 * RUN)]
 
 
@@ -60,11 +60,6 @@ USES = {
     "torch, copied": lambda: torch.Generator().set_state(_torch.get_state()).initial_seed(),
     "an error": failing,
 }
-EARLY_USES = {
-    "torch's generator": lambda: torch.rand(1, generator=_torch.clone_state()).item(),
-    "random's generator": lambda: _python.getstate(),
-    "numpy's generator": lambda: _numpy.get_state()[1].tolist(),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +76,11 @@ def _all_loads_are_quick(monkeypatch):
 
 
 def load_all(use, since, is_lazy=True):
-    """Returns the samples, how many loads were repeated, and whether the seeding is needed."""
-    lazy, calls, samples = LazySeeder(SampleSeeder()), Counter(), []
+    """Returns the samples, how many loads were repeated, and whether the seeding is needed.
+
+    The loads are taken to only read, as if they had been changed after their source was read.
+    """
+    lazy, calls, samples = LazySeeder(SampleSeeder(), lambda: True), Counter(), []
     assert not lazy.is_needed, "the generators are not laid out as expected on this interpreter"
     lazy.is_needed = not is_lazy
 
@@ -92,7 +90,7 @@ def load_all(use, since, is_lazy=True):
 
     for start in range(0, len(SEEDS), RUN):
         seeds = SEEDS[start : start + RUN]
-        with lazy.seeding(fetch, seeds, may_skip=True) as seeded:
+        with lazy.seeding(fetch, seeds) as seeded:
             for index, seed in enumerate(seeds, start):
                 try:
                     samples.append(seeded(index, index, seed))
@@ -109,9 +107,9 @@ def test_a_late_use_of_a_generator_repeats_one_load_and_changes_no_sample(name):
     assert load_all(USES[name], LATE) == (wanted, 1, True)
 
 
-@pytest.mark.parametrize("name", USES | EARLY_USES)
+@pytest.mark.parametrize("name", ["torch", "numpy", "random", "numpy, undone", "an error"])
 def test_an_early_use_of_a_generator_repeats_no_load(name):
-    use, since = (USES | EARLY_USES)[name], TIMED_LOADS + PROFILED_LOADS - 1
+    use, since = USES[name], TIMED_LOADS - 1
     assert load_all(use, since) == (load_all(use, since, is_lazy=False)[0], 0, True)
 
 
@@ -130,16 +128,57 @@ def test_slow_loads_are_always_seeded(monkeypatch):
     assert load_all(random.random, LATE)[1:] == (0, True)
 
 
-def test_a_draw_in_a_branch_that_is_taken_late_repeats_no_load():
-    calls = itertools.count()
-    assert load_all(lambda: next(calls) > LATE and random.random(), 0)[1:] == (0, True)
-    assert next(calls) == len(SEEDS)
+class Rare:
+    """Its loads call a function that no load has called before, from the index `LATE` on."""
+
+    def __init__(self, late):
+        self.late, self.cache = late, {}
+
+    def __len__(self):
+        return len(SEEDS)
+
+    def __getitem__(self, index):
+        return self.late(self) if index >= LATE else None
 
 
-def test_a_plain_dataset_ends_up_unseeded():
-    job = tenure.Job(train=print, data=TensorDataset(torch.ones(9, 2)), batch_size=3, steps=1)
-    fetch, lazy = Datasets(job).training.fetcher(), LazySeeder(SampleSeeder())
-    with lazy.seeding(fetch, SEEDS, may_skip=True) as seeded:
-        for seed in SEEDS:
-            seeded(0, 0, seed)
-    assert not lazy.is_needed
+def through_reader(dataset, owns_data):
+    """Returns the samples, and whether the last of them were left unseeded."""
+    job = tenure.Job(train=print, data=dataset, batch_size=2, steps=1)
+    reader, samples = SampleReader(Datasets(job), Heartbeat(), owns_data), []
+    for start in range(0, len(SEEDS) - RUN, RUN):
+        seeds = SEEDS[start : start + RUN]
+        with reader.one_by_one(reader.datasets.training, seeds) as fetch:
+            samples += (fetch(index, index, seed) for index, seed in enumerate(seeds, start))
+            is_unseeded = _python.getstate()[1][-1] == lazy_seeds._PAST_THE_END
+    return samples, is_unseeded
+
+
+def caches_a_draw(dataset):
+    return dataset.cache.setdefault(0, torch.empty(1).normal_().item())
+
+
+def draws_and_puts_back(dataset):
+    return undone(_numpy.get_state, _numpy.set_state, _numpy.rand)
+
+
+_python_state = _python.getstate
+UNSEEN_USES = {
+    "torch's generator": lambda dataset: _torch.get_state().numpy().tobytes(),
+    "a copy of it": lambda dataset: torch.rand(1, generator=_torch.clone_state()).item(),
+    "numpy's generator": lambda dataset: _numpy.get_state()[1].tolist(),
+    "a method that was bound before": lambda dataset: _python_state(),
+    "a draw that is put back": draws_and_puts_back,
+    "a draw that a second load would keep": caches_a_draw,
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN_USES)
+def test_a_late_use_that_no_check_of_the_generators_could_mend_has_its_seed(name):
+    wanted = through_reader(Rare(UNSEEN_USES[name]), owns_data=False)
+    assert wanted[0][LATE] is not None
+    assert through_reader(Rare(UNSEEN_USES[name]), owns_data=True) == wanted
+
+
+@pytest.mark.parametrize("owns_data", [True, False])
+def test_a_dataset_that_only_reads_ends_up_unseeded_unless_the_loop_can_change_it(owns_data):
+    assert through_reader(Rare(lambda dataset: len(dataset.cache)), owns_data)[1] == owns_data

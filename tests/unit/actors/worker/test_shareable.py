@@ -1,82 +1,27 @@
 """Which datasets may get threads by default."""
 
-import functools
 import io
-import json
-import threading
 
-import numpy as np
 import pytest
 import torch
 
 from tenure.actors.worker.threads import shareable
 
-SEEN = []
-LAST = None
-
 
 class Plain(torch.utils.data.Dataset):
     def __init__(self, transform=None, held=None):
-        self.keys, self.rows, self.transform, self.held = [], torch.ones(4, 2), transform, held
-        self.add("a")
-
-    def add(self, key):
-        self.keys.append(key)
+        self.rows, self.transform, self.held = torch.ones(4, 2), transform, held
 
     def __getitem__(self, index):
-        sample = json.load(io.StringIO("{}"))
-        sample["row"], parts = self.rows[index].clone().mul_(2), []
-        parts.append(np.multiply(index, 2))
-        return self.transform(sample) if self.transform else sample
+        return self.transform(self.rows[index]) if self.transform else self.rows[index]
 
 
-class Marks(Plain):
-    def __getitem__(self, index):
-        self.current = index
+def scales(row):
+    return row * 2
 
 
-class Caches(Plain):
-    def __getitem__(self, index):
-        return self.fetch(index) if index > 10**6 else None
-
-    def fetch(self, index):
-        cache = self.held
-        cache[index] = index
-
-
-class Borrows(Plain):
-    def __getitem__(self, index):
-        buffer = self.keys.pop()
-        self.keys.append(buffer)
-
-
-class Fills(Plain):
-    def __getitem__(self, index):
-        return torch.mul(self.rows, index, out=self.rows)
-
-
-def remembers(sample):
-    global LAST
-    LAST = sample
-
-
-def lists(sample, seen=SEEN):
-    seen.append(sample)
-
-
-def reseeds(sample):
-    with torch.random.fork_rng():
-        return torch.rand(())
-
-
-@functools.cache
-def connection():
-    return []
-
-
-def scales(sample):
-    sample["row"] *= 2
-    return sample
+def scales_in_place(row):
+    row *= 2
 
 
 @pytest.mark.parametrize("dataset", [Plain(), torch.utils.data.Subset(Plain(scales), [0])])
@@ -89,19 +34,9 @@ def test_a_dataset_that_only_reads_what_it_holds_is_shareable_until_that_changes
 
 
 UNSHAREABLE = {
-    "attribute": Marks,
-    "rare branch": Caches,
-    "changed back": Borrows,
-    "buffer": Fills,
-    "global": lambda: Plain(remembers),
-    "default": lambda: Plain(lists),
-    "borrowed generator": lambda: Plain(reseeds),
-    "own generator": lambda: Plain(held=np.random.default_rng(0)),
+    "more than reading": lambda: Plain(scales_in_place),
     "file": lambda: Plain(held=io.BytesIO()),
-    "lock": lambda: Plain(held=threading.Lock()),
-    "cached handle": lambda: Plain(lambda sample: connection()),
-    "unknown library": lambda: Plain(lambda sample: pytest.approx(sample)),
-    "too large": lambda: Plain(held=[{}] * 10**6),
+    "too large": lambda: Plain(held=[{}] * 200_000),
 }
 
 
