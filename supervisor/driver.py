@@ -30,7 +30,6 @@ from tenure.supervisor.node.local import LocalNode
 from tenure.supervisor.node.profile import localised, portable
 from tenure.supervisor.node.snapshots import Snapshot
 from tenure.supervisor.policy.commands import Admit, Answer, Command, Inform, RunState, Say, Wake
-from tenure.supervisor.policy.course import Options
 from tenure.supervisor.policy.events import (
     AttemptEvent,
     ClientLeft,
@@ -50,6 +49,7 @@ from tenure.supervisor.policy.events import (
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest, parse_request
 from tenure.supervisor.policy.run import RunMachine
+from tenure.supervisor.policy.standing import Options
 from tenure.supervisor.policy.view import RunView
 from tenure.supervisor.records.history import History
 from tenure.supervisor.rewinds import continued
