@@ -5,7 +5,6 @@ file. Writing to those has the kernel first copy each small page, which takes se
 as the write. So the pages are exchanged for fresh ones, which are huge where the kernel has those.
 """
 
-import ctypes
 import errno
 import mmap
 from collections.abc import Iterable, Iterator
@@ -13,14 +12,12 @@ from pathlib import Path
 
 import torch
 
+from tenure.data.slots import memory
 from tenure.state.buffers import SMALL_BYTES, whole_pages
 from tenure.state.regions import Leaf, Place
 
-_MAP_FIXED, _MADV_HUGEPAGE = 0x10, 14
+_MADV_HUGEPAGE = 14
 _LEAST_BYTES = 2 << 20  # Each exchange splits a mapping, and a process can have only so many.
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
 
 
 def unmap_files_under(leaves: Iterable[Leaf]) -> None:
@@ -66,10 +63,10 @@ def _private_file_mappings() -> Iterator[range]:
 
 
 def _exchange(address: int, size_bytes: int) -> None:
-    start, size = ctypes.c_void_p(address), ctypes.c_size_t(size_bytes)
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    if _libc.mmap(start, size, protection, flags, -1, ctypes.c_long(0)) == address:
-        _libc.madvise(start, size, _MADV_HUGEPAGE)
-    elif ctypes.get_errno() != errno.EINVAL:  # As on hugetlbfs, whose pages are then still there.
-        raise MemoryError("the kernel has refused fresh pages for the restored weights")
+    try:
+        memory.map_range(size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, over=address)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # As on hugetlbfs, whose pages are then still there.
+            raise MemoryError("the kernel has refused fresh pages for restored weights") from error
+    else:
+        memory.advise(address, size_bytes, _MADV_HUGEPAGE)

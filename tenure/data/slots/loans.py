@@ -20,35 +20,31 @@ import numpy as np
 
 from tenure.actors.runtime.descriptors import Descriptor, shared_memory
 from tenure.data.packing import ALIGNMENT, Bytes
+from tenure.data.slots.memory import advise, map_range, unmap_range
 
 LENT_FROM_BYTES = 1 << 20
 _MOST_MAPPINGS = 4096
 _POPULATE_WRITE = 23  # madvise, from Linux 5.14.
-_IS_MAPPED, _IS_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)  # In /proc/self/pagemap.
+# A page's word in /proc/self/pagemap has these flags in its highest byte.
+_HIGHEST_BYTE = 7 if sys.byteorder == "little" else 0
+_IS_MAPPED, _IS_SHARED = 3 << 6, 1 << 5
+_UNWRITTEN = bytes(flags for flags in range(256) if flags & _IS_SHARED or not flags & _IS_MAPPED)
 # A step whose loans were kept or written adds a penalty, and any other takes one point off. Past
 # the limit, lending costs more than it saves, and stops for good.
 _PENALTY, _MOST_PENALTY = 8, 20
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
-_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
-_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
 
 def map_pages(memory: Descriptor, offset: int, size_bytes: int, flags: int) -> Bytes:
-    """Maps whole pages of a file, which are unmapped when the last view of them is gone.
-
-    It calls libc directly, since each of Python's `mmap` objects would hold a file descriptor.
-    """
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc.mmap(None, size_bytes, access, flags, memory.fileno(), offset)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), "mmap failed")
+    """Maps whole pages of a file, which are unmapped when the last view of them is gone."""
+    address = map_range(size_bytes, flags, memory, offset)
     # Each length is a class of its own, which is slow to make, so few lengths are used.
     pages: Any = (ctypes.c_ubyte * (1 << size_bytes.bit_length())).from_address(address)
-    weakref.finalize(pages, _libc.munmap, address, size_bytes).atexit = False
+    weakref.finalize(pages, unmap_range, address, size_bytes).atexit = False
     return np.frombuffer(pages, np.uint8, size_bytes)
+
+
+def _open_pagemap() -> Descriptor:
+    return Descriptor(os.open("/proc/self/pagemap", os.O_RDONLY))
 
 
 class PrivateMapping:
@@ -68,19 +64,20 @@ class PrivateMapping:
         """Returns whether any view of it is still alive."""
         return sys.getrefcount(self._bytes) > self._unused_references
 
-    def is_written(self) -> bool:
-        """Returns whether any page has been written, and so no longer follows the file."""
+    def is_written(self, pagemap: Descriptor | None = None) -> bool:
+        """Returns whether any page has been written, and so no longer follows the file.
+
+        A caller that asks often keeps this process's `pagemap` open.
+        """
+        pagemap = pagemap or _open_pagemap()
         count, first = -(-self._size // mmap.PAGESIZE), self._address // mmap.PAGESIZE
-        with open("/proc/self/pagemap", "rb", buffering=0) as file:
-            pages = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64)
-        return len(pages) < count or bool(np.any(pages[pages & _IS_SHARED == 0] & _IS_MAPPED))
+        flags = os.pread(pagemap.fileno(), 8 * count, 8 * first)[_HIGHEST_BYTE::8]
+        return len(flags) < count or bool(flags.translate(None, delete=_UNWRITTEN))
 
     def detach(self) -> None:
         """Gives the mapping pages of its own, with the same contents."""
-        if _libc.madvise(self._address, self._size, _POPULATE_WRITE):
-            raise MemoryError(
-                f"a kept batch could not be copied: {os.strerror(ctypes.get_errno())}"
-            )
+        if error := advise(self._address, self._size, _POPULATE_WRITE):
+            raise MemoryError(f"a kept batch could not be copied: {error.strerror}")
 
 
 @functools.cache
@@ -108,6 +105,7 @@ class Loans:
 
     def __init__(self, memory: Descriptor) -> None:
         self._memory = memory
+        self._pagemap = _open_pagemap()
         self._idle: dict[tuple[int, int], PrivateMapping] = {}
         """Mappings to use again, by offset and size. Faulting pages in costs more than a copy."""
         self._lent: list[tuple[int, tuple[int, int], PrivateMapping]] = []
@@ -161,7 +159,7 @@ class Loans:
         """Ends one loan. Returns whether the user had neither kept nor written it."""
         if mapping.is_in_use():
             mapping.detach()
-        elif not mapping.is_written():
+        elif not mapping.is_written(self._pagemap):
             self._idle[key] = mapping
             return True
         return False

@@ -1,4 +1,4 @@
-"""Measures free memory, and allocates shared memory so that a shortage is a clear error.
+"""Measures free memory, maps it, and allocates shared memory so that a shortage is a clear error.
 
 Shared memory gets its pages only when they are first touched. A shortage at that moment would kill
 the process, with nothing to say why.
@@ -18,7 +18,13 @@ from tenure.job.errors import JobError
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _POPULATE_READ = 22  # From Linux 5.14. It maps many pages at once, and shared ones as writable.
-_libc = ctypes.CDLL(None)
+_MAP_FIXED = 0x10
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # For cgroups v2 and v1: the file of the limit, the file of the usage, and the keys of cached files.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -95,14 +101,48 @@ def allocate(memory: Descriptor, offset: int, size_bytes: int, purpose: str) -> 
         ) from None
 
 
+def map_range(
+    size_bytes: int, flags: int, file: Descriptor | None = None, offset: int = 0, over: int = 0
+) -> int:
+    """Maps pages for reading and writing, and returns their address, or raises `OSError`.
+
+    With `over`, they take the place of whatever is at that address. It calls libc directly, since
+    Python's `mmap` cannot do that, and holds a file descriptor for each mapping.
+    """
+    access, fd = mmap.PROT_READ | mmap.PROT_WRITE, file.fileno() if file else -1
+    flags |= _MAP_FIXED if over else 0
+    address: int = _libc.mmap(over, size_bytes, access, flags, fd, offset)
+    if address == _MAP_FAILED:
+        raise _last_error()
+    return address
+
+
+def unmap_range(address: int, size_bytes: int) -> None:
+    _libc.munmap(address, size_bytes)
+
+
+def advise(address: int, size_bytes: int, advice: int) -> OSError | None:
+    """Calls `madvise`. It returns its error, since most advice is only a hint."""
+    return _last_error() if _libc.madvise(address, size_bytes, advice) else None
+
+
+def make_executable(address: int, size_bytes: int) -> None:
+    """Lets these pages be run and no longer written, or raises `OSError`."""
+    if _libc.mprotect(address, size_bytes, mmap.PROT_READ | mmap.PROT_EXEC):
+        raise _last_error()
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def map_now(address: int, size_bytes: int) -> None:
     """Maps a range of shared memory in one call, which is quicker than a fault for each page.
 
     If the kernel cannot do that, the faults come as they would have.
     """
     skip = address % mmap.PAGESIZE
-    start, size = ctypes.c_void_p(address - skip), ctypes.c_size_t(size_bytes + skip)
-    _libc.madvise(start, size, _POPULATE_READ)
+    advise(address - skip, size_bytes + skip, _POPULATE_READ)
 
 
 def give_back(memory: Descriptor, offset: int, size_bytes: int) -> None:
