@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.data.packing import ALIGNMENT, Bytes, aligned, is_plain, tensor_over
-from tenure.data.slots import memory
+from tenure.data.slots import memory, nontemporal
 from tenure.data.slots.loans import map_pages
 from tenure.job.errors import JobError
 
@@ -123,6 +123,14 @@ def _extent(tensor: torch.Tensor) -> int:
     return 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
+
+
+def _is_row_like(value: Any, first: torch.Tensor) -> bool:
+    """Returns whether a value's bytes, as they lie, make a row in a stack that `first` begins."""
+    if not is_plain(value) or (value.dtype, value.shape) != (first.dtype, first.shape):
+        return False
+    is_special = value.requires_grad or value.is_conj() or value.is_neg()
+    return bool(value.is_cpu and value.is_contiguous() and value.data_ptr() and not is_special)
 
 
 class _BatchPickler(pickle.Pickler):
@@ -236,9 +244,12 @@ class BatchWriter:
 
         A function of the user's does not get that, since it may keep what it has stacked.
         """
+        stackers = dict(default_collate_fn_map)
+        if stackers.get(torch.Tensor) is collate_tensor_fn:
+            stackers[torch.Tensor] = self._stack
         self._is_collating = True
         try:
-            return default_collate(samples)
+            return collate(samples, collate_fn_map=stackers)
         finally:
             self._is_collating = False
 
@@ -261,6 +272,18 @@ class BatchWriter:
             held_bytes=self._held, status=status, index_at=at, index_bytes=size_bytes
         )
         _write(self._file, self._slot * SLOT_BYTES, _HEADER.pack(*header))
+
+    def _stack(self, tensors: Any, **options: Any) -> Any:
+        """Stacks tensors as torch does, but copies large ones past the caches."""
+        first = tensors[0]
+        is_large = is_plain(first) and first.nbytes >= nontemporal.WORTHWHILE_FROM_BYTES
+        if not (is_large and all(_is_row_like(each, first) for each in tensors)):
+            return collate_tensor_fn(tensors, **options)
+        size_bytes, space = first.nbytes, self._stack_space(len(tensors) * first.nbytes)
+        address = space.ctypes.data
+        for row, each in enumerate(tensors):
+            nontemporal.copy(address + row * size_bytes, each.data_ptr(), size_bytes)
+        return tensor_over(space, first.dtype, (len(tensors), *first.shape))
 
     def _place(self, span: _Span) -> tuple[int, int]:
         if (at := self._stacked.get(span.storage.data_ptr())) is not None:

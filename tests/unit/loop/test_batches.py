@@ -66,6 +66,8 @@ def assert_same(got, wanted):
 STACKABLE = {
     "tensor": lambda n: torch.randn(3, 2),
     "image": lambda n: (torch.randn(3, 80, 80), n),
+    "volumes": lambda n: (torch.randn(33, 33, 33), np.random.rand(129, 129), torch.randn(1)),
+    "turned volumes": lambda n: (torch.randn(182, 182).T, np.random.rand(129, 129).T),
     "dtypes": lambda n: [
         (torch.rand(3) * 9).to(dtype)
         for dtype in (torch.bool, torch.uint8, torch.half, torch.bfloat16, torch.cdouble)

@@ -103,6 +103,24 @@ def test_any_batch_arrives_as_it_was_made():
     assert held_bytes() < 1 << 16, "a view has taken its whole table along"
 
 
+def large_fields(index):
+    values = torch.arange(183.0 * 183).view(183, 183) + index
+    return {
+        "plain": (values, values.bfloat16().repeat(2, 1), values.numpy()),
+        "turned": values.T if index else values,
+        "promoted": values.double() if index else values,
+        "marked": values.as_subclass(Marked),
+    }
+
+
+def test_large_fields_are_stacked_as_torch_stacks_them():
+    (batch,) = DataLoader(Loads(large_fields, 3), 3, num_workers=1)
+    wanted = default_collate([large_fields(index) for index in range(3)])
+    # In a worker, torch stacks into a tensor that is like the first.
+    wanted["promoted"] = wanted["promoted"].float()
+    torch.testing.assert_close(batch, wanted, rtol=0, atol=0, check_stride=True)
+
+
 class Mixing:
     """A collator that keeps what it has stacked, as one for mixup may."""
 
