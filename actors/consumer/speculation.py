@@ -36,7 +36,6 @@ from tenure.state.dependencies import CollateState, Dependencies, NotSelfContain
 _HANDOVER_S = 0.002  # A `collate` that is quicker than this gains nothing from another process.
 _HANDOVER_BYTES_PER_S = 2e9
 _FIRST_PATIENCE_S = 0.1  # How much it collates in the loop before it tries. A failure doubles that.
-_LEAST_CALLS = 3
 _JUDGED_BATCHES = 32
 _MOST_MISSES = 8
 _QUEUED = 2  # How many units wait beside those that the collators are working on.
@@ -107,7 +106,7 @@ class Speculation:
         try:
             if self._episode:
                 return self._take_ahead(self._episode, state, unit, future, wait)
-            if self._total_s >= self._patience_s and len(self._calls_s) >= _LEAST_CALLS:
+            if self._total_s >= self._patience_s:
                 self._consider(state, unit)
         except NotSelfContained:
             self._end_episode()
@@ -121,12 +120,13 @@ class Speculation:
         if episode is None and self._context.data.collate and not self._is_given_up:
             self._calls_s.append(took_s)
             self._total_s += took_s
+        elif episode and episode.revision is None:
+            # The episode may rest on a single call, and a first one often loads something.
+            episode.call_s = min(episode.call_s, took_s)
         elif episode and episode.expected:
             episode.is_proven = digest(result[:2]) == episode.expected
             episode.expected = ""
-            if episode.is_proven:
-                self._top_up(episode)
-            else:  # It depends on something that is not watched, such as the process or the time.
+            if not episode.is_proven:  # It depends on what is not watched, such as the time.
                 self._is_given_up = True
                 self._end_episode()
         return result
@@ -135,9 +135,12 @@ class Speculation:
         """Begins an episode if the usual call costs more than handing it over would."""
         call_s = sorted(self._calls_s)[len(self._calls_s) // 2]
         self._calls_s, self._total_s = [], 0.0
-        size_bytes = len(unit.keys) * self._context.stager.ring.handle.slot_bytes
-        if call_s > _HANDOVER_S + size_bytes / _HANDOVER_BYTES_PER_S:
+        if call_s > self._handover_s(unit):
             self._episode = _Episode(state.watch(), ProcessSettings.read(), call_s)
+
+    def _handover_s(self, unit: Unit) -> float:
+        size_bytes = len(unit.keys) * self._context.stager.ring.handle.slot_bytes
+        return _HANDOVER_S + size_bytes / _HANDOVER_BYTES_PER_S
 
     def _take_ahead(
         self,
@@ -151,13 +154,17 @@ class Speculation:
         if episode.dependencies.have_changed() or ProcessSettings.read() != episode.settings:
             raise NotSelfContained("its state has changed")
         if episode.revision is None:
-            if time.thread_time() - started_cpu_s + _HANDOVER_S > episode.call_s:
-                raise NotSelfContained("checking its state takes as long as a call")
+            if time.thread_time() - started_cpu_s + self._handover_s(unit) > episode.call_s:
+                raise NotSelfContained("checking and handing over take as long as a call")
             episode.revision = _revision_of(state, episode)
             self._tell(CollatorsWanted())
         if not episode.is_proven:
+            if future:  # It was sent beside a trial that has failed.
+                future.cancel()
             if self._collation.width:
-                wait(trial := self._submit(episode.revision, unit, _fetch_digest))
+                trial = self._submit(episode.revision, unit, _fetch_digest)
+                self._top_up(episode)  # The other collators take on the state meanwhile.
+                wait(trial)
                 if offered := self._outcome(episode, trial):
                     episode.expected = offered.value
             return None
