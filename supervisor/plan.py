@@ -30,6 +30,8 @@ MOST_WORKERS = 1024
 _AHEAD_STEPS = 4
 _AHEAD_BYTES = 32 << 20  # Small samples are loaded further ahead, so that loads can be long.
 _MOST_AHEAD_STEPS = 32
+# Large samples flush the caches, which makes each message dear. So loads are to span two steps.
+_LONG_AHEAD_STEPS, _LONG_AHEAD_BYTES = 8, 128 << 20
 _RETAINED_STEPS = 64
 _RETAINED_BYTES = 2 << 30
 # A light step has many samples and few bytes. Such steps may come by the thousand each second, so
@@ -457,6 +459,10 @@ class Sizing:
         can_be_view = not plan.cuda and plan.kind is not SourceKind.STREAMED
         return attrs.evolve(self, lends=can_be_view and spare >= 0)
 
+    def first_used(self, plan: Plan) -> int:
+        """Returns how many slots any run soon uses: those ahead, a lent step and a retained one."""
+        return min(self.ahead + 2 * plan.portion.count, self.slots)
+
     def retained_steps(self, ids_per_step: int) -> int:
         """Returns how many steps the slots can retain, and so the most between two snapshots."""
         steps = (self.slots - self.reserve - self.ahead) // ids_per_step
@@ -475,6 +481,7 @@ def size_slots(plan: Plan, workers: int, slot_bytes: int) -> Sizing:
     ahead = max(
         _AHEAD_STEPS * per_step,
         min(_AHEAD_BYTES // slot_bytes, _MOST_AHEAD_STEPS * stretched),
+        min(_LONG_AHEAD_BYTES // slot_bytes // per_step, _LONG_AHEAD_STEPS) * per_step,
         2 * workers * max(summary.threads, 2),  # Every worker is to have two loads in hand.
         4 * len(plan.own_lanes),
     )

@@ -17,6 +17,7 @@ From a GPU, the copy runs during the next step (see `device_copy`). The snapshot
 until then, and is published only when it is known to be whole.
 """
 
+import math
 import pickle
 import statistics
 import time
@@ -54,7 +55,7 @@ _REPLAY_S = 5.0  # A replay goes for this long without an optional snapshot.
 _QUICK_S = 0.05
 _CHEAP_S = 0.01
 _LARGE_STEP_BYTES = 4 << 20
-_STEPS_PER_NEW_STEP = 32  # After so many steps, the slots may retain one more.
+_PAGES_PER_SNAPSHOT_BYTES = 2 << 20  # A quick snapshot costs about as much as these new pages.
 _BYTES_PER_S = 20e9  # About what PCIe 4 carries, and more than one core copies.
 
 
@@ -191,7 +192,7 @@ class Snapshotter:
             return True
         if self.spare is None:
             return False
-        if 2 * cost_s < self.waited_s and self._retains_new_slots(step):
+        if cost_s < self.waited_s and self._retains_new_slots(step):
             return True
         since_s = time.perf_counter() - self._taken_s
         # A new process's first snapshots are its slowest, and a recovery should not wait for them.
@@ -267,11 +268,13 @@ class Snapshotter:
 
         A page's first use costs the workers several times as much as a later one. So a loop that
         waits for large samples spends some of that wait on snapshots, and takes up slots gradually.
+        Their number grows with the root of the steps, at which the two costs are about equal.
         """
-        start = self._assignment.attempt.start
-        retained = step - (self.last or start).step
-        is_large = self._assignment.step_bytes >= _LARGE_STEP_BYTES
-        return is_large and retained > 1 + (step - start.step) // _STEPS_PER_NEW_STEP
+        start, step_bytes = self._assignment.attempt.start, self._assignment.step_bytes
+        if step_bytes < _LARGE_STEP_BYTES:
+            return False
+        most = 1 + math.isqrt((step - start.step) * _PAGES_PER_SNAPSHOT_BYTES // step_bytes)
+        return step - (self.last or start).step > most
 
     def _are_slots_full(self, step: int) -> bool:
         freed_step = max(self.last.step if self.last else 0, self._let_go_step)

@@ -160,6 +160,11 @@ class Loads:
         """Whether some active worker can take another load."""
         return any(self._with_capacity)
 
+    @property
+    def has_idle_worker(self) -> bool:
+        """Whether some active worker has no load at all."""
+        return bool(self._with_capacity[0])
+
     def size(self, source: str, total: int) -> int:
         """Returns how many samples to put in one load, when the workers are to share `total`."""
         sample_s = max(self._sample_s.get(source, _LOAD_S), 1e-7)

@@ -383,6 +383,9 @@ class Ledger:
         free = self.slots.free - self.rules.reserve
         if loadable <= 0 or free <= 0 or self.evaluation.queued:
             return None
+        needs_pages = self.rules.lends and self.placement.is_at_unused_slots
+        if needs_pages and not self.loads.has_idle_worker:
+            return None  # New pages are slow, and used slots may be free before a worker is.
         size = self.loads.size(TRAINING, ahead // 2)
         needed = max(self._wanted, self.batches.end(self.step + 1))
         if loadable < size and admitted >= needed and admitted + loadable < self.limit:

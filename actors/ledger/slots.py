@@ -18,6 +18,8 @@ class Slots:
         self.total = self.free = total
         self.taken = bytearray(total)
         self.ready = bytearray(total)
+        self.first_unused = 0
+        """No slot from this one on has ever been taken, so none of them has pages yet."""
 
     def take(self, most: int, start: int = 0) -> tuple[int, int]:
         """Takes up to `most` consecutive slots, and returns the first and their count.
@@ -29,6 +31,7 @@ class Slots:
         count = min(most, self.total - first) if end < 0 else end - first
         self.taken[first : first + count] = b"\1" * count
         self.free -= count
+        self.first_unused = max(self.first_unused, first + count)
         return first, count
 
     def fill(self, first: int, count: int) -> None:
@@ -84,18 +87,40 @@ class Placement:
 
     def extend(self, most: int) -> tuple[int, int, int]:
         """Gives slots to up to `most` more samples. Returns (first ID, count, first slot)."""
-        last, taken = self._extents[-1] if self._extents else None, self._slots.taken
-        # A step's samples lie side by side if they can, so that a batch can be a view of them.
-        start = last.slot + last.count if last and self.end % len(self._free_step) else -1
-        if not 0 <= start < len(taken) or taken[start]:
-            start = max(taken.find(self._free_step), 0)
-        slot, count = self._slots.take(most, start)
+        last, start = self._extents[-1] if self._extents else None, self._next_slot()
+        slot, count = self._slots.take(self._before_unused(start, most), start)
         if last and last.slot + last.count == slot:
             last.count += count
         else:
             self._extents.append(_Extent(self.end, count, slot))
         self.end += count
         return self.end - count, count, slot
+
+    @property
+    def is_at_unused_slots(self) -> bool:
+        """Whether the next sample would get a slot that has never been used."""
+        return self._next_slot() >= self._slots.first_unused
+
+    def _next_slot(self) -> int:
+        """Returns the slot from which to look for a free one for the next sample."""
+        last, taken = self._extents[-1] if self._extents else None, self._slots.taken
+        # A step's samples lie side by side if they can, so that a batch can be a view of them.
+        start = last.slot + last.count if last and self.end % len(self._free_step) else -1
+        if not 0 <= start < len(taken) or taken[start]:
+            return max(taken.find(self._free_step), 0)
+        return start
+
+    def _before_unused(self, start: int, most: int) -> int:
+        """Shortens a load that would carry a new step into unused slots while used ones are free.
+
+        Only a load that begins with a step can go back to those. Loads whose size varies would
+        seldom do that, and would walk through all the slots, at several times the usual cost.
+        """
+        used = max(self._slots.first_unused - start, 1)
+        to_steps_end = used + -(self.end + used) % len(self._free_step)
+        if to_steps_end < most and self._slots.taken.find(self._free_step, 0, start) >= 0:
+            return to_steps_end
+        return most
 
     def runs(self, first: int, count: int) -> Runs:
         """Returns the slots of `count` samples from `first`."""

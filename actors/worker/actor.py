@@ -23,6 +23,7 @@ from tenure.actors.template.protocol import FilesRead, Imported, Warned
 from tenure.actors.worker.filling import Filler, FirstSample
 from tenure.actors.worker.protocol import (
     WORKER,
+    FaultInSlots,
     FindBookmark,
     MeasureData,
     MeasureSample,
@@ -39,6 +40,7 @@ from tenure.data.lengths import Lengths
 from tenure.data.packing import Packed, fresh_bytes, read_at, unpack
 from tenure.data.revision import ORIGINAL, Outdated, Revision
 from tenure.data.slots import memory
+from tenure.data.slots.layout import Layout
 from tenure.data.slots.ring import Ring, columnar_layout_of, slot_bytes_for
 from tenure.data.source import MapSource
 from tenure.data.streamed import StreamedSource
@@ -83,6 +85,8 @@ class Worker(Actor):
         importer.on_new = lambda source: self._mailbox.parent.tell(Imported(source))
         self._most_epoch_steps = code.most_epoch_steps
         self._has_refused = False
+        self._measured_layout: Layout | None = None
+        self._ring: Ring | None = None
         memory.keep_freed_pages()
 
     def receive(self, message: Any) -> object:
@@ -95,6 +99,8 @@ class Worker(Actor):
                 return build(revision)
             case MeasureSample():
                 return self._measure_sample(message)
+            case FaultInSlots():
+                self._fault_in(message)
             case StartLoading():
                 self._start_loading(message)
         return None
@@ -127,8 +133,15 @@ class Worker(Actor):
         self._mailbox.parent.tell(FilesRead(checksums))
         return self._datasets.lengths
 
+    def _fault_in(self, order: FaultInSlots) -> None:
+        self._ring, layout, parent = Ring(order.ring), self._measured_layout, self._mailbox.parent
+        for slot in range(order.slots):
+            if layout is None or parent.unread or parent.channel.wait(0):
+                return
+            self._ring.fault_in(layout, slot)
+
     def _start_loading(self, message: StartLoading) -> None:
-        ring, parent = Ring(message.ring), self._mailbox.parent
+        ring, parent = self._ring or Ring(message.ring), self._mailbox.parent
         self._filler = Filler(self._reader, ring, message.portion, parent.tell, self._find_bookmark)
         if primed := message.primed:
             self._filler.first_sample = FirstSample(
@@ -175,6 +188,7 @@ class Worker(Actor):
         if sample is END:
             return None
         columnar = columnar_layout_of(sample)
+        self._measured_layout = Layout.of(sample) if columnar else None
         # Only a `collate` can make a batch of samples whose shapes differ.
         may_vary = self._job._spec_of(request.source).collate is not None and not columnar
         primed = SampleMeasured(slot_bytes_for(sample, may_vary), columnar)

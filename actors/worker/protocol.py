@@ -49,6 +49,18 @@ class SampleMeasured:
 
 
 @attrs.frozen
+class FaultInSlots:
+    """The supervisor has the worker that measured a sample give pages to the first slots' columns.
+
+    New pages cost several times what a load into them does, and until the job's set-up has ended
+    the worker has nothing else to do. It stops as soon as another message comes.
+    """
+
+    ring: RingHandle
+    slots: int
+
+
+@attrs.frozen
 class StartLoading:
     """The supervisor gives a worker the slots and a pipe to the ledger, which it then serves."""
 
@@ -75,6 +87,6 @@ class FindBookmark:
 
 WORKER = ActorType(
     "tenure.actors.worker.actor:Worker",
-    (MeasureData, MeasureSample, StartLoading),
+    (MeasureData, MeasureSample, FaultInSlots, StartLoading),
     (Imported, FilesRead, Warned, Refusal, FindBookmark, Replaying, Diverged, Outdated),
 )

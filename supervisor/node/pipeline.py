@@ -36,6 +36,7 @@ from tenure.actors.runtime.restart import RestartPolicy, backoff_s
 from tenure.actors.template.protocol import Warned
 from tenure.actors.worker.protocol import (
     WORKER,
+    FaultInSlots,
     FindBookmark,
     MeasureData,
     MeasureSample,
@@ -119,6 +120,8 @@ class DataPipeline:
         """The revision of the data that each worker has last asked for, by its name."""
         self._first_sample: MeasureSample | None = None
         """The sample that sized the slots, which is kept so that it need not be loaded again."""
+        self._measurer: Child | None = None
+        """The worker that has loaded it."""
 
     async def begin(self) -> Lengths:
         """Starts the workers, and returns what the first to build the datasets finds.
@@ -152,6 +155,8 @@ class DataPipeline:
             os.ftruncate(columns.fileno(), ring_bytes)
             self.ring = attrs.evolve(self.ring, columns=columns, columnar=primed.columnar)
             self.sizing = self.sizing.lending(plan)
+            if self._measurer:
+                self._measurer.tell(FaultInSlots(self.ring, self.sizing.first_used(plan)))
         return self.sizing
 
     def forget_first_sample(self) -> None:
@@ -265,6 +270,7 @@ class DataPipeline:
             if primed:
                 is_kept = os.fstat(question.memory.fileno()).st_size > 0
                 self._first_sample = question if is_kept else None
+                self._measurer = worker
                 return primed
         return None
 

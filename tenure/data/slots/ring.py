@@ -152,6 +152,11 @@ class Ring:
             slots, field.size_bytes
         )
 
+    def fault_in(self, layout: Layout, slot: int) -> None:
+        """Gives a slot's cells their pages, and maps them here. Their contents stay as they are."""
+        for field in layout.fields.values():
+            memory.map_now(self.cells(layout, field)[slot].ctypes.data, field.size_bytes)
+
     def write_headers(self, source: str, slots: list[int], keys: list[int], layout: Layout) -> None:
         """Makes a run of slots readable, whose fields have been written in this layout."""
         at, start = _index(slots), HEADER_BYTES + layout.size_bytes

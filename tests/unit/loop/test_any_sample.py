@@ -17,6 +17,7 @@ from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.collating import Collating
 from tenure.data.packing import Packed, fresh_bytes
 from tenure.data.slots.handle import RingHandle, Unit
+from tenure.data.slots.layout import Layout
 from tenure.data.slots.loans import Loans, can_lend
 from tenure.data.slots.ring import HEADER_BYTES, Ring, columnar_layout_of, slot_bytes_for
 from tenure.data.slots.writing import RunWriter
@@ -99,6 +100,8 @@ def deliver(samples, path, collate=None):
     for number, sample in enumerate(samples):
         write(1 + number, number, sample)
     writer.seal()
+    if handle.columnar:  # A worker may still be at this while another has begun to load.
+        Ring(handle).fault_in(Layout.of(samples[0]), 1)
     job = tenure.Job(train=print, data=[0], batch_size=COUNT, steps=1, collate=collate)
     ring, unit = Ring(handle), Unit("", 0, COUNT, ((1, COUNT),), range(COUNT))
     stager = Stager(job, ring, torch.device("cpu"), Heartbeat(), collections.defaultdict(float))

@@ -170,4 +170,4 @@ def test_a_loop_that_waits_for_large_samples_takes_up_new_slots_gradually(loop):
         snapshotter.last, snapshotter.waited_s = Position(last), waited_s
         return next(gap for gap in range(1, 65) if snapshotter.is_affordable(last + gap))
 
-    assert [gap_after(0, 1.0), gap_after(320, 1.0), gap_after(0, 0.0)] == [2, 12, 64]
+    assert [gap_after(0, 1.0), gap_after(320, 1.0), gap_after(0, 0.0)] == [2, 6, 64]

@@ -4,6 +4,7 @@ import pytest
 
 from tenure.actors.ledger import protocol as p
 from tenure.actors.ledger.machine import Ledger, Rules
+from tenure.actors.ledger.slots import Placement, Slots
 from tenure.actors.ledger.view import view
 from tenure.job.schedule import TRAINING
 
@@ -65,3 +66,29 @@ def test_the_view_stays_small_however_the_slots_are_split():
     assert len(seen.spans) <= 200 and len(seen.leases) <= 32
     assert sum(count for _, count in seen.spans) == 3000
     assert seen.counts["leased"] == seen.counts["ready"] == 1500
+
+
+def test_loads_that_straddle_steps_go_back_to_used_slots():
+    slots = Slots(64 * 60)
+    placement = Placement(slots, 0, 64)
+    for _ in range(200):
+        placement.extend(37)
+        placement.free_before(max(placement.end // 64 - 3, 0) * 64)
+        assert len(placement.runs(placement.start, min(64, placement.end))) == 1
+    assert slots.first_unused <= 64 * 5
+
+
+@pytest.mark.parametrize(("lends", "held"), [(False, 2), (True, 1)])
+def test_a_second_load_of_large_samples_waits_for_used_slots(lends, held):
+    ledger = started(Rules(ids_per_step=1, slots=9, ahead=4, lends=lends))
+    in_hand = ledger.loads.in_hand[1]
+    assert len(in_hand) == held
+    while in_hand:
+        ledger.handle(p.Loaded(1, 1.0))
+    assert ledger.placement.is_ready(0, 4)
+    for step in (1, 2, 3):
+        ledger.handle(p.Committed(1, step))
+    assert len(in_hand) == held
+    ledger.handle(p.Covered(1, 3, limit_step=9))
+    ledger.handle(p.Loaded(1, 1.0))
+    assert len(in_hand) == 2 and in_hand[-1].slot < 2
