@@ -1,6 +1,7 @@
 """This module times a recovery with real models, from SIGKILL to the end of the next new step.
 
-It compares Tenure with and without a warm standby, and `torchrun` with its caches warm.
+It compares Tenure with `torchrun`, whose caches are warm. The default standby is a fork in a run's
+first minute, and warm after that. Both are timed, with that minute made endless or left out.
 """
 
 import contextlib
@@ -10,9 +11,23 @@ import time
 from itertools import pairwise
 
 import psutil
-from driving import Figures, Running, restarting, running, tenure, wait_for
+from driving import Command, Figures, Running, restarting, running, tenure, wait_for
 
 from tenure import connect
+
+_FORKING = "Tenure, in the first minute"
+
+
+def _contenders(kind: str, ranks: int) -> dict[str, Command]:
+    def start(*options: str, **limits: float) -> Command:
+        command = tenure("real_job.py", "--ranks", ranks, *options, args=(kind,))
+        return lambda scratch: ["env", f"TENURE_LIMITS={json.dumps(limits)}", *command(scratch)]
+
+    return {
+        "Tenure, warm": start("--standby", "warm"),
+        "Tenure": start(warm_after_s=0),
+        _FORKING: start(warm_after_s=1e9),
+    }
 
 
 def real_recovery(kind: str, ranks: int, figures: Figures, kills: int = 3) -> None:
@@ -24,12 +39,12 @@ def real_recovery(kind: str, ranks: int, figures: Figures, kills: int = 3) -> No
         whole[name].append(run.kill_rank_0())
         beyond[name].append(whole[name][-1] - run.steps_in_recovery() * step_s)
 
-    for name, options in {"Tenure, warm": ["--standby", "warm"], "Tenure": []}.items():
-        with running(tenure("real_job.py", "--ranks", ranks, *options, args=(kind,))) as run:
+    for name, command in _contenders(kind, ranks).items():
+        with running(command) as run:
             for _ in range(kills):
-                step_s = _settle(run, is_warm=bool(options))
+                step_s = _settle(run, is_warm=name != _FORKING)
                 kill(name, run)
-            if options:
+            if name == "Tenure, warm":
                 figures[f"{label}: a step, s"]["Tenure"].append(step_s)
                 _replace(run, figures[f"{label}: gap between steps at a warm replace, s"])
             note_parts(run, kills, figures[f"{label}: {name}, as reported by part, s"])

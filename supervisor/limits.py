@@ -34,6 +34,8 @@ class Limits:
     """If a killed rank is still there after this long, the run saves a checkpoint."""
     reaping_s: float = 30.0
     """If that rank is still there this much later, the run fails."""
+    warm_after_s: float = 60.0
+    """A job that has trained for this long gets a warm standby by default, where that is safe."""
     parting_s: float = 30.0
     """A run that ends waits this long for a tracker or a mirror that is down, or for `--notify`."""
 

@@ -2,9 +2,11 @@
 
 import atexit
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 import attrs
 import torch
@@ -12,6 +14,8 @@ import torch
 from tenure.actors.consumer.allowance import AllocatorLimit
 from tenure.actors.consumer.batches import LedgerBatches
 from tenure.actors.consumer.commits import CoordinatorChannel, SetUpRecord
+from tenure.actors.consumer.compiled_shapes import follow_record
+from tenure.actors.consumer.confinement import Confinement
 from tenure.actors.consumer.dtensor_shapes import DTensorShapes
 from tenure.actors.consumer.failure import describe
 from tenure.actors.consumer.feed import Feed
@@ -21,6 +25,7 @@ from tenure.actors.consumer.protocol import (
     Failed,
     FirstStepTaken,
     RankSpec,
+    Recompiled,
     Returned,
     SampleSupply,
     StandbySpec,
@@ -43,6 +48,7 @@ from tenure.data.slots.ring import Ring
 from tenure.files.guard import user_files
 from tenure.files.open_files import open_files
 from tenure.job.declaration import Job
+from tenure.job.errors import JobError
 from tenure.loop.context import RankContext
 from tenure.loop.group import Group
 from tenure.loop.interfaces import BatchSource, CommitChannel, Leave
@@ -70,6 +76,10 @@ class RankActor(Actor):
         )
         self._shapes = DTensorShapes()
         self._shapes.install()
+        self._is_confined = isinstance(spec, StandbySpec) and spec.is_confined
+        self._confinement = Confinement(self._end_standby)
+        # Such a standby runs the consumers' code, and could only put an older record over theirs.
+        follow_record(lambda: not self._is_confined, self._report_compiling)
         keep_freed_pages()
 
     def _train(self, code: Code) -> Sums:
@@ -101,6 +111,15 @@ class RankActor(Actor):
     def _report_imports(self) -> None:
         """Has the supervisor record each of the user's modules that is imported from now on."""
         importer.on_new = lambda source: self._mailbox.parent.tell(Imported(source))
+
+    def _report_compiling(self) -> None:
+        if self._channel:
+            self._channel.report(Recompiled())
+
+    def _end_standby(self, reason: str) -> NoReturn:
+        """Ends a confined standby where it stands, without the job's handlers of any kind."""
+        self._mailbox.parent.tell(describe(JobError(reason), Phase.SETUP))
+        os._exit(1)
 
     def _begin_set_up(
         self, imported: Callable[[], tuple[Libraries, ...]], process_group_s: float
@@ -153,6 +172,8 @@ class Consumer(RankActor):
 
     def _train(self, code: Code) -> Sums:
         assignment = self._spec.assignment
+        if self._is_confined:
+            self._confinement.begin()
         job = import_job(code)
         self._report_imports()
         torch.set_num_threads(Threads.per_rank(assignment.threads_shared_by))
@@ -211,6 +232,8 @@ class Consumer(RankActor):
 
         def join(order: RankSpec) -> tuple[BatchSource, CommitChannel]:
             self._gpu_limit.lift()
+            self._confinement.lift()
+            self._is_confined = False
             context.attach(
                 order.assignment, snapshot=snapshot_in(order, group), losses=order.losses
             )

@@ -27,7 +27,6 @@ class LedgerBatches:
         self._context = context
         self._feed = feed
         self._channel = channel
-        self._owes_warmup_batch = context.assignment.policy.standby == "warm"
         self._abandoned: list[tuple[str, int]] = []
         """The set and the first ID of each group that was asked for but will not be used."""
 
@@ -35,8 +34,8 @@ class LedgerBatches:
         shape = self._channel.await_permission(step)
         share = self._feed.work(step)
         work = Work(share.units if share else [], shape)
-        if self._owes_warmup_batch:
-            self._owes_warmup_batch = False
+        if self._channel.owes_warmup_batch:
+            self._channel.owes_warmup_batch = False
             with contextlib.suppress(JobError):  # There is no memory for the copy.
                 self._channel.report(warmup_batch_of(work, self._context.stager))
         return work

@@ -26,6 +26,7 @@ from tenure.actors.consumer.protocol import (
     FirstStepTaken,
     Halted,
     RankSpec,
+    SendWarmupBatch,
     SpareBuffer,
     StartProfile,
     TakeSnapshot,
@@ -107,6 +108,7 @@ class CoordinatorChannel:
             context.check_written,
             None if self._is_lone else context.group,
         )
+        self.owes_warmup_batch = context.assignment.policy.standby == "warm"
         self._profiling = Profiling(context.assignment.cuda, self.report)
         self._is_halting = spec.assignment.attempt.halts_on_entry
         self._ready_step = 0
@@ -219,6 +221,8 @@ class CoordinatorChannel:
                         self._is_halting = True
                     case TakeSnapshot():
                         self.snapshotter.asked = True
+                    case SendWarmupBatch():
+                        self.owes_warmup_batch = True
                     case Quit():
                         raise Leave
 

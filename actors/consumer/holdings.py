@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-_MEMORY_DEVICES = 1  # The major number of `/dev/null`, `/dev/urandom` and their like.
+from tenure.files.open_files import MEMORY_DEVICES
 
 
 def any_is_exclusive(descriptors: Iterable[int]) -> bool:
@@ -34,5 +34,5 @@ def _is_exclusive(descriptor: int) -> bool:
                 return False  # It is connected, and its successor can connect beside it.
             return bool(duplicate.getsockname())
     if stat.S_ISCHR(found.st_mode) or stat.S_ISBLK(found.st_mode):
-        return os.major(found.st_rdev) != _MEMORY_DEVICES
+        return os.major(found.st_rdev) != MEMORY_DEVICES
     return "\nlock:" in Path(f"/proc/self/fdinfo/{descriptor}").read_text()

@@ -67,11 +67,21 @@ class StandbyDepth(enum.IntEnum):
 
 @attrs.frozen
 class WarmupBatch:
-    """A consumer sends this copy of its first step's samples, for a standby to warm up on."""
+    """A consumer sends this copy of one step's samples, for a standby to warm up on."""
 
     ring: RingHandle
     units: list[Unit]
     shape: Shape | None
+
+
+@attrs.frozen
+class SendWarmupBatch:
+    """Asks a consumer for a `WarmupBatch` of its next step."""
+
+
+@attrs.frozen
+class Recompiled:
+    """A consumer has compiled something, which a standby that has rehearsed may hold otherwise."""
 
 
 @attrs.frozen
@@ -93,6 +103,8 @@ class StandbySpec:
     depth: StandbyDepth
     warmup_batch: WarmupBatch | None
     gpu_allowance: GpuAllowance | None = None
+    is_confined: bool = False
+    """Nobody has asked for a warm standby, so it must not act outside its process."""
 
 
 @attrs.frozen
@@ -216,13 +228,14 @@ class Returned:
 
 CONSUMER = ActorType(
     "tenure.actors.consumer.actor:Consumer",
-    (RankSpec, SpareBuffer, TakeSnapshot, StartProfile, CollatorStarted),
+    (RankSpec, SpareBuffer, TakeSnapshot, SendWarmupBatch, StartProfile, CollatorStarted),
     (
         Imported,
         FilesRead,
         FirstStepTaken,
         CollatorsWanted,
         WarmupBatch,
+        Recompiled,
         Waiting,
         Skipped,
         StepsExpected,

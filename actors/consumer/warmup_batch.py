@@ -1,6 +1,6 @@
 """This module makes the warm-up batch, on which a standby rehearses a step.
 
-A standby must not touch the run's slots, so a consumer copies its share of its first step into a
+A standby must not touch the run's slots, so a consumer copies its share of one step into a
 small ring of its own, which the supervisor passes on to the standbys.
 """
 

@@ -31,12 +31,12 @@ class GpuBudget:
         """Whether a consumer's GPU would refuse a second process."""
         return bool(self._used) and gpus.are_exclusive([each.uuid for each in self._used.values()])
 
-    def lack(self, *, with_model: bool) -> str:
-        """Returns why standbys cannot be started, or an empty string if they can."""
+    def lack(self, copies: int) -> str:
+        """Returns why a context and so many copies of each consumer would not fit, if not."""
         for rank, own in self._used.items():
             if (allowance := self.allowance(rank)) is None:
                 return "NVML does not say how much of the GPU's memory is free"
-            wanted = max(own.peak_bytes, own.reserved_bytes) if with_model else 0
+            wanted = copies * max(own.peak_bytes, own.reserved_bytes)
             if (short := wanted - allowance.size_bytes) > 0:
                 free = self._free_bytes[own.uuid]
                 return (

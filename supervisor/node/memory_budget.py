@@ -7,7 +7,6 @@ want, so it is started only with a margin to spare, and is ended when half of th
 import contextlib
 from pathlib import Path
 
-from tenure.actors.consumer.protocol import StandbyDepth
 from tenure.data.slots.memory import format_bytes, free_bytes
 from tenure.supervisor.node.member import Member
 
@@ -25,9 +24,9 @@ class MemoryBudget:
         self._reserve_bytes = max(int(_MARGIN * self._peak_bytes), _LEAST_BYTES) + snapshot_bytes
         self._snapshot_bytes = snapshot_bytes
 
-    def lack(self, depth: StandbyDepth) -> str:
-        """Returns why standbys of this depth cannot be started, or an empty string if they can."""
-        needed = self._peak_bytes + self._snapshot_bytes if depth > StandbyDepth.GROUP else 0
+    def lack(self, copies: int) -> str:
+        """Returns why so many more copies of the consumers would not fit, or an empty string."""
+        needed = copies * (self._peak_bytes + self._snapshot_bytes)
         if (needed := needed + self._reserve_bytes) > (free := free_bytes()):
             return _short(needed, free, "memory")
         return ""

@@ -23,6 +23,7 @@ from tenure.actors.consumer.protocol import (
     Metered,
     Profiled,
     RankSpec,
+    Recompiled,
     Returned,
     SampleSupply,
     StartAgain,
@@ -463,6 +464,8 @@ class RankGroup:
                 self._host.rows[key] = row
             case WarmupBatch():
                 self._host.standbys.keep_warmup_batch(self.generation, member.rank, message)
+            case Recompiled():
+                self._host.standbys.on_recompiled(self.generation)
             case Skipped():
                 self._report(StepSkipped(self.number, message))
             case Profiled():

@@ -12,6 +12,7 @@ import attrs
 from tenure.actors.consumer.protocol import (
     Failed,
     RankSpec,
+    SendWarmupBatch,
     StandbyDepth,
     StandbySpec,
     Waiting,
@@ -70,6 +71,9 @@ class _HostStandbys:
     generation: Generation
     budget: MemoryBudget
     gpu_budget: GpuBudget
+    identity: dict[str, Any]
+    awaited_batches: set[int] = attrs.Factory(set)
+    """The ranks whose warm-up batches must come before the standbys can start."""
     by_rank: dict[int, Standby] = attrs.Factory(dict)
     is_ready: bool = False
 
@@ -99,6 +103,16 @@ class StandbyPool:
 
     def keep_warmup_batch(self, generation: Generation, rank: int, batch: WarmupBatch) -> None:
         self._warmup_batches[rank] = _batch_shape(generation), batch
+        if (present := self._present) and rank in present.awaited_batches:
+            present.awaited_batches.remove(rank)
+            self._start_if_supplied(present)
+
+    def on_recompiled(self, generation: Generation) -> None:
+        """Gives up the standbys whose rehearsal may have compiled this code otherwise."""
+        present = self._present
+        is_rehearsed = present and present.order.depth is StandbyDepth.REHEARSAL
+        if present and is_rehearsed and present.generation.id == generation.id:
+            self._lose(present, StandbyLoss.OUTDATED, "the job has compiled something")
 
     def warm(
         self,
@@ -111,14 +125,21 @@ class StandbyPool:
         self.dismiss()
         generation = generation.with_microbatch(order.microbatch)
         gpu_budget = GpuBudget(budget.members)
-        standbys = self._present = _HostStandbys(order, generation, budget, gpu_budget)
-        with_model = order.depth > StandbyDepth.GROUP or generation.job.description.uses_gpu
+        standbys = self._present = _HostStandbys(order, generation, budget, gpu_budget, identity)
+        # Standbys that nobody has asked for take at most half of what there is to spare.
+        copies = 2 if order.is_confined else int(order.depth > StandbyDepth.GROUP)
+        gpu_copies = max(copies, int(generation.job.description.uses_gpu))
         if gpu_budget.is_exclusive():
             self._lose(standbys, StandbyLoss.EXCLUSIVE_GPU, "the GPU is in exclusive-process mode")
-        elif lack := budget.lack(order.depth) or gpu_budget.lack(with_model=with_model):
+        elif lack := budget.lack(copies) or gpu_budget.lack(gpu_copies):
             self._lose(standbys, StandbyLoss.NO_MEMORY, lack)
         else:
-            self._context.spawner.background(self._start(standbys, identity))
+            # Under the default policy a consumer copies a batch only if it is asked to.
+            for member in budget.members if order.is_confined else ():
+                if self._warmup_batch(generation, member.rank) is None:
+                    standbys.awaited_batches.add(member.rank)
+                    member.child.tell(SendWarmupBatch())
+            self._start_if_supplied(standbys)
 
     def take(self, key: str) -> dict[int, Standby]:
         """Hands over the standbys with this key, by rank. There are none if they have gone."""
@@ -144,7 +165,15 @@ class StandbyPool:
         if (present := self._present) and (reason := present.budget.shortage()):
             self._lose(present, StandbyLoss.NO_MEMORY, reason)
 
-    async def _start(self, standbys: _HostStandbys, identity: dict[str, Any]) -> None:
+    def _warmup_batch(self, generation: Generation, rank: int) -> WarmupBatch | None:
+        shape, batch = self._warmup_batches.get(rank, (None, None))
+        return batch if shape == _batch_shape(generation) else None
+
+    def _start_if_supplied(self, standbys: _HostStandbys) -> None:
+        if not standbys.awaited_batches:
+            self._context.spawner.background(self._start(standbys))
+
+    async def _start(self, standbys: _HostStandbys) -> None:
         order, generation, plan = standbys.order, standbys.generation, standbys.generation.plan
         # The warm-up poses as a replay of step 1, so that `step.replayed` keeps it from the user's
         # own side effects.
@@ -155,16 +184,20 @@ class StandbyPool:
             highest_step=1,
             first_loop=order.first_loop,
         )
-        assignment = plan.assignment(self._context.folder.path, identity, warm_up)
+        assignment = plan.assignment(self._context.folder.path, standbys.identity, warm_up)
         rendezvous = rendezvous_for(self._network, f"standby-{order.key}", plan.ranks)
         for rank in plan.own_ranks:
             if standbys is not self._present:
                 return
-            shape, batch = self._warmup_batches.get(rank, (None, None))
-            batch = batch if shape == _batch_shape(generation) else None
-            allowance = standbys.gpu_budget.allowance(rank)
             spec = StandbySpec(
-                generation.job.code, assignment, rank, rendezvous, order.depth, batch, allowance
+                code=generation.job.code,
+                assignment=assignment,
+                rank=rank,
+                rendezvous=rendezvous,
+                depth=order.depth,
+                warmup_batch=self._warmup_batch(generation, rank),
+                gpu_allowance=standbys.gpu_budget.allowance(rank),
+                is_confined=order.is_confined,
             )
             try:
                 await self._fork(standbys, spec)

@@ -110,6 +110,8 @@ class WarmStandbys:
     first_loop: str = ""
     is_awaited: bool = False
     """A replacement waits for them, so they do not give way to the training."""
+    is_confined: bool = False
+    """They are warm without having been asked for, so they must be harmless and easily afforded."""
 
 
 @attrs.frozen

@@ -196,6 +196,8 @@ class StandbyLoss(enum.Enum):
     NO_MEMORY = "no memory"
     EXCLUSIVE_GPU = "exclusive GPU"
     """None was started, because a consumer's GPU admits only one process."""
+    OUTDATED = "outdated"
+    """The consumers have compiled something since the standbys began."""
     TOO_LATE = "too late"
     """The consumers or the code that they were ordered for had gone when the order came."""
 

@@ -3,6 +3,11 @@
 A standby is a consumer that has been started ahead of need. The standbys of all hosts form one
 process group, so they begin, take over and go together, as one *set* with one key.
 
+By default a standby runs none of the user's code. But once a job has trained for a while, it gets
+warm ones that are *confined*: they give up before they could act outside their processes, and need
+twice their memory to be free. Nobody has asked for those, so their loss draws no warning. A script
+gets none, since its set-up is promised to run only once unless there is a fault.
+
 Invariants:
 - At most one set exists. A new one is ordered only after the last was dismissed or taken.
 - An attempt takes a set only if it is ready, and has that attempt's generation and microbatch.
@@ -10,10 +15,12 @@ Invariants:
 """
 
 import itertools
+import math
 
 import attrs
 
 from tenure.actors.consumer.protocol import StandbyDepth
+from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.policy.commands import DismissStandbys, Note, Outbox, WarmStandbys, Warn
 from tenure.supervisor.policy.events import StandbyEvent, StandbyLoss, StandbysLost, StandbysReady
 from tenure.supervisor.policy.generation import Generation
@@ -51,6 +58,9 @@ class StandbyPolicy:
         self._out = out
         self._keys = itertools.count(1)
         self._set: _StandbySet | None = None
+        self._wanted_depth = 0
+        self._warm_from_s = math.inf
+        """The time from which the default standbys are warm."""
         self._deaths = 0
         self._deepest: dict[str, int] = {}
         """The greatest depth that is worth trying, for each generation whose code has raised."""
@@ -60,11 +70,15 @@ class StandbyPolicy:
 
     def keep_for(self, generation: Generation, *, is_awaited: bool = False) -> None:
         """Starts standbys for this generation, if its policy wants any and none were started."""
-        if self.wanted and _runs_alike(self.wanted, generation):
+        now_s = self._out.now_s
+        self._warm_from_s = min(self._warm_from_s, now_s + LIMITS.warm_after_s)
+        # A replacement is not made to wait for a warm-up that nobody has asked for.
+        depth = _depth_for(generation, may_be_warm=now_s >= self._warm_from_s and not is_awaited)
+        if self.wanted and _runs_alike(self.wanted, generation) and depth <= self._wanted_depth:
             return
         self.dismiss()
-        self.wanted, self._deaths = generation, 0
-        depth = self._deepest.get(generation.id, _depth_for(generation))
+        self.wanted, self._wanted_depth, self._deaths = generation, depth, 0
+        depth = min(depth, self._deepest.get(generation.id, depth))
         self._start(generation, depth, is_awaited=is_awaited)
         self.is_first_warming = self._set is not None
 
@@ -107,7 +121,7 @@ class StandbyPolicy:
         if isinstance(event, StandbysReady):
             self._on_ready(self._set, self.wanted, event)
         else:
-            self._on_lost(self._set.order.depth, self.wanted, event)
+            self._on_lost(self._set.order, self.wanted, event)
 
     def _on_ready(self, standbys: _StandbySet, wanted: Generation, event: StandbysReady) -> None:
         standbys.ready_hosts += 1
@@ -123,9 +137,19 @@ class StandbyPolicy:
             fields = {"rehearsed": not event.where, "seconds": round(seconds, 3)}
             self._out.append(Note("standby", f"a standby {outcome}, after {seconds:.1f} s", fields))
 
-    def _on_lost(self, depth: StandbyDepth, wanted: Generation, event: StandbysLost) -> None:
+    def _on_lost(self, order: WarmStandbys, wanted: Generation, event: StandbysLost) -> None:
+        depth = order.depth
         self._end_set()
         match event.loss:
+            case StandbyLoss.OUTDATED:
+                self._start(wanted, depth)
+            case StandbyLoss.RAISED | StandbyLoss.NO_MEMORY if order.is_confined:
+                next_depth = depth - 1 if event.loss is StandbyLoss.RAISED else StandbyDepth.GROUP
+                outcome = _CONSEQUENCE_OF_RAISING[StandbyDepth(next_depth + 1)]
+                message = f"the default standby has given up ({event.cause}), so {outcome}"
+                self._out.append(Note("standby_lost", message, {"cause": event.cause}))
+                self._deepest[wanted.id] = next_depth
+                self._start(wanted, next_depth)
             case StandbyLoss.DIED:
                 message = f"a standby was lost ({event.cause}), which costs only speed"
                 self._out.say("standby_lost", message, "yellow", cause=event.cause)
@@ -144,7 +168,7 @@ class StandbyPolicy:
                 self._start(wanted, min(depth - 1, StandbyDepth.GROUP))
             case StandbyLoss.EXCLUSIVE_GPU:
                 self._has_exclusive_gpu = True
-                if depth > StandbyDepth.GROUP:  # Only then has the user asked for one.
+                if depth > StandbyDepth.GROUP and not order.is_confined:
                     self._out.append(Warn(f"there can be no warm standby, since {event.cause}"))
 
     def _start(self, generation: Generation, depth: int, *, is_awaited: bool = False) -> None:
@@ -164,6 +188,7 @@ class StandbyPolicy:
             StandbyDepth(depth),
             self.first_loop,
             is_awaited,
+            is_confined=depth > StandbyDepth.GROUP and plan.summary.policy.standby is None,
         )
         self._set = _StandbySet(order, self._out.now_s)
         self._out.append(order)
@@ -179,10 +204,11 @@ class StandbyPolicy:
         self._out.append(Warn(message))
 
 
-def _depth_for(generation: Generation) -> int:
+def _depth_for(generation: Generation, *, may_be_warm: bool) -> int:
     """Returns how far the job's policy wants standbys to go, or 0 if plain forks will do."""
-    standby = generation.plan.summary.policy.standby
-    if standby == "warm":
+    summary = generation.plan.summary
+    standby = summary.policy.standby
+    if standby == "warm" or (standby is None and may_be_warm and not summary.is_script):
         return StandbyDepth.REHEARSAL
     return StandbyDepth.GROUP if standby is None and generation.plan.cuda else 0
 

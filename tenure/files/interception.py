@@ -47,6 +47,7 @@ _CACHE_VARIABLES = (
 )
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _GO_BETWEENS = (
+    "/consumer/confinement.py",
     "/files/interception.py",
     "/files/native.py",
     "/layers/tensorboard.py",
@@ -86,6 +87,8 @@ class Interception(threading.local):
     stores: tuple[str, ...] = ()
     """Those among them that `leave_alone` has added."""
     temporary: set[str] = set()  # noqa: RUF012 (All threads share it.)
+    on_exempt_change: Callable[[str], None] | None = None
+    """It is told of each exempt path, just before that is written, removed or renamed."""
     is_paused = False
 
     @classmethod
@@ -121,12 +124,17 @@ class Interception(threading.local):
         finally:
             self.is_paused = before
 
-    def route(self, given: Any, dir_fd: int | None = None) -> tuple[Disk, str] | None:
+    def route(
+        self, given: Any, dir_fd: int | None = None, *, changes: bool = False
+    ) -> tuple[Disk, str] | None:
         """Returns the disk and the path for an argument of a call, or None to leave it alone."""
         disk = self.disk
         if disk is None or self.is_paused or not isinstance(given, str | bytes | os.PathLike):
             return None
-        if not (path := os.fsdecode(given)) or path.startswith(self.exempt) or _is_tenures_call():
+        on_change = Interception.on_exempt_change if changes else None
+        if not (path := os.fsdecode(given)) or (path.startswith(self.exempt) and not on_change):
+            return None
+        if _is_tenures_call():
             return None
         if dir_fd is not None and not os.path.isabs(path):
             path = os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), path)
@@ -135,6 +143,8 @@ class Interception(threading.local):
             path = os.path.join(_unseen_realpath(f"{before}/.."), after)
         path = disk.path_of(os.path.abspath(path))
         is_exempt = f"{path}/".startswith(self.exempt) or "/__pycache__" in path
+        if is_exempt and on_change:
+            on_change(path)
         if is_exempt or any(is_within(path, each) for each in tuple(self.temporary)):
             return None
         return disk, path
@@ -147,7 +157,7 @@ class Interception(threading.local):
         """Returns what `place` does, and the absolute place unless the call is left alone."""
         if not (flags & WRITING or self.sees_reads) or flags & os.O_TMPFILE == os.O_TMPFILE:
             return given, None
-        if (routed := self.route(given, dir_fd)) is None:
+        if (routed := self.route(given, dir_fd, changes=bool(flags & WRITING))) is None:
             return given, None
         disk, path = routed
         with _errors_name(given):
@@ -159,7 +169,7 @@ interception = Interception()
 
 
 @functools.cache
-def _is_transparent(filename: str) -> bool:
+def is_transparent(filename: str) -> bool:
     """Whether code in this file acts for whoever has called it."""
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     is_frozen = filename.startswith("<frozen") and not is_ours(filename)
@@ -168,9 +178,9 @@ def _is_transparent(filename: str) -> bool:
 
 def _is_tenures_call() -> bool:
     frame = sys._getframe(1)
-    while frame.f_back and _is_transparent(frame.f_code.co_filename):
+    while frame.f_back and is_transparent(frame.f_code.co_filename):
         frame = frame.f_back
-    return is_ours(frame.f_code.co_filename) and not _is_transparent(frame.f_code.co_filename)
+    return is_ours(frame.f_code.co_filename) and not is_transparent(frame.f_code.co_filename)
 
 
 def _unseen_realpath(path: str) -> str:
@@ -270,7 +280,7 @@ def _mkdir(real: Any, path: Any, mode: int = 0o777, *, dir_fd: Any = None) -> An
 
 
 def _remove(method: str, real: Any, path: Any, *, dir_fd: Any = None) -> Any:
-    if not (routed := interception.route(path, dir_fd)):
+    if not (routed := interception.route(path, dir_fd, changes=True)):
         return real(path, dir_fd=dir_fd)
     with _errors_name(path):
         return getattr(routed[0], method)(routed[1])
@@ -279,7 +289,8 @@ def _remove(method: str, real: Any, path: Any, *, dir_fd: Any = None) -> Any:
 def _rename(
     real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None
 ) -> Any:
-    source, target = interception.route(src, src_dir_fd), interception.route(dst, dst_dir_fd)
+    source = interception.route(src, src_dir_fd, changes=True)
+    target = interception.route(dst, dst_dir_fd, changes=True)
     if not (either := source or target):
         return real(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
     disk = either[0]

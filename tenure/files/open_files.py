@@ -27,6 +27,8 @@ from tenure.files.disk import Disk, size_of
 from tenure.files.scratch import Scratch
 
 _MAP_FIXED = 0x10
+MEMORY_DEVICES = 1
+"""The major number of `/dev/null`, `/dev/urandom` and their like."""
 
 
 @attrs.define
@@ -48,6 +50,8 @@ class OpenFiles:
         self._outputs: dict[int, _Output] = {}
         self._may_be_mapped: set[str] = set()
         self._is_setting_up = True
+        self.has_imported_channel = False
+        """Whether the job's import has left a socket, a pipe or a device open."""
 
     def on_descriptor(self, fd: int, place: str, flags: int) -> None:
         """Notes that the user's code has opened a place for writing."""
@@ -154,7 +158,9 @@ class OpenFiles:
 
         Otherwise each fork would write its own copy of the buffered data.
         """
-        regular = [fd for fd in descriptors if stat.S_ISREG(os.fstat(fd).st_mode)]
+        found = {fd: os.fstat(fd) for fd in descriptors}
+        regular = [fd for fd, status in found.items() if stat.S_ISREG(status.st_mode)]
+        self.has_imported_channel |= any(map(_is_channel, found.values()))
         if regular:
             self.find_writers()
             self.flush()
@@ -231,6 +237,12 @@ def _last_member(place: str) -> tuple[int, int]:
             data = reader.decompress(block)
             checksum, size = zlib.crc32(data, checksum), size + len(data)
     return checksum, size
+
+
+def _is_channel(status: os.stat_result) -> bool:
+    if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+        return os.major(status.st_rdev) != MEMORY_DEVICES
+    return stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode)
 
 
 open_files = OpenFiles()

@@ -149,8 +149,9 @@ class Policy:
     standby: Literal["warm", "none"] | None = None
     """What is kept ready for a restart.
 
-    None keeps a forked process, "warm" keeps one that has also run the set-up and a warm-up step,
-    and "none" keeps nothing.
+    "warm" keeps a process that has run the set-up and a warm-up step, and "none" keeps nothing.
+    None keeps a forked process, and after a minute a warm one, if there is ample memory and the
+    job does nothing that a second process must not repeat.
     """
     on_bad_loss: Literal["fail", "skip"] = "fail"
     """With "skip", a step that breaks `loss_limit` is skipped, up to `retries` in a row."""

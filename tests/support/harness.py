@@ -23,7 +23,7 @@ import tenure
 
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "support" / "jobs"
-LIMITS = {"silence_s": 5}
+LIMITS = {"silence_s": 5, "warm_after_s": 3600}
 
 
 def wait_for(condition, timeout=90):

@@ -5,8 +5,10 @@ do: it misses writes through `.data` and NumPy, fused optimizers, and batch norm
 """
 
 import bisect
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ from tenure.state.tracking.values import ABSENT
 
 LARGE_BYTES = 1 << 16
 """A smaller tensor is quicker to copy from a GPU than to checksum there."""
+_LEAST_BYTES_FOR_THREADS = 32 << 20
+_MOST_THREADS = 4  # More would only wait for the memory bus.
 
 
 def leaf_of(node: GraphNode) -> Any:
@@ -48,6 +52,34 @@ def fill(live: Leaf, saved: Any) -> None:
     with torch.inference_mode(live.is_inference()):
         target = unexpanded(live.detach())
         target.copy_(saved[tuple(map(slice, target.shape))] if target.dim() else saved)
+
+
+def fill_all(pairs: Iterable[tuple[Leaf, Any]]) -> None:
+    """Fills each live leaf from its saved one. Those in one storage are filled in their order.
+
+    Torch copies on one core where it has been given one thread, as under `torchrun`. Nothing else
+    of the rank's runs during a restore, so large tensors on the host are then dealt out to threads.
+    """
+    by_storage: defaultdict[int, list[tuple[Leaf, Any]]] = defaultdict(list)
+    for live, saved in pairs:
+        if isinstance(live, torch.Tensor) and live.is_cpu:
+            by_storage[live.untyped_storage().data_ptr()].append((live, saved))
+        else:
+            fill(live, saved)
+
+    def size_bytes(group: list[tuple[Leaf, Any]]) -> int:
+        return sum(live.nbytes for live, _ in group)
+
+    def fill_group(group: list[tuple[Leaf, Any]]) -> None:
+        for live, saved in group:
+            fill(live, saved)
+
+    groups = sorted(by_storage.values(), key=size_bytes, reverse=True)
+    if torch.get_num_threads() == 1 and sum(map(size_bytes, groups)) >= _LEAST_BYTES_FOR_THREADS:
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+            list(pool.map(fill_group, groups))
+    else:
+        list(map(fill_group, groups))
 
 
 def view_of(base: Leaf, offset_bytes: int, form: tuple[Any, ...]) -> Leaf:
@@ -133,6 +165,5 @@ def _copied_into(
     storages: list[torch.UntypedStorage], layout: Arrangement, leaves: Sequence[Leaf]
 ) -> list[Leaf]:
     copies = [place.over(storages[place.space]) for place in layout.places]
-    for number in layout.copied:
-        fill(copies[number], leaves[number])
+    fill_all((copies[number], leaves[number]) for number in layout.copied)
     return copies

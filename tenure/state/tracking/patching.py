@@ -264,8 +264,7 @@ class Patcher:
     def _fill_in_place(self, pairs: list[tuple[Any, Any]]) -> None:
         pairs = [(saved, live) for saved, live in pairs if not self._manner.is_filled(live, saved)]
         fresh_pages.unmap_files_under(live for _, live in pairs)
-        for saved, live in pairs:
-            memory.fill(live, saved)
+        memory.fill_all((live, saved) for saved, live in pairs)
 
     def _is_edited_data(self, node: GraphNode, was: str | None, saved: Any) -> bool:
         """Says whether the set-up's data wins. Weights never do, since training has made them."""

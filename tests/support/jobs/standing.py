@@ -5,6 +5,7 @@ Each word of the arguments turns on one quirk. Every step is noted with its proc
 
 import itertools
 import os
+import socket
 import sys
 
 import faults
@@ -62,12 +63,23 @@ def train(run):
     ):
         raise RuntimeError("the port is in use")
     counter = itertools.count()
+    faults.note("set-ups", os.getpid())
+    double = torch.compile(lambda x: 2 * x, backend=noting) if "varying" in sys.argv else None
     for step in run.steps():
         if "drawing" in sys.argv:
             next(counter)
         is_rehearsal = step.replayed and step.number == 1
         if is_rehearsal and "breaking" in sys.argv:
             break
+        if "sending" in sys.argv:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.sendto(str(step.number).encode(), "reports")
+            if step.number == 2:
+                faults.gate("early")
+        if double:
+            double(torch.ones(4 if step.number < 8 else 5))
+            if step.number == 9:
+                faults.gate("late")
         print("step", step.number)
         for x in step.microbatches():
             step.backward(loss := (net(x) - x.sum(1, keepdim=True)).square().mean())
@@ -89,6 +101,12 @@ def train(run):
                 torch.empty(1 << 60, dtype=torch.uint8)
     faults.note("ended", os.getpid())
     faults.note("priority", os.sched_getscheduler(0), os.nice(0))
+
+
+def noting(graph, inputs):
+    """A backend that notes whether it is asked for a kernel for any shape."""
+    faults.note("general", os.getpid(), isinstance(inputs[0], torch.SymInt))
+    return graph
 
 
 def change(model, step):

@@ -1,7 +1,10 @@
 """A warm standby makes a restart quick, and changes nothing else."""
 
+import contextlib
+import json
 import os
 import signal
+import socket
 
 import pytest
 from cluster import Hosts
@@ -9,7 +12,7 @@ from devices import lab_for
 from operating import notes
 from sharded_runs import newest, whole
 
-from harness import JOBS, Lab, gone, same_bits, wait_for
+from harness import JOBS, LIMITS, Lab, gone, same_bits, wait_for
 from tenure.supervisor.policy.delay import PARTS
 
 JOB = JOBS / "standing.py"
@@ -91,6 +94,39 @@ def test_a_job_that_cannot_be_rehearsed_says_so_and_keeps_its_bits(
         kill_and_finish(lab)
         assert [int(pid) for (pid,) in notes(lab, "ended")] == ready or quirk == "once"
         assert_as_if_calm(lab, clean)
+
+
+def test_the_default_standby_warms_up_as_far_as_nothing_outside_can_tell(tmp_path, clean):
+    with Lab(tmp_path) as lab, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reports:
+        with contextlib.chdir(lab.path):  # The whole path may be too long for a socket.
+            reports.bind("reports")
+        reports.settimeout(90)
+        lab.env["TENURE_LIMITS"] = json.dumps(LIMITS | {"warm_after_s": 0})
+        lab.start(JOB, "--", "sending")
+        lab.until(lambda status: status["standby"] == "warming")
+        (lab.path / "open-early").touch()
+        assert [int(reports.recv(9)) for _ in range(7)] == [1, 2, 3, 4, 5, 6, 7]
+        (lost,) = wait_for(lambda: lab.events("standby_lost"))
+        assert lost["cause"] == "the job calls socket.sendto"
+        standbys(lab)
+        wait_for((lab.path / "at-step").exists)
+        kill_and_finish(lab)
+        assert [int(reports.recv(9)) for _ in range(6)] == [7, 8, 9, 10, 11, 12]
+        (_, standby) = notes(lab, "set-ups")[1:]  # The restart has run no set-up of its own.
+        assert notes(lab, "ended") == [standby] and not lab.events("warning")
+        assert_as_if_calm(lab, clean)
+
+
+@slow
+def test_a_standby_is_replaced_once_the_run_has_compiled_for_any_shape(tmp_path):
+    with Lab(tmp_path) as lab:
+        begin(lab, "varying")
+        (first,) = standbys(lab)
+        (lab.path / "open-step").touch()
+        wait_for(lambda: len(lab.events("standby")) == 2)
+        (second,) = standbys(lab)
+        general = dict(notes(lab, "general"))
+        assert (general[str(first)], general[str(second)]) == ("False", "True")
 
 
 def test_running_out_of_memory_beside_it_ends_the_standby_and_halves_nothing(tmp_path, clean):

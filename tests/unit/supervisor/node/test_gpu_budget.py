@@ -33,6 +33,6 @@ def test_the_allowance_leaves_the_peak_a_margin_and_a_context_even_after_empty_c
 
 def test_a_standby_is_started_only_if_what_it_needs_is_known_to_be_there(budget):
     crowded = budget(8 * GIB, 16 * GIB)
-    assert not crowded.lack(with_model=False)
-    assert "free GPU memory" in crowded.lack(with_model=True)
-    assert "NVML does not say" in budget(8 * GIB, None).lack(with_model=False)
+    assert not crowded.lack(copies=0)
+    assert "free GPU memory" in crowded.lack(copies=1)
+    assert "NVML does not say" in budget(8 * GIB, None).lack(copies=0)

@@ -5,6 +5,7 @@ from run_model import World, plan_for
 
 from tenure.actors.consumer.protocol import StandbyDepth
 from tenure.job.errors import FailureKind, Refusal
+from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
 from tenure.supervisor.policy.standbys import MOST_DEATHS
@@ -36,12 +37,50 @@ def test_they_start_after_the_first_step_and_take_over_after_a_failure():
     assert next_attempt(world).standbys == key
 
 
-def test_by_default_only_a_run_on_gpus_has_any():
+def test_by_default_only_a_run_on_gpus_has_any_at_first():
     on_cpus = World(plan_for())
     on_cpus.wait(0)
     on_cpus.run()
     assert depths(on_cpus) == []
     assert depths(with_standbys(attrs.evolve(plan_for(), cuda=True))) == [StandbyDepth.GROUP]
+
+
+def after_a_while(plan):
+    world = World(plan)
+    world.wait(0)
+    world.run(until=lambda: world.machine.step)
+    world.wait(LIMITS.warm_after_s)
+    return world
+
+
+def test_by_default_a_long_run_gets_confined_warm_ones_whose_loss_draws_no_warning():
+    world = after_a_while(attrs.evolve(plan_for(), cuda=True))
+    world.lose_standbys(e.StandbyLoss.RAISED)
+    world.lose_standbys(e.StandbyLoss.NO_MEMORY)
+    assert [(each.depth, each.is_confined) for each in world.ordered(c.WarmStandbys)] == [
+        (StandbyDepth.GROUP, False),
+        (StandbyDepth.REHEARSAL, True),
+        (StandbyDepth.SET_UP, True),
+        (StandbyDepth.GROUP, False),
+    ]
+    assert not world.ordered(c.Warn)
+
+
+def test_a_script_never_gets_a_warm_one_unasked_and_no_replacement_waits_for_one():
+    plan = plan_for()
+    script = attrs.evolve(plan, summary=attrs.evolve(plan.summary, is_script=True))
+    assert depths(after_a_while(script)) == depths(after_a_while(plan_for(standby="none"))) == []
+    world = after_a_while(plan)
+    world.replace()
+    world.run()
+    assert [order.is_awaited for order in world.ordered(c.WarmStandbys)] == [False, False]
+
+
+def test_those_that_the_consumers_compiling_has_outdated_are_always_replaced():
+    world = with_standbys(plan_for(standby="warm"))
+    for _ in range(MOST_DEATHS + 1):
+        world.lose_standbys(e.StandbyLoss.OUTDATED)
+    assert world.standbys.depth is StandbyDepth.REHEARSAL and not world.ordered(c.Warn)
 
 
 def test_they_are_ready_only_when_every_host_says_so():
