@@ -29,6 +29,8 @@ class Delay:
         """The training stopped at `since_s`, and the old consumers were gone at `now_s`."""
         self.parts = dict.fromkeys(PARTS, 0.0) | {"detection": now_s - since_s}
         self.is_over = self.has_entered = False
+        self.is_rehearsed = False
+        """A standby that had rehearsed has taken over, so its first step was like any other."""
         self._at_s = now_s
         self._steps = 0
 
@@ -64,6 +66,7 @@ class Delay:
             return text
         shown = (f"{name} {s:.2f}" for name, s in self.parts.items() if s >= self.seconds / 20)
         is_advised = has_advice and self.parts[largest] > self.seconds / 2
+        is_advised &= not (self.is_rehearsed and largest == "first step")
         advice = f"; {largest}: {_ADVICE[largest]}" if is_advised else ""
         return f"{text} ({', '.join(shown)}{advice})"
 

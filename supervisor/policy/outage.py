@@ -42,8 +42,9 @@ class Outage:
             microbatch=microbatch,
         )
 
-    def on_entered(self, entered: Entered, step: int, reused: int) -> None:
+    def on_entered(self, entered: Entered, step: int, reused: int, *, is_rehearsed: bool) -> None:
         if self._failure:
+            self._delay.is_rehearsed = is_rehearsed
             self._delay.on_entered(entered, self._out.now_s)
             self._start, self._reused = step, reused
 

@@ -458,7 +458,8 @@ class RunMachine(Standing):
         if self.resumption:
             self.out.append(self.resumption.announce(entered.restoration, entered.training_seed))
             self.resumption = None
-        self.outage.on_entered(entered, start, attempt.reused)
+        is_rehearsed = attempt.spec.standbys == self.standbys.rehearsed_key
+        self.outage.on_entered(entered, start, attempt.reused, is_rehearsed=is_rehearsed)
         is_past_loop = attempt.plan.summary.is_script and attempt.position.evaluated
         has_no_step_next = attempt.has_no_step_next or is_past_loop
         if has_no_step_next and attempt.position.step >= self.recovery.highest_step:

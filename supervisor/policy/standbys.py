@@ -55,6 +55,8 @@ class StandbyPolicy:
         """Whether the first set for `wanted` is neither ready nor lost yet."""
         self.first_loop = ""
         """Where a script first trains, which its standbys cannot find out for themselves."""
+        self.rehearsed_key: str | None = None
+        """The key of the last set that has rehearsed a step."""
         self._out = out
         self._keys = itertools.count(1)
         self._set: _StandbySet | None = None
@@ -131,6 +133,8 @@ class StandbyPolicy:
         if standbys.is_ready or not is_ready:
             return
         standbys.is_ready, self.is_first_warming = True, False
+        if standbys.order.depth is StandbyDepth.REHEARSAL and not event.where:
+            self.rehearsed_key = event.key
         if standbys.order.depth > StandbyDepth.GROUP:
             seconds = self._out.now_s - standbys.ordered_s
             outcome = f"waits {event.where}" if event.where else "has rehearsed"
