@@ -11,7 +11,7 @@ from tenure.actors.runtime.child import Child
 from tenure.job.allowances import Pace, allowance_s, state_bytes_within
 from tenure.job.errors import FailureKind
 from tenure.supervisor.limits import LIMITS
-from tenure.supervisor.node import dying
+from tenure.supervisor.node import dying, priority
 from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.policy.failure import Failure, RankStack
 
@@ -70,6 +70,7 @@ class Member:
             if (size_bytes := dying.resident_bytes(child.pid)) is None:
                 self.died_s = self.died_s or time.monotonic()
                 if is_large and may_go_on() and (status := dying.final_status(child.pid)):
+                    priority.lower(child.pid)  # The restore has more need of the core.
                     return child.on_reaped(status, self.peak_bytes)
             self.peak_bytes = max(self.peak_bytes, size_bytes or 0)
             await asyncio.sleep(_POLL_S if self.peak_bytes > _LARGE_BYTES else 1.0)

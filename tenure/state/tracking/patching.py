@@ -190,20 +190,20 @@ class Patcher:
     def _child(self, parent: GraphNode, name: Name) -> GraphNode:
         key, *indices = self._decode(name.route)
         key = self._renumbered(parent, key)
-        path = parent.path_to(key)
         try:
             value = parent.fields[key]
             for at in indices:
                 value = tuple.__getitem__(value, at)
         except (LookupError, TypeError):
-            raise _Misfit(f"the set-up no longer makes {path}", parent) from None
+            raise _Misfit(f"the set-up no longer makes {parent.path_to(key)}", parent) from None
         for each in (value, unwrap(value)) if issubclass(type(value), torch.nn.Module) else [value]:
             if (node := self._graph.find(each)) and kind_of(node) == name.kind:
                 if name.hook_numbers and len(name.hook_numbers) == len(node.hook_numbers):
                     self._hooks[node] = dict(zip(name.hook_numbers, node.hook_numbers, strict=True))
                 return node
         raise _Misfit(
-            f"{path} is now a {type(value).__name__}", self._graph.nodes.get(id(value), parent)
+            f"{parent.path_to(key)} is now a {type(value).__name__}",
+            self._graph.nodes.get(id(value), parent),
         )
 
     def _renumbered(self, node: GraphNode, key: Any) -> Any:
