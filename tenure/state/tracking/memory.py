@@ -25,7 +25,6 @@ from tenure.state.tracking.values import ABSENT
 
 LARGE_BYTES = 1 << 16
 """A smaller tensor is quicker to copy from a GPU than to checksum there."""
-_LEAST_BYTES_FOR_THREADS = 32 << 20
 _MOST_THREADS = 4  # More would only wait for the memory bus.
 
 
@@ -54,7 +53,7 @@ def fill(live: Leaf, saved: Any) -> None:
         target.copy_(saved[tuple(map(slice, target.shape))] if target.dim() else saved)
 
 
-def fill_all(pairs: Iterable[tuple[Leaf, Any]]) -> None:
+def fill_all(pairs: Iterable[tuple[Leaf, Any]], least_bytes_for_threads: int = 32 << 20) -> None:
     """Fills each live leaf from its saved one. Those in one storage are filled in their order.
 
     Torch copies on one core where it has been given one thread, as under `torchrun`. Nothing else
@@ -75,7 +74,7 @@ def fill_all(pairs: Iterable[tuple[Leaf, Any]]) -> None:
             fill(live, saved)
 
     groups = sorted(by_storage.values(), key=size_bytes, reverse=True)
-    if torch.get_num_threads() == 1 and sum(map(size_bytes, groups)) >= _LEAST_BYTES_FOR_THREADS:
+    if torch.get_num_threads() == 1 and sum(map(size_bytes, groups)) >= least_bytes_for_threads:
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
             list(pool.map(fill_group, groups))
     else:
