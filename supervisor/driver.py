@@ -46,10 +46,10 @@ from tenure.supervisor.policy.events import (
     StopAsked,
     Ticked,
 )
+from tenure.supervisor.policy.facts import Options
 from tenure.supervisor.policy.failure import Failure, HostLost
 from tenure.supervisor.policy.requests import BadRequest, parse_request
 from tenure.supervisor.policy.run import RunMachine
-from tenure.supervisor.policy.standing import Options
 from tenure.supervisor.policy.view import RunView
 from tenure.supervisor.records.history import History
 from tenure.supervisor.rewinds import continued

@@ -10,14 +10,14 @@ from tenure.job.schedule import Position
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy import commands
 from tenure.supervisor.policy.commands import RunState
+from tenure.supervisor.policy.facts import RunFacts
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.modes import Goal
 from tenure.supervisor.policy.recovery import Retry, Shrink, StopRetrying
-from tenure.supervisor.policy.standing import Standing
 
 
 def on_failure(
-    run: Standing, failure: Failure, plan: Plan, is_standbys_fault: bool = False
+    run: RunFacts, failure: Failure, plan: Plan, is_standbys_fault: bool = False
 ) -> None:
     """Takes in a failure that has ended an attempt, or has kept one from starting."""
     trial = run.replacing.trial
@@ -46,7 +46,7 @@ def on_failure(
 
 
 def _judge(
-    run: Standing, failure: Failure, plan: Plan, may_adapt: bool
+    run: RunFacts, failure: Failure, plan: Plan, may_adapt: bool
 ) -> Retry | Shrink | StopRetrying:
     retries = plan.summary.policy.retries + run.options.spare_retries
     # Ranks that have never met will not meet the next time either.
@@ -57,7 +57,7 @@ def _judge(
     return run.recovery.on_failure(failure, retries, microbatch, plan.largest_share)
 
 
-def _give_up(run: Standing, failure: Failure) -> None:
+def _give_up(run: RunFacts, failure: Failure) -> None:
     """Ends or holds the run after a failure that no retry will get past."""
     if failure.kind is FailureKind.CLEAN_EXIT:
         run.out.say("exited", f"the job called {failure.cause}")

@@ -2,7 +2,7 @@
 
 `RunMachine.handle` takes an event and returns commands. It does no I/O and reads no clock, so the
 tests drive it through any order of faults and requests without a process. What it knows is
-in `standing.py`, and what it does about a failure is in `failing.py`.
+in `facts.py`, and what it does about a failure is in `failing.py`.
 
 Each event is handled in two stages. `_apply` notes the fact. `_advance` then does whatever has
 become possible, again and again until nothing is left. So no handler needs to know what follows
@@ -26,6 +26,7 @@ from tenure.supervisor.plan import count
 from tenure.supervisor.policy import commands, events
 from tenure.supervisor.policy.attempt import AttemptMachine
 from tenure.supervisor.policy.commands import Command, RunState
+from tenure.supervisor.policy.facts import RunFacts
 from tenure.supervisor.policy.failing import on_failure
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.generation import Generation
@@ -33,7 +34,6 @@ from tenure.supervisor.policy.modes import ENDING, EXCHANGING, Goal, Mode
 from tenure.supervisor.policy.recovery import RecoveryPolicy
 from tenure.supervisor.policy.replacing import ReplacementStage
 from tenure.supervisor.policy.rewinding import Replay
-from tenure.supervisor.policy.standing import Standing
 from tenure.supervisor.policy.view import RunView
 
 _STOPPED_ON_TRIAL = "the run was stopped before the new code had committed"
@@ -41,7 +41,7 @@ _HOST_LOST_ON_TRIAL = "a host was lost before the new code had committed"
 _REWINDING = "a rewind is under way; wait for it, or end it where it is with `tenure rewind {}`"
 
 
-class RunMachine(Standing):
+class RunMachine(RunFacts):
     """The one place that decides what a run does next. Its times count from its own creation."""
 
     @property

@@ -23,11 +23,11 @@ from tenure.state.restoration import Restoration
 from tenure.supervisor.plan import make_plan
 from tenure.supervisor.policy import commands as c
 from tenure.supervisor.policy import events as e
+from tenure.supervisor.policy.facts import Options
 from tenure.supervisor.policy.failure import Failure, HostLost, RankStack
 from tenure.supervisor.policy.generation import Generation
 from tenure.supervisor.policy.modes import Mode
 from tenure.supervisor.policy.run import RunMachine
-from tenure.supervisor.policy.standing import Options
 
 ENTERED = Entered("cpu", Restoration(), {})
 HOST_WAIT_S = 100.0

@@ -73,11 +73,11 @@ from tenure.supervisor.policy.events import (
     StepSkipped,
     Ticked,
 )
+from tenure.supervisor.policy.facts import Options
 from tenure.supervisor.policy.failure import Failure
 from tenure.supervisor.policy.generation import Generation, ImportedJob
 from tenure.supervisor.policy.resumption import OtherConventions, Resumption
 from tenure.supervisor.policy.run import RunMachine
-from tenure.supervisor.policy.standing import Options
 from tenure.supervisor.records.console import Console
 from tenure.supervisor.records.feeding import DataEvents, News
 from tenure.supervisor.records.folder import RunFolder, write_json

@@ -47,7 +47,7 @@ class Options:
     """Whether to stop once that rewind has arrived."""
 
 
-class Standing:
+class RunFacts:
     """The state of a run's machine. Only the policy may change it."""
 
     def __init__(self, first: Generation, resumption: Resumption | None, options: Options) -> None:
