@@ -30,7 +30,7 @@ from tenure.data.generators import global_generators, preserved
 from tenure.data.packing import Packed, fresh_bytes, unpack
 from tenure.data.reach import Path, Reach, data_reach, is_code, looked_at, loop_reach
 from tenure.data.revision import ORIGINAL, Revision
-from tenure.job.declaration import Job
+from tenure.job.declaration import Job, is_factory
 from tenure.job.schedule import TRAINING
 from tenure.state.data_parts import (
     DATASET,
@@ -76,6 +76,11 @@ class DataWatch:
         self._packed: torch.Tensor | None = None
         """The contents of the training revision's memory."""
         self._had_dataset = False
+        self._keys_as_built: dict[bool, str] = {}
+        """For training and for evaluation, the key of what building `run.dataset` has changed.
+
+        A function that builds a dataset may set a global. Each worker does that for itself.
+        """
 
     @property
     def is_watching(self) -> bool:
@@ -108,11 +113,16 @@ class DataWatch:
     def dataset(self) -> Any:
         """Returns `run.dataset`. The first call builds it, and leaves the generators alone."""
         if self._dataset is ABSENT:
+            may_change = self.is_watching and is_factory(self._job.data)
+            sides = _PARTS_FOR.items() if may_change else ()
+            unchanged = {side: names for side, names in sides if not self._capture(names)}
             with preserved(global_generators()), entropy.preserved():
                 self._dataset = build(self._job, TRAINING)[0]
             attributes = looked_at(self._dataset, self._uses)
             if self.is_watching and attributes != {}:
                 self._track_dataset(list(attributes or ()))
+            for side, names in unchanged.items():
+                self._keys_as_built[side] = _key_of(self._capture(names), side)
         return self._dataset
 
     def roots(self) -> dict[str, Any]:
@@ -132,6 +142,11 @@ class DataWatch:
         It also returns a function that packs that revision, which is needed only if the key is new.
         """
         parts = self._capture(_PARTS_FOR[is_training])
+        key = _key_of(parts, is_training)
+        if key == self._keys_as_built.get(is_training):
+            key = ""
+        if key:
+            self._warn_of_left_out(_PARTS_FOR[is_training])
 
         def pack() -> torch.Tensor:
             others = self._capture(self._tracked.keys() - _PARTS_FOR[is_training])
@@ -140,7 +155,7 @@ class DataWatch:
             packed.write(data.data)
             return torch.from_numpy(data)
 
-        return _key_of(parts, is_training), pack
+        return key, pack
 
     def adopt(self, is_training: bool, packed: torch.Tensor | None) -> None:
         """Goes over to a revision that some rank has packed, or back to the data as it is built."""
@@ -190,10 +205,12 @@ class DataWatch:
                 reach.extend({DATASET: self._dataset})
             if tracked[name].globals.add(reach) and (part := tracked[name].capture()):
                 parts[name] = part
-        for each in tracked.values():
-            for path in each.tracker.left_out:
-                self._warn(f"{path} cannot be sent to the workers, which go on with their own")
         return parts
+
+    def _warn_of_left_out(self, names: Iterable[str]) -> None:
+        for name in filter(self._tracked.__contains__, names):
+            for path in self._tracked[name].tracker.left_out:
+                self._warn(f"{path} cannot be sent to the workers, which go on with their own")
 
 
 class Reviser:

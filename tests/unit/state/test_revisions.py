@@ -1,6 +1,7 @@
 """A `DataWatch` captures what a loop changes in its data, and a `Reviser` applies that."""
 
 import hashlib
+import sys
 
 import pytest
 import torch
@@ -34,8 +35,8 @@ def warnings():
     return []
 
 
-def watching(train, warnings):
-    job = tenure.Job(train=train, data=Rows, batch_size=2, epochs=2)
+def watching(train, warnings, data=Rows):
+    job = tenure.Job(train=train, data=data, batch_size=2, epochs=2)
     watch = DataWatch(job, warnings.append)
     watch.begin()
     return job, watch
@@ -66,6 +67,29 @@ def test_the_key_changes_only_with_the_data(warnings):
         watch.dataset().transform = torch.nn.Dropout(rate)
         keys += [watch.compare(is_training=True)[0] for _ in range(3)]
     assert len(set(keys)) == 3
+
+
+SETTINGS = None
+
+
+class Scaled(Rows):
+    def __init__(self):
+        global SETTINGS
+        super().__init__()
+        SETTINGS = {"arguments": sys.argv[1:], "scale": 2, "hash": hashlib.sha256()}
+
+    def __getitem__(self, index):
+        return index * SETTINGS["scale"]
+
+
+def test_what_building_the_dataset_changes_is_no_change_by_the_loop(warnings, monkeypatch):
+    monkeypatch.setitem(globals(), "SETTINGS", None)
+    _, watch = watching(hands_it_on, warnings, Scaled)
+    watch.dataset()
+    assert [watch.compare(is_training=True)[0] for _ in range(2)] == ["", ""]
+    assert not warnings
+    SETTINGS["scale"] = 3
+    assert watch.compare(is_training=True)[0]
 
 
 def test_of_a_dataset_that_is_only_looked_at_only_those_attributes_are_tracked(warnings):
