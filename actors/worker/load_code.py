@@ -12,7 +12,7 @@ import inspect
 import math
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tenure.actors.worker import harmless
@@ -54,10 +54,8 @@ class LoadCode:
         """The attributes that it gives to the object that it constructs."""
         self._function, self._functions = function, functions
         node = definition_at(locate(function, module_name(function.__globals__))).node
-        body = node.body if isinstance(node, ast.FunctionDef) else node
-        self._parents: dict[ast.AST, ast.AST] = {}
-        for each in body if isinstance(body, list) else [body]:
-            self._parents.update(_with_parents(each, node))
+        body: Sequence[ast.AST] = node.body if isinstance(node, ast.FunctionDef) else [node]
+        self._parents = dict(pair for each in body for pair in _with_parents(each, node))
         self._find_variables()
         for each in self._parents:
             self._check(each)
@@ -181,7 +179,8 @@ class LoadCode:
             case ast.Name(id=name):
                 return self._known.get(name, ABSENT)
             case ast.Attribute(attr=name) if _is_namespace(owner := self._value_of(node.value)):
-                names = owner.__members__ if isinstance(owner, enum.EnumType) else vars(owner)
+                is_enum = isinstance(owner, enum.EnumType)
+                names: Mapping[str, Any] = owner.__members__ if is_enum else vars(owner)
                 return names.get(name, ABSENT)
         return ABSENT
 
@@ -238,7 +237,7 @@ def _bindings(node: ast.AST, parent: ast.AST) -> Iterator[tuple[str, ast.AST | N
         case ast.Name(ctx=ast.Store(), id=name), ast.AugAssign():
             yield name, node
         case ast.Name(ctx=ast.Store(), id=name), ast.Assign() | ast.AnnAssign() | ast.NamedExpr():
-            yield name, parent.value  # type: ignore[attr-defined]
+            yield name, parent.value
         case ast.Name(ctx=ast.Store(), id=name), _:
             yield name, None
         case ast.arg(arg=name) | ast.FunctionDef(name=name) | ast.ExceptHandler(name=str(name)), _:

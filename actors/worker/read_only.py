@@ -111,7 +111,7 @@ class _Search:
         return [*self._members_of(kind), *self._contents_of(group)]
 
     def _contents_of(self, group: list[Any]) -> list[Any]:
-        kind = type(group[0])
+        kind: Any = type(group[0])
         is_array = issubclass(kind, np.ndarray)
         arrays = [each for each in group if each.dtype.hasobject] if is_array else []
         self._count += len(group) + sum(each.size for each in arrays)
