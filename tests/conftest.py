@@ -10,6 +10,7 @@ from devices import IS_SIMULATED
 from hypothesis import HealthCheck, settings
 
 from harness import ROOT, Lab
+from tenure.job import wording
 
 _COMMON = settings(deadline=None, stateful_step_count=20, suppress_health_check=list(HealthCheck))
 
@@ -68,6 +69,13 @@ def pytest_runtest_setup(item):
     mark = item.get_closest_marker("preloaded")
     is_cold = item.config.getoption("cold") or item.get_closest_marker("cold")
     Lab.preloads = mark.args if mark and not is_cold else None
+
+
+@pytest.fixture(autouse=True)
+def _wording_of_a_job():
+    """Undoes what a test that runs a script in this process has done to the messages' words."""
+    yield
+    wording.use(is_script=False)
 
 
 @pytest.fixture(scope="session", autouse=IS_SIMULATED)

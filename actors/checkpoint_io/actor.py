@@ -28,6 +28,7 @@ from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.actor import import_job
 from tenure.actors.template.code import Code, importer
 from tenure.files.interception import interception
+from tenure.job import wording
 from tenure.job.errors import JobError, Refusal
 from tenure.state import absent, checkpoint, snapshot
 from tenure.state.buffers import SnapshotMemory
@@ -42,6 +43,7 @@ class CheckpointIO(Actor):
 
     def __init__(self, code: Code) -> None:
         os.nice(10)
+        wording.use(is_script=code.script is not None)
         if not code.script:  # A script cannot be imported, since it would train.
             import_job(code)  # Kept state may hold instances of the user's classes.
 

@@ -19,6 +19,7 @@ import attrs
 
 from tenure.actors.template.script import Script
 from tenure.files.rules import FileRules
+from tenure.job import wording
 from tenure.job.conventions import Conventions
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
@@ -198,6 +199,7 @@ class Importer:
         sys.meta_path[:] = [self, *others]
         sys.path.insert(0, code.first_folder())
         sys.argv = [(code.script and code.script.as_typed) or code.path, *code.args]
+        wording.use(is_script=code.script is not None)
         importlib.invalidate_caches()
 
     def _find_elsewhere(
