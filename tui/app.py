@@ -137,7 +137,7 @@ class Overview(Screen[None]):
         self.set_class(bool(self.status.get("is_script")), "-script")
         self._fit_hosts()
         self._fit_slots()
-        for panel in self.query(Lines):
+        for panel in self.query(Lines).exclude("Plot"):
             panel.redraw()
         if self.status:
             count = len(self.status["leases"])

@@ -21,11 +21,11 @@ from tenure.supervisor.client import Client
 from tenure.supervisor.records.console import number
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.metrics import read_window, rows_between
+from tenure.tui.chart import Chart, Points, Series
 from tenure.tui.curves import legend, logged_curves
 from tenure.tui.past import RewindDialog, SamplesDialog
-from tenure.tui.plot import GUTTER, Plot, Points, Series
 from tenure.tui.text import FAINT, WARN, line, plain
-from tenure.tui.widgets import Lines, entitle
+from tenure.tui.widgets import Lines, Plot, entitle
 
 _LEAST_STEPS = 8
 
@@ -94,7 +94,7 @@ class CloseUp(Screen[None]):
         if self.cursor is None or not self._points:
             return
         first, last = self._window or (self._points[0][0], self._points[-1][0])
-        column_steps = (last - first) / max(self.size.width - GUTTER, 1)
+        column_steps = (last - first) / max(self.query_one(Plot).size.width, 1)
         direction = 1 if columns > 0 else -1
         for _ in range(abs(columns)):
             beyond = [point for point in self._points if (point[0] - self.cursor) * direction > 0]
@@ -183,8 +183,12 @@ class CloseUp(Screen[None]):
             notes += "  log"
         entitle(plot, line(plain(self._curve[:40]), (notes, FAINT), legend(history)))
         marks = history.get("marks", ())
-        plot.show(Series(self._points, marks, is_log=self._is_log, cursor=self.cursor))
-        self.query_one(Lines).redraw()
+        plot.show(
+            Chart(
+                [Series(self._curve, self._points)], marks, is_log=self._is_log, cursor=self.cursor
+            )
+        )
+        self.query_one("#readout", Lines).redraw()
 
     def _draw_readout(self, width: int, rows: int) -> list[Text]:
         if self.cursor is None:

@@ -8,10 +8,10 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 
 from tenure.supervisor.records.console import number
+from tenure.tui.chart import MARKS, Chart, Points, Series
 from tenure.tui.panels import speed_key, speed_unit
-from tenure.tui.plot import MARKS, Plot, Points, Series
-from tenure.tui.text import FAINT, OTHER, line, plain
-from tenure.tui.widgets import entitle
+from tenure.tui.text import FAINT, line, plain
+from tenure.tui.widgets import Plot, entitle
 
 _PLOT_WIDTH = 48
 _MOST_PLOTS = 3
@@ -74,10 +74,10 @@ class Curves(Horizontal):
             if chosen is series[-1]:
                 title = line(f"{name} ", (number(status.get(speed_key(status), 0)), "bold"))
                 entitle(plot, line(title, ("  by second", FAINT)))
-                plot.show(Series(points, colour=OTHER, includes_zero=True))
+                plot.show(Chart([Series(name, points)], includes_zero=True, step_unit="s"))
                 continue
             latest = number(status.get("logged", {}).get(name))
             scale = "  log" if self.is_log else ""
             title = line(plain(name[:30]), (f" {latest}", "bold"), (scale, FAINT))
             entitle(plot, title if at else line(title, legend(history)))
-            plot.show(Series(points, history["marks"], is_log=self.is_log))
+            plot.show(Chart([Series(name, points)], history["marks"], is_log=self.is_log))

@@ -9,8 +9,8 @@ from rich.text import Text
 from tenure.supervisor.client import Client
 from tenure.supervisor.records.console import number
 from tenure.tui import hosts, panels, slots
+from tenure.tui.chart import Points
 from tenure.tui.curves import logged_curves
-from tenure.tui.plot import Points
 from tenure.tui.text import FAINT, line, plain, sparkline
 
 _ROWS = 32

@@ -5,13 +5,12 @@ the first sample that the newest snapshot does not cover. The frontier is the fi
 committed. The limit is how far the workers may load ahead.
 """
 
-import itertools
 import math
 from typing import Any
 
 from rich.text import Text
 
-from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, TextPart, line
+from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, TextPart, cells_line, line
 
 # A cell that stands for several slots shows whichever of their states comes first here.
 STATES = {
@@ -54,15 +53,9 @@ def slot_map(slots: dict[str, Any], width: int, rows: int) -> list[Text]:
     cells.insert(math.ceil(limit / group), (limit_glyph, _MARKER))
     cells.insert(frontier // group, (FRONTIER, _MARKER))
     cells.insert(0, (MARK, _MARKER))
-    return [_row(cells[start : start + width]) for start in range(0, len(cells), max(width, 1))]
-
-
-def _row(cells: list[tuple[str, str]]) -> Text:
-    """Joins (glyph, style) cells, with one span for each run of equal ones."""
-    row = Text(no_wrap=True)
-    for (glyph, style), equal in itertools.groupby(cells):
-        row.append(glyph * len(list(equal)), style)
-    return row
+    return [
+        cells_line(cells[start : start + width]) for start in range(0, len(cells), max(width, 1))
+    ]
 
 
 def legend(slots: dict[str, Any], width: int) -> Text:

@@ -1,6 +1,7 @@
 """This module has what every panel is made of: colours, safe text, short numbers and bars."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
@@ -27,6 +28,14 @@ def line(*parts: TextPart) -> Text:
     """Joins the parts into one line, which is cut short rather than wrapped."""
     text = Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
     text.plain = text.plain.replace("\n", " ")
+    return text
+
+
+def cells_line(cells: Iterable[tuple[str, str]]) -> Text:
+    """Joins (glyph, style) cells, with one span for each run of one style."""
+    text = Text(no_wrap=True)
+    for style, run in itertools.groupby(cells, key=lambda cell: cell[1]):
+        text.append("".join(glyph for glyph, _ in run), style)
     return text
 
 

@@ -14,6 +14,7 @@ from textual.widget import Widget
 from textual.widgets import DataTable
 
 from tenure.tui import panels
+from tenure.tui.chart import Chart
 from tenure.tui.text import line
 
 
@@ -27,7 +28,9 @@ def entitle(widget: Widget, title: Text) -> None:
 class Lines(Widget):
     """A `Lines` widget shows whatever lines `draw(width, rows)` returns for its size."""
 
-    def __init__(self, draw: Callable[[int, int], list[Text]], id: str, title: str = "") -> None:
+    def __init__(
+        self, draw: Callable[[int, int], list[Text]], id: str | None = None, title: str = ""
+    ) -> None:
         super().__init__(id=id)
         self.border_title = title
         self.lines: list[Text] = []
@@ -47,6 +50,19 @@ class Lines(Widget):
         text.truncate(self.size.width, overflow="ellipsis", pad=True)
         segments = line(text).render(self.app.console)
         return Strip(segments, self.size.width).apply_style(self.rich_style)
+
+
+class Plot(Lines):
+    """A `Plot` draws one `Chart`, scaled to fill it."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda width, rows: self.chart.draw(width, rows))
+        self.chart = Chart()
+
+    def show(self, chart: Chart) -> None:
+        if self.chart != chart:
+            self.chart = chart
+            self.redraw()
 
 
 class ActorTable(DataTable[Text]):
