@@ -105,9 +105,10 @@ class CoordinatorChannel:
             context.kept,
             context.heartbeat,
             self._tell_coordinator,
-            context.check_written,
+            context.check_shards,
             None if self._is_lone else context.group,
         )
+        self._timing = self.snapshotter.timing
         self.owes_warmup_batch = context.assignment.policy.standby == "warm"
         self._profiling = Profiling(context.assignment.cuda, self.report)
         self._is_halting = spec.assignment.attempt.halts_on_entry
@@ -132,7 +133,7 @@ class CoordinatorChannel:
             self.snapshotter.use_gpu()
         # If the set-up added nothing to the restored snapshot, there is no need to take it again.
         if not context.group.sum(not context.kept.is_as_saved()):
-            self.snapshotter.last = context.position
+            self._timing.last = context.position
         self._at_boundary()
 
     def await_permission(self, step: int) -> Shape | None:
@@ -175,7 +176,7 @@ class CoordinatorChannel:
         )
         if self._is_lone:
             context.position = request.applied_to(context.position)
-            self.snapshotter.on_logged(context.position, request.logged)
+            self._timing.on_logged(context.position, request.logged)
             self.poll(0)
         else:
             self._wait_for_agreement(request)
@@ -208,7 +209,7 @@ class CoordinatorChannel:
                         self.snapshotter.on_spare(spare)
                     case Agreed(position, _, logged, snapshot=snapshot):
                         self._context.position, self._agreed_on_snapshot = position, snapshot
-                        self.snapshotter.on_logged(position, logged)
+                        self._timing.on_logged(position, logged)
                     case StartProfile() as order:
                         self._profiling.order = order
                     case Go(step, shape):
@@ -216,11 +217,11 @@ class CoordinatorChannel:
                     case SnapshotNow(position, again):
                         self._snapshot_at = position
                         if again:
-                            self.snapshotter.last = None
+                            self._timing.last = None
                     case Halt():
                         self._is_halting = True
                     case TakeSnapshot():
-                        self.snapshotter.asked = True
+                        self._timing.asked = True
                     case SendWarmupBatch():
                         self.owes_warmup_batch = True
                     case Quit():
@@ -231,10 +232,10 @@ class CoordinatorChannel:
 
         Between two evaluation groups no snapshot is taken, since one preceded the evaluation.
         """
-        if self._is_halting or self.snapshotter.asked:
+        if self._is_halting or self._timing.asked:
             self._snapshot(wait=True)
-            self.snapshotter.asked = False
-        elif self._snapshot_at == self._context.position != self.snapshotter.last:
+            self._timing.asked = False
+        elif self._snapshot_at == self._context.position != self._timing.last:
             self._snapshot(wait=False)
         if self._is_halting:
             self._leave()
@@ -272,7 +273,7 @@ class CoordinatorChannel:
             return True
         if snapshotter.spare is None:
             self.poll(0)
-        return snapshotter.is_affordable(step)
+        return self._timing.is_affordable(step, snapshotter.spare)
 
     def _say_if_ready(self, step: int) -> None:
         """Says `Ready`, once, if the rank could begin the step without waiting for its samples."""
@@ -307,7 +308,7 @@ class CoordinatorChannel:
             self._say_if_ready(step)
             now_s = time.perf_counter()
             self._context.seconds["agreeing" if is_ready else "waiting"] += now_s - started_s
-            self.snapshotter.waited_s += 0.0 if is_ready else now_s - started_s
+            self._timing.waited_s += 0.0 if is_ready else now_s - started_s
             started_s = now_s
             self.meter.send_if_due()
 
@@ -318,7 +319,8 @@ class CoordinatorChannel:
         # Saying `Ready` for the next step at once saves a round trip. But the other ranks' clocks
         # may then start, and a long snapshot here would run them out. And after an epoch's last
         # step an evaluation may come first, or nothing at all.
-        may_be_slow = self.snapshotter.is_writer and not self.snapshotter.is_quick()
+        is_quick = self.snapshotter.spare is not None and self._timing.is_quick()
+        may_be_slow = self.snapshotter.is_writer and not is_quick
         ends_epoch = request.shape and request.shape.ends_epoch
         if not (may_be_slow or ends_epoch or request.left):
             self._say_if_ready(request.step + 1)
@@ -338,10 +340,11 @@ class CoordinatorChannel:
         snapshotter.pin_some()
         is_wanted = self._agreed_on_snapshot
         if self._is_lone:
-            is_wanted = position != snapshotter.last and snapshotter.is_affordable(position.step)
-        if snapshotter.is_needed(position) or is_wanted:
-            self._snapshot(wait=snapshotter.is_awaited(position))
-        elif snapshotter.let_go(position.step) and self._rank == 0:
+            is_new = position != self._timing.last
+            is_wanted = is_new and self._timing.is_affordable(position.step, snapshotter.spare)
+        if self._timing.is_needed(position) or is_wanted:
+            self._snapshot(wait=self._timing.is_awaited(position))
+        elif self._timing.let_go(position.step) and self._rank == 0:
             self._tell_coordinator(
                 Covered(self._attempt, position.step, position.step, is_saved=False)
             )
@@ -355,7 +358,7 @@ class CoordinatorChannel:
         )
         self._is_halting |= is_replay_over
         # The other ranks may not have heard yet of an order that would take a snapshot.
-        may_obey = self._is_lone or snapshotter.last == position or attempt.halts_on_entry
+        may_obey = self._is_lone or self._timing.last == position or attempt.halts_on_entry
         # At the run's end the rank does not halt, since the code after the loop has yet to run.
         is_at_end = (
             position.evaluated if context.assignment.is_script else schedule.is_final(position)
@@ -368,7 +371,7 @@ class CoordinatorChannel:
         context, snapshotter, started_s = self._context, self.snapshotter, time.perf_counter()
         phase, context.heartbeat.phase = context.heartbeat.phase, Phase.SNAPSHOT
         snapshotter.settle(wait=True)
-        if snapshotter.last != context.position and self._can_capture:
+        if self._timing.last != context.position and self._can_capture:
             while snapshotter.needs_spare and snapshotter.spare is None:
                 self.poll(None)
             snapshotter.take(context.position)

@@ -22,7 +22,6 @@ from tenure.loop.seeding import Seeding
 from tenure.state.kept import Kept
 from tenure.state.revisions import DataWatch
 from tenure.state.shards import Shards
-from tenure.state.writer import MappedBuffer
 
 
 class Rank:
@@ -101,9 +100,9 @@ class Rank:
         has_own = bool(self.kept.per_rank or self.kept.may_differ)
         return self.kept.is_sharded() or (has_own and self.group.ranks > 1)
 
-    def check_written(self, buffer: MappedBuffer) -> None:
+    def check_shards(self, has_shards: bool) -> None:
         """Refuses a snapshot with a DTensor in it unless every rank writes its own shard."""
-        if buffer.has_shards and not self.shards:
+        if has_shards and not self.shards:
             raise JobError(
                 "run.state or a kept object holds a DTensor, though no kept module, optimizer or "
                 "tensor is sharded; keep the sharded model too"

@@ -29,22 +29,22 @@ class ReadBackCheck:
         self._proven: set[Any] = set()
         self._kinds: dict[Any, bool] = {}
 
-    def is_due(self, buffer: MappedBuffer) -> bool:
-        """Says whether the buffer names anything new, apart from libraries known to unpickle."""
-        new = buffer.named - self._proven
+    def is_due(self, named: set[Any]) -> bool:
+        """Says whether any of these is new, apart from those of libraries known to unpickle."""
+        new = named - self._proven
         self._proven |= {each for each in new if each.__module__.partition(".")[0] in _TRUSTED}
         return not new <= self._proven
 
-    def check(self, state: SnapshotState) -> MappedBuffer:
-        """Raises `JobError` unless another process could read this state. Returns the trial.
+    def check(self, state: SnapshotState) -> None:
+        """Raises `JobError` unless another process could read this state.
 
         The trial leaves out the data of large tensors, which would only take time and memory.
         """
         buffer = MappedBuffer(SnapshotMemory.private())
         without_frozen = attrs.evolve(state, frozen=())
         buffer.write(without_frozen, lambda large: {each.region: UNWRITTEN for each in large})
-        if not self.is_due(buffer):
-            return buffer
+        if not self.is_due(buffer.named):
+            return
         problem = "run.state or a kept object's state cannot be checkpointed"
         new = sorted(buffer.named - self._proven, key=lambda each: each.__qualname__)
         for each in new:
@@ -61,7 +61,6 @@ class ReadBackCheck:
                 f"{problem}: reading back {names} raised {Fault.of(error).summary}"
             ) from None
         self._proven.update(new)
-        return buffer
 
     def can_hold(self, state: SnapshotState) -> bool:
         """Says whether this state survives a snapshot, by trying it in a buffer of its own."""

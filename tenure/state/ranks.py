@@ -97,8 +97,9 @@ class _Outline:
 
     def __init__(self, state: SnapshotState, earlier: "_Outline | None" = None) -> None:
         described = Pickled(state)
-        self.named = {f"{each.__module__}:{each.__qualname__}" for each in described.named}
-        """The classes and functions that reading the snapshot would import."""
+        self.named = {f"{each.__module__}:{each.__qualname__}": each for each in described.named}
+        """The classes and functions that reading the snapshot would import, by name."""
+        self.has_shards = described.has_shards
         self._leaves = leaves = described.leaves
         self._found: list[Any] = described.whereabouts
         if earlier and earlier._found == self._found:
@@ -156,8 +157,10 @@ class Gathering:
         self._outline: _Outline | None = None
         self._blocks: dict[int, torch.Tensor] = {}
         """Rank 0's memory for each rank's block. While that stays, so does the buffer's layout."""
-        self.named_alone: set[str] = set()
+        self.named_alone: set[Any] = set()
         """The classes and functions that this rank's last snapshot names, and rank 0's does not."""
+        self.has_shards = False
+        """Whether this rank's last snapshot has a piece of a DTensor."""
         self._differences: list[_Difference | None] = []
         """On rank 0, those of the other ranks."""
         self._first_keys: list[LeafKey] = []
@@ -167,15 +170,16 @@ class Gathering:
         """Returns the state, which on rank 0 has the other ranks' differences added."""
         links = self._links
         own = self._outline = _Outline(state, self._outline)
+        self.has_shards = own.has_shards
         if links.rank == 0:
-            links.announce(pickle.dumps((own.description, own.keys, own.named)))
+            links.announce(pickle.dumps((own.description, own.keys, set(own.named))))
             others = list(map(self._receive, range(1, links.ranks)))
             self._differences = [other and other[0] for other in others]
             state = with_entry(state, _entry(own, others))
             state = attrs.evolve(state, checksums=own.checksums_at(state.frozen))
         else:
             base, self._first_keys, named = pickle.loads(links.announce(b""))
-            self.named_alone = own.named - named
+            self.named_alone = {each for name, each in own.named.items() if name not in named}
             difference, block = own.less(base, self._first_keys) or (None, None)
             links.send(pickle.dumps(difference), 0)
             if block is not None:

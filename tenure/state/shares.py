@@ -7,14 +7,15 @@ the pages that each must pin.
 """
 
 import mmap
-from collections.abc import Collection
+import pickle
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 
-from tenure.state.buffers import SnapshotMemory
+from tenure.state.buffers import SnapshotBuffer, SnapshotMemory
 from tenure.state.pinning import BufferMapping
-from tenure.state.ranks import Gathering
+from tenure.state.ranks import Gathering, Links
 from tenure.state.regions import Leaf, Place
 from tenure.state.writer import MappedBuffer
 
@@ -46,7 +47,71 @@ class Division(NamedTuple):
         return {each.pages for share in self.shares.values() for each in share}
 
 
-def divide(
+class Copies(NamedTuple):
+    """What one rank is to copy into a buffer."""
+
+    targets: list[torch.Tensor]
+    sources: list[torch.Tensor]
+    mapping: BufferMapping | None
+    writers: int
+    """How many ranks copy into that buffer."""
+
+
+class Sharing:
+    """Both ends of the exchange, in which rank 0 calls `deal_out` and the others `copy_share`.
+
+    Each rank leaves only once rank 0 has made its copies. One that went on sooner would spend its
+    step's time limit waiting for a slower one, or could break a connection that rank 0 is reading.
+    """
+
+    def __init__(self, links: Links, own_ranks: Collection[int]) -> None:
+        self._links = links
+        self._own_ranks = own_ranks
+        self._buffers: dict[int, _SharedBuffer] = {}
+        """Rank 0's buffers by number, on a rank that copies a share of them."""
+
+    def deal_out(
+        self,
+        buffer: MappedBuffer,
+        targets: list[torch.Tensor],
+        sources: list[torch.Tensor],
+        gathering: Gathering,
+        copy: Callable[[Copies], None],
+    ) -> None:
+        """Tells the other ranks their shares of these copies, and has `copy` make the rest."""
+        division = _divide(buffer, targets, sources, gathering, self._own_ranks)
+        if division:
+            self._links.announce(pickle.dumps(division))
+        buffer.claim(division.pages() if division else ())
+        copy(Copies(targets, sources, buffer.mapping, division.writers if division else 1))
+        if division:
+            self._links.sum(0)
+        else:
+            self._links.announce(pickle.dumps(None))
+
+    def copy_share(
+        self, common: SnapshotBuffer | None, gathering: Gathering, copy: Callable[[Copies], None]
+    ) -> None:
+        """Has `copy` make this rank's share, if it gets one. Only rank 0's host has `common`."""
+        rank = self._links.rank
+        division: Division | None = pickle.loads(self._links.announce(b""))
+        if common and division and rank in division.shares:
+            buffer = self._buffers.setdefault(common.number, _SharedBuffer())
+            copy(buffer.lay_out(common.memory, division, rank, gathering.counterparts()))
+        elif common:
+            self._buffers.pop(common.number, None)
+        if division:
+            self._links.sum(0)
+
+    def keep_only(self, numbers: Collection[int]) -> None:
+        """Unmaps all other buffers of rank 0's."""
+        self._buffers = {n: each for n, each in self._buffers.items() if n in numbers}
+
+    def mappings(self) -> list[BufferMapping | None]:
+        return [each.mapping for each in self._buffers.values()]
+
+
+def _divide(
     buffer: MappedBuffer,
     targets: list[torch.Tensor],
     sources: list[torch.Tensor],
@@ -79,7 +144,7 @@ def divide(
     return Division(shares, buffer.mappings_made) if shares else None
 
 
-class SharedBuffer:
+class _SharedBuffer:
     """Rank 0's buffer, as another rank maps it in order to copy its share."""
 
     def __init__(self) -> None:
@@ -88,8 +153,8 @@ class SharedBuffer:
 
     def lay_out(
         self, memory: SnapshotMemory, division: Division, rank: int, leaves: dict[int, Leaf]
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Returns the targets and the sources of this rank's share.
+    ) -> Copies:
+        """Returns this rank's share.
 
         `leaves` has the rank's own leaf for each number among rank 0's.
         """
@@ -100,4 +165,4 @@ class SharedBuffer:
         sources = [torch.as_tensor(leaves[each.leaf]).detach() for each in share]
         pairs = zip(share, sources, strict=True)
         self.mapping.claim({each.pages: source.is_cuda for each, source in pairs})
-        return targets, sources
+        return Copies(targets, sources, self.mapping, division.writers)

@@ -348,8 +348,8 @@ class _InlineDriver:
     def _write_snapshot(self, buffer: MappedBuffer) -> None:
         kept = self._context.kept
         buffer.write(state := kept.capture())
-        self._context.check_written(buffer)
-        if kept.proof.is_due(buffer):
+        self._context.check_shards(buffer.has_shards)
+        if kept.proof.is_due(buffer.named):
             kept.proof.check(state)
 
     def _handle(self, event: Event, later_s: float = 0.0) -> None:

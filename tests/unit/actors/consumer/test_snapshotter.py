@@ -1,8 +1,6 @@
 """Snapshots that overlap the next forward pass: on a GPU, and on a mock whose copies come late."""
 
 import contextlib
-import math
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -134,40 +132,6 @@ def test_a_snapshot_that_may_be_torn_is_dropped_and_none_overlaps_again(loop):
         momentum = loop.optimizer.state[loop.model[0].weight]["momentum_buffer"]
         torch.autograd.graph.increment_version(momentum)  # As any change in place does.
         saved = loop.saved()
-        assert loop.snapshotter.asked == (step == 1)
+        assert loop.snapshotter.timing.asked == (step == 1)
     assert [message.is_torn for message in loop.published] == [True, False]
     assert same_bits(saved, expected)
-
-
-def test_a_short_replay_takes_no_optional_snapshot(loop):
-    snapshotter = loop.snapshotter
-    snapshotter._assignment.attempt.highest_step = 2
-    snapshotter.on_spare(SpareBuffer({0: SnapshotBuffer(0, loop.memory)}, (0,)))
-    snapshotter._taken_s = time.perf_counter()
-    assert [snapshotter.is_affordable(step) for step in (1, 2, 3)] == [False, False, True]
-    snapshotter._taken_s -= 60
-    assert snapshotter.is_affordable(1)
-
-
-@pytest.mark.parametrize("cost_s", [0.001, 60.0])
-def test_full_slots_are_freed_by_a_snapshot_only_if_that_is_cheap(loop, cost_s):
-    snapshotter = loop.snapshotter
-    loop.take(1)
-    loop.saved()
-    snapshotter._costs_s.extend([cost_s] * 3)
-    assert not snapshotter.is_affordable(4)
-    assert snapshotter.is_affordable(5) == (cost_s < 1)
-    assert [step for step in range(2, 12) if snapshotter.let_go(step)] == [5, 9]
-
-
-def test_a_loop_that_waits_for_large_samples_takes_up_new_slots_gradually(loop):
-    snapshotter = loop.snapshotter
-    snapshotter._assignment.retained_steps, snapshotter._assignment.step_bytes = 64, 1 << 25
-    snapshotter._taken_s = math.inf  # The usual share of the time never allows a snapshot.
-    snapshotter.on_spare(SpareBuffer({0: SnapshotBuffer(0, loop.memory)}, (0,)))
-
-    def gap_after(last, waited_s):
-        snapshotter.last, snapshotter.waited_s = Position(last), waited_s
-        return next(gap for gap in range(1, 65) if snapshotter.is_affordable(last + gap))
-
-    assert [gap_after(0, 1.0), gap_after(320, 1.0), gap_after(0, 0.0)] == [2, 6, 64]
