@@ -16,6 +16,7 @@ import traceback
 from typing import Any
 
 from tenure.actors.runtime.startup import GROUP_SIGNALS
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.supervisor.clock import AwakeClock
 from tenure.supervisor.control.requests import RequestHandler
@@ -43,6 +44,7 @@ _REMAKE_S = 2.0
 
 def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
     """Locks the run folder and opens its journal. Raises `JobError` if a run is live there."""
+    wording.use(is_script=launch.code.script is not None)
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     lock = folder.claim()
     journal = Journal(folder, console, held=launch.fresh)
