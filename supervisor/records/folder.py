@@ -49,7 +49,7 @@ _OWN = (
 )
 _OWN_FOLDERS = ("logs", "checkpoints", "unreadable", "provenance", "profiles", "private")
 _DIAL_S = 5
-_HOST_FOLDER = re.compile(r"node-\d+")
+HOST_FOLDER = re.compile(r"node-\d+")
 
 
 class _Inside:
@@ -88,13 +88,22 @@ class RunFolder:
 
     def __init__(self, path: Path, one_of_several: bool = False) -> None:
         self.path = path.resolve()
-        self._is_nested = one_of_several and bool(_HOST_FOLDER.fullmatch(self.path.name))
+        self._is_nested = one_of_several and bool(HOST_FOLDER.fullmatch(self.path.name))
         self.on_moved: Callable[[bool], None] = lambda is_new: None
         """Is called when `follow` has found the folder elsewhere (False) or made it anew (True)."""
         self._handle: Descriptor | None = None
         self._identity: dict[str, Any] = {}
         self._link: Path | None = None
         self._missed_s: float | None = None
+
+    @property
+    def name(self) -> str:
+        """The run's name, which is that of its folder, or of the one around a host's folder."""
+        around = self.path.parent
+        is_inside = around.parent.name == DEFAULT_PARENT.name or os.path.exists(around / "lock")
+        return (
+            around.name if HOST_FOLDER.fullmatch(self.path.name) and is_inside else self.path.name
+        )
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -112,7 +121,8 @@ class RunFolder:
                 self._lock = Lock(self.path / "lock")
             except BlockingIOError:
                 raise JobError(
-                    f"a run is already live in {self.path}; stop it, or choose another --run-dir"
+                    f"a run is already live in {self.path}; stop it, or give this one another "
+                    "--name or --run-dir"
                 ) from None
             self._lock.sign()
             self._handle = Descriptor(os.open(self.path, os.O_PATH | os.O_DIRECTORY))
@@ -238,7 +248,7 @@ class RunFolder:
     def host_folders(self) -> list["RunFolder"]:
         """Returns the folders that other hosts of this run have made inside this one."""
         paths = sorted(self.path.glob("node-*/"))
-        return [RunFolder(path) for path in paths if _HOST_FOLDER.fullmatch(path.name)]
+        return [RunFolder(path) for path in paths if HOST_FOLDER.fullmatch(path.name)]
 
     def relatives(self) -> list["RunFolder"]:
         """Returns the run's other folders on this disk.

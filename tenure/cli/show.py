@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tenure.cli.options import AsJson, RunDir
+from tenure.cli.options import AsJson, BareRun, RunDir, RunName, chosen_run
 from tenure.data.slots.memory import format_bytes
 from tenure.job.errors import JobError
-from tenure.supervisor.client import Client, RequestFailed, connect
+from tenure.supervisor.client import Client, RequestFailed
 from tenure.supervisor.records.console import duration, number, numbers, printable
 from tenure.supervisor.records.finding import known_runs
 from tenure.supervisor.records.folder import RunFolder
@@ -25,9 +25,11 @@ ActorName = Annotated[str | None, typer.Argument(help="Such as consumer-0, loade
 _SLOT_STATES = ("retained", "leased", "ready", "loading", "evaluation", "free")
 
 
-def status(run_dir: RunDir = None, as_json: AsJson = False) -> None:
+def status(
+    run: BareRun = None, name: RunName = None, run_dir: RunDir = None, as_json: AsJson = False
+) -> None:
     """Show where a run stands."""
-    now = connect(run_dir).status()
+    now = chosen_run(name, run_dir, run, only_looks=True).status()
     print(json.dumps(now, indent=2) if as_json else printable("\n".join(_status_lines(now))))
 
 
@@ -102,11 +104,13 @@ def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:
         print("\n".join(table(keys, (list(row.values()) for row in rows))) if rows else "no runs")
 
 
-def report(run_dir: RunDir = None, as_json: AsJson = False) -> None:
+def report(
+    run: BareRun = None, name: RunName = None, run_dir: RunDir = None, as_json: AsJson = False
+) -> None:
     """Show what each consumer incarnation cost, and the run's totals."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = connect(run_dir).report()
+        found = chosen_run(name, run_dir, run, only_looks=True).report()
     for warning in caught:
         print(f"tenure: warning: {warning.message}", file=sys.stderr)
     if as_json:
@@ -150,19 +154,20 @@ def _cost_row(cost: Incarnation) -> list[object]:
     return [cost.actor, cost.generation, cost.steps, runtime, host, on_gpus or None, outcome]
 
 
-def stack(actor: ActorName = None, run_dir: RunDir = None) -> None:
+def stack(actor: ActorName = None, name: RunName = None, run_dir: RunDir = None) -> None:
     """Show what an actor, or each of them, is doing now."""
-    for name, text in connect(run_dir).stack(actor).items():
-        print(f"== {name} ==\n{printable(text)}\n")
+    for each, text in chosen_run(name, run_dir, only_looks=True).stack(actor).items():
+        print(f"== {each} ==\n{printable(text)}\n")
 
 
 def logs(
     actor: ActorName = None,
+    name: RunName = None,
     run_dir: RunDir = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
 ) -> None:
     """Show an actor's output; or the run's events and every actor's output."""
-    client = connect(run_dir)
+    client = chosen_run(name, run_dir, only_looks=True)
     folder = RunFolder(client.dir)
     if actor:
         names = {path.stem for path in folder.logs.glob("*.log")}

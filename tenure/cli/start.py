@@ -27,6 +27,7 @@ from tenure.cli.options import (
     Policies,
     Ranks,
     RunDir,
+    RunName,
     ignoring,
     job_arguments,
 )
@@ -40,6 +41,7 @@ from tenure.supervisor.cluster import WAIT_S, find_cluster
 from tenure.supervisor.folder_choice import choose_folder
 from tenure.supervisor.launch import Launch, parse_job, parse_policy
 from tenure.supervisor.records.console import printable
+from tenure.supervisor.records.finding import folder_named, words_for
 from tenure.supervisor.records.folder import DEFAULT_PARENT, RunFolder
 
 _DETACHED = "TENURE_DETACHED"
@@ -51,6 +53,7 @@ def start(
     context: typer.Context,
     file: JobFile,
     args: JobArgs = None,
+    name: RunName = None,
     run_dir: RunDir = None,
     ranks: Ranks = None,
     module: Module = False,
@@ -163,8 +166,12 @@ def start(
         "policy": parse_policy(settings) | ignoring(ignore),
     }
     stem = file if module else Path(code.path).stem
-    name = stem + ("" if code.name == "job" else f"-{code.name}")
-    directory = run_dir or choose_folder(DEFAULT_PARENT / name, code.args, fresh or continues, _say)
+    usual = DEFAULT_PARENT / (stem + ("" if code.name == "job" else f"-{code.name}"))
+    directory = _given_folder(name, run_dir) or choose_folder(
+        usual, code.args, fresh or continues, _say
+    )
+    if run_dir is None:
+        _say(f"this run is named {directory.name}, and its files are in {directory}")
     if cluster.node and (run_dir is None or node_rank is None):
         # Every host may have been given the same folder on a shared disk, so each follower takes a
         # folder inside it. A user who names both the host and the folder gets just that folder.
@@ -186,6 +193,12 @@ def start(
     if track or mirror or notify or time_limit is not None:
         launch = _with_sidecars(launch, track or [], mirror, notify, time_limit)
     raise typer.Exit(_inline(launch) if inline else _run(launch, detach=detach, tui=tui))
+
+
+def _given_folder(name: str | None, run_dir: Path | None) -> Path | None:
+    if name is not None and run_dir is not None:
+        raise JobError("choose --name, which stands for the folder runs/NAME, or --run-dir")
+    return run_dir if name is None else folder_named(name)
 
 
 def _say(text: str) -> None:
@@ -253,8 +266,8 @@ def _run(launch: Launch, *, detach: bool, tui: bool) -> int:
         attach(client)
         return int(not client.live and client.status()["state"] == "failed")
     if status is None:
-        folder = launch.directory.resolve()
-        _say(f"running in {folder}; see `tenure status`, `tenure logs -f`, `tenure stop`")
+        words = words_for(RunFolder(launch.directory))
+        _say(f"running in the background; see `tenure status {words}` and `tenure stop {words}`")
     return status or 0
 
 

@@ -1,24 +1,34 @@
 """This module has `tenure top`, and attaches the dashboard for `--tui` as well."""
 
-import shlex
 import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from tenure.cli.options import RunDir
+from tenure.cli.options import BareRun, RunDir, RunName, chosen_run
 from tenure.job.errors import JobError
-from tenure.supervisor.client import Client, connect
+from tenure.supervisor.client import Client
+from tenure.supervisor.records.finding import words_for
+from tenure.supervisor.records.folder import RunFolder
 
 
 def top(
+    run: BareRun = None,
+    name: RunName = None,
     run_dir: RunDir = None,
-    once: Annotated[bool, typer.Option("--once", help="Print one frame, and exit.")] = False,
-    readonly: Annotated[bool, typer.Option("--readonly", help="Look, and never act.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print the dashboard once, and exit.")
+    ] = False,
+    readonly: Annotated[
+        bool, typer.Option("--readonly", help="Turn off the keys that change the run.")
+    ] = False,
 ) -> None:
-    """Attach the dashboard to a run."""
-    client = connect(run_dir)
+    """Watch a run in a live dashboard.
+
+    Press `?` there for the keys. Leaving the dashboard never ends the run.
+    """
+    client = chosen_run(name, run_dir, run, only_looks=True)
     if once:
         from tenure.tui.once import print_once
 
@@ -42,7 +52,7 @@ def attach(client: Client, readonly: bool = False) -> None:
     dashboard = Dashboard(client, readonly)
     dashboard.run()
     client = dashboard.overview.client  # The user may have switched to another run.
-    where = f"--run-dir {shlex.quote(str(client.dir))}"
+    where = words_for(RunFolder(client.dir))
     if client.live:
         print("The run goes on.")
         print(f"  attach again:  tenure top {where}")

@@ -16,7 +16,7 @@ from tenure.job.errors import JobError
 from tenure.state import checkpoint, migrations
 from tenure.state.drafts import plainly_named, replacing
 from tenure.state.encoding import decode_branch
-from tenure.state.opening import read_whole
+from tenure.state.opening import read_outline, read_whole
 
 
 def export(source: Path, out: Path, name: str | None) -> tuple[int, str]:
@@ -58,6 +58,14 @@ def export(source: Path, out: Path, name: str | None) -> tuple[int, str]:
     return contents[checkpoint.BLOCK]["step"], " and ".join(lacks)
 
 
+def names_in(source: Path) -> list[str]:
+    """Returns the names of a checkpoint's objects, or none if it is torn."""
+    try:
+        return list(migrations.upgrade_contents(read_outline(source))["state"])
+    except checkpoint.TornFile:
+        return []
+
+
 def _is_flat(state: Any) -> bool:
     """Says whether the state is only tensors by name, which is all that safetensors can hold."""
     return isinstance(state, Mapping) and bool(state) and all(map(torch.is_tensor, state.values()))
@@ -66,7 +74,9 @@ def _is_flat(state: Any) -> bool:
 def _only_module(states: dict[str, Any]) -> str:
     names = [name for name, state in states.items() if _is_flat(state)]
     if len(names) != 1:
-        raise JobError(f"a .safetensors file holds one module; give --name, of {', '.join(states)}")
+        raise JobError(
+            f"a .safetensors file holds one module; give --object, of {', '.join(states)}"
+        )
     return names[0]
 
 

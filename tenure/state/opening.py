@@ -56,6 +56,14 @@ def read_whole(path: Path) -> tuple[dict[str, Any], list[str]]:
     return checkpoint.load(path), []
 
 
+def read_outline(path: Path) -> dict[str, Any]:
+    """Returns a checkpoint's contents without gathering the tensors of a sharded one."""
+    if store.is_sharded(path):
+        return CheckpointFolder(path).outline()
+    contents: dict[str, Any] = checkpoint.load(path)
+    return contents
+
+
 class CheckpointFolder:
     """A checkpoint folder that is open for reading. `source` is None for one of the run's own."""
 
@@ -103,6 +111,10 @@ class CheckpointFolder:
                 values[id(marker)] = data
         source = self._source and ImportKind(is_trusted=self._is_trusted)
         return checkpoint.state_in(_filled(contents, values) | {BLOCK: self.block}, source)[0]
+
+    def outline(self) -> dict[str, Any]:
+        """Returns rank 0's contents, with markers in the place of the tensors."""
+        return self._skeleton(0) | {BLOCK: self.block}
 
     def whole(self) -> tuple[dict[str, Any], list[str]]:
         """Returns the contents of an equivalent checkpoint file, with every tensor whole.

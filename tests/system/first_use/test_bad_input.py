@@ -14,7 +14,7 @@ JOB = "import tenure\njob = tenure.Job(train=print, data={}, batch_size=4, steps
         (None, (), "there is no job file job.py"),
         ("", ("--workers", 0), "Invalid value for '--workers'"),
         ("", ("--steps", 1.5), "Invalid value for '--steps'"),
-        ("", ("stray",), "the job's own arguments go after --"),
+        ("", ("stray",), "own arguments go after --"),
         ("def train(run:\n", (), "job.py raised SyntaxError"),
         (JOB.format("[1]").replace("job =", "other ="), ("--inline",), "job.py:other"),
         (JOB.format("lambda: open('absent')"), (), "building the dataset raised FileNotFound"),

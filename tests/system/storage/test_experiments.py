@@ -44,6 +44,22 @@ def test_each_start_of_a_sweep_takes_a_folder_and_finds_it_again(tmp_path):
         assert rates(lab) == first | {name: (5, {rate})}
 
 
+def test_commands_take_a_runs_name_and_export_still_takes_an_objects(tmp_path):
+    def exported(*options, expect=0):
+        return lab.tenure("export", "out.pt", *options, expect=expect).stdout
+
+    with WithoutRunDir(tmp_path) as lab:
+        for name, steps in (("model", 1), ("baseline", 2), ("latest", 3)):
+            said = lab.tenure("start", JOB, "--name", name, "--steps", steps, "--inline").stdout
+            assert f"this run is named {name}, and its files are in runs/{name}" in said
+        assert "step 2 to out.pt (the run baseline)" in exported("--name", "baseline")
+        said = exported("--name", "model")
+        assert "(model of the run latest)" in said and "both a run and an object" in said
+        assert "(model of the run model)" in exported("--name", "model", "--object", "model")
+        said = exported("--name", "baselin", expect=2)
+        assert "did you mean baseline?" in said and "Nor is it an object" in said
+
+
 def test_a_named_folder_refuses_other_arguments_unless_told_to_continue(tmp_path):
     with Lab(tmp_path) as lab:
         lab.tenure("start", JOB, "--steps", 2, "--", "rate=0.1")
