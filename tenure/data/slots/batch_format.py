@@ -8,6 +8,7 @@ new header. So a slot whose header says that it is loaded is whole, whoever was 
 As under torch, a tensor keeps its strides, and tensors that overlap in memory still do.
 """
 
+import ctypes
 import enum
 import io
 import mmap
@@ -23,7 +24,7 @@ from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.data.packing import ALIGNMENT, Bytes, aligned, is_plain, tensor_over
-from tenure.data.slots import memory, nontemporal
+from tenure.data.slots import memory
 from tenure.data.slots.loans import map_pages
 from tenure.job.errors import JobError
 
@@ -274,15 +275,15 @@ class BatchWriter:
         _write(self._file, self._slot * SLOT_BYTES, _HEADER.pack(*header))
 
     def _stack(self, tensors: Any, **options: Any) -> Any:
-        """Stacks tensors as torch does, but copies large ones past the caches."""
+        """Stacks tensors as torch does, but with one plain copy for each large one."""
         first = tensors[0]
-        is_large = is_plain(first) and first.nbytes >= nontemporal.WORTHWHILE_FROM_BYTES
+        is_large = is_plain(first) and first.nbytes >= _STACKED_FROM_BYTES
         if not (is_large and all(_is_row_like(each, first) for each in tensors)):
             return collate_tensor_fn(tensors, **options)
         size_bytes, space = first.nbytes, self._stack_space(len(tensors) * first.nbytes)
         address = space.ctypes.data
         for row, each in enumerate(tensors):
-            nontemporal.copy(address + row * size_bytes, each.data_ptr(), size_bytes)
+            ctypes.memmove(address + row * size_bytes, each.data_ptr(), size_bytes)
         return tensor_over(space, first.dtype, (len(tensors), *first.shape))
 
     def _place(self, span: _Span) -> tuple[int, int]:

@@ -24,7 +24,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
-_libc.madvise.argtypes = _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # For cgroups v2 and v1: the file of the limit, the file of the usage, and the keys of cached files.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -124,12 +124,6 @@ def unmap_range(address: int, size_bytes: int) -> None:
 def advise(address: int, size_bytes: int, advice: int) -> OSError | None:
     """Calls `madvise`. It returns its error, since most advice is only a hint."""
     return _last_error() if _libc.madvise(address, size_bytes, advice) else None
-
-
-def make_executable(address: int, size_bytes: int) -> None:
-    """Lets these pages be run and no longer written, or raises `OSError`."""
-    if _libc.mprotect(address, size_bytes, mmap.PROT_READ | mmap.PROT_EXEC):
-        raise _last_error()
 
 
 def _last_error() -> OSError:

@@ -20,7 +20,7 @@ import torch
 
 from tenure.data.packing import ALIGNMENT, Bytes, aligned, bytes_of, is_plain, tensor_over
 from tenure.data.rows import Rows
-from tenure.data.slots import memory, nontemporal
+from tenure.data.slots import memory
 from tenure.data.slots.layout import NUMBERS, Branch, Field, Layout, Node, is_pickled_whole
 from tenure.data.slots.ring import HEADER_BYTES, Ring
 
@@ -233,7 +233,6 @@ def _tensor_copy(field: Field, cells: Bytes) -> Copy:
     dtype, shape, size = field.dtype, field.shape, field.size_bytes
     address, stride = cells.ctypes.data, cells.strides[0]
     tensor, is_real = torch.Tensor, not dtype.is_complex
-    is_large = size >= nontemporal.WORTHWHILE_FROM_BYTES
 
     def copy(value: Any, slot: int) -> bool:
         if type(value) is not tensor or value.dtype is not dtype or not value.is_cpu:
@@ -246,10 +245,7 @@ def _tensor_copy(field: Field, cells: Bytes) -> Copy:
             return False
         if source and is_real and value.is_contiguous() and not value.is_neg():
             target = address + slot * stride
-            if is_large:
-                nontemporal.copy(target, source, size)
-            else:
-                _MEMORY[target : target + size] = _MEMORY[source : source + size]
+            _MEMORY[target : target + size] = _MEMORY[source : source + size]
         elif is_plain(value):
             tensor_over(cells[slot], dtype, shape).copy_(value.detach())
         else:
@@ -263,16 +259,11 @@ def _array_copy(field: Field, cells: Bytes) -> Copy:
     kind: Any = field.kind
     shape, dtype = field.shape, np.dtype(field.numpy_dtype)
     values = cells.view(dtype).reshape(len(cells), *shape)
-    address, stride, size = cells.ctypes.data, cells.strides[0], field.size_bytes
-    is_large = size >= nontemporal.WORTHWHILE_FROM_BYTES
 
     def copy(value: Any, slot: int) -> bool:
         if type(value) is not kind or value.dtype != dtype or value.shape != shape:
             return False
-        if is_large and value.flags.c_contiguous:
-            nontemporal.copy(address + slot * stride, value.ctypes.data, size)
-        else:
-            values[slot] = value
+        values[slot] = value
         return True
 
     return copy
