@@ -147,6 +147,7 @@ class CoordinatorChannel:
         if self._permitted_step < step:
             self._wait_for_go(step)
         self._profiling.before(step)
+        self.meter.begin_step()
         return self._permitted_shape
 
     def commit(self, request: CommitRequest) -> None:
@@ -156,10 +157,9 @@ class CoordinatorChannel:
             self._release_samples(self._feed, request)
         is_last = request.stop or request.left or step >= context.assignment.schedule.end_step
         self._profiling.after(step, is_last)
-        if not request.is_evaluation:
-            self.meter.steps += 1
-            if self.meter.steps == 1:
-                self._report_first_step()
+        arrivals = () if request.is_evaluation else self.meter.end_step(step)
+        if not request.is_evaluation and self.meter.steps == 1:
+            self._report_first_step()
         can_snapshot = not self._is_lone and self._can_snapshot(step)
         self._tell_coordinator(
             Finished(
@@ -172,6 +172,7 @@ class CoordinatorChannel:
                 left=request.left,
                 shape=shape if self._is_lone else None,
                 can_snapshot=can_snapshot,
+                arrivals=arrivals,
             )
         )
         if self._is_lone:

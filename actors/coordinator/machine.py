@@ -122,7 +122,9 @@ class Coordinator:
         snapshot = self.ranks > 1 and (is_asked or vote.can_snapshot)
         logged = logged_means(vote)
         samples, bookmarks = (shape.samples, shape.bookmarks) if shape else (None, ())
-        return Agreed(self.position, evaluation, logged, samples, bookmarks, snapshot)
+        return Agreed(
+            self.position, evaluation, logged, samples, bookmarks, snapshot, vote.arrivals
+        )
 
     def _between_steps(self) -> list[Command]:
         """Returns `Halt` if that was asked for, or else `Go` if every rank is ready."""

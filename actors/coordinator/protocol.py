@@ -39,6 +39,24 @@ class IllegalMove(Exception):
 
 
 @attrs.frozen(slots=False)
+class Arrival:
+    """An `Arrival` says how long after `Go` some ranks come to one place in their recent steps.
+
+    It has the times of the latest of them, and a sum for the others, so its size does not grow with
+    the ranks. The times are whole microseconds, whose sum does not depend on the order.
+    """
+
+    rank: int
+    least_us: int
+    """Nearly all of that rank's steps took at least this long to come there."""
+    most_us: int
+    """Most of them took at most this long."""
+    others: int = 0
+    others_most_us: int = 0
+    """The sum of `most_us` over the other ranks."""
+
+
+@attrs.frozen(slots=False)
 class Finished:
     """A rank reports that it has finished a step, or the evaluation after it."""
 
@@ -60,6 +78,8 @@ class Finished:
     addends: dict[str, list[float]] | None = None
     """In a combined vote `logged` has each name's first sum and its whole count, and this has the
     later ranks' sums. Floats are added only once all are there, so that the order is fixed."""
+    arrivals: tuple[Arrival, ...] = ()
+    """At every few steps, the ranks' arrivals at each place that `loop.stopwatch` times."""
 
 
 @attrs.frozen(slots=False)
@@ -111,6 +131,8 @@ class Agreed:
     bookmarks: tuple[Bookmark, ...] = ()
     snapshot: bool = False
     """Several ranks are to take a snapshot here, before they do anything else."""
+    arrivals: tuple[Arrival, ...] = ()
+    """The arrivals over all ranks, if each has reported its own with this step."""
 
 
 @attrs.frozen(slots=False)

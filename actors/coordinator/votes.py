@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import attrs
 
-from tenure.actors.coordinator.protocol import Finished, Ready, Sums
+from tenure.actors.coordinator.protocol import Arrival, Finished, Ready, Sums
 from tenure.job.cursor import Shape
 
 Vote = TypeVar("Vote", Finished, Ready)
@@ -79,6 +79,19 @@ def combined(votes: Sequence[Finished]) -> Finished:
         left=any(vote.left for vote in votes),
         can_snapshot=all(vote.can_snapshot for vote in votes),
         ranks=sum(vote.ranks for vote in votes),
+        # If one vote has no arrivals, the combined vote has none.
+        arrivals=tuple(map(_latest, zip(*(vote.arrivals for vote in votes), strict=False))),
+    )
+
+
+def _latest(arrivals: Sequence[Arrival]) -> Arrival:
+    """Returns the latest of these arrivals at one place, with all the rest among its others."""
+    latest = max(arrivals, key=operator.attrgetter("least_us"))
+    return attrs.evolve(
+        latest,
+        others=sum(each.others + 1 for each in arrivals) - 1,
+        others_most_us=sum(each.others_most_us + each.most_us for each in arrivals)
+        - latest.most_us,
     )
 
 

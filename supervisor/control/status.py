@@ -18,7 +18,7 @@ from tenure.actors.ledger.protocol import View
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.child import Child
 from tenure.job.cursor import LaneMark
-from tenure.supervisor.control.bottleneck import Measurements, bottleneck
+from tenure.supervisor.control.bottleneck import Bottleneck, Measurements, bottleneck
 from tenure.supervisor.control.controller import RunController
 from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.node.gpus import Gpus
@@ -96,8 +96,10 @@ class StatusBuilder:
         status["hosts"] = list(map(attrs.asdict, status["hosts"]))
         if view.awaited:
             status |= {"phase": "waiting for hosts", "bottleneck": view.awaited}
+            status["needs_attention"] = True
         elif waits := [f"{what} has taken {n} s so far" for what, n in status["waits"].items()]:
-            status["bottleneck"] = f"{'; '.join(waits)}: see `tenure stack`"
+            status["bottleneck"] = f"{'; '.join(waits)}: `tenure stack` shows where"
+            status["needs_attention"] = True
         return status
 
     def history(self) -> dict[str, Any]:
@@ -121,9 +123,9 @@ class StatusBuilder:
         running = view.state is RunState.RUNNING
         speed = throughput.steps_per_s(time.monotonic()) if running else 0.0
         total = node.progress.total_steps(plan.schedule, step)
-        verdict = ""
+        verdict, slow_rank = Bottleneck(), None
         if running and rank_group and rank_group.entered:
-            verdict = self._bottleneck(rank_group)
+            verdict, slow_rank = self._bottleneck(rank_group), throughput.slow_rank.found
         status = {
             "id": node.identity["id"],
             "job": generation.job.code.path,
@@ -146,7 +148,9 @@ class StatusBuilder:
             "samples_per_s": round(speed * throughput.step_samples, 1),
             "steps_per_s": round(speed, 3),
             "left_s": round(max(total - step, 0) / speed, 1) if speed and total else None,
-            "bottleneck": verdict,
+            "bottleneck": verdict.text,
+            "needs_attention": verdict.needs_attention,
+            "slow_rank": slow_rank and attrs.asdict(slow_rank),
             "time_shares": throughput.shares,
             "logged": node.progress.metrics.latest,
             "snapshot": snapshot and {"step": snapshot.position.step, "time": snapshot.taken_s},
@@ -182,25 +186,33 @@ class StatusBuilder:
             for mark in marks
         ]
 
-    def _bottleneck(self, rank_group: RankGroup) -> str:
+    def _bottleneck(self, rank_group: RankGroup) -> Bottleneck:
         if replays := list(self._node.context.feeding.replaying.values()):
             done, total = self._node.context.feeding.replay_progress()
-            return f"replaying the stream, {done:,} of {total:,} items: {replays[0].reason}"
+            return Bottleneck(
+                f"replaying the stream, {done:,} of {total:,} items: {replays[0].reason}"
+            )
         throughput, now_s = self._node.progress.throughput, time.monotonic()
         first, counts = rank_group.members[0], self._ledger_view.counts if self._ledger_view else {}
         busy_cores = sum(cpu for cpu, _ in self._usage.values()) / 100
+        plan, slow = self._node.plan, throughput.slow_rank.found
+        # A script's phase does not follow its step, so it would always read "forward".
+        phase = Phase(first.child.last_beat().phase)
+        doing = "in a step" if plan.summary.is_script and phase is Phase.FORWARD else phase
         signs = Measurements(
             shares=throughput.shares,
             workers=self._node.workers,
             still_s=throughput.still_s(now_s),
             starved_s=throughput.stalled_s(now_s),
-            doing=f"rank {first.rank}, {Phase(first.child.last_beat().phase)}",
+            doing=f"rank {first.rank}, {doing}",
+            slow_rank=slow,
+            slow_host=slow.rank // len(plan.own_ranks) if slow and plan.nodes > 1 else None,
             are_slots_full=not (counts.get("free", 1) or counts.get("loading")),
             are_cores_full=busy_cores > 0.85 * len(os.sched_getaffinity(0)),
             snapshot_gap=throughput.snapshot_gap,
             retained_steps=rank_group.assignment.retained_steps,
             policy=rank_group.assignment.policy,
-            lanes=len(self._node.plan.own_lanes),
+            lanes=len(plan.own_lanes),
         )
         return bottleneck(signs)
 

@@ -1,6 +1,10 @@
 """This module measures how fast a run is going, and where rank 0's time goes."""
 
 from collections import deque
+from collections.abc import Sequence
+
+from tenure.actors.coordinator.protocol import Arrival
+from tenure.supervisor.records.slow_rank import SlowRankWatch
 
 _WINDOW_S = 10.0
 _HISTORY = 120
@@ -24,6 +28,7 @@ class Throughput:
         """The number of steps between the last two snapshots."""
         self.step_samples = 0.0
         """The average number of samples in a recent step."""
+        self.slow_rank = SlowRankWatch()
         self._commits: deque[tuple[float, int]] = deque()
         """Each entry is a time, and the count of all commits up to then."""
         self._steps = 0
@@ -38,13 +43,17 @@ class Throughput:
         starts anew.
         """
         self._spent.clear()
+        self.slow_rank = SlowRankWatch()
         self._moved_s = now_s
         if not self._commits or now_s - self._commits[-1][0] > _WINDOW_S:
             self._commits = deque([(now_s, self._steps)])
 
-    def on_commit(self, now_s: float, samples: int | None = None) -> None:
+    def on_commit(
+        self, now_s: float, samples: int | None = None, arrivals: Sequence[Arrival] = ()
+    ) -> None:
         """Counts a step. `samples` is given where steps differ in size."""
         self._steps += 1
+        self.slow_rank.hear(now_s, arrivals)
         if samples is not None:
             self.step_samples += (samples - self.step_samples) / min(self._steps, _AVERAGED_STEPS)
         commits = self._commits

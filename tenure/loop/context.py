@@ -19,6 +19,7 @@ from tenure.loop.lockstep import Lockstep
 from tenure.loop.losses import Losses
 from tenure.loop.protocol import Assignment, RowKey
 from tenure.loop.seeding import Seeding
+from tenure.loop.stopwatch import Stopwatch
 from tenure.state.kept import Kept
 from tenure.state.revisions import DataWatch
 from tenure.state.shards import Shards
@@ -60,6 +61,7 @@ class Rank:
         """How many ranks write a shard of each snapshot. It is 0 if rank 0's holds for all."""
         self.seconds: dict[str, float] = defaultdict(float)
         """How long the rank has spent on each kind of work, such as `training` or `waiting`."""
+        self.stopwatch = Stopwatch(group.rank)
         self.is_standing_by = False
         """The process is a standby, so its position and its `run.state` are not the run's."""
         self._warned: set[str] = set()

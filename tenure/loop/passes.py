@@ -122,6 +122,7 @@ class Pass:
         self, loss: torch.Tensor, weight: float | None, scaler: Any, options: dict[str, Any]
     ) -> None:
         """Scales the loss by its part of the whole batch, and runs its backward pass."""
+        self._context.stopwatch.before_backward(loss)
         group = self._context.group
         if self._calls and (weight is None) != (self.weight is None):
             raise JobError("give step.backward a weight in every call of a pass, or in none")

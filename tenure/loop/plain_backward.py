@@ -33,7 +33,10 @@ def watching_backward(current_step: Callable[[], Step | None]) -> Iterator[None]
         trained = [
             each for each in leaves if isinstance(each, torch.nn.Parameter) or id(each) in kept
         ]
-        return step._plain_backward(call, trained) if trained else call()
+        if not trained:
+            return call()
+        step._context.stopwatch.before_backward(trained[0])
+        return step._plain_backward(call, trained)
 
     torch.autograd.backward = backward
     try:
