@@ -6,6 +6,9 @@
 It shows `ValueAugmentation`, a dataset with no length, and targets that `prepare` builds on the
 device. `--defer` chooses how much of the augmentation runs there too.
 
+With `--defer all` its 300 steps take 82 s on two CPU cores. Dice on a held-out slab rises from 0.01
+to 0.63 for grey matter, and from 0.33 to 0.80 for white.
+
 The data is the MNI ICBM152 2009a template and its tissue maps, as nilearn ships them. They are the
 work of Vladimir Fonov, Louis Collins and colleagues at the McConnell Brain Imaging Centre, Montreal
 Neurological Institute, McGill University.

@@ -6,6 +6,12 @@
 It shows `tenure.Streams`. One scenario is read at three resolutions, which are paired by year. The
 forecast reads another scenario, whose years are drawn independently.
 
+It trains on 200 years. On the 40 later years its root mean squared error is:
+
+    From 2× block averages   0.15 K, against 0.49 K by bilinear interpolation
+    From 4× block averages   0.31 K, against 1.08 K by bilinear interpolation
+    For the next year        0.81 K, against 0.81 K by the mean of the three years before
+
 The data is the Met Office's yearly series for the A1B and E1 scenarios, in a 360-day calendar, as
 the iris-sample-data package ships it: © British Crown copyright, under the Open Government Licence.
 """

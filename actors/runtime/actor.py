@@ -120,15 +120,22 @@ class Actor:
     Subclass it, list the message classes in `accepts`, and define `receive`. Do not make instances
     yourself: give the class to a `Supervisor`, in an `ActorSpec`.
 
-        class Counter(Actor):
-            accepts = (Add,)
+    ```python
+    @attrs.frozen
+    class Add:
+        amount: int
 
-            def __init__(self, start):
-                self.total = start
 
-            def receive(self, message):
-                self.total += message.amount
-                return self.total
+    class Counter(tenure.Actor):
+        accepts = (Add,)
+
+        def __init__(self, start):
+            self.total = start
+
+        def receive(self, message):
+            self.total += message.amount
+            return self.total
+    ```
 
     `__init__` runs in the actor's process, at the first start and at each restart, so a restarted
     actor has none of its earlier state. Messages from one sender arrive in the order in which they

@@ -75,8 +75,12 @@ class Supervisor:
     Entering the block starts the actors in order, each after the `__init__` of the one before has
     returned. Leaving it stops them in reverse order. They also end if your process is killed.
 
-        with Supervisor([ActorSpec("counter", Counter, args=(10,))]) as supervisor:
-            total = supervisor.ref("counter").ask(Add(1))
+    ```python
+    with tenure.Supervisor([tenure.ActorSpec("counter", Counter, args=(10,))]) as supervisor:
+        counter = supervisor.ref("counter")
+        counter.tell(Add(1))
+        assert counter.ask(Add(2), timeout=1) == 13
+    ```
 
     The supervisor is a fork of your process, so define message classes before the block.
 

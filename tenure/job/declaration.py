@@ -115,7 +115,8 @@ def _set_defaults(spec: object, **values: Any) -> None:
 class Policy:
     """What the supervisor does about failures, and how often the run's state is saved.
 
-    Pass it as `Job(policy=...)`. It takes keywords only, and a bad value raises `JobError`.
+    Pass it as `Job(policy=...)`, or set a field with `--policy NAME=VALUE`, which works for a
+    script too. It takes keywords only, and a bad value raises `JobError`.
     """
 
     retries: int = 3
@@ -125,23 +126,38 @@ class Policy:
     to load is retried as often, and at least once. Misuse of the API is not retried.
     """
     step_timeout: float | None = None
-    """The seconds after which a step counts as hung, and its consumer is killed.
+    """The seconds after which a step counts as hung. Its stack is recorded, and it is killed.
 
-    None is 20 times the longest step seen, and at least 60 s. An incarnation's first step gets 30
-    minutes more, to compile.
+    It also limits one evaluation batch, and a snapshot's calls of `state_dict`. None is 20 times
+    the longest time seen and at least 60 s, and triples each time that it fires. A process's first
+    step gets 30 minutes more, to compile. Any limit grows with the size of the state, and does not
+    run while the step is saving that.
+
+    Waiting for data, code outside the loop, building a dataset and the sampler have no limit. If
+    they are slow you get a warning with stacks. Forming the process group and `run.parallel` get 30
+    minutes, or with a `step_timeout`, 60 times that and at least 2 minutes.
     """
     sample_timeout: float | None = None
-    """The seconds after which loading a sample counts as hung. None is as for `step_timeout`."""
+    """The seconds after which loading a sample counts as hung. None is as for `step_timeout`.
+
+    The first item that a lane of a stream reads gets 30 minutes more, to open files and fill
+    buffers.
+    """
     on_bad_sample: Literal["fail", "substitute"] = "fail"
     """What happens when the run reaches a sample that still fails after its retries.
 
-    "fail" fails the run, and names the sample. "substitute" trains on another sample, which the
-    seed and the sample's ID decide. A stream has no substitutes.
+    `"fail"` fails the run, with the sample's ID, index and traceback. `"substitute"` trains on
+    another sample, which the seed and the ID decide, and records an event. Up to 8 are tried. A
+    stream has no substitutes.
     """
     loss_limit: float | None = None
-    """A loss above this, or one that is not finite, fails the step before any optimizer runs."""
+    """A loss above this, or one that is not finite, fails the step before any optimizer runs.
+
+    It does so on every rank, and names the step's samples. The step is tried once more, in case the
+    hardware was at fault.
+    """
     snapshot_every: int | None = None
-    """The most steps between two snapshots. One follows every step while that is cheap."""
+    """The most steps between two snapshots. One follows each step while that costs under 2%."""
     checkpoint_every: int | None = None
     """The most steps between two checkpoints. One is written every ten minutes in any case."""
     checkpoint_frozen: bool = True
@@ -149,12 +165,12 @@ class Policy:
     standby: Literal["warm", "none"] | None = None
     """What is kept ready for a restart.
 
-    "warm" keeps a process that has run the set-up and a warm-up step, and "none" keeps nothing.
+    `"warm"` keeps a process that has run the set-up and a warm-up step, and `"none"` keeps nothing.
     None keeps a forked process, and after a minute a warm one, if there is ample memory and the
     job does nothing that a second process must not repeat.
     """
     on_bad_loss: Literal["fail", "skip"] = "fail"
-    """With "skip", a step that breaks `loss_limit` is skipped, up to `retries` in a row."""
+    """With `"skip"`, a step that breaks `loss_limit` is skipped, up to `retries` in a row."""
     keep_last: int = 3
     """How many of the newest checkpoints are kept."""
     keep_every: int | None = None
@@ -237,13 +253,13 @@ class Evaluation:
     """A dataset, a stream, a function that builds one, a dict of those by name, or a `DataLoader`.
     """
     batch_size: int = None  # type: ignore[assignment]
-    """How many samples make a group. It is needed, unless `data` is a `DataLoader`."""
+    """How many samples make a batch. It is needed, unless `data` is a `DataLoader`."""
     every: int | Literal["epoch"] = "epoch"
-    """How many steps lie between two evaluations, or "epoch". One also follows the last step."""
+    """How many steps lie between two evaluations, or `"epoch"`. One also follows the last step."""
     initial: bool = False
     """Whether to evaluate before the first step too."""
     collate: Collate | None = None
-    """Makes a group's samples into a batch. The default gives what a `DataLoader` gives."""
+    """Makes a list of samples into a batch. The default gives what a `DataLoader` gives."""
     augment: Augmentation | None = None
     """As for `Job`, but for the evaluation's samples."""
     prepare: Callable[[Any], Any] | None = None
@@ -298,9 +314,22 @@ class Evaluation:
 class Job:
     """A training loop, and the samples that it trains on.
 
-    A job file defines one as `job`. It takes keywords only, and a bad value raises `JobError`. It
-    needs `train`, `data`, either `steps` or `epochs`, and a `batch_size` unless a `DataLoader` or a
-    batch sampler decides that. See docs/job.md for an example.
+    A job file defines `job`: a `Job`, or a function that returns one. That function is called once
+    for each version of the code, so `argparse` can live there. The file may import its neighbours.
+
+    It takes keywords only, and a bad value raises `JobError`. It needs `train`, `data`, either
+    `steps` or `epochs`, and a `batch_size` unless a `DataLoader` or a batch sampler decides that.
+
+    ```python
+    job = tenure.Job(
+        train=train,
+        data=TrainSet,
+        batch_size=256,
+        microbatch=64,
+        steps=10_000,
+        evaluation=tenure.Evaluation(data=TestSet, every=500, batch_size=64),
+    )
+    ```
     """
 
     train: Callable[[Any], object]
@@ -322,11 +351,15 @@ class Job:
     microbatch: int | None = None
     """The most samples in one forward pass. If it is given, it is halved when memory runs out."""
     ranks: int = 1
-    """How many consumers train on each host, with one GPU each if there are GPUs."""
+    """How many processes train on each host, with one GPU each if there are GPUs."""
     workers: int | None = None
-    """How many processes load samples. By default they are added as needed."""
+    """How many processes load samples, up to 1,024. By default they are added as needed."""
     slots: int | None = None
-    """How many samples shared memory holds. By default that follows from the first one's size."""
+    """How many samples shared memory holds. By default that follows from the first one's size.
+
+    It must hold a batch, or an evaluation batch if that is larger. A stream needs two batches. With
+    a stream or a batch sampler, add an evaluation batch.
+    """
     seed: int = 0
     """Seeds the order of the samples, each sample and each step, with any seeds that the job sets.
     """
@@ -338,13 +371,19 @@ class Job:
     Every epoch must have the same length, unless the sampler is endless.
     """
     collate: Collate | None = None
-    """Makes a list of samples into a microbatch. The default gives what a `DataLoader` gives."""
+    """Makes a list of samples into a microbatch. It is seeded for each one, and owns its inputs.
+
+    The default gives what a `DataLoader` gives, so ragged samples need their own.
+    """
     augment: Augmentation | None = None
     """A `tenure.ValueAugmentation`, which changes each sample under that sample's seed."""
     prepare: Callable[[Any], Any] | None = None
-    """Takes each microbatch once it is on the device, and returns what the loop gets."""
+    """Takes each microbatch once it is on the device, and returns what the loop gets.
+
+    It runs last, seeded for each microbatch. Use it to build targets from compact labels.
+    """
     on_cpu: Collection[str | int] = ()
-    """The top-level fields of a batch that are not moved to the device."""
+    """The top-level fields of a batch, by key or position, that are not moved to the device."""
     evaluation: Evaluation | None = None
     """The evaluation sets, and when to evaluate."""
     policy: Policy = Policy()
@@ -361,13 +400,13 @@ class Job:
     microbatches: int | None = None
     """How many of the batch sampler's lists make a step, over all ranks.
 
-    The default is `ranks` divided by `model_parallel`.
+    The default is the job file's `ranks` divided by `model_parallel`. Each rank needs one.
     """
     collate_in: Literal["consumer", "workers"] | None = None
-    """Where `collate` runs: in the "consumer", or ahead of the loop in "workers" of its own.
+    """Where `collate` runs: in the training process (`"consumer"`), or ahead of it (`"workers"`).
 
     By default it runs ahead whenever that is quicker and gives the same batch as in the consumer.
-    If `data` is a `DataLoader`, the default is "workers".
+    If `data` is a `DataLoader`, the default is `"workers"`.
     """
     threads: int = 1
     """How many samples each worker loads at once, for storage that is slow to answer.
@@ -496,7 +535,10 @@ class Job:
         return self.evaluation if source and self.evaluation else self
 
     def main(self) -> None:
-        """Makes `python job.py ARGS` do `tenure start job.py -- ARGS`."""
+        """Makes `python job.py ARGS` do `tenure start job.py -- ARGS`.
+
+        Call it under `if __name__ == "__main__":`.
+        """
         names = sys._getframe(1).f_globals
         if names["__name__"] != "__main__":
             return  # Tenure itself is importing the file.

@@ -40,13 +40,15 @@ class EvaluationPhase:
     An evaluation that is interrupted calls `evaluate` again, from the state that the run had before
     it. So `evaluate` may change any state, such as a plateau scheduler, and does so exactly once.
 
-    Example:
-        def evaluate(evaluation):
-            correct = evaluation.map(lambda batch: count_correct(model, batch))
-            run.log(accuracy=sum(correct) / evaluation.size)
+    ```python
+    def evaluate(evaluation):
+        correct = evaluation.map(lambda batch: count_correct(model, batch))
+        run.log(accuracy=sum(correct) / evaluation.size)
 
-        for step in run.steps(evaluate):
-            ...
+
+    for step in run.steps(evaluate):
+        ...
+    ```
 
     Attributes:
         step: The step that this evaluation follows. It is 0 for the initial evaluation.
@@ -85,15 +87,16 @@ class EvaluationPhase:
         return self._sizes[self._source()] or self._calls.counted.get(self._source())
 
     def map(self, fn: Callable[[Any], Row]) -> list[Row]:
-        """Calls `fn(batch)` for every group of the set, and returns the results in order.
+        """Calls `fn(batch)` for every batch of the set, and returns the results in order.
 
-        The ranks share out the groups, and each gets all the results. So every rank must make the
-        same calls of `map`, in the same order. Each sample counts once, and the last group may be
-        short. `fn` runs under `no_grad`, with every module in eval mode and with rank 0's
-        buffers. The modes and buffers are put back afterwards.
+        The ranks share out the batches, and each gets all the results. Call it several times or not
+        at all, but alike on every rank. Each sample counts once, and the last batch may be short.
+        `fn` runs under `no_grad`, with every module in eval mode and with rank 0's buffers. The
+        modes and buffers are put back afterwards.
 
-        Only what `fn` returns counts: after a restart it is not called for the groups that it had
-        finished. To survive an error in `fn`, catch it inside `fn`.
+        Only what `fn` returns counts: after a restart it is not called for the batches that it had
+        finished, unless the code has changed. To survive an error in `fn`, catch it inside `fn`. A
+        rank that skips a call, or catches an error that only it had, fails the run.
 
         Args:
             fn: A function of one batch, which is on `run.device`. Its result must pickle, and may
@@ -110,7 +113,10 @@ class EvaluationPhase:
             or context.position.step != self.step
             or not context.job.evaluation
         ):
-            raise JobError(f"the evaluation after step {self.step} is over")
+            raise JobError(
+                f"the evaluation after step {self.step} is over; call evaluation.map only inside "
+                "the function that you gave to run.steps()"
+            )
         self._calls.meet(call, source)  # This must precede the collective that shares the buffers.
         revise(context, is_training=False)
         try:

@@ -25,16 +25,20 @@ class Run:
     Tenure calls `train` from the top in every process that trains: once for each rank, and again
     after each restart. As the loop begins, all that it had changed comes back.
 
-    Example:
-        def train(run):
-            model = Model().to(run.device)
-            optimizer = torch.optim.AdamW(model.parameters())
-            net = run.parallel(model)
-            for step in run.steps():
-                for batch in step.microbatches():
-                    step.backward(loss_of(net, batch))
-                optimizer.step()
-                optimizer.zero_grad()
+    ```python
+    def train(run):
+        model = Model().to(run.device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        net = run.parallel(model)
+        for step in run.steps():
+            for x, y in step.microbatches():
+                step.backward(loss_fn(net(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+    ```
+
+    `sys.exit` is never retried. With status 0 the run stops, or completes if the loop is over. With
+    any other status it fails.
 
     Attributes:
         device: The device that this rank trains on, and on which its batches arrive.
@@ -112,6 +116,7 @@ class Run:
 
         Call it before the loop. Unless it is given a module or a tensor, the modules, optimizers
         and schedulers are named after their variables. What has no name comes back all the same.
+        An object under a new name starts fresh.
 
         Args:
             **objects: Modules, optimizers, schedulers, tensors and the like, by the names under
@@ -212,10 +217,12 @@ class Run:
         """Restores the state, and yields the steps that are left.
 
         Asking for the next step commits the last one. The code after the loop runs only when the
-        run completes. When this process must leave early, for a pause, a stop or a replacement,
-        the loop raises a `BaseException`, so that `finally` and `with` blocks still run.
+        run completes, and again if it fails there. When this process must leave early, for a
+        pause, a stop or a replacement, the loop raises a `BaseException`, so that `finally` and
+        `with` blocks still run.
 
-        `break` completes the run if every rank does it and `train` then returns.
+        `break` completes the run if every rank does it. Its step counts only if `train` then
+        returns, and no evaluation follows.
 
         Args:
             evaluate: A function that is called with an `EvaluationPhase`, between two steps,
@@ -227,7 +234,8 @@ class Run:
         loop = self._loop
         if self._context.assignment.schedule.evaluates and evaluate is None:
             self._context.warn(
-                "the job has an Evaluation, but run.steps() was given no function for it"
+                "the job has an Evaluation, but run.steps() was given no function for it, so "
+                "nothing is evaluated; write run.steps(evaluate)"
             )
         loop.restore(averages_gradients=True)
         # A plain `loss.backward()` can go wrong only if a batch is split in some way.

@@ -20,7 +20,11 @@ class Step:
 
     Loop over `microbatches()`, and give each one's loss to `backward`. The gradient is then that of
     the whole batch's mean loss, however the batch was split over ranks and microbatches. Step the
-    optimizer and clear the gradients only outside that inner loop.
+    optimizer and clear the gradients only outside that inner loop: between two microbatches, either
+    raises `JobError`.
+
+    So does a plain `loss.backward()`, in a step of several microbatches or of unequal shares. One
+    that is given its own `gradient`, or only `inputs` that are no parameters, is left alone.
 
     Attributes:
         number: The step's number, from 1.
@@ -64,12 +68,12 @@ class Step:
         For a stream they are the items' positions in their lanes.
         """
         if self._is_over:
-            raise JobError(f"step {self.number} is over, so its samples are gone")
+            raise JobError(f"step {self.number} is over; read step.indices before the next begins")
         samples = samples_in(self._work, self._context.stager.ring, self._context.assignment)
         return [sample["index"] for sample in samples]
 
     def microbatches(self) -> Iterator[Any]:
-        """Yields this rank's share of the batch, in microbatches that are on `run.device`.
+        """Yields this rank's consecutive share of the batch, in microbatches on `run.device`.
 
         Each microbatch belongs to the job, which may keep it or change it in place. Call this
         again for another pass over the same samples, as for a GAN's second optimizer.
@@ -88,7 +92,10 @@ class Step:
         try:
             for turn in range(turns):
                 if self._is_over:
-                    raise JobError(f"step {self.number} is over, so its samples are gone")
+                    raise JobError(
+                        f"step {self.number} is over, so its samples are gone; loop over "
+                        "step.microbatches() before the next step begins"
+                    )
                 unit = units[turn] if turn < len(units) else None
                 current.begin_microbatch(unit.size if unit else 0, is_last=turn == turns - 1)
                 context.heartbeat.phase = Phase.LOADING
@@ -156,7 +163,10 @@ class Step:
             raise JobError("step.backward belongs inside `for batch in step.microbatches():`")
         if weight is not None and self._pass.weight is None:
             if self._has_weighted_pass:
-                raise JobError("step.backward takes a weight in only one pass of a step")
+                raise JobError(
+                    "step.backward takes a weight in only one pass of a step; leave it out in "
+                    "the other loops over step.microbatches()"
+                )
             self._has_weighted_pass = True
         self._context.heartbeat.phase = Phase.BACKWARD
         if weight is not None:

@@ -27,7 +27,7 @@ def gaussian_blur_3d(volumes: Tensor, sigmas: Any) -> Tensor:
 
     The kernel is normalised, and cut at `ceil(3 * sigma)` voxels. Borders are replicated, so a
     kernel may be wider than the volume. The work is done in at least float32, whatever autocast
-    says.
+    says. On a GPU it is three grouped 1D convolutions, and on the CPU it is shifted sums.
 
     Args:
         volumes: A floating-point tensor of shape `(N, C, D, H, W)`, on any device.
@@ -52,7 +52,11 @@ def directional_blur_3d(
     """Blurs each sample of a batch with a Gaussian that is oriented along a direction of its own.
 
     Borders and precision are as in `gaussian_blur_3d`. Each argument after the first is either one
-    value for all samples, or `N` of them.
+    value for all samples, or `N` of them. The kernel is computed in float64, in a box that reaches
+    `ceil(3 * sigma)` of its spread on each axis.
+
+    A GPU runs one grouped convolution for each group of samples, whose kernels are padded to one
+    size while that adds at most a quarter to the work. The CPU uses the FFT, which is faster there.
 
     Args:
         volumes: A floating-point tensor of shape `(N, C, D, H, W)`, on any device.

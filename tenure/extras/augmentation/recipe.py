@@ -28,40 +28,57 @@ _BOUNDS = {
 class ValueAugmentation(Augmentation):
     """Normalises a sample's 3D volume, and then changes its values by random amounts.
 
-    Pass it as `Job(augment=...)` or `Evaluation(augment=...)`. The volume is first brought to mean
-    0 and standard deviation 1, and comes out as float32. The changes follow in the order below.
-    Each amount is drawn uniformly from a `(low, high)` range, by the sample's own seed, so a
-    replayed step gets the same amounts. The default ranges change nothing.
+    Pass it as `Job(augment=...)`. Evaluation data is augmented only if the `Evaluation` has its
+    own. To change it in a live run, use `tenure replace --data`.
 
-    Args:
-        volume: The key or position of the volume in a sample. It is (D, H, W) or (C, D, H, W).
-        valid: The key or position of a boolean mask of the valid voxels, if there is one. With
-            `defer="none"`, only those count in the statistics, and the others end as zeros.
-        defer: What runs on the training device instead of in the workers: `"none"`, `"blur"` or
-            `"all"`. With `"all"` the volume must be uint8, and travels as that. The deferred modes
-            ignore the mask, so they give other values than the default does.
-        contrast: The factor that the values are multiplied by.
-        brightness: The amount that is then added.
-        gamma: The power that the values are raised to, while they are scaled to [0, 1].
-        noise: The standard deviation of added Gaussian noise.
-        blur: The sigma of an isotropic Gaussian blur, in voxels.
-        blur_along: The sigma of an oriented blur along a uniformly random direction.
-        blur_across: The sigma of that same blur across the direction. `blur_along` needs it.
+    ```python
+    augment = tenure.ValueAugmentation(valid="mask", gamma=(0.8, 1.25), noise=(0, 0.1), blur=(0, 1))
+    ```
+
+    The volume is first brought to mean 0 and standard deviation 1 over all its channels, or to 0 if
+    it is constant, and comes out as float32. The changes follow in the order below. Each amount is
+    drawn uniformly from a `(low, high)` range, and the default ranges change nothing.
+
+    The amounts and the noise come from the sample's own seed, so they do not depend on the order,
+    the microbatch or a restart. The noise differs between the CPU and CUDA. On the CPU with an
+    equal thread count, the whole result has the same bits under any split of the batch.
 
     Raises:
         JobError: A range is out of bounds, or `defer` is none of its three values.
     """
 
     volume: Key = "volume"
+    """The key or position of the volume in a sample. It is (D, H, W) or (C, D, H, W)."""
     valid: Key | None = None
+    """The key or position of a boolean mask of the valid voxels, which is never changed.
+
+    With `defer="none"`, only those voxels count in the statistics, and the others end as zeros.
+    """
     defer: Literal["none", "blur", "all"] = "none"
+    """What runs on the training device, a batch at a time, instead of in the workers.
+
+    With `"all"` the volume must be uint8, and travels as that. **The deferred modes give other
+    values than the default,** since they ignore the mask: every voxel counts in the statistics, and
+    none is zeroed. So use one recipe for training, evaluation and inference.
+
+    The deferred part runs ahead of the loop, on a CUDA stream of its own, in float32 with autocast
+    off. After a custom `collate`, which must stack the volumes in order, it runs in the loop's
+    thread. Its time is `augmentation` in the status; on a GPU that is the time to launch the work.
+    """
     contrast: Range = (1.0, 1.0)
+    """The factor that the values are multiplied by."""
     brightness: Range = (0.0, 0.0)
+    """The amount that is then added."""
     gamma: Range = (1.0, 1.0)
+    """The power that the values are raised to, while they are scaled to the range from 0 to 1."""
     noise: Range = (0.0, 0.0)
+    """The standard deviation of added Gaussian noise."""
     blur: Range = (0.0, 0.0)
+    """The sigma of an isotropic Gaussian blur, in voxels."""
     blur_along: Range = (0.0, 0.0)
+    """The sigma of an oriented blur along a uniformly random direction."""
     blur_across: Range = (0.0, 0.0)
+    """The sigma of that same blur across the direction. `blur_along` needs it."""
 
     def __attrs_post_init__(self) -> None:
         if self.defer not in ("none", "blur", "all"):

@@ -12,8 +12,8 @@ from tenure.job.plugins import Stackable
 class StreamBatch(dict[str, dict[str, Any]], Stackable):
     """A `StreamBatch` is a dict of the streams' values, with their times and the epoch.
 
-    `batch[stream][variable]` has the shape (samples, window, ...), where the window counts time
-    steps. A single sample has the same form, without the first axis.
+    `batch[stream][variable]` is a tensor on `run.device`, of shape (samples, window, ...), where
+    the window counts time steps. A single sample has the same form, without the first axis.
     """
 
     epoch: int | None

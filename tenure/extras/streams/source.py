@@ -66,12 +66,13 @@ class OpenStream:
         if self.length < 1:
             raise JobError(
                 f"a window of {needs.longest} is longer than the stream {name!r}, which has "
-                f"{len(self.time.moments)} times"
+                f"{len(self.time.moments)} times; shorten the window in its Needs"
             )
         if (gap := self.time.first_gap) is not None and needs.longest > 1:
             raise JobError(
                 f"the stream {name!r} has no one timestep, so its windows would differ in span: "
-                f"index {gap} is {self.time.moments[gap]}, after {self.time.moments[gap - 1]}"
+                f"index {gap} is {self.time.moments[gap]}, after {self.time.moments[gap - 1]}; "
+                "fill the gap, or use a window of 1"
             )
         self.variables = {key: _describe(key, array) for key, array in self._arrays.items()}
         self.sizes = {
@@ -119,7 +120,7 @@ def merge_domain(name: str, streams: Sequence[OpenStream]) -> Domain:
         if difference := _step_difference(left, right) or _grid_difference(left, right):
             raise JobError(
                 f"the streams {left.name!r} and {right.name!r} share the domain {name!r}, "
-                f"but {difference}"
+                f"but {difference}; give them different domains"
             )
     sizes: dict[str, int] = {}
     coordinates: dict[str, Any] = {}

@@ -16,18 +16,26 @@ class Stream:
     """A `Stream` names one xarray dataset with a time axis. Each worker opens it and reads lazily.
 
     The time dimension is `time`, or else `valid_time` or `Time`. A file may instead hold a single
-    moment, as a scalar of one of those names.
-
-    Args:
-        source: A function that returns an `xarray.Dataset`; or the path of a NetCDF file or of a
-            Zarr store, zipped or not; or a glob, a folder of NetCDF files, or a list of paths.
-            Several files may divide the data by time, by variable or by both.
-        domain: The name of the grid that the stream lies on, in `run.dataset.domains`. It defaults
-            to the stream's own name. Streams of one domain must agree in grid and timestep.
+    moment, as a scalar `valid_time`, `Time` or `time`, in that order. NumPy's and cftime's
+    calendars both work, and so do monthly and yearly data. Dates that were stored as floats are
+    rounded to the whole hours, minutes or seconds that their precision allows.
     """
 
     source: Callable[[], Any] | FilePath | Sequence[FilePath]
+    """Where the data is. It is one of these:
+
+    - A function that returns an `xarray.Dataset`.
+    - The path of a NetCDF file, or of a Zarr store, zipped (`.zip`) or not. `~` is expanded.
+    - A glob, a folder of NetCDF files, or a list of paths. The files may divide the data by time,
+      by variable or by both, and are put in order by their times. Their grids and units must agree.
+    """
     domain: str | None = attrs.field(default=None, kw_only=True)
+    """The name of the grid that the stream lies on, as a keyword. By default it is the stream's.
+
+    `run.dataset.domains[name]` has the `streams` on a domain, and their united `sizes`,
+    `coordinates`, `timestep` and `variables`, each with `dims`, `shape`, `dtype` and `attrs`. A
+    timestep in months is a `numpy.timedelta64`, and a shorter one a `datetime.timedelta`.
+    """
 
     def __attrs_post_init__(self) -> None:
         paths = self.source if isinstance(self.source, list | tuple) else [self.source]

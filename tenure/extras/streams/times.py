@@ -73,7 +73,8 @@ class TimeAxis:
                 flaw = "repeated" if before == after else "unsorted"
                 raise JobError(
                     f"the times of the stream {stream!r} are {flaw}: index {at} is {after}, "
-                    f"after {before}"
+                    f"after {before}; give Stream a function that opens the data and mends that, "
+                    "as with sortby and drop_duplicates"
                 )
         self.step, self.first_gap = _step(self.moments)
 
