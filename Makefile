@@ -13,20 +13,26 @@ CUDA_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.cuda|on_cuda' tests 
 MOCKING_TESTS = $(shell grep -rliE --include='test_*.py' 'cuda|gpu|nccl' tests/unit | sort) \
 	tests/system/first_use/test_odd_machines.py::test_nccls_files_go_with_the_ranks_that_had_mapped_them
 
-.PHONY: demo test test-slow test-all test-fast test-cuda test-sim test-sim-slow sim-coverage test-slurm
-.PHONY: test-compat properties chaos lint bench
+.PHONY: demo install test test-slow test-all test-fast test-cuda test-sim test-sim-slow sim-coverage test-slurm
+.PHONY: test-compat properties chaos lint docs bench
 
+# pip would compile on one core, and the packages' own tests too. Like pip, we pass over the few
+# files that are written for another Python.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,examples,streams,tensorboard,wandb,mlflow,mirror]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[dev,docs,examples,streams,tensorboard,wandb,mlflow,mirror]"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' .venv/lib || true
 	touch $@
 
 demo: $(READY)
 	$(BIN)/tenure demo
 
 # An S3 server for the mirror's tests, which are skipped without one.
-$(SEAWEED): | $(READY)
+$(SEAWEED):
 	if command -v micromamba; then micromamba create -qy --override-channels -c conda-forge -p $@ seaweedfs; fi
+
+# All that the tests, the lint and the manual need. Under `make -j2` the two go side by side.
+install: $(READY) $(SEAWEED)
 
 # The unit tests, the models, and one case of each promise in real runs.
 test: $(READY) $(SEAWEED)
@@ -99,6 +105,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into build/site. A broken link or anchor fails the build.
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"

@@ -1,6 +1,7 @@
 """What is installed under `tenure`, and what the package exports."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -44,3 +45,8 @@ def test_type_checkers_see_the_names_that_the_interpreter_exports():
         if alias.asname
     }
     assert imported == tenure._MODULE_OF
+
+
+def test_the_manual_shows_every_name_that_the_package_exports():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert sorted(re.findall(r"(?m)^::: tenure\.(\w+)$", page)) == tenure.__all__
