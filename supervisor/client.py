@@ -13,7 +13,7 @@ import select
 import socket
 import time
 import warnings
-from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -293,12 +293,13 @@ class Client:
         ranks: int | None = None,
         data: bool = False,
         policy: Sequence[str] = (),
+        set: Sequence[str] | Mapping[str, object] = (),
     ) -> Request:
-        """Swaps the consumers for the job's code as it is on disk, and goes on from the same step.
+        """Swaps in the code as it is on disk now, and goes on from the same step.
 
         If the new code fails before it commits a step, the run goes back to the old code and the
-        request fails. What you leave out stays as it is. The result's `pause_s` says for how long
-        training stood still.
+        request fails. What you leave out stays as it is. The result's `changes` lists all that
+        differs, and its `pause_s` says for how long training stood still.
 
         Args:
             job: Another job file, as `FILE` or `FILE:NAME`.
@@ -307,9 +308,13 @@ class Client:
             ranks: How many consumers train, on each host.
             data: Whether the workers get the new code too.
             policy: Fields of the job's `Policy`, each as `NAME=VALUE`.
+            set: Single arguments to change, as `{"learning_rate": 1e-4}` or
+                `["learning_rate=1e-4"]`. The other arguments stay as they are.
         """
         if isinstance(args, str):
             raise TypeError(f"args is a list of arguments, such as {args.split()}")
+        if isinstance(set, Mapping):
+            set = [f"{name}={value}" for name, value in set.items()]
         return self._request(
             "replace",
             job=None if job is None else os.path.abspath(job),
@@ -318,6 +323,7 @@ class Client:
             ranks=ranks,
             data=data,
             policy=list(policy),
+            set=[set] if isinstance(set, str) else list(set),
         )
 
     def workers(self, count: int) -> Request:

@@ -41,6 +41,8 @@ class Launch:
     trusts_source: bool = False
     source_step: int | None = None
     advance_scheduler: bool = False
+    gpus: str | None = None
+    """The text of `--gpus`, which the supervisor checks."""
     cluster: Cluster = attrs.Factory(Cluster)
     audit: str = ""
     """For `tenure check`: each rank writes its trace to this path, with the rank as a suffix."""

@@ -14,6 +14,7 @@ from tenure.actors.consumer.protocol import Failed
 from tenure.actors.phases import Phase
 from tenure.actors.runtime.errors import Fault
 from tenure.data.slots.memory import free_bytes
+from tenure.job.complaints import complaint_of
 from tenure.job.errors import FailureKind, JobError, Refused
 from tenure.loop.calls import PeerFailed
 from tenure.loop.passes import LossLimitExceeded
@@ -40,8 +41,10 @@ def describe(error: BaseException, phase: Phase) -> Failed:
     if isinstance(error, SystemExit):
         kind = FailureKind.EXIT if error.code else FailureKind.CLEAN_EXIT
         status = error.code % 256 if isinstance(error.code, int) else 1
-        fault = Fault(f"sys.exit({error.code!r})", fault.traceback)
-        return Failed(fault, phase, kind, exit_status=status or 1)
+        complaint = complaint_of(error)
+        fault = complaint or Fault(f"sys.exit({error.code!r})", fault.traceback)
+        is_unexplained = kind is FailureKind.EXIT and complaint is None
+        return Failed(fault, phase, kind, exit_status=status or 1, is_unexplained=is_unexplained)
     if isinstance(error, PeerFailed):
         return Failed(Fault(text, fault.traceback), phase, FailureKind.CONNECTION)
     if isinstance(error, Refused):

@@ -199,6 +199,8 @@ class Failed:
     is_bad_loss: bool = False
     exit_status: int = 1
     """What `python` would have exited with."""
+    is_unexplained: bool = False
+    """The code has exited, and only what it has printed can tell why."""
 
 
 @attrs.frozen

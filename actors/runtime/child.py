@@ -27,6 +27,7 @@ STOPPED_GRACE_S = 2.0  # A batch scheduler that suspends a job does not stop eve
 _FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 _REAPING_S = 30.0
 _GROUP_POLL_S = 0.005
+_TAIL_BYTES, _TAIL_LINES = 2048, 6
 
 
 @attrs.frozen
@@ -119,6 +120,7 @@ class Child:
         self._accepts: Accepts = ()
         self._heartbeat = HeartbeatReader()
         self._outputs: dict[Descriptor, Sink] = {}
+        self._tail = b""
         self._fault: Fault | None = None
         self._intended_exit: Exit | None = None
         """Why we asked it to exit or killed it. A death of another cause overrules this."""
@@ -173,6 +175,14 @@ class Child:
     def last_beat(self) -> Beat:
         """Returns what its heartbeat says, or said last."""
         return self._heartbeat.read() if self.alive else self.exited.result().beat
+
+    def last_words(self) -> str:
+        """Returns the last lines that it has printed, under a heading, or "" if there are none."""
+        for reader in list(self._outputs):  # A message may have overtaken what was printed first.
+            self._read_output(reader)
+        lines = [line for line in self._tail.decode(errors="replace").splitlines() if line.strip()]
+        shown = "".join(f"  {line}\n" for line in lines[-_TAIL_LINES:])
+        return shown and f"The last that it printed:\n{shown}"
 
     async def wait(self) -> Exit:
         """Waits for the process to end. Unlike awaiting `exited`, this is safe to cancel."""
@@ -347,6 +357,7 @@ class Child:
         except BlockingIOError:
             return False
         if data:
+            self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             self._outputs[reader](data)
         else:
             self._close_output(reader)

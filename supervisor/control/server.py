@@ -137,6 +137,8 @@ class ControlServer:
             reply = {"error": str(error), "detail": getattr(error, "detail", ""), "status": 1}
         except Exception as error:
             reply = {"error": f"the request failed: {error!r}", "status": 1}
+        if "error" in reply:  # The user's code may have quoted its arguments.
+            reply = self._context.journal.masker.mask(reply)
         if request.get("request") not in _READ_ONLY:
             reply["report"] = costs.report(since, self._node.rank_group).to_json()
         return reply

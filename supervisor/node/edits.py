@@ -1,5 +1,6 @@
 """This module finds what the user has edited since some code ran."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -8,10 +9,12 @@ from tenure.files.records import FileRecords
 from tenure.files.setting_up import checksum_of
 from tenure.files.written import Trait, WrittenPaths
 from tenure.job.errors import JobError
+from tenure.supervisor.records.arguments import describe_changes
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History
 from tenure.supervisor.records.masking import masked
 from tenure.supervisor.records.provenance import Provenance
+from tenure.supervisor.records.script_options import ScriptOptions, read_options
 
 
 def is_edited(folder: RunFolder, generation_id: str | None, code: Code) -> bool:
@@ -43,8 +46,19 @@ def code_changes(old: Code, new: Code) -> list[str]:
         if text != source.text:
             changes.append(f"edited {os.path.relpath(path, os.path.dirname(new.path))}")
     if old.args != new.args:
-        changes.append(f"arguments: {masked(old.args)} → {masked(new.args)}")
+        unseen = "a secret, or the form of the arguments, has changed"
+        changes = [*(describe_changes(masked(old.args), masked(new.args)) or [unseen]), *changes]
     return changes
+
+
+def present_options(code: Code, path: str) -> ScriptOptions:
+    """Reads which options the file at `path` takes now, with the modules that `code` has used."""
+    modules = sorted({source.path for source in code.sources.values()} - {code.path, path})
+    texts = []
+    for each in (path, *modules):
+        with contextlib.suppress(OSError):
+            texts.append(Path(each).read_bytes())
+    return read_options(texts)
 
 
 def file_changes(old: Code, checksums: dict[str, str]) -> list[str]:

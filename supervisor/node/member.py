@@ -45,10 +45,13 @@ class Member:
         return allowance_s(self.peak_bytes, Pace.MEMORY)
 
     def failure_of(self, failed: Failed) -> Failure:
+        detail = failed.fault.traceback
+        if failed.is_unexplained:
+            detail += self.child.last_words()
         return Failure(
             actor=self.record.name,
             cause=failed.fault.summary,
-            detail=failed.fault.traceback,
+            detail=detail,
             kind=failed.kind,
             rank=self.rank,
             phase=failed.phase,

@@ -10,19 +10,22 @@ import attrs
 from tenure.actors.template.code import Code
 from tenure.actors.worker.protocol import WORKER
 from tenure.data.lengths import NO_DATA, Lengths
+from tenure.job import wording
 from tenure.job.declaration import Policy, whole
 from tenure.job.errors import JobError, Refusal, Refused
 from tenure.job.schedule import TRAINING
 from tenure.job.summary import JobSummary
 from tenure.supervisor.launch import parse_job, parse_policy
 from tenure.supervisor.node.context import Context
-from tenure.supervisor.node.edits import code_changes, file_changes
+from tenure.supervisor.node.edits import code_changes, file_changes, present_options
 from tenure.supervisor.node.pipeline import ask_for_lengths
 from tenure.supervisor.node.protocol import ImportGeneration
 from tenure.supervisor.plan import Plan, check_slots, make_plan, override, sample_difference
 from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.policy.generation import Generation, ImportedJob
+from tenure.supervisor.records.arguments import named_values, parse_setting, with_settings
 from tenure.supervisor.records.masking import unmasked
+from tenure.supervisor.records.script_options import name_of
 
 
 async def import_replacement(
@@ -30,7 +33,7 @@ async def import_replacement(
 ) -> Generation:
     """Returns the new generation, or raises `JobError` and leaves the run none the worse."""
     templates = context.templates
-    code = _code_asked_for(old.job.code, asked)
+    code, doubts = _with_set_arguments(_code_asked_for(old.job.code, asked), old.job.code, asked)
     job = await templates.load(code, order.number, is_alone=order.is_alone)
     summary = _merged_settings(old, job.description.summary, asked)
     lengths = await _lengths_for(context, old.plan, job, asked, is_alone=order.is_alone)
@@ -54,7 +57,7 @@ async def import_replacement(
         plan=plan,
         job=job,
         data_job=job if asked.data or summary.is_script else old.data_job,
-        changes=(*edits, *_setting_changes(old.plan, plan, asked)),
+        changes=(*edits, *doubts, *_setting_changes(old.plan, plan, asked)),
         evaluates_alike=not (edits or asked.data or is_regrouped),
     )
 
@@ -87,6 +90,21 @@ def _code_asked_for(old: Code, asked: ReplaceRequest) -> Code:
     if script and asked.ranks and script.launcher == "python":
         script = attrs.evolve(script, launcher="torchrun")
     return attrs.evolve(code, aliases=old.aliases, script=script, files=old.files.for_new_code())
+
+
+def _with_set_arguments(code: Code, old: Code, asked: ReplaceRequest) -> tuple[Code, list[str]]:
+    """Applies `--set`. Also returns a remark on each new option that the code may never read."""
+    if not asked.set:
+        return code, []
+    options = present_options(old, code.path)
+    args = unmasked(with_settings(code.args, asked.set, options), [code.args])
+    added = {name_of(parse_setting(each)[0]) for each in asked.set} - named_values(code.args).keys()
+    doubts = [
+        f"{wording.program()}'s source does not mention {name}, so it may ignore that"
+        for name in sorted(added & named_values(args).keys())
+        if options.may_ignore(name)
+    ]
+    return attrs.evolve(code, args=args), doubts
 
 
 def _merged_settings(old: Generation, declared: JobSummary, asked: ReplaceRequest) -> JobSummary:

@@ -29,6 +29,8 @@ class ReplaceRequest:
     data: bool = False
     """Whether the workers are to run the new code too."""
     policy: list[str] = attrs.Factory(list)
+    set: list[str] = attrs.Factory(list)
+    """Single arguments to change, each as `NAME=VALUE`."""
 
 
 @attrs.frozen

@@ -45,6 +45,7 @@ from tenure.supervisor.policy.events import (
 from tenure.supervisor.policy.generation import Generation
 
 _IDLE_WORKERS_HINT_S = 1.0
+_ANSWER_CHARACTERS = 160
 _HALTING_TO_IMPORT = "the new code uses the GPU as it is imported, so the training halts for that"
 
 
@@ -81,6 +82,21 @@ class Replacement:
     pause: Delay = attrs.Factory(lambda: Delay(0.0, 0.0))
     """The time for which its takeover has stopped the training."""
     was_told_of_workers: bool = False
+
+
+def _in_short(changes: list[str], asked: ReplaceRequest) -> str:
+    """Returns as many of the changes as fit a line or so. The event and the result have all."""
+    if not changes:
+        names = [setting.partition("=")[0] for setting in asked.set]
+        if len(names) == 1:
+            return f"nothing changed: {names[0]} has that value already"
+        return "nothing changed" + (": the arguments have those values already" if names else "")
+    shown = 1
+    while shown < len(changes) and len("; ".join(changes[: shown + 1])) <= _ANSWER_CHARACTERS:
+        shown += 1
+    rest = len(changes) - shown
+    more = [f"and {rest} more, which `tenure logs` shows"] if rest else []
+    return "; ".join([*changes[:shown], *more])
 
 
 class Replacing:
@@ -188,7 +204,7 @@ class Replacing:
             self.drop(Refusal(f"the new job has {total} steps, and the run is at {step}"))
         else:
             current.stage = ReplacementStage.READY
-            self._out.append(Inform(current.request, "waiting for a boundary between steps"))
+            self._out.append(Inform(current.request, "waiting for the present step to end"))
 
     # The trial
 
@@ -217,7 +233,7 @@ class Replacing:
             return
         if self._out.now_s - trial.since_s > _IDLE_WORKERS_HINT_S:
             trial.was_told_of_workers = True
-            text = "the new code cannot commit while no worker is loading; try `tenure workers 2`"
+            text = "the new code cannot train while no worker is loading; try `tenure workers 2`"
             self._out.append(Inform(trial.request, text))
 
     def set_microbatch(self, microbatch: int) -> None:
@@ -266,7 +282,11 @@ class Replacing:
         )
         self._out.append(KeepGeneration(self.adopted.id))
         self._out.say("replaced", message, "green", **result)
-        self._out.append(Answer(trial.request, {"message": message, **result}))
+        answer = (
+            f"{_in_short(changes, trial.asked)}\n"
+            f"the new code took over after step {step}; training paused {trial.pause.seconds:.2f} s"
+        )
+        self._out.append(Answer(trial.request, {"message": answer, **result}))
         return True
 
     def drop(self, refusal: Refusal) -> None:
@@ -279,7 +299,9 @@ class Replacing:
         if current.stage is ReplacementStage.ON_TRIAL:
             message = f"back to generation {self.adopted.number}: {refusal.reason}"
             self._out.say("rolled_back", message, "yellow", detail=refusal.detail)
-            self._rollback_answers.append(Answer(current.request, refusal))
+            reason = f"{refusal.reason}\nthe run keeps its old code and arguments"
+            answer = Answer(current.request, attrs.evolve(refusal, reason=reason))
+            self._rollback_answers.append(answer)
         else:
             self._out.append(Answer(current.request, refusal))
 
@@ -316,7 +338,7 @@ class Replacing:
 
     def _abandon(self, current: Replacement, why: str) -> None:
         """Code on trial is only marked, since it can be dropped once its consumers have gone."""
-        doing = "committed a step" if self.trial else "taken over"
+        doing = "finished a step" if self.trial else "taken over"
         waited_s = self._out.now_s - current.since_s
         reason = f"the new code had not {doing} after {waited_s:.0f} s, and {why}"
         current.abandoned = Refusal(reason)

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.supervisor.records.script_options import Option, ScriptOptions, Style, name_of
 
@@ -117,11 +118,11 @@ def differences(lists: Iterable[Sequence[str]]) -> dict[str, list[str | None]]:
 def describe_changes(old: Sequence[str], new: Sequence[str]) -> list[str]:
     """Returns a phrase such as `lr: 0.1 → 0.01` for each value that differs."""
 
-    def shown(value: str | None) -> str:
-        return UNSET if value is None else value or "''"
-
-    changed = differences([old, new])
-    return [f"{name}: {shown(was)} → {shown(now)}" for name, (was, now) in changed.items()]
+    phrases = []
+    for name, values in differences([old, new]).items():
+        was, now = (UNSET if value is None else value or "''" for value in values)
+        phrases.append(f"{name.replace('#', 'argument ')}: {was} → {now}")
+    return phrases
 
 
 def parse_setting(setting: str) -> tuple[str, str]:
@@ -161,6 +162,8 @@ def _with_value(words: list[str], typed: str, value: str, script: ScriptOptions)
         given = [each for each in _overrides_in_values(arguments) if each.name == name]
     if not given:
         return _with_added(words, typed, value, option, script)
+    if script.is_complete and not option and given[0].form is not Form.OVERRIDE:
+        raise JobError(_no_such_argument(name, script))  # `parse_known_args` has let it pass.
     if option and option.is_repeatable and len(given) > 1:
         raise JobError(f"{given[0].spelling} is given several times, so {_WHOLE_LIST}")
     for argument in reversed(given):
@@ -219,8 +222,10 @@ def _with_added(
         return [*words[:at], f"{typed}={value}", *words[at:]]
     if script.is_complete:
         raise JobError(_no_such_argument(name, script))
+    if not (script.reads_arguments or words):
+        raise JobError(f"{wording.program()} reads no arguments, so change {name} in its source")
     if script.reads_one_file and len(words) == 1 and words[0].endswith((".json", ".yaml", ".yml")):
-        raise JobError(f"the script takes all its settings from {words[0]}, so edit {name} there")
+        raise JobError(f"all settings come from {words[0]}, so edit {name} there")
     spelling = script.spelling_of(typed, [each.spelling for each in arguments])
     if value.lower() in _TRUTHS and script.style is not Style.VALUES:
         return _with_flag(words, _usual_flags(spelling, script), _TRUTHS[value.lower()], script)
@@ -229,9 +234,10 @@ def _with_added(
 
 def _no_such_argument(name: str, script: ScriptOptions) -> str:
     known = sorted({name_of(each.spelling) for each in script.options if each.spellings})
+    refusal = f"{wording.program()} takes no argument {name}"
     if close := difflib.get_close_matches(name, known, n=1):
-        return f"the script takes no argument {name}; did you mean {close[0]}?"
-    return f"the script takes no argument {name}, only {', '.join(known) or 'positional ones'}"
+        return f"{refusal}; did you mean {close[0]}?"
+    return f"{refusal}, only {', '.join(known) or 'positional ones'}"
 
 
 def _usual_flags(spelling: str, script: ScriptOptions) -> dict[Option, bool]:

@@ -8,6 +8,7 @@ is known. Job files are read in the same way.
 import ast
 import contextlib
 import enum
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ _STYLES = {
     "tyro": Style.FLAG_PAIRS,
     "typer": Style.FLAG_PAIRS,
 }
+_READING = re.compile(r"arg[sv]|pars|cli|absl|flags|hydra|docopt|sacred|^gin$|^tap$", re.I)
 _FLAG_ACTIONS = {"store_true": True, "store_false": False, "store_const": True, "count": True}
 
 
@@ -84,6 +86,8 @@ class ScriptOptions:
     """Whether the script takes no other options than these."""
     mentioned: frozenset[str] = frozenset()
     """All its strings that look like an option, as in `"--fast" in sys.argv`."""
+    reads_arguments: bool = True
+    """Whether its source has any sign of reading a command line."""
     reads_one_file: bool = False
     """Whether it takes a file in place of all options, as Hugging Face's examples do."""
 
@@ -109,6 +113,11 @@ class ScriptOptions:
         longer = {each for o in self.options for each in o.spellings if each.startswith(word)}
         is_short = self.is_complete and word.startswith("--") and word != "--" and len(longer) == 1
         return longer.pop() if is_short else word
+
+    def may_ignore(self, name: str) -> bool:
+        """Whether nothing shows that the script takes this option, or would complain of it."""
+        known = set(map(name_of, self.mentioned)).union(*(each.names for each in self.options))
+        return self.style is Style.UNKNOWN and not (name in known or self.flags_for(name))
 
     def spelling_of(self, typed: str, others: Sequence[str]) -> str:
         """Returns the likely spelling of an undeclared option, beside these other spellings."""
@@ -152,6 +161,7 @@ def read_options(texts: Iterable[bytes | str]) -> ScriptOptions:
         style=style,
         is_complete=is_complete,
         mentioned=frozenset(text for text in strings if isinstance(text, str) and text[:2] == "--"),
+        reads_arguments=style is not Style.UNKNOWN or any(map(_READING.search, used)),
         reads_one_file=bool(used & {"parse_json_file", "parse_yaml_file"}),
     )
 

@@ -140,8 +140,8 @@ def stored_record(folder: RunFolder) -> dict[str, Any] | None:
     if checkpoints := folder.reachable_checkpoints():
         _, newest = checkpoints[0]
         return migrated(RunFolder(newest.parent.parent))
-    is_rewound = "rewinds" in folder.recorded() or History.read(folder).rewind
-    return migrated(folder) if is_rewound else None
+    is_kept = folder.recorded().keys() & {"rewinds", "fork"} or History.read(folder).rewind
+    return migrated(folder) if is_kept else None
 
 
 def migrated(folder: RunFolder) -> dict[str, Any]:

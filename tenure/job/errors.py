@@ -5,6 +5,7 @@ import enum
 import attrs
 
 from tenure.actors.runtime.errors import Fault
+from tenure.job.complaints import complaint_of
 
 
 class JobError(ValueError):
@@ -24,6 +25,8 @@ class Refusal:
     """The user's traceback, if there is one."""
     needs_gpu: bool = False
     """It is refused only while the consumers have the GPUs."""
+    is_unexplained: bool = False
+    """The code has exited, and only what it has printed can tell why."""
 
 
 class Refused(JobError):
@@ -45,7 +48,9 @@ def refusal_of(error: BaseException, doing: str) -> Refusal:
     if isinstance(error, JobError):
         return Refusal(str(error))
     if isinstance(error, SystemExit):
-        return Refusal(f"{doing} ended in sys.exit({error.code!r})")
+        if complaint := complaint_of(error):
+            return Refusal(f"{doing} failed: {complaint.summary}", complaint.traceback)
+        return Refusal(f"{doing} called sys.exit({error.code!r})", is_unexplained=True)
     fault = Fault.of(error)
     return Refusal(f"{doing} raised {fault.summary}", fault.traceback)
 

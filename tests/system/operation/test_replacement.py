@@ -50,7 +50,7 @@ def test_new_code_goes_on_from_the_same_step_with_the_same_workers(lab):
     said = lab.tenure("replace").stdout
     event = lab.events("replaced")[-1]
     assert "edited job.py" in said and "paused 0." in said
-    assert f"{event['samples_reused']:,} samples reused" in said
+    assert f"{event['samples_reused']:,} samples reused" in event["message"]
     assert row(lab, event["step"])["version"] == 1
     first = row(lab, event["step"] + 1)
     assert (first["version"], first["loaded_by"], first["replayed"]) == (2, 1, 0)
@@ -101,7 +101,7 @@ def test_what_would_change_the_samples_or_a_shape_is_refused(lab, constants, rea
 def test_arguments_and_another_file_can_be_swapped_in(lab):
     other = edit(lab, "other.py", VERSION=4)
     said = lab.tenure("replace", "--job", other, "--", "--fast", "1").stdout
-    assert "other.py" in said and "['--fast', '1']" in said
+    assert "other.py" in said and "fast: default → 1" in said
     assert next_row(lab)["version"] == 4
     lab.client.replace(job=lab.path / "job.py").wait(60)
     assert next_row(lab)["arguments"] == 2
@@ -157,7 +157,7 @@ def replace_within_an_evaluation(lab, version, **constants):
     if constants:
         edit(lab, **constants)
     request = lab.client.replace()
-    lab.until(lambda _: request.poll() or "waiting for a boundary" in "".join(request.progress))
+    lab.until(lambda _: request.poll() or "waiting for the present" in "".join(request.progress))
     (lab.path / f"open-group-{version}").touch()
     return request, step
 

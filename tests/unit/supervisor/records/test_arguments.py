@@ -134,6 +134,8 @@ def test_a_value_is_set_in_the_form_of_the_scripts_library(source, line, setting
         (ARGPARSE, "--tag a --tag b", "tag=c", "several times"),
         (TRAINER, "all.json", "seed=1", "edit seed there"),
         ("", "--model a d.txt", "model=b", "not clear how many values"),
+        (ARGPARSE, "--stray 1", "stray=2", "takes no argument stray"),
+        ("RATE = 0.1", "", "rate=1", "reads no arguments, so change rate in its source"),
         ("", "", "amp", "NAME=VALUE"),
         ("", "", "=1", "NAME=VALUE"),
     ],
