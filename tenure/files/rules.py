@@ -2,12 +2,40 @@
 
 import uuid
 from pathlib import Path
+from typing import Any
 
 import attrs
+import cattrs
 
 
 def new_key() -> str:
     return uuid.uuid4().hex[:12]
+
+
+@attrs.frozen(kw_only=True)
+class ForkRules:
+    """`ForkRules` keep a fork's files apart from those of the run that it was forked from.
+
+    They are stored in `run.json`, under these names, so they reach other hosts and the mirror.
+    """
+
+    home: str
+    """The working directory, whose files have the same relative paths in the fork's folder."""
+    own: tuple[str, ...] = ()
+    """The new paths that the fork's arguments name. Only there does it write to the real disk."""
+    shown: tuple[str, ...] = ()
+    """All the paths that only the fork's arguments name. Nothing in them is hidden."""
+    patterns: tuple[str, ...] = ()
+    """The patterns of the paths that the first run's loop has written."""
+    since_ns: int = 0
+    """When that loop was first entered. An older file is not its work, whatever its name."""
+
+    @classmethod
+    def recorded_in(cls, record: dict[str, Any]) -> "ForkRules | None":
+        return cattrs.structure(record["fork_files"], cls) if "fork_files" in record else None
+
+    def to_record(self) -> dict[str, Any]:
+        return {"fork_files": attrs.asdict(self)}
 
 
 @attrs.frozen(kw_only=True)
@@ -29,6 +57,8 @@ class FileRules:
     """The folder that takes the code's writes, if Tenure runs the code on its own account."""
     is_past: bool = False
     """Whether the code repeats steps that the run has taken, and so only reads the records."""
+    fork: ForkRules | None = None
+    """It is set if the run is a fork of another."""
 
     def for_new_code(self) -> "FileRules":
         """Returns the rules for code that is read from the disk anew, as its files will be."""

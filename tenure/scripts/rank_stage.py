@@ -147,6 +147,10 @@ class RankStage:
     def rewinds(self) -> int:
         return self._context.assignment.rewinds
 
+    @property
+    def is_fork(self) -> bool:
+        return self._code.files.fork is not None
+
     def pin(self, key: str, choose: Callable[[], Any]) -> Any:
         return pins.pin(self._context.assignment, key, choose)
 
@@ -272,6 +276,7 @@ class RankStage:
     @_uncatchable
     def check_loss(self, loss: torch.Tensor) -> None:
         context, number = self._context, self.step + 1
+        context.stopwatch.before_backward(loss)
         # Only an update shows that a loop trains, so the first step's losses come before it begins.
         is_training = number == 1 or context.heartbeat.phase == Phase.FORWARD
         if self.is_standing_by or not is_training or number in context.assignment.attempt.skips:

@@ -17,6 +17,7 @@ State can be captured only at a boundary. So a snapshot may be taken in `end_ste
 again.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
@@ -51,6 +52,10 @@ class Stage(Protocol):
     @property
     def rewinds(self) -> int:
         """How often the run has been rewound."""
+
+    @property
+    def is_fork(self) -> bool:
+        """Whether the run was forked from another, whose trackers' runs it must leave alone."""
 
     @property
     def is_private(self) -> bool:
@@ -123,3 +128,11 @@ class Stage(Protocol):
 
     def refuse(self, reason: str) -> NoReturn:
         """Ends the run with this reason. The script cannot catch that, and is not tried again."""
+
+
+def renamed_for(stage: Stage, name: str) -> str:
+    """Turns the name `RUN_ID-RANK-N` of a tracker's run into this run's. Others stay as they are.
+
+    A snapshot has another run's ID in such names if it has come from that run, as a fork's does.
+    """
+    return re.sub(r"^[0-9a-f]{12}(?=-\d+-\d+$)", stage.run_id, name)

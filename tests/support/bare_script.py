@@ -27,6 +27,7 @@ course.prepare()
 
 class BareStage:
     rank, ranks, rewinds = 0, 1, 0
+    is_fork = False
     run_id, began_s, is_private = "bare", 0.0, False
 
     def __init__(self, folder, is_standby=False):
