@@ -60,6 +60,7 @@ class Incarnation(_Extensible):
         recovery_s: If it followed a fault, the time from that to the end of its first new step.
         recovery_parts: That same time, by what it was spent on.
         samples_reused: How many samples it found still loaded after the fault.
+        evaluations: How many evaluations it ran.
         steps_replayed: How many steps it trained again, since no snapshot covered them.
         losses_compared: How many replayed losses were checked against those before the restart.
         losses_differing: How many of those were not the same.
@@ -84,6 +85,7 @@ class Incarnation(_Extensible):
     recovery_s: float | None = None
     recovery_parts: dict[str, float] | None = None
     samples_reused: int | None = None
+    evaluations: int | None = None
     steps_replayed: int | None = None
     losses_compared: int | None = None
     losses_differing: int | None = None
@@ -93,8 +95,8 @@ class Incarnation(_Extensible):
 class Totals(_Extensible):
     """`Totals` sums a run's incarnations.
 
-    The ranks run side by side, so the times, the reused samples and the replayed steps are rank 0's
-    alone. Failures and compared losses are counted over all ranks.
+    The ranks run side by side, so the times, the evaluations, the reused samples and the replayed
+    steps are rank 0's alone. Failures and compared losses are counted over all ranks.
     """
 
     training_s: float = 0.0
@@ -104,6 +106,7 @@ class Totals(_Extensible):
     recovering_s: float = 0.0
     samples_reused: int = 0
     steps_replayed: int = 0
+    evaluations: int = 0
     failures: int = 0
     losses_compared: int = 0
     losses_differing: int = 0
@@ -118,6 +121,7 @@ class Totals(_Extensible):
         seconds = cost.seconds or {}
         self.training_s += seconds.get("training", 0.0)
         self.evaluating_s += seconds.get("evaluation", 0.0)
+        self.evaluations += cost.evaluations or 0
         self.waiting_s += seconds.get("waiting", 0.0)
         self.snapshotting_s += seconds.get("snapshot", 0.0)
         self.recovering_s += cost.recovery_s or 0.0

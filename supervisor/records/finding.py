@@ -177,8 +177,6 @@ def _is_ours(live: RunFolder) -> bool:
 def _run_in(directory: str | os.PathLike[str]) -> RunFolder | None:
     """On a shared disk the followers' folders lie inside the leader's. This host's is preferred."""
     top = RunFolder(Path(directory))
-    if not os.path.isdir(top.path):
-        return None
     used = [
         folder
         for folder in (top, *top.host_folders())

@@ -1,7 +1,7 @@
 """This package is the `tenure` command, and this module lists its subcommands.
 
 Typer builds each subcommand's options from its function's signature, and shows its docstring as
-help. The exit status is 0 on success, 1 if the run or the request failed, and 2 for wrong input.
+help. That is Markdown, and the manual's reference of the commands is made from it too.
 
 Every subcommand's module is imported at each start. So those modules import torch, Textual and the
 supervisor only inside the functions that need them, which keeps `tenure status` quick.
@@ -10,48 +10,114 @@ supervisor only inside the functions that need them, which keeps `tenure status`
 import os
 import signal
 import sys
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from tenure.cli import check, export, operate, past, show, start, top
+from tenure.cli import check, export, listing, operate, past, report, show, start, top
 from tenure.cli.doctor import command as doctor
 from tenure.job.errors import JobError
 from tenure.supervisor.client import RequestFailed
 from tenure.supervisor.records.console import printable
 
+_PANELS: dict[str, dict[str, Callable[..., None]]] = {
+    "Start or continue a run": {"run": start.run, "start": start.start},
+    "Watch a run": {
+        "status": show.status,
+        "top": top.top,
+        "logs": show.logs,
+        "stack": show.stack,
+        "profile": operate.profile,
+        "report": report.report,
+    },
+    "Change a live run": {
+        "replace": operate.replace,
+        "pause": operate.pause,
+        "resume": operate.resume,
+        "workers": operate.workers,
+        "stop": operate.stop,
+    },
+    "Experiments": {
+        "list": listing.list_runs,
+    },
+    "Checkpoints and earlier steps": {
+        "checkpoint": operate.checkpoint,
+        "checkpoints": past.checkpoints,
+        "export": export.export,
+        "rewind": past.rewind,
+        "replay": past.replay,
+        "samples": past.samples,
+    },
+    "Try Tenure out": {"demo": start.demo, "check": check.check, "doctor": doctor.doctor},
+}
+
+
+class _Commands(TyperGroup):
+    """Shows its help in panels, but its errors as plain lines, which a log keeps whole."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        self.rich_markup_mode = None
+        return super().main(*args, **kwargs)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = "markdown"
+        super().format_help(ctx, formatter)
+
+
+class _Subcommand(TyperCommand):
+    """Adds to the error for an unknown option that it may be one of the user's program."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as caught:
+            error: Any = caught  # Typer does not export the class of this error.
+            is_unknown = type(error).__name__ == "NoSuchOption"
+            if is_unknown and any(each.name == "args" for each in self.params):
+                error.message = (
+                    f"{error.message.rstrip('.')}. Your program's own options go after --"
+                )
+            raise
+
+
 app = typer.Typer(
-    help="Supervised PyTorch training that survives crashes and code changes.",
-    add_completion=False,
+    cls=_Commands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command()(start.start)
-app.command("run", help="Supervise a training script, unchanged, or continue it.")(start.start)
-for _command in (
-    show.status,
-    top.top,
-    show.logs,
-    show.stack,
-    show.report,
-    operate.replace,
-    operate.workers,
-    operate.pause,
-    operate.resume,
-    operate.checkpoint,
-    past.rewind,
-    past.samples,
-    past.replay,
-    past.checkpoints,
-    operate.profile,
-    operate.stop,
-    export.export,
-    check.check,
-    doctor.doctor,
-    start.demo,
-):
-    app.command()(_command)
-app.command("list")(show.list_runs)
+for _panel, _commands in _PANELS.items():
+    for _name, _command in _commands.items():
+        app.command(_name, cls=_Subcommand, rich_help_panel=_panel)(_command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from tenure.supervisor.node.profile import version
+
+        print(f"tenure {version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tenure(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print Tenure's version."
+        ),
+    ] = False,
+) -> None:
+    """Tenure keeps PyTorch training going through crashes, stops and changes to its code.
+
+    Begin with `tenure run train.py` where you would type `python train.py`. `tenure COMMAND --help`
+    explains each command. Those that act on a live run work only on that run's machine.
+
+    A command exits with 0 if it is done, 1 if the run or the request failed, and 2 for wrong input.
+    """
 
 
 def _reset_inherited_state() -> None:

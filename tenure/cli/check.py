@@ -23,10 +23,8 @@ from tenure.cli.options import (
     AccelerateConfig,
     Ignored,
     JobArgs,
-    JobFile,
     Module,
     Ranks,
-    RunDir,
     ignoring,
     job_arguments,
 )
@@ -40,17 +38,36 @@ from tenure.supervisor.records.console import printable
 
 
 def check(
-    file: JobFile,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Your training script or job file.")],
     args: JobArgs = None,
-    run_dir: RunDir = None,
-    steps: Annotated[int, typer.Option(min=3, metavar="N", help="Steps to compare.")] = 6,
+    run_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Make the scratch folder here. It is removed afterwards."),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=3, metavar="N", help="Compare this many steps.")] = 6,
     ranks: Ranks = None,
     ignore: Ignored = None,
-    script: Annotated[bool, typer.Option("--script", help="It is for `tenure run`.")] = False,
+    script: Annotated[
+        bool,
+        typer.Option(
+            "--script",
+            help="Take the file for a script, although it imports `tenure` or has a variable `job`.",
+        ),
+    ] = False,
     module: Module = False,
     accelerate_config: AccelerateConfig = None,
 ) -> None:
-    """Run a few steps twice, once with kills and other workers, and name the first difference."""
+    """Test in a few steps whether your training gives the same results after a crash.
+
+    It trains twice in a scratch folder, and is killed twice the second time. If the two differ, it
+    exits with 1 and names the first sample or object that differs, with the likely cause.
+    Otherwise it says which steps it did not reach. Your own files are not changed.
+
+    For a script, raise `--steps` to get past an epoch's end. A job file's long epoch is cut short
+    for that, its second run has other workers, and both runs end with the final evaluation and the
+    code after the loop. A stream also fails the check if its lanes repeat each other, or if it
+    gives other items when it is read again.
+    """
     arguments = tuple(job_arguments(args) or ())
     code = _code_in(file, arguments, is_script=script, is_module=module)
     if code.script:
@@ -75,7 +92,7 @@ def check(
         one, three = ("", "") if code.script else (" with 1 worker", " with 3 workers")
         print(f"running {steps} steps{one}", flush=True)
         first = _trace(reference)
-        print(f"running them again{three}, killing the consumer twice", flush=True)
+        print(f"running them again{three}, killing the training process twice", flush=True)
         second = _trace(disturbed)
         events = _events(reference)
         disturbed_events = _events(disturbed)

@@ -53,7 +53,6 @@ RunDir = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
-JobFile = Annotated[str, typer.Argument(metavar="FILE[:NAME]", help="The job file.")]
 JobArgs = Annotated[
     list[str] | None,
     typer.Argument(

@@ -1,11 +1,10 @@
-"""This module has the commands that only look: `status`, `list`, `report`, `stack` and `logs`."""
+"""This module has the commands that look at a run as it is now: `status`, `stack` and `logs`."""
 
 import json
 import os
+import re
 import sys
 import time
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,27 +14,57 @@ import typer
 from tenure.cli.options import AsJson, BareRun, RunDir, RunName, chosen_run
 from tenure.data.slots.memory import format_bytes
 from tenure.job.errors import JobError
-from tenure.supervisor.client import Client, RequestFailed
+from tenure.supervisor.client import Client
 from tenure.supervisor.records.console import duration, number, numbers, printable
-from tenure.supervisor.records.finding import known_runs
+from tenure.supervisor.records.finding import known_names, words_for
 from tenure.supervisor.records.folder import RunFolder
-from tenure.supervisor.reports import Incarnation
 
-ActorName = Annotated[str | None, typer.Argument(help="Such as consumer-0, loader-1 or ledger.")]
-_SLOT_STATES = ("retained", "leased", "ready", "loading", "evaluation", "free")
+GAP = "  "
+"""What stands between the columns of a table."""
+ProcessName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[PROCESS]",
+        help="One process, as `tenure status` lists it. `consumer-N` trains rank N.",
+        show_default=False,
+    ),
+]
+_SLOT_STATES = {
+    "loading": "loading",
+    "ready": "ready",
+    "leased": "in use",
+    "retained": "kept for a restart",
+    "evaluation": "for evaluation",
+    "free": "free",
+}
+_TASKS = {
+    "consumer": "trains",
+    "loader": "loads data",
+    "collator": "collates",
+    "ledger": "hands out data",
+    "coordinator": "counts steps",
+}
+_PROCESS = re.compile(rf"({'|'.join(_TASKS)})(-\d+)?")
 
 
 def status(
     run: BareRun = None, name: RunName = None, run_dir: RunDir = None, as_json: AsJson = False
 ) -> None:
-    """Show where a run stands."""
-    now = chosen_run(name, run_dir, run, only_looks=True).status()
-    print(json.dumps(now, indent=2) if as_json else printable("\n".join(_status_lines(now))))
+    """Show a run's step, speed and latest metrics, and what slows it down or has ended it.
+
+    From another machine that shares the disk, this shows what the run last recorded, and how old
+    that is.
+    """
+    client = chosen_run(name, run_dir, run, only_looks=True)
+    now = client.status()
+    if as_json:
+        return print(json.dumps(now, indent=2))
+    print(printable("\n".join(status_lines(now, RunFolder(client.dir)))))
 
 
-def _status_lines(now: dict[str, Any]) -> Iterator[str]:
+def status_lines(now: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     """Yields what `tenure status` prints for the status `now`."""
-    yield f"{now['state']}: {now['job']} in {now['dir']}"
+    yield f"{now['state']}: {folder.name} ({os.path.basename(now['job'])}), in {folder.path}"
     if now["generation"] is None:  # The run has not begun, or its full status has been lost.
         if now["step"]:
             yield f"step {now['step']}"
@@ -45,37 +74,75 @@ def _status_lines(now: dict[str, Any]) -> Iterator[str]:
     yield _progress_line(now)
     logged = "  ".join(numbers(now["logged"]))
     yield from filter(None, (logged, now["failure"], now["bottleneck"]))
-    if slots := now["slots"]:
-        states = ", ".join(f"{slots[state]} {state}" for state in _SLOT_STATES if slots[state])
-        yield f"frontier {now['frontier']}; {slots['total']} slots: {states}"
-    if batch_bytes := now.get("batch_bytes"):
-        yield f"the DataLoader's slots hold {format_bytes(batch_bytes)}"
+    if newest := now.get("checkpoint"):
+        yield f"the last checkpoint is of step {newest['step']}"
+    if advice := _advice(now, words_for(folder)):
+        yield advice
     if lanes := now.get("lanes"):
         positions = (f"{lane['position']}{' (ended)' if lane['ended'] else ''}" for lane in lanes)
-        yield "lanes at " + ", ".join(positions)
-    for gpu in now["gpus"]:
-        yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
+        yield "the stream has its lanes at " + ", ".join(positions)
+    if now["live"]:
+        yield from _memory_lines(now)
     yield from _host_lines(now)
-    columns = ("name", "state", "pid", "restarts", "last_exit")
-    yield ""
-    yield from table(columns, ([actor[key] for key in columns] for actor in now["actors"]))
+    if now["live"]:
+        yield ""
+        yield from table(
+            ("process", "task", "state", "pid", "restarts", "last_exit"),
+            map(_process_row, now["actors"]),
+        )
 
 
 def _progress_line(now: dict[str, Any]) -> str:
     has_total = now["total_steps"] is not None
-    step = f"step {now['step']} of {now['total_steps']}" if has_total else f"step {now['step']}"
+    facts = [f"step {now['step']} of {now['total_steps']}" if has_total else f"step {now['step']}"]
     unit = "steps" if now.get("is_script") else "samples"
-    epoch = [] if now.get("is_script") else [f"epoch {now['epoch']}"]
-    facts = [step, *epoch, f"generation {now['generation']}"]
+    if not now.get("is_script"):
+        facts.append(f"epoch {now['epoch']}")
     if now["state"] == "running":
         facts.append(f"{number(now[f'{unit}_per_s'])} {unit}/s")
-        if has_total:
+        if has_total and now["left_s"] is not None:
             facts.append(f"{duration(now['left_s'])} left")
+    if now["generation"] > 1:
+        facts.append(f"after {counted(now['generation'] - 1, 'replacement')}")
     return ", ".join(facts)
 
 
+def _advice(now: dict[str, Any], run: str) -> str:
+    """Says how to go on with a run that is not training. `run` names it in a command."""
+    if now["state"] == "paused":
+        return f"continue it with `tenure resume {run}`"
+    if now["state"] == "held":
+        return f"it waits for you with its state in memory; see `tenure logs {run}`"
+    if now["state"] == "stopped":
+        return "to continue it, repeat the command that started it"
+    if now["state"] == "failed":
+        return f"`tenure logs {run}` has its output"
+    return ""
+
+
+def _memory_lines(now: dict[str, Any]) -> Iterator[str]:
+    if slots := now["slots"]:
+        states = (
+            f"{slots[state]} {words}" for state, words in _SLOT_STATES.items() if slots[state]
+        )
+        yield f"{slots['total']} slots for samples: {', '.join(states)}"
+    if batch_bytes := now.get("batch_bytes"):
+        yield f"the DataLoader's batches take {format_bytes(batch_bytes)} of memory"
+    for gpu in now["gpus"]:
+        yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
+
+
+def _process_row(actor: dict[str, Any]) -> list[object]:
+    task = _TASKS.get(actor["role"])
+    if actor["role"] == "consumer":
+        task = f"{task} rank {actor['name'].rpartition('-')[2]}"
+    return [actor["name"], task, *(actor[key] for key in ("state", "pid", "restarts", "last_exit"))]
+
+
 def _host_lines(now: dict[str, Any]) -> Iterator[str]:
-    columns = ("node", "name", "state", "step", "ranks", "workers", "restarts", "dir")
+    columns = ["node", "name", "state", "step", "ranks", "workers", "restarts", "dir"]
+    if now.get("is_script"):
+        columns.remove("workers")
     hosts = [
         host | {"ranks": ",".join(map(str, host["ranks"])) or None} for host in now.get("hosts", ())
     ]
@@ -84,97 +151,40 @@ def _host_lines(now: dict[str, Any]) -> Iterator[str]:
         yield from table(columns, ([host[key] for key in columns] for host in hosts))
 
 
-def list_runs(run_dir: RunDir = None, as_json: AsJson = False) -> None:
-    """List your live runs, and those under ./runs."""
-    folders = known_runs()
-    if run_dir:  # It may be a run folder, or a folder of them.
-        locks = [*run_dir.glob("lock"), *sorted(run_dir.glob("*/lock"))]
-        folders = [RunFolder(lock.parent) for lock in locks]
-    keys = ("state", "step", "total_steps", "dir", "job")
-    rows = []
-    for folder in folders:
-        try:
-            now = Client(folder).status(timeout=5)
-        except (RequestFailed, TimeoutError, JobError):
-            continue
-        rows.append({key: now[key] for key in keys})
-    if as_json:
-        print(json.dumps(rows, indent=2))
-    else:
-        print("\n".join(table(keys, (list(row.values()) for row in rows))) if rows else "no runs")
-
-
-def report(
-    run: BareRun = None, name: RunName = None, run_dir: RunDir = None, as_json: AsJson = False
+def stack(
+    run: BareRun = None, actor: ProcessName = None, name: RunName = None, run_dir: RunDir = None
 ) -> None:
-    """Show what each consumer incarnation cost, and the run's totals."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        found = chosen_run(name, run_dir, run, only_looks=True).report()
-    for warning in caught:
-        print(f"tenure: warning: {warning.message}", file=sys.stderr)
-    if as_json:
-        return print(json.dumps(found.to_json(), indent=2))
-    columns = ("actor", "generation", "steps", "runtime", "peak_host", "peak_gpu", "outcome")
-    print("\n".join(table(columns, map(_cost_row, found.incarnations))))
-    totals = found.totals
-    print(
-        f"\ntraining {totals.training_s:.1f} s, evaluating {totals.evaluating_s:.1f} s, "
-        f"waiting for data {totals.waiting_s:.1f} s, snapshotting {totals.snapshotting_s:.1f} s, "
-        f"recovering {totals.recovering_s:.2f} s\n{totals.samples_reused:,} samples reused, "
-        f"{totals.steps_replayed:,} steps replayed"
-    )
-    parts: Counter[str] = Counter()
-    for cost in found.incarnations:
-        if not cost.rank:  # The ranks recover side by side, so rank 0's time is the run's.
-            parts.update(cost.recovery_parts or {})
-    if parts:
-        print("recovering: " + ", ".join(f"{name} {s:.2f} s" for name, s in parts.items()))
-    if totals.losses_compared:
-        print(f"{totals.losses_compared:,} losses replayed, {totals.losses_differing:,} differed")
-    first = next((c for c in found.incarnations if c.outcome == "failed" and c.detail), None)
-    if first and first.detail:
-        print(f"\nThe first error, in {first.actor}:\n{printable(first.detail.rstrip())}")
+    """Show the line of Python that each of a live run's processes is at, as when it seems stuck.
 
-
-def _cost_row(cost: Incarnation) -> list[object]:
-    """Returns one incarnation's row in the table of `tenure report`."""
-    gpus = cost.gpus or []
-    outcome = cost.outcome or "-"
-    if cost.cause and cost.cause != outcome:
-        if cost.phase:
-            outcome += f" at step {cost.step} ({cost.phase})"
-        outcome += f": {cost.cause}"
-    for shortfall in [cost.host_shortfall_bytes] + [gpu.shortfall_bytes for gpu in gpus]:
-        if shortfall:
-            outcome += f" ({format_bytes(shortfall)} short)"
-    on_gpus = ", ".join(f"{_size(gpu.peak_bytes)} ({gpu.peak_percent}%)" for gpu in gpus)
-    runtime = None if cost.runtime_s is None else f"{cost.runtime_s:.1f} s"
-    host = _size(cost.peak_host_bytes)
-    return [cost.actor, cost.generation, cost.steps, runtime, host, on_gpus or None, outcome]
-
-
-def stack(actor: ActorName = None, name: RunName = None, run_dir: RunDir = None) -> None:
-    """Show what an actor, or each of them, is doing now."""
-    for each, text in chosen_run(name, run_dir, only_looks=True).stack(actor).items():
-        print(f"== {each} ==\n{printable(text)}\n")
+    This also works for a process that is blocked inside a library.
+    """
+    client, actor = _run_and_process(run, actor, name, run_dir)
+    if actor:
+        actor = _among(actor, {each["name"] for each in client.status()["actors"]}, client)
+    for process, text in client.stack(actor).items():
+        print(f"== {process} ==\n{printable(text)}\n")
 
 
 def logs(
-    actor: ActorName = None,
+    run: BareRun = None,
+    actor: ProcessName = None,
     name: RunName = None,
     run_dir: RunDir = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines until the run ends.")
+    ] = False,
 ) -> None:
-    """Show an actor's output; or the run's events and every actor's output."""
-    client = chosen_run(name, run_dir, only_looks=True)
+    """Show what has happened in a run, and then all that its processes have printed.
+
+    With a process, it shows only the output of that one. This is what your code printed on rank 0:
+
+        tenure logs baseline consumer-0
+    """
+    client, actor = _run_and_process(run, actor, name, run_dir)
     folder = RunFolder(client.dir)
     if actor:
         names = {path.stem for path in folder.logs.glob("*.log")}
-        names |= {each["name"] for each in client.status()["actors"]}
-        actor = f"{actor}-0" if f"{actor}-0" in names else actor
-        if actor not in names:
-            raise JobError(f"there is no actor {actor!r}, only {', '.join(sorted(names))}")
+        actor = _among(actor, names | {each["name"] for each in client.status()["actors"]}, client)
     tails: dict[Path, _Tail] = {}
     while True:
         # This is asked before reading, so the last round sees all that the run has written.
@@ -190,6 +200,36 @@ def logs(
         if not live:
             return
         time.sleep(0.2)
+
+
+def _run_and_process(
+    first: str | None, second: str | None, name: str | None, run_dir: Path | None
+) -> tuple[Client, str | None]:
+    """Reads `[RUN] [PROCESS]`. A single word is the process, unless it can only be a run."""
+    if first is not None and second is None:
+        may_be_run = name is None and run_dir is None and not _PROCESS.fullmatch(first)
+        is_log = may_be_run and "/" not in first and first not in known_names() and _has_log(first)
+        if is_log or not may_be_run:
+            first, second = None, first
+    return chosen_run(name, run_dir, first, only_looks=True), second
+
+
+def _has_log(process: str) -> bool:
+    """Whether the likeliest run has a log of this name, such as that of a tracker."""
+    try:
+        folder = RunFolder(chosen_run(None, None, only_looks=True).dir)
+    except JobError:
+        return False
+    return os.path.exists(folder.logs / f"{process}.log")
+
+
+def _among(process: str, names: set[str], client: Client) -> str:
+    """Returns the process's full name, such as `consumer-0` for `consumer`."""
+    numbered = sorted(each for each in names if re.fullmatch(rf"{re.escape(process)}-\d+", each))
+    if process in names or numbered:
+        return numbered[0] if numbered else process
+    others = f", only {', '.join(sorted(names))}" if names else ""
+    raise JobError(f"the run {RunFolder(client.dir).name} has no process {process!r}{others}")
 
 
 class _Tail:
@@ -237,10 +277,21 @@ def _size(size_bytes: int | None) -> str:
     return "-" if size_bytes is None else format_bytes(size_bytes)
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns a phrase such as `1 step` or `1,200 steps`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """Yields the lines of a plain table with aligned columns. None is shown as a dash."""
     cells = [[name.replace("_", " ").upper() for name in columns]]
     cells += [["-" if value is None else printable(str(value)) for value in row] for row in rows]
+    return aligned(cells)
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """Yields each row as a line, with its cells padded to the widths of their columns."""
+    cells = list(rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield GAP.join(map(str.ljust, row, widths)).rstrip()

@@ -11,33 +11,32 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import attrs
 import typer
 
 from tenure.actors.template.code import Code
+from tenure.cli import start_options as offered
 from tenure.cli.options import (
+    WHICH_RUN,
     AccelerateConfig,
     Ignored,
     JobArgs,
-    JobFile,
-    Microbatch,
     Module,
     Policies,
     Ranks,
-    RunDir,
-    RunName,
     ignoring,
     job_arguments,
 )
+from tenure.cli.start_options import StartFlags
 from tenure.cli.top import attach, require_terminal
 from tenure.job.errors import JobError
 from tenure.scripts import reading
 from tenure.scripts.target import find_script, with_launcher
 from tenure.state import store
 from tenure.supervisor.client import Client, RequestFailed
-from tenure.supervisor.cluster import WAIT_S, find_cluster
+from tenure.supervisor.cluster import WAIT_S, Cluster, find_cluster
 from tenure.supervisor.folder_choice import choose_folder
 from tenure.supervisor.launch import Launch, parse_job, parse_policy
 from tenure.supervisor.records.console import printable
@@ -46,159 +45,228 @@ from tenure.supervisor.records.folder import DEFAULT_PARENT, RunFolder
 
 _DETACHED = "TENURE_DETACHED"
 """This environment variable tells the command that it is the copy in the background."""
-Tui = Annotated[bool, typer.Option("--tui", help="Run inside the dashboard. Implies --hold.")]
+
+
+def run(
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="SCRIPT", help="Your training script, or an installed command that trains."
+        ),
+    ],
+    args: JobArgs = None,
+    name: offered.NewName = None,
+    run_dir: offered.NewRunDir = None,
+    fresh: offered.Fresh = False,
+    continues: offered.Continues = False,
+    portable: offered.Portable = False,
+    ranks: offered.StartRanks = None,
+    steps: offered.ScriptSteps = None,
+    workers: offered.RefusedNumber = None,
+    microbatch: offered.RefusedNumber = None,
+    slots: offered.RefusedNumber = None,
+    module: Module = False,
+    accelerate_config: AccelerateConfig = None,
+    policy: Policies = None,
+    ignore: Ignored = None,
+    detach: offered.Detach = False,
+    tui: offered.Tui = False,
+    track: offered.Track = None,
+    inline: offered.Inline = False,
+    hold: offered.Hold = False,
+    standby: offered.StandbyKind = None,
+    time_limit: offered.TimeLimit = None,
+    mirror: offered.MirrorUrl = None,
+    notify: offered.Notify = None,
+    source: offered.FromFile = None,
+    from_step: offered.FromStep = None,
+    advance_scheduler: offered.AdvanceScheduler = False,
+    trust: offered.Trust = False,
+    nodes: offered.Nodes = None,
+    node_rank: offered.NodeRank = None,
+    rendezvous: offered.RendezvousAddress = None,
+    host_timeout: offered.HostTimeout = int(WAIT_S),
+) -> None:
+    """Run an unchanged training script so that it survives crashes, or continue its run.
+
+    Use it where you would use `python`, `torchrun` or `accelerate launch`:
+
+        tenure run train.py --name baseline --ranks 2 -- --lr 3e-4
+
+    Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP writes a checkpoint and stops, and a second Ctrl-C exits at
+    once. The same command then continues the run, with whatever `tenure replace` has changed since.
+
+    Other arguments are another experiment. It gets a name of its own, such as `train-3f9a1c`. If
+    you name a run that has had other arguments, the command is refused unless you add `--continue`.
+    """
+    flags = StartFlags(**locals())
+    if any(value is not None for value in (microbatch, workers, slots)):
+        raise JobError(
+            "a script loads its own batches, so leave out --microbatch, --workers and --slots; if "
+            "the script has such an option itself, put it after --"
+        )
+    code = find_script(file, tuple(job_arguments(args) or ()), is_module=module)
+    _check_kind(code, is_script=True)
+    code, ranks, note = with_launcher(code, ranks, accelerate_config)
+    if note:
+        _say(note)
+    _begin(code, attrs.evolve(flags, ranks=ranks))
 
 
 def start(
-    context: typer.Context,
-    file: JobFile,
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE[:NAME]",
+            help="A Python file that declares a `tenure.Job`. Add `:NAME` if its variable is not "
+            "called `job`.",
+        ),
+    ],
     args: JobArgs = None,
-    name: RunName = None,
-    run_dir: RunDir = None,
-    ranks: Ranks = None,
-    module: Module = False,
-    accelerate_config: AccelerateConfig = None,
-    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Loader workers.")] = None,
-    microbatch: Microbatch = None,
-    slots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Sample slots.")] = None,
-    steps: Annotated[int | None, typer.Option(min=0, metavar="N", help="Steps in all.")] = None,
+    name: offered.NewName = None,
+    run_dir: offered.NewRunDir = None,
+    fresh: offered.Fresh = False,
+    continues: offered.Continues = False,
+    portable: offered.Portable = False,
+    ranks: offered.StartRanks = None,
+    steps: offered.JobSteps = None,
+    workers: offered.JobWorkers = None,
+    microbatch: offered.JobMicrobatch = None,
+    slots: offered.JobSlots = None,
+    module: offered.RefusedModule = False,
+    accelerate_config: offered.RefusedFile = None,
     policy: Policies = None,
     ignore: Ignored = None,
-    standby: Annotated[
-        str | None, typer.Option(metavar="warm|none", help="What to keep ready for a restart.")
-    ] = None,
-    hold: Annotated[bool, typer.Option("--hold", help="After a lasting failure, wait.")] = False,
-    tui: Tui = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
-    inline: Annotated[bool, typer.Option("--inline", help="One process, to debug.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")] = False,
-    continues: Annotated[
-        bool, typer.Option("--continue", help="Go on with the run under these arguments.")
-    ] = False,
-    portable: Annotated[
-        bool, typer.Option("--portable", help="Restore only the state dicts and run.state.")
-    ] = False,
-    source: Annotated[
-        Path | None, typer.Option("--from", metavar="FILE", help="Start from this checkpoint.")
-    ] = None,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Let the --from file run the code in its pickles.")
-    ] = False,
-    from_step: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="The step of an untagged --from file.")
-    ] = None,
-    advance_scheduler: Annotated[
-        bool,
-        typer.Option("--advance-scheduler", help="It was saved before its scheduler stepped."),
-    ] = False,
-    nodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many hosts.")] = None,
-    node_rank: Annotated[
-        int | None, typer.Option(min=0, metavar="I", help="Which host this is, from 0.")
-    ] = None,
-    rendezvous: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where host 0 listens.")
-    ] = None,
-    host_timeout: Annotated[
-        int, typer.Option(min=2, metavar="SECONDS", help="How long to wait for a missing host.")
-    ] = int(WAIT_S),
-    track: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="tensorboard, wandb or mlflow.")
-    ] = None,
-    mirror: Annotated[
-        str | None, typer.Option(metavar="URL", help="Copy checkpoints there.")
-    ] = None,
-    time_limit: Annotated[
-        str | None, typer.Option(metavar="4h", help="End within this time.")
-    ] = None,
-    notify: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Run it with each notable event as input.")
-    ] = None,
+    detach: offered.Detach = False,
+    tui: offered.Tui = False,
+    track: offered.Track = None,
+    inline: offered.Inline = False,
+    hold: offered.Hold = False,
+    standby: offered.StandbyKind = None,
+    time_limit: offered.TimeLimit = None,
+    mirror: offered.MirrorUrl = None,
+    notify: offered.Notify = None,
+    source: offered.FromFile = None,
+    from_step: offered.FromStep = None,
+    advance_scheduler: offered.AdvanceScheduler = False,
+    trust: offered.Trust = False,
+    nodes: offered.Nodes = None,
+    node_rank: offered.NodeRank = None,
+    rendezvous: offered.RendezvousAddress = None,
+    host_timeout: offered.HostTimeout = int(WAIT_S),
 ) -> None:
-    """Run a job, or continue it from the newest checkpoint in its run folder."""
-    arguments = tuple(job_arguments(args) or ())
-    is_script = context.info_name == "run"  # This function serves `tenure run` too.
-    if is_script:
-        if microbatch or workers or slots:
-            raise JobError(
-                "a script loads its own batches, so leave out --microbatch, --workers and --slots"
-            )
-        code = find_script(file, arguments, is_module=module)
-    elif module or accelerate_config:
-        raise JobError("-m and --accelerate-config go with `tenure run`")
-    else:
-        code = parse_job(file, arguments)
-    _check_kind(code, is_script)
-    if is_script:
-        code, ranks, note = with_launcher(code, ranks, accelerate_config)
-        if note:
-            _say(note)
-    if source is None and (from_step is not None or advance_scheduler or trust):
-        raise JobError("--from-step, --trust and --advance-scheduler go with --from FILE")
-    if fresh and continues:
-        raise JobError("choose --fresh, which begins a new run, or --continue")
-    cluster = find_cluster(nodes, node_rank, rendezvous, os.environ)
-    if inline and cluster.nodes > 1:
-        raise JobError("--inline is one process, so it cannot run on several hosts")
-    if cluster.node != 0:
-        source = None  # The leader reads the file, and sends its state to the other hosts.
+    """Run a job file, which is a program written for Tenure, or continue its run.
+
+    The options take the place of the job's own values:
+
+        tenure start job.py --name baseline --ranks 2 -- --lr 3e-4
+
+    Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP writes a checkpoint and stops, and a second Ctrl-C exits at
+    once. The same command then continues the run, with whatever `tenure replace` has changed since.
+
+    Other arguments are another experiment. It gets a name of its own, such as `job-3f9a1c`. If you
+    name a run that has had other arguments, the command is refused unless you add `--continue`.
+    """
+    flags = StartFlags(**locals())
+    if module or accelerate_config:
+        raise JobError("-m and --accelerate-config are for scripts, so they go with `tenure run`")
+    code = parse_job(file, tuple(job_arguments(args) or ()))
+    _check_kind(code, is_script=False)
+    _begin(code, flags)
+
+
+def _begin(code: Code, flags: StartFlags) -> NoReturn:
+    """Starts or continues the run, and exits with its status."""
+    cluster = find_cluster(flags.nodes, flags.node_rank, flags.rendezvous, os.environ)
+    _check_together(flags, cluster)
+    # The leader reads the file, and sends its state to the other hosts.
+    source = flags.source if cluster.node == 0 else None
     if source is not None and not store.is_importable(source):
         raise JobError(f"there is no checkpoint file {source}")
-    if inline and (hold or tui or detach or (ranks or 1) > 1):
+    settings = list(flags.policy or ())
+    if flags.standby:
+        settings.append(f"standby={flags.standby}")
+    overrides = {
+        "ranks": flags.ranks,
+        "workers": flags.workers,
+        "microbatch": flags.microbatch,
+        "slots": flags.slots,
+        "steps": flags.steps,
+        "policy": parse_policy(settings) | ignoring(flags.ignore),
+    }
+    launch = Launch(
+        code=code,
+        directory=_folder_for(code, flags, cluster),
+        cluster=attrs.evolve(cluster, wait_s=flags.host_timeout),
+        overrides={key: value for key, value in overrides.items() if value is not None},
+        hold=flags.hold or flags.tui,
+        fresh=flags.fresh,
+        continues=flags.continues,
+        portable=flags.portable,
+        source=source and source.resolve(),
+        trusts_source=flags.trust,
+        source_step=flags.from_step,
+        advance_scheduler=flags.advance_scheduler,
+    )
+    if flags.track or flags.mirror or flags.notify or flags.time_limit is not None:
+        launch = _with_sidecars(
+            launch, flags.track or [], flags.mirror, flags.notify, flags.time_limit
+        )
+    if flags.inline:
+        reexec_with_hash_seed()  # This comes first, or the name would be said twice.
+    if flags.run_dir is None:
+        _say(
+            f"this run is named {RunFolder(launch.directory).name}, and its files are in {launch.directory}"
+        )
+    if flags.inline:
+        from tenure.cli.local.inline import run_inline
+
+        raise typer.Exit(run_inline(launch))
+    raise typer.Exit(_run(launch, detach=flags.detach, tui=flags.tui))
+
+
+def _check_together(flags: StartFlags, cluster: Cluster) -> None:
+    """Refuses options that contradict each other, or that are empty."""
+    _check_named_once(flags.name, flags.run_dir)
+    is_about_source = flags.from_step is not None or flags.advance_scheduler or flags.trust
+    if flags.source is None and is_about_source:
+        raise JobError("--from-step, --trust and --advance-scheduler go with --from FILE")
+    if flags.fresh and flags.continues:
+        raise JobError("choose --fresh, which begins a new run, or --continue")
+    if flags.inline and cluster.nodes > 1:
+        raise JobError("--inline is one process, so it cannot run on several hosts")
+    if flags.inline and (flags.hold or flags.tui or flags.detach or (flags.ranks or 1) > 1):
         raise JobError("--inline is one process: it rules out --hold, --tui, --detach and --ranks")
-    if inline and (track or mirror or time_limit or notify):
+    if flags.inline and (flags.track or flags.mirror or flags.time_limit or flags.notify):
         raise JobError(
             "--inline is one process: it rules out --track, --mirror, --time-limit and --notify"
         )
-    if "" in (mirror, notify):
-        raise JobError(f"{'--mirror' if mirror == '' else '--notify'} was given an empty value")
-    if tui and detach:
+    if "" in (flags.mirror, flags.notify):
+        empty = "--mirror" if flags.mirror == "" else "--notify"
+        raise JobError(f"{empty} was given an empty value")
+    if flags.tui and flags.detach:
         raise JobError("choose --tui or --detach; leaving the dashboard detaches the run")
 
-    settings = list(policy or ())
-    if standby:
-        settings.append(f"standby={standby}")
-    overrides = {
-        "ranks": ranks,
-        "workers": workers,
-        "microbatch": microbatch,
-        "slots": slots,
-        "steps": steps,
-        "policy": parse_policy(settings) | ignoring(ignore),
-    }
-    stem = file if module else Path(code.path).stem
-    usual = DEFAULT_PARENT / (stem + ("" if code.name == "job" else f"-{code.name}"))
-    directory = _given_folder(name, run_dir) or choose_folder(
-        usual, code.args, fresh or continues, _say
-    )
-    if run_dir is None:
-        _say(f"this run is named {directory.name}, and its files are in {directory}")
-    if cluster.node and (run_dir is None or node_rank is None):
+
+def _check_named_once(name: str | None, run_dir: Path | None) -> None:
+    if name is not None and run_dir is not None:
+        raise JobError("choose --name, which stands for the folder runs/NAME, or --run-dir")
+
+
+def _folder_for(code: Code, flags: StartFlags, cluster: Cluster) -> Path:
+    if flags.name is not None:
+        directory = folder_named(flags.name)
+    elif flags.run_dir is not None:
+        directory = flags.run_dir
+    else:
+        stem = flags.file if flags.module else Path(code.path).stem
+        usual = DEFAULT_PARENT / (stem if code.name == "job" else f"{stem}-{code.name}")
+        directory = choose_folder(usual, code.args, flags.fresh or flags.continues, _say)
+    if cluster.node and (flags.run_dir is None or flags.node_rank is None):
         # Every host may have been given the same folder on a shared disk, so each follower takes a
         # folder inside it. A user who names both the host and the folder gets just that folder.
         directory /= f"node-{cluster.node}"
-    launch = Launch(
-        code=code,
-        directory=directory,
-        cluster=attrs.evolve(cluster, wait_s=host_timeout),
-        overrides={key: value for key, value in overrides.items() if value is not None},
-        hold=hold or tui,
-        fresh=fresh,
-        continues=continues,
-        portable=portable,
-        source=source and source.resolve(),
-        trusts_source=trust,
-        source_step=from_step,
-        advance_scheduler=advance_scheduler,
-    )
-    if track or mirror or notify or time_limit is not None:
-        launch = _with_sidecars(launch, track or [], mirror, notify, time_limit)
-    raise typer.Exit(_inline(launch) if inline else _run(launch, detach=detach, tui=tui))
-
-
-def _given_folder(name: str | None, run_dir: Path | None) -> Path | None:
-    if name is not None and run_dir is not None:
-        raise JobError("choose --name, which stands for the folder runs/NAME, or --run-dir")
-    return run_dir if name is None else folder_named(name)
+    return directory
 
 
 def _say(text: str) -> None:
@@ -222,7 +290,7 @@ def _with_sidecars(
     return launch
 
 
-def _check_kind(code: Code, is_script: bool) -> None:
+def _check_kind(code: Code, *, is_script: bool) -> None:
     """Refuses a job file that was given to `tenure run`, or a script given to `tenure start`."""
     tree = reading.parse(code)
     if is_script and reading.is_job_file(tree):
@@ -232,17 +300,31 @@ def _check_kind(code: Code, is_script: bool) -> None:
 
 
 def demo(
-    steps: Annotated[int, typer.Option(min=2, metavar="N", help="Steps in all.")] = 600,
-    run_dir: RunDir = None,
+    steps: Annotated[int, typer.Option(min=2, metavar="N", help="Train for N steps.")] = 600,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="Give the run another name than `demo`.",
+            rich_help_panel=WHICH_RUN,
+        ),
+    ] = None,
+    run_dir: offered.NewRunDir = None,
     ranks: Ranks = None,
-    tui: Tui = False,
-    kill: Annotated[bool, typer.Option(help="Kill the consumer half-way.")] = True,
+    tui: offered.Tui = False,
+    kill: Annotated[bool, typer.Option(help="Kill the training process half-way.")] = True,
 ) -> None:
-    """Train a small transformer on Python's own source, and survive a SIGKILL half-way."""
+    """Train a small transformer, kill it half-way, and watch it go on.
+
+    It learns the source of Python's standard library, so nothing is downloaded. It begins afresh
+    each time.
+    """
+    _check_named_once(name, run_dir)
     file = Path(__file__).parent.parent / "examples" / "char_transformer.py"
     launch = Launch(
         code=parse_job(str(file), ("--kill",) if kill else ()),
-        directory=run_dir or DEFAULT_PARENT / "demo",
+        directory=run_dir or folder_named("demo" if name is None else name),
         overrides={"steps": steps, "ranks": ranks or 1},
         hold=tui,
         fresh=True,
@@ -259,7 +341,7 @@ def _run(launch: Launch, *, detach: bool, tui: bool) -> int:
         return supervise(launch, detached)
     if tui:
         require_terminal("use --detach")
-        print("tenure: importing the job…")
+        print("tenure: starting…")
     status = _start_detached(launch)
     if tui and status is None:
         client = Client(RunFolder(launch.directory))
@@ -320,10 +402,3 @@ def reexec_with_hash_seed() -> None:
     environment = actor_environment()
     if environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED"):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-
-
-def _inline(launch: Launch) -> int:
-    reexec_with_hash_seed()
-    from tenure.cli.local.inline import run_inline
-
-    return run_inline(launch)

@@ -101,7 +101,7 @@ def test_rank_0s_prints_pass_through_and_the_logs_have_everyones(lab):
     assert {"to stdout", "to stderr"} <= set(lab.output.splitlines())
     assert "threads" not in lab.output
     assert "consumer-0: to stderr\n" in lab.tenure("logs").stdout
-    assert "no actor 'nobody'" in lab.tenure("logs", "nobody", expect=2).stdout
+    assert "no process 'nobody'" in lab.tenure("logs", "nobody", expect=2).stdout
 
 
 def test_a_workers_thread_pools_are_capped(lab):

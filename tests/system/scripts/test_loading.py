@@ -36,7 +36,7 @@ def test_batches_outlive_their_consumer_and_a_dead_worker_is_replaced(tmp_path):
         start(lab, SCRIPT, "--gate", 6, "--faults", "worker")
         wait_for((lab.path / "at-step").exists)
         wait_for(lambda: len(loads(lab)) == 10)
-        assert "slots hold" in lab.tenure("status").stdout
+        assert "batches take" in lab.tenure("status").stdout
         os.kill(lab.pids("consumer")[0], signal.SIGKILL)
         (lab.path / "open-step").touch()
         lab.finish()
