@@ -47,13 +47,21 @@ class Incarnation(_Extensible):
     """An `Incarnation` is the report of one life of one consumer's process.
 
     Attributes:
-        actor, rank, incarnation, generation, pid: Which process it was, and with which code.
+        actor: The process's name, such as `consumer-0`.
+        rank: Its rank.
+        incarnation: Which life of that process it was.
+        generation: The version of the code that it ran.
+        pid: Its process ID.
         outcome: `running`, `completed`, `halted`, `failed`, `peer rank failed`, or `ended` through
             no fault of a rank.
-        cause, phase, step: What ended it, and where it was then.
+        cause: What ended it.
+        phase: What it was doing then.
+        step: The step that it was in.
         detail: Its traceback or its stack, after a failure.
-        runtime_s, steps: How long it lived, and how many steps it trained.
-        seconds: Its time by what it was spent on, such as `training` and `waiting`.
+        runtime_s: How long it lived.
+        steps: How many steps it trained.
+        seconds: Its time by what it was spent on, such as `training` and `waiting`. After a
+            SIGKILL it lacks up to the last 0.1 s or step.
         peak_host_bytes: Its peak resident memory, shared pages included.
         host_shortfall_bytes: After running out of host memory, how much did not fit.
         gpus: Its memory on each GPU that it used.
@@ -132,6 +140,8 @@ class Totals(_Extensible):
 @attrs.define(kw_only=True)
 class Report(_Extensible):
     """A `Report` says what a run's consumers have cost. `tenure report --json` prints one.
+
+    Every field is optional. An unreadable line of `reports.jsonl` is dropped with a warning.
 
     Attributes:
         incarnations: An `Incarnation` for each life of a consumer. The report of a `Request` has

@@ -63,11 +63,20 @@ class _Commands(TyperGroup):
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.rich_markup_mode = "markdown"
+        _leave_out_types(self.get_params(ctx))
         super().format_help(ctx, formatter)
 
 
 class _Subcommand(TyperCommand):
-    """Adds to the error for an unknown option that it may be one of the user's program."""
+    """Shows its usage as one would type it, and says where an unknown option may belong."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.params if each.param_type_name == "argument"]
+        return ["[OPTIONS]", *(each.metavar or str(each.name).upper() for each in arguments)]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _leave_out_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
@@ -80,6 +89,14 @@ class _Subcommand(TyperCommand):
                     f"{error.message.rstrip('.')}. Your program's own options go after --"
                 )
             raise
+
+
+def _leave_out_types(parameters: list[Any]) -> None:
+    """Keeps `<bool>`, `<str>` and `[x>=1]` out of the help, for which Typer has no setting."""
+    for each in parameters:
+        value = each.metavar if each.param_type_name == "option" else None
+        each.display_type_rich = lambda ctx, value=value: value
+        each._get_number_range_help_str = lambda: None
 
 
 app = typer.Typer(

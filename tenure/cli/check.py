@@ -51,7 +51,7 @@ def check(
         bool,
         typer.Option(
             "--script",
-            help="Take the file for a script, although it imports `tenure` or has a variable `job`.",
+            help="Take the file for a script, even if it imports `tenure` or defines `job`.",
         ),
     ] = False,
     module: Module = False,

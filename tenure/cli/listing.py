@@ -200,7 +200,7 @@ def _title(argument: arguments.Argument) -> str:
 def _shortened(column: _Column) -> _Column:
     """Cuts long cells so that they still differ: first the beginning that they share."""
     long = [cell for cell in set(column.cells) if len(cell) > _CELL_WIDTH]
-    shared = len(os.path.commonprefix(long)) if long else 0
+    shared = len(os.path.commonprefix(long))  # noqa: RUF071  (These are texts, and not paths.)
 
     def cut(cell: str) -> str:
         if len(cell) <= _CELL_WIDTH:

@@ -215,9 +215,8 @@ def _begin(code: Code, flags: StartFlags) -> NoReturn:
     if flags.inline:
         reexec_with_hash_seed()  # This comes first, or the name would be said twice.
     if flags.run_dir is None:
-        _say(
-            f"this run is named {RunFolder(launch.directory).name}, and its files are in {launch.directory}"
-        )
+        name = RunFolder(launch.directory).name
+        _say(f"this run is named {name}, and its files are in {launch.directory}")
     if flags.inline:
         from tenure.cli.local.inline import run_inline
 

@@ -266,7 +266,7 @@ RefusedModule = Annotated[bool, typer.Option("-m", "--module", hidden=True)]
 
 @attrs.frozen(kw_only=True)
 class StartFlags:
-    """The values of a start's arguments and options, under the names of the command's parameters."""
+    """The values of a start's arguments and options, named as the command's parameters are."""
 
     file: str
     args: list[str] | None

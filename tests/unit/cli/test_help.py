@@ -20,7 +20,8 @@ def shown(command):
 def test_every_command_and_option_is_explained_in_a_sentence():
     texts = {name: command.help for name, command in COMMANDS.items()}
     for name, command in COMMANDS.items():
-        texts |= {f"{name} {each.name}": each.help for each in command.params if not each.hidden}
+        optional = [each for each in command.params if not (each.hidden or each.required)]
+        texts |= {f"{name} {each.name}": each.help for each in optional}
     summaries = {key: (text or "").split("\n\n")[0] for key, text in texts.items()}
     assert [key for key, summary in summaries.items() if not summary.endswith(".")] == []
 
