@@ -21,6 +21,7 @@ import typer
 from tenure.actors.template.code import Code
 from tenure.cli.options import (
     AccelerateConfig,
+    GpuList,
     Ignored,
     JobArgs,
     Module,
@@ -46,6 +47,7 @@ def check(
     ] = None,
     steps: Annotated[int, typer.Option(min=3, metavar="N", help="Compare this many steps.")] = 6,
     ranks: Ranks = None,
+    gpus: GpuList = None,
     ignore: Ignored = None,
     script: Annotated[
         bool,
@@ -79,7 +81,10 @@ def check(
         run_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tenure-check-", dir=run_dir) as scratch:
         reference = Launch(
-            code=code, directory=Path(scratch, "reference"), overrides=overrides | {"workers": 1}
+            code=code,
+            directory=Path(scratch, "reference"),
+            overrides=overrides | {"workers": 1},
+            gpus=gpus,
         )
         disturbed = attrs.evolve(
             reference,

@@ -88,6 +88,7 @@ def _describe(folder: RunFolder) -> Listed | None:
         **{key: now[key] for key in ("state", "step", "total_steps", "job", "ranks")},
         "dir": str(folder.path),  # It may have been moved since it recorded its status.
         "args": masked(now.get("args", had[-1])),
+        "held_gpus": now.get("held_gpus", []) if now["live"] else [],
         "logged": now.get("logged", {}),
         "fork": origin and {key: origin.get(key) for key in ("name", "path", "step")},
     }
@@ -99,6 +100,8 @@ def listing_lines(runs: list[Listed], width: float) -> Iterator[str]:
     # Each further host of a run has a folder inside the first one's.
     runs = [run for run in runs if os.path.dirname(run["dir"]) not in folders or _is_own(run)]
     first = [_names(runs), _Column("STATE", [run["state"] for run in runs]), _steps(runs)]
+    if any(run["held_gpus"] for run in runs):
+        first.append(_Column("GPUS", [",".join(map(str, r["held_gpus"])) or "-" for r in runs]))
     metrics, origins, settings = _metrics(runs), _origins(runs), _settings(runs)
     by_importance = [
         *metrics[:1],

@@ -1,5 +1,7 @@
 """This module has the commands that change a live run. Each sends one request and waits for it."""
 
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +14,18 @@ from tenure.cli.options import (
     Ranks,
     RunDir,
     RunName,
+    Sets,
     chosen_run,
     complete_name,
     run_and_arguments,
 )
 from tenure.supervisor.client import Request
 from tenure.supervisor.launch import parse_job, parse_policy
+from tenure.supervisor.records.arguments import parse_setting
 from tenure.supervisor.records.console import printable
 from tenure.supervisor.records.folder import RunFolder
+
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def replace(
@@ -35,6 +41,7 @@ def replace(
     ] = None,
     name: RunName = None,
     run_dir: RunDir = None,
+    settings: Sets = None,
     job: Annotated[
         str | None,
         typer.Option(metavar="FILE[:NAME]", help="Go on with another script or job file."),
@@ -53,6 +60,8 @@ def replace(
 
     The model, the optimizer and the place in the data all carry over. If the new code fails before
     it has finished a step, the run goes back to the old code, and this command shows the error.
+
+        tenure replace baseline --set learning_rate=1e-4
     """
     if job is not None:
         code = parse_job(job, ())
@@ -60,8 +69,16 @@ def replace(
     run, arguments = run_and_arguments(args)
     policy = policy or []
     parse_policy(policy)  # This refuses a wrong setting before the run hears of it.
+    for each in settings or ():
+        parse_setting(each)
     request = chosen_run(name, run_dir, run).replace(
-        job=job, args=arguments, microbatch=microbatch, ranks=ranks, data=data, policy=policy
+        job=job,
+        args=arguments,
+        set=settings or [],
+        microbatch=microbatch,
+        ranks=ranks,
+        data=data,
+        policy=policy,
     )
     follow(request)
 
@@ -140,7 +157,20 @@ def profile(
 
 
 def follow(request: Request) -> None:
-    """Prints a request's progress as it comes, and then its result. Raises `RequestFailed`."""
-    for update in request:
-        typer.secho(f"{update}…", dim=True, err=True)
+    """Prints a request's progress as it comes, and then its result. Raises `RequestFailed`.
+
+    On a terminal each update takes the place of the last, and only the result stays.
+    """
+    is_terminal = sys.stderr.isatty()
+    try:
+        for update in request:
+            text = printable(f"{update}…")
+            if is_terminal:
+                text = (
+                    _CLEAR_LINE + " ".join(text.split())[: shutil.get_terminal_size().columns - 1]
+                )
+            typer.secho(text, dim=True, err=True, nl=not is_terminal)
+    finally:
+        if is_terminal:
+            typer.echo(_CLEAR_LINE, err=True, nl=False)
     typer.echo(printable(request.wait()["message"]))

@@ -65,6 +65,20 @@ Ranks = Annotated[
         min=1, metavar="N", help="Train in N processes on each machine, usually one for each GPU."
     ),
 ]
+GPUS_HELP = (
+    "Use these GPUs, as `nvidia-smi` numbers them, or `none`. If `CUDA_VISIBLE_DEVICES` is set, "
+    "they count within it. Naming a GPU that another run holds shares it."
+)
+GpuList = Annotated[str | None, typer.Option("--gpus", metavar="0,1", help=GPUS_HELP)]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Change one of your program's arguments and keep the rest, as in "
+        "`learning_rate=1e-4` or `amp=false`. May be repeated.",
+    ),
+]
 Microbatch = Annotated[
     int | None,
     typer.Option(

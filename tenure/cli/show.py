@@ -128,6 +128,8 @@ def _memory_lines(now: dict[str, Any]) -> Iterator[str]:
         yield f"{slots['total']} slots for samples: {', '.join(states)}"
     if batch_bytes := now.get("batch_bytes"):
         yield f"the DataLoader's batches take {format_bytes(batch_bytes)} of memory"
+    if held := now.get("held_gpus"):
+        yield f"it holds {'GPU' if len(held) == 1 else 'GPUs'} {','.join(map(str, held))}"
     for gpu in now["gpus"]:
         yield f"GPU {gpu['index']}: {_size(gpu['used_bytes'])} of {_size(gpu['total_bytes'])} used"
 

@@ -21,6 +21,7 @@ from tenure.cli import start_options as offered
 from tenure.cli.options import (
     WHICH_RUN,
     AccelerateConfig,
+    GpuList,
     Ignored,
     JobArgs,
     Module,
@@ -61,6 +62,7 @@ def run(
     continues: offered.Continues = False,
     portable: offered.Portable = False,
     ranks: offered.StartRanks = None,
+    gpus: offered.StartGpus = None,
     steps: offered.ScriptSteps = None,
     workers: offered.RefusedNumber = None,
     microbatch: offered.RefusedNumber = None,
@@ -129,6 +131,7 @@ def start(
     continues: offered.Continues = False,
     portable: offered.Portable = False,
     ranks: offered.StartRanks = None,
+    gpus: offered.StartGpus = None,
     steps: offered.JobSteps = None,
     workers: offered.JobWorkers = None,
     microbatch: offered.JobMicrobatch = None,
@@ -199,6 +202,7 @@ def _begin(code: Code, flags: StartFlags) -> NoReturn:
         directory=_folder_for(code, flags, cluster),
         cluster=attrs.evolve(cluster, wait_s=flags.host_timeout),
         overrides={key: value for key, value in overrides.items() if value is not None},
+        gpus=flags.gpus,
         hold=flags.hold or flags.tui,
         fresh=flags.fresh,
         continues=flags.continues,
@@ -311,6 +315,7 @@ def demo(
     ] = None,
     run_dir: offered.NewRunDir = None,
     ranks: Ranks = None,
+    gpus: GpuList = None,
     tui: offered.Tui = False,
     kill: Annotated[bool, typer.Option(help="Kill the training process half-way.")] = True,
 ) -> None:
@@ -325,6 +330,7 @@ def demo(
         code=parse_job(str(file), ("--kill",) if kill else ()),
         directory=run_dir or folder_named("demo" if name is None else name),
         overrides={"steps": steps, "ranks": ranks or 1},
+        gpus=gpus,
         hold=tui,
         fresh=True,
     )

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import attrs
 import typer
 
-from tenure.cli.options import WHICH_RUN, complete_name
+from tenure.cli.options import GPUS_HELP, WHICH_RUN, complete_name
 
 _TRAINING = "Training"
 _WATCHING = "Watching"
@@ -80,6 +80,7 @@ StartRanks = Annotated[
         "--nproc-per-node` does.",
     ),
 ]
+StartGpus = Annotated[str | None, _option(_TRAINING, metavar="0,1", help=GPUS_HELP)]
 ScriptSteps = Annotated[
     int | None,
     _option(
@@ -276,6 +277,7 @@ class StartFlags:
     continues: bool
     portable: bool
     ranks: int | None
+    gpus: str | None
     steps: int | None
     workers: int | None
     microbatch: int | None

@@ -8,7 +8,7 @@ from tenure.cli.listing import listing_lines
 def run(name, args="", **fields):
     usual = {"state": "completed", "step": 9, "total_steps": 9, "job": "/p/train.py", "ranks": 1}
     own = {"name": name, "dir": f"/p/runs/{name}", "args": args.split(" ") if args else []}
-    return usual | own | {"logged": {"loss": 0.5}, "fork": None} | fields
+    return usual | own | {"logged": {"loss": 0.5}, "fork": None, "held_gpus": []} | fields
 
 
 def words(runs, width=80):
@@ -30,8 +30,11 @@ def test_only_the_arguments_that_differ_get_a_column_in_any_form():
 
 def test_another_files_arguments_are_no_difference_and_a_runs_hosts_are_one_row():
     follower = run("b", job="/p/job.py", dir="/p/runs/b/node-1")
-    header, *rows = words([run("a", "--lr 1"), run("b", job="/p/job.py"), follower])
-    assert header[3:] == ["loss", "FILE"] and [row[0] for row in rows] == ["a", "b"]
+    header, *rows = words(
+        [run("a", "--lr 1", held_gpus=[0, 1]), run("b", job="/p/job.py"), follower]
+    )
+    assert header[3:] == ["GPUS", "loss", "FILE"]
+    assert [(row[0], row[3]) for row in rows] == [("a", "0,1"), ("b", "-")]
 
 
 def test_a_wide_table_keeps_what_matters_and_names_the_rest():
