@@ -1,6 +1,6 @@
 """This job fits a line to data with one corrupt reading, so its loss spikes at step 209.
 
-docs/spikes.md walks through finding that step, and going on without it.
+docs/experiments.md walks through finding that step, and going on without it.
 """
 
 import torch

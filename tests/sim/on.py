@@ -1,7 +1,7 @@
 """Runs a command on the stand-in CUDA driver: `.venv-sim/bin/python tests/sim/on.py COMMAND...`.
 
 It builds the driver if need be, and puts this interpreter's folder first on the command's PATH.
-docs/testing.md says what the driver proves, and which variables describe the simulated host.
+CONTRIBUTING.md says what the driver proves, and which variables describe the simulated host.
 """
 
 import contextlib

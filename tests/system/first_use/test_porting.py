@@ -1,4 +1,4 @@
-"""The code of docs/porting.md, taken from the page, trains as the scripts that it replaces do."""
+"""The code of docs/jobs.md, taken from the page, trains as the scripts that it replaces do."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from harness import ROOT, Lab, same_bits
 
 pytestmark = pytest.mark.preloaded
-GUIDE = (ROOT / "docs" / "porting.md").read_text()
+GUIDE = (ROOT / "docs" / "jobs.md").read_text()
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 # Appended to a job. Rank 0 dies once, after an update that no snapshot holds yet.

@@ -1,4 +1,4 @@
-"""The batch scripts of docs/slurm.md, under a real Slurm."""
+"""The batch script of docs/clusters.md, under a real Slurm."""
 
 import os
 import re
@@ -23,12 +23,12 @@ both_scripts = pytest.mark.parametrize(
 
 def scaled_down(script):
     """The page's script for two ranks in all, with no GPUs."""
-    page = (ROOT / "docs" / "slurm.md").read_text()
-    text = re.findall(r"(?s)```sh\n(#!/bin/bash\n.*?)```", page)[script]
+    page = (ROOT / "docs" / "clusters.md").read_text()
+    (text,) = re.findall(r"(?s)```sh\n(#!/bin/bash\n.*?)```", page)
     for pattern, smaller in {
         r" --gpus-per-node=\d+": "",
         r"--cpus-per-task=\d+": "--cpus-per-task=2",
-        r"--nodes=\d+": "--nodes=2",
+        r"--nodes=\d+": f"--nodes={1 if script == ONE_NODE else 2}",
         r"--ranks \d+": f"--ranks {2 if script == ONE_NODE else 1}",
     }.items():
         text = re.sub(pattern, smaller, text)
@@ -69,7 +69,7 @@ class Batch:
 
 def preempt(slurm, grace_s):
     slurm.run("scontrol", "update", "PartitionName=usual", f"GraceTime={grace_s}")
-    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    slurm.run("sbatch", "--partition=urgent", f"--nodes={1 if script == ONE_NODE else 2}", "--exclusive", "--wrap=true")
 
 
 @pytest.fixture
