@@ -17,6 +17,7 @@ import ctypes
 import fcntl
 import functools
 import importlib.machinery
+import linecache
 import os
 import socket
 import subprocess
@@ -81,6 +82,10 @@ class Confinement:
             self._end("the job's import has left a connection, a pipe or a device open")
         for path in _loaded_libraries():
             self._check_library(path)
+        for path in (vars(module)["__file__"] for module in _users_modules()):
+            # That is a class, which we cannot replace, and its writes miss the scratch folder.
+            if any("FileIO" in line for line in linecache.getlines(path)):
+                self._end(f"{path} may write through io.FileIO")
         self._is_on = True
         Interception.on_exempt_change = self._on_exempt_change
         loader = importlib.machinery.ExtensionFileLoader

@@ -1,8 +1,8 @@
 """What a run can be doing, and which of those things may follow which.
 
 A run is in exactly one `Mode` at a time, and `MOVES` lists every change of mode that is legal.
-`docs/architecture.md` draws the same table. What the user wants next is a separate value, the
-`Goal`, because a request can arrive in any mode and is acted on only between attempts.
+What the user wants next is a separate value, the `Goal`, because a request can arrive in any mode
+and is acted on only between attempts.
 """
 
 import enum

@@ -1,11 +1,10 @@
 """Faults for test jobs. Each leaves a file in `$LAB`, which is the proof that it fired.
 
 These files are how a test and its job talk, across restarts and standbys. So they are reached
-through `FileIO` and `posix`, which Tenure does not intercept, and no restart takes them back.
+through `posix`, which Tenure does not intercept, and no restart takes them back.
 """
 
 import ctypes
-import io
 import os
 import posix
 import signal
@@ -15,10 +14,16 @@ from pathlib import Path
 LAB = Path(os.environ["LAB"])
 
 
+def _append(name, text="", flags=0):
+    file = posix.open(LAB / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o666)
+    posix.write(file, text.encode())
+    posix.close(file)
+
+
 def first_time(name):
     """True once for each name, across all of a run's processes."""
     try:
-        io.FileIO(LAB / f"fired-{name}", "x").close()
+        _append(f"fired-{name}", flags=os.O_EXCL)
     except FileExistsError:
         return False
     return True
@@ -57,11 +62,10 @@ def exists(name):
 
 def gate(name):
     """Waits until the test creates `$LAB/open-NAME`."""
-    io.FileIO(LAB / f"at-{name}", "a").close()
+    _append(f"at-{name}")
     while not exists(f"open-{name}"):
         time.sleep(0.005)
 
 
 def note(name, *values):
-    with io.FileIO(LAB / name, "a") as file:
-        file.write(f"{' '.join(map(str, values))}\n".encode())
+    _append(name, f"{' '.join(map(str, values))}\n")

@@ -69,7 +69,7 @@ class Batch:
 
 def preempt(slurm, grace_s):
     slurm.run("scontrol", "update", "PartitionName=usual", f"GraceTime={grace_s}")
-    slurm.run("sbatch", "--partition=urgent", f"--nodes={1 if script == ONE_NODE else 2}", "--exclusive", "--wrap=true")
+    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
 
 
 @pytest.fixture

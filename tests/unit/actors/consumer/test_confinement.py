@@ -29,6 +29,7 @@ def end(reason):
 def confined(monkeypatch, tmp_path):
     monkeypatch.setattr(confinement, "_loaded_libraries", set)  # Those of the other tests.
     monkeypatch.setattr(confinement, "open_files", OpenFiles())
+    monkeypatch.setattr(confinement, "_users_modules", lambda: [sys.modules[__name__]])
     monkeypatch.setattr(Interception, "exempt", (f"{tmp_path}/cache/",))
     monkeypatch.chdir(tmp_path)
     each = confinement.Confinement(end)
@@ -100,4 +101,14 @@ def test_a_job_whose_import_has_left_a_pipe_open_is_not_run(confined):
     os.close(reader)
     os.close(writer)
     with pytest.raises(Ended, match="import has left"):
+        confined.begin()
+
+
+def test_code_that_may_write_past_the_scratch_folder_is_not_run(confined, monkeypatch, tmp_path):
+    confined.lift()
+    module = type(sys)("raw")
+    module.__file__ = str(tmp_path / "raw.py")
+    (tmp_path / "raw.py").write_text("from io import File" + "IO")
+    monkeypatch.setattr(confinement, "_users_modules", lambda: [module])
+    with pytest.raises(Ended, match=r"raw\.py may write"):
         confined.begin()
