@@ -23,7 +23,7 @@ class Limits:
     silence_s: float = 10.0
     """A host that has been silent for this long counts as lost."""
     slow_s: float = 30.0
-    """A wait that has no limit gets a warning after this long."""
+    """A wait that has no limit gets a line of progress after this long."""
     least_meeting_s: float = 120.0
     """The ranks get this long to form their process group, however short `step_timeout` is."""
     contested_s: float = 5.0

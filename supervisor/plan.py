@@ -22,6 +22,7 @@ from tenure.data.slots import memory
 from tenure.job.declaration import sample_tries
 from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
+from tenure.job.notice import Notice
 from tenure.job.schedule import FAR, TRAINING, Portion, Position, Schedule, share
 from tenure.job.summary import JobSummary
 from tenure.loop.protocol import Assignment, AttemptSpec
@@ -207,7 +208,9 @@ class Plan:
             warnings += self._stream_warnings()
         drawn = (self.schedule.epoch_steps or 0) * self.schedule.ids_per_step
         return warnings + [
-            f"an epoch covers only {drawn:,} of the {length:,} start times of the group {name}"
+            Notice(
+                f"an epoch covers only {drawn:,} of the {length:,} start times of the group {name}"
+            )
             for name, length in self.lengths.groups.items()
             if drawn < length / 2
         ]
@@ -222,10 +225,11 @@ class Plan:
         if self.summary.threads > 1:
             warnings.append("threads does nothing for a stream, which is read in order; add lanes")
         if self.lanes % self.nodes:
-            warnings.append(
+            uneven = Notice(
                 f"{self.nodes} hosts cannot share {self.lanes} lanes equally, so some lanes are "
                 "read faster than others; make lanes a multiple of the hosts"
             )
+            warnings.append(uneven)
         return warnings
 
     def describe(self) -> str:

@@ -29,7 +29,7 @@ class Fetcher:
         if steps and manifest.id not in ("", record.get("id", manifest.id)):
             raise JobError(
                 "the mirror holds another run than the run folder does; name another URL, or "
-                "another --run-dir to go on with the mirrored run"
+                "another --name to go on with the mirrored run"
             )
         listing = self._link.remote.listing()
         whole = [at for at, stamps in manifest.checkpoints.items() if is_whole(stamps, listing)]

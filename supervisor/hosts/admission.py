@@ -240,12 +240,12 @@ class Admission:
         )
 
     def _compare(self, ours: HostProfile, theirs: HostProfile, node: int) -> None:
-        """Raises `JobError` if the profiles disagree. Other arguments only get a warning."""
+        """Raises `JobError` if the profiles disagree. Other arguments are only told of."""
         if reason := difference(ours, theirs, node):
             raise JobError(f"the hosts disagree: {reason}")
         if theirs.args != ours.args:
-            self._context.journal.warn_once(
-                f"the job's arguments are {theirs.args} on host {node} and {ours.args} on host 0"
+            self._context.journal.notice(
+                f"the arguments are {theirs.args} on host {node} and {ours.args} on host 0"
             )
 
     def _adopt_identity(self, profiles: dict[int, HostProfile]) -> None:

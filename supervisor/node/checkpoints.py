@@ -51,6 +51,10 @@ from tenure.supervisor.records.history import History
 from tenure.supervisor.records.journal import Journal
 from tenure.supervisor.records.retention import read_retention, update_retention
 
+_FOLDER_IS_GONE = (
+    "the run folder is gone, and cannot be made again; check that its path can be written, and "
+    "that no other run has taken it"
+)
 UNREADABLE_CURE = "put a whole copy back, or add --fresh to set them aside and start from step 0"
 
 RunTask = Callable[[Task], Awaitable[Any]]
@@ -212,7 +216,7 @@ class Checkpoints:
             block = await self._open(path, plan, launch, is_source=False)
             if not isinstance(block, Torn):
                 return self._continue_from(path, block, plan)
-            self._journal.warn(f"skipping {path}, which is torn: {block.reason}")
+            self._journal.warn(f"skipping {path}, which is damaged or cut short: {block.reason}")
             self._torn.append(path)
             if only is None and await self._has_fetched_instead():
                 paths = [each for each in self._reachable() if each not in self._torn]
@@ -413,7 +417,7 @@ class Checkpoints:
             path = self._folder.store.path_for_step(step, sharded=bool(snapshot.count))
             # A checkpoint that says that the run is completed is not overwritten to say less.
             written = (snapshot.taken_s, completed), (snapshot.taken_s, True)
-            answer: Written | Refusal = Refusal("the run folder is gone, and cannot be made again")
+            answer: Written | Refusal = Refusal(_FOLDER_IS_GONE)
             if is_there:
                 if self._written in written and path.exists():
                     return path

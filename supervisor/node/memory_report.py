@@ -5,7 +5,8 @@ from tenure.state.buffers import local_disk
 from tenure.supervisor.node.snapshots import Snapshot
 from tenure.supervisor.records.journal import Journal
 
-_WORTH_SAYING_BYTES = 1 << 20
+_WORTH_RECORDING_BYTES = 1 << 20
+_WORTH_PRINTING_BYTES = 256 << 20
 _GROWTH = 1.25  # An optimizer makes its state only in the first step, so the first total is low.
 
 
@@ -23,14 +24,17 @@ class MemoryReport:
         frozen_bytes = sum(each.frozen_bytes for each in headers)
         changing_bytes = sum(each.end for each in headers)
         total_bytes = frozen_bytes + 2 * changing_bytes
-        if total_bytes >= max(_GROWTH * self._said_bytes, _WORTH_SAYING_BYTES):
+        if total_bytes >= max(_GROWTH * self._said_bytes, _WORTH_RECORDING_BYTES):
             parts = f"two copies of the {format_bytes(changing_bytes)} that changes"
             if frozen_bytes:
                 parts += f", and one of the {format_bytes(frozen_bytes)} that is frozen"
-            verb = "now take" if self._said_bytes else "take"
-            self._journal.say(
+            verb = "now take" if self._said_bytes >= _WORTH_PRINTING_BYTES else "take"
+            is_printed = total_bytes >= _WORTH_PRINTING_BYTES
+            tell = self._journal.say if is_printed else self._journal.record
+            tell(
                 "snapshot_memory",
-                f"snapshots {verb} {format_bytes(total_bytes)} on this host: {parts}",
+                f"the snapshots for quick restarts {verb} {format_bytes(total_bytes)} of this "
+                f"host's memory: {parts}",
                 total_bytes=total_bytes,
                 frozen_bytes=frozen_bytes,
                 changing_bytes=changing_bytes,
@@ -48,5 +52,5 @@ class MemoryReport:
             self._said_costs.add(cost)
             self._journal.warn(
                 f"there is too little free memory for {what}, so Tenure uses the disk under "
-                f"{local_disk()} instead: {cost}. Give the job more memory to avoid that"
+                f"{local_disk()} instead: {cost}. Give the run more memory to avoid that"
             )

@@ -66,7 +66,10 @@ async def import_recorded(
     if plan.cuda != (record.device == "cuda"):
         raise JobError(f"they ran on {'a GPU' if record.device == 'cuda' else 'the CPU'}")
     if changed := record.changed_packages():
-        context.journal.warn_once(f"the replay may not be exact: {', '.join(changed[:8])}")
+        packages = ", ".join(changed[:8])
+        context.journal.warn_once(
+            f"the replay may not be exact, as packages have changed: {packages}"
+        )
     return Generation(
         id=generation_id,
         number=record.generation,

@@ -357,7 +357,7 @@ class RankGroup:
         if self._profile and not self._profile.done():
             raise JobError("a profile is being recorded already")
         if self._is_over or not self.entered:
-            raise JobError("the consumers are not in their loop; try again in a moment")
+            raise JobError("the training loop is not running yet; try again in a moment")
         self._profile = asyncio.Future()
         self.members[0].child.tell(order)
         return self._profile
@@ -412,7 +412,7 @@ class RankGroup:
             await self.coordinator.ask(CloseAttempt())
         await self._await_stuck_ranks()
         self._nccl_files.remove()
-        self._on_profiled(Profiled(0, 0, error="the consumer ended before those steps did"))
+        self._on_profiled(Profiled(0, 0, error="the training process ended before those steps did"))
 
     async def _await_stuck_ranks(self) -> None:
         """Gives killed processes that hang in the kernel more time, and reports those that stay."""
@@ -424,7 +424,8 @@ class RankGroup:
             if member.child.alive:
                 cause = (
                     f"rank {member.rank} (PID {member.child.pid}) was killed and does not end, as "
-                    "when its GPU has fallen off the bus; this machine needs looking at"
+                    "when its GPU has fallen off the bus; look at `dmesg` and `nvidia-smi`, since "
+                    "this machine may need a reboot"
                 )
                 self._fail(
                     Failure(member.record.name, cause, kind=FailureKind.UNREAPED, rank=member.rank)
@@ -540,7 +541,7 @@ class RankGroup:
         if stuck and stuck.attempt == self.number:
             sample, name = stuck.sample, stuck.sample.describe(self.assignment.schedule.kind)
             cause = f"{name} failed {stuck.tries} times: {sample.cause}"
-            failure = Failure("loader", cause, sample.detail, FailureKind.DATA)
+            failure = Failure("loader", cause, sample.detail, FailureKind.DATA, is_bad_sample=True)
         if failure and not self._is_starved:
             self._is_starved = True
             self._report(DataFailed(self.number, failure))

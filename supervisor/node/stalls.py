@@ -2,7 +2,7 @@
 
 A first step may compile for half an hour. An evaluation's own code and the code outside the steps
 have no limit at all. While the ranks are in such a place and begin no new task, that counts as a
-wait, so the user gets a warning with their stacks.
+wait, which the user is told of.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from tenure.actors.runtime.child import Child
 from tenure.actors.runtime.heartbeat import Beat
 from tenure.supervisor.node.waits import Waits
 
-_PATIENCE = 4.0  # Compiling and a final test are often slow, so the warning comes later than most.
+_PATIENCE = 4.0  # Compiling and a final test are often slow, so they are told of later than most.
 _OUTSIDE_A_STEP = (Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE, Phase.AFTER_THE_LOOP)
 """The phases of the user's code outside the steps. After a `break` the step's last phase stays."""
 

@@ -44,6 +44,7 @@ from tenure.actors.template.protocol import (
 )
 from tenure.actors.template.script import preamble
 from tenure.actors.worker.protocol import WORKER
+from tenure.job import wording
 from tenure.job.conventions import Conventions
 from tenure.job.errors import JobError, Refusal, Refused
 from tenure.supervisor.limits import LIMITS
@@ -56,20 +57,18 @@ from tenure.supervisor.records.journal import Journal
 _DYING_S = 2.0
 _WORTH_PRELOADING = 20  # Fewer modules than this are quicker to import again than to preload.
 _SPOILED_JOB = (
-    "importing the job spoils forking ({}), so each process will import it anew and restarts will "
-    "be slower; move that work into a function"
+    "restarts will be slower, since each process must import the job again ({} as it is imported); "
+    "move that work into a function to avoid this"
 )
-_SPOILED_LIBRARIES = (
-    "importing the libraries spoils forking ({}), so each restart will import {} anew"
-)
+_SPOILED_LIBRARIES = "restarts will be slower, since each must import {1} again ({0} on import)"
 _JOB_ON_GPU = (
-    "importing the job spoils forking (it uses the GPU), so each process will import it anew and "
-    "take that GPU memory too, and `tenure replace` must halt the training to import; move that "
-    "work into train"
+    "restarts will be slower, since the job uses the GPU as it is imported. Each process must "
+    "import it again and takes that GPU memory too, and `tenure replace` must halt the training to "
+    "import; move that work into train to avoid this"
 )
 _JOB_ON_EXCLUSIVE_GPU = (
     "the job uses the GPU as it is imported, which each worker would do too, but the GPU is in "
-    "exclusive-process mode and admits only the consumer; move that work into train"
+    "exclusive-process mode and admits only the training process; move that work into train"
 )
 _MOST_NAMED = 4
 _MOST_BUILDS = 5  # Each can show only one of the modules that start CUDA without torch.
@@ -126,7 +125,7 @@ def _list(modules: frozenset[str]) -> str:
     """Names some modules for the user, by their outermost packages."""
     names = sorted(name for name in modules if name.rpartition(".")[0] not in modules)
     rest = " and more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + rest if names else "them"
+    return ", ".join(names[:_MOST_NAMED]) + rest if names else "the libraries"
 
 
 def consumer_type(job: ImportedJob) -> ActorType:
@@ -247,8 +246,9 @@ class Templates:
         if found.uses_gpu and gpus.are_exclusive():
             raise JobError(_JOB_ON_EXCLUSIVE_GPU)
         if not job.code.script:
-            warning = _JOB_ON_GPU if found.uses_gpu else _SPOILED_JOB.format(found.spoiled)
-            self._journal.warn_once(warning)
+            self._journal.notice(
+                _JOB_ON_GPU if found.uses_gpu else _SPOILED_JOB.format(found.spoiled)
+            )
         templates.is_bare = True
         if _is_worth_preloading(job.code, found.libraries):
             templates.leading = found.libraries
@@ -369,7 +369,7 @@ class Templates:
             return True
         template.kill()
         if found and found.spoiled and job.code.script and not templates.left_out:
-            self._journal.warn_once(_SPOILED_LIBRARIES.format(found.spoiled, _list(found.left_out)))
+            self._journal.notice(_SPOILED_LIBRARIES.format(found.spoiled, _list(found.left_out)))
         templates.leave_out(found.left_out if found else frozenset())
         return False
 
@@ -407,9 +407,9 @@ class Templates:
         for path, checksum in checksums.items():
             if job.files.setdefault(path, checksum) != checksum:
                 self._journal.warn_once(
-                    f"{path} has changed since the job first read it, and a restarted process has "
-                    "read it again, so the run may not be exact from here. Edits that are meant to "
-                    "take effect belong with `tenure replace`"
+                    f"{path} has changed since {wording.program()} first read it, and a restarted "
+                    "process has read it again, so the run may not be exact from here. Edits that "
+                    "are meant to take effect belong with `tenure replace`"
                 )
 
     def _template_for(self, job: ImportedJob | None) -> Child | None:
@@ -459,9 +459,8 @@ class Templates:
         async def try_once() -> tuple[Child, Any]:
             base = self._base_template(code)
             template = self._spawn(code, name, importing, echo=echo)
-            watch = self._waits.watching(
-                "importing the job", lambda: [template if template.pid else base]
-            )
+            doing = wording.pick(job="importing the job", script="importing libraries")
+            watch = self._waits.watching(doing, lambda: [template if template.pid else base])
             with watch, _killed_on_error(template), contextlib.suppress(ActorDied):
                 return template, await template.ask(Describe())
             exit = await template.wait()
@@ -472,5 +471,7 @@ class Templates:
         template, answer = await retrying(try_once)
         if isinstance(answer, Refusal):
             await template.stop(1)
+            if answer.is_unexplained:
+                answer = attrs.evolve(answer, detail=template.last_words())
             raise Refused(answer)
         return template, answer

@@ -1,7 +1,8 @@
 """This module watches the waits that may rightly take any time, such as an import or a write.
 
-They have no limit, so one that is stuck must not look like one that is slow. After a while the user
-gets a warning with the stacks of the processes concerned, and the status shows the wait.
+They have no limit, and most long ones are healthy. So after a while the user gets a line of
+progress and no warning, and the status shows the wait. In case it is stuck, its event keeps the
+stacks of the processes concerned.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ class Wait:
 
 
 class Waits:
-    """`Waits` times the waits that are under way, and warns of each kind that is overdue."""
+    """`Waits` times the waits that are under way, and tells of each kind that is overdue."""
 
     def __init__(self, spawner: Spawner, journal: Journal) -> None:
         self.slow_s = LIMITS.slow_s
@@ -59,7 +60,7 @@ class Waits:
             limit_s = max(wait.patience * self.slow_s, 2 * self._longest_s.get(wait.what, 0.0))
             if wait.seconds > limit_s and not wait.is_overdue:
                 if wait.what not in self.overdue():
-                    self._spawner.background(self._warn(wait))
+                    self._spawner.background(self._tell(wait))
                 wait.is_overdue = True
 
     def overdue(self) -> dict[str, int]:
@@ -71,11 +72,10 @@ class Waits:
         """Returns the processes that are being waited for."""
         return [child for wait in self._waits for child in wait.children()]
 
-    async def _warn(self, wait: Wait) -> None:
+    async def _tell(self, wait: Wait) -> None:
         stacks = await stacks_of(wait.children())
-        message = f"{wait.what} has taken {wait.seconds:.0f} s so far; still waiting"
-        self._journal.warn(message, stacks=stacks)
-        self._journal.show_once("".join(f"== {name} ==\n{text}\n" for name, text in stacks.items()))
+        taken = f"{wait.what} has taken {wait.seconds:.0f} s so far"
+        self._journal.say("slow", f"{taken} (`tenure stack` shows where it is)", stacks=stacks)
 
 
 async def stacks_of(children: Iterable[Child]) -> dict[str, str]:

@@ -252,6 +252,8 @@ class Print:
     style: str = "yellow"
     details: tuple[str, ...] = ()
     """Tracebacks or stacks. Each is shown only the first time that it occurs."""
+    repeats: bool = False
+    """Whether to show those details even if they were shown before."""
 
 
 @attrs.frozen

@@ -5,21 +5,25 @@ The time is split into parts, so that a slow recovery can come with the advice t
 
 from typing import Any
 
+from tenure.job import wording
 from tenure.loop.protocol import Entered
 
 PARTS = ("detection", "process", "process group", "set-up", "restore", "first step", "replay")
 _WORTH_ADVICE_S = 1.0
-_WARM = "`--standby warm` would do that ahead"
-_ADVICE = {
-    "detection": "a hang is noticed sooner with a shorter step_timeout",
-    "process": "a template may still have been importing; "
-    "if the import warned of something, move that into a function",
-    "process group": "a standby that is ready has formed it ahead",
-    "set-up": f"{_WARM}, up to any read of a job's run.state",
-    "restore": "keep only what the training changes",
-    "first step": f"if it compiles or tunes kernels, {_WARM}",
-    "replay": "a smaller snapshot_every leaves less to replay",
-}
+
+
+def _advice_on(part: str) -> str:
+    """Returns what would shorten this one of the `PARTS`, or an empty string if nothing would."""
+    warm = "`--standby warm` would do that ahead"
+    return {
+        "detection": f"a lower {wording.policy('step_timeout', 'SECONDS')} notices a hang sooner",
+        "process": "libraries may still have been importing",
+        "process group": "",
+        "set-up": wording.pick(job=f"{warm}, up to any read of run.state", script=warm),
+        "restore": wording.pick(job="keep only what the training changes", script=""),
+        "first step": f"if it compiles or tunes kernels, {warm}",
+        "replay": f"a lower {wording.policy('snapshot_every', 'STEPS')} leaves less to repeat",
+    }[part]
 
 
 class Delay:
@@ -67,7 +71,8 @@ class Delay:
         shown = (f"{name} {s:.2f}" for name, s in self.parts.items() if s >= self.seconds / 20)
         is_advised = has_advice and self.parts[largest] > self.seconds / 2
         is_advised &= not (self.is_rehearsed and largest == "first step")
-        advice = f"; {largest}: {_ADVICE[largest]}" if is_advised else ""
+        cure = _advice_on(largest)
+        advice = f"; {largest}: {cure}" if is_advised and cure else ""
         return f"{text} ({', '.join(shown)}{advice})"
 
     def _spend(self, part: str, now_s: float) -> None:

@@ -85,7 +85,7 @@ class RunFacts:
         self.saving = Saving(out, LIMITS.hold_s if options.restarts else 0.0)
         self.recovery = RecoveryPolicy(self.step)
         self.skipping = Skipping(out, options.skips, self.step)
-        self.outage = Outage(out, first.plan.summary.is_script)
+        self.outage = Outage(out, first.plan)
         self.missing_hosts = MissingHosts(out, options.host_wait_s)
 
     @property
@@ -121,4 +121,9 @@ class RunFacts:
         self.standbys.dismiss()
         self.replacing.close(reason)
         self.rewinding.close()
-        self.saving.close(self.durable, completed=state is RunState.COMPLETED)
+        was_stopped = self.goal is Goal.STOP and not self.options.only_rewinds
+        self.saving.close(
+            self.durable,
+            completed=state is RunState.COMPLETED,
+            is_interrupted=state is RunState.FAILED or (state is RunState.STOPPED and was_stopped),
+        )

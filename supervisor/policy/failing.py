@@ -5,10 +5,12 @@ end. `recovery.py` judges the failure by itself, and `outage.py` tells the user 
 """
 
 from tenure.actors.phases import Phase
+from tenure.job import wording
 from tenure.job.errors import FailureKind, Refusal
 from tenure.job.schedule import Position
 from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy import commands
+from tenure.supervisor.policy.advice import advice_on
 from tenure.supervisor.policy.commands import RunState
 from tenure.supervisor.policy.facts import RunFacts
 from tenure.supervisor.policy.failure import Failure
@@ -31,24 +33,35 @@ def on_failure(
     replacing = run.replacing
     has_cure_waiting = replacing.is_ready or replacing.needs_gpus or run.rewinding.asked
     if failure.kind is FailureKind.UNREAPED:
-        return _give_up(run, failure)
+        return _give_up(run, failure, plan)
     if isinstance(verdict, Shrink) and not (trial and trial.abandoned):
         run.replacing.set_microbatch(verdict.microbatch)
         run.outage.on_halved(failure, verdict.microbatch)
     elif trial:
         return run.roll_back(Refusal(str(failure), failure.detail))
     elif isinstance(verdict, StopRetrying) and not has_cure_waiting:
-        return _give_up(run, failure)
-    run.outage.on_retry(failure, run.stopped_training_s)
+        return _give_up(run, failure, plan)
+    run.outage.on_retry(failure, run.stopped_training_s, _name_retry(run, failure, plan))
     if isinstance(verdict, Retry) and verdict.delay_s:
         run.retry_at_s = run.out.now_s + verdict.delay_s
         run.out.append(commands.Wake(verdict.delay_s))
 
 
+def _name_retry(run: RunFacts, failure: Failure, plan: Plan) -> str:
+    """Returns a phrase such as "retry 2 of 3", or an empty string for a failure that is new."""
+    streak, retries = run.recovery.streak, _retries(run, plan)
+    is_repeated = 1 < len(streak) <= retries and streak[-1] is failure
+    return f"retry {len(streak)} of {retries}" if is_repeated else ""
+
+
+def _retries(run: RunFacts, plan: Plan) -> int:
+    return plan.summary.policy.retries + run.options.spare_retries
+
+
 def _judge(
     run: RunFacts, failure: Failure, plan: Plan, may_adapt: bool
 ) -> Retry | Shrink | StopRetrying:
-    retries = plan.summary.policy.retries + run.options.spare_retries
+    retries = _retries(run, plan)
     # Ranks that have never met will not meet the next time either.
     hangs_in_set_up = failure.kind is FailureKind.HANG and failure.phase is Phase.SETUP
     if not run.options.restarts or (hangs_in_set_up and run.state is RunState.STARTING):
@@ -57,10 +70,10 @@ def _judge(
     return run.recovery.on_failure(failure, retries, microbatch, plan.largest_share)
 
 
-def _give_up(run: RunFacts, failure: Failure) -> None:
+def _give_up(run: RunFacts, failure: Failure, plan: Plan) -> None:
     """Ends or holds the run after a failure that no retry will get past."""
     if failure.kind is FailureKind.CLEAN_EXIT:
-        run.out.say("exited", f"the job called {failure.cause}")
+        run.out.say("exited", f"{wording.program()} called {failure.cause}")
         schedule = run.replacing.next_generation.plan.schedule
         is_final = schedule.is_final(run.snapshot or Position())
         return run.end(RunState.COMPLETED if is_final else RunState.STOPPED)
@@ -72,12 +85,13 @@ def _give_up(run: RunFacts, failure: Failure) -> None:
         return run.end(RunState.FAILED)
     run.failure = failure
     run.rewinding.refuse_replay(f"the replay has failed: {failure}")
-    run.outage.on_lasting(run.recovery.streak)
+    advice = advice_on(failure, plan, will_end=run.options.restarts and not holds)
+    run.outage.on_lasting(run.recovery.streak, advice)
     run.recovery.streak.clear()
     if not holds:
         run.end(RunState.FAILED)
     elif run.goal is not Goal.STOP:
         run.pausing.goal = Goal.HOLD
         run.save_progress()
-        message = f"held at step {run.step}; fix the job and run `tenure replace`"
+        message = f"held at step {run.step}; fix {wording.program()} and run `tenure replace`"
         run.out.say("held", message, "yellow", step=run.step, cause=str(failure))

@@ -9,6 +9,7 @@ import attrs
 from tenure.actors.phases import Clock, Phase
 from tenure.actors.runtime.child import FROZEN
 from tenure.data.slots.memory import format_bytes
+from tenure.job import wording
 from tenure.job.errors import FailureKind, JobError, refusal_from
 
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|autograd/graph\.py|nn/parallel/)")
@@ -46,6 +47,7 @@ class Failure:
     unnoticed_s: float = 0.0
     """How long before its report it happened."""
     is_bad_loss: bool = False
+    is_bad_sample: bool = False
     exit_status: int = 1
 
     @classmethod
@@ -68,10 +70,21 @@ class Failure:
             return f"{self.actor} was lost {where}: {self.cause}"
         if self.phase is None:
             return f"the {self.actor} failed {where}: {self.cause}"
-        text = f"rank {self.rank} failed {where} ({self.phase}): {self.cause}"
+        text = f"rank {self.rank} failed {self._place(where)}: {self.cause}"
         if self.shortfall_bytes:
             text += f" ({format_bytes(self.shortfall_bytes)} short)"
         return text
+
+    def _place(self, where: str) -> str:
+        """Says where a rank was. `where` is a phrase such as "in step 7"."""
+        if self.phase is Phase.SETUP:
+            return "in its set-up"
+        if self.phase is Phase.AFTER_THE_LOOP:
+            return f"after the training loop, which ended at step {self.step}"
+        with_phase = f"{where} ({self.phase})"
+        if self.phase in (Phase.FORWARD, Phase.BACKWARD):  # These cover all of a script's step.
+            return wording.pick(job=with_phase, script=where)
+        return with_phase
 
 
 @attrs.frozen

@@ -1,13 +1,14 @@
-"""Tells the user of each failure once, together with its outcome.
+"""Tells the user of a failure, and of the recovery from it.
 
-A failure is not printed when it happens. Most are over in a fraction of a second, and one line that
-gives the cause and the time that was lost says more than two would.
+A job's failure is not printed until the recovery is over, because one line that gives the cause and
+the time that was lost says more than two would. A script's is printed at once, with the traceback
+that Python would print, since the script then runs from its top and repeats its output.
 """
 
 from tenure.actors.phases import Phase
 from tenure.job.errors import FailureKind
 from tenure.loop.protocol import Entered
-from tenure.supervisor.plan import count
+from tenure.supervisor.plan import Plan, count
 from tenure.supervisor.policy.commands import Outbox, Print
 from tenure.supervisor.policy.delay import Delay
 from tenure.supervisor.policy.failure import Failure
@@ -16,20 +17,30 @@ from tenure.supervisor.policy.failure import Failure
 class Outage:
     """Follows the time from a failure to the end of the first new step, and then reports it."""
 
-    def __init__(self, out: Outbox, is_script: bool = False) -> None:
-        self._is_script = is_script
+    def __init__(self, out: Outbox, plan: Plan) -> None:
+        self._is_script = plan.summary.is_script
+        # The other hosts print only the recovery, so for them it must name the failure.
+        self._names_failure = not self._is_script or plan.nodes > 1
         self._out = out
         self._failure: Failure | None = None
         self._delay = Delay(0.0, 0.0)
         self._start = self._reused = 0
 
-    def on_retry(self, failure: Failure, since_s: float) -> None:
-        """Notes a failure that will be retried. The training has stood still since `since_s`."""
-        if failure.phase == Phase.AFTER_THE_LOOP:  # The rerun may well pass, with no steps to take.
+    def on_retry(self, failure: Failure, since_s: float, retry: str = "") -> None:
+        """Notes a failure that will be retried. The training has stood still since `since_s`.
+
+        `retry` is a phrase such as "retry 2 of 3", if the failure has come before.
+        """
+        is_raised = self._is_script and failure.kind in (FailureKind.ERROR, FailureKind.MEMORY)
+        # After the loop the rerun may well pass, with no steps to take.
+        if is_raised or failure.phase == Phase.AFTER_THE_LOOP:
             self._out.append(Print(details=(failure.detail,)))
-        if self._failure:
+        if self._is_script:
+            remark = retry or "some output may repeat"
+            self._out.append(Print(f"{failure}; restarting the script ({remark})"))
+        elif self._failure:
             self._out.append(Print(f"{self._failure}; trying again"))
-        else:
+        if not self._failure:
             self._delay = Delay(since_s, self._out.now_s)
         self._failure = failure
 
@@ -61,12 +72,15 @@ class Outage:
             return
         self._failure = None
         delay.end(at_s)
-        took = delay.describe(has_advice=failure.kind is not FailureKind.HOST and not is_cut_short)
+        took = delay.describe(has_advice=failure.kind is not FailureKind.HOST)
+        if is_cut_short:
+            took = f"{delay.seconds:.2f} s"
         reused = "" if self._is_script else f", {count(self._reused, 'sample')} reused"
         but = ", but made no new step" if is_cut_short else ""
+        message = f"continued from step {self._start} in {took}{reused}{but}"
         self._out.say(
             "recovered",
-            f"{failure}; continued from step {self._start} in {took}{reused}{but}",
+            f"{failure}; {message}" if self._names_failure else message,
             "yellow",
             cause=failure.cause,
             step=self._start,
@@ -78,12 +92,15 @@ class Outage:
     def abandon(self) -> None:
         """Prints the failure by itself, because a pause or a stop has come before the recovery."""
         failure, self._failure = self._failure, None
-        if failure:
+        if failure and not self._is_script:
             self._out.append(Print(str(failure)))
 
-    def on_lasting(self, streak: list[Failure]) -> None:
+    def on_lasting(self, streak: list[Failure], advice: str = "") -> None:
         """Prints the failures that have made the run give up, with their tracebacks."""
         self._failure = None
         times = f" ({len(streak)} failures in a row)" if len(streak) > 1 else ""
         details = tuple(each.detail for each in streak)
-        self._out.append(Print(f"{streak[-1]}{times}", "red", details))
+        # A script's output since the first of them has pushed that traceback out of sight.
+        self._out.append(Print(f"{streak[-1]}{times}", "red", details, repeats=self._is_script))
+        if advice:
+            self._out.append(Print(advice, style=""))

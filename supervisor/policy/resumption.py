@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from tenure.job import wording
 from tenure.job.conventions import Conventions
 from tenure.job.cursor import Cursor
 from tenure.job.errors import JobError
@@ -36,21 +37,23 @@ class Resumption:
     def describe_completion(self) -> str:
         extension = "--steps N extends it"
         if self.plan.summary.is_script:
-            extension = "it goes on after an edit, or with --continue and other arguments"
+            extension = (
+                "to train further, edit the script or give it other arguments with --continue"
+            )
         return (
             f"this run is already completed, at step {self.position.step} ({self.path}); "
-            f"{extension}, and --fresh starts again"
+            f"{extension}; --fresh starts again"
         )
 
     def announce(self, done: Restoration, training_seed: int | None = None) -> Say:
         """Returns the event that tells the user what was restored, and whether that is exact."""
         doubts = [*self.doubts, *(f"{name} is missing" for name in done.missing)]
-        doubts += [f"{name} is not kept any more" for name in done.unused if self.block]
+        doubts += [f"{name} is not used any more" for name in done.unused if self.block]
         doubts += done.changes
         if self.block:
             saved_seed = Conventions.recorded_in(self.block).training_seed
             if saved_seed is not None and saved_seed != training_seed:
-                doubts.append("the job sets other seeds than the run that wrote it")
+                doubts.append(f"{wording.program()} sets other seeds than the run that wrote it")
         quality = f"not exact: {'; '.join(doubts)}" if doubts else "exact"
         restored = ", ".join(done.restored) or "nothing"
         step, path = self.position.step, str(self.path)
@@ -113,7 +116,9 @@ def judge(path: Path, block: dict[str, Any], plan: Plan, source_step: int | None
         plan = attrs.evolve(plan, microbatch=block["microbatch"])
     split = block["ranks"], block["microbatch"], block["model_parallel"]
     if split != (plan.ranks, plan.microbatch, plan.summary.model_parallel):
-        doubts.append("the batch is split differently")
+        doubts.append(
+            wording.pick(job="the batch is split differently", script="the number of ranks differs")
+        )
     if not block["at_boundary"]:
         doubts.append("it was saved within a step or an evaluation")
     position = Position.from_block(block)

@@ -72,7 +72,7 @@ class Rewinding:
             self._out.refuse(event.request, f"the run has only reached step {reached}")
         else:
             self.asked = event
-            self.inform("waiting for a boundary between steps")
+            self.inform("waiting for the present step to end")
 
     def inform(self, text: str) -> None:
         """Tells the client of the rewind that has been asked for how far it has got."""

@@ -36,8 +36,8 @@ from tenure.supervisor.policy.replacing import ReplacementStage
 from tenure.supervisor.policy.rewinding import Replay
 from tenure.supervisor.policy.view import RunView
 
-_STOPPED_ON_TRIAL = "the run was stopped before the new code had committed"
-_HOST_LOST_ON_TRIAL = "a host was lost before the new code had committed"
+_STOPPED_ON_TRIAL = "the run was stopped before the new code had finished a step"
+_HOST_LOST_ON_TRIAL = "a host was lost before the new code had finished a step"
 _REWINDING = "a rewind is under way; wait for it, or end it where it is with `tenure rewind {}`"
 
 

@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import Any
 
+from tenure.job import wording
 from tenure.job.schedule import Position
 from tenure.supervisor.limits import LIMITS
 from tenure.supervisor.policy.commands import Answer, Inform, Outbox, Save
@@ -43,7 +44,7 @@ class Saving:
         """The requests that wait for a snapshot, each with the step that it came at."""
         self._writing: dict[int, CheckpointAsked | None] = {}
         """The saves that are under way, by number, each with the request that it serves."""
-        self._completed = False
+        self._completed = self._is_interrupted = False
         self._last: int | None = None
         """The number of the newest try at the last checkpoint."""
         self._first_final = math.inf
@@ -95,12 +96,14 @@ class Saving:
             elif is_snapshot_coming:
                 self._waiting.append((asked, wanted))
             else:
-                reason = "there is nothing to save: the job has not reached its loop"
+                reason = f"there is nothing to save: {wording.program()} has not reached its loop"
                 self._out.refuse(asked.request, reason)
 
-    def close(self, durable: Position | None, completed: bool) -> None:
-        """Orders the last checkpoint, because the run is ending."""
-        self._completed = completed
+    def close(
+        self, durable: Position | None, completed: bool, is_interrupted: bool = False
+    ) -> None:
+        """Orders the last checkpoint. A run that `is_interrupted` has steps left to take."""
+        self._completed, self._is_interrupted = completed, is_interrupted
         # A checkpoint of nothing learnt would only tie the mended job to this one's shapes.
         if durable and (durable.step or completed):
             self._first_final = self._last = self._write(None, awaited=True)
@@ -138,6 +141,8 @@ class Saving:
         self.hold, self.result = None, f"; saved {path}"
         if is_elsewhere:
             self.result += f"; to continue, add `--fresh --trust --from {path}` to the next start"
+        elif self._is_interrupted:
+            self.result += "; start it again to continue from there"
 
     def _on_last_failed(self, event: SaveFailed) -> None:
         # A hold gains nothing if the state is safe on another host, or is no longer whole.

@@ -31,7 +31,7 @@ MOST_DEATHS = 3
 _CONSEQUENCE_OF_RAISING = {
     StandbyDepth.REHEARSAL: "the next will not rehearse",
     StandbyDepth.SET_UP: "restarts will run the set-up themselves",
-    StandbyDepth.GROUP: "restarts will start from forks",
+    StandbyDepth.GROUP: "restarts will use new processes",
 }
 
 
@@ -110,7 +110,7 @@ class StandbyPolicy:
         order = self._set.order
         self._crowded_microbatches.add(order.microbatch)
         self._end_set()
-        self._warn_of_memory(order.depth, "the training needs the memory")
+        self._tell_of_memory(order, "the training needs the memory")
         return True
 
     def on_host_lost(self) -> None:
@@ -168,7 +168,7 @@ class StandbyPolicy:
             case StandbyLoss.NO_MEMORY:
                 # The set-up and the warm-up both need a copy of the model. A bare CUDA context
                 # is the only cheaper thing that is left to try.
-                self._warn_of_memory(depth, event.cause)
+                self._tell_of_memory(order, event.cause)
                 self._start(wanted, min(depth - 1, StandbyDepth.GROUP))
             case StandbyLoss.EXCLUSIVE_GPU:
                 self._has_exclusive_gpu = True
@@ -202,10 +202,15 @@ class StandbyPolicy:
             self._out.append(DismissStandbys(self._set.order.key))
         self._set, self.is_first_warming = None, False
 
-    def _warn_of_memory(self, depth: StandbyDepth, cause: str) -> None:
-        kind = "warm standby" if depth > StandbyDepth.GROUP else "standby with a CUDA context"
+    def _tell_of_memory(self, order: WarmStandbys, cause: str) -> None:
+        """Warns only of standbys that the user has asked for. A job may rightly fill its GPU."""
+        is_warm = order.depth > StandbyDepth.GROUP
+        kind = "warm standby" if is_warm else "standby with a CUDA context"
         message = f"there is no memory for a {kind}, so a restart takes longer: {cause}"
-        self._out.append(Warn(message))
+        if is_warm and not order.is_confined:
+            self._out.append(Warn(message))
+        else:
+            self._out.append(Note("standby_lost", message, {"cause": cause}))
 
 
 def _depth_for(generation: Generation, *, may_be_warm: bool) -> int:

@@ -117,7 +117,8 @@ class Console:
     ) -> None:
         """Shows the training's progress. A `note` takes the place of the time that is left."""
         parts = [f"step {step}" if total is None else f"step {step}/{total}"]
-        parts.append(rate)
+        if rate:
+            parts.append(rate)
         if note:
             parts.append(note)
         elif total is not None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from tenure.actors.runtime.child import Sink
 from tenure.actors.template.code import ModuleSource
+from tenure.job.notice import Notice
 from tenure.supervisor.records.console import Console, printable
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.masking import Masker, is_private
@@ -53,9 +54,10 @@ def append(path: Path, data: bytes, most_bytes: int | None = None, is_secret: bo
 class Journal:
     """The `Journal` records what happens in a run, and shows some of it on the console.
 
-    `record` only writes an event, while `say` and `warn` also print it. Secrets are masked in
-    events. The actors' logs are the job's own output and are left as they are, so once the run
-    knows of a secret, only their owner may read them.
+    `record` only writes an event, while `say`, `notice` and `warn` also print it. A warning means
+    that something is wrong, so a correct job gets none. Secrets are masked in events. The actors'
+    logs are the job's own output and are left as they are, so once the run knows of a secret, only
+    their owner may read them.
 
     Under `--fresh` the folder's files belong to the earlier run until they have been set aside. So
     a journal that begins `held` keeps its writes in memory until `release`.
@@ -114,22 +116,34 @@ class Journal:
         self.record(event, message, **fields)
         self.console.say(self.masker.mask(message), style)
 
+    def notice(self, message: str) -> None:
+        """Tells of something that is no fault but may cost time, unless it was told recently."""
+        if self._is_new(message):
+            self.say("notice", message)
+
     def warn(self, message: str, **fields: Any) -> None:
         """Writes a `warning` event, and prints it to standard error."""
         self.record("warning", message, **fields)
         self.console.say(f"warning: {self.masker.mask(message)}", "yellow", error=True)
 
     def warn_once(self, message: str) -> None:
-        """Warns, unless the same warning was given recently."""
-        if self._is_new(message):
+        """Warns, unless the same warning was given recently. A `Notice` is told calmly."""
+        if isinstance(message, Notice):
+            self.notice(message)
+        elif self._is_new(message):
             self.warn(message)
+
+    def show(self, detail: str) -> None:
+        """Prints a traceback or a stack."""
+        if detail:
+            self.console.echo(
+                f"{printable(detail.rstrip())}\n".encode(errors="replace"), error=True
+            )
 
     def show_once(self, detail: str) -> None:
         """Prints a traceback or a stack, unless the same one was printed recently."""
         if detail and self._is_new(detail):
-            self.console.echo(
-                f"{printable(detail.rstrip())}\n".encode(errors="replace"), error=True
-            )
+            self.show(detail)
 
     def note(self, actor: str, text: str) -> None:
         """Adds a line of the supervisor's to an actor's log."""

@@ -22,9 +22,18 @@ STATUS_FILE_S = 10.0
 """A live supervisor rewrites `status.json` this often."""
 # A run on another machine counts as dead once its status is this old. The margin is wide, since
 # shared disks cache for up to a minute, and two machines' clocks differ.
+_DIED = "the supervisor died; start the run again to continue from its newest checkpoint"
 _STALE_S = 180.0
 _TAIL_BYTES = 1 << 16
-_IDLE = {"samples_per_s": 0.0, "steps_per_s": 0.0, "left_s": None, "bottleneck": "", "phase": None}
+_IDLE = {
+    "samples_per_s": 0.0,
+    "steps_per_s": 0.0,
+    "left_s": None,
+    "bottleneck": "",
+    "phase": None,
+    "needs_attention": False,
+    "slow_rank": None,
+}
 
 
 def blank_status(folder: RunFolder, job: str) -> dict[str, Any]:
@@ -86,13 +95,16 @@ def _judge_silence(status: dict[str, Any]) -> bool:
     On this machine its socket would have answered, so it has died. A run on another machine cannot
     be asked, and counts as live while its status is fresh.
     """
-    host, failure = status.get("host"), "the supervisor died"
+    host, failure = status.get("host"), _DIED
     if host not in (None, socket.gethostname()):
         age_s = status["news_age_s"] = round(max(time.time() - status["time"], 0.0), 1)
         if age_s < _STALE_S:
             status["bottleneck"] = f"{status['state']} on {host}, as of {age_s:.0f} s ago"
             return True
-        failure = f"there has been no news from {host} for {duration(age_s)}"
+        failure = (
+            f"there has been no news from {host} for {duration(age_s)}; it may only be suspended, "
+            "so look there before you start the run again"
+        )
     status |= _IDLE | {"state": RunState.FAILED, "failure": failure}
     return False
 

@@ -61,7 +61,7 @@ class ProgressRecord:
         )
         self._journal.say("started", plan.describe(), **facts)
         for warning in plan.warnings():
-            self._journal.warn(warning)
+            self._journal.warn_once(warning)
 
     def carry_out(self, command: Say | Print | Log) -> None:
         """Carries out one of the policy's commands that only writes or prints something."""
@@ -70,11 +70,13 @@ class ProgressRecord:
                 self._journal.say(event, message, style, **fields)
                 if event in _MARKS:
                     self.marks.append({"step": fields.get("step"), "kind": _MARKS[event]})
-            case Print(text, style, details):
-                for detail in details:
-                    self._journal.show_once(detail)
+            case Print(text, style, details, repeats):
+                show = self._journal.show if repeats else self._journal.show_once
+                for detail in dict.fromkeys(details):
+                    show(detail)
                 if text:
-                    self._journal.console.say(text, style, error=style == "red")
+                    masked = self._journal.masker.mask(text)
+                    self._journal.console.say(masked, style, error=style == "red")
             case Log(step, phase, sums):
                 self._log(step, phase, means(sums))
 
@@ -94,7 +96,7 @@ class ProgressRecord:
             if not self._is_first_step:  # The first step may have compiled the model.
                 self.latest_step_s = took_s
             self._is_first_step = False
-            self.throughput.on_commit(time.monotonic(), agreed.samples)
+            self.throughput.on_commit(time.monotonic(), agreed.samples, agreed.arrivals)
         phase = "evaluation" if agreed.evaluation else "train"
         if self.is_checking:
             self._compare(agreed.position.step, phase, agreed.logged)
@@ -133,7 +135,7 @@ class ProgressRecord:
         speed = self.throughput.steps_per_s(time.monotonic())
         total = self.total_steps(schedule, step)
         left_s = (total - step) / speed if speed and total is not None else None
-        rate = f"{number(speed * self.throughput.step_samples)} {self.unit}/s"
+        rate = f"{number(speed * self.throughput.step_samples)} {self.unit}/s" if speed else ""
         self._journal.console.progress(step, total, rate, left_s, self.metrics.latest, note)
 
     def _compare(self, step: int, phase: str, logged: dict[str, float]) -> None:
@@ -149,7 +151,8 @@ class ProgressRecord:
                 self.is_checking = False
                 return self._journal.warn(
                     f"the replay is not exact: {name} was {was:.9g} in step {step}, and is "
-                    f"{now:.9g} now. The data, a package or something that is not kept has changed"
+                    f"{now:.9g} now. The data, a package or something outside the saved state has "
+                    "changed, or the training is not deterministic, as is usual on a GPU"
                 )
 
     def _log(self, step: int, phase: str, logged: dict[str, float]) -> None:

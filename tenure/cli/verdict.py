@@ -74,13 +74,13 @@ def _cure(
         )
     if step - 1 in kills:
         return (
-            ", as soon as it is restored: the code before the loop changes it again in each "
-            "incarnation. Use run.state.setdefault there"
+            ", as soon as it is restored: the code before the loop changes it again at each "
+            "restart. Use run.state.setdefault there"
         )
     if step - 1 < min(kills):
         return (
-            ", before any kill, so the job itself is not deterministic. Look for the clock, a "
-            "generator without a seed, or kernels that torch.use_deterministic_algorithms names"
+            ", before any kill, so the training itself is not deterministic. Look for the clock, "
+            "a generator without a seed, or kernels that torch.use_deterministic_algorithms names"
         )
     last_kill = max(kill for kill in kills if kill < step)
     since_restart = [variable for variable, since in differs_from.items() if since > last_kill]

@@ -47,7 +47,7 @@ def pytorch() -> str:
     import torch
 
     if torch.__version__ < _OLDEST_TORCH:
-        raise CheckFailed(f"{torch.__version__} is older than {_OLDEST_TORCH}")
+        raise CheckFailed(f"{torch.__version__} is older than {_OLDEST_TORCH}; upgrade torch")
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "for the CPU alone"
     return f"{torch.__version__}, built {build}"
 
@@ -56,9 +56,7 @@ def memory() -> str:
     total, free = psutil.virtual_memory().total, free_bytes()
     found = f"{format_bytes(free)} free of {format_bytes(total)}"
     if free < _LEAST_MEMORY_BYTES:
-        raise CheckFailed(
-            f"{found}; torch, a worker and a consumer need {format_bytes(_LEAST_MEMORY_BYTES)}"
-        )
+        raise CheckFailed(f"{found}; even a small run needs {format_bytes(_LEAST_MEMORY_BYTES)}")
     return found
 
 
@@ -71,7 +69,7 @@ def limits() -> str:
     cores = min(len(os.sched_getaffinity(0)), quota_cores())
     _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     standbys = "at nice 10" if priority.can_renice() else "as batch tasks"
-    return f"{memory}, {cores:g} cores, {descriptors:,} descriptors, standbys warm up {standbys}"
+    return f"{memory}, {cores:g} cores, {descriptors:,} open files, standbys warm up {standbys}"
 
 
 def file_system(scratch: Path) -> str:
@@ -90,7 +88,7 @@ def file_system(scratch: Path) -> str:
     free = shutil.disk_usage(scratch).free
     found = f"{kind}, {format_bytes(free)} free"
     if free < _LEAST_DISK_BYTES:
-        raise CheckFailed(found)
+        raise CheckFailed(f"{found}, which is too little; make room, or try another --run-dir")
     if lock.is_local:
         found += ", no locks between machines"
     if kind == "tmpfs":
@@ -121,6 +119,9 @@ def gpus() -> str:
     listed = [f"{gpu['name']} ({format_bytes(gpu['total_bytes'] or 0)})" for gpu in Gpus().read({})]
     if not (count := gpu_count()):
         if listed:
-            raise CheckFailed(f"the driver has {', '.join(listed)}, but this torch cannot use CUDA")
+            raise CheckFailed(
+                f"the driver has {', '.join(listed)}, but this torch cannot use CUDA; install a "
+                "build of torch for this driver's CUDA version"
+            )
         raise CheckSkipped("none can be seen")
     return ", ".join(listed) or f"{count}, which NVML does not list"

@@ -143,12 +143,14 @@ class Trials:
 
     def _overlap(self) -> str:
         if not self._outcome(_OVERLAPPED).found("overlaps"):
-            raise CheckFailed("a snapshot was torn, so the later ones did not overlap")
+            raise CheckFailed(
+                "the state changed while it was copied, so later copies paused the training"
+            )
         return self._compare(_NO_FAULT, _OVERLAPPED)
 
     def _transfer(self) -> str:
         is_direct = self._outcome("large").found("is_direct")
-        route = "straight from the slots" if is_direct else "through buffers"
+        route = "straight from shared memory" if is_direct else "through buffers"
         return f"batches arrive whole, {route}"
 
     def _augmentation(self) -> str:

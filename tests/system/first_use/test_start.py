@@ -149,8 +149,9 @@ def test_a_job_whose_import_spoils_forking_says_so_and_still_recovers(tmp_path):
         job = tenure.Job(train=train, data=DATA, batch_size=8, steps=3, shuffle=False)
     """
     with Lab(tmp_path) as lab:
-        assert lab.tenure("start", lab.write(source)).stdout.count("spoils forking") == 1
+        assert lab.tenure("start", lab.write(source)).stdout.count("restarts will be slower") == 1
         assert [event["cause"] for event in lab.events("failure")] == ["killed by SIGKILL"]
+        assert not lab.events("warning")
 
 
 FAILING = """

@@ -78,7 +78,8 @@ def test_a_template_leaves_out_only_what_spoils_forking_and_what_needs_that(
         lab.env["PYTHONPATH"] += f":{installed}"
         for name, source in (LIBRARIES | {"spoiling": SPOILING[device]}).items():
             lab.write(NOTING + textwrap.dedent(source), f"{installed}/{name}.py")
-        assert lab.tenure(command, lab.write(TRAINING[command])).stdout.count("spoils forking") == 1
+        said = lab.tenure(command, lab.write(TRAINING[command])).stdout
+        assert said.count("restarts will be slower") == 1
         assert [event["cause"] for event in lab.events("failure")] == ["killed by SIGKILL"]
         at_the_restart = (tmp_path / "imports").read_text().split("began")[1]
         assert set(at_the_restart.split()) == {"spoiling", "optional", "optional.plain", "later"}

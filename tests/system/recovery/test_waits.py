@@ -28,8 +28,8 @@ def lab(tmp_path):
         yield lab
 
 
-def warned(lab, words):
-    return wait_for(lambda: [e for e in lab.events("warning") if words in e["message"]])[0]
+def told(lab, words):
+    return wait_for(lambda: [e for e in lab.events("slow") if words in e["message"]])[0]
 
 
 @pytest.mark.slow
@@ -84,18 +84,20 @@ def test_a_replacement_that_hangs_gives_way_and_the_old_code_goes_on(lab):
 )
 def test_a_slow_start_is_shown_with_its_stack_and_can_be_stopped(lab, place, what):
     lab.start(JOB, "--", place)
-    assert "hang_in" in "".join(warned(lab, what)["stacks"].values())
+    assert "hang_in" in "".join(told(lab, what)["stacks"].values())
     assert what in lab.client.status()["waits"]
     assert f"{what} has taken" in lab.tenure("status").stdout
+    assert "hang_in" in lab.tenure("stack").stdout
     lab.tenure("stop")
-    lab.finish()
+    said = lab.finish()
+    assert f"{what} has taken" in said and "warning" not in said and "hang_in" not in said
 
 
 def test_a_stall_that_no_limit_would_soon_end_is_shown_with_its_stack(lab):
     lab.env["TENURE_LIMITS"] = json.dumps(LIMITS | {"slow_s": 0.3})
 
     def shown():
-        stalls = [each for each in lab.events("warning") if "wait_in" in str(each.get("stacks"))]
+        stalls = [each for each in lab.events("slow") if "wait_in" in str(each.get("stacks"))]
         return {each["message"].partition(" has taken")[0] for each in stalls}
 
     lab.start(JOB, "--", "stalls")
@@ -110,7 +112,7 @@ def test_a_stall_that_no_limit_would_soon_end_is_shown_with_its_stack(lab):
 def test_a_slow_load_state_dict_is_shown_with_its_stack(lab):
     lab.tenure("start", JOB, "--steps", 2)
     lab.start(JOB, "--continue", "--", "restore")
-    assert "load_state_dict" in "".join(warned(lab, "setting up")["stacks"].values())
+    assert "load_state_dict" in "".join(told(lab, "setting up")["stacks"].values())
 
 
 @pytest.mark.slow

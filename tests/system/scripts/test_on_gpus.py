@@ -28,7 +28,7 @@ def survive(tmp_path, place, framework, more):
         run_script(plain, ranks, framework.script, *framework.command(more))
         framework.run(lab, ranks if ranks > 1 else None, f"{more} --kills", *EVERY_STEP)
         assert_recovered(lab, *FAULTS)
-        assert all("still waiting" in each["message"] for each in lab.events("warning"))
+        assert not lab.events("warning")
         assert_same(found := outcome(lab), outcome(plain))
     return found
 

@@ -38,6 +38,18 @@ PACKAGE_MAIN = """
 """
 
 
+# These belong to job files or to Tenure's insides, so a script's user is never told of them.
+FOREIGN_WORDS = re.compile(
+    r"\b(job|tenure start|Policy|run\.(keep|state|parallel)|microbatch|ledger|consumer|incarnation"
+    r"|attempt|generation|commit(ted)?|boundary|template|frontier|forking|forward)\b"
+)
+
+
+def assert_in_a_scripts_words(output):
+    ours = [line for line in output.splitlines() if line.startswith("tenure: ")]
+    assert ours and [line for line in ours if FOREIGN_WORDS.search(line)] == []
+
+
 def lines_of(lab, name):
     return (lab.path / name).read_text().split()
 
@@ -48,7 +60,10 @@ def test_it_has_the_plain_bits_through_kills_and_tells_a_hang_from_an_evaluation
     arguments = "--evaluation-s", 3, "--faults", *faults
     policy = "--policy", "step_timeout=2", "--policy", "snapshot_every=1"
     with Lab(tmp_path / "killed") as lab:
-        supervise(lab, SCRIPT, *arguments, options=policy)
+        said = supervise(lab, SCRIPT, *arguments, options=policy)
+        assert_in_a_scripts_words(said)
+        assert said.count("; restarting the script") == len(faults)
+        assert said.count("Traceback") == 1 and not lab.events("warning")
         assert_recovered(lab, "step-1", "step-6", "step-10", "evaluation", "end")
         traceback = lab.events("failure")[-2]["detail"]
         assert re.findall(r", in (\S+)", traceback)[:3] == ["<module>", "main", "reach"]
@@ -63,9 +78,13 @@ def test_a_complete_run_is_left_alone_until_it_is_given_more_epochs(tmp_path):
     with Lab(tmp_path / "extended") as lab:
         assert "stopped at step 3" in supervise(lab, SCRIPT, "--epochs", 2, options=("--steps", 3))
         assert not (lab.path / "handlers").exists()
-        assert "completed at step 8" in supervise(lab, SCRIPT, "--epochs", 2)
+        said = supervise(lab, SCRIPT, "--epochs", 2)
+        assert "completed at step 8" in said
+        assert_in_a_scripts_words(said)
         assert lines_of(lab, "handlers") == ["finally", "atexit"]
-        assert "already completed" in supervise(lab, SCRIPT, "--epochs", 2)
+        said = supervise(lab, SCRIPT, "--epochs", 2)
+        assert "already completed" in said
+        assert_in_a_scripts_words(said)
         assert len(lines_of(lab, "set-ups")) == 2
         assert "completed at step 12" in supervise(lab, SCRIPT, options=["--continue"])
         assert_same(outcome(lab), plain)

@@ -147,7 +147,7 @@ def test_torch_reads_our_checkpoints_and_saves_and_we_export_them(lab):
     data = max(newest(lab).glob("__1_*"))
     data.write_bytes(data.read_bytes()[:-900])
     output = start(lab, "fsdp", steps=4, ranks=2, rate=0.04)
-    assert "which is torn" in output and "continuing from step 2" in output
+    assert "which is damaged" in output and "continuing from step 2" in output
     assert read_lines(lab.path / "end-0")[-1][1] == pytest.approx(0.04 * 0.9**4)
     start(lab, "fsdp", "--fresh", "--from", "theirs", "--from-step", 4, steps=6, ranks=2)
     assert_matches(whole(newest(lab))["state"], *plain_loop(in_order(6)))

@@ -1,6 +1,7 @@
 """Standbys make restarts quick, and whatever happens to them costs only speed."""
 
 import attrs
+import pytest
 from run_model import World, plan_for
 
 from tenure.actors.consumer.protocol import StandbyDepth
@@ -118,6 +119,17 @@ def test_running_out_of_memory_beside_them_ends_them_and_changes_nothing_else():
     world.run()
     assert world.state is c.RunState.COMPLETED and len(depths(world)) == 1
     assert world.ordered(c.RecordOutcome)[0].failure.kind is FailureKind.MEMORY
+
+
+@pytest.mark.parametrize("standby", [None, "warm"])
+def test_a_lack_of_memory_draws_a_warning_only_for_those_that_were_asked_for(standby):
+    plan = attrs.evolve(plan_for(standby=standby), cuda=True)
+    world = with_standbys(plan)
+    world.rank_group.fail(0, FailureKind.MEMORY)
+    next_attempt(world)
+    told = world.ordered(c.Warn if standby else c.Note)
+    assert "there is no memory for a" in told[-1].message
+    assert len(world.ordered(c.Warn)) == bool(standby)
 
 
 def test_one_that_dies_as_it_takes_over_uses_up_no_retry():

@@ -181,7 +181,8 @@ def test_an_unreaped_rank_leads_to_a_checkpoint_and_then_a_failure_that_names_it
     kinds = [type(command) for command in world.commands]
     assert kinds.index(c.Save) < kinds.index(c.RecordOutcome) and kinds.count(c.BeginAttempt) == 1
     view = world.machine.view()
-    assert view.summary == "failed at step 2; saved step-2.pt" and f"PID {PID}" in view.failure
+    assert view.summary.startswith("failed at step 2; saved step-2.pt; start it again")
+    assert f"PID {PID}" in view.failure
 
 
 @pytest.mark.parametrize("step_timeout", [None, 1.0])
