@@ -88,7 +88,8 @@ class Retention:
         A mirror may have some that this disk lacks, so those count as long as they have a reason to
         stay.
         """
-        gone = set(self.removable(self.logged)).difference(on_disk)
+        present = set(on_disk)  # One that somebody has copied in counts among the last, too.
+        gone = set(self.removable(present.union(self.logged))) - present
         return attrs.evolve(
             self, logged={at: each for at, each in self.logged.items() if at not in gone}
         )

@@ -121,3 +121,9 @@ class Places(RuleBasedStateMachine):
 
 
 TestPlaces = Places.TestCase
+
+
+def test_one_that_a_copied_checkpoint_has_pushed_out_is_forgotten():
+    retention = Retention(keep_last=3, logged={1: {}, 3: {}, 4: {}}, promised=(2,))
+    assert retention.removable({1, 2, 3, 4}) == [1]
+    assert list(retention.after_pruning({2, 3, 4}).logged) == [3, 4]
