@@ -17,7 +17,7 @@ import wrapt
 from tenure.actors.template.forkability import in_a_fork, is_cuda_started
 from tenure.job.errors import Refusal
 
-NEEDS_GPU = Refusal("the code uses the GPU, which the consumers have", needs_gpu=True)
+NEEDS_GPU = Refusal("the code uses the GPU, which the training processes have", needs_gpu=True)
 _PLAIN = (bool, int, float, str, bytes, list, tuple, type(None))
 
 

@@ -214,7 +214,11 @@ class Filler:
         before = source.bundle(sample_id).indices
         after = source.bundle(sample_id, replaced).indices
         if others := sorted(set(replaced[1:]) & set(before)):
-            self._tell(Warned(f"dataset indices {others} failed too, and have substitutes"))
+            self._tell(
+                Warned(
+                    f"dataset indices {others} failed too, and other samples have taken their place"
+                )
+            )
         return after[before.index(replaced[0])] if replaced[0] in before else EMPTY
 
     def _advance(self, order: Advance, stream: StreamedSource) -> Advanced:

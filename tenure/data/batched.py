@@ -138,13 +138,15 @@ class BatchedSource(MapSource):
         if len(lists) < (self._ids_per_step if self._job.drop_last else 1):
             raise JobError(
                 f"the batch sampler gave {len(lists)} lists for epoch {epoch}, and a step takes "
-                f"{self._ids_per_step}"
+                f"{self._ids_per_step}; lower Job's microbatches"
             )
         return self._joined(epoch, lists[: self._cut(len(lists))])
 
     def _joined(self, epoch: int, lists: list[list[Any]]) -> _Lists:
         if not all(lists):
-            raise JobError(f"the batch sampler gave an empty list in epoch {epoch}")
+            raise JobError(
+                f"the batch sampler gave an empty list in epoch {epoch}; each must hold an index"
+            )
         indices = list(itertools.chain.from_iterable(lists))
         starts = [0, *itertools.accumulate(map(len, lists))]
         return _Lists(checked_indices("batch sampler", indices, self.size), starts)

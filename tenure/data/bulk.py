@@ -16,6 +16,7 @@ from tenure.data.load_threads import LoadThreads
 from tenure.data.rows import Rows, load_together
 from tenure.data.seeded import SeededDataset
 from tenure.data.wrappers import unsubset
+from tenure.job.notice import Notice
 
 _CHECKED_SAMPLES = 256  # The first so many are all compared. After that, two of each call are.
 _CHECKED_THREADED_SAMPLES = 8  # Each takes a whole wait, and a thread sees no other sample.
@@ -79,8 +80,11 @@ class BulkLoader:
             self.is_trusted = is_proven and not self._pool
             if self._pool:
                 self._warn(
-                    "the dataset draws random numbers, so its samples cannot be loaded on several "
-                    "threads, and are loaded one by one; move its random transforms to collate"
+                    Notice(
+                        "the dataset draws random numbers, so its samples cannot be loaded on "
+                        "several threads, and are loaded one by one; to use the threads, move its "
+                        "random transforms to collate"
+                    )
                 )
             return None
         is_list = isinstance(samples, list | Rows) and len(samples) == len(indices)
@@ -95,7 +99,8 @@ class BulkLoader:
         if self._pool:
             self._warn(
                 "the dataset gives other samples on several threads than on one, so earlier "
-                "samples may have been wrong; they are loaded one by one from now on"
+                "samples may have been wrong; they are loaded one by one from now on. Make its "
+                "__getitem__ thread-safe, or leave out Job's threads"
             )
         elif is_proven:
             self._warn(

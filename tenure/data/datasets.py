@@ -23,6 +23,7 @@ from tenure.job.cursor import Cursor
 from tenure.job.dataloaders import is_stream
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
+from tenure.job.notice import Notice
 from tenure.job.plugins import GroupedFactory
 from tenure.job.schedule import TRAINING
 
@@ -140,21 +141,26 @@ class Datasets:
     def _overlap_warnings(self) -> Iterator[str]:
         for name, data in self._map_style.items():
             if name != TRAINING and (shared := overlap(self._map_style.get(TRAINING), data)):
-                yield (
+                text = (
                     f"the training set and the evaluation set {name!r} overlap: {shared:,} of its "
                     f"{len(data):,} samples are trained on. Unless that is meant, take both from "
                     "one split with a seed: random_split(..., "
                     "generator=torch.Generator().manual_seed(0))"
                 )
+                # A set that lies wholly within the training set is most likely meant to.
+                yield Notice(text) if shared == len(data) else text
 
 
 def _check_settings(job: Job, is_streamed: bool) -> None:
     """Refuses the job's settings that do not go with the training data that it has built."""
     is_grouped = isinstance(job.data, GroupedFactory)
     if is_streamed and (job.sampler or job.batch_sampler):
-        raise JobError("a stream has no indices, so it takes no sampler and no batch_sampler")
+        raise JobError(
+            "a stream has no indices, so it takes no sampler and no batch_sampler; leave that "
+            "out, and have the stream order its own items"
+        )
     if job.lanes and not is_streamed:
-        raise JobError("Job's lanes is for streams, and its data has __getitem__")
+        raise JobError("Job's lanes is for streams, and its data has __getitem__; leave lanes out")
     if job.threads > 1 and (job.augment or is_grouped):
         raise JobError("Job's threads cannot be used with augment or with tenure.Streams")
     if job.batch_sampler and is_grouped:

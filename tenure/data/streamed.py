@@ -32,6 +32,7 @@ from tenure.job.cursor import Bookmark, Diverged, Replaying
 from tenure.job.declaration import Evaluation, Job, is_factory
 from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
+from tenure.job.notice import Notice
 
 _MOST_DEFAULT_LANES = 8
 _SHARED_FROM_BYTES = 1 << 26  # An array of this size is not copied for each lane.
@@ -46,7 +47,8 @@ def twins_refusal(one: int, other: int) -> JobError:
     """Returns the error for a stream that does not split itself among its lanes."""
     return JobError(
         f"lanes {one} and {other} of the stream give the same items, so each would be trained on "
-        "more than once; split the stream by torch.utils.data.get_worker_info(), or set lanes=1"
+        "more than once. A lane is a copy of the stream, like a DataLoader worker's; split the "
+        "stream by torch.utils.data.get_worker_info(), or set lanes=1 to read only one"
     )
 
 
@@ -138,7 +140,7 @@ class StreamedSource(Source):
         """Opens a lane, and returns it with its first item, which stays there to be taken.
 
         If the stream has several lanes and never asked which worker reads it, two of them are
-        compared. The job is refused if they give mostly the same items, and warned otherwise.
+        compared. The job is refused if they give mostly the same items, and told otherwise.
         """
         lane = self._open[number] = Lane(self._recipe, number, epoch)
         try:
@@ -152,8 +154,12 @@ class StreamedSource(Source):
             if 2 * len(one & other) > min(len(one), len(other)):
                 raise twins_refusal(0, 1)
             warn(
-                f"the stream has not asked which worker reads it, so its {self.lanes} lanes differ "
-                "only by their random draws; if it is a fixed set of items, set lanes=1"
+                Notice(
+                    f"the stream does not split itself by get_worker_info(), so {self.lanes} "
+                    "copies of it are read side by side. That is right if it draws its items at "
+                    f"random; if it is a fixed set, each item comes {self.lanes} times, so split "
+                    "it or set lanes=1"
+                )
             )
         return lane, item
 

@@ -10,10 +10,12 @@ from typing import Any
 import attrs
 import cattrs
 
+from tenure.job.notice import Notice
+
 IMPORTING_AGAIN = "the import draws random numbers, so the job is imported again under its own seed"
-OTHER_SEEDS = (
-    "the job now sets other seeds than when this run began, and the run goes on with its own; "
-    "to train with the new ones, start a new run in another --run-dir"
+OTHER_SEEDS = Notice(
+    "the job now sets other seeds than when this run began. The run goes on with its own, so that "
+    "its samples stay the same; to train with the new ones, start a new run with another --name"
 )
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import attrs
 
+from tenure.job.notice import Notice
+
 
 def is_a(value: object, name: str) -> bool:
     """Returns whether the value's class, or one of its bases, has this name."""
@@ -42,8 +44,8 @@ class LoaderExtras:
     worker_init: Callable[[int], None] | None = None
     workers: int | None = None
     """The loader's `num_workers`, or None if the data came in no loader."""
-    unhonoured: tuple[str, ...] = ()
-    """A warning for each setting that has no effect here, but does not change the samples."""
+    unhonoured: tuple[Notice, ...] = ()
+    """A notice for each setting that has no effect here, and that some datasets rely on."""
     unfaithful: tuple[str, ...] = ()
     """Each reason why the loop would not get the data that the loader gives, with its cure."""
 
@@ -159,17 +161,14 @@ def _undistributed(sampler: Any) -> Any:
     return sampler
 
 
-def _ignored_settings(loader: Any) -> Iterator[str]:
-    if loader.timeout:
-        yield "timeout is not used; Policy(sample_timeout=...) limits each sample"
-    if loader.prefetch_factor not in (None, 2):
-        yield "prefetch_factor is not used; Job's slots decide how far the workers load ahead"
-    if loader.multiprocessing_context is not None:
-        yield "multiprocessing_context is not used; workers fork from a process with no CUDA"
-    if not getattr(loader, "in_order", True):
-        yield "in_order=False is not used, since it would make the samples depend on timing"
-    if loader.persistent_workers and is_stream(loader.dataset):
-        yield "persistent_workers is not used; each epoch reads a fresh copy, after set_epoch"
+def _ignored_settings(loader: Any) -> Iterator[Notice]:
+    """Settings such as `prefetch_factor` have no effect either, but cannot change the samples."""
+    stream = loader.dataset
+    if loader.persistent_workers and is_stream(stream) and not hasattr(stream, "set_epoch"):
+        yield Notice(
+            "the DataLoader's persistent_workers is not used: each epoch reads a fresh copy of the "
+            "dataset. If that counts its own epochs, give it a set_epoch method, which Tenure calls"
+        )
 
 
 def _flaws(loader: Any) -> Iterator[str]:

@@ -102,7 +102,7 @@ class JobSummary:
             has_collators=job.collate_in == "workers" and any(spec.collate for spec in specs),
             length=len(job.data) if has_length else None,
             augmentations=repr((job.augment, job.evaluation and job.evaluation.augment)),
-            warnings=tuple(f"the DataLoader: {note}" for note in ignored + flaws),
+            warnings=(*ignored, *(f"the DataLoader: {flaw}" for flaw in flaws)),
             edition=job._conventions.edition,
         )
         if job.evaluation is None:

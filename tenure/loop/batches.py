@@ -163,7 +163,7 @@ class Stager:
                 lambda leaf: _record_stream(leaf, stream) if is_plain(leaf) else self._move(leaf),
             )
         if spec.prepare and (batch := self._timed("prepare", spec.prepare, batch)) is None:
-            raise JobError("prepare must return the batch")
+            raise JobError("prepare must return the batch, but it returned None")
         return batch
 
     @contextlib.contextmanager

@@ -77,6 +77,7 @@ class MapCalls:
         answers = self._group.exchange(own, self._channel.idle)
         if any(answer[:2] != own[:2] for answer in answers):
             self._disagreement = (
-                "every rank must make the same calls of evaluation.map, in one order"
+                "every rank must make the same calls of evaluation.map, in one order; call it on "
+                "every rank, and put only the use of its result under `if run.rank == 0`"
             )
         return [rank for rank, (_, _, has_failed) in enumerate(answers) if has_failed]

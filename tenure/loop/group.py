@@ -132,7 +132,9 @@ class Group:
         if self.replicas < self.ranks:
             return self._replicate(model, options)
         if options.get("static_graph"):
-            raise JobError("run.parallel cannot use static_graph, which rules out microbatches")
+            raise JobError(
+                "run.parallel cannot use static_graph, which rules out microbatches; leave it out"
+            )
         # Without this DDP regroups its buckets after its first step, and a restart changes bits.
         defaults: dict[str, Any] = {"find_unused_parameters": True}
         # DDP refuses `device_ids` for a model that spans several devices.

@@ -36,6 +36,7 @@ from tenure.job.conventions import OTHER_SEEDS
 from tenure.job.cursor import Shape
 from tenure.job.errors import JobError
 from tenure.job.kinds import SourceKind
+from tenure.job.notice import Notice
 from tenure.job.schedule import Position
 from tenure.loop.audit import Audit, samples_of
 from tenure.loop.calls import MapCalls
@@ -58,7 +59,7 @@ Evaluate = Callable[[EvaluationPhase], object]
 _COMPARED_AFTER_STEPS = (2, 100)
 # This many updates outside the loop draw no warning. Capturing a CUDA graph under DDP takes eleven.
 _WARM_UP_UPDATES = 12
-_LEFT_REHEARSAL = "it left the loop in its rehearsal"
+_LEFT_REHEARSAL = "it left the loop in its trial step"
 
 
 class Loop:
@@ -138,7 +139,10 @@ class Loop:
         """
         context = self.context
         if self.is_restored:
-            raise JobError("train may loop over run.steps() only once")
+            raise JobError(
+                "train may loop over run.steps() only once, since that loop covers all the "
+                "epochs; use step.ends_epoch for what follows each one"
+            )
         if not context.seeding.end_set_up(context.assignment.lengths.seeds):
             context.warn(OTHER_SEEDS)
         self._averages_gradients = averages_gradients
@@ -244,13 +248,19 @@ class Loop:
     def conclude(self) -> Sums:
         """Checks that `train` was right to return, and returns what it logged after the loop."""
         if not self.is_restored:
-            raise JobError("train returned without looping over run.steps()")
+            raise JobError(
+                "train returned without looping over run.steps(); put the training inside `for "
+                "step in run.steps():`"
+            )
         if self.is_rehearsing:
             raise JobError(_LEFT_REHEARSAL)
         if self.step:
             self._commit_step(left=True)
         elif not self.is_over:
-            raise JobError("train caught an error from run.steps(), and returned in mid-run")
+            raise JobError(
+                "train caught an error from run.steps(), and returned in mid-run; let the error "
+                "pass, so that Tenure can restart the training"
+            )
         return self._take_logged()
 
     def _connect(self, batches: BatchSource, channel: CommitChannel) -> None:
@@ -287,13 +297,18 @@ class Loop:
             Entered(device, restoration, self._logged_in_set_up, context.shards, seconds, seed)
         )
         if self.is_stopping:  # The ranks agree on a stop only with a commit.
-            context.warn("run.stop() came before the loop, so it takes effect after the next step")
+            context.warn(
+                Notice("run.stop() came before the loop, so it takes effect after the next step")
+            )
         if context.position.step and casts.are_held():
             context.warn(casts.STALE)
         if context.position.step and context.assignment.cuda and torch.backends.cudnn.benchmark:
             context.warn(
-                "torch.backends.cudnn.benchmark has each process choose its kernels by timing "
-                "them, so this restart may not be exact"
+                Notice(
+                    "torch.backends.cudnn.benchmark has each process choose its kernels by timing "
+                    "them, so this restart may not be exact; set it to False if you need the same "
+                    "bits"
+                )
             )
 
     def _begin_rehearsal(self) -> None:
@@ -380,7 +395,11 @@ class Loop:
         needs_whole_batch = begins_epoch and schedule.drop_last and not schedule.outlasts_hosts
         if shape.samples < (schedule.ids_per_step if needs_whole_batch else 1):
             where = f"epoch {epoch}" if begins_epoch else f"the rest of epoch {epoch}"
-            advice = "; each epoch needs a stream that starts anew" if epoch else ""
+            advice = (
+                "; each epoch needs a stream that starts anew, so open its source in __iter__"
+                if epoch
+                else "; check that it finds its data, or lower batch_size"
+            )
             raise JobError(
                 f"the stream has {shape.samples} items for {where}, fewer than one batch of "
                 f"{schedule.ids_per_step}{advice}"
@@ -405,8 +424,11 @@ class Loop:
             self._updates_outside += 1
             if self._updates_outside == _WARM_UP_UPDATES + 1:
                 context.warn(
-                    f"an optimizer ({kind}) keeps stepping outside run.steps(), so that training "
-                    "is unprotected: no snapshot holds it, and a restart repeats it"
+                    Notice(
+                        f"an optimizer ({kind}) keeps stepping outside run.steps(), so that "
+                        "training is unprotected: a restart repeats it from its beginning. If it "
+                        "is long, move it into the loop over run.steps()"
+                    )
                 )
         elif self.step:
             context.heartbeat.phase = Phase.UPDATE

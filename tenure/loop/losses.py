@@ -16,6 +16,7 @@ import torch
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.data.seeds import derive
+from tenure.job import wording
 from tenure.loop.protocol import Assignment
 
 _ENTRY = struct.Struct("dQ")  # The tag comes last, so that half an entry is no entry.
@@ -27,10 +28,13 @@ _RANK_BYTES = _STEPS * _CALLS * _ENTRY.size
 _CPU_TOLERANCE = 1e-6
 _GPU_TOLERANCE = 1e-4
 _GPU_LATER_TOLERANCE = 2e-2
+# A gradient scaler, or the loop itself, may rightly pass over a loss that is not finite. Only this
+# many steps in a row show that it has reached the weights.
+_DIVERGED_STEPS = 3
 
 
 class Losses:
-    """Files one rank's losses, and warns once if one is not finite or differs in a replay."""
+    """Files one rank's losses, and warns once if they diverge, or differ in a replay."""
 
     def __init__(
         self, memory: Descriptor, assignment: Assignment, rank: int, warn: Callable[[str], None]
@@ -51,7 +55,9 @@ class Losses:
         self._where = f" on rank {rank}" if assignment.ranks > 1 else ""
         self._warn = warn
         self._step = self._call = 0
-        self._is_finite = True
+        self._not_finite: list[tuple[int, float]] = []
+        """The latest steps in a row that had a loss which is not finite, each with that loss."""
+        self._has_diverged = False
         self._arriving: deque[tuple[int, int, torch.Tensor, torch.cuda.Event]] = deque()
         """The losses on their way from a GPU: the step, the call, the copy and its event."""
 
@@ -79,12 +85,8 @@ class Losses:
 
     def _file(self, step: int, call: int, loss: torch.Tensor, on_gpu: bool) -> None:
         value = loss.item()
-        if self._is_finite and not math.isfinite(value):
-            self._is_finite = False
-            self._warn(
-                f"the loss is {value} in step {step}{self._where}; Policy(loss_limit=...) would "
-                "end such a step before it reaches the weights"
-            )
+        if not math.isfinite(value):
+            self._on_not_finite(step, value)
         if call >= _CALLS:
             return
         at = (step % _STEPS * _CALLS + call) * _ENTRY.size
@@ -93,6 +95,21 @@ class Losses:
         _ENTRY.pack_into(self._data, at, value, tag)
         if filed_tag == tag:
             self._compare(step, before, value, self._tolerance(step, loss.dtype, on_gpu))
+
+    def _on_not_finite(self, step: int, value: float) -> None:
+        if not self._not_finite or self._not_finite[-1][0] < step - 1:
+            self._not_finite = [(step, value)]
+        elif self._not_finite[-1][0] < step and not self._has_diverged:
+            self._not_finite.append((step, value))
+        if len(self._not_finite) == _DIVERGED_STEPS and not self._has_diverged:
+            self._has_diverged = True
+            first, was = self._not_finite[0]
+            self._warn(
+                f"the loss is {was} in step {first}{self._where}, and has not been finite since. "
+                "`tenure rewind STEP` takes the run back, and "
+                f"{wording.policy('loss_limit', 'LIMIT')} ends such a step before it reaches the "
+                "weights"
+            )
 
     def _tolerance(self, step: int, dtype: torch.dtype, on_gpu: bool) -> float:
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -109,6 +126,7 @@ class Losses:
         if self.differing == 1:
             self._warn(
                 f"the recovery is not exact: a loss in step {step}{self._where} was {before:.9g} "
-                f"before the restart, and is {now:.9g} now. Something that the loop depends on has "
-                "not come back; `tenure check` helps to find it"
+                f"before the restart, and is {now:.9g} now. The loop depends on something that "
+                "Tenure has not restored, such as the clock, a server or a library's globals; "
+                "`tenure check` helps to find it"
             )

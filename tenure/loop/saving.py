@@ -91,7 +91,7 @@ def _save_shards(
 def _wait_for_all_ranks(context: RankContext) -> None:
     """Turns the common `if rank == 0: run.save(...)` into an error, where it would hang."""
     patience_s = context.assignment.policy.step_timeout or _PATIENCE_S
-    rule = "the state is sharded, so every rank must call run.save"
+    rule = "the state is sharded, so every rank must call run.save, and not only rank 0"
     with context.heartbeat.paused():
         have_all_come = context.group.arrive()
         if not have_all_come(patience_s / 20):

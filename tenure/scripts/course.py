@@ -51,7 +51,8 @@ from tenure.state.tracking.savers.streams import count_streams
 
 _MOST_UPDATES_IN_NO_LOOP = 12  # A few may be a warm-up, or a test of the model.
 _NOT_EXACT = (
-    "this restart is not exact: it goes on from the state dicts, by the framework's own resume"
+    "this restart is not exact: it goes on from the state dicts, by the framework's own resume, "
+    "so the order of the data and the random draws may differ"
 )
 
 as_set_up = hooks.paused
@@ -144,7 +145,8 @@ class Course:
         if not self._has_entered and not self._is_restored:
             self._stage.refuse(
                 "the script ended without an optimizer's step or a backward pass in any loop, so "
-                "there is nothing to supervise"
+                "there is nothing to supervise; check its arguments, or run it with `python` if "
+                "it does not train"
             )
         if not self._has_entered:  # Its loop had nothing left to do.
             self._enter()
@@ -259,7 +261,10 @@ class Course:
         """Makes the frame's loop the anchor, and tracks the state from here on."""
         kept, function = self._stage.kept, functions.function_of(frame)
         if function is None:
-            raise JobError(f"the loop at {where(frame)} has no source that can be read")
+            raise JobError(
+                f"the loop at {where(frame)} has no source that can be read; put it in a Python "
+                "file, and do not run it with `exec`"
+            )
         self._drop_anchor()
         loop = function.loop_at(frame.f_lineno)
         anchor = self._anchor = Anchor(frame, function, loop, entry, sys.exception())
@@ -293,8 +298,8 @@ class Course:
     def _on_untracked_update(self, frame: FrameType, is_optimizers: bool) -> None:
         if not hooks.is_scripts_thread():
             raise JobError(
-                "the script steps an optimizer in a thread of its own, whose place a snapshot "
-                "cannot hold; train in the main thread"
+                "the script steps an optimizer in a thread of its own, where a restart could not "
+                "go on; train in the main thread"
             )
         looping = search.looping_frames(frame, self._top)
         if not looping:
@@ -479,7 +484,7 @@ class Course:
 
     def _end_rehearsal(self, anchor: Anchor, leaf: FrameType) -> None:
         if line := exits.cleans_up(frames_down_to(leaf, anchor.running), anchor):
-            reason = f"leaving its rehearsal would run the handlers of the `try` at line {line}"
+            reason = f"leaving its trial step would run the handlers of the `try` at line {line}"
             self._stage.abandon_standby(JobError(reason))
         raise _RehearsalOver
 
@@ -519,7 +524,8 @@ def _is_at(place: ScriptPlace, frame: FrameType, entry: int) -> bool:
 def _cannot_resume(reason: object) -> str:
     return (
         f"the script cannot go on where it was: {reason}. An edit may change what the loops do, "
-        "but not which loops and calls lead to the update"
+        "but not which loops and calls lead to the optimizer's step; undo that edit, or start a "
+        "new run with another --name"
     )
 
 

@@ -88,7 +88,10 @@ def _as_accelerate_would(config: Path, ranks: int | None) -> LauncherChoice:
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2]
-        raise JobError(f"cannot launch with the configuration {config}: {reason}")
+        raise JobError(
+            f"cannot launch with the configuration {config}: {reason}. To use none, add "
+            "--accelerate-config /dev/null"
+        )
     answer = json.loads(done.stdout.splitlines()[-1])
     count: int = answer["ranks"]
     return LauncherChoice(

@@ -53,10 +53,13 @@ def _find_file(target: str) -> str:
             head = file.read(512)
         if head.startswith(b"#!") and b"python" in head:
             return command
-        raise JobError(f"the command {command} is not a Python script")
-    raise JobError(
-        f"{target} is a folder" if os.path.isdir(target) else f"there is no script {target}"
-    )
+        raise JobError(
+            f"the command {command} is not a Python script; give `tenure run` the script that it "
+            "starts"
+        )
+    if os.path.isdir(target):
+        raise JobError(f"{target} is a folder; name the script in it that trains")
+    raise JobError(f"there is no script {target}")
 
 
 def _find_module(name: str) -> tuple[str, str]:
@@ -71,5 +74,7 @@ def _find_module(name: str) -> tuple[str, str]:
     if spec and spec.submodule_search_locations is not None:
         return _find_module(f"{name}.__main__")
     if spec is None or not (spec.origin or "").endswith(".py"):
-        raise JobError(f"there is no module {name}")
+        raise JobError(
+            f"there is no module {name} in this folder, or installed for {sys.executable}"
+        )
     return name, str(spec.origin)

@@ -30,6 +30,7 @@ import safetensors.torch
 import torch
 
 from tenure.actors.runtime.errors import Fault
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state import finite, frozen, migrations, ranks
 from tenure.state.buffers import SnapshotMemory
@@ -248,9 +249,9 @@ def _decode(contents: dict[str, Any], is_trusted: bool) -> None:
         raise
     except Exception as error:
         raise JobError(
-            "it holds an object that the job's code cannot make again "
-            f"({Fault.of(error).summary}); if a class was renamed or moved, leave its old "
-            "name in place as an alias"
+            f"it holds an object that {wording.program()}'s code cannot make again "
+            f"({Fault.of(error).summary}); if a class was renamed or moved, leave its old name in "
+            "place as an alias"
         ) from None
 
 

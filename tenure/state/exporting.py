@@ -27,13 +27,17 @@ def export(source: Path, out: Path, name: str | None) -> tuple[int, str]:
     try:
         contents, per_rank = read_whole(source)
     except checkpoint.TornFile as error:
-        raise JobError(f"{source} is torn: {error}; choose another with --step") from None
+        raise JobError(
+            f"{source} is damaged or incomplete: {error}; choose another with --step"
+        ) from None
     contents = migrations.upgrade_contents(contents)
     states, frozen = contents["state"], contents["kept"]["frozen"]
     if name is None and out.suffix == ".safetensors":
         name = _only_module(states)
     if name is not None and name not in states:
-        why = "is kept per rank" if name in per_rank else f"is not among {', '.join(states)}"
+        why = (
+            "differs from rank to rank" if name in per_rank else f"is not among {', '.join(states)}"
+        )
         raise JobError(f"{name} {why}, so it cannot be exported")
     lacks = []
     try:
@@ -46,7 +50,7 @@ def export(source: Path, out: Path, name: str | None) -> tuple[int, str]:
                 state = decode_branch(states[name], contents)
             except Exception:  # Unpickling may need the job's classes, and may raise anything.
                 state = states[name]
-                lacks.append("the values that only the job's code can unpickle")
+                lacks.append("the values that only your own code can unpickle")
             checkpoint.save(out, state)
     except (OSError, safetensors.SafetensorError) as error:
         raise JobError(f"could not write {out}: {getattr(error, 'strerror', error)}") from None

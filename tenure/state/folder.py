@@ -28,6 +28,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state import checkpoint, finite, frozen, pieces
 from tenure.state.buffers import SnapshotMemory
@@ -283,8 +284,9 @@ def _index(pieces: list[_IndexEntry]) -> tuple[meta.Metadata, list[WriteResult]]
                 properties, torch.Size(first.shape), chunks
             )
         else:
-            raise JobError(
-                f"the ranks' pieces of {name} do not make up a whole tensor; use keep_per_rank for "
-                "what differs by rank, and checkpoint_frozen=True if frozen weights change"
+            frozen = f"set {wording.policy('checkpoint_frozen', True)} if frozen weights change"
+            cure = wording.pick(
+                job=f"use keep_per_rank for what differs by rank, and {frozen}", script=frozen
             )
+            raise JobError(f"the ranks' pieces of {name} do not make up a whole tensor; {cure}")
     return meta.Metadata(described, paths), results

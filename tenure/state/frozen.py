@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from tenure.data.digest import contents
 from tenure.data.packing import bytes_of, is_plain
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state.objects import state_of, uncompiled
 from tenure.state.pieces import local
@@ -108,8 +109,8 @@ def check(states: Mapping[str, Any], was: Digests, now: Digests) -> None:
         for key, (whole, _) in was[name].items():
             if key not in states[name] and key in now[name] and now[name][key][0] != whole:
                 raise JobError(
-                    f"the checkpoint leaves out the frozen {name}.{key}, and the job now makes "
-                    "other values for it; load the weights that the run began with"
+                    f"the checkpoint leaves out the frozen {name}.{key}, and {wording.program()} "
+                    "now makes other values for it; load the weights that the run began with"
                 )
 
 

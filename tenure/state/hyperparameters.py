@@ -13,8 +13,10 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state import zero
+from tenure.state.objects import called
 
 # These follow from a scheduler's progress, or from settings that are compared in their own right.
 _NOT_SETTINGS = {"params", "param_names", "last_epoch", "_step_count", "_last_lr"}
@@ -70,9 +72,9 @@ def prefer_edits(
 ) -> list[str]:
     """Writes into the state dict `saved` what has been edited, and says what that was."""
     if "param_groups" in fresh and before[()] != now[()]:
+        rename = wording.pick(job="keep it under another name", script="rename its variable")
         raise JobError(
-            f"the kept {name} was {before[()]} and is now {now[()]}; keep it under another name "
-            "to start it afresh"
+            f"{called(name)} was {before[()]} and is now {now[()]}; {rename} to start it afresh"
         )
     changes = [f"{name}: {before[()]} → {now[()]}"] if before[()] != now[()] else []
     for path, value in now.items():

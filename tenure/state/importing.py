@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tenure.job.errors import JobError
-from tenure.state.objects import parameters_of, state_of, uncompiled
+from tenure.state.objects import called, parameters_of, state_of, uncompiled
 from tenure.state.pieces import TensorPiece
 from tenure.state.restoration import Restoration
 
@@ -86,14 +86,15 @@ def check_model_is_there(
             wanted = list(state_of(objects[name]))[:3]
             weights = (states[key] for key in done.unused if _is_weights(states[key]))
             raise JobError(
-                f"the checkpoint has no weights that fit the kept {name}, whose first keys are "
+                f"the checkpoint has no weights that fit {called(name)}, whose first keys are "
                 f"{wanted}; its own first keys are {list(next(weights, states))[:5]}. Save them "
-                f"as {{{name!r}: state_dict}}, or load them in the job's set-up"
+                f"as {{{name!r}: state_dict}}, or load them yourself before the loop"
             )
     if done.missing and not done.restored:
         raise JobError(
-            f"the checkpoint has none of the kept names {done.missing}; its first keys are "
-            f"{done.unused[:5]}"
+            f"the checkpoint has none of the names {done.missing}; its first keys are "
+            f"{done.unused[:5]}. Save the state dicts under those names, or load them yourself "
+            "before the loop"
         )
 
 
@@ -161,7 +162,7 @@ def _choose(name: str, keys: list[str]) -> str | None:
             return chosen[0]
     if keys:
         raise JobError(
-            f"the checkpoint's {' and '.join(keys)} would each fit the kept {name}; save the one "
+            f"the checkpoint's {' and '.join(keys)} would each fit {called(name)}; save the one "
             f"that is meant under the key {name!r}"
         )
     return None

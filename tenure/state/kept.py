@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tenure.actors.template.code import importer
 from tenure.job.errors import JobError
+from tenure.job.notice import Notice
 from tenure.state import devices, ended_loops, finite, hyperparameters, portable, roots, zero
 from tenure.state.buffers import SnapshotMemory
 from tenure.state.naming import NAMED_KINDS, Namer
@@ -56,6 +57,8 @@ from tenure.state.tracking import loader_workers
 from tenure.state.tracking.refusals import ThreadCheck
 from tenure.state.tracking.savers.streams import count_streams
 from tenure.state.tracking.tracker import Tracker
+
+_SET_UP_ALIKE = ". Check that the code before the loop makes the same objects and values each time"
 
 
 class Kept:
@@ -236,7 +239,8 @@ class Kept:
         self._roots.let_go()
         self.spare = []
         if self.is_same_code and done.changes:
-            self.warn(f"this restart is not exact: {'; '.join(done.changes)}")
+            advice = _SET_UP_ALIKE if self.is_exact else ""
+            self.warn(f"this restart is not exact: {'; '.join(done.changes)}{advice}")
         return done
 
     def restore_ended_loop(self, ended: EndedLoop) -> None:
@@ -507,8 +511,11 @@ class Kept:
         """This is no error, since the loop may yet make the object, or an edit has removed it."""
         for path in sorted(unmatched):
             self.warn(
-                f"--ignore {path} matches nothing that the loop reaches so far; give the path as "
-                "the refusal prints it, such as 'train().env.sim'"
+                Notice(
+                    f"--ignore {path} matches nothing so far. That is right if the loop makes it "
+                    "later; otherwise give the path as Tenure printed it, such as "
+                    "'train().env.sim'"
+                )
             )
 
     def _vouches_for_itself(self, value: Any) -> bool:

@@ -18,7 +18,7 @@ from tenure.job.errors import JobError
 from tenure.job.origin import is_users
 from tenure.state import hyperparameters
 from tenure.state.importing import check_model_is_there
-from tenure.state.objects import fit_keys, is_like, load, state_of
+from tenure.state.objects import called, fit_keys, is_like, load, state_of
 from tenure.state.pieces import walk
 from tenure.state.portable import is_same_state
 from tenure.state.reader import Reader
@@ -158,7 +158,7 @@ class Loading:
         except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
             if isinstance(error, JobError) or self._same_code:
                 raise
-            raise JobError(f"the saved state does not fit the kept {name}: {error}") from None
+            raise JobError(f"the saved state does not fit {called(name)}: {error}") from None
 
     def _placed_like(self, value: Any, state: Any) -> Any:
         """Moves state from a file that names no devices to a GPU, if the object's is all there.

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from tenure.data.generators import GENERATORS, get_state, set_state
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state import quantized, zero
 
@@ -71,6 +72,11 @@ def has_state(value: object) -> bool:
     return pair or isinstance(value, GENERATORS)
 
 
+def called(name: str) -> str:
+    """Returns what a message calls the object of this name. A script has no `run.keep`."""
+    return wording.pick(job=f"the kept {name}", script=f"the script's {name}")
+
+
 def check_keepable(name: str, value: Any) -> None:
     """Raises `JobError`, with what to do instead, if `run.keep` cannot keep this value."""
     methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
@@ -83,7 +89,7 @@ def check_keepable(name: str, value: Any) -> None:
     for part in _one_part_of_each_type(value):
         refuse_unknown_sharding(name, part)
     if zero.is_zero(value) and value._overlap_with_ddp:
-        raise JobError(f"run.keep cannot keep {name}, which has overlap_with_ddp; leave that out")
+        raise JobError(f"Tenure cannot save {name}, which has overlap_with_ddp; leave that out")
 
 
 def _one_part_of_each_type(value: Any) -> list[Any]:
@@ -100,7 +106,7 @@ def refuse_unknown_sharding(owner: str, value: object) -> None:
     for kind in (kind.__name__ for kind in type(value).__mro__):
         if kind in _REFUSED:
             raise JobError(
-                f"{owner} has sharded state that cannot be kept ({kind}); {_REFUSED[kind]}"
+                f"{owner} has sharded state that Tenure cannot save ({kind}); {_REFUSED[kind]}"
             )
 
 
@@ -185,8 +191,8 @@ def _check_shape(name: str, saved: object, now: object) -> None:
         return
     if not any(map(torch.nn.parameter.is_lazy, (saved, now))) and saved.shape != now.shape:
         raise JobError(
-            f"a kept tensor's shape cannot change: {name} was {tuple(saved.shape)}, "
-            f"and is now {tuple(now.shape)}"
+            f"a saved tensor's shape cannot change: {name} was {tuple(saved.shape)}, and is now "
+            f"{tuple(now.shape)}; undo that change, or start a new run with another --name"
         )
 
 

@@ -11,6 +11,7 @@ import attrs
 
 from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.code import importer
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state.buffers import SnapshotMemory
 from tenure.state.reader import Reader
@@ -45,7 +46,10 @@ class ReadBackCheck:
         buffer.write(without_frozen, lambda large: {each.region: UNWRITTEN for each in large})
         if not self.is_due(buffer.named):
             return
-        problem = "run.state or a kept object's state cannot be checkpointed"
+        problem = wording.pick(
+            job="run.state or a kept object's state cannot be checkpointed",
+            script="a model's, an optimizer's or a scheduler's state cannot be checkpointed",
+        )
         new = sorted(buffer.named - self._proven, key=lambda each: each.__qualname__)
         for each in new:
             if not importer.can_import(each.__module__, each.__qualname__):

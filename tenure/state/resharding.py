@@ -181,7 +181,8 @@ class Resharding:
                 return make(cut.shape, dtype=dtype, device_mesh=mesh, placements=placements)
         raise JobError(
             f"the saved {'.'.join(map(str, path))} is a DTensor of shape {cut.shape} on the ranks "
-            f"{cut.mesh}, and no kept tensor shows how it is to be laid out now"
+            f"{cut.mesh}, and no tensor of the model shows how it is to be laid out now; continue "
+            "with the number of ranks that the run had"
         )
 
     def _paired_pieces(self) -> Iterator[tuple[torch.Tensor, TensorPiece]]:
@@ -213,7 +214,10 @@ class Resharding:
         for path, target in lacking.items():
             if sum(filled[path].values()) != target.data.numel():
                 name = ".".join(map(str, path))
-                raise JobError(f"the ranks' saved pieces of {name} do not make up a whole tensor")
+                raise JobError(
+                    f"the ranks' saved pieces of {name} do not make up a whole tensor; continue "
+                    "with the number of ranks that the run had"
+                )
 
 
 def _layout_of(tensor: Any) -> Any:

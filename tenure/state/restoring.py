@@ -16,6 +16,7 @@ import attrs
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state import finite, frozen, headers, old_changes
 from tenure.state.buffers import SnapshotMemory
@@ -99,7 +100,7 @@ class Restore:
         if patched:
             self._report(patched, loading.loaded, done)
         elif saved["origin"].get("is_portable_only"):
-            done.changes.append("only the state dicts and run.state came back, as --portable asks")
+            done.changes.append(f"only {_portable_layer()} came back, as --portable asks")
         self.mapping = preview.mapping
         reader.close()
         preview.close()
@@ -277,6 +278,10 @@ def _root_of(node: GraphNode) -> Any:
     return below_root[0].route[0] if below_root and below_root[0].route else None
 
 
+def _portable_layer() -> str:
+    return wording.pick(job="the state dicts and run.state", script="the state dicts")
+
+
 def _bare(leaf: Any) -> Any:
     return leaf.detach() if torch.is_tensor(leaf) else leaf
 
@@ -290,5 +295,5 @@ def _refuse_after_an_upgrade(patched: Patched, versions: Mapping[str, str]) -> N
                 raise JobError(
                     f"the state was saved with {package} {was}, and does not fit {now}: {text}. "
                     f"Install {package} {was} to go on exactly, or add --portable to go on from "
-                    "the state dicts and run.state alone"
+                    f"{_portable_layer()} alone"
                 )

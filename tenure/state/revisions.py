@@ -210,7 +210,10 @@ class DataWatch:
     def _warn_of_left_out(self, names: Iterable[str]) -> None:
         for name in filter(self._tracked.__contains__, names):
             for path in self._tracked[name].tracker.left_out:
-                self._warn(f"{path} cannot be sent to the workers, which go on with their own")
+                self._warn(
+                    f"the loop has changed the data, but {path} does not pickle, so the loading "
+                    "workers go on with their own; if they need its change, make it pickle"
+                )
 
 
 class Reviser:
@@ -253,7 +256,10 @@ class Reviser:
 
     def _restore(self, tracked: "TrackedPart", part: DataPart) -> None:
         for misfit in tracked.restore(part):
-            self._warn(f"a change to the data has not reached the workers: {misfit}")
+            self._warn(
+                "a change that the loop made to the data has not reached the loading workers, "
+                f"since it no longer fits the code: {misfit}"
+            )
 
 
 def _key_of(parts: Parts, is_training: bool) -> str:

@@ -21,6 +21,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tenure.data.digest import contents
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state.devices import number_of
 from tenure.state.objects import refuse_unknown_sharding
@@ -147,7 +148,10 @@ class Pickled(pickle.Pickler):
         except JobError:
             raise
         except Exception as error:
-            raise JobError(f"run.state or a kept object's state cannot be saved: {error}") from None
+            whose = wording.pick(job="run.state or a kept object's state", script="a state dict")
+            raise JobError(
+                f"{whose} cannot be saved: {error}; put only what pickles in it"
+            ) from None
         self.pickled = self._file.getvalue()
         self.clear_memo()
 
@@ -170,7 +174,8 @@ class Pickled(pickle.Pickler):
         if isinstance(value, type | types.FunctionType):
             self.named.add(value)
         elif isinstance(value, torch.Tensor):
-            refuse_unknown_sharding("run.state or a kept object", value)
+            holder = wording.pick(job="run.state or a kept object", script="a state dict")
+            refuse_unknown_sharding(holder, value)
         elif type(value) is Reference:
             return saved_reference, (value.address,)
         elif address:
@@ -217,7 +222,9 @@ class Pickled(pickle.Pickler):
 
 def _plain_piece(data: Any) -> Any:
     if not is_leaf(data):
-        raise JobError(f"a DTensor of {type(data).__name__}s cannot be kept")
+        raise JobError(
+            f"Tenure cannot save a DTensor of {type(data).__name__}s; shard plain tensors"
+        )
     return data
 
 

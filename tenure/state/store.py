@@ -84,7 +84,10 @@ class FolderDraft(NamedTuple):
         if target.exists() and not (target / INDEX).exists():
             is_empty_folder = target.is_dir() and not any(target.iterdir())
             if not is_empty_folder:
-                raise JobError("a sharded checkpoint is a folder, and something else has that name")
+                raise JobError(
+                    "a sharded checkpoint is a folder, and something else has that name; move "
+                    "that away, or choose another name"
+                )
         target.parent.mkdir(exist_ok=True)
         draft = cls(draft_of(target), target)
         draft.path.mkdir()

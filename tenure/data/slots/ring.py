@@ -212,7 +212,10 @@ class Ring:
     def _spill(self, slot: int, sample_id: int, packed: Packed) -> None:
         purpose = f"sample {sample_id}"
         if packed.size_bytes > self._spill_stride:
-            raise JobError(f"{purpose} is too large for a run with so many slots; use fewer")
+            raise JobError(
+                f"{purpose} is too large for a run with so many slots (samples held in shared "
+                "memory); lower --slots"
+            )
         growth = packed.size_bytes - int(self._headers[slot, _SPILLED])
         if growth > _CHECKED_SPILL_BYTES:
             memory.require(growth, purpose, "use fewer slots")

@@ -41,7 +41,7 @@ def obstacle(site: Site | None, callee: CodeType) -> str | None:
     ):
         return "is not a plain call"
     if not isinstance(statement, _SIMPLE):
-        return "has the call in a header"
+        return "has the call in the header of a loop, an `if` or a `with`"
     around = _path(statement, site.node)
     if any(isinstance(each, COMPREHENSIONS) for each in around):
         return "has the call in a comprehension"

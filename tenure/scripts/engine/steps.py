@@ -91,8 +91,9 @@ class StepFinder:
             self._obstacles[key] = obstacle = self._obstacle(frame, callee, loop)
             if obstacle:
                 self._warn(
-                    f"{where(frame)} {obstacle}, so all that it trains counts as one step, which "
-                    "a restart repeats; give the call a statement of its own, in a plain function"
+                    f"{where(frame)} {obstacle}, so a restart cannot go on within that call: all "
+                    "that it trains counts as one step, which a restart repeats; give the call a "
+                    "statement of its own, in a plain function"
                 )
         return self._obstacles[key] is not None
 

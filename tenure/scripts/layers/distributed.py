@@ -98,8 +98,9 @@ def _refuse_uneven_joins(group: PrivateGroup) -> None:
         time.sleep(seconds)
         if seconds > _SHORT_WAIT_S and store.check(open_joins[-1:]) and (stage := moments.stage()):
             stage.refuse(
-                "the ranks take different numbers of steps under `Join`, but Tenure commits each "
-                "step on all ranks; give them equally many batches, as `DistributedSampler` does"
+                "the ranks take different numbers of steps under `Join`, but Tenure needs all "
+                "ranks to take each step; give them equally many batches, as `DistributedSampler` "
+                "does"
             )
 
     def meet_at_boundary() -> None:

@@ -197,7 +197,10 @@ class OwnRanks:
                     with contextlib.suppress(_ChildEnded):
                         self._run_main("__main__")
                         self._speak()
-                        raise RuntimeError("the script has forked its ranks only on the first")
+                        raise RuntimeError(
+                            "the script starts its ranks by fork, but did not come to that call "
+                            "on every rank; have it spawn them instead"
+                        )
 
     def _call_spawned(self, order: _CallSpawned) -> bytes:
         """Makes this process as good as a new one, calls the function, and returns the reply."""

@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 import torch
 import wrapt
 
+from tenure.job.notice import Notice
 from tenure.scripts import moments
 from tenure.scripts.stage import Stage
 from tenure.state.objects import parameters_of
@@ -162,8 +163,9 @@ def accumulation_for(stage: Stage, batch_size: int | None, accumulation: int) ->
     kept = max(1, round(batches / stage.ranks))
     if kept * stage.ranks != batches:
         stage.warn(
-            f"a step had {batches} of the script's batches, which {stage.ranks} ranks cannot share "
-            f"evenly, so it now has {kept * stage.ranks}"
+            f"a step had {batches} of the script's batches, which {stage.ranks} ranks cannot "
+            f"share evenly, so it now has {kept * stage.ranks}; to keep the batch size, use a "
+            f"number of ranks that divides {batches}"
         )
     return kept
 
@@ -178,8 +180,14 @@ def set_aside_tracker(stage: Stage, reporter: Any, stand_in: Callable[[], Any]) 
         stage.await_takeover(f"before it starts {name}")
     if stage.is_private:
         reporter = stand_in()
-    else:
-        stage.warn(f"{name} may begin a new run of its tracker at each restart")
+    elif stage.step:
+        stage.warn(
+            Notice(
+                f"Tenure cannot resume the tracker behind {name}, so it may now begin a new run, "
+                "and get some steps again; `--track` sends each step once to a tracker that "
+                "Tenure knows"
+            )
+        )
     stage.kept.ignore(reporter)
     return reporter
 

@@ -38,6 +38,7 @@ from tenure.data.entropy import entropy
 from tenure.data.packing import Packed, unpack_copy
 from tenure.data.slots.batch_format import BatchWriter, SlotStatus
 from tenure.data.slots.memory import keep_freed_pages
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state.tracking.loader_inheritance import (
     AsInherited,
@@ -245,7 +246,10 @@ class _Fetching:
         if is_edited and "fetcher" in self._roots:
             return
         for misfit in patched.misfits:
-            raise JobError(f"a DataLoader's worker cannot go on where it was: {misfit.text}")
+            raise JobError(
+                f"a DataLoader's worker cannot go on where it was: {misfit.text}; have "
+                f"{wording.program()} build the same dataset at each start"
+            )
         for edit in patched.edits:
             self._writer.remark = f"{edit.text} than when the DataLoader's first workers began"
 

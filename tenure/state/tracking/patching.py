@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from tenure.job import wording
 from tenure.state import devices, fresh_pages, frozen
 from tenure.state.migrations import MigratingUnpickler
 from tenure.state.objects import unwrap
@@ -480,7 +481,9 @@ class Patcher:
             return None if (found := self._object(value.number)) is ABSENT else found
         if kind is Computed:
             if type(value.function) in (Mention, Computed) and not self._manner.is_trusted:
-                raise _Misfit("making it would run the job's code, which needs --trust")
+                raise _Misfit(
+                    f"making it would run {wording.program()}'s code, which needs --trust"
+                )
             return self._decode(value.function)(*self._decode(value.arguments))
         if kind is OwnData:
             return self._own_data[value.number]

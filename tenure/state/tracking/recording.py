@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.state.tracking import caches, memory
 from tenure.state.tracking.graph import Graph, GraphNode
@@ -38,8 +39,9 @@ def kind_of(node: GraphNode) -> str:
 
 def refusal(path: str, reason: str, cure: str = "") -> JobError:
     """Returns the error for state that cannot be saved."""
-    ignoring = f"if it is not state, add --ignore '{path}', or in a job call run.ignore"
-    advice = f"{cure}; or, {ignoring}" if cure else ignoring
+    in_code = wording.pick(job=", or pass it to run.ignore", script="")
+    ignoring = f"if the training does not depend on it, add --ignore '{path}'{in_code}"
+    advice = f"{cure}. Or, {ignoring}" if cure else ignoring
     return JobError(f"{path} {reason}, so a restart could not bring it back; {advice}")
 
 

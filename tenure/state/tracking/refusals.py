@@ -24,6 +24,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.job.origin import is_users
 from tenure.state.tracking.background import Patience
@@ -192,10 +193,12 @@ class ThreadCheck:
         ]:
             patience = patience or Patience()
             if not patience.goes_on():
+                ignoring = wording.pick(job="--ignore or run.ignore", script="--ignore PATH")
                 raise JobError(
                     f"the thread {busy[0].name} has been working for the loop for over a minute, "
-                    "and no snapshot can be taken meanwhile; do that work in the loop, or, if its "
-                    "result is not state, name the thread or its pool with --ignore or run.ignore"
+                    "and the state cannot be saved meanwhile; do that work in the loop, or, if "
+                    "the training does not depend on its result, name the thread or its pool with "
+                    f"{ignoring}"
                 )
             time.sleep(0.001)
         return patience is not None

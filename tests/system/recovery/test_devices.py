@@ -218,4 +218,4 @@ def test_steps_that_ran_on_a_gpu_are_replayed_only_on_one(tmp_path):
         lab.env["CUDA_VISIBLE_DEVICES"] = gpus
         lab.tenure("rewind", 3)
         assert lab.checkpoint()["tenure"]["step"] == 3
-        assert any("cudnn.benchmark" in each["message"] for each in lab.events("warning"))
+        assert any("cudnn.benchmark" in each["message"] for each in lab.events("notice"))

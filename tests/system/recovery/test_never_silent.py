@@ -89,8 +89,9 @@ def test_the_last_finite_checkpoint_stays_also_after_another_start(tmp_path):
     source = job(mask, spoil, options="policy=tenure.Policy(checkpoint_every=1)")
     with Lab(tmp_path) as lab:
         lab.tenure("start", lab.write(source))
-        assert "the loss is nan in step 3" in warnings(lab)[0]
-        assert "not finite at step 3 (model.weight and 1 more)" in warnings(lab)[1]
+        warned = "\n".join(warnings(lab))
+        assert "the loss is nan in step 3" in warned
+        assert "not finite at step 3 (model.weight and 1 more)" in warned
         lab.tenure("start", "job.py", "--steps", 9)
     steps = [int(path.stem[5:]) for path in sorted(lab.dir.glob("checkpoints/*"))]
     assert steps == [2, 7, 8, 9]

@@ -54,7 +54,8 @@ def test_a_kill_a_stop_and_a_rewind_repeat_every_draw_whatever_the_seeds_come_fr
         drawn(lab, "--steps", 2, *arguments)
         first = drawn(lab, "--steps", 4, "--workers", 2, *arguments)
         assert (tmp_path / "fired-kill").exists()
-        assert "goes on with its own" in lab.events("warning")[0]["message"]
+        assert any("goes on with its own" in each["message"] for each in lab.events("notice"))
+        assert not lab.events("warning")
         listed = json.loads(lab.tenure("samples", 3, "--json").stdout)
         assert [each["index"] for each in listed] == first["order3"]
         lab.tenure("rewind", 1)

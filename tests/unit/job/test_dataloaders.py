@@ -15,6 +15,7 @@ import tenure
 from tenure.data.datasets import Datasets
 from tenure.data.indexed import EMPTY
 from tenure.data.lane import END
+from tenure.job.notice import Notice
 from tenure.job.summary import JobSummary
 
 NUMBERS = list(range(10))
@@ -90,11 +91,13 @@ def test_lanes_give_what_the_loaders_workers_do():
     assert [items(job_of(loader), number) for number in (0, 1)] == theirs
 
 
-def test_settings_that_cannot_be_honoured_are_named():
-    loader = DataLoader(Ranged(), 2, num_workers=1, timeout=3, persistent_workers=True)
-    named = " ".join(JobSummary.of(job_of(loader)).warnings)
-    assert "timeout is not used" in named and "persistent_workers is not used" in named
-    assert not JobSummary.of(job_of(DataLoader(NUMBERS, 2, num_workers=1))).warnings
+def test_only_a_setting_that_could_change_the_samples_is_remarked_on():
+    loader = DataLoader(Ranged(), 2, num_workers=1, persistent_workers=True)
+    (remark,) = JobSummary.of(job_of(loader)).warnings
+    assert isinstance(remark, Notice) and "persistent_workers is not used" in remark
+    tuning = {"timeout": 3, "prefetch_factor": 4, "multiprocessing_context": "spawn"}
+    loader = DataLoader(NUMBERS, 2, num_workers=1, persistent_workers=True, **tuning)
+    assert not JobSummary.of(job_of(loader)).warnings
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_checkpoint_leaves_out_what_the_job_makes_again_and_checks_that_it_doe
 @pytest.mark.parametrize("kind", ["FullyShardedDataParallel", "DeepSpeedEngine"])
 def test_other_wrappers_with_sharded_state_are_refused_by_name(kind):
     inside = torch.nn.Sequential(type(kind, (torch.nn.Module,), {})())
-    with pytest.raises(tenure.JobError, match=rf"cannot be kept \({kind}\); use fully_shard"):
+    with pytest.raises(tenure.JobError, match=rf"Tenure cannot save \({kind}\); use fully_shard"):
         Kept("code", torch.device("cpu"), None).add("model", inside)
 
 

@@ -103,7 +103,7 @@ def test_what_cannot_be_sent_is_named(warnings):
     job, watch = watching(hands_it_on, warnings)
     watch.dataset().transform = hashlib.sha256()
     assert as_a_worker_has_it(job, watch, warnings).transform is None
-    assert "run.dataset.transform cannot be sent" in warnings[0]
+    assert "run.dataset.transform does not pickle" in warnings[0]
 
 
 @pytest.mark.parametrize(("length", "epoch"), [({"epochs": 2}, 6), ({"steps": 20}, 64)])

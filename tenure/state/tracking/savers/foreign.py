@@ -19,6 +19,7 @@ from typing import Any
 
 import xxhash
 
+from tenure.job import wording
 from tenure.state.tracking.saver import Fields, NotState, Recipe, Saver, Unsaveable
 from tenure.state.tracking.savers.footprint import footprint, own_bytes
 
@@ -29,8 +30,11 @@ def unpicklable(value: Any) -> Unsaveable:
     """Returns the error for an object that keeps its state where it cannot be read."""
     return Unsaveable(
         f"is a {type(value).__qualname__}, which is written in C and does not pickle",
-        "make it pickle, as with copyreg, or in a job give run.keep an object whose state_dict and "
-        "load_state_dict save it",
+        wording.pick(
+            job="make it pickle, as with copyreg, or give run.keep an object whose state_dict and "
+            "load_state_dict save it",
+            script="make it pickle, as with copyreg",
+        ),
     )
 
 

@@ -67,7 +67,10 @@ class FutureSaver(Saver):
         patience = None if value.done() else Patience()
         while patience and not futures.wait([value], 0.1).done:
             if not patience.goes_on():
-                raise Unsaveable("is a future that has not finished within a minute")
+                raise Unsaveable(
+                    "is a future that has not finished within a minute",
+                    "wait for it within the step",
+                )
         error = value.exception()
         return finished_future, (None if error else value.result(), error)
 

@@ -5,6 +5,7 @@ An iterator without workers needs none, as it is a plain object that holds its s
 
 from typing import Any
 
+from tenure.job import wording
 from tenure.state.tracking.saver import Fields, Recipe, Saver, Unsaveable
 
 
@@ -40,8 +41,12 @@ class OtherLoaderIteratorSaver(Saver):
     def recipe(self, value: Any) -> Recipe:
         raise Unsaveable(
             "is a loader's iterator whose workers Tenure did not start",
-            "use torch's own DataLoader, whose place Tenure saves, and in a job make its iterator "
-            "within `train`; or give the loader num_workers=0",
+            wording.pick(
+                job="use torch's own DataLoader, whose place Tenure saves, and make its iterator "
+                "within `train`; or give the loader num_workers=0",
+                script="use torch's own DataLoader, whose place Tenure saves, or give the loader "
+                "num_workers=0",
+            ),
         )
 
 

@@ -16,6 +16,7 @@ import pytest
 import xxhash
 from resuming import assert_resumes, begin
 
+from tenure.job import wording
 from tenure.job.errors import JobError
 
 
@@ -127,3 +128,14 @@ def test_an_object_that_does_not_pickle_is_refused_only_once_it_changes(kind):
     change(held.sim)
     with pytest.raises(JobError, match=r"held\.sim is a .* does not pickle.*--ignore 'held.sim'"):
         tracker.capture()
+
+
+@pytest.mark.parametrize("is_script", [False, True])
+def test_only_a_job_is_told_of_run_keep_and_run_ignore(is_script):
+    wording.use(is_script=is_script)
+    held, tracker = begin(lambda held: setattr(held, "sim", hashlib.sha256()))
+    held.sim.update(b"changed")
+    with pytest.raises(JobError, match=r"--ignore 'held\.sim'") as refused:
+        tracker.capture()
+    said = str(refused.value)
+    assert ("run.keep" in said) == ("run.ignore" in said) == (not is_script)
