@@ -33,11 +33,15 @@ _GPU_FULL = re.compile(
     r"|CUFFT_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY"
 )
 _CONNECTION = re.compile(r"gloo.*(Connection|Socket|Broken pipe)|remote process exited", re.I)
+# Torch raises another process's error again with the whole traceback as its message.
+_RAISED_AGAIN = re.compile(r"Caught (\w+) (in .+)\.\nOriginal (?s:.*)\n([\w.<>]*\1\b.*)")
 
 
 def describe(error: BaseException, phase: Phase) -> Failed:
     """Returns the message that reports this error, which was raised in this phase."""
     fault, text = Fault.of(error), str(error)
+    if original := _RAISED_AGAIN.match(text):
+        fault = Fault(f"{original[3]} ({original[2]})", fault.traceback)
     if isinstance(error, SystemExit):
         kind = FailureKind.EXIT if error.code else FailureKind.CLEAN_EXIT
         status = error.code % 256 if isinstance(error.code, int) else 1

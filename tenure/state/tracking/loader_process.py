@@ -34,6 +34,7 @@ from torch.utils.data._utils.worker import _worker_loop
 from torch.utils.data.graph_settings import apply_random_seed
 
 from tenure.actors.runtime.descriptors import Descriptor
+from tenure.actors.runtime.errors import Fault
 from tenure.data.entropy import entropy
 from tenure.data.packing import Packed, unpack_copy
 from tenure.data.slots.batch_format import BatchWriter, SlotStatus
@@ -205,8 +206,8 @@ class _Fetching:
         failure = None
         try:
             self._start()
-        except Exception:
-            failure = self._wrap_error()
+        except Exception as error:
+            failure = self._wrap_error(error)
         tasks, answers = self._ends.tasks.fileno(), self._ends.answers.fileno()
         with contextlib.suppress(BrokenPipeError):
             os.write(answers, CAUGHT_UP)
@@ -286,11 +287,12 @@ class _Fetching:
             if self._is_collated_here and status is SlotStatus.BATCH:
                 batch = self._writer.collate(batch)
             self._writer.finish(status, batch, self._capture)
-        except Exception:
-            self._writer.finish(SlotStatus.ERROR, self._wrap_error(), bytes)
+        except Exception as error:
+            self._writer.finish(SlotStatus.ERROR, self._wrap_error(error), bytes)
 
-    def _wrap_error(self) -> ExceptionWrapper:
+    def _wrap_error(self, raised: Exception) -> ExceptionWrapper:
         error = ExceptionWrapper(where=f"in DataLoader worker process {self._spec.number}")
+        error.exc_msg = Fault.of(raised).traceback  # That leaves out Tenure's own frames.
         try:
             pickle.dumps(error)
         except Exception:  # Its class is local to a function. The text still names it.
