@@ -55,6 +55,7 @@ class Meter:
                 gpu=gpu,
                 losses_compared=context.losses.compared,
                 losses_differing=context.losses.differing,
+                evaluations=context.evaluations,
             )
         )
 

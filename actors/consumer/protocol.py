@@ -185,6 +185,7 @@ class Metered:
     gpu: GpuMemory | None = None
     losses_compared: int = 0
     losses_differing: int = 0
+    evaluations: int = 0
 
 
 @attrs.frozen

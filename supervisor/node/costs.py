@@ -83,6 +83,7 @@ def _cost(rank_group: RankGroup, member: Member) -> Incarnation:
         runtime_s=time.monotonic() - member.began_s,
         steps=steps,
         seconds=member.metered.seconds,
+        evaluations=member.metered.evaluations,
         peak_host_bytes=None if child.alive else child.exited.result().peak_memory_bytes,
         gpus=[],
         recovery_s=rank_group.recovery_s,

@@ -74,6 +74,8 @@ class Rank:
     ) -> None:
         """Takes on an assignment and its shared memory, and starts the accounts afresh."""
         self.seconds.clear()
+        self.evaluations = 0
+        """How many evaluations the rank has finished."""
         self._warned.clear()
         self.assignment = assignment
         self.position = assignment.attempt.start

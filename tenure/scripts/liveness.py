@@ -17,6 +17,7 @@ from typing import Any
 
 from tenure.actors.runtime.heartbeat import PROBE_SIGNAL, Heartbeat
 from tenure.job.origin import INSTALLED
+from tenure.scripts.engine import hooks
 
 _BUSY_CALLS, _BUSY_S = 5000, 0.5
 
@@ -34,6 +35,8 @@ class Liveness:
         signal.siginterrupt(PROBE_SIGNAL, False)
 
     def _on_probe(self, number: int, frame: FrameType | None) -> None:
+        if hooks.watcher:
+            hooks.watcher.give_way()
         if sys.getprofile() is None:
             sys.setprofile(self._watch)
         elif sys.getprofile() != self._watch:  # The script is being profiled, so we cannot look.

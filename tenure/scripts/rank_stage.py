@@ -32,6 +32,7 @@ from tenure.loop.passes import LossLimitExceeded
 from tenure.loop.protocol import Entered, Skipped, StepsExpected
 from tenure.loop.run import loggable
 from tenure.scripts import pins
+from tenure.scripts.evaluations import EvaluationWatch
 from tenure.scripts.skipping import SkippedStep
 from tenure.state.kept import Kept
 from tenure.state.restoration import Restoration
@@ -90,6 +91,8 @@ class RankStage:
         self._first_step = 0
         """The first step of this process or of the present loop, which may have to compile."""
         self._step_began_s = 0.0
+        self._evaluations = EvaluationWatch()
+        self._evaluations.install()
         self._skipped: SkippedStep | None = None
         self._takeover: StandbyTakeover[ScriptChannel] | None = None
         if isinstance(channel, StandbyTakeover):
@@ -196,6 +199,7 @@ class RankStage:
     def enter(self, first_loop: str) -> None:
         context = self._context
         self._first_step = self.step + 1
+        self._evaluations.forget_set_up()
         self._channel.enter(
             Entered(
                 str(context.group.device),
@@ -236,8 +240,10 @@ class RankStage:
             self._skipped = None
         logged = self._take_logged()  # This waits for the GPU, so the clock must still run.
         context.heartbeat.rest()
+        evaluating_s = self._count_evaluation()
         if self._step_began_s:
-            context.seconds["training"] += time.perf_counter() - self._step_began_s
+            step_s = time.perf_counter() - self._step_began_s
+            context.seconds["training"] += max(step_s - evaluating_s, 0.0)
         number = self.step + 1 if has_update else self.step
         user_files.commit((number, ends_loop))
         self._channel.commit(
@@ -260,6 +266,7 @@ class RankStage:
         if self.is_standing_by:
             raise JobError("the script ended before it came to its training loop")
         self._context.heartbeat.rest()
+        self._count_evaluation()
         return self._take_logged()
 
     # Reports
@@ -325,7 +332,16 @@ class RankStage:
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def _before_update(self, *arguments: object) -> None:
+        self._evaluations.on_update()
         self._channel.before_update()
+
+    def _count_evaluation(self) -> float:
+        """Adds the evaluation since the last boundary to the accounts, and returns its seconds."""
+        if (seconds := self._evaluations.take_step()) is None:
+            return 0.0
+        self._context.evaluations += 1
+        self._context.seconds["evaluation"] += seconds
+        return seconds
 
     def _take_logged(self) -> Sums:
         sums = {name: (sum(map(float, each)), len(each)) for name, each in self._logged.items()}

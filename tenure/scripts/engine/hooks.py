@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Protocol
 
+import torch
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 
@@ -34,7 +36,20 @@ class LoopListener(Protocol):
         """Is called in whichever thread makes the update. The frame is not at a loop's line."""
 
 
+class ModeWatcher(Protocol):
+    """Is told of what may be an evaluation. `tenure.scripts.evaluations` explains each call."""
+
+    def on_mode(self, module: Any, is_training: bool, frame: FrameType) -> None: ...
+
+    def on_iteration(self, frame: FrameType) -> None: ...
+
+    def give_way(self) -> None: ...
+
+
 listener: LoopListener | None = None
+watcher: ModeWatcher | None = None
+is_watching = False
+"""The watcher wants to hear of every iteration, and not only of those with gradients off."""
 is_due = False
 """An update has been made, so the top of a loop's body may be a boundary."""
 results: list[Any] = []
@@ -42,6 +57,7 @@ results: list[Any] = []
 resumer: Any = None
 """The `LoopResumption` that rebuilt code is being run by, until it is back at its boundary."""
 _thread = 0
+_compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 
 
 def listen(new: LoopListener | None) -> None:
@@ -65,6 +81,11 @@ def is_scripts_thread() -> bool:
     return threading.get_ident() == _thread
 
 
+def is_watched() -> bool:
+    """Whether the watcher may be called. Within a compiled function it would be compiled too."""
+    return listener is not None and is_scripts_thread() and not _compiler()
+
+
 def enter() -> bool:
     """Comes before a loop that lies in no other loop of its function."""
     if is_dynamo_compiling() or listener is None or not is_scripts_thread():
@@ -74,7 +95,11 @@ def enter() -> bool:
 
 def tick() -> None:
     """Is the first statement of every loop's body."""
-    if not is_dynamo_compiling() and is_due and listener and is_scripts_thread():
+    if is_dynamo_compiling() or listener is None:
+        return
+    if watcher and (is_watching or not is_grad_enabled()) and is_watched():
+        watcher.on_iteration(sys._getframe(1))
+    if is_due and is_scripts_thread():
         listener.on_tick(sys._getframe(1))
 
 

@@ -40,6 +40,7 @@ def test_a_trainer_is_killed_in_a_step_an_evaluation_a_save_and_after_its_loop(t
             assert theirs and theirs.items() <= logged(lab, name).items()
         status = lab.client.status()
         assert status["step"] == status["total_steps"] == told["steps"][0]
+        assert lab.client.report().totals.evaluations
 
 
 def test_lightning_is_killed_likewise_and_stops_early_where_the_plain_script_does(tmp_path):
@@ -48,6 +49,7 @@ def test_lightning_is_killed_likewise_and_stops_early_where_the_plain_script_doe
         assert list(logged(lab, "loss_step")) == list(range(1, told["steps"] + 1))
         assert list(logged(lab, "val_loss")) == list(range(5, told["steps"] + 1, 5))
         assert told["steps"] < 45
+        assert lab.client.report().totals.evaluations
 
 
 @slow
