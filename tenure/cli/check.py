@@ -105,6 +105,8 @@ def check(
     for event in events:
         if event["event"] == "warning":
             print(printable(f"warning: {event['message']}"))
+        elif event["event"] == "notice":
+            print(printable(f"note: {event['message']}"))
     started = next(event for event in events if event["event"] == "started")
     difference = _diverged_lane(disturbed_events) or first_difference(
         first,

@@ -71,6 +71,8 @@ def test_it_has_the_plain_bits_through_kills_and_tells_a_hang_from_an_evaluation
         assert_same(outcome(lab), plain)
         assert [row["step"] for row in lab.metrics()] == list(range(1, 13))
         assert lab.events("completed")[0]["step"] == 12
+        said = lab.tenure("report").stdout
+        assert "(1 evaluation)" in said and "samples" not in said
 
 
 def test_a_complete_run_is_left_alone_until_it_is_given_more_epochs(tmp_path):
