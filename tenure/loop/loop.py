@@ -212,6 +212,7 @@ class Loop:
             calls = MapCalls(context.group, self.batches, self.channel)
             evaluate(EvaluationPhase(context, self.batches, self.channel, calls))
             calls.close()
+            context.evaluations += 1
             self._revise_data(context.position)
         context.rows.clear()
         context.seconds["evaluation"] += time.perf_counter() - started_s
