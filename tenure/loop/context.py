@@ -10,6 +10,7 @@ import torch.compiler.config
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.actors.runtime.heartbeat import Heartbeat
 from tenure.data.slots.ring import Ring
+from tenure.job import wording
 from tenure.job.declaration import Job
 from tenure.job.errors import JobError
 from tenure.loop.averaging import Averaging
@@ -108,8 +109,12 @@ class Rank:
         """Refuses a snapshot with a DTensor in it unless every rank writes its own shard."""
         if has_shards and not self.shards:
             raise JobError(
-                "run.state or a kept object holds a DTensor, though no kept module, optimizer or "
-                "tensor is sharded; keep the sharded model too"
+                wording.pick(
+                    job="run.state or a kept object holds a DTensor, though no kept module, "
+                    "optimizer or tensor is sharded; keep the sharded model too",
+                    script="the loop holds a DTensor, though no model or optimizer is sharded; "
+                    "make the sharded model before the loop",
+                )
             )
 
 

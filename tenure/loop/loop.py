@@ -59,7 +59,7 @@ Evaluate = Callable[[EvaluationPhase], object]
 _COMPARED_AFTER_STEPS = (2, 100)
 # This many updates outside the loop draw no warning. Capturing a CUDA graph under DDP takes eleven.
 _WARM_UP_UPDATES = 12
-_LEFT_REHEARSAL = "it left the loop in its trial step"
+_LEFT_REHEARSAL = "it left the loop in its rehearsal"
 
 
 class Loop:

@@ -484,7 +484,7 @@ class Course:
 
     def _end_rehearsal(self, anchor: Anchor, leaf: FrameType) -> None:
         if line := exits.cleans_up(frames_down_to(leaf, anchor.running), anchor):
-            reason = f"leaving its trial step would run the handlers of the `try` at line {line}"
+            reason = f"leaving its rehearsal would run the handlers of the `try` at line {line}"
             self._stage.abandon_standby(JobError(reason))
         raise _RehearsalOver
 

@@ -315,14 +315,17 @@ class RankStage:
 
     def start_again(self, first_loop: str) -> NoReturn:
         if first_loop == self.first_loop:
-            self.refuse("the script has not come back to the loop in which it first trained")
+            self.refuse(
+                "the script has not come back to the loop in which it first trained; it must take "
+                "the same way to that loop each time that it runs"
+            )
         self.end(StartAgain(first_loop=first_loop))
 
     def end(self, cause: BaseException | StartAgain) -> NoReturn:
         """Ends this process at once."""
         if self._takeover and self.is_standing_by:
             if isinstance(cause, StartAgain):
-                cause = JobError("it has taken another course than the run's consumers")
+                cause = JobError("it has taken another course than the training has")
             self._takeover.abandon(cause)
         self._ending(cause)
 

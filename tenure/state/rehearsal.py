@@ -43,7 +43,7 @@ class Rehearsal:
             if digest(state_of(value)) != wanted:
                 load(name, value, state, check_shapes=False)
                 if digest(state_of(value)) != wanted:
-                    raise JobError(f"the load_state_dict of {name} does not undo a trial step")
+                    raise JobError(f"the load_state_dict of {name} does not undo a rehearsed step")
 
 
 def _has_hidden_state(value: Any) -> bool:
