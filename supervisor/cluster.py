@@ -16,6 +16,10 @@ from tenure.job.errors import JobError
 from tenure.supervisor.limits import LIMITS
 
 WAIT_S = 600.0
+ARRIVAL_CURE = (
+    "check that every host was started with this --rendezvous and can reach it, or raise "
+    "--host-timeout"
+)
 # Slurm gives step IDs from here on to a batch script and to the shell of `salloc`. Those run on
 # one host only, however many the allocation has.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0

@@ -164,7 +164,7 @@ class Executor:
             ours, *others = raise_first_error(await asked)
             for host, theirs in zip(self._membership.everyone(), others, strict=False):
                 if reason := difference(ours, theirs, host.node):
-                    cure = "each reads the job from its own disk"
+                    cure = "each reads the code from its own disk, so make it the same on all"
                     raise JobError(f"the hosts disagree: {reason}; {cure}")
             return events.ReplacementImported(request, self._home.generations[order.generation])
         except JobError as error:

@@ -17,6 +17,7 @@ import attrs
 
 from tenure.job.errors import JobError
 from tenure.job.schedule import Position
+from tenure.supervisor.cluster import ARRIVAL_CURE
 from tenure.supervisor.hosts.membership import Membership
 from tenure.supervisor.hosts.protocol import DeliverSnapshot, End
 from tenure.supervisor.hosts.remote import RemoteNode
@@ -191,7 +192,7 @@ class Admission:
             if not has_come:
                 raise HostsMissing(
                     f"timed out: {name_hosts(membership.missing)} of {self._cluster.nodes} did "
-                    f"not arrive at {self._cluster.rendezvous} within {wait_s:g} s"
+                    f"not arrive at {self._cluster.rendezvous} within {wait_s:g} s; {ARRIVAL_CURE}"
                 )
             await asyncio.gather(*map(self._fetch_profile, membership.hosts))
         self._deadline_s = 0.0

@@ -17,7 +17,7 @@ from tenure.actors.runtime.errors import ActorDied
 from tenure.actors.runtime.keep_alive import Died, Succeeded, keep_alive
 from tenure.actors.runtime.restart import RestartPolicy
 from tenure.job.errors import JobError, Refused
-from tenure.supervisor.cluster import Cluster, interface_towards
+from tenure.supervisor.cluster import ARRIVAL_CURE, Cluster, interface_towards
 from tenure.supervisor.hosts.membership import BEAT_S
 from tenure.supervisor.hosts.protocol import End, Hello, HostSummary, Leaving, UnknownSender
 from tenure.supervisor.hosts.rpc import LEADER, Reporter, Rpc
@@ -140,7 +140,7 @@ class Contact:
         cluster = self._cluster
         if not self.leader:
             where = f"at {cluster.rendezvous} within {cluster.wait_s:g} s"
-            return End(RunState.FAILED, f"timed out: host 0 did not arrive {where}")
+            return End(RunState.FAILED, f"timed out: host 0 did not arrive {where}; {ARRIVAL_CURE}")
         lost = self._break(f"it has been silent for {cluster.silence_s:g} s")
         return End(RunState.FAILED, f"the rendezvous {lost}")
 

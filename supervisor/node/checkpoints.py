@@ -471,5 +471,7 @@ class Checkpoints:
         if (last := self._last_finite) is not None:
             on_disk = dict(self._folder.checkpoint_files())
             path = on_disk.get(last, self._folder.store.path_for_step(last))
-            kept = f"the last finite ones stay in {path}"
+            kept = (
+                f"the last finite ones stay in {path}, and `tenure rewind {last}` goes back to them"
+            )
         self._journal.warn(f"the weights are not finite at step {step} ({names}); {kept}")

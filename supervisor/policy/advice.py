@@ -8,10 +8,10 @@ from tenure.supervisor.plan import Plan
 from tenure.supervisor.policy.failure import Failure
 
 
-def advice_on(failure: Failure, plan: Plan, *, will_end: bool) -> str:
+def advice_on(failure: Failure, plan: Plan, *, could_hold: bool) -> str:
     """Returns the advice, or an empty string if the failure's own message is all there is to say.
 
-    `will_end` is false if the user has chosen already to hold the run, or to debug it inline.
+    `could_hold` says that the user's command takes `--hold` and `--inline`, and was given neither.
     """
     match failure.kind:
         case FailureKind.HANG if failure.phase is Phase.SETUP:
@@ -25,7 +25,12 @@ def advice_on(failure: Failure, plan: Plan, *, will_end: bool) -> str:
             substitute = wording.policy("on_bad_sample", "substitute")
             limit = wording.policy("sample_timeout", "SECONDS")
             return f"mend the sample, or let {substitute} replace it; a slow one needs {limit}"
-        case FailureKind.ERROR if will_end and failure.rank is not None:
+        case FailureKind.DEATH if failure.rank is not None:
+            return (
+                "if nobody killed the process, the machine may have run out of memory, or a "
+                "library's native code has crashed; `dmesg` tells which"
+            )
+        case FailureKind.ERROR if could_hold and failure.rank is not None:
             hold = "with --hold, a run that fails waits for your fix and `tenure replace`"
             return f"{hold}; with --inline, breakpoint() works" if plan.ranks == 1 else hold
     return ""

@@ -9,7 +9,8 @@ from tenure.job import wording
 from tenure.loop.protocol import Entered
 
 PARTS = ("detection", "process", "process group", "set-up", "restore", "first step", "replay")
-_WORTH_ADVICE_S = 1.0
+_WORTH_PARTS_S = 1.0
+_WORTH_ADVICE_S = 5.0
 
 
 def _advice_on(part: str) -> str:
@@ -66,10 +67,10 @@ class Delay:
     def describe(self, has_advice: bool = True) -> str:
         """Returns the time as text. A long one also says where it went, and what would help."""
         text, largest = f"{self.seconds:.2f} s", max(self.parts, key=lambda name: self.parts[name])
-        if self.seconds < _WORTH_ADVICE_S:
+        if self.seconds < _WORTH_PARTS_S:
             return text
         shown = (f"{name} {s:.2f}" for name, s in self.parts.items() if s >= self.seconds / 20)
-        is_advised = has_advice and self.parts[largest] > self.seconds / 2
+        is_advised = has_advice and self.parts[largest] > max(self.seconds / 2, _WORTH_ADVICE_S)
         is_advised &= not (self.is_rehearsed and largest == "first step")
         cure = _advice_on(largest)
         advice = f"; {largest}: {cure}" if is_advised and cure else ""

@@ -36,6 +36,8 @@ class Options:
     """Whether to wait for new code after a lasting failure, instead of ending."""
     spare_retries: int = 0
     """Retries beyond the policy's, for the kills that `tenure check` plants."""
+    is_check: bool = False
+    """The run is `tenure check`'s own, which the user can neither hold nor start again."""
     restarts: bool = True
     """It is false under `--inline`, where `train` runs in this process and cannot be restarted."""
     host_wait_s: float = 0.0
@@ -122,8 +124,9 @@ class RunFacts:
         self.replacing.close(reason)
         self.rewinding.close()
         was_stopped = self.goal is Goal.STOP and not self.options.only_rewinds
+        is_interrupted = state is RunState.FAILED or (state is RunState.STOPPED and was_stopped)
         self.saving.close(
             self.durable,
             completed=state is RunState.COMPLETED,
-            is_interrupted=state is RunState.FAILED or (state is RunState.STOPPED and was_stopped),
+            is_interrupted=is_interrupted and not self.options.is_check,
         )

@@ -85,8 +85,9 @@ def _give_up(run: RunFacts, failure: Failure, plan: Plan) -> None:
         return run.end(RunState.FAILED)
     run.failure = failure
     run.rewinding.refuse_replay(f"the replay has failed: {failure}")
-    advice = advice_on(failure, plan, will_end=run.options.restarts and not holds)
-    run.outage.on_lasting(run.recovery.streak, advice)
+    options = run.options
+    could_hold = options.restarts and not (holds or options.is_check or options.only_rewinds)
+    run.outage.on_lasting(run.recovery.streak, advice_on(failure, plan, could_hold=could_hold))
     run.recovery.streak.clear()
     if not holds:
         run.end(RunState.FAILED)

@@ -116,6 +116,8 @@ class Console:
         note: str = "",
     ) -> None:
         """Shows the training's progress. A `note` takes the place of the time that is left."""
+        if not (step or self._has_bar):  # A plain line would have nothing to tell yet.
+            return
         parts = [f"step {step}" if total is None else f"step {step}/{total}"]
         if rate:
             parts.append(rate)

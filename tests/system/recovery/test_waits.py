@@ -213,7 +213,7 @@ job = tenure.Job(train=train, data=range(99), batch_size=2, steps=4, workers=1)
 """
 
 
-def test_a_recovery_counts_its_first_step_and_says_what_would_shorten_that(tmp_path):
+def test_a_recovery_counts_its_first_step_and_says_where_the_time_went(tmp_path):
     with Lab(tmp_path) as lab:
         lab.tenure("start", lab.write(SLOW_START), "--policy", "snapshot_every=1")
         (event,) = lab.events("recovered")
