@@ -29,14 +29,17 @@ async def screenshot(client: tenure.Client, size: tuple[int, int]) -> str:
         await reach(130)
         await client.checkpoint()
         await client.replace(microbatch=16)
-        await reach(240)
-        await pilot.pause()
+        await reach(410)
+        if dashboard.overview.has_class("-details"):  # The kill has opened them for a minute.
+            await pilot.press("d")
+        await pilot.pause(0.5)
         return dashboard.export_screenshot(title="tenure top")
 
 
 if __name__ == "__main__":
-    columns, rows, file = sys.argv[1:] or (150, 42, Path(__file__).with_name("dashboard.svg"))
-    with tempfile.TemporaryDirectory() as folder:
+    columns, rows, file = sys.argv[1:] or (120, 32, Path(__file__).with_name("dashboard.svg"))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = os.path.join(temporary, "baseline")
         start = ["start", str(JOB), "--run-dir", folder, "--detach", "--slots", "704"]
         subprocess.run([sys.executable, "-m", "tenure", *start], check=True)
         client = tenure.connect(folder)

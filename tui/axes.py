@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 _UNITS = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
-_LEAST_COLUMNS_APART = 9
+_LEAST_COLUMNS_APART = 7
 _MOST_STEP_LABELS = 8
 
 

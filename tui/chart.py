@@ -219,3 +219,9 @@ def legend(names: Sequence[str], width: int) -> list[Text]:
         else:
             lines.append(entry)
     return lines
+
+
+def marks_legend(marks: Sequence[Mapping[str, Any]]) -> list[Text]:
+    """Explains the glyph of each kind of mark that there is, such as a restart."""
+    kinds = {mark["kind"] for mark in marks}
+    return [line(MARKS[kind], (f" {kind}", FAINT)) for kind in MARKS if kind in kinds]

@@ -21,10 +21,10 @@ from tenure.supervisor.client import Client
 from tenure.supervisor.records.console import number
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.metrics import read_window, rows_between
-from tenure.tui.chart import Chart, Points, Series
-from tenure.tui.curves import legend, logged_curves
+from tenure.tui.chart import Chart, Points, Series, marks_legend
+from tenure.tui.choice import logged_curves
 from tenure.tui.past import RewindDialog, SamplesDialog
-from tenure.tui.text import FAINT, WARN, line, plain
+from tenure.tui.text import FAINT, WARN, fitting, line, plain
 from tenure.tui.widgets import Lines, Plot, entitle
 
 _LEAST_STEPS = 8
@@ -46,7 +46,7 @@ class CloseUp(Screen[None]):
         Binding("plus,equals_sign", "zoom(0.25)", "zoom", key_display="+/-"),
         Binding("minus", "zoom(4)", show=False),
         Binding("l", "log", "log"),
-        Binding("g", "next_curve", "next"),
+        Binding("g", "next_curve", "next curve"),
         Binding("enter", "samples", "samples"),
         Binding("w", "rewind", "rewind"),
         Binding("escape,f,q", "app.pop_screen", "back"),
@@ -180,9 +180,9 @@ class CloseUp(Screen[None]):
         plot, history = self.query_one(Plot), self._history()
         notes = "  steps {:,} to {:,}".format(*self._window) if self._window else ""
         if self._is_log:
-            notes += "  log"
-        entitle(plot, line(plain(self._curve[:40]), (notes, FAINT), legend(history)))
-        marks = history.get("marks", ())
+            notes += "  log scale"
+        marks, title = history.get("marks", ()), line(plain(self._curve[:40]), (notes, FAINT))
+        entitle(plot, fitting(self.size.width - 6, title, *marks_legend(marks)))
         plot.show(
             Chart(
                 [Series(self._curve, self._points)], marks, is_log=self._is_log, cursor=self.cursor
@@ -196,5 +196,5 @@ class CloseUp(Screen[None]):
         found = rows_between(RunFolder(self._client.dir).metrics, self.cursor, self.cursor)
         logged = {name: value for row in found for name, value in row.logged.items()}
         names = sorted(logged, key=lambda name: name != self._curve)
-        values = (line(plain(f"  {name} ", FAINT), number(logged[name])) for name in names)
-        return [line((f"step {self.cursor:,}", f"bold {WARN}"), *values)]
+        values = (line(plain(f"{name} ", FAINT), number(logged[name])) for name in names)
+        return [fitting(width, line((f"step {self.cursor:,}", f"bold {WARN}")), *values)]

@@ -87,11 +87,17 @@ class ReplaceDialog(Dialog):
         self._arguments = printable(shlex.join(status.get("args", ())))
 
     def compose(self) -> ComposeResult:
-        with self.frame("Replace the consumers?", "enter replaces · esc closes", "wide"):
-            yield Static(plain(f"Runs {self._status['job']} as it is on disk now.", FAINT))
-            for name in ("microbatch", "ranks"):
-                with Horizontal(classes="field") as field:
-                    field.display = name == "ranks" or not self._status.get("is_script")
+        with self.frame(
+            "Replace the code or its arguments?", "enter replaces · esc closes", "wide"
+        ):
+            yield Static(
+                plain(
+                    f"Goes on from the same step with {self._status['job']} as it is on disk now.",
+                    FAINT,
+                )
+            )
+            for name in ("ranks",) if self._status.get("is_script") else ("microbatch", "ranks"):
+                with Horizontal(classes="field"):
                     yield Label(name)
                     value, nodes = self._status[name], self._status.get("nodes", 1)
                     if name == "ranks" and nodes > 1:
@@ -116,8 +122,10 @@ class ReplaceDialog(Dialog):
     @work
     async def _replace(self) -> None:
         result = self.query_one("#result", Static)
-        *sizes, arguments = (field.value for field in self.query(Input))
-        microbatch, ranks = (int(size) if size else None for size in sizes)
+        fields = {field.id: field.value for field in self.query(Input)}
+        arguments = fields.pop("arguments")
+        sizes = {name: int(value) for name, value in fields.items() if value}
+        microbatch, ranks = sizes.get("microbatch"), sizes.get("ranks")
         try:
             # Untouched arguments are not sent, since the status shows them with secrets masked.
             args = None if arguments == self._arguments else shlex.split(arguments)
@@ -139,8 +147,9 @@ class ActorDialog(Dialog):
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load", "Refresh")]
 
-    def __init__(self, client: Client, actor: str) -> None:
+    def __init__(self, client: Client, actor: str, is_script: bool) -> None:
         super().__init__()
+        self._hidden = {"actor", "detail"} | ({"samples_reused"} if is_script else set())
         self._client, self._actor = client, actor
         self._readers: dict[str, Callable[[], str]] = {
             "log": lambda: client.log(actor) or "It has printed nothing.",
@@ -196,11 +205,11 @@ class ActorDialog(Dialog):
             "\n".join(
                 f"{key:21}{_short(value)}"
                 for key, value in cost.items()
-                if value not in (None, [], {}) and key not in ("actor", "detail")
+                if value not in (None, [], {}) and key not in self._hidden
             )
             for cost in reversed(self._incarnations()[-10:])
         ]
-        return "\n\n".join(reports) or "Only consumers have cost reports."
+        return "\n\n".join(reports) or "Only the processes that train have cost reports."
 
 
 def _short(value: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from tenure.tui.text import BAD, FAINT, GOOD, WARN, line, plain, size
+from tenure.tui.text import BAD, FAINT, GOOD, WARN, fitting, line, plain, size
 
 Host = Mapping[str, Any]
 
@@ -22,7 +22,7 @@ def lines(hosts: Sequence[Host], width: int, rows: int) -> list[Text]:
     """Returns a line for each host if they all fit, and otherwise a grid with a cell for each."""
     if len(hosts) <= rows:
         name_width = min(max(len(host["name"] or "") for host in hosts), _MOST_NAME)
-        return [_line(host, name_width) for host in hosts]
+        return [_line(host, name_width, width) for host in hosts]
     digits = len(str(len(hosts) - 1))
     across = max(width // (digits + 3), 1)
     if len(hosts) > across * rows:  # Not all fit, so those in trouble come first.
@@ -35,7 +35,7 @@ def _glyph(host: Host) -> tuple[str, str]:
     return _GLYPHS.get(host["state"], _GLYPHS["joining"])
 
 
-def _line(host: Host, name_width: int) -> Text:
+def _line(host: Host, name_width: int, width: int) -> Text:
     name = plain(f"{(host['name'] or '')[:name_width]:{name_width}}", "bold")
     head = line(_glyph(host), f" {host['node']} ", name)
     if host["state"] != "present":
@@ -46,8 +46,10 @@ def _line(host: Host, name_width: int) -> Text:
         "step": f"{host['step']:,}",
         "workers": f"{host['workers']}",
         "data wait": f"{waiting:.0%}",
-        "↻": f"{host['restarts']}",
+        "restarts": f"{host['restarts']}",
     }
+    if host["workers"] is None:  # A script loads its own data.
+        del facts["workers"], facts["data wait"]
     if host["gpu_bytes"]:
         facts["GPU"] = size(host["gpu_bytes"])
-    return line(head, *(line((f"  {key} ", FAINT), text) for key, text in facts.items()))
+    return fitting(width, head, *(line((f"{key} ", FAINT), text) for key, text in facts.items()))

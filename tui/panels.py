@@ -13,7 +13,9 @@ from typing import Any
 
 from rich.text import Text
 
+from tenure.supervisor.policy.commands import ENDED
 from tenure.supervisor.records.console import duration, number
+from tenure.supervisor.records.folder import RunFolder
 from tenure.tui.text import (
     ACCENT,
     BAD,
@@ -21,9 +23,9 @@ from tenure.tui.text import (
     GOOD,
     OTHER,
     WARN,
-    TextPart,
     age,
     bar,
+    fitting,
     line,
     plain,
     size,
@@ -33,19 +35,23 @@ from tenure.tui.text import (
 Status = Mapping[str, Any]
 
 # These give the width of each column of the actors' table. A width of 0 takes what is left.
-FEW_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 5, "memory": 7}
-ACTOR_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 4, "memory": 6, "last exit": 0}
+FEW_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 5, "RAM": 6}
+ACTOR_COLUMNS = {"actor": 14, "state": 8, "pid": 7, "↻": 3, "cpu": 5, "RAM": 5, "last exit": 0}
 _ROLES = ("consumer", "coordinator", "ledger", "collator", "loader")
 # These colour the states of a run, the states of an actor, and the kinds of event.
 _COLOURS = {
     **dict.fromkeys(("running", "completed", "replaced", "resumed", "rewound"), GOOD),
     **dict.fromkeys(("starting", "waiting", "paused", "recovered", "out_of_time"), WARN),
-    **dict.fromkeys(("warning", "halved", "substituted", "skipped"), WARN),
+    **dict.fromkeys(("warning", "slow", "halved", "substituted", "skipped"), WARN),
     **dict.fromkeys(("held", "failed", "failure", "rolled_back", "worker_restarted"), BAD),
     **dict.fromkeys(("parked", "exited", "checkpoint"), FAINT),
     "host_joined": GOOD,
     "host_lost": BAD,
 }
+_LEAST_BAR = 8
+_MOST_NAME = 24
+_PROGRESS_COLUMNS = 28  # The bar and the facts after it get at least this many.
+_MOST_VERDICT_ROWS = 2
 _CLOCK_WIDTH = len("00:00:00 ")
 
 
@@ -56,15 +62,14 @@ def header(status: Status, speeds: Sequence[float], width: int, notice: str = ""
     """
     state = status["state"]
     badge = (f" {state.upper()} ", f"bold reverse {_COLOURS.get(state, ACCENT)}")
-    title = line(badge, " ", plain(Path(status["job"]).name[:24], "bold"))
+    name, file = RunFolder(Path(status["dir"])).name, Path(status["job"]).name
+    title = line(badge, " ", plain(name[:_MOST_NAME], "bold"))
+    program = line(" ", plain(file[:_MOST_NAME], FAINT))
     if status["generation"] is None:  # The run has not begun.
-        doing = notice or status.get("bottleneck") or "importing the job"
-        return [title, line((doing, FAINT))]
-    if problem := notice or status["failure"]:
-        last = line(plain(problem, BAD))
-    else:
-        last = _bottleneck_line(status, width)
-    return [_progress_line(status, title, width), _speed_line(status, speeds, width), last]
+        doing = notice or status.get("bottleneck") or f"importing {file}"
+        return [line(title, program), *_wrapped(doing, FAINT, width)]
+    progress = _progress_line(status, title, program, width)
+    return [progress, _speed_line(status, speeds, width), *_verdict_lines(status, notice, width)]
 
 
 def speed_key(status: Status) -> str:
@@ -76,44 +81,68 @@ def speed_unit(status: Status) -> str:
     return speed_key(status).replace("_per_", "/")
 
 
-def _progress_line(status: Status, title: Text, width: int) -> Text:
+def _progress_line(status: Status, title: Text, program: Text, width: int) -> Text:
+    """Shows how far the run is. The program's name is left out if the bar needs its room."""
     step, total, epoch = status["step"], status["total_steps"], f"{status['epoch']}"
+    steps = line(("  step ", FAINT), (f"{step:,}", "bold"), "" if total is None else f"/{total:,}")
     if total is None and status.get("is_script"):  # Nothing tells how far the run is.
-        return line(title, ("  step ", FAINT), (f"{step:,}", "bold"))
+        return line(title, program, steps)
     if total is None:  # Only the epochs that are over tell how far the run is.
         done = 1.0 if status["state"] == "completed" else status["epoch"] / status["epochs"]
-        of_total, percent = "", ""
-        epoch += f" of {status['epochs']}"
+        facts = [line(("epoch ", FAINT), f"{epoch} of {status['epochs']}")]
     else:
         done = step / total if total else 1.0
-        of_total, percent = f"/{total:,}", f" {done:.0%}"
-    left = line(title, ("  step ", FAINT), (f"{step:,}", "bold"), f"{of_total} ")
-    right = line(percent, ("  epoch ", FAINT), epoch, f"  {_phase(status)}")
-    if status.get("is_script"):  # Its epochs and its evaluations are its own affair.
-        right = line(percent)
-    right.rstrip()
-    return line(left, bar(width - left.cell_len - right.cell_len, (done, "━", ACCENT)), right)
+        facts = [line(f"{done:.0%}")]
+        if not status.get("is_script"):  # A script's epochs are its own affair.
+            facts.append(line(("epoch ", FAINT), epoch))
+    if status["phase"] not in (None, "training"):
+        facts.append(line(_phase(status)))
+    room = width - title.cell_len - steps.cell_len - 2
+    # This does not depend on the present phase, or the name would come and go with evaluations.
+    if room - program.cell_len >= _PROGRESS_COLUMNS:
+        title, room = line(title, program), room - program.cell_len
+    right = fitting(room, *facts)
+    room -= right.cell_len
+    return line(title, steps, " ", bar(room, (done, "━", ACCENT)), " ", right)
 
 
 def _speed_line(status: Status, speeds: Sequence[float], width: int) -> Text:
-    speed = number(status[speed_key(status)])
-    parts: list[TextPart] = [(speed, "bold"), (f" {speed_unit(status)}  ", FAINT)]
-    if status["total_steps"] is not None:
-        parts += [duration(status["left_s"]), (" left  ", FAINT)]
-    parts += [("generation ", FAINT), f"{status['generation']}"]
-    parts += [("  snapshot ", FAINT), _since(status, "snapshot", width)]
-    parts += [("  checkpoint ", FAINT), _since(status, "checkpoint", width)]
-    facts = line(*parts, "  ")
-    return line(facts, sparkline(speeds, width - facts.cell_len))
+    facts = []
+    if status["state"] == "running":
+        facts.append(
+            line((number(status[speed_key(status)]), "bold"), (f" {speed_unit(status)}", FAINT))
+        )
+        if status["left_s"] is not None:
+            facts.append(line(duration(status["left_s"]), (" left", FAINT)))
+    if status["generation"] > 1:
+        facts.append(line(("generation ", FAINT), f"{status['generation']}"))
+    facts.append(line(("checkpoint ", FAINT), _since(status, "checkpoint")))
+    if status["state"] not in ENDED:  # A snapshot is in memory, and goes with the run.
+        facts.append(line(("snapshot ", FAINT), _since(status, "snapshot")))
+    text = fitting(width, *facts)
+    room = width - text.cell_len - 2
+    has_sparkline = status["state"] == "running" and room >= _LEAST_BAR
+    return line(text, "  ", sparkline(speeds, room)) if has_sparkline else text
 
 
-def _bottleneck_line(status: Status, width: int) -> Text:
-    """Puts the bottleneck on the left, and what failures have cost on the right."""
+def _verdict_lines(status: Status, notice: str, width: int) -> list[Text]:
+    """Says what is wrong or holds the run back and, on the right, what failures have cost."""
+    if problem := notice or status["failure"]:
+        return _wrapped(problem, BAD, width)
     words = status["bottleneck"] or ("p resumes it" if status["state"] == "paused" else "")
-    needs_attention = "try" in words or "host" in words
-    left = line((words, WARN if needs_attention else ""))
-    right = _failure_costs(status, width - left.cell_len - 2)
-    return line(left, " " * (width - left.cell_len - right.cell_len), right)
+    *above, left = _wrapped(words, WARN if status.get("needs_attention") else "", width)
+    room = width - left.cell_len
+    right = _failure_costs(status, room - 2)
+    if right.cell_len + 2 > room:
+        return [*above, left]
+    return [*above, line(left, " " * (room - right.cell_len), right)]
+
+
+def _wrapped(words: str, style: str, width: int) -> list[Text]:
+    """Wraps a sentence, so that the advice at its end is not lost in a narrow terminal."""
+    text = plain(words).plain
+    rows = textwrap.wrap(text, max(width, 10), max_lines=_MOST_VERDICT_ROWS, placeholder="…")
+    return [line((row, style)) for row in rows or [""]]
 
 
 def _phase(status: Status) -> str:
@@ -127,13 +156,12 @@ def _phase(status: Status) -> str:
     return f"evaluation {done:.0%}"
 
 
-def _since(status: Status, key: str, width: int) -> str:
+def _since(status: Status, key: str) -> str:
     """Returns the age of the last snapshot or checkpoint, whichever `key` names."""
     if not status[key]:
-        return "none"
+        return "none yet"
     now_s = status["time"] if status.get("live", True) else time.time()
-    text = age(now_s - status[key]["time"])
-    return f"{text} ago" if width > 100 else text
+    return f"{age(now_s - status[key]['time'])} ago"
 
 
 def _failure_costs(status: Status, width: int) -> Text:
@@ -178,26 +206,27 @@ def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
 
 
+def lease_span(lease: Status) -> str:
+    """Returns the first and the last sample ID of a lease."""
+    return f"{lease['first']}–{lease['first'] + lease['count'] - 1}"
+
+
 def leases(status: Status, width: int, rows: int) -> list[Text]:
     """Returns a line for each lease: its holder, kind, sample IDs, readers and age."""
     shown = status["leases"][:rows]
-    spans = [f"{lease['first']}–{lease['first'] + lease['count'] - 1}" for lease in shown]
-    span_width = max(map(len, spans), default=0)
-    wide = width >= 50
+    span_width = max(map(len, map(lease_span, shown)), default=0)
     lines = []
-    for lease, span in zip(shown, spans, strict=True):
-        training = lease["kind"] == "training"
-        short_kind = "train" if training else "eval "
-        kind = f"{lease['kind']:10}" if wide else short_kind
-        lines.append(
-            line(
-                lease["holder"] if wide else lease["holder"].replace("consumer-", "rank "),
-                (f" {kind} ", ACCENT if training else OTHER),
-                f"{span:{span_width}} ×{lease['readers']} ",
-                (age(lease["age_s"]), FAINT),
-                plain("" if training else f" {lease['source']}", FAINT),
-            )
-        )
+    for lease in shown:
+        kind = ("train", ACCENT) if lease["kind"] == "training" else ("eval ", OTHER)
+        holder = lease["holder"].replace("consumer-", "rank ")
+        facts = [
+            line(f"{holder} ", kind, f" {lease_span(lease):{span_width}}"),
+            line(f"×{lease['readers']}"),
+            line((age(lease["age_s"]), FAINT)),
+        ]
+        if lease["kind"] != "training":
+            facts.append(plain(lease["source"], FAINT))
+        lines.append(fitting(width, *facts, gap=" "))
     return lines or [line(("none", FAINT))]
 
 
@@ -214,7 +243,7 @@ def memory(
             return _gpu_grid(gpus, width, rows)
         blocks = [_gpu(gpu, past.get(gpu["uuid"], ()), width) for gpu in gpus]
         return [each for block in blocks for each in block[: rows // len(gpus)]]
-    lines = [line(("No GPU. Consumers' host memory:", FAINT))]
+    lines = [line(("No GPU. RAM in use:", FAINT))]
     for actor in status["actors"]:
         if actor["role"] == "consumer":
             used = size(actor["memory_bytes"] if actor["pid"] else None)
@@ -225,22 +254,25 @@ def memory(
     return lines
 
 
+def gpu_bar(gpu: Status, width: int, after: str = "") -> Text:
+    """Draws a GPU's memory: first this run's part, and then that of other programs."""
+    total, used, ours = gpu["total_bytes"] or 1, gpu["used_bytes"] or 0, gpu["run_bytes"] or 0
+    label = line((f"GPU{gpu['index']} ", "bold"))
+    figures = line(f" {size(gpu['used_bytes'])}/{size(gpu['total_bytes'])}", (after, FAINT))
+    parts = (ours / total, "█", ACCENT), (used / total, "▒", OTHER)
+    return line(label, bar(width - label.cell_len - figures.cell_len, *parts), figures)
+
+
 def _gpu(gpu: Status, history: Sequence[float], width: int) -> list[Text]:
     """Returns one GPU's lines. The most useful come first, since not all may fit."""
-    total, used, ours = gpu["total_bytes"] or 1, gpu["used_bytes"] or 0, gpu["run_bytes"]
-    label = line((f"GPU{gpu['index']} ", "bold"))
-    figures = line(
-        f" {size(gpu['used_bytes'])}/{size(gpu['total_bytes'])}", (" run ", FAINT), size(ours)
-    )
-    parts = ((ours or 0) / total, "█", ACCENT), (used / total, "▒", OTHER)
-    in_torch: list[TextPart] = []
-    for name, key in (("alloc", "allocated"), ("reserved", "reserved"), ("peak", "peak")):
+    in_torch = []
+    for name, key in (("alloc", "allocated"), ("peak", "peak"), ("reserved", "reserved")):
         readings = [consumer[f"{key}_bytes"] for consumer in gpu["consumers"]]
-        in_torch += [(f"{name} ", FAINT), f"{size(sum(readings) if readings else None)} "]
+        in_torch.append(line((f"{name} ", FAINT), size(sum(readings) if readings else None)))
     return [
-        line(label, bar(width - label.cell_len - figures.cell_len, *parts), figures),
-        line(*in_torch),
-        sparkline(history, width, total),
+        gpu_bar(gpu, width, f" run {size(gpu['run_bytes'])}"),
+        fitting(width, *in_torch, gap=" "),
+        sparkline(history, width, gpu["total_bytes"]),
         line(plain(gpu["name"], FAINT)),
     ]
 
@@ -251,8 +283,9 @@ def _gpu_grid(gpus: Sequence[Status], width: int, rows: int) -> list[Text]:
     cells = []
     for gpu in gpus:
         used, total = (round((gpu[key] or 0) / 2**30) for key in ("used_bytes", "total_bytes"))
-        cells.append(f"{gpu['index']}:{used}/{total}G".ljust(width // across))
-    return [line(*cells[start : start + across]) for start in range(0, len(cells), across)]
+        cells.append(f"{gpu['index']}:{used}/{total}G".ljust(width // across - 1))
+    starts = range(0, len(cells), across)
+    return [fitting(width, *map(line, cells[at : at + across]), gap=" ") for at in starts]
 
 
 def events(status: Status, width: int, rows: int) -> list[Text]:

@@ -6,11 +6,12 @@ committed. The limit is how far the workers may load ahead.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from rich.text import Text
 
-from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, TextPart, cells_line, line
+from tenure.tui.text import ACCENT, FAINT, GOOD, OTHER, WARN, TextPart, cells_line, fitting, line
 
 # A cell that stands for several slots shows whichever of their states comes first here.
 STATES = {
@@ -24,15 +25,22 @@ STATES = {
 MARK, FRONTIER, LIMIT, LIMIT_BEYOND = "[", "┃", "]", "»"
 MARKER_CELLS = 3
 _MARKER = "bold #ff9e64"
+_MARKERS = {
+    "mark": (MARK, "snapshot"),
+    "frontier": (FRONTIER, "frontier"),
+    "limit": (LIMIT, "limit"),
+}
+
+Slots = Mapping[str, Any]
 
 
-def slots_per_cell(slots: dict[str, Any], width: int, rows: int) -> int:
+def slots_per_cell(slots: Slots, width: int, rows: int) -> int:
     """Returns how many slots a cell must stand for, if the map is to fit."""
     total: int = slots["total"]
     return max(math.ceil(total / max(width * rows - MARKER_CELLS, 1)), 1)
 
 
-def slot_map(slots: dict[str, Any], width: int, rows: int) -> list[Text]:
+def slot_map(slots: Slots, width: int, rows: int) -> list[Text]:
     """Returns the map's rows. `slots["map"]` lists runs of slots, as a state and a count."""
     group = slots_per_cell(slots, width, rows)
     states = ["free"] * math.ceil(slots["total"] / group)
@@ -58,18 +66,20 @@ def slot_map(slots: dict[str, Any], width: int, rows: int) -> list[Text]:
     ]
 
 
-def legend(slots: dict[str, Any], width: int) -> Text:
-    """Returns the line that gives each state's glyph and its number of slots."""
-    names = {"evaluation": "eval"} if width < 100 else {}
-    parts: list[TextPart] = []
-    for state in ("retained", "leased", "ready", "loading", "evaluation", "free"):
-        parts += [STATES[state], f" {slots[state]} ", (f"{names.get(state, state)}  ", FAINT)]
-    text = line(*parts)
-    text.rstrip()
-    return text
+def count(slots: Slots, state: str) -> Text:
+    """Returns a state's glyph, its number of slots, and its name."""
+    return line(STATES[state], f" {slots[state]:,} ", (state, FAINT))
 
 
-def lanes(status: dict[str, Any]) -> list[Text]:
+def legend(slots: Slots, width: int) -> Text:
+    """Returns the line with each state's count. If not all fit, the empty states are left out."""
+    states = ["retained", "leased", "ready", "loading", "evaluation", "free"]
+    if sum(count(slots, state).cell_len + 2 for state in states) - 2 > width:
+        states = [state for state in states if slots[state] or state == "ready"]
+    return fitting(width, *(count(slots, state) for state in states))
+
+
+def lanes(status: Mapping[str, Any]) -> list[Text]:
     """Returns one line with each lane's position, or no line if the data is not a stream."""
     parts: list[TextPart] = []
     for lane in status.get("lanes", ()):
@@ -79,12 +89,13 @@ def lanes(status: dict[str, Any]) -> list[Text]:
     return [line(("lanes", FAINT), *parts)] if parts else []
 
 
-def slots_title(slots: dict[str, Any], group: int) -> Text:
+def marker(slots: Slots, key: str) -> Text:
+    """Explains the marker at the `mark`, the `frontier` or the `limit`, and gives its sample ID."""
+    glyph, name = _MARKERS[key]
+    return line((glyph, _MARKER), (f" {name} ", FAINT), f"{slots[key]:,}")
+
+
+def slots_title(slots: Slots, group: int, width: int) -> Text:
     """Returns the panel's title, with each marker's sample ID. A cell is `group` slots."""
-    parts: list[TextPart] = [f"Slots {slots['total']:,}"]
-    if group > 1:
-        parts.append(f" ({group}/cell)")
-    parts += [(f"  {MARK}", _MARKER), (" snapshot ", FAINT), f"{slots['mark']}"]
-    parts += [(f"  {FRONTIER}", _MARKER), (" frontier ", FAINT), f"{slots['frontier']}"]
-    parts += [(f"  {LIMIT}", _MARKER), (" limit ", FAINT), f"{slots['limit']}"]
-    return line(*parts)
+    name = f"Slots {slots['total']:,}" + (f" ({group}/cell)" if group > 1 else "")
+    return fitting(width, line(name), *(marker(slots, key) for key in _MARKERS))

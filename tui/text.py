@@ -31,6 +31,15 @@ def line(*parts: TextPart) -> Text:
     return text
 
 
+def fitting(width: int, *facts: Text, gap: str = "  ") -> Text:
+    """Joins as many of the facts as fit. One is left out rather than cut, to keep its unit."""
+    text = line(*facts[:1])
+    for fact in facts[1:]:
+        if text.cell_len + len(gap) + fact.cell_len <= width:
+            text = line(text, gap, fact)
+    return text
+
+
 def cells_line(cells: Iterable[tuple[str, str]]) -> Text:
     """Joins (glyph, style) cells, with one span for each run of one style."""
     text = Text(no_wrap=True)

@@ -70,7 +70,7 @@ class ActorTable(DataTable[Text]):
 
     def __init__(self) -> None:
         super().__init__(id="actors", cursor_type="row", cursor_foreground_priority="renderable")
-        self.border_title = "Supervisor"
+        self.border_title = "Processes"
         self._rows: dict[str, list[Text]] = {}
 
     @property
@@ -81,7 +81,7 @@ class ActorTable(DataTable[Text]):
     @property
     def _widths(self) -> dict[str, int]:
         """The columns and their widths. A narrow table has no column for the last exit."""
-        return panels.ACTOR_COLUMNS if self.size.width >= 66 else panels.FEW_COLUMNS
+        return panels.ACTOR_COLUMNS if self.size.width >= 68 else panels.FEW_COLUMNS
 
     def show(self, status: Mapping[str, Any]) -> None:
         rows = panels.actor_rows(status)

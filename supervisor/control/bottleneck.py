@@ -69,9 +69,8 @@ def bottleneck(signs: Measurements) -> Bottleneck:
         return Bottleneck(f"waiting for other ranks {agreeing:.0%} of the time, between steps")
     if (training := signs.shares.get("training", 0.0)) > 0.5:
         # A script loads its data within its steps, so we cannot say which of the two is the limit.
-        limit = wording.pick(job="the model is the limit", script="Tenure is not holding it up")
-        doing = wording.pick(job="training", script="running the script's steps")
-        return Bottleneck(f"{doing} {training:.0%} of the time: {limit}")
+        limit = wording.pick(job="the model", script="the script's own code")
+        return Bottleneck(f"training {training:.0%} of the time: {limit} is the limit")
     return Bottleneck()
 
 

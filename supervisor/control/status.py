@@ -1,7 +1,7 @@
 """This module describes a live run as one JSON object, which `tenure status --json` prints.
 
 The dashboard polls it every second, and `status.json` holds a copy. So its size does not grow with
-the slots or the steps. Its keys are public, and documented in docs/commands.md.
+the slots or the steps. Its keys are public, and documented in docs/formats.md.
 """
 
 import contextlib

@@ -72,6 +72,7 @@ class DataEvents:
         self._journal.warn(
             f"the run is no longer exact: when lane {news.lane} of the stream was read again in "
             f"epoch {news.epoch}, {what}. Some items may be repeated or missed. The stream's code "
-            "or files have changed, or it depends on the clock or its process",
+            "or files have changed, or it depends on the clock or its process. Make it give "
+            "the same items each time, or give it a state_dict and a load_state_dict",
             lane=news.lane,
         )

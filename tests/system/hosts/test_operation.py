@@ -50,6 +50,8 @@ def test_the_status_and_the_dashboard_show_every_host(live):
         async with app.run_test(size=(80, 24)) as pilot:
             while len((panel := app.overview.query_one("#hosts")).lines) < 2:
                 await pilot.pause(0.05)
+            await pilot.press("down")  # This opens the details, unless they are open.
+            await pilot.pause()
             names = ("#slots", "#actors", "#leases", "#memory")
             heights = [app.overview.query_one(name).size.height for name in names]
             return [line.plain for line in panel.lines], heights

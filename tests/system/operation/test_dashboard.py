@@ -47,8 +47,14 @@ def lab(tmp_path_factory):
 @pytest.mark.parametrize("size", [(80, 24), (120, 40), (200, 55)])
 def test_every_panel_is_on_the_screen(lab, size):
     async def script(pilot):
-        text = await see(pilot, "RUNNING", "×1", SHOWN, "samples/s", "of the time")
-        for word in ("Slots 96", "frontier", "limit", "leased", "retained", "free", "No GPU"):
+        await see(pilot, "RUNNING", "d shows the details", "Slots", "frontier", "Leases", "Memory")
+        curves = pilot.app.screen.query_one("#curves")
+        calm_height = curves.size.height
+        assert calm_height > size[1] // 2
+        await pilot.press("d")
+        text = await see(pilot, "×1", SHOWN, "samples/s", "of the time", "leased", "retained")
+        assert curves.size.height < calm_height
+        for word in ("Slots 96", "frontier", "limit", "free", "No GPU"):
             assert word in text
         for actor in lab.client.status()["actors"]:
             assert f"{actor['name']} " in text
@@ -60,9 +66,9 @@ def test_every_panel_is_on_the_screen(lab, size):
 
 def test_a_death_is_shown_with_its_cause_and_the_details_open(lab):
     async def script(pilot):
-        await see(pilot, "consumer-0")
+        await see(pilot, "d shows the details")
         os.kill(lab.pids("consumer")[0], signal.SIGKILL)
-        await see(pilot, "killed by SIGKILL", "continued from step", "✕ restart", "failure")
+        await see(pilot, "killed by SIGKILL", "continued from step", "✕ restart", "last exit")
         await pilot.press("enter")
         await see(pilot, SHOWN, "Traceback")
         for words in (["killed by SIGKILL"], ["runtime_s", "peak_host_bytes"], ["watched.py"]):
@@ -91,6 +97,7 @@ def test_the_form_replaces_or_shows_the_rollbacks_traceback(lab):
 def test_keys_act_and_the_disruptive_ones_ask_first(lab):
     async def script(pilot):
         await see(pilot, "RUNNING")
+        await pilot.press("up")
         for key, question in (("s", "Stop the run?"), ("k", "Restart consumer-0?"), ("p", "Pause")):
             await pilot.press(key)
             await see(pilot, question, "y yes")
@@ -144,7 +151,7 @@ def test_it_waits_out_a_silent_run_shows_its_end_and_finds_it_again(tmp_path):
         await see(pilot, "reconnecting")
         lab.process.send_signal(signal.SIGCONT)
         await pilot.press("s", "y")
-        await see(pilot, "STOPPED", "exited", SHOWN)
+        await see(pilot, "STOPPED", "No processes", SHOWN)
         lab.finish()
         lab.start(JOBS / "watched.py")
         await see(pilot, "RUNNING")
@@ -176,10 +183,16 @@ def test_the_cursor_finds_a_spike_and_leads_to_its_samples_and_a_rewind(lab, tmp
         await see(pilot, "-SCALE = 1.0", "+SCALE = 0.5", "--spikes 209")
         await pilot.press("tab", "tab", "end", *" --pace 0", "enter")
         await see(pilot, "took over", "edited job.py")
-        await pilot.press("escape", "n")
-        await see(pilot, "watched.py", "RUNNING")
+        await pilot.press("escape", "o")
+        await see(pilot, "Compare with which runs?", "[ ] run")
+        await pilot.press("enter")
+        await see(pilot, "● spiked   ◇ run")
+        await pilot.press(*"gggg")
+        await see(pilot, "[bold red]")  # Only the other run has that curve.
+        await pilot.press("n")
+        await see(pilot, "RUNNING  run")
 
-    with Lab(tmp_path) as spiked:
+    with Lab(tmp_path, "spiked") as spiked:
         spiked.env["TMPDIR"] = lab.env["TMPDIR"]
         monkeypatch.setattr(tempfile, "tempdir", lab.env["TMPDIR"])
         for name in ("LAB", "LAB_MARK", "PYTHONPATH", "CUDA_VISIBLE_DEVICES"):

@@ -45,7 +45,7 @@ def test_leaving_the_dashboard_or_losing_its_terminal_never_ends_the_run(tmp_pat
 
         for key, env in ((b"q", {}), (b"\x03", {"NO_COLOR": "1"})):
             terminal = Terminal(lab, "top", **env)
-            terminal.expect("consumer-0")
+            terminal.expect("frontier")
             os.write(terminal.fd, key)
             terminal.expect(f"tenure stop --run-dir {lab.dir}")
             assert terminal.process.wait(60) == 0

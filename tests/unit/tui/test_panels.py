@@ -1,15 +1,18 @@
 """What the panels and curves show, and that they stay small however large the run is."""
 
 import json
+from pathlib import Path
 
 import attrs
+import pytest
 
 from tenure.actors.ledger.machine import Ledger, Rules
 from tenure.actors.ledger.protocol import FrontierReset, Load, Loaded, Parked, WorkerAdded
 from tenure.actors.ledger.view import view
 from tenure.supervisor.records.curve import Curve
 from tenure.supervisor.records.metrics import Metrics, read_window
-from tenure.tui import panels, slots
+from tenure.tui import panels, slots, summary
+from tenure.tui.choice import logged_curves
 
 GIB = 1 << 30
 
@@ -24,7 +27,7 @@ def test_the_gpu_panel_gives_each_figure_and_the_history():
     lines = panels.memory({"gpus": [gpu(0)]}, {"GPU-0": [0, 40 * GIB, 80 * GIB]}, 38, 3)
     assert [line.plain.strip() for line in lines] == [
         "GPU0 ███▒▒▒───── 40.0G/80.0G run 25.0G",
-        "alloc 20.0G reserved 24.0G peak 22.0G",
+        "alloc 20.0G peak 22.0G reserved 24.0G",
         "▁▅█",
     ]
 
@@ -37,7 +40,7 @@ def test_eight_gpus_fit_three_rows_and_unknown_figures_are_not_invented():
     unknown = gpu(0) | {"run_bytes": None, "consumers": []}
     first, second = panels.memory({"gpus": [unknown]}, {}, 38, 2)
     assert first.plain.endswith("run -")
-    assert second.plain.strip() == "alloc - reserved - peak -"
+    assert second.plain.strip() == "alloc - peak - reserved -"
 
 
 def test_the_map_has_one_cell_per_slot_with_a_glyph_per_state_and_the_marks_in_place():
@@ -92,3 +95,64 @@ def test_a_failure_stays_readable_above_any_number_of_routine_events():
     status = {"events": saves, "troubles": [{"time": 0, "event": "failure", "message": cause}]}
     lines = [line.plain[9:] for line in panels.events(status, 78, 3)]
     assert [" ".join(lines[:2]), *lines[2:]] == [cause, "saved 40"]
+
+
+@pytest.fixture
+def status():
+    """The status of a large run that is going well."""
+    stored = Path(__file__).parents[2] / "fixtures" / "released-run" / "status.json"
+    status = json.loads(stored.read_text())
+    lease = {"holder": "consumer-0", "kind": "training", "first": 10**9, "count": 64, "readers": 1}
+    return status | {
+        "state": "running",
+        "step": 12_345_678,
+        "total_steps": 100_000_000,
+        "generation": 12,
+        "samples_per_s": 123_456.0,
+        "left_s": 10**6,
+        "phase": "training",
+        "bottleneck": "waiting for data 60% of the time: " + "try more workers " * 4 + "at once",
+        "time_shares": {"training": 1.0},
+        "slots": status["slots"] | {"frontier": 10**9, "mark": 10**9, "limit": 10**9 + 64},
+        "leases": [lease | {"age_s": 0.5}],
+        "gpus": [gpu(index) for index in range(8)],
+    }
+
+
+def test_at_80_columns_nothing_is_cut_and_the_summary_keeps_all_in_view(status):
+    header, calm = panels.header(status, [], 78), summary.lines(status, 78)
+    assert all(line.cell_len <= 78 for line in (*header, *calm))
+    assert "123,456 samples/s" in header[1].plain and header[1].plain.count(" ago") >= 1
+    assert "at once" in header[-1].plain
+    for words in ("Slots", "frontier 1,000,000,000", "Leases 1", "40.0G/80.0G fullest of 8"):
+        assert words in "".join(line.plain for line in calm)
+    narrow = [*panels.leases(status, 34, 2), *panels.memory({"gpus": [gpu(0)]}, {}, 34, 2)]
+    assert all(line.cell_len <= 34 for line in narrow)
+
+
+def test_the_details_open_when_data_is_short_or_something_has_just_failed(status):
+    def failed(ago_s):
+        return {"troubles": [{"time": status["time"] - ago_s}]}
+
+    assert not summary.needs_details(status | failed(600))
+    for trouble in (failed(5), {"time_shares": {"waiting": 0.3}}, {"state": "held"}):
+        assert summary.needs_details(status | trouble)
+
+
+@pytest.mark.parametrize(
+    ("dense", "rare", "expected"),
+    [
+        ("lr aux_loss loss", "accuracy held_out_loss", "loss held_out_loss lr aux_loss accuracy"),
+        (
+            "epoch loss",
+            "eval_runtime eval_f1 eval_loss",
+            "loss eval_loss eval_f1 eval_runtime epoch",
+        ),
+        ("train/loss val_loss_step", "val_loss_epoch", "train/loss val_loss_step val_loss_epoch"),
+        ("epoch reward", "eval_reward", "reward eval_reward epoch"),
+    ],
+)
+def test_the_loss_comes_first_and_the_evaluations_loss_beside_it(dense, rare, expected):
+    curves = {name: [(1, 1.0)] * 9 for name in dense.split()}
+    curves |= {name: [(1, 1.0)] for name in rare.split()}
+    assert list(logged_curves({"curves": curves})) == expected.split()
