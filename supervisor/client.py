@@ -57,15 +57,19 @@ class Request:
 
     `Client`'s methods return one. There are several ways to follow it:
 
-        result = request.wait()     # Or: await request
-        result = request.poll()     # None until there is a result.
-        for update in request:      # Or: async for
-            print(update)
+    ```python
+    result = request.wait()  # Or: await request
+    result = request.poll()  # None until there is a result.
+    for update in request:  # Or: async for
+        print(update)
+    ```
 
     Each way ends with `report` set. If the request failed, each then raises `RequestFailed`.
 
     Keep the `Request` of a `replace` until it has ended. Its connection closes when the object is
-    collected, and the run then abandons a replacement that you had waited for or polled.
+    collected, and the run then abandons a replacement that you had waited for or polled. If you
+    never had, it goes ahead, and is abandoned only if its import, or its attempt at a first step,
+    lasts 60 s.
 
     Attributes:
         progress: The updates that have arrived so far.
@@ -391,9 +395,19 @@ class Client:
 def connect(run_dir: str | os.PathLike[str] | None = None) -> Client:
     """Returns a `Client` for a run, whether that is live or has ended.
 
+    ```python
+    client = tenure.connect("runs/baseline")
+    print(client.status()["step"])
+    request = client.replace(set={"learning_rate": 1e-4})
+    for update in request:
+        print(update)
+    print(request.result["pause_s"], request.report.totals)
+    ```
+
     Args:
-        run_dir: The run folder. By default it is your one live run, where a run under the working
-            directory comes before others. If none is live, it is the latest run under `./runs`.
+        run_dir: The run folder. A string may also be a run's name. By default it is the one live
+            run of the working directory, or else the latest under `./runs`, or else your one live
+            run elsewhere.
 
     Raises:
         JobError: There is no such run, or several are live and `run_dir` does not choose one.

@@ -112,6 +112,8 @@ class Driver:
         if found and found.completed and not rewind:
             self._never_began = RunView(RunState.COMPLETED, summary=found.describe_completion())
             return
+        job = node.generations.adopted.job
+        self._context.gpus.take(job.code, node.plan.summary.ranks, job.description.gpus)
         await self._admission.begin(found.position if found else None)
         self._executor.rewinds.history = history = continued(history, node.launch, found)
         first = attrs.evolve(node.generations.adopted, plan=found.plan if found else node.plan)

@@ -7,6 +7,7 @@ control socket, the sidecars, the time limit, and a regular tick.
 
 import asyncio
 import contextlib
+import math
 import os
 import resource
 import signal
@@ -27,6 +28,7 @@ from tenure.supervisor.hosts.follower import Follower
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.node.context import Context
 from tenure.supervisor.node.deadline import Deadline
+from tenure.supervisor.node.gpu_claim import GpuClaim, choose_gpus
 from tenure.supervisor.node.sidecars import Sidecars
 from tenure.supervisor.policy.commands import RunState, Save
 from tenure.supervisor.policy.view import RunView
@@ -38,19 +40,24 @@ from tenure.supervisor.records.last_status import STATUS_FILE_S
 # A detached run's output goes to a temporary file, which nobody reads once the run has begun.
 _DETACHED_BYTES = 1 << 20
 _TICK_S = 0.2
+_GPUS_S = 2.0
 # A deleted run folder is made again after this long, when whoever deletes it should have finished.
 _REMAKE_S = 2.0
 
 
 def open_run(launch: Launch, console: Console) -> tuple[RunFolder, Journal]:
-    """Locks the run folder and opens its journal. Raises `JobError` if a run is live there."""
+    """Applies `--gpus`, locks the run folder and opens its journal.
+
+    Raises `JobError` if there is no such GPU, or if a run is live in the folder.
+    """
     wording.use(is_script=launch.code.script is not None)
+    choose_gpus(launch.gpus)
     folder = RunFolder(launch.directory, one_of_several=launch.cluster.nodes > 1)
     lock = folder.claim()
     journal = Journal(folder, console, held=launch.fresh)
     journal.learn_secrets((*launch.code.args, launch.mirror or ""))
     if lock.is_local:
-        journal.warn(
+        journal.notice(
             f"the file system of {folder.path} has no locks, so nothing keeps another machine "
             "from starting a run in this folder too"
         )
@@ -90,8 +97,9 @@ class _SupervisorProcess:
 
     async def run(self) -> int:
         """Returns the exit status, which is not 0 if the run failed or could not save its state."""
-        context = self._context = Context(self._folder, self._journal)
         launch = self._launch
+        gpus = GpuClaim(launch, self._folder.name, self._journal)
+        context = self._context = Context(self._folder, self._journal, gpus)
         course = Follower(context, launch) if launch.cluster.node else Driver(context, launch)
         self._course = course
         self._status = StatusBuilder(course, self._view)
@@ -198,6 +206,7 @@ class _SupervisorProcess:
         if view.summary and not isinstance(error, JobError):
             console.say(view.summary, error=view.state is RunState.FAILED or view.unsaved)
         await node.close()
+        self._context.gpus.release()
         self._deadline.remember()  # This write is in time for the mirror's last round.
         await self._sidecars.finish()
         self._deadline.remember()
@@ -210,7 +219,7 @@ class _SupervisorProcess:
         """
         node, clock = self._course.node, AwakeClock()
         written_state, written_s = "", 0.0
-        then_s = 0.0
+        then_s, observed_s = 0.0, -math.inf
         while True:
             now_s = clock.now_s()
             self._context.waits.on_tick(now_s - then_s)
@@ -219,12 +228,25 @@ class _SupervisorProcess:
                 self._folder.follow(patience_s=_REMAKE_S)
                 node.on_tick()
                 self._course.on_tick()
+                if now_s - observed_s > _GPUS_S and self._observe_gpus():
+                    observed_s = now_s
                 view = self._view()
                 self._show_progress(view)
                 if view.state != written_state or now_s - written_s > STATUS_FILE_S:
                     written_state, written_s = view.state, now_s
                     self._context.spawner.background(self._write_status())
             await asyncio.sleep(_TICK_S)
+
+    def _observe_gpus(self) -> bool:
+        """Has the run hold the GPUs that its ranks use. Returns False until all have trained."""
+        group = self._course.node.rank_group
+        members = group.members if group and group.entered else []
+        if not members or not all(each.metered.steps and each.child.alive for each in members):
+            return False
+        self._context.gpus.observe(
+            [(each.child.pid, each.metered.gpu and each.metered.gpu.uuid) for each in members]
+        )
+        return True
 
     async def _write_status(self) -> None:
         status = await self._status.fresh()
@@ -249,8 +271,12 @@ class _SupervisorProcess:
         """Warns that the run folder has moved. One that was made anew also needs a new socket."""
         if is_new:
             self._context.spawner.background(control.listen())
-        news = "was deleted, and has been made again" if is_new else "has been moved; it is now"
-        self._journal.warn(f"the run folder {news} at {self._folder.path}")
+            self._journal.warn(
+                f"the run folder was deleted, and has been made again at {self._folder.path}; its "
+                "earlier checkpoints, metrics and logs are gone, so run `tenure checkpoint` now"
+            )
+        else:
+            self._journal.warn(f"the run folder has been moved; it is now at {self._folder.path}")
 
     def _on_signal(self, number: int) -> None:
         """Stops in good order at the first signal. After that, only Ctrl-C does

@@ -16,6 +16,7 @@ from tenure.supervisor.control.status import ROLES, StatusBuilder
 from tenure.supervisor.node.context import ActorRecord
 from tenure.supervisor.node.waits import stacks_of
 from tenure.supervisor.plan import MOST_WORKERS, count
+from tenure.supervisor.policy.commands import RunState
 from tenure.supervisor.policy.requests import OPERATIONS, BadRequest
 
 Result = dict[str, Any]
@@ -76,8 +77,14 @@ class RequestHandler:
                 return await self._profile(steps)
             case {"request": str(name)} if name in OPERATIONS:
                 await self._until_begun()
-                return await self._course.operate(request, report, left)
+                runs_code = name not in ("pause", "checkpoint")
+                with self._context.gpus.serving(self._may_free_gpus, runs_code=runs_code):
+                    return await self._course.operate(request, report, left)
         raise BadRequest(f"not a request: {str(request)[:100]}")
+
+    def _may_free_gpus(self) -> bool:
+        is_paused = self._status.view().state is RunState.PAUSED
+        return is_paused and self._node.launch.cluster.nodes == 1
 
     async def _stop_and_wait(self) -> Result:
         """Stops the run, and waits for its end. Raises `JobError` if its state cannot be saved."""

@@ -9,6 +9,7 @@ from tenure.actors.runtime.child import ActorType, Child, Exit
 from tenure.actors.runtime.port import Handler
 from tenure.actors.runtime.spawner import Spawner
 from tenure.actors.shell.protocol import SHELL, Execute, Executed
+from tenure.supervisor.node.gpu_claim import GpuClaim
 from tenure.supervisor.node.templates import Templates
 from tenure.supervisor.node.waits import Waits
 from tenure.supervisor.records.feeding import DataEvents
@@ -69,9 +70,10 @@ class Context:
     that changes such state calls `notify`. All of it runs on one event loop, so there are no locks.
     """
 
-    def __init__(self, folder: RunFolder, journal: Journal) -> None:
+    def __init__(self, folder: RunFolder, journal: Journal, gpus: GpuClaim) -> None:
         self.folder = folder
         self.journal = journal
+        self.gpus = gpus
         self.feeding = DataEvents(journal)
         self.spawner = Spawner()
         self.waits = Waits(self.spawner, journal)

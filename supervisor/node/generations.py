@@ -63,10 +63,10 @@ class Generations:
         """Makes this the generation that the next attempt runs, split in this way."""
         generation = self[generation_id].with_microbatch(microbatch)
         if asked_ranks and (script := generation.job.code.script):
+            job = generation.job
+            self._context.gpus.take(job.code, asked_ranks, job.description.gpus)
             generation = generation.with_ranks(asked_ranks)
-            generation.job.code = attrs.evolve(
-                generation.job.code, script=script.starting_own_ranks()
-            )
+            job.code = attrs.evolve(job.code, script=script.starting_own_ranks())
         self._by_id[generation_id] = generation
         self._rows.setdefault(generation_id, dict(self.rows) if generation.evaluates_alike else {})
         self._current_id = generation_id
@@ -78,6 +78,7 @@ class Generations:
         self._by_id, self._rows = {generation_id: kept}, {generation_id: self.rows}
         if self._importing:
             self._importing.cancel()
+        self._context.gpus.keep(kept.job.code, kept.plan.summary.ranks, kept.job.description.gpus)
         self._context.templates.retire(keep={kept.job, kept.data_job})
 
     async def _import(self, order: ImportGeneration, slots: int) -> Generation:

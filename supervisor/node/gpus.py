@@ -8,9 +8,42 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import attrs
 import pynvml
 
 from tenure.actors.consumer.protocol import GpuMemory
+
+
+@attrs.frozen
+class HostGpu:
+    """One GPU of this machine. `index` is its number in `nvidia-smi`."""
+
+    index: int
+    uuid: str
+    model: str
+
+
+def host_gpus() -> list[HostGpu]:
+    """Returns the GPUs that this process may use, whatever `CUDA_VISIBLE_DEVICES` says."""
+    gpus = []
+    for uuid, (index, handle) in _find().items():
+        model = ""
+        with contextlib.suppress(pynvml.NVMLError):
+            model = pynvml.nvmlDeviceGetName(handle)
+        gpus.append(HostGpu(index, uuid, model))
+    return gpus
+
+
+def used_by(pids: Collection[int | None]) -> set[str]:
+    """Returns the UUIDs of the GPUs on which NVML finds any of these processes."""
+    used = set()
+    for uuid, (_, handle) in _find().items():
+        with contextlib.suppress(pynvml.NVMLError):
+            if any(
+                each.pid in pids for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            ):
+                used.add(uuid)
+    return used
 
 
 def visible(uuids: Sequence[str], mask: str | None) -> list[int]:

@@ -44,6 +44,7 @@ async def import_replacement(
         check_slots(plan, slots)
     if asked.microbatch is None and summary.microbatch == old.plan.summary.microbatch:
         plan = attrs.evolve(plan, microbatch=old.plan.microbatch)  # It may have been halved.
+    context.gpus.take_for_new_code(job.code, summary.ranks, job.description.gpus)
     # Whatever is imported and forked now does not add to the pause of the takeover.
     await templates.preload(job, templates.preloaded(old.job))
     if plan.summary.policy.standby is None:

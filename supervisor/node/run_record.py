@@ -18,7 +18,9 @@ from tenure.supervisor.continuation import Continuation
 from tenure.supervisor.launch import Launch
 from tenure.supervisor.node.checkpoints import Checkpoints
 from tenure.supervisor.node.context import Context
+from tenure.supervisor.policy.commands import RunState
 from tenure.supervisor.policy.generation import Generation, ImportedJob
+from tenure.supervisor.records.last_status import last_status
 
 
 class RunRecord:
@@ -42,7 +44,12 @@ class RunRecord:
         """
         self._continuation = Continuation(launch, self._context.folder, record)
         job = await self._import(self._continuation.code)
-        return job, self._continuation.summary(job.description.summary)
+        summary = self._continuation.summary(job.description.summary)
+        # A run that is complete will most likely train no more. If it does, the driver takes them.
+        ending = None if launch.fresh else last_status(self._context.folder)
+        if self._is_follower or not (ending and ending["state"] == RunState.COMPLETED):
+            self._context.gpus.take(job.code, summary.ranks, job.description.gpus)
+        return job, summary
 
     def switch_to(self, launch: Launch, record: dict[str, Any], adopted: Generation) -> bool:
         """Goes by another host's `run.json` if the imported job suits it, and returns whether."""

@@ -56,7 +56,9 @@ def doctor(run_dir: RunDir = None, as_json: AsJson = False) -> None:
 def _findings(scratch: Path) -> Iterator[Finding]:
     """Yields each finding as soon as it is known."""
     from tenure.cli.doctor import machine, trials
+    from tenure.supervisor.node.gpu_claim import hide_held_gpus
 
+    held = hide_held_gpus()
     yield examine("Python", machine.python)
     yield examine("frames", machine.frames)
     torch = examine("torch", machine.pytorch)
@@ -65,6 +67,8 @@ def _findings(scratch: Path) -> Iterator[Finding]:
     yield examine("limits", machine.limits)
     yield examine("file system", functools.partial(machine.file_system, scratch))
     yield examine("GPUs", machine.gpus)
+    if held:
+        yield Finding("GPUs in use", "skipped", f"{held}, so the checks keep to the rest")
 
     gpus = machine.gpu_count() if torch.status == "passed" else 0
     runs = trials.ON_ANY_MACHINE
