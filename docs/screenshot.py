@@ -29,10 +29,10 @@ async def screenshot(client: tenure.Client, size: tuple[int, int]) -> str:
         await reach(130)
         await client.checkpoint()
         await client.replace(microbatch=16)
-        await reach(410)
+        await reach(301)
         if dashboard.overview.has_class("-details"):  # The kill has opened them for a minute.
             await pilot.press("d")
-        await pilot.pause(0.5)
+        await pilot.pause(6)  # The curves are drawn anew every five seconds.
         return dashboard.export_screenshot(title="tenure top")
 
 
