@@ -81,6 +81,7 @@ class StatusBuilder:
             "time": time.time(),
             "started": self._began_s,
             "gpus": self._gpu_entries,
+            "held_gpus": context.gpus.numbers,
             "actors": [self._actor(actor) for actor in actors],
             "helpers": [{"name": c.name, "role": role, "pid": c.pid} for role, c in helpers],
             "events": list(context.journal.recent),
