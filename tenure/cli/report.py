@@ -24,8 +24,8 @@ def report(
     The table has a row for each life of a training process, so a restart adds one for each rank.
     The times below it are rank 0's. This also works after the run has ended.
 
-    A script counts as evaluating while a model that it trains is in eval mode, and while a loop
-    makes forward passes with gradients off, unless that is a part of every step.
+    A script counts as evaluating while it makes forward passes in eval mode, or in a loop with
+    gradients off, unless those come before the update in every step, as a teacher model's do.
     """
     client = chosen_run(name, run_dir, run, only_looks=True)
     with warnings.catch_warnings(record=True) as caught:

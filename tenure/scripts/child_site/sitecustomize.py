@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "TENURE_CHILD_GUARD"
 """It holds the consumer's ID, a descriptor of that process, and the name of the file behind it."""
-SIGNAL = signal.SIGRTMIN + 7
+SIGNAL = signal.SIGRTMIN + 9  # The two below it ask an actor for its stack, and for a sign of work.
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 

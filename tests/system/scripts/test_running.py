@@ -67,7 +67,8 @@ def test_it_has_the_plain_bits_through_kills_and_tells_a_hang_from_an_evaluation
         assert_recovered(lab, "step-1", "step-6", "step-10", "evaluation", "end")
         traceback = lab.events("failure")[-2]["detail"]
         assert re.findall(r", in (\S+)", traceback)[:3] == ["<module>", "main", "reach"]
-        assert [each["step"] for each in lab.events("failure") if "hung" in each["cause"]] == [6]
+        (hang,) = [each for each in lab.events("failure") if "hung" in each["cause"]]
+        assert hang["step"] == 6 and " in reach" in hang["detail"]
         assert_same(outcome(lab), plain)
         assert [row["step"] for row in lab.metrics()] == list(range(1, 13))
         assert lab.events("completed")[0]["step"] == 12
