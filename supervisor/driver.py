@@ -120,6 +120,7 @@ class Driver:
         options = Options(
             hold=launch.hold,
             spare_retries=len(launch.kill_after),
+            is_check=bool(launch.audit),
             host_wait_s=launch.cluster.wait_s,
             skips=history.skips or Skips(),
             rewind=rewind,

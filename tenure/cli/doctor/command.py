@@ -11,20 +11,36 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import attrs
 import typer
 
 from tenure.cli.doctor.finding import Finding, examine
-from tenure.cli.options import AsJson, RunDir
+from tenure.cli.options import AsJson
 from tenure.job.errors import JobError
 from tenure.supervisor.records.console import printable
 
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
 
 
-def doctor(run_dir: RunDir = None, as_json: AsJson = False) -> None:
-    """Train a small job here, break it, and say whether this machine keeps Tenure's promises."""
+def doctor(
+    run_dir: Annotated[
+        Path | None,
+        typer.Option("--run-dir", metavar="DIR", help="Test the disk that this folder is on."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test in a few minutes whether Tenure works on this machine.
+
+    It looks at Python, torch, the memory, the disk and the GPUs. It then trains a small model, runs
+    it out of memory, kills it, replaces its code, and checks that the results are the same bit for
+    bit. On a GPU it also tries mixed precision, the copies to and from the GPU and, with two, NCCL.
+
+    Each line is `passed`, `failed` with the cause, or `skipped` with the reason, and a failure
+    makes it exit with 1. `--json` adds the failed runs' output, for a bug report. Nothing is sent
+    anywhere.
+    """
     from tenure.supervisor.node.profile import version
 
     started_s = time.monotonic()
