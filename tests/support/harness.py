@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -167,13 +168,34 @@ class Lab:
 
     def tenure(self, command, *args, expect=0, **options):
         """Runs a command to its end. Its standard error is in `stdout` too."""
-        argv = self.argv(command, *args)
+        return self._complete(self.argv(command, *args), expect, **options)
+
+    def type_in(self, block):
+        """Runs each line of a shell block from the manual, and returns all that they print.
+
+        A line that begins with `tenure` may be forked, so it can use only the shell's quotes and
+        comments. Any other line goes to bash.
+        """
+        printed = ""
+        for line in filter(str.strip, block.replace("\\\n", "").splitlines()):
+            if line.startswith("tenure "):
+                argv = [sys.executable, "-m", *shlex.split(line, comments=True)]
+                printed += self._complete(argv, expect=0).stdout
+                continue
+            env = self.env | {"PATH": f"{Path(sys.executable).parent}:{self.env['PATH']}"}
+            options = {"cwd": self.path, "env": env, "capture_output": True, "text": True}
+            done = subprocess.run(["bash", "-c", line], **options)
+            assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+            printed += done.stdout
+        return printed
+
+    def _complete(self, argv, expect, **options):
         with tempfile.TemporaryFile("a+") as output:
             try:
                 status = self._run(argv, output, **options)
             except BaseException:  # The command's time is up, or the test's.
                 output.seek(0)
-                print(f"`tenure {command}` has not ended. Its output so far:\n{output.read()}")
+                print(f"`tenure {argv[3]}` has not ended. Its output so far:\n{output.read()}")
                 raise
             output.seek(0)
             result = subprocess.CompletedProcess(argv, status, output.read())
