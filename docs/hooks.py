@@ -21,6 +21,8 @@ DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
 COMMANDS = "<!-- commands -->"
 LINK_TARGET = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+TYPE_OR_RANGE = re.compile(r" <[\w\[\]]+>(?=`)| +\[x>=\d+\]|; x>=\d+")
+"""What Typer adds to a parameter's line, and `--help` leaves out."""
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -73,5 +75,5 @@ def _commands() -> str:
     for command in group.commands.values():
         context = typer.Context(command, help_option_names=[])
         text = get_docs_for_click(obj=command, ctx=context, indent=2, call_prefix="tenure")
-        sections.setdefault(command.rich_help_panel or "Commands", []).append(text)
+        sections.setdefault(command.rich_help_panel, []).append(TYPE_OR_RANGE.sub("", text))
     return "".join(f"## {title}\n\n{''.join(texts)}" for title, texts in sections.items())
