@@ -7,13 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tenure.cli.options import AsJson, BareRun, RunDir, RunName, chosen_run
-from tenure.cli.show import counted, table
+from tenure.cli.show import OUTCOMES, counted, table
 from tenure.data.slots.memory import format_bytes
 from tenure.supervisor.records.console import printable
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.reports import Incarnation, Report
-
-_OUTCOMES = {"halted": "ended on request", "peer rank failed": "another rank failed"}
 
 
 def report(
@@ -100,7 +98,7 @@ def _restart_lines(found: Report, is_script: bool) -> Iterator[str]:
 
 def _row(cost: Incarnation) -> dict[str, object]:
     gpus = cost.gpus or []
-    outcome = _OUTCOMES.get(cost.outcome or "", cost.outcome or "-")
+    outcome = OUTCOMES.get(cost.outcome or "", cost.outcome or "-")
     if cost.cause and cost.cause != cost.outcome:
         if cost.phase:
             outcome += f" at step {cost.step} ({cost.phase})"

@@ -21,6 +21,8 @@ from tenure.supervisor.records.folder import RunFolder
 
 GAP = "  "
 """What stands between the columns of a table."""
+OUTCOMES = {"halted": "ended on request", "peer rank failed": "another rank failed"}
+"""The words for those of a process's outcomes that do not explain themselves."""
 ProcessName = Annotated[
     str | None,
     typer.Argument(
@@ -138,7 +140,8 @@ def _process_row(actor: dict[str, Any]) -> list[object]:
     task = _TASKS.get(actor["role"])
     if actor["role"] == "consumer":
         task = f"{task} rank {actor['name'].rpartition('-')[2]}"
-    return [actor["name"], task, *(actor[key] for key in ("state", "pid", "restarts", "last_exit"))]
+    last_exit = OUTCOMES.get(actor["last_exit"], actor["last_exit"])
+    return [actor["name"], task, actor["state"], actor["pid"], actor["restarts"], last_exit]
 
 
 def _host_lines(now: dict[str, Any]) -> Iterator[str]:
