@@ -15,7 +15,7 @@ import attrs
 from tenure.actors.template.code import Code
 from tenure.actors.template.script import Script
 from tenure.files.records import FileRecords
-from tenure.files.rules import FileRules
+from tenure.files.rules import FileRules, ForkRules
 from tenure.job.conventions import Conventions
 from tenure.job.errors import JobError
 from tenure.job.summary import JobSummary
@@ -34,6 +34,8 @@ from tenure.supervisor.records.settings import (
     values_of,
     with_values,
 )
+
+_SIZES = ("steps", "workers", "slots")
 
 
 class Continuation:
@@ -93,6 +95,9 @@ class Continuation:
             settings = settings.following(code.args, values_of(declared), values_of(now))
             self._settings = attrs.evolve(self._settings, arguments=settings.arguments)
         record = settings.to_record() | code.conventions.to_record()
+        if not self._launch.rewind:  # A start does not remember these flags, but a fork does.
+            flags = {name: self._launch.overrides.get(name) for name in _SIZES}
+            record["sizes"] = {n: v for n, v in flags.items() if v and v == getattr(now, n)}
         if script := code.script:
             record["launcher"] = {"launcher": script.launcher, "variables": script.variables}
         return record
@@ -115,9 +120,9 @@ class Continuation:
                 return code
             difference = argument_difference(settings.arguments[-1], masked(code.args))
             raise JobError(
-                f"the run in {self._folder.path} has other arguments: {difference}. Name another "
-                "--run-dir for a new experiment, or add --continue to go on with this run under "
-                "the new ones"
+                f"the run in {self._folder.path} has other arguments: {difference}. Give another "
+                "--name or --run-dir for a new experiment, or add --continue to go on with this "
+                "run under the new ones"
             )
         if settings.replacement and settings.started == _name_of(code):
             try:
@@ -148,8 +153,8 @@ def _check_kind(launch: Launch, folder: RunFolder, record: dict[str, Any]) -> No
     if "id" in record and was_script != bool(launch.code.script):
         command = "run" if was_script else "start"
         raise JobError(
-            f"the run in {folder.path} was begun by `tenure {command}`. Name another --run-dir, "
-            "and add --from with one of its checkpoints to go on from its weights"
+            f"the run in {folder.path} was begun by `tenure {command}`. Give another --name or "
+            "--run-dir, and add --from with one of its checkpoints to go on from its weights"
         )
 
 
@@ -165,7 +170,8 @@ def _file_rules(launch: Launch, folder: RunFolder, record: dict[str, Any] | None
     given = launch.code.files
     if given.is_past:
         return given
-    rules = FileRules(directory=str(folder.path), scratch=given.scratch)
+    fork = ForkRules.recorded_in(record or {})
+    rules = FileRules(directory=str(folder.path), scratch=given.scratch, fork=fork)
     if launch.fresh or not _has_trained(launch, folder, record):
         return rules
     run_key = FileRecords.continued_in(folder.path).path.name
@@ -180,7 +186,8 @@ def _has_trained(launch: Launch, folder: RunFolder, record: dict[str, Any] | Non
         return launch.cluster.nodes > 1 and FileRecords.current(folder.path) is not None
     # Hosts also exchange the record of a run that is only about to begin.
     has_set_up = Conventions.recorded_in(record).training_seed is not None
-    return has_set_up or "rewinds" in record or bool(folder.reachable_checkpoints())
+    has_gone_back = "rewinds" in record or "fork" in record
+    return has_set_up or has_gone_back or bool(folder.reachable_checkpoints())
 
 
 def _name_of(code: Code) -> str:

@@ -21,6 +21,7 @@ from typing import Any
 
 from tenure.actors.runtime.descriptors import Descriptor
 from tenure.files.records import FileRecords
+from tenure.files.rules import FORK_FILES
 from tenure.files.strays import LOST
 from tenure.job.errors import JobError
 from tenure.state.store import NAMED_PATTERNS, CheckpointStore, newest_first
@@ -42,6 +43,7 @@ _OWN = (
     "mirrored.json",
     "rewound-*",
     "superseded-*",
+    f"{FORK_FILES}*",
     LOST,
     SUMMARIES,
     "timings.json",

@@ -33,6 +33,7 @@ _MOST_CURVES = 32
 _MOST_NAMES = 20_000
 _MOST_PENDING_BYTES = 16 << 20
 _MOST_RECENT_BYTES = 1 << 18
+_COPIED_BYTES = 1 << 20
 _NUMBER_TYPES = frozenset((int, float, bool, type(None)))
 
 Place = tuple[int, int]
@@ -78,6 +79,33 @@ def copy_rows(source: Path, target: Path, first: int, last: int) -> None:
     """Makes a file of the rows from step `first` to step `last`, inclusive."""
     with open(target, "wb") as file:
         file.writelines(map(_line_of, rows_between(source, first, last)))
+
+
+def copy_until(source: Path, target: Path, step: int) -> None:
+    """Makes a file of all the rows up to the end of a step, without parsing more than a few."""
+    with open(source, "rb") as file, open(target, "wb") as copy:
+        _seek_step(file, step)
+        end = file.tell()
+        for line in file:
+            row = parse_row(line)
+            if (row and row.place > end_of(step)) or not line.endswith(b"\n"):
+                break
+            end += len(line)
+        file.seek(0)
+        while block := file.read(min(end - file.tell(), _COPIED_BYTES)):
+            copy.write(block)
+
+
+def summary_of(path: Path) -> "Summary":
+    """Returns the summary of all the rows in a file, and changes nothing."""
+    index = MetricsIndex(lambda: path)
+    index.load((FAR, len(PHASES)))
+    summary = Summary(index.state())
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(index.last.end)
+        for row in filter(None, map(parse_row, file)):
+            summary.add(row)
+    return summary
 
 
 def read_window(path: Path, name: str, first: int, last: int) -> list[tuple[int, float]]:

@@ -23,7 +23,7 @@ import cattrs
 from tenure.actors.template.code import Code, ModuleSource
 from tenure.actors.template.script import Script
 from tenure.files.records import FileRecords
-from tenure.files.rules import FileRules
+from tenure.files.rules import FileRules, ForkRules
 from tenure.job.errors import JobError
 from tenure.job.summary import JobSummary
 from tenure.supervisor.records.folder import (
@@ -232,7 +232,7 @@ class Provenance:
         `JobError` if a source file or a secret is not here.
         """
         sources = {
-            name: ModuleSource(name, f.path, self._text(f)) for name, f in record.sources.items()
+            name: ModuleSource(name, f.path, self.text(f)) for name, f in record.sources.items()
         }
         args = unmasked(record.args, [given, *self.known_arguments()])
         check_unmasked(args, "start the run once on this machine, with that argument")
@@ -244,12 +244,13 @@ class Provenance:
             is_continued=True,
             scratch=str(records.replay_scratch),
             is_past=True,
+            fork=ForkRules.recorded_in(self._folder.recorded()),
         )
         return Code(
             record.job, record.name, args, sources, record.aliases, record.script, files=files
         )
 
-    def _text(self, file: SourceFile) -> bytes:
+    def text(self, file: SourceFile) -> bytes:
         """Returns a source file's recorded text, after checking it against its digest.
 
         A private copy stays on its machine. Elsewhere the original serves, if it has not changed.
@@ -266,6 +267,14 @@ class Provenance:
         raise JobError(
             f"the record of the code that ran is missing: {file.copy}, a copy of {file.path}"
         )
+
+    def is_secret(self, file: SourceFile) -> bool:
+        """Whether a source file must not be shown, since only its owner could or can read it."""
+        with contextlib.suppress(OSError):
+            if is_private(file.path):
+                return True
+        folders = self._folder, *self._folder.relatives()
+        return not any((each.provenance / "sources" / file.copy).is_file() for each in folders)
 
     def _find(self, name: str) -> Path:
         """Returns the path of a record, in this folder or in another host's."""

@@ -10,19 +10,31 @@ supervisor only inside the functions that need them, which keeps `tenure status`
 import os
 import signal
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from tenure.cli import check, export, listing, operate, past, report, show, start, top
+from tenure.cli import (
+    check,
+    checkpoints,
+    compare,
+    export,
+    fork,
+    listing,
+    operate,
+    past,
+    report,
+    show,
+    start,
+    top,
+)
 from tenure.cli.doctor import command as doctor
 from tenure.job.errors import JobError
 from tenure.supervisor.client import RequestFailed
 from tenure.supervisor.records.console import printable
 
-_PANELS: dict[str, dict[str, Callable[..., None]]] = {
+_PANELS: dict[str, dict[str, Any]] = {
     "Start or continue a run": {"run": start.run, "start": start.start},
     "Watch a run": {
         "status": show.status,
@@ -41,10 +53,12 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
     },
     "Experiments": {
         "list": listing.list_runs,
+        "fork": fork.fork,
+        "compare": compare.compare,
     },
     "Checkpoints and earlier steps": {
         "checkpoint": operate.checkpoint,
-        "checkpoints": past.checkpoints,
+        "checkpoints": checkpoints.checkpoints,
         "export": export.export,
         "rewind": past.rewind,
         "replay": past.replay,

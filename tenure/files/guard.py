@@ -8,6 +8,7 @@
 | The loop, and what follows it | `JournalDisk` |
 
 Under `tenure check`, `replay` and `samples` one more `Scratch` lies below all of those.
+In a fork, a `ForkDisk` is the lowest layer of all.
 
 When a set-up ends, or a standby takes over, its scratch folder is *settled*. What it holds is
 written to the disk below, unless the run has its own version, and its open files are pointed at the
@@ -26,6 +27,7 @@ from tenure.files import native
 from tenure.files.answers import DATA, IMPORT, AnswerFile, rank_stage, signature
 from tenure.files.clock import SetUpClock
 from tenure.files.disk import REPLACING, Disk, Layer, is_within, size_of
+from tenure.files.fork_disk import ForkDisk
 from tenure.files.interception import Interception, interception
 from tenure.files.journal import JournalDisk, Order
 from tenure.files.open_files import open_files
@@ -88,7 +90,7 @@ class _SetUpStage:
         return (self._guards_all or is_the_runs or is_edited) and self._base.exists(path)
 
 
-class _ForkedDisk(Layer):
+class _ChildDisk(Layer):
     """The disk of a process that the set-up has forked, such as a pool that saves checkpoints.
 
     It shares the set-up's layers until those are settled, and then writes to the disk below them.
@@ -109,6 +111,9 @@ class UserFiles:
         self._rules = FileRules()
         self._base = Disk()
         """What lies below the layers that come and go."""
+        self._fork_disk: ForkDisk | None = None
+        self._is_private = False
+        """Whether the base is a scratch folder, which it then stays."""
         self._scratch: Scratch | None = None
         self._contents: dict[str, int | None] | None = None
         """What the scratch folder held before a rehearsal began to add to it."""
@@ -137,12 +142,15 @@ class UserFiles:
         Interception.exempt_libraries(rules.directory)
         self._records = FileRecords.of(rules)
         self._written = WrittenPaths(self._records)
-        if rules.scratch and not isinstance(self._base, Scratch):
+        if rules.fork and not self._is_private:
+            self._base = self._fork_disk = ForkDisk(rules.directory, rules.fork)
+        if rules.scratch and not self._is_private:
 
             def guards(path: str) -> bool:  # The run folder of `tenure check` is a scratch folder.
                 return rules.is_past or not is_within(path, rules.directory)
 
-            self._base = Scratch(Disk(), rules.scratch, guards, guards)
+            self._base = Scratch(self._base, rules.scratch, guards, guards)
+            self._is_private = True
         self._use_layers()
 
     @contextlib.contextmanager
@@ -292,7 +300,7 @@ class UserFiles:
         if self._stage and self._is_settled and Interception.disk:
             self._stage.clock.stop()
             self._stage = None
-            Interception.use(_ForkedDisk(Interception.disk, self._base, self._is_settled))
+            Interception.use(_ChildDisk(Interception.disk, self._base, self._is_settled))
 
     def _begin_stage(self, name: str, fallbacks: tuple[str, ...]) -> _SetUpStage | None:
         if not self._rules.directory:
@@ -362,7 +370,9 @@ class UserFiles:
 
     def _place_database(self, disk: Disk, path: str, flags: int) -> str:
         """Returns where to write a database, which cannot be moved to the real file later."""
-        if not flags & os.O_TRUNC and (size_of(path) or 0) > _LARGEST_COPIED_DATABASE_BYTES:
+        is_large = (size_of(path) or 0) > _LARGEST_COPIED_DATABASE_BYTES
+        is_input = self._fork_disk is None or self._fork_disk.is_input(path)
+        if is_large and is_input and not flags & os.O_TRUNC:
             return path
         if self._is_standby and self._await_takeover:
             self._await_takeover(f"open on the database {os.path.basename(path)}")

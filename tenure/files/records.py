@@ -77,6 +77,22 @@ class FileRecords:
             (self.path.parent / "current").rename(folder / "current")
             self.path.rename(folder / self.path.name)
 
+    def copy_answers_to(self, directory: Path, run_id: str) -> "FileRecords":
+        """Gives another run folder all that a set-up needs, and returns the records there.
+
+        The journals stay behind, since whoever has those would cut and move this run's files.
+        """
+        copy = FileRecords(str(directory), self.path.name)
+        copy.make_current(run_id)
+        for name in ("answers", "copies"):
+            if (self.path / name).is_dir():
+                drafts = shutil.ignore_patterns(".*")
+                shutil.copytree(self.path / name, copy.path / name, ignore=drafts)
+        for file in (self.written, self.entered):
+            if file.exists():
+                shutil.copy2(file, copy.path)
+        return copy
+
     def relatives(self) -> list["FileRecords"]:
         """Returns the records of the run's other hosts, if they share this disk."""
         own = Path(self.directory)

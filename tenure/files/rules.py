@@ -7,6 +7,9 @@ from typing import Any
 import attrs
 import cattrs
 
+FORK_FILES = "fork-files"
+"""The folder, in a fork's run folder, that takes what its code writes."""
+
 
 def new_key() -> str:
     return uuid.uuid4().hex[:12]

@@ -29,6 +29,9 @@ class Scratch(Layer):
     Nothing is made in `folder` until something is diverted.
     """
 
+    _leaves_holes = True
+    """Whether a long file that is only appended to may lack its beginning until it is read."""
+
     def __init__(
         self,
         lower: Disk,
@@ -45,11 +48,15 @@ class Scratch(Layer):
         self._holes: dict[str, int] = {}
         """For each long file that is only appended to, how much of it has not been copied."""
 
+    def place_of(self, path: str) -> str:
+        """Returns where a path lies once it has been diverted."""
+        return self._files + path
+
     def holds(self, place: str) -> bool:
         return is_within(place, self._files)
 
     def is_plain(self, folder: str) -> bool:
-        return not os.path.lexists(self._files + folder) and self.lower.is_plain(folder)
+        return not os.path.lexists(self.place_of(folder)) and self.lower.is_plain(folder)
 
     def path_of(self, place: str) -> str:
         if self.holds(place):
@@ -57,7 +64,7 @@ class Scratch(Layer):
         return self.lower.path_of(place)
 
     def find(self, path: str) -> str:
-        place = self._files + path
+        place = self.place_of(path)
         if os.path.lexists(place):
             if os.path.islink(place):
                 return place if os.path.exists(place) else self.find(self._followed(path))
@@ -70,7 +77,7 @@ class Scratch(Layer):
 
     def read(self, path: str) -> str:
         if size := self._holes.pop(path, 0):
-            with open(self.lower.find(path), "rb") as real, open(self._files + path, "r+b") as own:
+            with open(self.lower.find(path), "rb") as real, open(self.place_of(path), "r+b") as own:
                 while size and (block := real.read(min(size, _MOST_COPIED_BYTES))):
                     size -= own.write(block)
         return self.find(path)
@@ -79,7 +86,7 @@ class Scratch(Layer):
         path = self._followed(path)
         if not self._diverts(path, self._guards_writing):
             return self.lower.write(path, flags)
-        place = self._files + path
+        place = self.place_of(path)
         if flags & os.O_TRUNC:
             self._holes.pop(path, None)
         if os.path.lexists(place):
@@ -96,13 +103,20 @@ class Scratch(Layer):
             os.makedirs(place, exist_ok=True)
         elif flags & os.O_TRUNC:
             os.close(os.open(place, REPLACING, os.stat(real).st_mode))
-        elif not flags & os.O_RDWR and (size := os.path.getsize(real)) > _MOST_COPIED_BYTES:
+        elif (
+            self._leaves_holes
+            and not flags & os.O_RDWR
+            and (size := os.path.getsize(real)) > _MOST_COPIED_BYTES
+        ):
             # A log grows with the run, and copying it would make each restart slower than the last.
             with open(place, "wb") as file:
                 self._holes[path] = file.truncate(size)
         else:  # Another process may be making the same copy, and must not see half of this one.
+            os.makedirs(self.folder, exist_ok=True)
             draft = shutil.copy2(real, os.path.join(self.folder, f"copy-{os.getpid()}"))
-            if not os.path.lexists(place):
+            if os.path.lexists(place):
+                os.unlink(draft)
+            else:
                 os.replace(draft, place)
         return place
 
@@ -112,7 +126,7 @@ class Scratch(Layer):
         return self.lower.adjust(path)
 
     def names(self, path: str) -> list[str]:
-        place = self._files + path
+        place = self.place_of(path)
         own = os.listdir(place) if os.path.isdir(place) else None
         if own is not None and not self._is_below(path):
             return own
@@ -160,7 +174,7 @@ class Scratch(Layer):
             return self.move_contents(source, target)
         if self.is_folder(target):
             raise failure(errno.EISDIR, target)
-        own = self._files + source
+        own = self.place_of(source)
         origin = own if os.path.islink(own) else self.read(source)
         place = self._prepared(target)
         self._holes.pop(target, None)
@@ -178,7 +192,7 @@ class Scratch(Layer):
         """Returns the size of each file that has been diverted, and None for each folder."""
         folders = {self.path_of(place): None for place, _, _ in os.walk(self._files)}
         paths = (os.sep + name for name in files_in(self._files))
-        sizes = {path: os.lstat(self._files + path).st_size for path in paths}
+        sizes = {path: os.lstat(self.place_of(path)).st_size for path in paths}
         return {**folders, **sizes}
 
     def apply(self, contents: dict[str, int | None], is_guarded: Callable[[str], bool]) -> None:
@@ -188,7 +202,7 @@ class Scratch(Layer):
         applied, and a file that is the same below is not touched.
         """
         for path, size in contents.items():
-            place, is_below = self._files + path, self.lower.exists(path)
+            place, is_below = self.place_of(path), self.lower.exists(path)
             if not os.path.lexists(place) or path in self._holes:
                 continue
             if is_below and (size is None or is_guarded(path)):
@@ -206,6 +220,11 @@ class Scratch(Layer):
             shutil.copy2(place, draft, follow_symlinks=False)
             os.replace(draft, target)
 
+    def hide(self, path: str) -> None:
+        """Makes whatever the disk below has at this path seem to be gone."""
+        os.makedirs(self._markers, exist_ok=True)
+        os.close(os.open(self._marker(path), REPLACING))
+
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -215,11 +234,11 @@ class Scratch(Layer):
             return True
         if not os.path.isdir(self.folder):
             return False
-        place, parent = self._files + path, os.path.dirname(path)
+        place, parent = self.place_of(path), os.path.dirname(path)
         if os.path.lexists(self._marker(path)) or os.path.isfile(place) or os.path.islink(place):
             return True
         return any(
-            os.path.isdir(self._files + folder) and not self._is_below(folder)
+            os.path.isdir(self.place_of(folder)) and not self._is_below(folder)
             for folder in (path, parent)
         )
 
@@ -231,7 +250,7 @@ class Scratch(Layer):
 
     def _followed(self, path: str) -> str:
         """Follows the links that were made here, which may lead out of the scratch folder."""
-        place = self._files + path
+        place = self.place_of(path)
         resolved = os.path.realpath(place)
         return path if resolved == place else self.path_of(resolved)
 
@@ -240,16 +259,15 @@ class Scratch(Layer):
         parent = os.path.dirname(path)
         if not (self.exists(parent) and os.path.isdir(self.find(parent))):
             raise missing(path)
-        os.makedirs(self._files + parent, exist_ok=True)
-        return self._files + path
+        os.makedirs(self.place_of(parent), exist_ok=True)
+        return self.place_of(path)
 
     def _take_away(self, path: str, remove: Callable[[str], None]) -> None:
         self._holes.pop(path, None)
         is_below = self._is_below(path)
-        if os.path.lexists(place := self._files + path):
+        if os.path.lexists(place := self.place_of(path)):
             remove(place)
         elif not is_below:
             raise missing(path)
         if is_below:
-            os.makedirs(self._markers, exist_ok=True)
-            os.close(os.open(self._marker(path), REPLACING))
+            self.hide(path)

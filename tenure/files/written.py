@@ -66,4 +66,8 @@ class WrittenPaths:
                 path = os.path.dirname(path)
 
     def _pattern(self, path: str) -> str:
-        return _VARYING.sub("#", self._records.shortened(path)).encode("unicode_escape").decode()
+        return pattern_of(self._records.shortened(path))
+
+
+def pattern_of(path: str) -> str:
+    return _VARYING.sub("#", path).encode("unicode_escape").decode()

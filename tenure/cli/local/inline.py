@@ -48,6 +48,7 @@ from tenure.state.writer import FrozenWatch, MappedBuffer
 from tenure.supervisor.continuation import Continuation, record_for
 from tenure.supervisor.launch import Launch, start_afresh
 from tenure.supervisor.main import open_run
+from tenure.supervisor.node.gpu_claim import GpuClaim
 from tenure.supervisor.node.snapshots import Snapshot, Snapshots
 from tenure.supervisor.plan import Plan, make_plan
 from tenure.supervisor.policy.commands import (
@@ -99,11 +100,12 @@ def run_inline(launch: Launch) -> int:
     The job may turn out to need other seeds than it was imported under. Few modules can be imported
     twice, so the command then replaces its process, and starts again with those seeds.
     """
+    environment = dict(os.environ)  # `--gpus` changes it, and must not be applied twice.
     try:
         return _run_inline(launch, json.loads(os.environ.pop(_CONVENTIONS, "{}")))
     except OtherConventions as other:
         flush_output()
-        environment = os.environ | {_CONVENTIONS: json.dumps(other.conventions.to_record())}
+        environment[_CONVENTIONS] = json.dumps(other.conventions.to_record())
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
@@ -116,6 +118,8 @@ def _run_inline(launch: Launch, learnt: dict[str, Any]) -> int:
         continuation = Continuation(launch, folder, record)
         journal.learn_secrets(continuation.code.args)
         code = continuation.code
+        gpus = GpuClaim(launch, folder.name, journal)  # Its hold lasts as long as it does.
+        gpus.take(code, 1, torch.cuda.device_count())
         local = None if code.script else LocalRun(code, journal.warn_once)
         driver = _InlineDriver(folder, journal, continuation, local)
         summary = attrs.evolve(continuation.summary(driver.declared), ranks=1, model_parallel=1)

@@ -93,7 +93,10 @@ def doubts_about(
             f"step {step} had {stretch.ranks} ranks, so one process gives it only to rounding"
         )
     if record.data:
-        doubts.append(f"the workers of step {step} had older code, and here they have the loop's")
+        doubts.append(
+            f"the data of step {step} was loaded by older code than the loop had, and here the "
+            "loop's code loads it, so the samples may differ"
+        )
     if record.device != ("cuda" if torch.cuda.device_count() else "cpu"):
         doubts.append(f"step {step} ran on another kind of device, so its numbers may differ")
     if changed := record.changed_packages():
@@ -127,7 +130,10 @@ def _prepare(
     summary = override(declared, record.settings | {"ranks": 1, "model_parallel": 1, "slots": None})
     plan = make_plan(summary, local.datasets.lengths, torch.cuda.device_count())
     if plan.kind is SourceKind.STREAMED and stretch.nodes > 1:
-        raise JobError("each host cut its own steps from the stream, which one process cannot do")
+        raise JobError(
+            f"step {step} read an iterable dataset on {stretch.nodes} machines, each of which had "
+            "its own part of it, so one process cannot run that step again"
+        )
     snapshots, checkpoints = load_start(folder, scratch, journal, code, plan)
     # This one rank has the whole batch. Microbatches no larger than a rank's share was keep the
     # forward passes as they were.

@@ -6,9 +6,8 @@ dataset follow from the sample IDs. A stream has to be read, from the nearest ea
 
 import contextlib
 import json
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +40,16 @@ def stretch_for(folder: RunFolder, step: int) -> Stretch:
     """Returns the record of the code and ranks of a step, or the first if the step has none."""
     stretches = (history := History.read(folder)).stretches
     if not stretches:
-        raise JobError(f"{folder.path} has no record of its code yet; let the run take a step")
+        raise JobError(f"the run {folder.name} has not finished a step yet; try again once it has")
     return history.stretch_of(step) or stretches[0]
 
 
 class PastStep:
     """The samples of one step of a run, which it can list or load."""
 
-    def __init__(self, folder: RunFolder, step: int, scratch: Path) -> None:
+    def __init__(
+        self, folder: RunFolder, step: int, scratch: Path, warn: Callable[[str], None]
+    ) -> None:
         self._folder = folder
         self._step = step
         stretch, provenance = stretch_for(folder, step), Provenance(folder)
@@ -65,11 +66,10 @@ class PastStep:
             raise JobError(f"the run has only {last} steps")
         changed = min((each["step"] for each in _events(folder, "data_changed")), default=step)
         if changed < step:
-            print(
+            warn(
                 f"the loop had changed the job's data by step {changed + 1}. These samples are of "
                 f"the data as the job builds it, so the run may have had others; `tenure replay "
-                f"{step} --pdb` loads them with the changes",
-                file=sys.stderr,
+                f"{step} --pdb` loads them with the changes"
             )
 
     def listed(self) -> list[dict[str, int]]:

@@ -5,6 +5,8 @@ cannot be unwound without running its handlers, so the process ends with the ste
 """
 
 import bdb
+import functools
+import os
 import pdb
 import sys
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import torch
 from tenure.actors.consumer.protocol import StartAgain
 from tenure.actors.coordinator.protocol import Agreed
 from tenure.actors.runtime.errors import Fault
+from tenure.actors.runtime.startup import flush_output
 from tenure.actors.template.protocol import Warned
 from tenure.cli.local.replay import doubts_about, load_start
 from tenure.cli.local.run import recorded_code
@@ -42,16 +45,19 @@ def run_scripts_step(
     before: Callable[[], None],
     after: Callable[[dict[str, float]], None],
     debug: bool = False,
-    leave: Callable[[int], NoReturn],
+    clean_up: Callable[[bool], None],
+    warn: Callable[[str], None] | None = None,
 ) -> NoReturn:
-    """Runs the step between `before` and `after`, and then calls `leave` with the exit status.
+    """Runs the step between `before` and `after`, and then ends the process.
 
-    `after` gets what the step has logged.
+    `after` gets what the step has logged. `clean_up` comes last, and is told whether the step has
+    failed. Tenure's warnings go to `warn`, or else to the console.
     """
     record, console = Provenance(folder).read(stretch.code), Console(inline=True)
     journal = Journal(scratch, console)
+    warn_once = functools.cache(warn or journal.warn)
     for doubt in doubts_about(folder, step, stretch, record):
-        journal.warn(doubt)
+        warn_once(doubt)
     code = recorded_code(folder, record, scratch.path)
     summary = override(JobSummary.of_script(), record.settings | {"steps": None})
     plan = make_plan(summary, NO_DATA, torch.cuda.device_count())
@@ -66,15 +72,22 @@ def run_scripts_step(
 
     def hear(news: object) -> None:
         if isinstance(news, Warned):
-            journal.warn_once(news.text)
+            warn_once(news.text)
         elif isinstance(news, Agreed) and not news.evaluation:
             sys.settrace(None)
             after(news.logged)
             raise Leave
 
+    def leave(status: int) -> NoReturn:
+        flush_output()
+        clean_up(status != 0)
+        os._exit(status)
+
     def end(cause: BaseException | StartAgain) -> NoReturn:
         sys.settrace(None)
         if isinstance(cause, StartAgain) and not cause.ranks:
+            flush_output()
+            clean_up(False)
             start_again(cause)
         console.close()
         if isinstance(cause, Leave | bdb.BdbQuit):
@@ -99,4 +112,4 @@ def run_scripts_step(
         script.run(end)
     except BaseException as error:
         end(error)
-    end(JobError(f"the script has ended without a step {step}"))
+    end(JobError(f"the script ended before it came to step {step}"))

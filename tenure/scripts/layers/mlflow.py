@@ -8,6 +8,7 @@ Invariants:
 - MLflow has a value before it is counted, so asynchronous logging is made synchronous.
 - A standby waits before it first uses MLflow. A private process may read, but writes nothing.
 - MLflow cannot take values back. After a rewind the counts begin again, and it has both branches.
+- A fork has runs of its own in the place of those that its first snapshot names.
 """
 
 import atexit
@@ -27,10 +28,11 @@ import wrapt
 from tenure.files.interception import Interception
 from tenure.scripts import moments
 from tenure.scripts.layers import metrics
-from tenure.scripts.stage import Stage
+from tenure.scripts.stage import Stage, renamed_for
 
 _STATE = "mlflow"
 _NAME_TAG = "tenure.run"
+_PARENT_TAG = "mlflow.parentRunId"
 _WRITING = """
     delete_tag log_artifact log_artifacts log_inputs log_outputs set_experiment_tag
     set_tag set_terminated update_run
@@ -125,6 +127,8 @@ class _MlflowRuns:
         if _STATE in moments.state:
             mlflow = importlib.import_module("mlflow")
             *_, active = json.loads(moments.state[_STATE])
+            if (stage := moments.stage()) and stage.is_fork:
+                active = _forks_runs(stage, mlflow.MlflowClient()._tracking_client, active)
             while not set(_active_runs()) <= set(active):
                 mlflow.end_run()
             self._to_reopen = [each for each in active if each not in _active_runs()]
@@ -231,6 +235,27 @@ def _leave_alone(uri: str) -> None:
         Interception.leave_alone(os.path.abspath(path[1:]))
     elif scheme in ("", "file"):
         Interception.leave_alone(os.path.join(os.path.abspath(path), ""))
+
+
+def _forks_runs(stage: Stage, client: Any, run_ids: list[str]) -> list[str]:
+    """Returns the fork's own run for each of these nested ones, and creates those that it lacks."""
+    own: list[str] = []
+    for run_id in run_ids:
+        run = client.get_run(run_id)
+        name = renamed_for(stage, run.data.tags.get(_NAME_TAG, ""))
+        if name != run.data.tags.get(_NAME_TAG, ""):
+            experiment = run.info.experiment_id
+            if found := client.search_runs([experiment], f"tags.`{_NAME_TAG}` = '{name}'"):
+                run_id = found[0].info.run_id
+            elif stage.is_private:
+                run_id = name
+            else:
+                tags = run.data.tags | {_NAME_TAG: name}
+                if own and _PARENT_TAG in tags:
+                    tags[_PARENT_TAG] = own[-1]
+                run_id = client.create_run.__wrapped__(experiment, tags=tags).info.run_id
+        own.append(run_id)
+    return own
 
 
 def _stage_of_thread() -> Stage | None:

@@ -8,6 +8,7 @@ Invariants:
 - W&B gets only whole rows, each with its number. So it either has a row or lacks it.
 - A standby waits at `wandb.init`. A private process gets a run that is disabled.
 - W&B cannot take rows back. So after a rewind the script goes on in a run with another ID.
+- A fork has runs of its own, even where the script names the ID.
 """
 
 import atexit
@@ -27,7 +28,7 @@ import wrapt
 from tenure.files.interception import Interception, interception
 from tenure.scripts import moments
 from tenure.scripts.layers import metrics
-from tenure.scripts.stage import Stage
+from tenure.scripts.stage import Stage, renamed_for
 from tenure.state.tracking.savers import reporting
 
 _STATE = "wandb"
@@ -128,6 +129,8 @@ class _WandbRuns:
         return run
 
     def reopen(self, name: str, options: dict[str, str]) -> Any:
+        if stage := moments.stage():
+            name = renamed_for(stage, name)
         if name not in self._histories:
             self._reopened.append(importlib.import_module("wandb").init(id=name, **options))
         return self._histories[name].run
@@ -174,7 +177,7 @@ class _WandbRuns:
         """Takes the snapshot's state, once the script has stopped repeating what came before."""
         if (stage := moments.stage()) and stage.step:
             self._opened, runs = moments.state.get(_STATE, (self._opened, ()))
-            saved = {name: state for name, _, state in runs}
+            saved = {renamed_for(stage, name): state for name, _, state in runs}
             for name, history in self._histories.items():
                 history.go_on(saved.get(name))
         self._reopened.clear()
@@ -265,9 +268,11 @@ def _continuing(stage: Stage, name: str, options: Mapping[str, Any]) -> dict[str
     """Returns the arguments of `wandb.init` that lead each of a run's processes to one W&B run."""
     if stage.is_private:
         return {"mode": "disabled"}
+    if stage.is_fork and not name.startswith(stage.run_id):
+        name = f"{name}-fork-{stage.run_id}"
     chosen: dict[str, Any] = {"id": f"{name}-rewound-{stage.rewinds}" if stage.rewinds else name}
     says_where = any(options.get(key) for key in ("resume", "fork_from", "resume_from"))
-    if stage.highest_step or stage.rewinds or not says_where:
+    if stage.highest_step or stage.rewinds or stage.is_fork or not says_where:
         chosen |= {"resume": "allow", "fork_from": None, "resume_from": None}
     return chosen
 

@@ -84,6 +84,14 @@ def test_wandb_and_mlflow_go_on_in_one_run_and_get_each_value_once(tmp_path):
         steps = [step for step, _ in dict(trackers.mlflow_runs(lab))["epoch-2"]["error"]]
         assert steps == [9, 10, 11, 11, 12, 12]
 
+        curves = trackers.mlflow_runs(lab)
+        lab.tenure("fork", 10, "fork")
+        assert list(trackers.wandb_runs(lab).values()) == [rows, rows, rows]
+        now = trackers.mlflow_runs(lab)
+        own = dict(run for run in now if run not in curves)
+        assert len(now) == len(curves) + 2 and list(own) == ["epoch-2", "whole"]
+        assert [step for step, _ in own["epoch-2"]["error"]] == [11, 12]
+
 
 @pytest.mark.slow
 @WITH_TRACKERS

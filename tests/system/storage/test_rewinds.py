@@ -34,7 +34,7 @@ def assert_as(lab, *settings):
 
 def listed(lab, step):
     """The step's samples. What the job prints as it is imported comes before them."""
-    return json.loads(lab.tenure("samples", step, "--json").stdout.splitlines()[-1])
+    return json.loads(lab.tenure("samples", step, "--json").stdout)
 
 
 def indices(samples):

@@ -61,6 +61,7 @@ def test_it_keeps_its_arguments_its_checkpoints_and_its_past(tmp_path):
         assert result in lab.tenure("start", "job.py", "--", 11).stdout
         assert {2, 4, 6} <= set(kept(lab))  # Its `--policy keep_every=2` was not given again.
         assert len(json.loads(lab.tenure("samples", 3, "--json").stdout)) == 4
+        assert result in lab.tenure("fork", 4, "fork", "--job", "job.py").stdout
         assert "by replay from 2" in lab.tenure("rewind", 3).stdout
         said = lab.tenure("start", "job.py", "--", 11).stdout
         assert result in said and "not exact" not in said
