@@ -23,9 +23,8 @@ from tenure.supervisor.node.protocol import ImportGeneration
 from tenure.supervisor.plan import Plan, check_slots, make_plan, override, sample_difference
 from tenure.supervisor.policy.events import ReplaceRequest
 from tenure.supervisor.policy.generation import Generation, ImportedJob
-from tenure.supervisor.records.arguments import named_values, parse_setting, with_settings
+from tenure.supervisor.records.arguments import differences, with_settings
 from tenure.supervisor.records.masking import unmasked
-from tenure.supervisor.records.script_options import name_of
 
 
 async def import_replacement(
@@ -94,17 +93,19 @@ def _code_asked_for(old: Code, asked: ReplaceRequest) -> Code:
 
 
 def _with_set_arguments(code: Code, old: Code, asked: ReplaceRequest) -> tuple[Code, list[str]]:
-    """Applies `--set`. Also returns a remark on each new option that the code may never read."""
+    """Applies `--set`. Also returns a remark on each change that may well do nothing."""
     if not asked.set:
         return code, []
     options = present_options(old, code.path)
     args = unmasked(with_settings(code.args, asked.set, options), [code.args])
-    added = {name_of(parse_setting(each)[0]) for each in asked.set} - named_values(code.args).keys()
+    changed = differences([code.args, args])
     doubts = [
         f"{wording.program()}'s source does not mention {name}, so it may ignore that"
-        for name in sorted(added & named_values(args).keys())
-        if options.may_ignore(name)
+        for name, (was, _) in changed.items()
+        if was is None and options.may_ignore(name)
     ]
+    if any(name.endswith("seed") for name in changed):
+        doubts.append("the run goes on from its saved state, so a seed may have no effect")
     return attrs.evolve(code, args=args), doubts
 
 

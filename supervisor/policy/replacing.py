@@ -45,7 +45,7 @@ from tenure.supervisor.policy.events import (
 from tenure.supervisor.policy.generation import Generation
 
 _IDLE_WORKERS_HINT_S = 1.0
-_ANSWER_CHARACTERS = 160
+_LINE_CHARACTERS = 80
 _HALTING_TO_IMPORT = "the new code uses the GPU as it is imported, so the training halts for that"
 
 
@@ -91,11 +91,12 @@ def _in_short(changes: list[str], asked: ReplaceRequest) -> str:
         if len(names) == 1:
             return f"nothing changed: {names[0]} has that value already"
         return "nothing changed" + (": the arguments have those values already" if names else "")
-    shown = 1
-    while shown < len(changes) and len("; ".join(changes[: shown + 1])) <= _ANSWER_CHARACTERS:
+    # The arguments come first, and then any doubt about them. The rest mostly repeats a `--set`.
+    shown, room = len(asked.set) + 1, _LINE_CHARACTERS * (1 if asked.set else 2)
+    while shown < len(changes) and len("; ".join(changes[: shown + 1])) <= room:
         shown += 1
     rest = len(changes) - shown
-    more = [f"and {rest} more, which `tenure logs` shows"] if rest else []
+    more = [f"{rest} more in `tenure logs`"] if rest > 0 else []
     return "; ".join([*changes[:shown], *more])
 
 
