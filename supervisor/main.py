@@ -244,7 +244,7 @@ class _SupervisorProcess:
         if not members or not all(each.metered.steps and each.child.alive for each in members):
             return False
         self._context.gpus.observe(
-            [(each.child.pid, each.metered.gpu and each.metered.gpu.uuid) for each in members]
+            [(m.child.pid, m.metered.gpu.uuid if m.metered.gpu else None) for m in members]
         )
         return True
 

@@ -84,7 +84,8 @@ def _findings(scratch: Path) -> Iterator[Finding]:
     yield examine("file system", functools.partial(machine.file_system, scratch))
     yield examine("GPUs", machine.gpus)
     if held:
-        yield Finding("GPUs in use", "skipped", f"{held}, so the checks keep to the rest")
+        cure = "to check on a held GPU, name it in CUDA_VISIBLE_DEVICES"
+        yield Finding("GPUs in use", "skipped", f"{held}; {cure}")
 
     gpus = machine.gpu_count() if torch.status == "passed" else 0
     runs = trials.ON_ANY_MACHINE
