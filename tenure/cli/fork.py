@@ -41,6 +41,7 @@ from tenure.files.records import FileRecords
 from tenure.files.rules import FORK_FILES, ForkRules
 from tenure.job import wording
 from tenure.job.errors import JobError
+from tenure.job.schedule import FAR
 from tenure.supervisor.forks import make_fork
 from tenure.supervisor.launch import parse_job, parse_policy
 from tenure.supervisor.node.edits import present_options
@@ -52,6 +53,7 @@ from tenure.supervisor.records.finding import folder_named
 from tenure.supervisor.records.folder import RunFolder
 from tenure.supervisor.records.history import History
 from tenure.supervisor.records.masking import check_unmasked, masked, unmasked
+from tenure.supervisor.records.metrics import rows_between
 from tenure.supervisor.records.provenance import GenerationRecord, Provenance
 from tenure.supervisor.records.settings import Settings, migrated
 
@@ -285,7 +287,13 @@ def _start(context: typer.Context, words: list[str], fork: RunFolder, step: int)
         command = context.find_root().command
         status = command.main(words, prog_name="tenure", standalone_mode=False) or 0
     finally:
-        if status and not fork.is_live() and History.read(fork).reached <= step:
+        if status and not fork.is_live() and not _has_trained(fork, step):
             shutil.rmtree(fork.path, ignore_errors=True)
             _say(f"{fork.name} failed before its first step, so its folder has been removed")
     return status
+
+
+def _has_trained(fork: RunFolder, step: int) -> bool:
+    """Whether anything in the folder is of a later step. A full disk may have cost any record."""
+    steps = History.read(fork).reached, *(at for at, _ in fork.checkpoint_files())
+    return max(steps) > step or any(rows_between(fork.metrics, step + 1, FAR))
