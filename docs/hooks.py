@@ -21,7 +21,7 @@ DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
 COMMANDS = "<!-- commands -->"
 LINK_TARGET = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
-TYPE_OR_RANGE = re.compile(r" <[\w\[\]]+>(?=`)| +\[x>=\d+\]|; x>=\d+")
+TYPE_OR_RANGE = re.compile(r" <[\w\[\] ]+>(?=`)| +\[x>=\d+\]|; x>=\d+|x>=\d+; ")
 """What Typer adds to a parameter's line, and `--help` leaves out."""
 
 
