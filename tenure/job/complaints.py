@@ -12,6 +12,7 @@ from tenure.actors.runtime.errors import Fault
 
 # The errors of these packages are written for the user, who has no use for their tracebacks.
 _SPEAKING_PLAINLY = ("hydra", "click", "typer", "absl")
+_HYDRA_REPORTER = "hydra._internal.utils"
 _MOST_CHARACTERS = 500
 
 
@@ -28,10 +29,27 @@ def complaint_of(exit: SystemExit) -> Fault | None:
     cause = exit.__cause__ or exit.__context__
     if not isinstance(cause, Exception):
         return None
-    if type(cause).__module__.partition(".")[0] in _SPEAKING_PLAINLY:
+    if _speaks_plainly(cause):
         return Fault(_one_line(getattr(cause, "format_message", cause.__str__)()))
     fault = Fault.of(cause)
     return Fault(f"sys.exit({exit.code}) after {fault.summary}", fault.traceback)
+
+
+def error_behind(error: BaseException) -> BaseException:
+    """Returns the error itself, or the one that Hydra has turned into this exit.
+
+    Hydra prints any exception of the function that it runs, and exits. The script has not chosen
+    to end, so that is a crash like any other.
+    """
+    if not isinstance(error, SystemExit) or not isinstance(cause := error.__context__, Exception):
+        return error
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_hydras_exit = bool(frames) and frames[-1].f_globals.get("__name__") == _HYDRA_REPORTER
+    return cause if is_hydras_exit and not _speaks_plainly(cause) else error
+
+
+def _speaks_plainly(error: Exception) -> bool:
+    return type(error).__module__.partition(".")[0] in _SPEAKING_PLAINLY
 
 
 def _one_line(text: str) -> str:
