@@ -53,7 +53,7 @@ def test_tensorboard_gets_the_plain_scripts_events_and_the_metrics_have_the_loss
             assert shown == pytest.approx(plain["result.pt"]["losses"], rel=1e-5)
         assert rows[12]["late/b"] == pytest.approx(-rows[12]["loss"], rel=1e-5)
         frame = lab.tenure("top", "--once").stdout
-        assert "steps/s" in frame and "late/a" in frame
+        assert "step 12" in frame and "late/a" in frame
         assert not any(word in frame for word in ("samples", "Slots", "Leases", "epoch"))
 
         lab.tenure("rewind", 7)
