@@ -1,7 +1,7 @@
 """This module has the training benchmarks' models and data, and writes the trace of their steps."""
 
-import io
 import os
+import posix
 import time
 
 import torch
@@ -28,5 +28,6 @@ def make_heavy_model() -> torch.nn.Module:
 def trace(step: int) -> None:
     """Tells the driver that this process has finished a step."""
     # Tenure would cut the lost steps from a file that `open` had opened.
-    with io.FileIO(os.environ["BENCH_TRACE"], "a") as file:
-        file.write(f"{step} {os.getpid()} {time.monotonic()}\n".encode())
+    file = posix.open(os.environ["BENCH_TRACE"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    posix.write(file, f"{step} {os.getpid()} {time.monotonic()}\n".encode())
+    posix.close(file)
