@@ -113,9 +113,9 @@ def test_threads_give_the_same_samples_and_a_hang_among_them_is_named(lab, tmp_p
 
 
 @pytest.mark.slow
-def test_a_dataset_that_draws_is_loaded_one_by_one_with_a_warning(lab, tmp_path):
+def test_a_dataset_that_draws_is_loaded_one_by_one_with_a_notice(lab, tmp_path):
     start(lab, "remote", steps=12, threads=8, habit="draw")
-    assert "draws random numbers" in "".join(warnings(lab))
+    assert any("draws random numbers" in each["message"] for each in lab.events("notice"))
     assert lab.metrics() == inline_metrics(tmp_path, "remote", steps=12, habit="draw")
 
 
