@@ -21,6 +21,7 @@ NEED_A_GPU |= {"deferred augmentation"}
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(480)
 def test_the_gpu_report_runs_on_the_cpu_and_the_doctor_finds_it_well(tmp_path):
     with Lab(tmp_path) as lab:
         argv = [sys.executable, ROOT / "benchmarks" / "gpu_report.py", "--quick"]

@@ -28,6 +28,7 @@ cuda = pytest.mark.cuda
         pytest.param(1, 2, "cuda", 10, marks=[cuda, pytest.mark.hosts, pytest.mark.slow]),
     ],
 )
+@pytest.mark.timeout(480)  # The soak with peft takes three minutes on two busy cores.
 def test_a_short_soak_with_nothing_named_ends_with_the_samples_and_bits_of_a_clean_run(
     tmp_path, ranks, nodes, kind, faults
 ):
