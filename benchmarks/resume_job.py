@@ -3,7 +3,7 @@
     tenure start resume_job.py
     python resume_job.py STATE STEPS
 
-The second form is the peer. Each prints when its first batch came, and that batch's first item.
+The second form is the peer. Each prints when every batch came, and that batch's first item.
 """
 
 import itertools
@@ -36,10 +36,8 @@ class Numbers(torch.utils.data.IterableDataset):
 
 def _consume(batches: Iterator[torch.Tensor]) -> None:
     torch.optim.SGD([torch.zeros(1)])  # Every job has one, and it imports much of torch.
-    first = next(batches)
-    print("result", time.monotonic(), int(first[0]), flush=True)
-    for _ in batches:
-        pass
+    for batch in batches:
+        print("result", time.monotonic(), int(batch[0]), flush=True)
 
 
 def job() -> object:
