@@ -34,14 +34,16 @@ def build() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
         )
     for module in (*layers, model):
         fully_shard(module)
+    # Tenure would hold equal shards only once, which no real model has.
+    generator = torch.Generator().manual_seed(dist.get_rank())
     for parameter in model.to_empty(device="cpu").parameters():
-        parameter.detach().to_local().normal_(0, 0.02)
+        parameter.detach().to_local().normal_(0, 0.02, generator=generator)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
 def _give_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
+        parameter.grad = parameter.detach().clone()
     optimizer.step()
     optimizer.zero_grad()
 
