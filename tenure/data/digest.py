@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 from tenure.data.packing import Bytes, bytes_of
+from tenure.job.interruptions import raise_if_interruption
 
 _DEEPEST = 32
 _ATOMS = frozenset((int, float, bool, str, type(None)))
@@ -111,7 +112,9 @@ def _parts(value: Any) -> Iterator[Any]:
     elif not callable(value):
         try:
             reduced = value.__reduce_ex__(4)
-        except Exception:  # Its type is all that can be known of it.
+        except Exception as error:
+            raise_if_interruption(error)
+            # Its type is all that can be known of it.
             return
         parts = [reduced] if isinstance(reduced, str) else reduced[1:]
         yield from (list(part) if isinstance(part, Iterator) else part for part in parts)

@@ -32,6 +32,7 @@ import torch
 from tenure.actors.runtime.errors import Fault
 from tenure.job import wording
 from tenure.job.errors import JobError
+from tenure.job.interruptions import is_from_signal_handler
 from tenure.state import finite, frozen, migrations, ranks
 from tenure.state.buffers import SnapshotMemory
 from tenure.state.drafts import plainly_named, replacing
@@ -248,6 +249,8 @@ def _decode(contents: dict[str, Any], is_trusted: bool) -> None:
     except Untrusted:
         raise
     except Exception as error:
+        if is_from_signal_handler(error):
+            raise
         raise JobError(
             f"it holds an object that {wording.program()}'s code cannot make again "
             f"({Fault.of(error).summary}); if a class was renamed or moved, leave its old name in "
@@ -278,6 +281,8 @@ def load(path: Path, is_trusted: bool = True) -> Any:
     except Untrusted:
         raise
     except Exception as error:
+        if is_from_signal_handler(error):
+            raise
         reason = str(error).strip().split(". ")[0] or type(error).__name__
         if checked or isinstance(error, MemoryError):
             raise JobError(f"it is whole, but torch cannot load it: {reason}") from None

@@ -21,6 +21,7 @@ import torch
 from tenure.data.bytecode import assigned_globals, imports_of
 from tenure.data.generators import names_in
 from tenure.data.reach import Path, Reach, Reached, is_code
+from tenure.job.interruptions import raise_if_interruption
 from tenure.job.origin import is_users
 from tenure.state.data_parts import DataPart, TrackedGlobals, TrackedPart
 from tenure.state.tracking.savers.choice import SEALED, saver_of
@@ -65,7 +66,9 @@ class Dependencies:
         self._trusted, self._libraries = trusted, _STATELESS_LIBRARIES.union(libraries)
         try:
             self._begin(root, heaviest)
-        except Exception as error:  # An object that cannot even be looked at must not fail the run.
+        except Exception as error:
+            raise_if_interruption(error)
+            # An object that cannot even be looked at must not fail the run.
             raise NotSelfContained(str(error)) from error
 
     def _begin(self, root: Any, heaviest: int) -> None:
@@ -99,7 +102,9 @@ class Dependencies:
         """Returns whether anything has differed, at this call or at an earlier one."""
         try:
             return self.tracked.capture() is not None
-        except Exception:  # It cannot be saved, or is changing on another thread.
+        except Exception as error:
+            raise_if_interruption(error)
+            # It cannot be saved, or is changing on another thread.
             return True
 
     def _reach_of(self, roots: dict[Path, Any]) -> Reach:
@@ -182,6 +187,7 @@ class CollateState:
         try:
             part = self._tracked.capture()
         except Exception as error:
+            raise_if_interruption(error)
             raise NotSelfContained(str(error)) from error
         if left_out := self._tracked.tracker.left_out:
             raise NotSelfContained(f"{left_out[0]} cannot be sent to another process")

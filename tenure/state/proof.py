@@ -13,6 +13,7 @@ from tenure.actors.runtime.errors import Fault
 from tenure.actors.template.code import importer
 from tenure.job import wording
 from tenure.job.errors import JobError
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.buffers import SnapshotMemory
 from tenure.state.reader import Reader
 from tenure.state.references import Address
@@ -60,6 +61,7 @@ class ReadBackCheck:
         try:
             Reader(buffer.memory).entries()
         except Exception as error:
+            raise_if_interruption(error)
             names = ", ".join(each.__qualname__ for each in new)
             raise JobError(
                 f"{problem}: reading back {names} raised {Fault.of(error).summary}"

@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor
 from tenure.data.digest import contents
 from tenure.job import wording
 from tenure.job.errors import JobError
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.devices import number_of
 from tenure.state.objects import refuse_unknown_sharding
 from tenure.state.pieces import TensorPiece, cut_of, local
@@ -128,7 +129,7 @@ PLACEHOLDERS = saved_leaf, saved_piece, saved_prepickled, saved_reference
 class Pickled(pickle.Pickler):
     """Pickles some state without the data of its leaves, which it collects in `leaves`."""
 
-    def __init__(self, state: SnapshotState, is_second_try: bool = False) -> None:
+    def __init__(self, state: SnapshotState) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
         self.leaves: list[Leaf] = []
@@ -148,11 +149,7 @@ class Pickled(pickle.Pickler):
         except JobError:
             raise
         except Exception as error:
-            if not is_second_try:
-                # Only a state that fails twice is refused. An error that merely came by, as from
-                # a signal's handler or a lack of memory, is a crash like any other.
-                Pickled(state, is_second_try=True)
-                raise
+            raise_if_interruption(error)
             whose = wording.pick(job="run.state or a kept object's state", script="a state dict")
             raise JobError(
                 f"{whose} cannot be saved: {error}; put only what pickles in it"

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
+from tenure.job.interruptions import raise_if_interruption
 from tenure.scripts.engine.instrumenting import Loop, own_nodes
 from tenure.scripts.engine.syntax import name_called
 from tenure.state.tracking.savers.choice import saver_of
@@ -105,5 +106,7 @@ def _evaluate(
 ) -> Any:
     try:
         return eval(code, namespace, dict(variables)) if code else None
-    except Exception:  # It needs a variable that is gone, so the loop stays as it is.
+    except Exception as error:
+        raise_if_interruption(error)
+        # It needs a variable that is gone, so the loop stays as it is.
         return None

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.tracking.saver import Fields, Saver
 from tenure.state.tracking.savers.choice import saver_of
 from tenure.state.tracking.values import COMMON_ATOMS
@@ -49,7 +50,8 @@ def _plain_pickle(table: Any) -> bytes:
     file = _BoundedFile()
     try:
         _RowPickler(file, 4).dump(table)
-    except Exception:
+    except Exception as error:
+        raise_if_interruption(error)
         return b""
     return file.getvalue()
 

@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from tenure.job import wording
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state import devices, fresh_pages, frozen
 from tenure.state.migrations import MigratingUnpickler
 from tenure.state.objects import unwrap
@@ -149,7 +150,9 @@ class Patcher:
             for number, pickled in entries.items():
                 try:
                     self._entries[number] = kind(*self._manner.load(pickled))
-                except Exception as error:  # A class or a function that it names is gone.
+                except Exception as error:
+                    raise_if_interruption(error)
+                    # A class or a function that it names is gone.
                     if kind is Made:
                         self._objects[number] = _Misfit(str(error))
                     elif node := self._target(number):
@@ -383,6 +386,7 @@ class Patcher:
         except _Misfit as misfit:
             self._objects[number] = misfit
         except Exception as error:
+            raise_if_interruption(error)
             if not is_last:
                 return False
             if number in self._records.made:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from tenure.job.errors import JobError
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state import devices, fresh_pages, frozen
 from tenure.state.pieces import local
 from tenure.state.tracking import memory
@@ -234,7 +235,9 @@ class Tracker:
         """Has all later captures return the objects as they are now, but with their later data."""
         try:
             self._frozen = self.capture()
-        except Exception as error:  # It matters only if there is a later capture.
+        except Exception as error:
+            raise_if_interruption(error)
+            # It matters only if there is a later capture.
             self._frozen = error
 
     def guard_graphs(self) -> None:

@@ -4,6 +4,7 @@ import pickle
 import types
 from typing import Any
 
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.tracking.saver import Fields, Recipe, Saver, Unsaveable
 
 
@@ -27,7 +28,8 @@ class CompiledSaver(Saver):
                 options = pickle.dumps(cells["self"].cell_contents)
             else:
                 options = pickle.dumps(value.dynamo_ctx)
-        except Exception:
+        except Exception as error:
+            raise_if_interruption(error)
             raise Unsaveable(
                 "was compiled inside the loop, with options that cannot be saved",
                 "call torch.compile before the loop",

@@ -20,6 +20,7 @@ from typing import Any
 import xxhash
 
 from tenure.job import wording
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.tracking.saver import Fields, NotState, Recipe, Saver, Unsaveable
 from tenure.state.tracking.savers.footprint import footprint, own_bytes
 
@@ -63,7 +64,8 @@ class PickleSaver(Saver):
         digest = xxhash.xxh3_64()
         try:
             held = self._dump(value, digest.update, lambda data: digest.update(data.raw()))
-        except Exception:
+        except Exception as error:
+            raise_if_interruption(error)
             return self._read_unpicklable(value)
         return {"pickle": digest.intdigest(), **dict(enumerate(held))}
 
@@ -72,6 +74,7 @@ class PickleSaver(Saver):
         try:
             held = self._dump(value, data.write, None)
         except Exception as error:
+            raise_if_interruption(error)
             raise unpicklable(value) from error
         return unpickled, (data.getvalue(), *held)
 
@@ -401,7 +404,9 @@ class StreamDigestSaver(Saver):
             copy = value.copy()
             finish = copy.flush if hasattr(copy, "flush") else copy.digest
             return {"result": finish(), "footprint": footprint(own_bytes(value))}
-        except Exception:  # It is finished already, or its digest needs a length.
+        except Exception as error:
+            raise_if_interruption(error)
+            # It is finished already, or its digest needs a length.
             return {"footprint": footprint(own_bytes(value))}
 
     def recipe(self, value: Any) -> Recipe:
