@@ -9,11 +9,12 @@ the GIL is held.
 import contextlib
 import faulthandler
 import fcntl
+import itertools
 import mmap
 import os
 import signal
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -59,6 +60,14 @@ class Heartbeat:
         fields[_DETAIL] = detail
         fields[_SERIAL] += 1
         fields[_CLOCK] = clock
+
+    def each(self, clock: int, items: Iterable[int], details: Iterable[int]) -> Iterator[int]:
+        """Begins one task after another and yields its detail, in less time than `begin` takes."""
+        fields, serials = self._fields, itertools.count(self._fields[_SERIAL] + 1)
+        fields[_CLOCK] = clock
+        for serial, item, detail in zip(serials, items, details, strict=False):
+            fields[_SERIAL], fields[_ITEM], fields[_DETAIL] = serial, item, detail
+            yield detail
 
     def mark(self) -> None:
         """Counts, in the beat's `detail`, a sign that the present task is getting on."""

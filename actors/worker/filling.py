@@ -11,7 +11,6 @@ A sample that raises is reported in the answer, and the ledger decides whether t
 """
 
 import bdb
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +28,14 @@ from tenure.data.lengths import Lengths
 from tenure.data.rows import Rows
 from tenure.data.slots.ring import Ring
 from tenure.data.slots.writing import RunWriter
+from tenure.data.source import Fetch
 from tenure.data.streamed import StreamedSource
 from tenure.job.cursor import LANE_SPAN, Bookmark, Cursor
 from tenure.job.errors import JobError
 from tenure.job.schedule import TRAINING, Portion
 
 _SAMPLE = int(Clock.SAMPLE)
+_PIECE_BYTES = 1 << 19  # Unseeded samples are loaded so much at a time, which stays in the cache.
 _COUNTING_S = 5.0  # The limit on counting a lane's unused items. The next epoch waits meanwhile.
 _NOT_THE_SAMPLES_FAULT = (JobError, bdb.BdbQuit)  # The second is the user quitting a debugger.
 
@@ -45,6 +46,18 @@ class FirstSample(NamedTuple):
     source: str
     id: int
     read: Callable[[], Any]
+
+
+class _Run(NamedTuple):
+    """Samples of an indexed source that are to be loaded, as one sequence for each fact."""
+
+    slots: Sequence[int]
+    ids: Sequence[int]
+    indices: Sequence[int]
+    seeds: Sequence[int]
+
+    def part(self, start: int, stop: int | None = None) -> "_Run":
+        return _Run(*[column[start:stop] for column in self])
 
 
 class Filler:
@@ -137,49 +150,61 @@ class Filler:
                     self._ring.write_bundle(load.source, slot, sample_id, [])
             is_filled = [index != EMPTY for index in indices]
             columns = [list(itertools.compress(column, is_filled)) for column in columns]
-        failures = tuple(self._load_samples(load, source, *columns)) if columns[0] else ()
+        run = _Run(*columns)
+        failures = tuple(self._load_samples(load, source, run)) if run.ids else ()
         took_s = time.perf_counter() - started_s
         return Loaded(load.worker, took_s, failures, indices[-1], source.loads_in_bulk)
 
-    def _load_samples(
-        self,
-        load: Load,
-        source: IndexedSource,
-        slots: Sequence[int],
-        ids: Sequence[int],
-        indices: Sequence[int],
-        seeds: Sequence[int],
-    ) -> Iterator[BadSample]:
-        """Writes each sample into its slot, and yields those that fail.
+    def _load_samples(self, load: Load, source: IndexedSource, run: _Run) -> Iterator[BadSample]:
+        """Writes each sample into its slot by the quickest safe way, and yields those that fail."""
+        reader, done = self._reader, 0
+        if load.singly:
+            yield from self._load_one_by_one(load, source, run)
+            return
+        if loaded := reader.in_bulk(source, run.ids, run.indices, run.seeds):
+            writer = self._writers[source.name]
+            if not (isinstance(loaded, Rows) and writer.write_columns(run.slots, run.ids, loaded)):
+                yield from self._write_loaded(source, run, list(loaded))
+            return
+        at_once = max(_PIECE_BYTES // self._ring.handle.slot_bytes, 1)
+        for samples in reader.unseeded(source, run.ids, run.indices, at_once):
+            yield from self._write_loaded(source, run.part(done, done + len(samples)), samples)
+            done += len(samples)
+        if done < len(run.ids):
+            yield from self._load_one_by_one(load, source, run.part(done))
 
-        The loop runs once per sample, so whatever it needs is looked up before it.
-        """
-        reader, first = self._reader, self._first_sample_for(load)
-        writer = self._writers[source.name]
-        begin, write = reader.heartbeat.begin, writer.write
-        first_id = first.id if first else -1
-        if loaded := None if load.singly else reader.in_bulk(source, ids, indices, seeds):
-            if isinstance(loaded, Rows) and writer.write_columns(slots, ids, loaded):
-                return
-            by_id = dict(zip(ids, loaded, strict=True))
-            fetching: Any = contextlib.nullcontext(lambda sample_id, *_: by_id[sample_id])
-        else:
-            to_load = seeds
-            if first_id in ids:
-                to_load = [seed for each, seed in zip(ids, seeds, strict=True) if each != first_id]
-            fetching = reader.one_by_one(source, to_load)
-        with fetching as fetch:
-            for slot, sample_id, index, seed in zip(slots, ids, indices, seeds, strict=True):
-                begin(_SAMPLE, sample_id, index)
-                try:
-                    if sample_id == first_id and first:
-                        write(slot, sample_id, first.read())
-                    else:
-                        write(slot, sample_id, fetch(sample_id, index, seed))
-                except _NOT_THE_SAMPLES_FAULT:
-                    raise
-                except (Exception, SystemExit) as error:
-                    yield self._blame(source.name, sample_id, index, error)
+    def _write_loaded(
+        self, source: IndexedSource, run: _Run, samples: list[Any]
+    ) -> Iterator[BadSample]:
+        """Writes samples that have been loaded together, and yields those that cannot be."""
+        done = self._writers[source.name].write_alike(run.slots, run.ids, samples)
+        if done < len(samples):
+            rest = iter(samples[done:])
+            yield from self._write_each(source, run.part(done), lambda *_: next(rest))
+
+    def _load_one_by_one(self, load: Load, source: IndexedSource, run: _Run) -> Iterator[BadSample]:
+        first = self._first_sample_for(load)
+        if first is None or first.id not in run.ids:
+            return self._write_each(source, run, self._reader.one_by_one(source, run.seeds))
+        seeds = [seed for each, seed in zip(run.ids, run.seeds, strict=True) if each != first.id]
+        fetch_other = self._reader.one_by_one(source, seeds)
+
+        def fetch(sample_id: int, index: int, seed: int) -> Any:
+            return first.read() if sample_id == first.id else fetch_other(sample_id, index, seed)
+
+        return self._write_each(source, run, fetch)
+
+    def _write_each(self, source: IndexedSource, run: _Run, fetch: Fetch) -> Iterator[BadSample]:
+        """Writes each sample as soon as `fetch` has given it, and yields those that fail."""
+        begin, write = self._reader.heartbeat.begin, self._writers[source.name].write
+        for slot, sample_id, index, seed in zip(*run, strict=True):
+            begin(_SAMPLE, sample_id, index)
+            try:
+                write(slot, sample_id, fetch(sample_id, index, seed))
+            except _NOT_THE_SAMPLES_FAULT:
+                raise
+            except (Exception, SystemExit) as error:
+                yield self._blame(source.name, sample_id, index, error)
 
     def _load_bundles(self, load: Load, source: BatchedSource | StreamedSource) -> Loaded:
         reader, first = self._reader, self._first_sample_for(load)

@@ -8,8 +8,7 @@ all that is left to name the sample, so it is written before each call of the us
 - `phase` is the lane's number plus one, or 0 if no lane is being read.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenure.actors.ledger.protocol import UNPLACED
@@ -26,6 +25,7 @@ from tenure.data.source import Fetch, MapSource
 from tenure.data.streamed import StreamedSource
 
 _SAMPLE, _FIRST_ITEM = int(Clock.SAMPLE), int(Clock.FIRST_ITEM)
+_FEWEST_UNSEEDED = 8  # A shorter run, such as a failed sample's next try, is always seeded.
 
 
 class SampleReader:
@@ -52,14 +52,32 @@ class SampleReader:
         self.seeder.seed(seed)
         return source.fetcher()(sample_id, index, seed)
 
-    def one_by_one(self, source: MapSource, seeds: Sequence[int]) -> AbstractContextManager[Fetch]:
-        """Gives the function that seeds and loads a sample, to be called for each in turn."""
+    def one_by_one(self, source: MapSource, seeds: Sequence[int]) -> Fetch:
+        """Returns the function that seeds and loads a sample, to be called for each in turn."""
+        return self._lazy_seeder(source).seeded(source.fetcher(), seeds)
+
+    def unseeded(
+        self, source: MapSource, ids: Sequence[int], indices: Sequence[int], at_once: int
+    ) -> Iterator[list[Any]]:
+        """Yields the first of these samples, `at_once` at a time, if they can do without seeds.
+
+        The rest, which may be all of them, must be loaded one by one.
+        """
+        if len(ids) < _FEWEST_UNSEEDED:
+            return iter(())
+        pieces = (
+            self.heartbeat.each(_SAMPLE, ids[at : at + at_once], indices[at : at + at_once])
+            for at in range(0, len(ids), at_once)
+        )
+        return self._lazy_seeder(source).unseeded(source.dataset, pieces)
+
+    def _lazy_seeder(self, source: MapSource) -> LazySeeder:
         if source.name not in self._lazy_seeders:
             may_skip = self._owns_data and source.needs_only_an_index
             self._lazy_seeders[source.name] = LazySeeder(
                 self.seeder, lambda: may_skip and only_reads(source.dataset)
             )
-        return self._lazy_seeders[source.name].seeding(source.fetcher(), seeds)
+        return self._lazy_seeders[source.name]
 
     def in_bulk(
         self, source: MapSource, ids: Sequence[int], indices: Sequence[int], seeds: Sequence[int]
@@ -91,14 +109,17 @@ class SampleReader:
         indices, seeds = bundle.indices, bundle.seeds
         if not indices:
             return [], bundle.ends_epoch
-        if together := self.in_bulk(source, [sample_id] * len(indices), indices, seeds):
+        ids = [sample_id] * len(indices)
+        if together := self.in_bulk(source, ids, indices, seeds):
             return list(together), bundle.ends_epoch
+        if pieces := list(self.unseeded(source, ids, indices, at_once=len(ids))):
+            return pieces[0], bundle.ends_epoch
         samples = []
-        with self.one_by_one(source, seeds) as fetch:
-            for index, seed in zip(indices, seeds, strict=True):
-                self.index = index
-                self.heartbeat.begin(_SAMPLE, sample_id, index)
-                samples.append(fetch(sample_id, index, seed))
+        fetch = self.one_by_one(source, seeds)
+        for index, seed in zip(indices, seeds, strict=True):
+            self.index = index
+            self.heartbeat.begin(_SAMPLE, sample_id, index)
+            samples.append(fetch(sample_id, index, seed))
         return samples, bundle.ends_epoch
 
     def enter_lane(self, number: int, sample_id: int = UNPLACED) -> Callable[[Lane], None]:

@@ -2,25 +2,25 @@
 
 Seeding takes as long as the quickest loads do. So a dataset's first loads are seeded, timed and
 watched. If they are quick, none has used a generator, and the dataset's source shows that its loads
-only read, the later ones run unseeded. Only what costs nothing is still set for each:
-`torch.initial_seed()`, and the seeds of generators that are made without one.
+only read, the later ones run unseeded, and many at a time.
 
 It is the source that makes this safe. No check of the generators could see a load copy their state,
 and a load that had cached a wrong draw would return it again. But other code in the worker, such as
 a sampler, may change the dataset after its source was read. So an unseeded generator is put in a
-state that no draw and no seeding leaves it in. A load that uses it after all is noticed, and is
-done again with its seed. All later loads are then seeded.
+state that no draw and no seeding leaves it in. If loads use it after all, that is noticed before
+their samples are used, and they are done again with their seeds. All later loads are then seeded.
 
-Invariant: a worker repeats at most one load of a dataset, and none while that stays as it was read.
+Invariant: loads are repeated only if one of them has raised, or the dataset has changed since its
+source was read.
 """
 
-import contextlib
 import ctypes
 import functools
+import itertools
 import statistics
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,6 @@ from tenure.data.source import Fetch
 
 TIMED_LOADS = 256
 _QUICK_S = 50e-6  # Beside a slower load, seeding does not count.
-_FEWEST_UNSEEDED = 8  # A shorter run, such as a failed sample's next try, is always seeded.
 
 # Torch's engine begins with its seed, the draws left until a twist, whether it has been seeded,
 # the position of the next draw and the first word.
@@ -61,24 +60,42 @@ class LazySeeder:
         self.is_needed = self._engine is None or seeder.positions is None
         """True, for good, once it is known that every load is to be seeded."""
 
-    @contextlib.contextmanager
-    def seeding(self, fetch: Fetch, seeds: Sequence[int]) -> Iterator[Fetch]:
-        """Yields a `fetch` that sees to the seeding. Call it once for each seed, in order."""
-        is_watched = len(self._took_s) >= TIMED_LOADS
-        if self.is_needed or not is_watched or len(seeds) < _FEWEST_UNSEEDED:
-            turns = self._seeder.each(seeds)
-            load = fetch if self.is_needed or is_watched else functools.partial(self._watch, fetch)
+    @property
+    def may_skip(self) -> bool:
+        """Whether the first loads have shown that later ones need no seeds."""
+        return len(self._took_s) >= TIMED_LOADS and not self.is_needed
 
-            def seeded(sample_id: int, index: int, seed: int) -> Any:
-                next(turns)
-                return load(sample_id, index, seed)
+    def seeded(self, fetch: Fetch, seeds: Sequence[int]) -> Fetch:
+        """Returns a `fetch` that sees to the seeding. Call it once for each seed, in order."""
+        turns, is_judged = self._seeder.each(seeds), self.is_needed or self.may_skip
+        load = fetch if is_judged else functools.partial(self._watch, fetch)
 
-            yield seeded
+        def seed_and_load(sample_id: int, index: int, seed: int) -> Any:
+            next(turns)
+            return load(sample_id, index, seed)
+
+        return seed_and_load
+
+    def unseeded(self, dataset: Any, pieces: Iterable[Iterable[int]]) -> Iterator[list[Any]]:
+        """Yields the samples at each piece's indices, for as long as they can do without seeds.
+
+        It ends before a piece in which a load raises, so that loading one by one can name that.
+        """
+        if not self.may_skip or (is_untouched := self._unseed()) is None:
             return
         try:
-            yield self._unseeded(fetch)
+            for indices in pieces:
+                try:
+                    samples = [dataset[index] for index in indices]
+                except (Exception, SystemExit) as error:
+                    self.is_needed = str(error) in _REFUSALS or not is_untouched()
+                    return
+                if not is_untouched():
+                    self.is_needed = True
+                    return
+                yield samples
         finally:
-            self._seeder.seed(seeds[-1])  # Other code may want to save and restore the states.
+            self._seeder.seed(0)  # Other code may want to save and restore the states.
 
     def _watch(self, fetch: Fetch, sample_id: int, index: int, seed: int) -> Any:
         """Does a load that has been seeded, and notes whether it needed that."""
@@ -100,18 +117,21 @@ class LazySeeder:
         own_seed, _, _, drawn, _ = _ENGINE.unpack(engine)
         return bool(drawn or own_seed != seed)
 
-    def _unseeded(self, fetch: Fetch) -> Fetch:
-        """Puts the generators in their unseeded states, and returns a `fetch` that checks them."""
-        seeder, engine, positions = self._seeder, self._engine, self._seeder.positions
+    def _unseed(self) -> Callable[[], bool] | None:
+        """Puts the generators in their unseeded states, and returns the check that they still are.
+
+        It returns None if they cannot be watched any more.
+        """
+        engine, positions = self._engine, self._seeder.positions
         if engine is None or positions is None:
             self.is_needed = True
-            return functools.partial(self._alone, fetch)
+            return None
         _count_torch_reads()
         python_position, numpy_position = positions
-        torch_seed, torch_words = engine.cast("Q"), engine.cast("I")
-        seeder.seed(0)  # It also drops any spare normal variate, which is drawn without a trace.
+        torch_words = engine.cast("I")
+        self._seeder.seed(0)  # It drops any spare normal variate, which is drawn without a trace.
         python_position[0], engine[_SEEDED_BYTE] = _PAST_THE_END, 0
-        numpy, reads = get_bit_generator(), entropy.state_reads
+        numpy, counts = get_bit_generator(), (entropy.state_reads, entropy.draws)
 
         def is_untouched() -> bool:
             return not (
@@ -119,30 +139,11 @@ class LazySeeder:
                 or engine[_SEEDED_BYTE]
                 or numpy_position[0]
                 or python_position[0] != _PAST_THE_END
-                or entropy.state_reads != reads
+                or (entropy.state_reads, entropy.draws) != counts
                 or get_bit_generator() is not numpy
             )
 
-        def unseeded(sample_id: int, index: int, seed: int) -> Any:
-            if self.is_needed:
-                return self._alone(fetch, sample_id, index, seed)
-            torch_seed[0], entropy.place = seed, (seed,)
-            try:
-                sample = fetch(sample_id, index, seed)
-            except (Exception, SystemExit) as error:
-                if is_untouched() and str(error) not in _REFUSALS:
-                    raise
-            else:
-                if is_untouched():
-                    return sample
-            self.is_needed = True
-            return self._alone(fetch, sample_id, index, seed)
-
-        return unseeded
-
-    def _alone(self, fetch: Fetch, sample_id: int, index: int, seed: int) -> Any:
-        self._seeder.seed(seed)
-        return fetch(sample_id, index, seed)
+        return is_untouched
 
 
 @functools.cache
@@ -164,4 +165,4 @@ def _torch_engine() -> memoryview | None:
 @functools.cache
 def _count_torch_reads() -> None:
     """Adds torch's functions to those that are counted, only in a process that loads samples."""
-    count_state_reads(((torch, "get_rng_state"), (torch.random, "get_rng_state")))
+    count_state_reads(itertools.product((torch, torch.random), ("get_rng_state", "initial_seed")))

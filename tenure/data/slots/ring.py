@@ -78,7 +78,7 @@ def _select(rows: Any, runs: Runs) -> Any:
     return rows[runs[0][0] : sum(runs[0])] if len(runs) == 1 else rows[slots_in(runs)]
 
 
-def _index(slots: Sequence[int]) -> slice | list[int]:
+def index_of(slots: Sequence[int]) -> slice | list[int]:
     """Returns an index for these slots, which is a slice if they are consecutive."""
     run = range(slots[0], slots[0] + len(slots)) if slots else range(0)
     return slice(run.start, run.stop) if slots == run or slots == list(run) else list(slots)
@@ -159,7 +159,7 @@ class Ring:
 
     def write_headers(self, source: str, slots: list[int], keys: list[int], layout: Layout) -> None:
         """Makes a run of slots readable, whose fields have been written in this layout."""
-        at, start = _index(slots), HEADER_BYTES + layout.size_bytes
+        at, start = index_of(slots), HEADER_BYTES + layout.size_bytes
         for spilled in np.flatnonzero(self._headers[at, _SPILLED]).tolist():
             self._trim_spill(slots[spilled], 0)
         self._rows[at, start : start + len(layout.blob)] = np.frombuffer(layout.blob, np.uint8)
@@ -182,7 +182,7 @@ class Ring:
 
     def write_indices(self, slots: Sequence[int], indices: Sequence[int]) -> None:
         """Notes each slot's dataset index, so that a rank can name the samples of its step."""
-        self._indices[_index(slots)] = indices
+        self._indices[index_of(slots)] = indices
 
     def indices(self, unit: Unit) -> list[int]:
         """Returns the dataset index of each of a unit's samples."""

@@ -1,7 +1,8 @@
 """Writes a run of samples into their slots.
 
 A sample's values are copied as soon as the dataset has returned it, since a dataset may use the
-same memory for its next one. All else is done once for the whole run, when it is sealed.
+same memory for its next one. Only samples that have been loaded together are copied together, with
+one call for each field. All else is done once for the whole run, when it is sealed.
 
 The functions that copy a field run once per sample. So they are built ahead for each layout, and
 ask a value no more than they must.
@@ -9,6 +10,7 @@ ask a value no more than they must.
 
 import ctypes
 import functools
+import itertools
 import operator
 import pickle
 import sys
@@ -22,12 +24,13 @@ from tenure.data.packing import ALIGNMENT, Bytes, aligned, bytes_of, is_plain, t
 from tenure.data.rows import Rows
 from tenure.data.slots import memory
 from tenure.data.slots.layout import NUMBERS, Branch, Field, Layout, Node, is_pickled_whole
-from tenure.data.slots.ring import HEADER_BYTES, Ring
+from tenure.data.slots.ring import HEADER_BYTES, Ring, index_of
 
 Copy = Callable[[Any, int], bool]
 """Copies a value into a slot, or returns False if the layout or the slot does not take it."""
 
 _MAPPED_FROM_BYTES = 1 << 15
+_DTYPE = operator.attrgetter("dtype")
 _MUTABLE = (torch.Tensor, np.ndarray, list)
 # The process's memory, by address. Copying a small tensor through it takes a third of the time of
 # `ctypes.memmove`, and an eighth of the time of `Tensor.numpy`.
@@ -56,6 +59,35 @@ class RunWriter:
             self._keys.append(key)
         else:
             self._ring.write_packed(self._source, slot, key, sample)
+
+    def write_alike(self, slots: Sequence[int], keys: Sequence[int], samples: list[Any]) -> int:
+        """Copies the first samples, as far as the present layout takes them. Returns how many."""
+        layout = self._layout
+        is_small = layout and not layout.is_ragged and layout.size_bytes < _MAPPED_FROM_BYTES
+        if layout and is_small and self._copy_fields(layout, layout.root, index_of(slots), samples):
+            count = len(samples)
+        else:
+            count = len(list(itertools.takewhile(bool, map(self._copy, samples, slots))))
+        self._slots += slots[:count]
+        self._keys += keys[:count]
+        return count
+
+    def _copy_fields(self, layout: Layout, node: Node, at: Any, values: Sequence[Any]) -> bool:
+        """Copies one node's values of many samples, unless one of them does not fit it."""
+        if set(map(type, values)) != {node.kind}:
+            return False
+        if isinstance(node, Field):
+            if (data := _stacked(node, values)) is not None:
+                self._ring.cells(layout, node)[at] = data.reshape(len(values), node.size_bytes)
+            return data is not None
+        if node.kind is dict:
+            if set(map(tuple, values)) != {node.keys}:
+                return False
+            values = list(map(dict.values, values))
+        elif set(map(len, values)) != {len(node.children)}:
+            return False
+        columns = zip(node.children, zip(*values, strict=True), strict=True)
+        return all(self._copy_fields(layout, child, at, column) for child, column in columns)
 
     def write_columns(self, slots: Sequence[int], keys: Sequence[int], rows: Rows) -> bool:
         """Copies a run with one call for each column. Returns False unless all are arrays."""
@@ -149,6 +181,24 @@ class _SampleCopier:
             return True
 
         return copy
+
+
+def _stacked(field: Field, values: Sequence[Any]) -> Bytes | None:
+    """Returns the bytes of values of a field's kind, or None if one has another dtype or shape."""
+    try:
+        if field.kind in NUMBERS:
+            return np.array(values, NUMBERS[field.kind][0]).view(np.uint8)
+        dtype = field.dtype if field.kind is torch.Tensor else np.dtype(field.numpy_dtype)
+        if set(map(_DTYPE, values)) != {dtype}:
+            return None
+        if field.kind is not torch.Tensor:
+            array = np.array(values, field.numpy_dtype, order="C")
+            return array.reshape(-1).view(np.uint8) if array.shape[1:] == field.shape else None
+        tensor = torch.stack(tuple(values))
+    except (OverflowError, ValueError, RuntimeError):
+        return None
+    fits = is_plain(tensor) and tensor.is_cpu and tensor.shape[1:] == field.shape
+    return bytes_of(tensor) if fits else None
 
 
 def _is_numeric_array(value: object) -> bool:

@@ -1,5 +1,6 @@
 """A dataset gives the same samples whether or not the worker skips the seeding."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -54,6 +55,8 @@ USES = {
     "numpy's bit generator": lambda: np.random.get_bit_generator().state["state"]["key"].tolist(),
     "random's state": lambda: random.getstate(),
     "fork_rng": forked,
+    "torch's seed": lambda: torch.initial_seed(),
+    "a generator without a seed": lambda: np.random.default_rng().random(),
     "torch, undone": lambda: undone(_torch.get_state, _torch.set_state, USES["torch"]),
     "numpy, undone": lambda: undone(np.random.get_state, np.random.set_state, np.random.rand),
     "random, undone": lambda: undone(_python.getstate, _python.setstate, random.random),
@@ -69,7 +72,8 @@ def _all_loads_are_quick(monkeypatch):
     monkeypatch.setattr(lazy_seeds, "_QUICK_S", 60.0)
     monkeypatch.setattr(entropy, "place", None)
     for module in (torch, torch.random):
-        monkeypatch.setattr(module, "get_rng_state", module.get_rng_state)
+        for name in ("get_rng_state", "initial_seed"):
+            monkeypatch.setattr(module, name, getattr(module, name))
     lazy_seeds._count_torch_reads.cache_clear()
     yield
     lazy_seeds._count_torch_reads.cache_clear()
@@ -84,27 +88,33 @@ def load_all(use, since, is_lazy=True):
     assert not lazy.is_needed, "the generators are not laid out as expected on this interpreter"
     lazy.is_needed = not is_lazy
 
-    def fetch(sample_id, index, seed):
-        calls[index] += 1
-        return use() if index >= since else None
+    class Dataset:
+        def __getitem__(self, index):
+            calls[index] += 1
+            return use() if index >= since else None
 
     for start in range(0, len(SEEDS), RUN):
-        seeds = SEEDS[start : start + RUN]
-        with lazy.seeding(fetch, seeds) as seeded:
-            for index, seed in enumerate(seeds, start):
-                try:
-                    samples.append(seeded(index, index, seed))
-                except ValueError as error:
-                    samples.append(error.args)
+        seeds, dataset = SEEDS[start : start + RUN], Dataset()
+        indices = range(start, start + len(seeds))
+        unseeded = list(lazy.unseeded(dataset, [indices]))
+        samples += itertools.chain(*unseeded)
+        fetch = lazy.seeded(lambda _, index, seed, dataset=dataset: dataset[index], seeds)
+        for index, seed in () if unseeded else zip(indices, seeds, strict=True):
+            try:
+                samples.append(fetch(index, index, seed))
+            except ValueError as error:
+                samples.append(error.args)
         _torch.set_state(_torch.get_state())  # Between two runs the states are sound.
         _python.setstate(_python.getstate())
     return samples, calls.total() - len(SEEDS), lazy.is_needed
 
 
 @pytest.mark.parametrize("name", USES)
-def test_a_late_use_of_a_generator_repeats_one_load_and_changes_no_sample(name):
+def test_a_late_use_of_a_generator_repeats_one_run_at_most_and_changes_no_sample(name):
     wanted, _, _ = load_all(USES[name], LATE, is_lazy=False)
-    assert load_all(USES[name], LATE) == (wanted, 1, True)
+    samples, repeated, is_needed = load_all(USES[name], LATE)
+    assert (samples, is_needed) == (wanted, True)
+    assert 0 < repeated <= RUN
 
 
 @pytest.mark.parametrize("name", ["torch", "numpy", "random", "numpy, undone", "an error"])
@@ -113,14 +123,13 @@ def test_an_early_use_of_a_generator_repeats_no_load(name):
     assert load_all(use, since) == (load_all(use, since, is_lazy=False)[0], 0, True)
 
 
-def test_an_unseeded_load_still_sees_its_seed_and_its_place():
-    samples, repeated, is_needed = load_all(lambda: (_torch.initial_seed(), entropy.place), 0)
-    assert samples == [(seed, (seed,)) for seed in SEEDS]
-    assert (repeated, is_needed) == (0, False)
+def test_loads_that_need_no_seed_are_done_once():
+    assert load_all(lambda: 7, 0) == ([7] * len(SEEDS), 0, False)
 
 
-def test_an_error_that_owes_nothing_to_a_generator_is_not_tried_again():
-    assert load_all(lambda: int("x"), LATE)[1:] == (0, False)
+def test_an_error_that_owes_nothing_to_a_generator_does_not_bring_the_seeding_back():
+    samples, _, is_needed = load_all(lambda: int("x"), LATE)
+    assert (samples, is_needed) == (load_all(lambda: int("x"), LATE, is_lazy=False)[0], False)
 
 
 def test_slow_loads_are_always_seeded(monkeypatch):
@@ -147,9 +156,10 @@ def through_reader(dataset, owns_data):
     reader, samples = SampleReader(Datasets(job), Heartbeat(), owns_data), []
     for start in range(0, len(SEEDS) - RUN, RUN):
         seeds = SEEDS[start : start + RUN]
-        with reader.one_by_one(reader.datasets.training, seeds) as fetch:
-            samples += (fetch(index, index, seed) for index, seed in enumerate(seeds, start))
-            is_unseeded = _python.getstate()[1][-1] == lazy_seeds._PAST_THE_END
+        indices, source = range(start, start + RUN), reader.datasets.training
+        samples += itertools.chain(*reader.unseeded(source, indices, indices, RUN))
+        if not (is_unseeded := len(samples) > start):
+            samples += map(reader.one_by_one(source, seeds), indices, indices, seeds)
     return samples, is_unseeded
 
 

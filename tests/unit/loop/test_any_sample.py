@@ -25,6 +25,7 @@ from tenure.loop.batches import Stager
 
 Pair = collections.namedtuple("Pair", "left right")
 COUNT = 3
+PATHS = ["as they come", "together", "packed", "spilled", "collated ahead"]
 SHAPES = st.lists(st.integers(0, 3), max_size=3).map(tuple)
 DTYPES = ["?", "u1", "i2", "i8", "f2", "f4", "f8", "c8"]
 VIEWS = [lambda x: x, lambda x: x.T if x.ndim == 2 else x, lambda x: x[::2] if x.ndim else x]
@@ -97,7 +98,9 @@ def deliver(samples, path, collate=None):
     )
     writer = RunWriter(Ring(handle), "")
     write = functools.partial(Ring(handle).write_packed, "") if path == "packed" else writer.write
-    for number, sample in enumerate(samples):
+    write(1, 0, samples[0])
+    done = 1 + (writer.write_alike([2, 3], [1, 2], samples[1:]) if path == "together" else 0)
+    for number, sample in enumerate(samples[done:], done):
         write(1 + number, number, sample)
     writer.seal()
     if handle.columnar:  # A worker may still be at this while another has begun to load.
@@ -119,7 +122,7 @@ def from_loader(samples, collate):
     return next(iter(DataLoader(samples, COUNT, collate_fn=collate)))
 
 
-@pytest.mark.parametrize("path", ["as they come", "packed", "spilled", "collated ahead", "lent"])
+@pytest.mark.parametrize("path", [*PATHS, "lent"])
 @settings(max_examples=150)
 @given(make=trees(may_be_ragged=False))
 def test_the_default_batch_is_the_loaders(path, make):
@@ -132,9 +135,39 @@ def test_the_default_batch_is_the_loaders(path, make):
     assert_same(deliver(samples, path, collate), from_loader(samples, None))
 
 
-@pytest.mark.parametrize("path", ["as they come", "packed", "spilled", "collated ahead"])
+@pytest.mark.parametrize("path", PATHS)
 @settings(max_examples=200)
 @given(make=trees(may_be_ragged=True), first=st.integers(0, 1))
 def test_a_collate_function_gets_the_samples_as_they_were(path, make, first):
     samples = [make((first + number) % COUNT) for number in range(COUNT)]
     assert_same(deliver(samples, path, list), from_loader(samples, list))
+
+
+ONES = torch.ones(2)
+NEARLY_ALIKE = {
+    "a tensor's dtype": (ONES, ONES.long()),
+    "a tensor's shape": (ONES, torch.ones(1, 2)),
+    "a tensor's length": (ONES, torch.ones(3)),
+    "a sparse tensor": (ONES, ONES.to_sparse()),
+    "a parameter": (ONES, torch.nn.Parameter(ONES)),
+    "a conjugate view": (ONES * 1j, (ONES * 1j).conj()),
+    "channels last": (
+        torch.zeros(1, 3, 2, 2),
+        torch.arange(12.0).view(1, 3, 2, 2).to(memory_format=torch.channels_last),
+    ),
+    "an array's dtype": (np.ones(2), np.ones(2, "f4")),
+    "an array's shape": (np.ones(2), np.ones((2, 1))),
+    "an array's order": (np.ones((2, 3)), np.arange(6.0).reshape(3, 2).T),
+    "a truth value": (1, True),
+    "a huge number": (1, 1 << 63),
+    "the keys' order": ({"a": 1, "b": 2}, {"b": 1, "a": 2}),
+    "a tuple's length": ((1, 2), (1, 2, 3)),
+}
+
+
+@pytest.mark.parametrize("odd_ones", [1, 2])
+@pytest.mark.parametrize("name", NEARLY_ALIKE)
+def test_samples_that_are_written_together_keep_what_sets_them_apart(name, odd_ones):
+    usual, odd = NEARLY_ALIKE[name]
+    samples = [(0.5, usual)] * (COUNT - odd_ones) + [(1.5, odd)] * odd_ones
+    assert_same(deliver(samples, "together", list), samples)
