@@ -91,13 +91,14 @@ properties: $(READY)
 chaos: $(READY)
 	$(BIN)/python tests/support/chaos.py
 	$(BIN)/python tests/support/chaos.py --nodes 3 --ranks 1 --faults 200
-	$(BIN)/python tests/support/chaos.py --warm --faults 200
-	$(BIN)/python tests/support/chaos.py --warm --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
+	$(BIN)/python tests/support/chaos.py --standby warm --faults 200
+	$(BIN)/python tests/support/chaos.py --standby grown --nodes 2 --ranks 1 --faults 200
+	$(BIN)/python tests/support/chaos.py --standby warm --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
 	$(BIN)/python tests/support/chaos.py --kind streamed --faults 200
 	$(BIN)/python tests/support/chaos.py --kind streamed --nodes 3 --ranks 1 --faults 100
 	$(BIN)/python tests/support/chaos.py --kind sharded --faults 200
 	$(BIN)/python tests/support/chaos.py --kind script --faults 200
-	$(BIN)/python tests/support/chaos.py --kind script --warm --nodes 2 --ranks 1 --faults 100
+	$(BIN)/python tests/support/chaos.py --kind script --standby warm --nodes 2 --ranks 1 --faults 100
 	$(BIN)/python tests/support/chaos.py --kind streamed+sharded --nodes 3 --ranks 1 --faults 100
 
 lint: $(READY)

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 
 from tenure.data.packing import Packed, unpack_copy
 from tenure.job.errors import JobError
-from tenure.job.interruptions import raise_if_interruption
 from tenure.loop.group import Group
 from tenure.state.objects import is_fsdp
 
@@ -65,7 +64,6 @@ class Lockstep:
             try:
                 data = bytes(Packed(own))
             except Exception as error:
-                raise_if_interruption(error)
                 raise JobError(f"with a sharded model a batch must pickle: {error}") from None
             for borrower in borrowers:
                 group.send(data, borrower)

@@ -5,6 +5,7 @@ The seed fixes the draws of victims, faults and delays. Where a fault lands is u
 
 import argparse
 import contextlib
+import json
 import random
 import signal
 import tempfile
@@ -18,7 +19,7 @@ from plain_runs import run_script
 from sharded_runs import newest, whole
 
 import tenure
-from harness import JOBS, Lab, gone, same_bits, wait_for
+from harness import JOBS, LIMITS, Lab, gone, same_bits, wait_for
 
 JOB, SCRIPT = JOBS / "chaotic.py", JOBS / "chaotic_script.py"
 PAUSE_S = 0.003
@@ -153,7 +154,9 @@ def weather(hosts, faults, seed, standby, arguments, **program):
     """Takes a run through the faults, a rewind and a stop, and then lets it end."""
 
     def start(node):
-        flags = ["--standby", "warm"] if standby else []
+        flags = ["--standby", "warm"] if standby == "warm" else []
+        if standby == "grown":
+            hosts[node].env["TENURE_LIMITS"] = json.dumps(LIMITS | {"warm_after_s": 0})
         if program["job"] == SCRIPT:
             flags += [word for policy in SCRIPT_POLICY for word in ("--policy", policy)]
         hosts.start(node, *flags, "--", 10**9, *arguments, **program)
@@ -240,7 +243,11 @@ if __name__ == "__main__":
         help="script or any of streamed, sharded, zero, frozen, peft and compiled, and cuda, "
         "joined by +",
     )
-    parser.add_argument("--warm", action="store_true", help="with warm standbys")
+    parser.add_argument(
+        "--standby",
+        choices=["warm", "grown"],
+        help="warm standbys, or the default ones as they are after a run's first minute",
+    )
     options = parser.parse_args()
     for ranks in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
@@ -253,10 +260,10 @@ if __name__ == "__main__":
                 options.seed,
                 options.nodes,
                 options.kind,
-                options.warm,
+                options.standby,
             )
         print(f"  {storm.fired.total()} faults, {steps} steps: same samples and bits, nothing left")
         print("  " + ", ".join(f"{' '.join(key)} {n}" for key, n in sorted(storm.fired.items())))
-        if options.warm:
+        if options.standby:
             print(f"  {storm.takeovers} takeovers by standbys")
         print("  during " + ", ".join(f"{key} {n}" for key, n in storm.moments.most_common()))

@@ -34,8 +34,7 @@ def test_a_short_soak_with_nothing_named_ends_with_the_samples_and_bits_of_a_cle
 ):
     if "cuda" in kind:
         need_gpus(ranks * nodes)
-    storm, _ = soak(
-        tmp_path, ranks, faults, seed=ranks, nodes=nodes, kind=kind, standby="warm" in kind
-    )
+    standby = "warm" if "warm" in kind else None
+    storm, _ = soak(tmp_path, ranks, faults, seed=ranks, nodes=nodes, kind=kind, standby=standby)
     assert storm.takeovers or "warm" not in kind
     assert storm.fired.total() >= faults
