@@ -21,6 +21,7 @@ from tenure.actors.coordinator.protocol import Agreed, HaltAsked, Snapshotted
 from tenure.actors.runtime.descriptors import Descriptor, shared_memory
 from tenure.data.lengths import NO_DATA
 from tenure.files.records import FileRecords
+from tenure.files.replaying import hide_later_files
 from tenure.files.undo import remove_scratch, rewind_files, undo_lost_steps
 from tenure.job.schedule import FAR, Position
 from tenure.loop.protocol import AttemptSpec, StepsExpected
@@ -414,6 +415,16 @@ class LocalNode:
     def _rank_group_of(self, attempt: int | None) -> RankGroup | None:
         return self.rank_group if self.rank_group and self.rank_group.number == attempt else None
 
+    def _take_files_back(self, spec: AttemptSpec) -> None:
+        """Has an attempt find the user's files as they were where it starts."""
+        records, start = self._file_records, spec.start.order
+        if spec.until:  # A rewind's replay changes none of them.
+            fork = self.generations.adopted.job.code.files.fork
+            with self.context.folder.writing():
+                hide_later_files(records, fork, start, str(records.replay_scratch))
+        else:
+            undo_lost_steps(records, start)
+
     async def _prepare(self, spec: AttemptSpec) -> HostResources:
         """Switches to the attempt's generation, and returns what its ranks are to work with."""
         async with self._changing_slots:
@@ -424,8 +435,7 @@ class LocalNode:
                 self._update_record()
             if self.generations.is_on_trial:
                 self.progress.begin_trial()
-            if not spec.until:  # A rewind's replay writes none of the user's files.
-                await in_a_thread(lambda: undo_lost_steps(self._file_records, spec.start.order))
+            await in_a_thread(lambda: self._take_files_back(spec))
             if not spec.has_snapshot:
                 self.snapshots.clear()
             return HostResources(

@@ -36,9 +36,10 @@ from tenure.cli.options import (
 )
 from tenure.cli.past import Skipped
 from tenure.cli.reaching import check_reached, reach, replay_in_child, rewinding_launch
-from tenure.files.inheriting import InheritedFiles, hide_later_files
+from tenure.files.inheriting import InheritedFiles
 from tenure.files.records import FileRecords
-from tenure.files.rules import FORK_FILES, ForkRules
+from tenure.files.replaying import hide_later_files
+from tenure.files.rules import FORK_FILES, FileRules, ForkRules
 from tenure.job import wording
 from tenure.job.errors import JobError
 from tenure.job.schedule import FAR
@@ -229,7 +230,8 @@ def _make_folder(
         if (route := history.route(first, request.step)).segments:
             records = FileRecords.continued_in(first.path)
             rules = ForkRules.recorded_in(first.recorded())
-            hide_later_files(records, rules, route.first_step, scratch.path)
+            folder = FileRules().writing_in(scratch.path).scratch
+            hide_later_files(records, rules, (route.first_step, True), folder)
         replayed_after = reach(first, scratch, request.step, _say, gpus)
         if history.origin and not scratch.checkpoint_files():  # A rewind copies its `--from` file.
             launch = rewinding_launch(first, scratch, history.stretches[0], Rewind(request.step))

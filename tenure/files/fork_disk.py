@@ -98,3 +98,8 @@ class ForkDisk(Scratch):
     def _guards_path(self, path: str) -> bool:
         """The folders that lead to a path of the fork's own must be made on the real disk too."""
         return self._is_foreign(path) and not any(is_within(each, path) for each in self._own)
+
+
+def disk_of(directory: str, rules: ForkRules | None) -> Disk:
+    """Returns the lowest layer of the run in this folder. It has `rules` if it is a fork."""
+    return ForkDisk(directory, rules) if rules else Disk()

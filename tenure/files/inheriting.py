@@ -20,7 +20,7 @@ from pathlib import Path
 import attrs
 
 from tenure.files.disk import Disk, is_within, size_of
-from tenure.files.fork_disk import ForkDisk
+from tenure.files.fork_disk import ForkDisk, disk_of
 from tenure.files.journal import Act, Change, Closed, JournalTail, Milestone, read_tail
 from tenure.files.records import FileRecords
 from tenure.files.rules import FileRules, ForkRules
@@ -57,20 +57,6 @@ class ReplayedFiles:
         if is_within(path, run_folder):
             path = str(self.folder) + path.removeprefix(run_folder)
         return _scratch_of(self.folder).place_of(path)
-
-
-def hide_later_files(
-    first: FileRecords, earlier: ForkRules | None, step: int, replay: Path
-) -> None:
-    """Hides the files that a run made after a step from a replay that begins at that step.
-
-    Code that finds the name of its checkpoint taken, as Lightning does, would choose another.
-    """
-    scratch, disk = _scratch_of(replay), _disk_of(first, earlier)
-    for _, _, tail in _tails_of(first, step):
-        for change in tail.first.values():
-            if change.size is None:
-                scratch.hide(disk.path_of(change.place))
 
 
 def named_paths(home: str, values: Iterable[str], earlier_values: Iterable[str]) -> ForkRules:
@@ -125,7 +111,7 @@ class _Heir:
         rules: ForkRules,
         step: int,
     ) -> None:
-        self._first_disk = _disk_of(first, earlier)
+        self._first_disk = disk_of(first.directory, earlier)
         self._tails = functools.partial(_tails_of, first, step)
         self._directory = first.directory
         self._fork = fork
@@ -218,10 +204,6 @@ class _Heir:
 
 def _scratch_of(replay: Path) -> Scratch:
     return Scratch(Disk(), FileRules().writing_in(replay).scratch)
-
-
-def _disk_of(run: FileRecords, rules: ForkRules | None) -> Disk:
-    return ForkDisk(run.directory, rules) if rules else Disk()
 
 
 def _tails_of(run: FileRecords, step: int) -> Iterator[tuple[FileRecords, Path, JournalTail]]:

@@ -69,6 +69,30 @@ def test_through_a_kill_an_edit_a_rewind_and_the_commands_that_run_the_job(tmp_p
         assert len((tmp_path / "built").read_text().split()) == 1 and not lab.events("warning")
 
 
+NUMBERING = """
+import os, torch
+model = torch.nn.Linear(1, 1)
+optimizer, names = torch.optim.SGD(model.parameters(), lr=0.1), []
+for step in range(1, 9):
+    model(torch.ones(1)).sum().backward()
+    optimizer.step()
+    os.makedirs("out", exist_ok=True)
+    names.append(f"out/saved-{len(os.listdir('out'))}.pt")
+    torch.save(step, names[-1])
+print("saved", *names)
+"""
+
+
+def test_a_rewinds_replay_does_not_see_the_files_that_its_own_steps_once_made(tmp_path):
+    with Lab(tmp_path) as lab:
+        script = lab.write(NUMBERING, "numbering.py")
+        wanted = " ".join(f"out/saved-{number}.pt" for number in range(8))
+        assert wanted in lab.tenure("run", script).stdout
+        lab.tenure("rewind", 5)
+        assert wanted in lab.tenure("run", script).stdout
+        assert list(map(torch.load, sorted(tmp_path.glob("out/*")))) == [*range(1, 9)]
+
+
 @slow
 def test_check_and_samples_write_nothing(tmp_path):
     with Lab(tmp_path) as lab:

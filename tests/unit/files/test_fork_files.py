@@ -7,7 +7,8 @@ import attrs
 from file_runs import FileRun
 
 from tenure.files.disk import Disk
-from tenure.files.inheriting import ReplayedFiles, hide_later_files, inherit_files, named_paths
+from tenure.files.inheriting import ReplayedFiles, inherit_files, named_paths
+from tenure.files.replaying import hide_later_files
 from tenure.files.rules import FileRules
 from tenure.files.scratch import Scratch
 
@@ -74,8 +75,8 @@ def test_it_has_the_files_of_its_step_and_sees_none_of_the_later_ones(tmp_path):
 
 def test_weights_that_were_overwritten_come_from_the_replay(tmp_path):
     first, replayed = first_run(tmp_path), ReplayedFiles(tmp_path / "replay", after_step=1)
-    hide_later_files(first.records, None, 1, replayed.folder)
     scratch = Scratch(Disk(), FileRules().writing_in(replayed.folder).scratch)
+    hide_later_files(first.records, None, (1, True), scratch.folder)
     assert sorted(scratch.names(str(first.folder / "out"))) == ["best.pt", "log", "seen.json"]
     again = Path(replayed.place_of(str(first.folder / "out/best.pt"), str(first.dir)))
     again.parent.mkdir(parents=True)
