@@ -16,6 +16,7 @@ from tenure.actors.runtime.errors import Fault
 from tenure.data.slots.memory import free_bytes
 from tenure.job.complaints import complaint_of, error_behind
 from tenure.job.errors import FailureKind, JobError, Refused
+from tenure.job.interruptions import interruption_behind
 from tenure.loop.calls import PeerFailed
 from tenure.loop.passes import LossLimitExceeded
 
@@ -40,6 +41,8 @@ _RAISED_AGAIN = re.compile(r"Caught (\w+) (in .+)\.\nOriginal (?s:.*)\n([\w.<>]*
 def describe(error: BaseException, phase: Phase) -> Failed:
     """Returns the message that reports this error, which was raised in this phase."""
     error = error_behind(error)
+    if isinstance(error, JobError):  # It would end the run, so it must be the job's own fault.
+        error = interruption_behind(error)
     fault, text = Fault.of(error), str(error)
     if original := _RAISED_AGAIN.match(text):
         fault = Fault(f"{original[3]} ({original[2]})", fault.traceback)

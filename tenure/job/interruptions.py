@@ -19,6 +19,14 @@ def raise_if_interruption(error: BaseException) -> None:
         raise error
 
 
+def interruption_behind(refusal: BaseException) -> BaseException:
+    """Returns the error of a signal's handler that has led to this refusal, or else the refusal."""
+    cause = refusal.__context__
+    while cause is not None and not is_from_signal_handler(cause):
+        cause = cause.__context__
+    return refusal if cause is None else cause
+
+
 def is_from_signal_handler(error: BaseException) -> bool:
     """Says whether the error was raised in a signal's handler, or in what that has called."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from tenure.data.digest import digest
 from tenure.data.trees import map_leaves
 from tenure.job.errors import JobError
+from tenure.job.interruptions import raise_if_interruption
 from tenure.job.origin import is_users
 from tenure.state import hyperparameters
 from tenure.state.importing import check_model_is_there
@@ -156,6 +157,7 @@ class Loading:
                 state = self._placed_like(value, state)
             load(name, value, state, check_shapes=not self._same_code)
         except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise_if_interruption(error)
             if isinstance(error, JobError) or self._same_code:
                 raise
             raise JobError(f"the saved state does not fit {called(name)}: {error}") from None

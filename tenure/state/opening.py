@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tenure.job.errors import JobError
+from tenure.job.interruptions import raise_if_interruption
 from tenure.job.schedule import share
 from tenure.state import checkpoint, frozen, store
 from tenure.state.checkpoint import BLOCK, TornFile
@@ -187,7 +188,14 @@ class CheckpointFolder:
                 file.seek(offset)
                 data = io.BytesIO(file.read(size_bytes))
             return torch.load(data, "cpu", weights_only=True)
-        except (FileNotFoundError, RuntimeError, pickle.UnpicklingError, EOFError, ValueError):
+        except (
+            FileNotFoundError,
+            RuntimeError,
+            pickle.UnpicklingError,
+            EOFError,
+            ValueError,
+        ) as error:
+            raise_if_interruption(error)
             raise TornFile(f"{name} is missing or damaged") from None
 
     def _foreign(self, rank: int, count: int) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import torch
 import torch.nn.modules.module as modules
 
 from tenure.actors.template.code import importer
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state import devices
 from tenure.state.headers import Headers
 from tenure.state.scope import Scope
@@ -125,7 +126,9 @@ def _read_switches() -> Iterator[tuple[str, Any]]:
     for name, (read, _) in _SWITCHES.items():
         try:
             yield name, read()
-        except RuntimeError:  # Torch will not read the older TF32 flags once the newer are set.
+        except RuntimeError as error:
+            raise_if_interruption(error)
+            # Torch will not read the older TF32 flags once the newer are set.
             continue
 
 

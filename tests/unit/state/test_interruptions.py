@@ -14,9 +14,12 @@ import pytest
 import torch
 from resuming import begin
 
+from tenure.actors.consumer.failure import describe
+from tenure.actors.phases import Phase
 from tenure.data.digest import digest
-from tenure.job.errors import JobError
+from tenure.job.errors import FailureKind, JobError
 from tenure.job.interruptions import is_from_signal_handler
+from tenure.loop.run import loggable
 from tenure.state import checkpoint
 from tenure.state.proof import ReadBackCheck
 from tenure.state.snapshot import Pickled, SnapshotState
@@ -28,7 +31,7 @@ INTERRUPTED = (
 )
 
 
-class Alarm(Exception):
+class Alarm(RuntimeError):
     pass
 
 
@@ -59,11 +62,14 @@ class Note:
 
 def set_up(held):
     held.bytes, held.hash, held.notes = array.array("b"), hashlib.md5(), collections.deque()
+    held.members = iter({1, 2, 3})
+    held.keys = iter(collections.OrderedDict(a=1, b=2))
 
 
 def changed():
     held, tracker = begin(set_up)
-    held.bytes.append(1)
+    held.bytes.append(next(held.members))
+    next(held.keys)
     held.notes.append(Note(functools.partial(max, 1)))
     return tracker
 
@@ -136,3 +142,14 @@ def test_a_state_is_refused_for_its_own_error_but_not_for_a_lack_of_memory(error
 
     with pytest.raises(raised, match="the cause"):
         Pickled(SnapshotState({"state": Failing()}))
+
+
+@pytest.mark.parametrize(("kind", "is_signalled"), [("error", True), ("refusal", False)])
+def test_a_refusal_that_a_handler_has_caused_is_reported_as_a_crash(kind, is_signalled):
+    class Value:
+        def __float__(self):
+            return signal.raise_signal(signal.SIGUSR2) if is_signalled else ring(0, None)
+
+    with pytest.raises(JobError) as caught:
+        loggable("loss", Value())
+    assert describe(caught.value, Phase.FORWARD).kind is FailureKind(kind)

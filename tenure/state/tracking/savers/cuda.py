@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.tracking.saver import Fields, NotState, Recipe, Saver, Unrestorable
 
 
@@ -70,7 +71,9 @@ class CudaGraphSaver(Saver):
     def read(self, value: Any) -> Fields:
         try:
             return {"\0pool": tuple(value.pool())}
-        except RuntimeError:  # Only a graph that has been captured has a pool.
+        except RuntimeError as error:
+            raise_if_interruption(error)
+            # Only a graph that has been captured has a pool.
             return {}
 
     def recipe(self, value: Any) -> Recipe:

@@ -14,6 +14,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tenure.job.interruptions import raise_if_interruption
 from tenure.state.tracking import interpreter
 from tenure.state.tracking.saver import Fields, Recipe, Saver, Unsaveable
 from tenure.state.tracking.savers.generators import RUNNING, is_driving
@@ -128,7 +129,8 @@ class SetIteratorSaver(IteratorSaver):
     def _saved(self, value: Any) -> Fields:
         try:
             return {"left": tuple(value.__reduce__()[1][0])}
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             return {}
 
 
@@ -204,7 +206,8 @@ class OrderedIteratorSaver(IteratorSaver):
             return {"left": 0}
         try:
             left = len(value.__reduce__()[1][0])
-        except (RuntimeError, KeyError):
+        except (RuntimeError, KeyError) as error:
+            raise_if_interruption(error)
             return {}
         del fields["next_key"]
         return fields | {"left": left}
