@@ -110,5 +110,9 @@ def parse_policy(settings: Iterable[str]) -> dict[str, Any]:
         if not equals or name not in names:
             raise JobError(f"--policy takes NAME=VALUE, with one of {', '.join(names)}; not {name}")
         values[name] = literal(text)
-    Policy(**values)
+        try:
+            Policy(**{name: values[name]})
+        except JobError as error:  # Who types the option need not know of the class.
+            reason = str(error).replace("Policy's ", "")
+            raise JobError(f"--policy {setting}: {reason}") from None
     return values
