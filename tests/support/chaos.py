@@ -196,7 +196,7 @@ def soak_script(path, ranks, faults, seed, nodes, kind, standby):
         place([plain], ranks * nodes, kind)
         storm, steps = weather(hosts, faults, seed, standby, [PAUSE_S], job=SCRIPT, command="run")
         assert [row["step"] for row in hosts[0].metrics()] == [*range(1, steps + 1)]
-        run_script(plain, ranks * nodes, SCRIPT, steps, 0)
+        run_script(plain, ranks * nodes, SCRIPT, steps, 0, limit_s=200 + steps)
         for rank in range(ranks * nodes):
             ours, theirs = (lab.path / f"log-{rank}.txt" for lab in (hosts[rank // ranks], plain))
             assert len(theirs.read_text().splitlines()) == steps

@@ -19,13 +19,13 @@ script_globals = runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def run_script(lab, ranks, script, *args):
+def run_script(lab, ranks, script, *args, limit_s=200):
     """Does what `python` does for one rank, and what `torchrun` does for several.
 
     `torchrun` itself would have its store listen on every interface.
     """
     if ranks == 1:
-        _run_at_once(lab, [{}], script, args)
+        _run_at_once(lab, [{}], script, args, limit_s)
         return
     store = _store_on_loopback()
     common = {
@@ -40,7 +40,7 @@ def run_script(lab, ranks, script, *args):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     each_rank = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
-    _run_at_once(lab, each_rank, script, args)
+    _run_at_once(lab, each_rank, script, args, limit_s)
 
 
 def _store_on_loopback():
@@ -56,7 +56,7 @@ def _store_on_loopback():
     )
 
 
-def _run_at_once(lab, variables_of_each, script, args):
+def _run_at_once(lab, variables_of_each, script, args, limit_s):
     log, processes = lab.path / "output", []
     with open(log, "a") as output:
         for variables in variables_of_each:
@@ -68,4 +68,4 @@ def _run_at_once(lab, variables_of_each, script, args):
             else:
                 processes.append(ForkedCommand(argv, lab.path, lab.env, output, lab.preloads))
     for process in processes:
-        assert process.wait(200) == 0, log.read_text()
+        assert process.wait(limit_s) == 0, log.read_text()
