@@ -48,7 +48,7 @@ class FirstSample(NamedTuple):
     read: Callable[[], Any]
 
 
-class _Run(NamedTuple):
+class _Wanted(NamedTuple):
     """Samples of an indexed source that are to be loaded, as one sequence for each fact."""
 
     slots: Sequence[int]
@@ -56,8 +56,8 @@ class _Run(NamedTuple):
     indices: Sequence[int]
     seeds: Sequence[int]
 
-    def part(self, start: int, stop: int | None = None) -> "_Run":
-        return _Run(*[column[start:stop] for column in self])
+    def part(self, start: int, stop: int | None = None) -> "_Wanted":
+        return _Wanted(*[column[start:stop] for column in self])
 
 
 class Filler:
@@ -150,12 +150,12 @@ class Filler:
                     self._ring.write_bundle(load.source, slot, sample_id, [])
             is_filled = [index != EMPTY for index in indices]
             columns = [list(itertools.compress(column, is_filled)) for column in columns]
-        run = _Run(*columns)
+        run = _Wanted(*columns)
         failures = tuple(self._load_samples(load, source, run)) if run.ids else ()
         took_s = time.perf_counter() - started_s
         return Loaded(load.worker, took_s, failures, indices[-1], source.loads_in_bulk)
 
-    def _load_samples(self, load: Load, source: IndexedSource, run: _Run) -> Iterator[BadSample]:
+    def _load_samples(self, load: Load, source: IndexedSource, run: _Wanted) -> Iterator[BadSample]:
         """Writes each sample into its slot by the quickest safe way, and yields those that fail."""
         reader, done = self._reader, 0
         if load.singly:
@@ -174,7 +174,7 @@ class Filler:
             yield from self._load_one_by_one(load, source, run.part(done))
 
     def _write_loaded(
-        self, source: IndexedSource, run: _Run, samples: list[Any]
+        self, source: IndexedSource, run: _Wanted, samples: list[Any]
     ) -> Iterator[BadSample]:
         """Writes samples that have been loaded together, and yields those that cannot be."""
         done = self._writers[source.name].write_alike(run.slots, run.ids, samples)
@@ -182,7 +182,9 @@ class Filler:
             rest = iter(samples[done:])
             yield from self._write_each(source, run.part(done), lambda *_: next(rest))
 
-    def _load_one_by_one(self, load: Load, source: IndexedSource, run: _Run) -> Iterator[BadSample]:
+    def _load_one_by_one(
+        self, load: Load, source: IndexedSource, run: _Wanted
+    ) -> Iterator[BadSample]:
         first = self._first_sample_for(load)
         if first is None or first.id not in run.ids:
             return self._write_each(source, run, self._reader.one_by_one(source, run.seeds))
@@ -194,7 +196,7 @@ class Filler:
 
         return self._write_each(source, run, fetch)
 
-    def _write_each(self, source: IndexedSource, run: _Run, fetch: Fetch) -> Iterator[BadSample]:
+    def _write_each(self, source: IndexedSource, run: _Wanted, fetch: Fetch) -> Iterator[BadSample]:
         """Writes each sample as soon as `fetch` has given it, and yields those that fail."""
         begin, write = self._reader.heartbeat.begin, self._writers[source.name].write
         for slot, sample_id, index, seed in zip(*run, strict=True):
