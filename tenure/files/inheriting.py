@@ -21,7 +21,7 @@ import attrs
 
 from tenure.files.disk import Disk, is_within, size_of
 from tenure.files.fork_disk import ForkDisk, disk_of
-from tenure.files.journal import Act, Change, Closed, JournalTail, Milestone, read_tail
+from tenure.files.journal import Act, Change, Closed, JournalTail, Milestone, tails_of
 from tenure.files.records import FileRecords
 from tenure.files.rules import FileRules, ForkRules
 from tenure.files.scratch import Scratch
@@ -112,7 +112,7 @@ class _Heir:
         step: int,
     ) -> None:
         self._first_disk = disk_of(first.directory, earlier)
-        self._tails = functools.partial(_tails_of, first, step)
+        self._tails = functools.partial(tails_of, first, (step, True))
         self._directory = first.directory
         self._fork = fork
         self._disk = ForkDisk(fork.directory, rules)
@@ -204,13 +204,6 @@ class _Heir:
 
 def _scratch_of(replay: Path) -> Scratch:
     return Scratch(Disk(), FileRules().writing_in(replay).scratch)
-
-
-def _tails_of(run: FileRecords, step: int) -> Iterator[tuple[FileRecords, Path, JournalTail]]:
-    """Yields what each rank's journal says of the time since a step, on any host of this disk."""
-    for records in (run, *run.relatives()):
-        for journal in records.journals():
-            yield records, journal, read_tail(records, journal, (step, True))
 
 
 def _lines_until(records: FileRecords, journal: Path, offset: int) -> Iterator[Change | Milestone]:

@@ -217,3 +217,10 @@ def _backwards(path: Path) -> Iterator[tuple[int, bytes]]:
             for line in reversed(lines):
                 yield end, line
                 end -= len(line)
+
+
+def tails_of(run: FileRecords, position: Order) -> Iterator[tuple[FileRecords, Path, JournalTail]]:
+    """Yields what each rank's journal says since a position, on any host of this disk."""
+    for records in (run, *run.relatives()):
+        for journal in records.journals():
+            yield records, journal, read_tail(records, journal, position)

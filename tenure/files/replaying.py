@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tenure.files.disk import Disk
 from tenure.files.fork_disk import disk_of
-from tenure.files.journal import Order, read_tail
+from tenure.files.journal import Order, tails_of
 from tenure.files.records import FileRecords
 from tenure.files.rules import ForkRules
 from tenure.files.scratch import Scratch
@@ -21,10 +21,9 @@ def hide_later_files(run: FileRecords, fork: ForkRules | None, start: Order, fol
     `folder` is the replay's scratch folder, and `fork` has the run's rules if that is a fork.
     """
     scratch, disk = Scratch(Disk(), folder), disk_of(run.directory, fork)
-    for records in (run, *run.relatives()):
-        for journal in records.journals():
-            for change in read_tail(records, journal, start).first.values():
-                if change.size is None:
-                    scratch.hide(path := disk.path_of(change.place))
-                    if os.path.isfile(own := scratch.place_of(path)):  # A failed replay made it.
-                        Path(own).unlink(missing_ok=True)
+    for _, _, tail in tails_of(run, start):
+        for change in tail.first.values():
+            if change.size is None:
+                scratch.hide(path := disk.path_of(change.place))
+                if os.path.isfile(own := scratch.place_of(path)):  # A failed replay made it.
+                    Path(own).unlink(missing_ok=True)
